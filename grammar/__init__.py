@@ -1,0 +1,1 @@
+"""Constraints, from what a caller wrote to masks and the final check. No asyncio and no MLX."""

@@ -1,0 +1,55 @@
+"""Structured output from local language models, for many callers at once.
+
+The names here are the whole public interface. Every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from maskloop.errors import (
+    AnswerError,
+    ConstraintError,
+    ContextError,
+    IncompleteError,
+    MaskloopError,
+    ModelError,
+    OverloadedError,
+    UnavailableError,
+)
+from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, StructuralTag
+
+if TYPE_CHECKING:
+    from maskloop.runtime.blocking import load
+    from maskloop.runtime.runtime import Runtime
+else:
+    _LAZY = {"Runtime": "maskloop.runtime.runtime", "load": "maskloop.runtime.blocking"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'maskloop' has no attribute {name!r}")
+        return getattr(_import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "AnswerError",
+    "Choice",
+    "ConstraintError",
+    "ContextError",
+    "Gbnf",
+    "IncompleteError",
+    "Json",
+    "JsonSchema",
+    "Lark",
+    "MaskloopError",
+    "ModelError",
+    "OverloadedError",
+    "Regex",
+    "Result",
+    "Runtime",
+    "StructuralTag",
+    "UnavailableError",
+    "load",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from maskloop.cli import main
+
+sys.exit(main())

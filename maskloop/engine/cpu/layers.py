@@ -1,0 +1,104 @@
+"""Puts the kernel and the numpy operations into one loaded mlx-lm model.
+
+Only that model's own layers change. MLX, mlx-lm and any other model in the process stay as they are.
+"""
+
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+from mlx_lm.models import activations, base
+
+from maskloop.engine.cpu import ops
+from maskloop.engine.cpu.kernel import Kernel, PackedMatrix
+from maskloop.engine.modules import Module
+
+
+class _Packed(Module):
+    def __init__(self, kernel: Kernel, layer: Any) -> None:
+        super().__init__()
+        weight = layer.weight
+        if "scales" in layer:
+            weight = mx.dequantize(
+                weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode
+            ).astype(mx.bfloat16)
+        self.matrix = PackedMatrix(kernel, weight)
+        if "bias" in layer:
+            self.bias = layer.bias
+
+    @property
+    def weight(self) -> mx.array:
+        """For the few models that read a layer's weight themselves. Slow."""
+        return mx.array(self.matrix.rows(np.arange(self.matrix.outputs)))
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        y = self.matrix.apply(ops.host(x))
+        if "bias" in self:
+            y += ops.host(self["bias"])
+        return mx.array(y)
+
+
+class PackedLinear(_Packed):
+    __call__ = _Packed.as_linear
+
+
+class PackedEmbedding(_Packed):
+    def __call__(self, ids: mx.array) -> mx.array:
+        return mx.array(self.matrix.rows(np.asarray(ids)))
+
+
+_PACKED: dict[type, type[_Packed]] = {
+    nn.Linear: PackedLinear,
+    nn.QuantizedLinear: PackedLinear,
+    nn.Embedding: PackedEmbedding,
+    nn.QuantizedEmbedding: PackedEmbedding,
+}
+
+
+def tune(model: Module, kernel: Kernel) -> int:
+    """Change `model` to run on the kernel, in float32. Returns the bytes of the weights that it packed.
+
+    Given lazy weights, this holds only one unpacked matrix at a time.
+    """
+    packed = 0
+
+    def pack(layer: Module) -> Module:
+        nonlocal packed
+        if type(layer) not in _PACKED:
+            return layer
+        twin = _PACKED[type(layer)](kernel, layer)
+        packed += twin.matrix.nbytes
+        layer.clear()
+        return twin
+
+    model.update_modules(tree_map(pack, model.leaf_modules(), is_leaf=Module.is_module))
+    model.set_dtype(mx.float32)
+    twins = {kind: _with_numpy_ops(kind) for kind in {type(module) for module in model.modules()}}
+    for module in model.modules():
+        object.__setattr__(module, "__class__", twins[type(module)])
+    return packed
+
+
+def _with_numpy_ops(kind: type) -> type:
+    """A subclass whose `__call__` is the same code, looking its operations up in another namespace."""
+    call = next((vars(owner)["__call__"] for owner in kind.__mro__ if "__call__" in vars(owner)), None)
+    if not isinstance(call, FunctionType):
+        return kind
+    used = {name: call.__globals__.get(name) for name in call.__code__.co_names}
+    swaps: dict[str, object] = {}
+    for name, value in used.items():
+        if value is base.scaled_dot_product_attention:
+            swaps[name] = ops.attention
+        elif value is activations.swiglu:
+            swaps[name] = ops.swiglu
+        elif value is mx and "fast" in used:
+            fast = SimpleNamespace(**vars(mx.fast) | {"rope": ops.rope, "rms_norm": ops.rms_norm})
+            swaps[name] = SimpleNamespace(**vars(mx) | {"fast": fast})
+    if not swaps:
+        return kind
+    twin = FunctionType(call.__code__, call.__globals__ | swaps, None, call.__defaults__, call.__closure__)
+    twin.__kwdefaults__ = call.__kwdefaults__
+    return type(kind.__name__, (kind,), {"__call__": twin})

@@ -1,0 +1,1 @@
+from mlx.nn import Module

@@ -1,0 +1,45 @@
+"""Every error that maskloop raises on purpose. Each is named for whose fault it is."""
+
+
+class MaskloopError(Exception):
+    """The base of maskloop's errors."""
+
+
+class ConstraintError(MaskloopError):
+    """The constraint is malformed, too large, too slow, or matches nothing."""
+
+
+class ContextError(MaskloopError):
+    """The prompt leaves no room for an answer, or the model can't have the context that was asked for."""
+
+
+class OverloadedError(MaskloopError):
+    """The runtime holds as many requests as it will take. Try again later."""
+
+
+class IncompleteError(MaskloopError):
+    """A value was read from an answer that was cut off, or that has not ended."""
+
+
+class AnswerError(MaskloopError):
+    """The model finished, but its answer breaks a rule that masks don't enforce. `text` is that answer."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
+class ModelError(MaskloopError):
+    """The model can't be found, loaded or run."""
+
+
+class UnavailableError(MaskloopError):
+    """The runtime is closed, or a part that the request needs can't be loaded."""
+
+
+class ArgumentError(MaskloopError, ValueError):
+    """A prompt or an option has a bad value. Callers catch it by either base."""
+
+
+class DeadlineError(MaskloopError, TimeoutError):
+    """The request's `timeout` ran out. Callers catch it by either base."""

@@ -1,0 +1,26 @@
+"""Logging that leaves the host's configuration alone."""
+
+import logging
+
+import structlog
+from structlog.typing import FilteringBoundLogger
+
+
+def logger() -> FilteringBoundLogger:
+    """The host's structlog if it has configured one, else the standard `maskloop` logger.
+
+    structlog's own default prints to standard output, which belongs to the host.
+    """
+    log: FilteringBoundLogger
+    if structlog.is_configured():
+        log = structlog.get_logger("maskloop")
+    else:
+        log = structlog.wrap_logger(
+            logging.getLogger("maskloop"),
+            processors=[
+                structlog.stdlib.filter_by_level,
+                structlog.processors.format_exc_info,
+                structlog.processors.LogfmtRenderer(key_order=["event"]),
+            ],
+        )
+    return log

@@ -1,0 +1,197 @@
+"""What the actors know of the engine and the compiler, and what those two know of each other.
+
+Everything here is a plain value or a small protocol, so that either side can be replaced without importing
+MLX or xgrammar.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NewType, Protocol
+
+from maskloop.errors import MaskloopError
+from maskloop.types import FinishReason, Logprob, Whitespace
+
+RequestId = NewType("RequestId", int)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The one table of token bytes that masks are built from and answers are decoded from."""
+
+    tokens: Sequence[bytes]
+    """As wide as the logits. Special tokens and padding are empty."""
+    stop_ids: frozenset[int]
+    padding_ids: Sequence[int] = ()
+    """Ids that the logits cover and the tokenizer doesn't."""
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    """A constraint in canonical form, within the limits. Equal specs compile to equal grammars."""
+
+    kind: Literal["schema", "regex", "choice", "gbnf", "lark", "structural tag"]
+    text: str
+    extra_keys: bool = False
+    whitespace: Whitespace = "fixed"
+
+
+class Matcher(Protocol):
+    """One answer's position in a grammar. One thread at a time may use it."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the answer could end here."""
+
+    def mask(self) -> bytes | None:
+        """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
+
+    def accept(self, token: int) -> bool: ...
+
+    def rollback(self, count: int) -> None: ...
+
+    def complete_without(self, count: int) -> bool:
+        """Whether the answer would be complete with its last `count` bytes taken off."""
+
+    def reset(self) -> None: ...
+
+    def clone(self) -> "Matcher": ...
+
+
+class Grammar(Protocol):
+    """A compiled constraint. Any number of rows and threads may share it."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its memory, which grows as its masks are first used."""
+
+    def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
+
+    def check(self, text: str) -> Any:
+        """The value of a finished answer, or `AnswerError`. May be slow: call it off the event loop."""
+
+
+@dataclass(frozen=True)
+class Unconstrained:
+    """The row is free text."""
+
+
+@dataclass(frozen=True)
+class GrammarPending:
+    """The row has a constraint, and may not sample until its grammar arrives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. The defaults change nothing and take the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    logprobs: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSpec:
+    """All that the engine needs to produce one answer, but for its grammar."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    guide: Unconstrained | GrammarPending
+    sampling: Sampling = Sampling()
+    stop_strings: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    """Beside the vocabulary's own."""
+    drop_leading_space: bool = False
+    """SentencePiece starts a reply with a space that is not part of it."""
+
+
+@dataclass(frozen=True)
+class Open:
+    row: RequestId
+    spec: RowSpec
+
+
+@dataclass(frozen=True)
+class Attach:
+    row: RequestId
+    grammar: Grammar
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Start `row` from a copy of the cache of `twin`, which has the same prompt."""
+
+    row: RequestId
+    twin: RequestId
+
+
+@dataclass(frozen=True)
+class Close:
+    row: RequestId
+
+
+Change = Open | Attach | Adopt | Close
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Run up to `tokens` of the row's unfed tokens, and sample if that leaves none and the row may.
+
+    A `draft` guesses the tokens that follow. It runs in the same pass, and the row keeps as much of it as
+    it would have chosen anyway.
+    """
+
+    row: RequestId
+    tokens: int
+    draft: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What a step did for a row. The counts are totals; `text` and `logprobs` are new."""
+
+    row: RequestId
+    unfed: int
+    text: str = ""
+    logprobs: tuple[Logprob, ...] = ()
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    forward_passes: int = 0
+    finish: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The row can't go on. Other rows are not affected."""
+
+    row: RequestId
+    error: MaskloopError
+
+
+class Engine(Protocol):
+    async def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> Sequence[Progress | Fault]:
+        """Apply the changes in order, then run one pass. A row lives until its `Close`, even after a fault."""
+
+
+class Compiler(Protocol):
+    async def compile(self, spec: GrammarSpec) -> Grammar:
+        """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
+
+
+class Job(Protocol):
+    """A valid request, ready to run."""
+
+    @property
+    def row(self) -> RowSpec: ...
+
+    @property
+    def grammar(self) -> GrammarSpec | Unconstrained: ...
+
+    async def read(self, grammar: Grammar, text: str) -> Any:
+        """The final check: the value of a finished answer in the caller's type, or `AnswerError`."""

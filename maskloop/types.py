@@ -1,0 +1,136 @@
+"""The plain values that callers give and get."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from maskloop.errors import IncompleteError
+
+T_co = TypeVar("T_co", covariant=True)
+
+Prompt = str | Sequence[Mapping[str, Any]]
+FinishReason = Literal["stop", "length"]
+Whitespace = Literal["fixed", "flexible"]
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    """JSON that satisfies `schema`: a dict, JSON text, or a type that Pydantic can adapt.
+
+    An object with declared properties gets no others unless its schema asks for them or `extra_keys` is
+    set. Fixed whitespace is the layout of `json.dumps`; flexible allows any layout, in bounded runs.
+    """
+
+    schema: Any
+    _: KW_ONLY
+    extra_keys: bool = False
+    whitespace: Whitespace = "fixed"
+
+
+@dataclass(frozen=True)
+class Json:
+    """Any one JSON value."""
+
+
+@dataclass(frozen=True)
+class Regex:
+    """Text that matches the whole of `pattern`."""
+
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Exactly one of `options`."""
+
+    options: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Gbnf:
+    """Text in the language of a GBNF grammar, from its `root` rule."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Lark:
+    """Text in the language of a Lark grammar, from its `start` rule."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class StructuralTag:
+    """Text shaped by an xgrammar structural tag: a dict, JSON text, or xgrammar's own model of one."""
+
+    tag: Any
+
+
+TextConstraint = Regex | Choice | Gbnf | Lark | StructuralTag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """One token and its log-probability, with the likeliest tokens at its position, best first."""
+
+    token: int
+    bytes: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        """The token's bytes as text. Part of a character shows as U+FFFD."""
+        return self.bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What a request cost. `cached_tokens` are the prompt tokens that it did not compute itself."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    forward_passes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """The next piece of a streamed answer, in whole characters."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Generic[T_co]):
+    """An answer. With `finish_reason == "stop"` it satisfies its whole constraint."""
+
+    text: str
+    finish_reason: FinishReason
+    usage: Usage
+    logprobs: tuple[Logprob, ...] | None
+    _value: T_co = field(repr=False)
+
+    @property
+    def value(self) -> T_co:
+        """The answer in the type that was asked for. Raises `IncompleteError` if it was cut off."""
+        if self.finish_reason != "stop":
+            raise IncompleteError(
+                f"the answer was cut off after {self.usage.completion_tokens} tokens, so it has no value; "
+                "raise max_tokens, or read the unfinished .text"
+            )
+        return self._value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A runtime's state at one moment. `requests`, `rows` and `compiles` are 0 when it is idle."""
+
+    requests: int
+    rows: int
+    compiles: int
+    waiting: int
+    context: int
+    steps: int
+    grammar_cache_bytes: int

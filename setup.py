@@ -1,0 +1,26 @@
+"""The two parts of the build that pyproject.toml can't express."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+LINKED = ("actors", "grammar", "runtime", "sizing")
+
+if broken := [name for name in LINKED if not Path("maskloop", name, "__init__.py").is_file()]:
+    sys.exit(
+        f"maskloop/{broken[0]} must be a symbolic link to ../{broken[0]}, and zip archives lose links. "
+        "Install from a git clone, a git URL, an sdist or a wheel."
+    )
+
+# A plain shared library, called through ctypes. Without a C compiler the install still succeeds.
+kernel = Extension(
+    "maskloop.engine.cpu._kernel",
+    sources=["maskloop/engine/cpu/linear.c", "maskloop/engine/cpu/pool.c"],
+    depends=["maskloop/engine/cpu/pool.h", "maskloop/engine/cpu/tiles.h"],
+    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
+    extra_link_args=["-pthread"],
+    optional=True,
+)
+
+setup(ext_modules=[kernel] if sys.platform == "linux" else [])

@@ -1,0 +1,1 @@
+"""How much context and how many tokens fit. Pure arithmetic."""
