@@ -1,6 +1,7 @@
 """Logging that leaves the host's configuration alone."""
 
 import logging
+from typing import cast
 
 import structlog
 from structlog.typing import FilteringBoundLogger
@@ -11,16 +12,14 @@ def logger() -> FilteringBoundLogger:
 
     structlog's own default prints to standard output, which belongs to the host.
     """
-    log: FilteringBoundLogger
     if structlog.is_configured():
-        log = structlog.get_logger("maskloop")
-    else:
-        log = structlog.wrap_logger(
-            logging.getLogger("maskloop"),
-            processors=[
-                structlog.stdlib.filter_by_level,
-                structlog.processors.format_exc_info,
-                structlog.processors.LogfmtRenderer(key_order=["event"]),
-            ],
-        )
-    return log
+        return cast(FilteringBoundLogger, structlog.get_logger("maskloop"))
+    log = structlog.wrap_logger(
+        logging.getLogger("maskloop"),
+        processors=[
+            structlog.stdlib.filter_by_level,
+            structlog.processors.format_exc_info,
+            structlog.processors.LogfmtRenderer(key_order=["event"]),
+        ],
+    )
+    return cast(FilteringBoundLogger, log)

@@ -1,1 +1,35 @@
+"""The `maskloop` command. Standard output carries the answer alone."""
 
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from maskloop.cli import run
+from maskloop.errors import AnswerError, IncompleteError, MaskloopError, UnavailableError
+
+_NOT_THE_INPUTS_FAULT = (AnswerError, IncompleteError, TimeoutError, UnavailableError)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"maskloop: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for a finished answer, 2 for bad input, and 1 for any other failure."""
+    parser = _Parser(prog="maskloop", description="Structured output from local language models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run.configure(commands.add_parser("run", help=run.__doc__, description=run.__doc__, allow_abbrev=False))
+    arguments = parser.parse_args(argv)
+    # There is nothing to save, so Ctrl-C ends the command at once, as it ends any other.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        arguments.command(arguments)
+    except MaskloopError as error:
+        print(f"maskloop: {error}", file=sys.stderr)
+        return 1 if isinstance(error, _NOT_THE_INPUTS_FAULT) else 2
+    return 0

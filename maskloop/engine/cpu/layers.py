@@ -7,8 +7,10 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 
@@ -19,7 +21,7 @@ from maskloop.engine.modules import Module
 
 class _Packed(Module):
     def __init__(self, kernel: Kernel, layer: Any) -> None:
-        super().__init__()
+        Module.__init__(self)
         weight = layer.weight
         if "scales" in layer:
             weight = mx.dequantize(
@@ -51,10 +53,10 @@ class PackedEmbedding(_Packed):
 
 
 _PACKED: dict[type, type[_Packed]] = {
-    nn.Linear: PackedLinear,
-    nn.QuantizedLinear: PackedLinear,
-    nn.Embedding: PackedEmbedding,
-    nn.QuantizedEmbedding: PackedEmbedding,
+    Linear: PackedLinear,
+    QuantizedLinear: PackedLinear,
+    Embedding: PackedEmbedding,
+    QuantizedEmbedding: PackedEmbedding,
 }
 
 

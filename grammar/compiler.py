@@ -1,0 +1,110 @@
+"""Specs to grammars, with xgrammar.
+
+A compile can't be interrupted and recurses deeply: run it on a thread of its own, with a large stack.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+
+import xgrammar
+
+from maskloop import limits
+from maskloop.errors import ConstraintError
+from maskloop.grammar import checks, embedded, schema
+from maskloop.grammar.emptiness import matches_nothing
+from maskloop.grammar.matcher import Matcher
+from maskloop.protocols import GrammarSpec, Vocabulary
+
+_LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
+_REGEX_DOT = re.compile(r"\\.|\[\^?\]?(?:[^\]\\]++|\\.)*+\]|(\.)", re.DOTALL)
+_PYTHON_BYTES_PER_CHARACTER = 10
+"""Roughly what a parsed schema, kept for the final check, takes for each character of its text."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled constraint, and its final check."""
+
+    spec: GrammarSpec
+    compiled: xgrammar.CompiledGrammar
+    vocabulary: Vocabulary
+    final_check: checks.Check
+
+    @property
+    def nbytes(self) -> int:
+        return self.compiled.memory_size_bytes + _PYTHON_BYTES_PER_CHARACTER * len(self.spec.text)
+
+    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
+        """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
+        stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
+        inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
+        return Matcher(inner, self.vocabulary.tokens)
+
+    def check(self, text: str) -> object:
+        return self.final_check(text)
+
+
+class Compiler:
+    """Compiles for one vocabulary. It keeps nothing: CompileActor owns the cache."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._info = xgrammar.TokenizerInfo(
+            list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
+        )
+        # Dynamic compilation leaves each mask to its first use. A costly grammar then slows its own row,
+        # where an eager compile would hold the one slot that every request needs.
+        self._compiler = xgrammar.GrammarCompiler(
+            self._info, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+        )
+
+    def compile(self, spec: GrammarSpec) -> Grammar:
+        """Raises `ConstraintError` if the constraint is malformed, or can be seen to match nothing."""
+        try:
+            grammar, check = self._build(spec)
+            if matches_nothing(grammar.serialize_json()):
+                raise ConstraintError(
+                    f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
+                )
+            compiled = self._compiler.compile_grammar(grammar)
+        except (RuntimeError, ValueError) as error:
+            reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
+            raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
+        return Grammar(spec, compiled, self._vocabulary, check)
+
+    def _build(self, spec: GrammarSpec) -> tuple[xgrammar.Grammar, checks.Check]:
+        match spec.kind:
+            case "schema":
+                check = checks.for_schema(spec.text)
+                flexible = spec.whitespace == "flexible"
+                return xgrammar.Grammar.from_json_schema(
+                    json.dumps(schema.lower(spec.text), ensure_ascii=False),
+                    strict_mode=not spec.extra_keys,
+                    any_whitespace=flexible,
+                    max_whitespace_cnt=limits.WHITESPACE_RUN if flexible else None,
+                ), check
+            case "regex":
+                check = checks.for_regex(spec.text)
+                # xgrammar's dot takes a newline, and Python's doesn't.
+                pattern = _REGEX_DOT.sub(lambda part: r"[^\n]" if part[1] else part[0], spec.text)
+                return xgrammar.Grammar.from_regex(pattern), check
+            case "choice":
+                literals = (json.dumps(option, ensure_ascii=False) for option in json.loads(spec.text))
+                return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals)), str
+            case "gbnf":
+                return _under_a_new_root(xgrammar.Grammar.from_ebnf(spec.text)), str
+            case "lark":
+                embedded.vet_lark(spec.text)
+                return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info)), str
+            case "structural tag":
+                return xgrammar.Grammar.from_structural_tag(embedded.vet_structural_tag(spec.text)), str
+
+
+def _under_a_new_root(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    """xgrammar gives wrong masks for a root rule that refers to itself."""
+    return xgrammar.Grammar.concat(grammar)
+
+
+def _in_range(ids: frozenset[int], vocabulary: Vocabulary) -> list[int]:
+    return sorted(token for token in ids if 0 <= token < len(vocabulary.tokens))

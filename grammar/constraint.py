@@ -1,0 +1,130 @@
+"""Turns a request's `output` into a spec for the compiler. No xgrammar here, and nothing slow."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import pydantic
+
+from maskloop.errors import AnswerError, ConstraintError
+from maskloop.grammar import bounds, checks, schema
+from maskloop.protocols import Grammar, GrammarSpec
+from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
+
+# Each pattern steps over the parts of its language in which a bracket is only a character.
+_ESCAPE_OR_CLASS = r"\\.|\[(?:[^\]\\]++|\\.)*+\]?"
+_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_BRACKETS = {
+    "regex": re.compile(rf"{_ESCAPE_OR_CLASS}|[()]", re.DOTALL),
+    "gbnf": re.compile(rf"{_ESCAPE_OR_CLASS}|{_STRING}|#[^\n]*|[()]", re.DOTALL),
+    "lark": re.compile(rf"{_STRING}|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/?|[()\[\]{{}}]", re.DOTALL),
+}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What a caller asked for: the spec, and the Python type of the answer if there is one."""
+
+    spec: GrammarSpec
+    adapter: pydantic.TypeAdapter[Any] | None = None
+
+    def read(self, grammar: Grammar, text: str) -> Any:
+        """The final check, and the value. Raises `AnswerError`."""
+        value = grammar.check(text)
+        if self.adapter is None:
+            return value
+        try:
+            return self.adapter.validate_json(text)
+        except Exception as error:  # Pydantic lets a validator's TypeError, and the like, through.
+            raise AnswerError(f"Pydantic rejects the answer: {error}", text) from error
+
+    def description(self, *, always: bool) -> str | None:
+        """Words for the prompt. Unless `always`, only where masks hide something: descriptions or labels."""
+        kind, text = self.spec.kind, self.spec.text
+        if kind == "choice":
+            return "Answer with exactly one of these options:\n" + "\n".join(json.loads(text))
+        if kind == "schema":
+            nodes = (node for _, node in schema.walk(json.loads(text)))
+            if always or any(node.get("description") for node in nodes):
+                return f"Answer with JSON that fits this JSON Schema:\n{text}"
+        return f"Answer with text that fits this {kind}:\n{text}" if always else None
+
+
+def resolve(output: object) -> Constraint:
+    """Raises `ConstraintError` for anything that isn't a constraint within the limits."""
+    match output:
+        case JsonSchema():
+            return _json_schema(output)
+        case Json():
+            return _json_schema(JsonSchema({}))
+        case Regex(pattern):
+            return _source("regex", pattern)
+        case Gbnf(text):
+            return _source("gbnf", text)
+        case Lark(text):
+            return _source("lark", text)
+        case Choice(options):
+            return _choice(options)
+        case StructuralTag(tag):
+            if isinstance(tag, pydantic.BaseModel):
+                tag = tag.model_dump(mode="json")
+            return Constraint(GrammarSpec("structural tag", bounds.canonical(tag, "structural tag")))
+        case str() | bytes() | list() | tuple() | set():
+            raise ConstraintError(
+                f"output can't be a bare {type(output).__name__}; "
+                "wrap it in JsonSchema, Regex, Choice, Gbnf or Lark to say what it is"
+            )
+        case type() if output in (Json, JsonSchema, Regex, Gbnf, Lark, Choice, StructuralTag):
+            raise ConstraintError(f"output is the class {output.__name__}; pass {output.__name__}(...)")
+        case _:
+            return _json_schema(JsonSchema(output))
+
+
+def precheck(output: object) -> None:
+    """Raises the `ConstraintError`s that need no model, so that a typo isn't reported after a download."""
+    if output is None:
+        return
+    spec = resolve(output).spec
+    if spec.kind == "schema":
+        checks.for_schema(spec.text)
+    elif spec.kind == "regex":
+        checks.for_regex(spec.text)
+
+
+def _json_schema(output: JsonSchema) -> Constraint:
+    if output.whitespace not in get_args(Whitespace):
+        raise ConstraintError(f'whitespace must be "fixed" or "flexible", not {output.whitespace!r}')
+    source, adapter = output.schema, None
+    if not isinstance(source, Mapping | bool | str | bytes):
+        try:
+            adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
+            source = adapter.json_schema()
+        except Exception as error:
+            raise ConstraintError(
+                f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
+            ) from error
+    text = bounds.canonical(source, "schema")
+    return Constraint(GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace), adapter)
+
+
+def _choice(options: object) -> Constraint:
+    if isinstance(options, str | bytes) or not isinstance(options, Iterable):
+        raise ConstraintError(f"a choice takes a list of strings, not one {type(options).__name__}")
+    listed = list(options)
+    if not listed:
+        raise ConstraintError("the choice has no options, so no answer can match; add one")
+    for option in listed:
+        if not isinstance(option, str):
+            raise ConstraintError(f"the choice's option {option!r} is not a string; for values, use Literal")
+    return Constraint(GrammarSpec("choice", bounds.canonical(list(dict.fromkeys(listed)), "choice")))
+
+
+def _source(kind: Literal["regex", "gbnf", "lark"], source: object) -> Constraint:
+    what = "regex" if kind == "regex" else "grammar"
+    text = bounds.bounded_text(source, what)
+    if "\0" in text:
+        raise ConstraintError(f"the {what} holds a NUL character at position {text.index(chr(0))}; remove it")
+    bounds.check_nesting(_BRACKETS[kind], text, what)
+    return Constraint(GrammarSpec(kind, text))

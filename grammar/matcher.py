@@ -1,0 +1,73 @@
+"""One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xgrammar
+
+
+class Matcher:
+    """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
+
+    def __init__(self, inner: xgrammar.GrammarMatcher, token_bytes: Sequence[bytes]) -> None:
+        self._inner = inner
+        self._token_bytes = token_bytes
+        self._words = np.zeros((1, -(-len(token_bytes) // 32)), np.int32)
+        self.tokens: list[int] = []
+
+    @property
+    def complete(self) -> bool:
+        """Whether the answer could end here."""
+        return self._inner.is_completed()
+
+    @property
+    def terminated(self) -> bool:
+        """Whether it has accepted a stop token. If so, it has no next mask."""
+        return self._inner.is_terminated()
+
+    def mask(self) -> bytes | None:
+        """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
+        return self._words.tobytes() if self._inner.fill_next_token_bitmask(self._words) else None
+
+    def accept(self, token: int) -> bool:
+        """Advance by `token`. If the grammar forbids it, change nothing and return False."""
+        accepted = self._inner.accept_token(token)
+        if accepted:
+            self.tokens.append(token)
+        return accepted
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens, in place and in O(count). A bad count changes nothing."""
+        if not 0 <= count <= len(self.tokens):
+            raise ValueError(f"can't roll back {count} tokens of {len(self.tokens)}")
+        if count:
+            self._inner.rollback(count)
+            del self.tokens[-count:]
+
+    def complete_without(self, count: int) -> bool:
+        """Whether the answer would be complete with its last `count` bytes taken off, even in mid-token."""
+        start, tail = len(self.tokens), b""
+        while len(tail) < count:
+            start -= 1
+            tail = self._token_bytes[self.tokens[start]] + tail
+        undone = self.tokens[start:]
+        self.rollback(len(undone))
+        if kept := tail[: len(tail) - count]:
+            accepted = self._inner.accept_string(kept)
+            complete = accepted and self.complete
+            self._inner.rollback(int(accepted))
+        else:
+            complete = self.complete
+        for token in undone:
+            self.accept(token)
+        return complete
+
+    def reset(self) -> None:
+        self._inner.reset()
+        self.tokens.clear()
+
+    def clone(self) -> "Matcher":
+        """An independent matcher at the same position. Costs O(history)."""
+        twin = Matcher(self._inner.fork(), self._token_bytes)
+        twin.tokens = self.tokens.copy()
+        return twin

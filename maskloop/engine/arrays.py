@@ -1,0 +1,71 @@
+"""Where logits are masked and sampled.
+
+The sampler is written once, against the functions that numpy and MLX share (`xp`). On a GPU those are MLX's,
+and join the forward pass's graph. On a CPU they are numpy's, over the same memory: MLX's sort, softmax and
+select are several times slower there. This module holds what the two do differently.
+"""
+
+from types import ModuleType
+from typing import Any, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+Array = Any
+"""An `mx.array` or a numpy array, by the backend."""
+
+
+class Backend(Protocol):
+    xp: ModuleType
+
+    def take(self, logits: mx.array) -> Array:
+        """The model's logits, as float32."""
+
+    def allow(self, logits: Array, mask: bytes) -> Array:
+        """`[vocab]` logits, with -inf where the packed mask has a 0. Selects, since inf - inf is NaN."""
+
+    def gumbel(self, seed: int, position: int, size: int) -> Array:
+        """Finite Gumbel noise that depends on nothing but its arguments."""
+
+    def finish(self, *arrays: Array) -> None:
+        """Compute all of `arrays`, in one go."""
+
+
+class DeviceBackend:
+    xp: ModuleType = mx
+
+    def __init__(self) -> None:
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._bits_of_byte = mx.array(bits.astype(bool))
+
+    def take(self, logits: mx.array) -> mx.array:
+        return logits.astype(mx.float32)
+
+    def allow(self, logits: mx.array, mask: bytes) -> mx.array:
+        allowed = self._bits_of_byte[mx.array(np.frombuffer(mask, np.uint8))]
+        return mx.where(allowed.reshape(-1)[: logits.size], logits, -mx.inf)
+
+    def gumbel(self, seed: int, position: int, size: int) -> mx.array:
+        key = mx.array(np.random.SeedSequence([seed, position]).generate_state(2))
+        return -mx.log(-mx.log(mx.maximum(mx.random.uniform(shape=(size,), key=key), 1e-30)))
+
+    def finish(self, *arrays: mx.array) -> None:
+        mx.eval(arrays)
+
+
+class HostBackend:
+    xp: ModuleType = np
+
+    def take(self, logits: mx.array) -> Array:
+        return np.asarray(logits.astype(mx.float32))
+
+    def allow(self, logits: Array, mask: bytes) -> Array:
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.size, bitorder="little")
+        return np.where(allowed.view(bool), logits, -np.inf)
+
+    def gumbel(self, seed: int, position: int, size: int) -> Array:
+        uniform = np.random.default_rng([seed, position]).random(size, np.float32)
+        return -np.log(-np.log(np.maximum(uniform, 1e-30)))
+
+    def finish(self, *arrays: Array) -> None:
+        """numpy has computed them already."""

@@ -1,0 +1,130 @@
+"""One step: start the masks, run the pass beside them, then sample.
+
+A row's fault is a value, so the batch goes on. Only a failure of the pass itself ends all the rows in it.
+"""
+
+import gc
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import TypeVar
+
+import mlx.core as mx
+
+from maskloop import limits
+from maskloop.engine.arrays import Backend
+from maskloop.engine.forward import Forward, Segment
+from maskloop.engine.row import Row
+from maskloop.errors import MaskloopError, ModelError
+from maskloop.protocols import (
+    Adopt,
+    Attach,
+    Change,
+    Close,
+    Fault,
+    Feed,
+    Open,
+    Progress,
+    RequestId,
+    Vocabulary,
+)
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
+
+    def __init__(self, forward: Forward, backend: Backend, vocabulary: Vocabulary) -> None:
+        self._forward = forward
+        self._backend = backend
+        self._vocabulary = vocabulary
+        self.rows: dict[RequestId, Row] = {}
+        # Threads start on demand. A slow mask outlives its row, so there are more of them than rows.
+        self._mask_threads = ThreadPoolExecutor(4 * limits.ROWS, "maskloop-mask")
+
+    def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
+        """See `maskloop.protocols.Engine`. Reports on each row that was fed."""
+        for change in changes:
+            self._apply(change)
+        fed = {self.rows[feed.row]: feed for feed in feeds}
+        started = {
+            row: masks
+            for row, feed in fed.items()
+            if (masks := _attempt(row, partial(row.start_masks, feed, self._mask_threads)))
+        }
+        _wait_briefly([masks for row, masks in started.items() if row.may_be_over])
+        segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed)))}
+        try:
+            self._run_pass(segments, overlap=bool(started))
+            # A late mask gets one grace period, and more only while the step has nothing else to do.
+            _wait_briefly([row.filling for row in (started if segments else fed) if row.filling])
+            self._sample(list(fed))
+            mx.eval([segment.cache.arrays() for segment in segments.values()])
+        except Exception as error:
+            for row in segments or fed:
+                row.end = _as_fault(error)
+        return [row.report() for row in fed]
+
+    def close(self) -> None:
+        """Frees the model, whoever still holds the engine."""
+        self.rows.clear()
+        del self._forward
+        gc.collect()  # The model and its ragged wrappers refer to each other.
+        mx.clear_cache()
+        self._mask_threads.shutdown(wait=False, cancel_futures=True)
+
+    def _apply(self, change: Change) -> None:
+        match change:
+            case Open(id_, spec):
+                self.rows[id_] = Row(id_, spec, self._forward.new_cache(), self._backend, self._vocabulary)
+            case Attach(id_, grammar):
+                _attempt(self.rows[id_], partial(self.rows[id_].attach, grammar))
+            case Adopt(id_, twin):
+                _attempt(self.rows[id_], partial(self.rows[id_].adopt, self.rows[twin]))
+            case Close(id_):
+                self.rows.pop(id_, None)
+
+    def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
+        """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
+        if not segments:
+            return
+        logits = self._backend.take(self._forward(list(segments.values())))
+        if overlap:
+            self._backend.finish(logits)
+        start = 0
+        for row, segment in segments.items():
+            if segment.wanted:
+                row.hold(logits[start : start + segment.wanted])
+                start += segment.wanted
+
+    def _sample(self, rows: list[Row]) -> None:
+        """One round for each position: a row stays in for as long as its draft holds."""
+        while draws := {row: draw for row in rows if (draw := _attempt(row, row.draw))}:
+            self._backend.finish(*(array for draw in draws.values() for array in draw.arrays))
+            for row, draw in draws.items():
+                _attempt(row, partial(row.commit, draw))
+            rows = list(draws)
+
+
+def _attempt(row: Row, action: Callable[[], T]) -> T | None:
+    """Act on a row that has not ended. If that fails, the row ends with the fault."""
+    if row.end is None:
+        try:
+            return action()
+        except Exception as error:
+            row.end = _as_fault(error)
+    return None
+
+
+def _as_fault(error: Exception) -> MaskloopError:
+    if isinstance(error, MaskloopError):
+        return error
+    fault = ModelError(f"the model's step failed: {type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault
+
+
+def _wait_briefly(masks: list[Future[None]]) -> None:
+    if not all(mask.done() for mask in masks):
+        wait(masks, limits.MASK_GRACE_SECONDS)

@@ -1,0 +1,127 @@
+"""One row's chain of stages: grammar, logit bias, penalties, temperature, top-k, top-p, min-p."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskloop.engine import stages
+from maskloop.engine.arrays import Array, Backend
+from maskloop.errors import ModelError
+from maskloop.protocols import Matcher, Sampling, Vocabulary
+from maskloop.types import Logprob
+
+_GREEDY_BELOW = 1e-5
+"""Smaller temperatures choose as 0 does, but can overflow on the way."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A choice that may not have been computed yet, so that a whole batch's can be computed at once."""
+
+    token: Array
+    peak: Array
+    """The best logit that the grammar and the bias leave."""
+    logprobs: tuple[Array, ...] = ()
+    """The token's log-probability, then the likeliest ids and theirs."""
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [self.token, self.peak, *self.logprobs]
+
+
+class Sampler:
+    """`matcher` is None only for free text. Logprobs are read after the penalties, before the temperature."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        matcher: Matcher | None,
+    ) -> None:
+        xp = self._xp = backend.xp
+        self._token_bytes = vocabulary.tokens
+        self._top = sampling.logprobs
+
+        self._scoring: list[stages.Stage] = []
+        if matcher is not None:
+            self._scoring.append(stages.GrammarStage(backend, matcher))
+        elif vocabulary.padding_ids:
+            self._scoring.append(stages.Ban(xp, vocabulary.padding_ids))
+        if sampling.logit_bias:
+            self._scoring.append(stages.Bias(xp, sampling.logit_bias))
+        if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+            self._scoring.append(stages.Penalties(xp, sampling, prompt))
+
+        self._drawing: list[stages.Stage] = []
+        if sampling.temperature >= _GREEDY_BELOW:
+            self._drawing.append(stages.Temperature(sampling.temperature))
+            if sampling.top_k:
+                self._drawing.append(stages.TopK(xp, sampling.top_k))
+            if sampling.top_p < 1:
+                self._drawing.append(stages.TopP(xp, sampling.top_p))
+            if sampling.min_p:
+                self._drawing.append(stages.MinP(xp, sampling.min_p))
+            self._drawing.append(stages.Noise(backend, sampling.seed))
+
+    @property
+    def grammar(self) -> stages.GrammarStage | None:
+        first = self._scoring[0] if self._scoring else None
+        return first if isinstance(first, stages.GrammarStage) else None
+
+    def draw(self, logits: Array) -> Draw:
+        """Choose from `[vocab]` logits. Changes no state."""
+        with np.errstate(all="ignore"):  # `settle` reports logits that aren't finite.
+            for stage in self._scoring:
+                logits = stage.apply(logits)
+            scores, peak = logits, logits.max()
+            for stage in self._drawing:
+                logits = stage.apply(logits)
+            token = logits.argmax()
+            if self._top is None:
+                return Draw(token, peak)
+            logprobs = scores - peak - self._xp.log(self._xp.exp(scores - peak).sum())
+            count = min(self._top, scores.size)
+            best = self._xp.argpartition(-logprobs, max(count - 1, 0))[:count]
+            return Draw(token, peak, (logprobs[token], best, logprobs[best]))
+
+    def settle(self, draw: Draw) -> tuple[int, Logprob | None]:
+        """The token of a draw, and its logprob if that was asked for."""
+        if not math.isfinite(peak := draw.peak.item()):
+            raise ModelError(f"no token can be chosen: the best logit among the allowed tokens is {peak}")
+        token = int(draw.token.item())
+        if not draw.logprobs:
+            return token, None
+        own, ids, values = (array.tolist() for array in draw.logprobs)
+        top = tuple(
+            Logprob(token=other, bytes=self._token_bytes[other], logprob=value)
+            for other, value in sorted(zip(ids, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
+            if value > -math.inf
+        )
+        return token, Logprob(token=token, bytes=self._token_bytes[token], logprob=own, top=top)
+
+    def accept(self, token: int) -> None:
+        for stage in self._scoring + self._drawing:
+            stage.accept(token)
+
+    def rollback(self, count: int) -> None:
+        for stage in self._scoring + self._drawing:
+            stage.rollback(count)
+
+    def reset(self) -> None:
+        for stage in self._scoring + self._drawing:
+            stage.reset()
+
+    def clone(self, seed: int | None = None) -> "Sampler":
+        """A sampler in the same state, on the same compiled grammar. With a `seed`, it draws differently."""
+        twin = copy.copy(self)
+        twin._scoring = [stage.clone() for stage in self._scoring]
+        twin._drawing = [stage.clone() for stage in self._drawing]
+        for stage in twin._drawing:
+            if seed is not None and isinstance(stage, stages.Noise):
+                stage.seed = seed
+        return twin

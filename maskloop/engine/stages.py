@@ -1,0 +1,235 @@
+"""The stages of the sampler. Each maps `[vocab]` logits to new logits, and leaves its input as it was."""
+
+import copy
+import math
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Self
+
+from maskloop.engine.arrays import Array, Backend
+from maskloop.errors import ConstraintError
+from maskloop.protocols import Matcher, Sampling
+
+
+class Stage:
+    """The defaults suit a stage with no state."""
+
+    def apply(self, logits: Array) -> Array:
+        raise NotImplementedError
+
+    def accept(self, token: int) -> None:
+        """`token` was chosen."""
+
+    def rollback(self, count: int) -> None:
+        """Forget the last `count` tokens."""
+
+    def reset(self) -> None:
+        """Forget every token."""
+
+    def clone(self) -> Self:
+        """A stage in the same state, that shares nothing mutable with this one."""
+        return self
+
+
+class GrammarStage(Stage):
+    """Applies masks that were filled ahead, one for each position of the step."""
+
+    def __init__(self, backend: Backend, matcher: Matcher) -> None:
+        self._backend = backend
+        self.matcher = matcher
+        self.masks: deque[bytes | None] = deque()
+
+    def fill(self, draft: Sequence[int]) -> None:
+        """Masks for the next position and each one along `draft`, as far as the grammar follows it.
+
+        May be slow. It runs off the model's thread, and nothing else may use the stage meanwhile.
+        """
+        masks = deque([self.matcher.mask()])
+        for token in draft:
+            if not self.matcher.accept(token):
+                break
+            masks.append(self.matcher.mask())
+        self.matcher.rollback(len(masks) - 1)
+        self.masks = masks
+
+    def allows_only(self, tokens: frozenset[int]) -> bool:
+        """Whether the next mask forbids every token but these."""
+        mask = self.masks[0]
+        if mask is None:
+            return False
+        others = bytearray(mask)
+        for token in tokens:
+            others[token // 8] &= ~(1 << token % 8)
+        return others.count(0) == len(others)
+
+    def apply(self, logits: Array) -> Array:
+        mask = self.masks[0]
+        return logits if mask is None else self._backend.allow(logits, mask)
+
+    def accept(self, token: int) -> None:
+        if not self.matcher.accept(token):
+            raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
+        self.masks.popleft()
+
+    def rollback(self, count: int) -> None:
+        self.matcher.rollback(count)
+        self.masks.clear()
+
+    def reset(self) -> None:
+        self.matcher.reset()
+        self.masks.clear()
+
+    def clone(self) -> Self:
+        twin = copy.copy(self)
+        twin.matcher, twin.masks = self.matcher.clone(), self.masks.copy()
+        return twin
+
+
+class Ban(Stage):
+    def __init__(self, xp: ModuleType, tokens: Sequence[int]) -> None:
+        self._xp = xp
+        self._tokens = xp.array(list(tokens))
+
+    def apply(self, logits: Array) -> Array:
+        logits = self._xp.array(logits)
+        logits[self._tokens] = -math.inf
+        return logits
+
+
+class Bias(Stage):
+    def __init__(self, xp: ModuleType, bias: Mapping[int, float]) -> None:
+        self._xp = xp
+        self._tokens = xp.array(list(bias))
+        self._amounts = xp.array(list(bias.values()), dtype=xp.float32)
+
+    def apply(self, logits: Array) -> Array:
+        logits = self._xp.array(logits)
+        logits[self._tokens] = logits[self._tokens] + self._amounts
+        return logits
+
+
+class Penalties(Stage):
+    """Repetition counts the prompt and the answer; presence and frequency count the answer alone."""
+
+    def __init__(self, xp: ModuleType, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._xp = xp
+        self._sampling = sampling
+        self._prompt = frozenset(prompt if sampling.repetition_penalty != 1 else ())
+        self._answer: list[int] = []
+        self._counts: Counter[int] = Counter()
+
+    def apply(self, logits: Array) -> Array:
+        xp, sampling = self._xp, self._sampling
+        seen = [*self._counts, *self._prompt.difference(self._counts)]
+        if not seen:
+            return logits
+        tokens = xp.array(seen)
+        counts = xp.array([*self._counts.values(), *[0] * (len(seen) - len(self._counts))], dtype=xp.float32)
+        scores = logits[tokens]
+        scores = xp.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
+        logits = xp.array(logits)
+        logits[tokens] = (
+            scores - counts * sampling.frequency_penalty - xp.minimum(counts, 1) * sampling.presence_penalty
+        )
+        return logits
+
+    def accept(self, token: int) -> None:
+        self._answer.append(token)
+        self._counts[token] += 1
+
+    def rollback(self, count: int) -> None:
+        for _ in range(count):
+            token = self._answer.pop()
+            self._counts[token] -= 1
+            if not self._counts[token]:
+                del self._counts[token]
+
+    def reset(self) -> None:
+        self.rollback(len(self._answer))
+
+    def clone(self) -> Self:
+        twin = copy.copy(self)
+        twin._answer, twin._counts = self._answer.copy(), self._counts.copy()
+        return twin
+
+
+class Temperature(Stage):
+    """Also moves the best logit to 0, which the filters after it rely on."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+
+    def apply(self, logits: Array) -> Array:
+        return (logits - logits.max()) / self._temperature
+
+
+class TopK(Stage):
+    def __init__(self, xp: ModuleType, k: int) -> None:
+        self._xp = xp
+        self._k = k
+
+    def apply(self, logits: Array) -> Array:
+        if self._k >= logits.size:
+            return logits
+        least = self._xp.sort(logits)[-self._k]
+        return _keep_best(self._xp, logits, self._k, least)
+
+
+class TopP(Stage):
+    """Keeps the fewest best tokens whose probabilities reach `p`, and always the best one."""
+
+    def __init__(self, xp: ModuleType, p: float) -> None:
+        self._xp = xp
+        self._p = p
+
+    def apply(self, logits: Array) -> Array:
+        xp = self._xp
+        # Summed from the unlikely end, where float32 would otherwise lose the small terms.
+        rising = xp.sort(logits)
+        mass = xp.cumsum(xp.exp(rising))
+        dropped = xp.minimum((mass <= mass[-1] * (1 - self._p)).sum(), logits.size - 1)
+        return _keep_best(xp, logits, logits.size - dropped, rising[dropped])
+
+
+class MinP(Stage):
+    def __init__(self, xp: ModuleType, p: float) -> None:
+        self._xp = xp
+        self._least = math.log(p)
+
+    def apply(self, logits: Array) -> Array:
+        return self._xp.where(logits >= self._least, logits, -math.inf)
+
+
+class Noise(Stage):
+    """The best logit after Gumbel noise is a draw from the softmax.
+
+    The noise depends only on the seed and the position, so neither the batch nor a rewind changes a draw.
+    """
+
+    def __init__(self, backend: Backend, seed: int) -> None:
+        self._backend = backend
+        self.seed = seed
+        self._position = 0
+
+    def apply(self, logits: Array) -> Array:
+        return logits + self._backend.gumbel(self.seed, self._position, logits.size)
+
+    def accept(self, token: int) -> None:
+        self._position += 1
+
+    def rollback(self, count: int) -> None:
+        self._position -= count
+
+    def reset(self) -> None:
+        self._position = 0
+
+    def clone(self) -> Self:
+        return copy.copy(self)
+
+
+def _keep_best(xp: ModuleType, logits: Array, count: Array, least: Array) -> Array:
+    """Exactly `count` tokens, of which `least` is the lowest logit. Ties, common in 16 bits, go by id."""
+    above, tied = logits > least, logits == least
+    kept = above | (tied & (xp.cumsum(tied) <= count - above.sum()))
+    return xp.where(kept, logits, -math.inf)

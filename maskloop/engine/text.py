@@ -1,0 +1,61 @@
+"""An answer's bytes, released as text once they are whole characters that no stop string can claim."""
+
+import codecs
+from collections.abc import Callable, Sequence
+
+
+class AnswerText:
+    def __init__(self, stop_strings: Sequence[str], *, drop_leading_space: bool = False) -> None:
+        self._stops = [stop.encode() for stop in stop_strings]
+        self._drop_leading_space = drop_leading_space
+        self._bytes = bytearray()
+        self._token_starts: list[int] = []
+        self._released = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, piece: bytes, may_end: Callable[[int], bool]) -> bool:
+        """Add a token's bytes. If they complete a stop string, cut the answer before it and return True.
+
+        `may_end(n)` says whether the answer may end `n` bytes before its present end.
+        """
+        if self._drop_leading_space and not self._token_starts:
+            piece = piece.removeprefix(b" ")
+        start = len(self._bytes)
+        self._token_starts.append(start)
+        self._bytes += piece
+        matches = set()
+        for stop in self._stops:
+            at = self._bytes.find(stop, max(start - len(stop) + 1, 0))
+            while at >= 0:
+                matches.add(at)
+                at = self._bytes.find(stop, at + 1)
+        for at in sorted(matches):
+            if may_end(len(self._bytes) - at):
+                del self._bytes[at:]
+                return True
+        return False
+
+    def release(self, *, final: bool) -> str:
+        """The text that is newly safe to send. A character that the answer's end cuts in two is left out."""
+        end = len(self._bytes) if final else min(map(self._earliest_start, self._stops), default=len(self._bytes))
+        text = self._decoder.decode(self._bytes[self._released : end])
+        self._released = max(self._released, end)
+        return text
+
+    def rollback(self, count: int) -> None:
+        """Forget the last `count` tokens. Whoever took released text must cut their copy too."""
+        if not count:
+            return
+        del self._bytes[self._token_starts[-count] :]
+        del self._token_starts[-count:]
+        if self._released > len(self._bytes):
+            self._released = len(self._bytes)
+            self._decoder.reset()
+            self._decoder.decode(self._bytes[-3:])
+
+    def _earliest_start(self, stop: bytes) -> int:
+        """Where a match of `stop` that later bytes complete could begin."""
+        at = self._bytes.find(stop[0], max(self._released, len(self._bytes) - len(stop) + 1))
+        while at >= 0 and not stop.startswith(self._bytes[at:]):
+            at = self._bytes.find(stop[0], at + 1)
+        return at if at >= 0 else len(self._bytes)

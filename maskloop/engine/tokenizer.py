@@ -1,0 +1,98 @@
+"""The model's tokenizer: prompts to tokens, and the table of token bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from maskloop.errors import ArgumentError, ModelError
+from maskloop.protocols import Vocabulary
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Wraps mlx-lm's tokenizer for logits of a given `width`. One thread at a time may use it."""
+
+    def __init__(self, inner: Any, width: int) -> None:
+        self._inner = inner
+        if not hasattr(inner, "backend_tokenizer"):
+            raise ModelError("the tokenizer has no tokenizer.json, so the bytes of its tokens are unknown")
+        backend = inner.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
+        self._special = re.compile("|".join(map(re.escape, self.special_ids)) or "(?!)")
+
+        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        if not kinds & {"ByteLevel", "Metaspace", "Replace"}:
+            raise ModelError("the tokenizer is neither byte-level BPE nor SentencePiece")
+        byte_of = _byte_level_alphabet()
+        table: dict[int, bytes] = {}
+        for piece, i in backend.get_vocab().items():
+            if "ByteLevel" not in kinds:
+                byte = _BYTE_TOKEN.fullmatch(piece)
+                table[i] = bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+            elif i not in added and byte_of.keys() >= set(piece):
+                table[i] = bytes(byte_of[character] for character in piece)
+            else:
+                table[i] = piece.encode()
+        stop_ids = frozenset(i for i in inner.eos_token_ids if 0 <= i < width)
+        table |= dict.fromkeys([*self.special_ids.values(), *stop_ids], b"")
+        self.vocabulary = Vocabulary(
+            tokens=[table.get(i, b"") for i in range(width)],
+            stop_ids=stop_ids,
+            padding_ids=[i for i in range(width) if i not in table],
+        )
+        self.longest_token = max(*map(len, table.values()), *map(len, self.special_ids))
+        spaced = next((i for i, piece in table.items() if piece[:1] == b" " and piece[1:].isalpha()), None)
+        self.drops_leading_space = spaced is not None and not backend.decode([spaced]).startswith(" ")
+
+    def encode_raw(self, text: str) -> list[int]:
+        """The caller wrote the whole prompt, so special tokens in it are special."""
+        bos = self._inner.bos_token
+        return list(self._inner.encode(text, add_special_tokens=not (bos and text.startswith(bos)), verbose=False))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Under the chat template. A special token's name inside a message stays text, and ends no turn."""
+        if not self._inner.has_chat_template:
+            raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
+        marker = secrets.token_hex(16)
+        hidden: list[str] = []
+
+        def hide(name: re.Match[str]) -> str:
+            hidden.append(name[0])
+            return f"{marker}{len(hidden) - 1}{marker}"
+
+        rendered = self._render([{**turn, "content": self._special.sub(hide, turn["content"])} for turn in messages])
+        tokens: list[int] = []
+        for index, part in enumerate(rendered.split(marker)):
+            text = hidden[int(part)] if index % 2 else part
+            tokens += self._inner.encode(
+                text, add_special_tokens=False, split_special_tokens=bool(index % 2), verbose=False
+            )
+        return tokens
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        try:
+            return str(
+                self._inner.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                )
+            )
+        except TemplateError as error:
+            if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
+                raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
+        # Some templates have no system role.
+        system, user, *rest = messages
+        return self._render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = (byte for byte in range(256) if byte not in printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}

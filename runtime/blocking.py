@@ -1,0 +1,180 @@
+"""The runtime's blocking twin, for scripts and notebooks. The runtime itself runs on a background thread."""
+
+import atexit
+import os
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from concurrent.futures import Future
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    suppress,
+)
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from maskloop import limits
+from maskloop.errors import MaskloopError, UnavailableError
+from maskloop.runtime.many import KeyedPrompts, pairs
+from maskloop.runtime.options import Options, validate
+from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.stream import Stream
+from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+) -> "BlockingRuntime":
+    """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
+    with ExitStack() as stack:
+        loop = _Loop(stack.enter_context(start_blocking_portal()))
+        opening = Runtime.open(model, revision=revision, adapter=adapter, context=context)
+        runtime = stack.enter_context(loop.enter(opening))
+        return BlockingRuntime(loop, runtime, stack.pop_all())
+
+
+class _Loop:
+    """Calls into the background thread. An interrupt of the waiting thread cancels the call."""
+
+    def __init__(self, portal: BlockingPortal) -> None:
+        self._portal = portal
+
+    def start(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        try:
+            return self._portal.start_task_soon(call)
+        except RuntimeError:
+            raise UnavailableError("the runtime is closed") from None
+
+    def call(self, call: Callable[[], Awaitable[T]]) -> T:
+        future = self.start(call)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @contextmanager
+    def enter(self, block: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """Neither `Runtime.open` nor `stream` needs to be left in the task that entered it."""
+        value = self.call(block.__aenter__)
+        try:
+            yield value
+        finally:
+            with suppress(UnavailableError):
+                self.call(partial(block.__aexit__, None, None, None))
+
+
+class BlockingStream(Generic[T_co]):
+    """Iterate for chunks, then read `result`."""
+
+    def __init__(self, loop: _Loop, stream: Stream[T_co]) -> None:
+        self._loop = loop
+        self._stream = stream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        async def next_chunk() -> Chunk | None:
+            return await anext(self._stream, None)
+
+        if (chunk := self._loop.call(next_chunk)) is None:
+            raise StopIteration
+        return chunk
+
+    @property
+    def result(self) -> Result[T_co]:
+        return self._stream.result
+
+
+class BlockingRuntime:
+    """The calls of `Runtime`, blocking. Any number of threads may share it, and their requests batch."""
+
+    def __init__(self, loop: _Loop, runtime: Runtime, stack: ExitStack, /) -> None:
+        self._loop = loop
+        self._runtime = runtime
+        self._stack = stack
+        atexit.register(self.close)
+
+    @overload
+    def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, *, output: TextConstraint | None = None, **options: Unpack[Options]
+    ) -> Result[str]: ...
+    @overload
+    def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]: ...
+    def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """See `Runtime.generate`. Ctrl-C cancels the request."""
+        return self._loop.call(lambda: self._runtime.generate(prompt, output=output, **options))
+
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractContextManager[BlockingStream[Any]]:
+        """See `Runtime.stream`."""
+        return self._stream(self._runtime.stream(prompt, output=output, **options))
+
+    def generate_many(
+        self, prompts: KeyedPrompts[K], *, output: object = None, **options: Unpack[Options]
+    ) -> Generator[tuple[K, Result[Any] | MaskloopError]]:
+        """See `Runtime.generate_many`. `prompts` is read on the caller's thread, as a database cursor needs."""
+        return self._many(pairs(prompts), output, validate(options))
+
+    def stats(self) -> Stats:
+        """See `Runtime.stats`."""
+        return self._runtime.stats()
+
+    def close(self) -> None:
+        """End open requests with `UnavailableError`, and free the model. Safe to call twice."""
+        atexit.unregister(self.close)
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _stream(self, block: AbstractAsyncContextManager[Stream[Any]]) -> Iterator[BlockingStream[Any]]:
+        with self._loop.enter(block) as stream:
+            yield BlockingStream(self._loop, stream)
+
+    def _many(
+        self, source: Iterator[tuple[K, Prompt]], output: object, options: Options
+    ) -> Generator[tuple[K, Result[Any] | MaskloopError]]:
+        async def answer(key: K, prompt: Prompt) -> tuple[K, Result[Any] | MaskloopError]:
+            (pair,) = [pair async for pair in self._runtime.generate_many([(key, prompt)], output=output, **options)]
+            return pair
+
+        running: set[Future[tuple[K, Result[Any] | MaskloopError]]] = set()
+        done: SimpleQueue[Future[tuple[K, Result[Any] | MaskloopError]]] = SimpleQueue()
+
+        def finished(*, leaving: int) -> Iterator[tuple[K, Result[Any] | MaskloopError]]:
+            while len(running) > leaving or not done.empty():
+                running.remove(future := done.get())
+                yield future.result()
+
+        try:
+            try:
+                for key, prompt in source:
+                    running.add(future := self._loop.start(partial(answer, key, prompt)))
+                    future.add_done_callback(done.put)
+                    yield from finished(leaving=limits.READ_AHEAD - 1)
+            except Exception:
+                yield from finished(leaving=0)
+                raise
+            yield from finished(leaving=0)
+        finally:
+            for future in running:
+                future.cancel()

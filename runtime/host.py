@@ -1,0 +1,120 @@
+"""The actors' task group: starts them, hands them requests, and stops them."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from maskloop import limits
+from maskloop.actors.batch import BatchStepActor
+from maskloop.actors.compile import CompileActor
+from maskloop.actors.messages import Addresses
+from maskloop.actors.request import RequestActor
+from maskloop.actors.sizing import SizingActor
+from maskloop.errors import OverloadedError, UnavailableError
+from maskloop.log import logger
+from maskloop.protocols import Compiler, Engine, Job, RequestId
+from maskloop.types import Stats
+
+
+class Host:
+    def __init__(
+        self,
+        engine: Engine,
+        compiler: Compiler,
+        *,
+        context: int,
+        token_budget: int,
+        prefill_tokens: int,
+    ) -> None:
+        self._context = context
+        self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
+        self._sizing = SizingActor(token_budget, limits.ROWS)
+        self._batch = BatchStepActor(engine, prefill_tokens)
+        self._addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
+        self._ids = itertools.count(1)
+        self._requests = 0
+        self._request_ended = anyio.Event()
+        self._tasks: TaskGroup | None = None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The group lives in a task of its own. So the caller's exceptions never pass through it, and the
+        block may be entered in one task and left in another, as fixtures and lifespans do."""
+        started, stop = anyio.Event(), anyio.Event()
+        owner = asyncio.create_task(self._own(started, stop), name="maskloop")
+        try:
+            await started.wait()
+            yield
+        finally:
+            self._tasks = None
+            stop.set()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([owner])
+
+    def submit(self, prepare: Callable[[], Awaitable[Job]], timeout: float | None) -> RequestActor:
+        """Raises `OverloadedError` or `UnavailableError`."""
+        self._check_open()
+        if self._requests >= limits.REQUESTS:
+            raise OverloadedError(
+                f"the runtime holds its limit of {limits.REQUESTS:,} requests; try later, or use generate_many"
+            )
+        request = RequestActor(RequestId(next(self._ids)), prepare, timeout, self._addresses)
+        self._requests += 1
+        self.spawn(lambda: self._serve(request))
+        return request
+
+    def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` until the runtime closes. It must not raise."""
+
+        async def task() -> None:
+            await work()
+
+        self._check_open().start_soon(task)
+
+    async def room(self) -> None:
+        """Wait until `submit` won't find the runtime overloaded."""
+        while self._requests >= limits.REQUESTS:
+            await self._request_ended.wait()
+
+    def stats(self) -> Stats:
+        is_open = self._tasks is not None
+        return Stats(
+            requests=self._requests,
+            rows=self._batch.rows if is_open else 0,
+            compiles=self._compile.wanted if is_open else 0,
+            waiting=self._sizing.waiting if is_open else 0,
+            context=self._context,
+            steps=self._batch.steps,
+            grammar_cache_bytes=self._compile.cache.nbytes,
+        )
+
+    def _check_open(self) -> TaskGroup:
+        if self._tasks is None:
+            raise UnavailableError("the runtime is closed")
+        return self._tasks
+
+    async def _own(self, started: anyio.Event, stop: anyio.Event) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for actor in (self._compile, self._sizing, self._batch):
+                    tasks.start_soon(actor.run)
+                self._tasks = tasks
+                started.set()
+                await stop.wait()
+                tasks.cancel_scope.cancel()
+        except Exception:
+            logger().exception("an actor failed, so the runtime has closed")
+        finally:
+            self._tasks = None
+
+    async def _serve(self, request: RequestActor) -> None:
+        try:
+            await request.run()
+        finally:
+            self._requests -= 1
+            self._request_ended.set()
+            self._request_ended = anyio.Event()

@@ -1,0 +1,70 @@
+"""A request's options: their names, their ranges, and the errors for the wrong ones."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from maskloop import limits
+from maskloop.errors import ArgumentError
+
+
+def _stop_string(stop: str) -> str:
+    if not 0 < len(stop.encode()) <= limits.STOP_STRING_BYTES:
+        raise ValueError(f"a stop string must have 1 to {limits.STOP_STRING_BYTES} bytes")
+    return stop
+
+
+def _bias(amount: float) -> float:
+    if amount != -math.inf and not abs(amount) <= 1e9:
+        raise ValueError("a bias must be within 1e9 of zero, or -inf to ban the token")
+    return amount
+
+
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+_Stop = Annotated[str, AfterValidator(_stop_string)]
+
+
+class Options(TypedDict, total=False):
+    """docs/embedding.md says what each one does. None stands for the default."""
+
+    system: str | None
+    raw: bool | None
+    describe: bool | None
+    max_tokens: Annotated[int, Field(ge=1)] | None
+    timeout: Annotated[float, Field(ge=0)] | None
+    temperature: Annotated[_Finite, Field(ge=0, le=1e6)] | None
+    top_k: Annotated[int, Field(ge=0)] | None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None
+    logit_bias: Mapping[int, Annotated[float, AfterValidator(_bias)]] | None
+    repetition_penalty: Annotated[_Finite, Field(gt=0)] | None
+    presence_penalty: _Finite | None
+    frequency_penalty: _Finite | None
+    seed: int | None
+    stop: Annotated[Sequence[_Stop], Field(max_length=limits.STOP_STRINGS)] | None
+    logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None
+
+
+_ADAPTER = TypeAdapter(Options)
+
+
+def validate(given: Mapping[str, Any]) -> Options:
+    """A checked copy, without the Nones. Raises `TypeError` for an unknown name, as Python itself would."""
+    for name in given.keys() - Options.__annotations__.keys():
+        close = difflib.get_close_matches(name, [*Options.__annotations__, "output"], n=1)
+        raise TypeError(f"unexpected keyword argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    if options.get("logprobs") is False:
+        del options["logprobs"]
+    try:
+        return _ADAPTER.validate_python(options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        raise ArgumentError(f"{first['loc'][0]} can't be {first['input']!r:.60}: {reason}") from None

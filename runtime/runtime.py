@@ -1,0 +1,132 @@
+"""The runtime that programs embed."""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeVar, Unpack, overload
+
+from maskloop.actors.request import RequestActor
+from maskloop.errors import MaskloopError
+from maskloop.runtime.host import Host
+from maskloop.runtime.many import KeyedPrompts, Many
+from maskloop.runtime.options import Options, validate
+from maskloop.runtime.stream import Stream
+from maskloop.runtime.wiring import Prepare, wire
+from maskloop.types import Prompt, Result, Stats, TextConstraint
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+class Runtime:
+    """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
+
+    def __init__(self, _host: Host, _prepare: Prepare, /) -> None:
+        self._host = _host
+        self._prepare = _prepare
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        context: int | None = None,
+    ) -> AsyncIterator["Runtime"]:
+        """Load `model`, a hub name or a folder, without blocking the event loop.
+
+        Raises `ModelError`, or `ContextError` if `context` is more than the model's window. Leaving the
+        block ends open requests with `UnavailableError`, and frees the model.
+        """
+        async with wire(model, revision, adapter, context) as (host, prepare), host.running():
+            yield cls(host, prepare)
+
+    @overload
+    async def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
+    async def generate(
+        self, prompt: Prompt, *, output: TextConstraint | None = None, **options: Unpack[Options]
+    ) -> Result[str]: ...
+    @overload
+    async def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]: ...
+    async def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """Answer `prompt`, a string or a list of messages, in the shape of `output`.
+
+        Cancelling the task cancels the request. A `MaskloopError` ends this request alone.
+        """
+        request = self._submit(prompt, output, validate(options))
+        try:
+            await request.answer.wait()
+        finally:
+            request.cancel()
+        return Stream[Any](request.answer).result
+
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[T]]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[Any]]: ...
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[Any]]:
+        """As `generate`, chunk by chunk.
+
+        Entering the block waits for admission and the compile, so refusals come before any chunk. Leaving
+        it cancels the request.
+        """
+        return self._stream(prompt, output, validate(options))
+
+    @overload
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: type[T],
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[T] | MaskloopError]]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: object = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]: ...
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: object = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+        """Yield each key with its result or its error, in order of completion.
+
+        `prompts` is a mapping, or an iterable or async iterable of (key, prompt) pairs. It is read lazily,
+        and waits for room. Closing or dropping the generator cancels what is still running.
+        """
+        checked = validate(options)
+        return Many[K](self._host, lambda prompt: self._submit(prompt, output, checked)).run(prompts)
+
+    def stats(self) -> Stats:
+        """The runtime's state now. Never blocks."""
+        return self._host.stats()
+
+    def _submit(self, prompt: Prompt, output: object, options: Options) -> RequestActor:
+        return self._host.submit(lambda: self._prepare(prompt, output, options), options.get("timeout"))
+
+    @asynccontextmanager
+    async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
+        request = self._submit(prompt, output, options)
+        answer = request.answer
+        try:
+            await answer.wait(lambda: answer.started)
+            if not answer.started and isinstance(answer.outcome, MaskloopError):
+                raise answer.outcome
+            yield Stream(answer)
+        finally:
+            request.cancel()
