@@ -4,17 +4,19 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, NoReturn
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_LONGEST_INTEGER_BITS = 14_000  # Python prints at most 4,300 digits.
 _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 def bounded_text(text: object, what: str) -> str:
-    """`text`, if it is valid UTF-8 within the size limit. A byte order mark on bytes is dropped."""
+    """`text`, if it is valid UTF-8 within the size limit. A byte order mark is dropped."""
     if not isinstance(text, str | bytes):
         raise ConstraintError(f"the {what} must be text, not {type(text).__name__}")
     _check_size(len(text), what)
@@ -24,13 +26,13 @@ def bounded_text(text: object, what: str) -> str:
         _check_size(len(text.encode()), what)
     except UnicodeError as error:
         raise ConstraintError(f"the {what} is not valid UTF-8 ({error}); save it as UTF-8") from None
-    return text
+    return text.removeprefix("\ufeff")
 
 
 def canonical(source: object, what: str) -> str:
     """Compact JSON for a value, or for text that holds exactly one. Keys keep their order."""
     value = _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
-    _check_value(value, what)
+    _measure(value, [], 0, what)
     return bounded_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict), what)
 
 
@@ -53,8 +55,9 @@ def _parse(text: str, what: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for key, value in pairs:
-            if members.setdefault(key, value) != value:
+            if key in members and members[key] != value:
                 raise ConstraintError(f"the {what} gives the key {key!r} two values in one object; keep one")
+            members[key] = value
         return members
 
     try:
@@ -66,33 +69,34 @@ def _parse(text: str, what: str) -> Any:
         raise ConstraintError(f"the {what} holds a number with too many digits") from None
 
 
-def _check_value(value: object, what: str) -> None:
-    """Counts a lower bound on the size as it goes, so that a cyclic or much-shared value ends early."""
-    size = 0
-    pending = [(value, "", 1)]
+def _measure(node: object, path: list[str | int], size: int, what: str) -> int:
+    """`size` plus a lower bound on the bytes of `node`. A cyclic or much-shared value ends at a limit."""
+    if isinstance(node, str):
+        size += len(node) + 2
+    elif isinstance(node, list | tuple | dict | Mapping):
+        _check_depth(len(path) + 1, what)
+        keyed = isinstance(node, dict | Mapping)
+        size += len(node) + 1
+        for key, child in node.items() if isinstance(node, dict | Mapping) else enumerate(node):
+            if keyed and not isinstance(key, str):
+                _refuse(path, what, f"the key {key!r} is not a string")
+            path.append(key)
+            size = _measure(child, path, size + (len(str(key)) + 3 if keyed else 0), what)
+            path.pop()
+    elif isinstance(node, float) and not math.isfinite(node):
+        _refuse(path, what, f"{node} is not a JSON number")
+    elif isinstance(node, int) and node.bit_length() > _LONGEST_INTEGER_BITS:
+        _refuse(path, what, "the number has too many digits")
+    elif node is None or isinstance(node, int | float):
+        size += 1
+    else:
+        _refuse(path, what, f"a {type(node).__name__} is not a JSON value")
+    _check_size(size, what)
+    return size
 
-    def refuse(place: str, problem: str) -> NoReturn:
-        raise ConstraintError(f"{what} at {place or 'the root'}: {problem}")
 
-    while pending:
-        node, place, depth = pending.pop()
-        if isinstance(node, Mapping | list | tuple):
-            _check_depth(depth, what)
-            size += len(node)
-            _check_size(size, what)
-            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-                if isinstance(node, Mapping):
-                    if not isinstance(key, str):
-                        refuse(place, f"the key {key!r} is not a string")
-                    size += len(key)
-                pending.append((child, pointer(place[-200:], key), depth + 1))
-        elif isinstance(node, str):
-            size += len(node)
-        elif isinstance(node, float) and not math.isfinite(node):
-            refuse(place, f"{node} is not a JSON number")
-        elif not (node is None or isinstance(node, int | float)):
-            refuse(place, f"a {type(node).__name__} is not a JSON value")
-        _check_size(size, what)
+def _refuse(path: list[str | int], what: str, problem: str) -> NoReturn:
+    raise ConstraintError(f"{what} at {reduce(pointer, path, '') or 'the root'}: {problem}")
 
 
 def _check_size(size: int, what: str) -> None:

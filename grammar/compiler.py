@@ -18,6 +18,7 @@ from maskloop.protocols import GrammarSpec, Vocabulary
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
 _REGEX_DOT = re.compile(r"\\.|\[\^?\]?(?:[^\]\\]++|\\.)*+\]|(\.)", re.DOTALL)
+_HEX_ESCAPE = re.compile(r"\\x([0-9A-Fa-f]{2})|\\.", re.DOTALL)
 _PYTHON_BYTES_PER_CHARACTER = 10
 """Roughly what a parsed schema, kept for the final check, takes for each character of its text."""
 
@@ -79,8 +80,8 @@ class Compiler:
                 check = checks.for_schema(spec.text)
                 flexible = spec.whitespace == "flexible"
                 return xgrammar.Grammar.from_json_schema(
-                    json.dumps(schema.lower(spec.text), ensure_ascii=False),
-                    strict_mode=not spec.extra_keys,
+                    json.dumps(schema.lower(spec.text, extra_keys=spec.extra_keys), ensure_ascii=False),
+                    strict_mode=False,
                     any_whitespace=flexible,
                     max_whitespace_cnt=limits.WHITESPACE_RUN if flexible else None,
                 ), check
@@ -93,7 +94,9 @@ class Compiler:
                 literals = (json.dumps(option, ensure_ascii=False) for option in json.loads(spec.text))
                 return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals)), str
             case "gbnf":
-                return _under_a_new_root(xgrammar.Grammar.from_ebnf(spec.text)), str
+                # In GBNF a hex escape has two digits. xgrammar reads on for as long as it finds more.
+                text = _HEX_ESCAPE.sub(lambda part: rf"\u00{part[1]}" if part[1] else part[0], spec.text)
+                return _under_a_new_root(xgrammar.Grammar.from_ebnf(text)), str
             case "lark":
                 embedded.vet_lark(spec.text)
                 return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info)), str

@@ -8,7 +8,7 @@ serialised form: each expression is `[kind, length, *data]`.
 import json
 from collections import defaultdict
 
-_RULE, _SEQUENCE, _CHOICES, _REPEAT = 4, 5, 6, 8
+_CLASS, _RULE, _SEQUENCE, _CHOICES, _REPEAT = 1, 4, 5, 6, 8
 
 
 def matches_nothing(serialised: str) -> bool:
@@ -20,7 +20,9 @@ def matches_nothing(serialised: str) -> bool:
     users = defaultdict(list)
     for expression, start in enumerate(grammar["grammar_expr_indptr"]):
         kind, parts = data[start], data[start + 2 : start + 2 + data[start + 1]]
-        if kind == _RULE or (kind == _REPEAT and parts[1] > 0):
+        if kind == _CLASS and _is_empty_class(parts):
+            kind, parts = _CHOICES, []
+        elif kind == _RULE or (kind == _REPEAT and parts[1] > 0):
             parts = [bodies[parts[0]]]
         elif kind not in (_SEQUENCE, _CHOICES):
             parts = []
@@ -35,3 +37,14 @@ def matches_nothing(serialised: str) -> bool:
             if missing[user] == 0:
                 productive.append(user)
     return bool(missing[bodies[grammar["root_rule_id"]]] > 0)
+
+
+def _is_empty_class(data: list[int]) -> bool:
+    """`data` is whether the class is negated, then the two ends of each range."""
+    if not data[0]:
+        return len(data) == 1
+    uncovered = 0
+    for low, high in sorted(zip(data[1::2], data[2::2], strict=True)):
+        if low <= uncovered:
+            uncovered = max(uncovered, high + 1)
+    return uncovered > 0x10FFFF

@@ -27,7 +27,11 @@ class Matcher:
 
     def mask(self) -> bytes | None:
         """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
-        return self._words.tobytes() if self._inner.fill_next_token_bitmask(self._words) else None
+        if not self._inner.fill_next_token_bitmask(self._words):
+            return None
+        if used := len(self._token_bytes) % 32:
+            self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
+        return self._words.tobytes()
 
     def accept(self, token: int) -> bool:
         """Advance by `token`. If the grammar forbids it, change nothing and return False."""

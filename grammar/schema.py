@@ -76,10 +76,11 @@ def verify(root: object) -> type[Validator]:
                 regex.compile(pattern)
             except (regex.error, RecursionError) as error:
                 refuse(place, f"the pattern {pattern[:80]!r} doesn't compile: {error}")
+    _refuse_loops(root, nodes)
     return draft
 
 
-def lower(text: str) -> Node:
+def lower(text: str, *, extra_keys: bool) -> Node:
     """The verified schema in `text`, as xgrammar needs it.
 
     xgrammar gives wrong masks for a root rule that refers to itself, and reads only plain pointers. So every
@@ -94,7 +95,34 @@ def lower(text: str) -> Node:
     for node in nodes:
         node.pop("$defs", None)
         node.pop("definitions", None)
+        rule_for_others = node.get("additionalProperties", {})
+        if not extra_keys:
+            _close(node)
+        _declare_required(node, rule_for_others)
     return {"$ref": f"#/$defs/{names[id(root)]}", "$defs": {names[id(target)]: target for target in targets}}
+
+
+def _declare_required(node: Node, rule: object) -> None:
+    """xgrammar drops "required" for a key that "properties" doesn't name."""
+    if "patternProperties" in node or not ("properties" in node or node.get("type") == "object"):
+        return
+    for key in node.get("required", ()):
+        node.setdefault("properties", {}).setdefault(key, rule)
+
+
+def _close(node: Node) -> None:
+    """Allow nothing beyond what is declared, unless the schema asks for more.
+
+    xgrammar's strict mode would also empty the objects that declare nothing.
+    """
+    declares = "patternProperties" in node or (
+        "properties" in node and node.get("minProperties", 0) <= len(node["properties"])
+    )
+    if declares and "unevaluatedProperties" not in node:
+        node.setdefault("additionalProperties", False)
+    prefix = node.get("prefixItems")
+    if prefix and node.get("minItems", 0) <= len(prefix) and "unevaluatedItems" not in node:
+        node.setdefault("items", False)
 
 
 def _children(node: Node) -> Iterator[tuple[str, str | int | None, object]]:
@@ -120,6 +148,17 @@ def _target(root: object, reference: object) -> object:
         else:
             return None
     return node
+
+
+def _refuse_loops(root: object, nodes: list[tuple[str, Node]]) -> None:
+    reached_from: dict[int, str] = {}
+    for place, start in nodes:
+        node: object = start
+        while isinstance(node, dict) and "$ref" in node and id(node) not in reached_from:
+            reached_from[id(node)] = place
+            node = _target(root, node["$ref"])
+        if reached_from.get(id(node)) == place:
+            refuse(place, '"$ref" leads only to references that lead back to each other, so no value can match')
 
 
 def _draft(root: Node | bool, nodes: list[tuple[str, Node]]) -> type[Validator]:

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from maskloop.errors import ModelError
 
@@ -13,6 +15,13 @@ CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
 _NEEDED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+
+
+class _Progress(tqdm):
+    """Shows only if there is something to wait for."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        tqdm.__init__(self, *args, **options | {"delay": 0.5})
 
 
 def on_gpu() -> bool:
@@ -43,7 +52,11 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
 
 def _download(name: str, revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=["*/*"], tqdm_class=_Progress
+            )
+        )
     except HFValidationError:
         raise ModelError(f"model {name!r} is not a folder, nor a hub name like {CPU_MODEL!r}") from None
     except RevisionNotFoundError:

@@ -44,11 +44,16 @@ class PackedMatrix:
         self._wide = weight.dtype != mx.bfloat16
         self.outputs, self.inputs = weight.shape
         plain = np.asarray(weight.astype(mx.float32) if self._wide else weight.view(mx.uint16))
-        plain = np.pad(plain, [(0, -self.outputs % (4 * self._lanes)), (0, 0)])
+        if padding := -self.outputs % (4 * self._lanes):
+            plain = np.pad(plain, [(0, padding), (0, 0)])
         halves = plain.reshape(-1, 2, self._lanes, self.inputs)
-        ordered = halves.transpose((0, 3, 1, 2) if self._wide else (0, 3, 2, 1))
-        self._panels = _aligned(ordered.shape, ordered.dtype)
-        self._panels[...] = ordered
+        if self._wide:
+            self._panels = _aligned((len(halves), self.inputs, 2, self._lanes), plain.dtype)
+        else:
+            self._panels = _aligned((len(halves), self.inputs, self._lanes, 2), plain.dtype)
+        for half in range(2):
+            place = np.s_[:, :, half] if self._wide else np.s_[..., half]
+            self._panels[place] = halves[:, half].swapaxes(1, 2)
         self._address = self._panels.ctypes.data
 
     @property

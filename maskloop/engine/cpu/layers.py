@@ -3,6 +3,7 @@
 Only that model's own layers change. MLX, mlx-lm and any other model in the process stay as they are.
 """
 
+import copy
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -52,6 +53,9 @@ class PackedEmbedding(_Packed):
         return mx.array(self.matrix.rows(np.asarray(ids)))
 
 
+_LEAST_PACKED = 128
+"""A smaller matrix gains nothing, and is the kind that a model rewrites as it runs (Gemma 3n does)."""
+
 _PACKED: dict[type, type[_Packed]] = {
     Linear: PackedLinear,
     QuantizedLinear: PackedLinear,
@@ -69,8 +73,8 @@ def tune(model: Module, kernel: Kernel) -> int:
 
     def pack(layer: Module) -> Module:
         nonlocal packed
-        if type(layer) not in _PACKED:
-            return layer
+        if type(layer) not in _PACKED or layer.weight.size < _LEAST_PACKED:
+            return copy.copy(layer)  # Some leaves are default arguments, which every model shares.
         twin = _PACKED[type(layer)](kernel, layer)
         packed += twin.matrix.nbytes
         layer.clear()
@@ -78,9 +82,10 @@ def tune(model: Module, kernel: Kernel) -> int:
 
     model.update_modules(tree_map(pack, model.leaf_modules(), is_leaf=Module.is_module))
     model.set_dtype(mx.float32)
-    twins = {kind: _with_numpy_ops(kind) for kind in {type(module) for module in model.modules()}}
-    for module in model.modules():
-        object.__setattr__(module, "__class__", twins[type(module)])
+    kinds = [(module, type(module)) for module in model.modules()]
+    twins = {kind: _with_numpy_ops(kind) for kind in {kind for _, kind in kinds}}
+    for module, kind in kinds:
+        object.__setattr__(module, "__class__", twins[kind])
     return packed
 
 

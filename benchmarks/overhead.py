@@ -1,0 +1,103 @@
+"""What masks and actors add to a decoding step.
+
+A bare step is the forward pass and an argmax, in a plain loop. A full step is the time from one step's start
+to the next, while callers stream answers under a JSON Schema that is new in each round. Short rounds of the
+two alternate on one loaded model, since a machine's speed drifts by more than the difference.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+
+from maskloop import limits
+from maskloop.engine.forward import Segment
+from maskloop.engine.loading import load
+from maskloop.runtime.host import Host
+from maskloop.runtime.intake import Intake
+from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.threads import Lane, ThreadedCompiler, ThreadedEngine
+
+STEPS = 16
+
+
+def prompt(row):
+    return f"List {row + 2} cities."
+
+
+def schema(label):
+    city = {"name": {"type": "string"}, "population": {"type": "integer"}, "coastal": {"type": "boolean"}}
+    item = {"type": "object", "properties": city, "required": list(city)}
+    return {"title": label, "type": "array", "items": item, "minItems": 4}
+
+
+def bare_round(loaded, rows):
+    forward, backend = loaded.engine._forward, loaded.engine._backend
+    caches = [forward.new_cache() for _ in range(rows)]
+    feeds = [loaded.tokenizer.encode_raw(prompt(row)) for row in range(rows)]
+    starts = []
+    for _ in range(STEPS + 1):
+        logits = backend.take(forward([Segment(*row, wanted=1) for row in zip(caches, feeds, strict=True)]))
+        feeds = [[token] for token in logits.argmax(axis=-1).tolist()]
+        starts.append(time.perf_counter())
+    return statistics.mean(end - start for start, end in pairwise(starts))
+
+
+class TimedEngine(ThreadedEngine):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.log = []
+
+    async def step(self, changes, feeds):
+        self.log.append((time.perf_counter(), [feed.tokens for feed in feeds]))
+        return await super().step(changes, feeds)
+
+
+async def full_round(runtime, engine, rows, label):
+    async def read(row):
+        async with runtime.stream(prompt(row), raw=True, output=schema(label), max_tokens=STEPS + 2) as stream:
+            async for _ in stream:
+                pass
+
+    engine.log.clear()
+    await asyncio.gather(*map(read, range(rows)))
+    return statistics.mean(end - start for (start, fed), (end, _) in pairwise(engine.log) if fed == [1] * rows)
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=60)
+    arguments = parser.parse_args()
+
+    with closing(Lane("model")) as lane, closing(Lane("compile", limits.COMPILE_STACK_BYTES)) as compile_lane:
+        loaded = await lane.run(lambda: load(arguments.model))
+        engine, intake = TimedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
+        compiler = ThreadedCompiler(loaded.tokenizer.vocabulary, compile_lane)
+        await compiler.ready()
+        host = Host(engine, compiler, context=1024, token_budget=16_384, prefill_tokens=loaded.prefill_tokens)
+
+        async def prepare(*request):
+            return intake.prepare(*request)
+
+        async with host.running():
+            runtime = Runtime(host, prepare)
+            for rows in (1, 8):
+                bare, full = [], []
+                for index in range(arguments.rounds):
+                    bare.append(await lane.run(partial(bare_round, loaded, rows)))
+                    full.append(await full_round(runtime, engine, rows, f"round {index} of {rows} rows"))
+                added = [ours / plain - 1 for ours, plain in zip(full, bare, strict=True)]
+                low, median, high = statistics.quantiles(added, n=4)
+                print(
+                    f"{rows} rows: bare {statistics.median(bare) * 1e3:.1f} ms, "
+                    f"full {statistics.median(full) * 1e3:.1f} ms; "
+                    f"added {median:+.1%} (target under 5%), quartiles {low:+.1%} to {high:+.1%}"
+                )
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

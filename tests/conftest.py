@@ -1,0 +1,67 @@
+import sys
+
+import mlx.core as mx
+import pytest
+from hypothesis import settings
+
+import maskloop
+from maskloop.engine import files
+from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.grammar.compiler import Compiler
+from maskloop.grammar.constraint import resolve
+from maskloop.protocols import Vocabulary
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+HAS_KERNEL = sys.platform == "linux" and not files.on_gpu()
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel serves Linux CPUs")
+PATHS = [pytest.param("tuned", marks=needs_kernel), "plain"]
+
+if HAS_KERNEL:
+    mx.disable_compile()  # On a CPU, MLX would run the C++ compiler for a second for each fused function.
+
+
+@pytest.fixture(params=PATHS)
+def path(request, monkeypatch):
+    """Runs a test on the tuned CPU path, and on the plain MLX path that GPUs take."""
+    if request.param == "plain":
+        monkeypatch.setattr(files, "on_gpu", lambda: True)
+    return request.param
+
+
+@pytest.fixture(scope="session", params=[HostBackend, DeviceBackend])
+def backend(request):
+    return request.param()
+
+
+@pytest.fixture(scope="session")
+def vocabulary():
+    tokens = [bytes([byte]) for byte in range(256)] + [word.encode() for word in tiny.WORDS]
+    tokens += [b""] * (tiny.WIDTH - len(tokens))
+    return Vocabulary(tokens, frozenset({tiny.EOS, tiny.END}), range(tiny.TURN + 1, tiny.WIDTH))
+
+
+@pytest.fixture(scope="session")
+def compile_(vocabulary):
+    compiler = Compiler(vocabulary)
+    return lambda output: compiler.compile(resolve(output).spec)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny Llama with random weights."""
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+async def runtime(folder):
+    async with maskloop.Runtime.open(folder) as opened:
+        yield opened
+
+
+@pytest.fixture
+def scripted(tmp_path, path):
+    """Opens a runtime on `tiny.save_scripted`."""
+    return lambda *script, **options: maskloop.Runtime.open(tiny.save_scripted(tmp_path, script, **options))

@@ -1,0 +1,207 @@
+import datetime
+import enum
+import json
+import re
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, limits
+from maskloop.grammar.constraint import resolve
+from tests import tiny
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}, "required": ["x", "y"]}
+
+
+def allows(grammar, text):
+    """Walks the real masks, a byte at a time."""
+    matcher = grammar.matcher()
+    for token in [*text.encode(), tiny.EOS]:
+        if not np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")[token]:
+            return False
+        assert matcher.accept(token)
+    return True
+
+
+def tagged(schema):
+    content = {"type": "json_schema", "json_schema": schema}
+    return StructuralTag(
+        {"type": "structural_tag", "format": {"type": "tag", "begin": "<a>", "content": content, "end": "</a>"}}
+    )
+
+
+def nested(depth):
+    return reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth - 1), {"type": "null"})
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Tree(pydantic.BaseModel):
+    colour: Colour
+    children: list["Tree"]
+
+
+@pytest.mark.parametrize(
+    ("output", "good", "bad"),
+    [
+        (POINT, ['{"x": 1, "y": -2}'], ['{"y": 1, "x": 2}', '{"x":1,"y":2}', '{"x": 1, "y": 2, "z": 3}']),
+        (JsonSchema(json.dumps(POINT), extra_keys=True), ['{"x": 1, "y": 2, "z": 3}'], ['{"x": 1}']),
+        (JsonSchema(POINT, whitespace="flexible"), ['{\n  "x":1,"y":2}'], ['{"x":' + " " * 33 + '1,"y":2}']),
+        ({"type": "object", "required": ["a"]}, ['{"a": 1}', '{"a": 1, "b": 2}'], ["{}"]),
+        ({"properties": {"m": {"type": "object"}}, "required": ["m", "a"]}, ['{"m": {"k": 1}, "a": 1}'], ['{"m": {}}']),
+        (POINT | {"additionalProperties": True}, ['{"x": 1, "y": 2, "z": 3}'], ["{}"]),
+        ({"type": "array", "prefixItems": [{"type": "null"}]}, ["[null]"], ["[null, 1]"]),
+        ({"type": "object"}, ["{}", '{"any": [1]}'], ["[]"]),
+        ({"type": "array", "items": {"$ref": "#"}}, ["[[[]], []]"], ["[1]"]),
+        ({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": {"type": "null"}}}, ["null"], ["1"]),
+        ({"properties": {"$ref": {"const": {"$ref": "x"}}}, "required": ["$ref"]}, ['{"$ref": {"$ref":"x"}}'], ["{}"]),
+        (Tree, ['{"colour": "red", "children": [{"colour": "red", "children": []}]}'], ['{"colour": "blue"']),
+        (Literal[1, "a"], ["1", '"a"'], ["a"]),
+        (Json(), ['{"a": [1, null]}', "2.5", '"é"'], ["{", "1 2"]),
+        (Regex(r"\d{2}-.[.]\."), ["12-é.."], ["12-\n..", "12-aa.", "12-a.a"]),
+        (Choice(["C", "C++", 'a"b\\', "\x01f\n", "🌲"]), ["C", "C++", 'a"b\\', "\x01f\n", "🌲"], ["C+", ""]),
+        (Gbnf('root ::= "\\x20bad" | "\\\\x20"'), [" bad", "\\x20"], ["bad"]),
+        (Lark('start: "(" start ")" | WORD\nWORD: /[a-z]+/'), ["((ab))"], ["((ab)"]),
+        (tagged(POINT), ['<a>{"x": 1, "y": 2}</a>'], ['{"x": 1, "y": 2}', "<a>{" + " " * 33 + '"x":1,"y":2}</a>']),
+    ],
+)
+def test_masks_admit_the_constraints_language(compile_, output, good, bad):
+    grammar = compile_(output)
+    assert [text for text in good + bad if allows(grammar, text)] == good
+
+
+@given(st.lists(st.text(), min_size=1, max_size=4), st.text(max_size=2))
+def test_a_choice_admits_exactly_its_options(compile_, options, other):
+    grammar = compile_(Choice(options))
+    assert all(allows(grammar, option) for option in options)
+    assert allows(grammar, other) == (other in options)
+
+
+def cyclic():
+    schema = {"type": "array"}
+    schema["items"] = schema
+    return schema
+
+
+REFUSALS = [
+    (JsonSchema('{"type": "string"} {}'), "more than one JSON value"),
+    (JsonSchema('{"type": "string",}'), "not valid JSON: Expecting property name"),
+    (JsonSchema(""), "not valid JSON"),
+    (JsonSchema("[]"), "a schema is a JSON object"),
+    (JsonSchema('{"type": "string", "type": "null"}'), "key 'type' two values"),
+    (JsonSchema('{"maximum": NaN}'), "at /maximum: nan is not a JSON number"),
+    (JsonSchema(b'{"title": "\xff"}'), "not valid UTF-8"),
+    (JsonSchema('{"const": "\\ud800"}'), "not valid UTF-8"),
+    (JsonSchema("[" * 500_000), "limit of 128 levels"),
+    (JsonSchema('{"const": ' + "1" * 5000 + "}"), "too many digits"),
+    ({"const": 10**5000}, "too many digits"),
+    (nested(129), "limit of 128 levels"),
+    (cyclic(), "limit of 128 levels"),
+    (reduce(lambda inner, _: {"anyOf": [inner] * 10}, range(30), {}), "limit of 1 MiB"),
+    ({"title": "é" * (limits.MIB // 2)}, "limit of 1 MiB"),
+    ({"default": datetime.date(2030, 1, 1)}, "at /default: a date is not a JSON value"),
+    ({"properties": {1: {}}}, "the key 1 is not a string"),
+    ({"name": "point", "schema": POINT}, 'from under "schema"'),
+    ({"properties": {"a/b": {"type": "text"}}}, "at /properties/a~1b/type"),
+    ({"properties": {"a": {"enum": []}}}, 'at /properties/a: "enum" is empty'),
+    ({"type": "integer", "minimum": 5, "maximum": 2}, "no value can match"),
+    ({"type": "string", "pattern": "(a"}, "doesn't compile"),
+    ({"$ref": "other.json#/Unit"}, "nothing is fetched"),
+    ({"$ref": "#/$defs/missing"}, "no JSON pointer to a part"),
+    ({"$ref": "#"}, "lead back to each other"),
+    ({"properties": {"a": {"$ref": "#"}}, "required": ["a"], "type": "object"}, "matches nothing"),
+    (JsonSchema(False), "cannot accept any value"),
+    (JsonSchema({}, whitespace="loose"), '"fixed" or "flexible"'),
+    (Regex("(a"), "doesn't compile"),
+    (Regex("a\0"), "NUL character at position 1"),
+    (Regex("(" * 129 + "a" + ")" * 129), "limit of 128 levels"),
+    (Regex("a" * (limits.MIB + 1)), "limit of 1 MiB"),
+    (Regex(r"[^\s\S]"), "matches nothing"),
+    (Gbnf('root ::= "a" root'), "matches nothing"),
+    (Gbnf('start ::= "a"'), '"root" is not found'),
+    (Gbnf("root ::= " + "(" * 129 + '"a"' + ")" * 129), "limit of 128 levels"),
+    (Lark("start: missing"), "unknown name 'missing'"),
+    (Lark('start: %json {"type": "array", "uniqueItems": true}'), '"uniqueItems" can\'t be enforced'),
+    (tagged({"type": "string", "not": {"const": ""}}), '"not" can\'t be enforced'),
+    (tagged({"minimum": 1}), '"minimum" without a "type"'),
+    (StructuralTag({"format": {"type": "nonsense"}}), "not recognized"),
+    (Choice([]), "no options"),
+    (Choice("yes"), "list of strings"),
+    (Choice(["a", 1]), "option 1 is not a string"),
+    (r"\d+", "wrap it in"),
+    (Json, "pass Json(...)"),
+    (object(), "a type that Pydantic can describe"),
+]
+
+
+@pytest.mark.parametrize(("output", "reason"), REFUSALS, ids=[reason for _, reason in REFUSALS])
+def test_a_bad_constraint_is_refused_with_its_cause(compile_, output, reason):
+    with pytest.raises(ConstraintError, match=re.escape(reason)):
+        compile_(output)
+
+
+def test_constraints_at_the_limits_work(compile_):
+    text = "[" * 127 + "null" + "]" * 127
+    grammar = compile_(nested(128))
+    assert allows(grammar, text)
+    assert grammar.check(text) == json.loads(text)
+    assert allows(compile_({"type": "null", "title": "[" * (limits.MIB - 26)}), "null")
+    assert allows(compile_(Regex(r"\([(]" * 200)), "((" * 200)
+
+
+def test_a_schema_means_the_same_as_a_dict_as_text_and_as_saved_bytes():
+    saved = b"\xef\xbb\xbf" + json.dumps(POINT, indent=2).replace("\n", "\r\n").encode()
+    assert resolve(POINT) == resolve(JsonSchema(saved)) == resolve(JsonSchema(saved.decode()))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "reason"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1, 2]", "[1, 1]", 'the root breaks "uniqueItems"'),
+        ({"properties": {"a": {"not": {"const": 1}}}}, '{"a": 2}', '{"a": 1}', '/a breaks "not"'),
+        ({"type": "number", "multipleOf": 0.01}, "19.99", "19.995", "multipleOf"),
+        ({"type": "string", "format": "date"}, '"2032-02-29"', '"2031-02-29"', "format"),
+        ({"type": "string", "format": "date-time"}, '"2031-01-01T00:00:00Z"', '"2031-02-30T00:00:00Z"', "format"),
+        ({"type": "string", "format": "uri"}, '"a:b"', '"no scheme"', "format"),
+        ({"type": "integer", "minimum": 1, "exclusiveMaximum": 3}, "2", "3", "exclusiveMaximum"),
+        ({"patternProperties": {"^x": {"type": "null"}}}, '{"x": null}', '{"x": 1}', "/x breaks"),
+        ({"patternProperties": {"^x": {}}, "additionalProperties": False}, '{"x": 1}', '{"y": 1}', "'y' is not"),
+        ({"type": "string"}, '"\\ud83c\\udf32"', '"\\ud83c"', "not usable JSON"),
+        ({"type": "number"}, "1e308", "1e309", "not usable JSON"),
+    ],
+)
+def test_the_final_check_holds_an_answer_to_rules_that_masks_miss(compile_, schema, good, bad, reason):
+    grammar = compile_(schema)
+    assert grammar.check(good) == json.loads(good)
+    with pytest.raises(AnswerError, match=reason) as caught:
+        grammar.check(bad)
+    assert caught.value.text == bad
+
+
+def test_a_pattern_that_backtracks_for_ever_fails_the_check(compile_, monkeypatch):
+    monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.01)
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "string", "pattern": "^(a|aa)+$"}
+    with pytest.raises(AnswerError, match="simplify the pattern"):
+        compile_(schema).check('"' + "a" * 80 + '!"')
+
+
+def test_pydantic_has_the_last_word(compile_):
+    class Even(pydantic.BaseModel):
+        n: int
+
+        @pydantic.field_validator("n")
+        @classmethod
+        def even(cls, n):
+            assert n % 2 == 0, "odd"
+            return n
+
+    assert resolve(Even).read(compile_(Even), '{"n": 2}') == Even(n=2)
+    with pytest.raises(AnswerError, match="odd"):
+        resolve(Even).read(compile_(Even), '{"n": 3}')

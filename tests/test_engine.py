@@ -1,0 +1,143 @@
+"""The step itself: drafts, rewinds, late masks and faults."""
+
+import random
+import threading
+
+import mlx.core as mx
+import pytest
+
+from maskloop import ConstraintError, ModelError, Regex, limits
+from maskloop.engine import engine as engine_module
+from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine.engine import Engine
+from maskloop.engine.forward import Forward
+from maskloop.grammar.matcher import Matcher
+from maskloop.protocols import Attach, Fault, Feed, GrammarPending, Open, RowSpec, Sampling, Unconstrained
+from tests import tiny
+
+PROMPT = tuple(range(40, 52))
+PATTERN = Regex(r"(\d[a-f]-){6}")
+
+
+@pytest.fixture
+def engine_for(vocabulary, monkeypatch):
+    monkeypatch.setattr(limits, "MASK_GRACE_SECONDS", 60)  # No mask is late unless a test makes it so.
+    return lambda architecture="llama", backend=HostBackend: Engine(
+        Forward(tiny.model(architecture)), backend(), vocabulary
+    )
+
+
+def opening(row, grammar=None, max_tokens=24, stop=(), **sampling):
+    guide = Unconstrained() if grammar is None else GrammarPending()
+    spec = RowSpec(prompt=PROMPT, max_tokens=max_tokens, guide=guide, sampling=Sampling(**sampling), stop_strings=stop)
+    return [Open(row, spec), *([Attach(row, grammar)] if grammar else [])]
+
+
+def finish(engine, row, changes=(), draft=lambda answered: ()):
+    """Returns the answer's tokens and the last report."""
+    while True:
+        answered = len(engine.rows[row].tokens) - len(PROMPT) if row in engine.rows else 0
+        (report,) = engine.step(changes, [Feed(row, 99, tuple(draft(answered)))])
+        changes = ()
+        if isinstance(report, Fault) or report.finish:
+            return engine.rows[row].tokens[len(PROMPT) :], report
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
+@pytest.mark.parametrize("output", [None, PATTERN, Regex(r"\d{4,}")])
+@pytest.mark.parametrize("backend", [HostBackend, DeviceBackend])
+def test_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_, architecture, output, backend):
+    engine, rng = engine_for(architecture, backend), random.Random(3)
+    options = {"grammar": output and compile_(output), "temperature": 1, "frequency_penalty": 0.5, "seed": 5}
+    expected, plain = finish(engine, 0, opening(0, **options))
+
+    def flawed(answered):
+        guesses = [*expected, 48, 48, 48][answered : answered + 4]
+        return [rng.choice([48, 97, tiny.EOS, 10**6]) if rng.random() < 0.25 else token for token in guesses]
+
+    tokens, drafted = finish(engine, 1, opening(1, **options), flawed)
+    assert (tokens, drafted.finish) == (expected, plain.finish)
+    assert drafted.forward_passes < plain.forward_passes == len(expected)
+
+
+def test_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
+    engine = engine_for()
+    engine.step(opening(0, compile_(Regex("1-2-3-4"))), [Feed(0, 99)])
+    (report,) = engine.step([], [Feed(0, 1, tuple(b"-2x3"))])
+    assert (report.text, report.forward_passes) == ("-2-", 2)
+
+
+def test_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
+    engine = engine_for()
+    engine.step(opening(0, compile_(Regex("1(-2(-3-4)?)?")), stop=("-3",), logit_bias={45: 99}), [Feed(0, 99)])
+    (report,) = engine.step([], [Feed(0, 1, tuple(b"-2-3-4"))])
+    assert (report.text, report.finish, report.completion_tokens) == ("-2", "stop", 5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
+def test_a_rewound_row_answers_as_it_did_before(engine_for, compile_, architecture):
+    engine = engine_for(architecture)
+    expected, _ = finish(engine, 0, opening(0, compile_(PATTERN), temperature=1, presence_penalty=1))
+    for count in (1, 7, len(expected)):
+        engine.rows[0].rewind(count)
+        assert finish(engine, 0)[0] == expected
+
+
+def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for, compile_):
+    engine = engine_for()
+    open_, attach = opening(0, compile_(Regex("7x")))
+    (waiting,) = engine.step([open_], [Feed(0, 99)])
+    assert (waiting.unfed, waiting.completion_tokens) == (0, 0)
+    (sampled,) = engine.step([attach], [Feed(0, 0)])
+    assert (sampled.text, sampled.forward_passes) == ("7", 1)
+
+
+@pytest.fixture
+def stuck_masks(monkeypatch):
+    gate, fill = threading.Event(), Matcher.mask
+    monkeypatch.setattr(Matcher, "mask", lambda matcher: gate.wait() and fill(matcher))
+    monkeypatch.setattr(engine_module, "_wait_briefly", lambda masks: None)
+    yield gate
+    gate.set()
+
+
+def test_a_late_mask_makes_only_its_own_row_sit_out(engine_for, compile_, stuck_masks):
+    engine, changes = engine_for(), opening(0, compile_(Regex("7x"))) + opening(1)
+    for step in range(1, 4):
+        late, plain = engine.step(changes if step == 1 else [], [Feed(0, 99), Feed(1, 99)])
+        assert (late.completion_tokens, plain.completion_tokens) == (0, step)
+    stuck_masks.set()
+    tokens, report = finish(engine, 0)
+    assert (bytes(tokens), report.forward_passes) == (b"7x", 2)
+
+
+def test_a_mask_past_its_deadline_fails_its_row(engine_for, compile_, stuck_masks, monkeypatch):
+    monkeypatch.setattr(limits, "MASK_SECONDS", -1)
+    late, plain = engine_for().step(opening(0, compile_(PATTERN)) + opening(1), [Feed(0, 99), Feed(1, 99)])
+    assert isinstance(late.error, ConstraintError)
+    assert plain.completion_tokens == 1
+
+
+def test_a_token_that_the_matcher_rejects_fails_its_row(engine_for, compile_, monkeypatch):
+    monkeypatch.setattr(Matcher, "mask", lambda matcher: None)
+    _, report = finish(engine_for(), 0, opening(0, compile_(PATTERN), logit_bias={ord("!"): 99}))
+    assert "rejects token 33" in str(report.error)
+
+
+def test_a_failed_pass_ends_its_rows_and_the_next_is_served(engine_for, monkeypatch):
+    engine = engine_for()
+    expected, _ = finish(engine, 0, opening(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(mx.fast, "rms_norm", lambda *_: 1 / 0)
+        reports = engine.step(opening(1) + opening(2), [Feed(1, 99), Feed(2, 99)])
+    assert [type(report.error) for report in reports] == [ModelError, ModelError]
+    assert finish(engine, 3, opening(3))[0] == expected
+
+
+def test_a_step_of_plain_rows_does_no_mask_work_and_is_one_graph(engine_for, monkeypatch):
+    engine, graphs = engine_for(backend=DeviceBackend), []
+    monkeypatch.setattr(DeviceBackend, "allow", None)
+    monkeypatch.setattr(DeviceBackend, "finish", lambda _, *arrays: graphs.append([a.shape for a in arrays]))
+    reports = engine.step(opening(0) + opening(1, temperature=1), [Feed(0, 99), Feed(1, 99)])
+    assert [report.completion_tokens for report in reports] == [1, 1]
+    assert graphs == [[()] * 4]

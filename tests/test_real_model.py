@@ -1,0 +1,79 @@
+"""SmolLM2-135M-Instruct, from the Hugging Face Hub."""
+
+import asyncio
+import runpy
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pydantic
+import pytest
+
+import maskloop
+from maskloop.engine.tokenizer import Tokenizer
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+
+
+@pytest.fixture(scope="module")
+async def real():
+    async with maskloop.Runtime.open(tiny.REAL_MODEL) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def stock():
+    network, tokenizer = mlx_lm.load(tiny.REAL_MODEL)
+    network.set_dtype(mx.float32)
+    return network, tokenizer
+
+
+async def test_it_extracts_a_record(real):
+    result = await real.generate("Extract the facts as JSON.\n\nThe name is Maria. The age is 31.", output=Person)
+    assert result.value == Person(name="Maria", age=31)
+
+
+async def test_b11_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactly(real):
+    def ask(prompt):
+        return real.generate(prompt, raw=True, max_tokens=8, logprobs=5)
+
+    def numbers(result):
+        return [other.logprob for step in result.logprobs for other in step.top]
+
+    alone = await ask("The capital of France is")
+    assert await ask("The capital of France is") == alone
+    *_, batched = await asyncio.gather(*map(ask, ["One, two,", "Hello", "A b c d e", "The capital of France is"]))
+    assert batched.text == alone.text
+    assert numbers(batched) == pytest.approx(numbers(alone), abs=0.25 if mx.default_device() == mx.gpu else 1e-3)
+
+
+async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
+    network, tokenizer = stock
+    async with maskloop.Runtime.open(tiny.REAL_MODEL) as runtime:
+        result = await runtime.generate("1, 2, 3,", raw=True, output=maskloop.Regex(".*"), max_tokens=3, logprobs=0)
+    chosen = [step.token for step in result.logprobs]
+    logits = tiny.solo_logits(network, tokenizer.encode("1, 2, 3,") + chosen[:-1])[-3:]
+    expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
+    assert (result.text, chosen) == (" 4,", logits.argmax(axis=-1).tolist())
+    # The mask takes a little mass away, and the plain path runs in 16 bits.
+    assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "tuned" else 0.25)
+
+
+def test_the_table_of_token_bytes_agrees_with_the_tokenizer(stock):
+    _, inner = stock
+    tokens = Tokenizer(inner, 49152).vocabulary.tokens
+    decoded = inner.backend_tokenizer.decode_batch([[i] for i in range(49152)], skip_special_tokens=True)
+    assert [piece.decode(errors="replace") for piece in tokens] == decoded
+
+
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["extract.py", tiny.REAL_MODEL])
+    runpy.run_path(str(ROOT / "examples" / "extract.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("Order(item=") == 3

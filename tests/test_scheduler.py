@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskloop import ContextError
+from maskloop.actors.scheduler import Demand, schedule
+from maskloop.sizing.context import answer_room, choose_context, token_budget
+
+
+def plan(tokens, budget):
+    return {feed.row: feed.tokens for feed in schedule([Demand(*row) for row in enumerate(tokens)], budget)}
+
+
+@given(st.lists(st.integers(0, 300), max_size=10), st.integers(1, 256))
+def test_decoders_and_the_oldest_prompt_advance_and_the_budget_is_used_in_full(tokens, budget):
+    fed = plan(tokens, budget)
+    prompts = [row for row, count in enumerate(tokens) if count > 1]
+    assert all(fed[row] == count for row, count in enumerate(tokens) if count <= 1)
+    assert all(0 < fed[row] <= tokens[row] for row in prompts if row in fed or row == prompts[0])
+    assert sum(fed.get(row, 0) for row in prompts) == min(budget, sum(tokens[row] for row in prompts))
+
+
+def test_a_long_prompt_does_not_hold_up_a_short_one():
+    assert plan([5000, 4000, 30], 128) == {0: 64, 1: 34, 2: 30}
+
+
+def test_the_context_is_the_window_capped_unless_one_is_asked_for():
+    assert [choose_context(window, None) for window in (8192, 131_072, None)] == [8192, 32_768, 32_768]
+    assert choose_context(131_072, 65_536) == 65_536
+    with pytest.raises(ContextError, match="8,192"):
+        choose_context(8192, 8193)
+
+
+def test_the_budget_is_what_fits_beside_the_weights_and_at_least_one_context():
+    assert token_budget(10, 1000, 250, 6) == 100
+    assert token_budget(10, 1000, 900, 6) == 10
+
+
+def test_an_answer_gets_the_room_that_is_left():
+    assert [answer_room(100, 60, cap) for cap in (None, 10, 500)] == [40, 10, 40]

@@ -1,0 +1,143 @@
+"""Real mlx-lm models and real tokenizers, small enough to build on the spot."""
+
+import importlib
+import json
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+WORDS = ["ab", "cd", " yes", "EN", "D!", "xEN", "tr", "ue", "  ", '"}']
+SPECIALS = ["<eos>", "<end>", "<turn>"]
+EOS, END, TURN = range(256 + len(WORDS), 256 + len(WORDS) + 3)
+WIDTH = 288
+"""Wider than the tokenizer, whose ids end at TURN."""
+
+TEMPLATE = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}<turn>>"
+
+_COMMON = {
+    "vocab_size": WIDTH,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+}
+ARCHITECTURES = {
+    "llama": {
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 4.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
+    "qwen3_5": {
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 3,
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    "mixtral": {"num_local_experts": 4},
+    "gpt2": {"n_ctx": 512, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512, "layer_norm_epsilon": 1e-5},
+}
+
+
+def token(piece):
+    """The id of a word or of a single byte, the same in both tokenizers."""
+    if piece in WORDS:
+        return 256 + WORDS.index(piece)
+    (byte,) = piece if isinstance(piece, bytes) else piece.encode()
+    return byte
+
+
+def config(architecture, **changes):
+    settings = _COMMON | ARCHITECTURES[architecture] | {"model_type": architecture} | changes
+    if architecture == "gpt2":
+        del settings["num_key_value_heads"]
+    return settings
+
+
+def model(architecture, **changes):
+    """The same random weights on every call."""
+    module = importlib.import_module(f"mlx_lm.models.{architecture}")
+    mx.random.seed(7)
+    built = module.Model(module.ModelArgs.from_dict(config(architecture, **changes)))
+    built.eval()
+    mx.eval(built.parameters())
+    return built
+
+
+def solo_logits(network, tokens):
+    """The oracle: one ordinary call of an untouched model. `[len(tokens), vocab]`."""
+    return np.array(network(mx.array([tokens]), cache=make_prompt_cache(network))[0].astype(mx.float32))
+
+
+def save(folder, network=None, settings=None, *, sentencepiece=False, template=TEMPLATE):
+    """A model folder. The config names END as the end of an answer, and the tokenizer names EOS."""
+    folder.mkdir(exist_ok=True)
+    network = network or model("llama")
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(network.parameters())))
+    (folder / "config.json").write_text(json.dumps((settings or config("llama")) | {"eos_token_id": [END, 9999]}))
+    inner = _sentencepiece() if sentencepiece else _byte_level()
+    inner.add_special_tokens(SPECIALS)
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def save_scripted(folder, script, *, logits=None, **options):
+    """A real Llama whose logits depend only on the last token.
+
+    After ">" it prefers the tokens of `script` in turn, and then EOS. `logits` are added at every position.
+    """
+    table = np.zeros((WIDTH, WIDTH), np.float32)
+    chain = [token(">"), *(step if isinstance(step, int) else token(step) for step in script)]
+    assert len(set(chain)) == len(chain), "a token can have only one successor"
+    if script:
+        table[chain, [*chain[1:], EOS]] = 20
+    for favoured, logit in (logits or {}).items():
+        table[:, favoured] += logit
+    changes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "rms_norm_eps": 1e-12}
+    network = model("llama", **changes)
+    network.model.embed_tokens.weight = mx.eye(WIDTH)
+    for projection in (network.layers[0].self_attn.o_proj, network.layers[0].mlp.down_proj):
+        projection.weight = mx.zeros_like(projection.weight)
+    network.lm_head.weight = mx.array(table.T / WIDTH**0.5)
+    return save(folder, network, config("llama", **changes), **options)
+
+
+def _byte_level():
+    split = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    moved = iter(character for character in alphabet if ord(character) > 255)
+    pieces = [chr(byte) if chr(byte) in alphabet else next(moved) for byte in range(256)]
+    pieces += [split.pre_tokenize_str(word)[0][0] for word in WORDS]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    inner.pre_tokenizer, inner.decoder = split, decoders.ByteLevel()
+    return inner
+
+
+def _sentencepiece():
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + [word.replace(" ", "\u2581") for word in WORDS]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    inner.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return inner
