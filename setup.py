@@ -16,8 +16,8 @@ if broken := [name for name in LINKED if not Path("maskloop", name, "__init__.py
 # A plain shared library, called through ctypes. Without a C compiler the install still succeeds.
 kernel = Extension(
     "maskloop.engine.cpu._kernel",
-    sources=["maskloop/engine/cpu/linear.c", "maskloop/engine/cpu/pool.c"],
-    depends=["maskloop/engine/cpu/pool.h", "maskloop/engine/cpu/tiles.h"],
+    sources=["maskloop/engine/cpu/kernel.c", "maskloop/engine/cpu/pool.c"],
+    depends=[str(header) for header in Path("maskloop/engine/cpu").glob("*.h")],
     extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
     extra_link_args=["-pthread"],
     optional=True,

@@ -56,12 +56,20 @@ def test_input_of_the_wrong_width_never_reaches_the_c_code():
 @pytest.mark.parametrize("sinks", [None, normal(6)])
 @pytest.mark.parametrize("mask", [None, "causal", "window", "additive"])
 @pytest.mark.parametrize(("positions", "seen"), [(1, 1), (1, 70), (5, 5), (11, 300)])
-def test_attention_agrees_with_mlx(positions, seen, mask, sinks):
+def test_attention_agrees_with_mlx(kernel, positions, seen, mask, sinks):
     q, k, v = normal(1, 6, positions, 20), normal(1, 2, seen + 3, 20)[:, :, :seen], normal(1, 2, seen, 12)
     distance = mx.arange(seen - positions, seen)[:, None] - mx.arange(seen)
     mask = {"window": (distance >= 0) & (distance < 3), "additive": normal(1, 6, positions, seen)}.get(mask, mask)
     options = {"scale": 0.3, "mask": mask, "sinks": sinks}
-    assert_close(ops.attention(q, k, v, **options), mx.fast.scaled_dot_product_attention(q, k, v, **options))
+    assert_close(ops.attention(kernel, q, k, v, **options), mx.fast.scaled_dot_product_attention(q, k, v, **options))
+
+
+def test_a_query_is_the_same_to_the_bit_in_a_chunk_and_alone(kernel):
+    q, k, v = normal(1, 6, 50, 16) * 9, normal(1, 2, 50, 16), normal(1, 2, 50, 24)
+    chunk = ops.attention(kernel, q, k, v, mask="causal")
+    for end in range(1, 51):
+        alone = ops.attention(kernel, q[:, :, end - 1 : end], k[:, :, :end], v[:, :, :end])
+        assert mx.array_equal(alone, chunk[:, :, end - 1 : end])
 
 
 @pytest.mark.parametrize("traditional", [False, True])

@@ -65,7 +65,9 @@ async def test_null_is_a_value_like_any_other(runtime):
 
 
 async def test_whatever_is_sampled_fits_the_schema(runtime):
-    item = {"anyOf": [{"enum": ["é", 1.5, None]}, {"type": "string", "pattern": "^[a-z]{0,2}$"}, Order.model_json_schema()]}
+    item = {
+        "anyOf": [{"enum": ["é", 1.5, None]}, {"type": "string", "pattern": "^[a-z]{0,2}$"}, Order.model_json_schema()]
+    }
     schema = {"type": "array", "items": item, "minItems": 1, "maxItems": 3}
     requests = (runtime.generate("go", output=schema, temperature=2, seed=seed) for seed in range(40))
     texts = {result.text for result in await asyncio.gather(*requests)}

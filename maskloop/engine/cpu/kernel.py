@@ -1,10 +1,10 @@
-"""The C kernel, and weight matrices packed for it. linear.c describes the layout."""
+"""The C kernel, and weight matrices packed for it. linear.h describes the layout."""
 
 import ctypes
 import importlib.util
 import os
 import weakref
-from ctypes import c_bool, c_int, c_long, c_void_p
+from ctypes import c_bool, c_float, c_int, c_long, c_void_p
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +13,16 @@ from numpy.typing import NDArray
 from maskloop import limits
 
 Floats = NDArray[np.float32]
+
+
+class _Attention(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("queries", "keys", "values", "bias", "sinks", "out")),
+        *((name, c_long) for name in ("heads", "groups", "positions", "seen", "key_size", "value_size")),
+        *((name, c_long) for name in ("key_stride", "value_stride", "bias_stride")),
+        ("scale", c_float),
+        ("causal", c_bool),
+    )
 
 
 class Kernel:
@@ -26,13 +36,43 @@ class Kernel:
         library.pool_open.restype = c_void_p
         library.pool_close.argtypes = [c_void_p]
         library.linear.argtypes = [c_void_p, c_int, *[c_void_p] * 3, *[c_long] * 3, c_bool]
+        library.attention.argtypes = [c_void_p, c_int, ctypes.POINTER(_Attention)]
         self.linear = library.linear
-        self.lanes: int = library.linear_lanes()
+        self._attention = library.attention
+        self.lanes: int = library.widest_lanes()
         self.pool: int = library.pool_open(min(len(os.sched_getaffinity(0)), limits.KERNEL_THREADS))
         if not self.pool:
             raise MemoryError
         # Not at exit: a daemon thread may still be in a pass.
         weakref.finalize(self, library.pool_close, self.pool).atexit = False
+
+    def attend(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        out: Floats,
+        *,
+        scale: float,
+        causal: bool,
+        bias: Floats | None,
+        sinks: Floats | None,
+    ) -> None:
+        """Fills `out`, which is contiguous. kernel.c gives the shapes."""
+        (heads, positions, size), (groups, seen, value_size) = q.shape, v.shape
+        fits = k.shape == (groups, seen, size) and heads % groups == 0 and (positions <= seen or not causal)
+        if not fits or (sinks is not None and sinks.shape != (heads,)):
+            raise ValueError(f"attention can't take queries {q.shape}, keys {k.shape} and values {v.shape}")
+        k, v, bias = _by_head(k), _by_head(v), None if bias is None else _by_head(bias)
+        arrays = np.ascontiguousarray(q), k, v, bias, None if sinks is None else np.ascontiguousarray(sinks), out
+        job = _Attention(
+            *[None if array is None else array.ctypes.data for array in arrays],
+            *(heads, groups, positions, seen, size, value_size),
+            *[0 if array is None else array.strides[0] // 4 for array in (k, v, bias)],
+            scale,
+            causal,
+        )
+        self._attention(self.pool, self.lanes, job)
 
 
 class PackedMatrix:
@@ -78,6 +118,11 @@ class PackedMatrix:
         if self._wide:
             return np.asarray(self._panels[panel, :, half, lane], np.float32)
         return (self._panels[panel, :, lane, half].astype(np.uint32) << 16).view(np.float32)
+
+
+def _by_head(array: Floats) -> Floats:
+    """Contiguous within each head. The filled part of a cache is so already, and isn't copied."""
+    return array if array[0].flags.c_contiguous else np.ascontiguousarray(array)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> NDArray[np.generic]:

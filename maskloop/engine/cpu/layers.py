@@ -4,6 +4,7 @@ Only that model's own layers change. MLX, mlx-lm and any other model in the proc
 """
 
 import copy
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -83,13 +84,13 @@ def tune(model: Module, kernel: Kernel) -> int:
     model.update_modules(tree_map(pack, model.leaf_modules(), is_leaf=Module.is_module))
     model.set_dtype(mx.float32)
     kinds = [(module, type(module)) for module in model.modules()]
-    twins = {kind: _with_numpy_ops(kind) for kind in {kind for _, kind in kinds}}
+    twins = {kind: _with_fast_ops(kind, kernel) for kind in {kind for _, kind in kinds}}
     for module, kind in kinds:
         object.__setattr__(module, "__class__", twins[kind])
     return packed
 
 
-def _with_numpy_ops(kind: type) -> type:
+def _with_fast_ops(kind: type, kernel: Kernel) -> type:
     """A subclass whose `__call__` is the same code, looking its operations up in another namespace."""
     call = next((vars(owner)["__call__"] for owner in kind.__mro__ if "__call__" in vars(owner)), None)
     if not isinstance(call, FunctionType):
@@ -98,7 +99,7 @@ def _with_numpy_ops(kind: type) -> type:
     swaps: dict[str, object] = {}
     for name, value in used.items():
         if value is base.scaled_dot_product_attention:
-            swaps[name] = ops.attention
+            swaps[name] = partial(ops.attention, kernel)
         elif value is activations.swiglu:
             swaps[name] = ops.swiglu
         elif value is mx and "fast" in used:

@@ -1,16 +1,18 @@
-"""numpy twins of the MLX operations that are slow on a Linux CPU, with the same signatures.
+"""Twins of the MLX operations that are slow on a Linux CPU, with the same signatures.
 
 MLX builds each of these from a dozen or more primitive operations, and its attention multiplies in the
 reference BLAS. All of them take and give float32.
 """
 
 import functools
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from maskloop.engine.cpu.kernel import Floats
+from maskloop.engine.cpu.kernel import Floats, Kernel
+
+_LOWEST = np.finfo(np.float32).min
 
 
 def host(array: mx.array) -> Floats:
@@ -47,30 +49,29 @@ def rope(
         return mx.fast.rope(a, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs)
     x = host(a)
     periods = base if freqs is None else host(freqs).tobytes()
-    cos, sin = _turns(periods, dims, scale, int(offset), x.shape[-2])
-    first, second = (np.s_[..., 0:dims:2], np.s_[..., 1:dims:2]) if traditional else _halves(dims)
-    turned = x.copy()
-    turned[first] = x[first] * cos - x[second] * sin
-    turned[second] = x[first] * sin + x[second] * cos
-    return mx.array(turned)
-
-
-def _halves(dims: int) -> tuple[Any, Any]:
-    return np.s_[..., : dims // 2], np.s_[..., dims // 2 : dims]
+    cos, sin, partner = _turns(periods, dims, traditional, scale, int(offset), *x.shape[-2:])
+    return mx.array(x * cos + x.take(partner, axis=-1) * sin)
 
 
 @functools.lru_cache(maxsize=64)
-def _turns(periods: float | bytes, dims: int, scale: float, offset: int, count: int) -> tuple[Floats, Floats]:
-    """Cosines and sines, `[count, dims / 2]`. Every layer of a pass asks for the same ones."""
+def _turns(
+    periods: float | bytes, dims: int, traditional: bool, scale: float, offset: int, positions: int, size: int
+) -> tuple[Floats, Floats, NDArray[np.intp]]:
+    """Cosines and signed sines, `[positions, size]`, and each feature's partner. Every layer asks for the same."""
     if isinstance(periods, bytes):
         rates = 1 / np.frombuffer(periods, np.float32).astype(np.float64)
     else:
         rates = float(periods) ** (-np.arange(0, dims, 2) / dims)
-    angles = np.outer(np.arange(offset, offset + count) * scale, rates)
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    first, second = np.arange(dims).reshape(-1, 2).T if traditional else np.arange(dims).reshape(2, -1)
+    partner, angles = np.arange(size), np.zeros((positions, size))
+    partner[first], partner[second] = second, first
+    angles[:, second] = np.outer(np.arange(offset, offset + positions) * scale, rates)
+    angles[:, first] = -angles[:, second]
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), partner
 
 
 def attention(
+    kernel: Kernel,
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
@@ -82,24 +83,20 @@ def attention(
     """Queries are `[batch, heads, positions, size]`; keys and values `[batch, groups, seen, size]`."""
     mx.eval(queries, keys, values)
     q, k, v = host(queries), host(keys), host(values)
-    batch, heads, positions, size = q.shape
-    groups, seen = k.shape[1:3]
-    grouped = (q * scale).reshape(batch, groups, -1, size) @ k.swapaxes(-1, -2)
-    scores = grouped.reshape(batch, heads, positions, seen)
-
-    lowest = np.finfo(np.float32).min
-    if isinstance(mask, str):
-        np.copyto(scores[..., seen - positions :], lowest, where=~np.tri(positions, dtype=bool))
-    elif mask is not None and mask.dtype == mx.bool_:
-        np.copyto(scores, lowest, where=~np.asarray(mask))
-    elif mask is not None:
-        scores += host(mask)
-
-    peak = scores.max(axis=-1, keepdims=True)
-    if sinks is not None:
-        peak = np.maximum(peak, host(sinks)[:, None, None])
-    scores -= peak
-    total = np.exp(scores, out=scores).sum(axis=-1, keepdims=True)
-    if sinks is not None:
-        total += np.exp(host(sinks)[:, None, None] - peak)
-    return mx.array((grouped @ v).reshape(batch, heads, positions, -1) / total)
+    bias = None
+    if isinstance(mask, mx.array):
+        bias = np.where(np.asarray(mask), np.float32(0), _LOWEST) if mask.dtype == mx.bool_ else host(mask)
+        bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
+    out = np.empty((*q.shape[:3], v.shape[3]), np.float32)
+    for i in range(len(q)):
+        kernel.attend(
+            q[i],
+            k[i],
+            v[i],
+            out[i],
+            scale=scale,
+            causal=isinstance(mask, str),
+            bias=None if bias is None else bias[i],
+            sinks=None if sinks is None else host(sinks),
+        )
+    return mx.array(out)

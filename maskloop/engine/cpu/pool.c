@@ -7,11 +7,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-/* Within a pass the next loop is seldom further off than this, and waking a thread takes as long as a small
- * loop. The wait yields, so MLX's thread and the mask threads get the core when they want it. */
-#ifndef LINGER_NS
-#define LINGER_NS 300000
-#endif
+/* Waking a thread takes as long as a small loop, so a worker waits this long for the next before it sleeps.
+ * Any longer, and it takes the core from MLX's own thread. */
+#define LINGER_NS 50000
 
 struct pool {
     pthread_mutex_t lock;

@@ -1,29 +1,28 @@
-/* The product for one instruction set. linear.c includes this once for each, after defining:
+/* y = x W^T for one instruction set. See kernel.c for the macros.
  *
- *   NAME(x)    x with that set's suffix
- *   TARGET     the attribute that enables the set
- *   LANES      floats in one vector
- *   TILE_ROWS  the most rows whose sums fit the registers, two vectors to a row
- */
-
-typedef float NAME(floats) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t NAME(words) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+ * W is packed (by kernel.py) in an even number of panels, each of 2 * LANES output columns. For each input
+ * a panel holds its weights side by side, so a tile reads memory straight through, once for all its rows:
+ *
+ *   bfloat16  LANES words: column c in the low half of word c, and column LANES + c in the high half
+ *   float32   2 * LANES floats ("wide")
+ *
+ * Every output is summed over the inputs in order, so it is the same to the bit in any batch. */
 
 /* `rows` rows by `panels` panels. Those two and `wide` are constants in every caller, so the inner loops
  * unroll and the sums stay in registers. */
-TARGET static inline __attribute__((always_inline)) void NAME(tile)(
+TARGET INLINE void NAME(tile)(
     const struct product *p, long row, long panel, const int rows, const int panels, const bool wide) {
     const long inputs = p->inputs, vectors = wide ? 2 : 1;
     const float *x = p->x + row * inputs;
-    const NAME(words) *w = (const NAME(words) *)p->weights + panel * inputs * vectors;
-    NAME(floats) sums[TILE_ROWS][2][2] = {0};
+    const WORDS *w = (const WORDS *)p->weights + panel * inputs * vectors;
+    FLOATS sums[TILE_ROWS][2][2] = {0};
 
     for (long k = 0; k < inputs; k++) {
         UNROLL for (int j = 0; j < panels; j++) {
-            const NAME(words) *at = w + (j * inputs + k) * vectors;
+            const WORDS *at = w + (j * inputs + k) * vectors;
             __builtin_prefetch((const char *)at + PREFETCH_BYTES);
-            NAME(floats) low = wide ? (NAME(floats))at[0] : (NAME(floats))(at[0] << 16);
-            NAME(floats) high = wide ? (NAME(floats))at[1] : (NAME(floats))(at[0] & 0xffff0000u);
+            FLOATS low = wide ? (FLOATS)at[0] : (FLOATS)(at[0] << 16);
+            FLOATS high = wide ? (FLOATS)at[1] : (FLOATS)(at[0] & 0xffff0000u);
             UNROLL for (int i = 0; i < rows; i++) {
                 sums[i][j][0] += low * x[i * inputs + k];
                 sums[i][j][1] += high * x[i * inputs + k];
@@ -31,7 +30,7 @@ TARGET static inline __attribute__((always_inline)) void NAME(tile)(
         }
     }
     UNROLL for (int i = 0; i < rows; i++) {
-        NAME(floats) *y = (NAME(floats) *)p->y + ((row + i) * p->panels + panel) * 2;
+        FLOATS *y = (FLOATS *)p->y + ((row + i) * p->panels + panel) * 2;
         UNROLL for (int j = 0; j < panels; j++) {
             y[2 * j] = sums[i][j][0];
             y[2 * j + 1] = sums[i][j][1];
@@ -40,7 +39,7 @@ TARGET static inline __attribute__((always_inline)) void NAME(tile)(
 }
 
 /* Two panels. With few rows they share a tile, or the sums would be too few to hide an addition's latency. */
-TARGET static inline __attribute__((always_inline)) void NAME(pair)(
+TARGET INLINE void NAME(pair)(
     const struct product *p, long row, long panel, const int rows, const bool wide) {
     if (2 * rows <= TILE_ROWS) {
         NAME(tile)(p, row, panel, rows, 2, wide);
@@ -49,7 +48,7 @@ TARGET static inline __attribute__((always_inline)) void NAME(pair)(
     }
 }
 
-TARGET static void NAME(task)(const void *job, int task) {
+TARGET static void NAME(multiply)(const void *job, int task) {
     const struct product *p = job;
     const long pairs = p->panels / 2;
     const long first = pairs * task / p->tasks, last = pairs * (task + 1) / p->tasks;
@@ -71,8 +70,3 @@ TARGET static void NAME(task)(const void *job, int task) {
         }
     }
 }
-
-#undef NAME
-#undef TARGET
-#undef LANES
-#undef TILE_ROWS
