@@ -7,6 +7,7 @@ two alternate on one loaded model, since a machine's speed drifts by more than t
 
 import argparse
 import asyncio
+import random
 import statistics
 import time
 from contextlib import closing
@@ -70,7 +71,7 @@ async def full_round(runtime, engine, rows, label):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=100)
     arguments = parser.parse_args()
 
     with closing(Lane("model")) as lane, closing(Lane("compile", limits.COMPILE_STACK_BYTES)) as compile_lane:
@@ -91,11 +92,13 @@ async def main():
                     bare.append(await lane.run(partial(bare_round, loaded, rows)))
                     full.append(await full_round(runtime, engine, rows, f"round {index} of {rows} rows"))
                 added = [ours / plain - 1 for ours, plain in zip(full, bare, strict=True)]
-                low, median, high = statistics.quantiles(added, n=4)
+                resampled = [statistics.median(random.choices(added, k=len(added))) for _ in range(2000)]
+                low, *_, high = statistics.quantiles(resampled, n=40)
+                median = statistics.median(added)
                 print(
                     f"{rows} rows: bare {statistics.median(bare) * 1e3:.1f} ms, "
                     f"full {statistics.median(full) * 1e3:.1f} ms; "
-                    f"added {median:+.1%} (target under 5%), quartiles {low:+.1%} to {high:+.1%}"
+                    f"added {median:+.1%} (target under 5%), 95% interval {low:+.1%} to {high:+.1%}"
                 )
 
 

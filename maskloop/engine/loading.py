@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,11 @@ def _place_weights(network: Module) -> int:
     """Read the weights into the form that is fastest here. Returns their bytes."""
     packed = 0
     if sys.platform == "linux" and not files.on_gpu():
+        if any(distributions(name="mlx-cuda-12")):
+            logger().warning(
+                "MLX's CUDA build is installed but the model runs on the CPU; mlx-cpu may have overwritten it, "
+                "so try `pip install --force-reinstall --no-deps mlx-cuda-12`"
+            )
         try:
             kernel = Kernel()
         except OSError as error:
