@@ -41,7 +41,13 @@ class Admit:
 
     request: RequestId
     tokens: int
+    awaits_grammar: bool
     reply: Mailbox[ToRequest]
+
+
+@dataclass(frozen=True)
+class HasGrammar:
+    request: RequestId
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class SlotDone:
 
 
 ToCompile = Compile | Release | SlotDone
-ToSizing = Admit | Release
+ToSizing = Admit | HasGrammar | Release
 ToBatch = Join | Attach | Release
 
 

@@ -8,7 +8,7 @@ import anyio
 
 from maskloop.actors.answer import Answer, Outcome
 from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Addresses, Admit, Admitted, Compile, Compiled, Join, Release, ToRequest
+from maskloop.actors.messages import Addresses, Admit, Admitted, Compile, Compiled, HasGrammar, Join, Release, ToRequest
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError
 from maskloop.log import logger
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, Unconstrained
@@ -81,7 +81,8 @@ class RequestActor:
         grammar: Grammar | GrammarSpec | Unconstrained = job.grammar
         if isinstance(grammar, GrammarSpec):
             self._others.compile.send(Compile(self._id, grammar, self._inbox))
-        self._others.sizing.send(Admit(self._id, len(job.row.prompt) + job.row.max_tokens, self._inbox))
+        tokens = len(job.row.prompt) + job.row.max_tokens
+        self._others.sizing.send(Admit(self._id, tokens, isinstance(grammar, GrammarSpec), self._inbox))
         joined = False
         while not joined or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
@@ -89,6 +90,7 @@ class RequestActor:
                     self._others.batch.send(Join(self._id, job.row, self._inbox))
                     joined = True
                 case Compiled(compiled):
+                    self._others.sizing.send(HasGrammar(self._id))
                     grammar = compiled
                 case Fault(_, error):
                     raise error

@@ -17,10 +17,11 @@ from itertools import pairwise
 from maskloop import limits
 from maskloop.engine.forward import Segment
 from maskloop.engine.loading import load
+from maskloop.lane import Lane
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
 from maskloop.runtime.runtime import Runtime
-from maskloop.runtime.threads import Lane, ThreadedCompiler, ThreadedEngine
+from maskloop.runtime.threads import ThreadedCompiler, ThreadedEngine, run_on
 
 STEPS = 16
 
@@ -71,11 +72,11 @@ async def full_round(runtime, engine, rows, label):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
 
     with closing(Lane("model")) as lane, closing(Lane("compile", limits.COMPILE_STACK_BYTES)) as compile_lane:
-        loaded = await lane.run(lambda: load(arguments.model))
+        loaded = await run_on(lane, lambda: load(arguments.model))
         engine, intake = TimedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         compiler = ThreadedCompiler(loaded.tokenizer.vocabulary, compile_lane)
         await compiler.ready()
@@ -89,7 +90,7 @@ async def main():
             for rows in (1, 8):
                 bare, full = [], []
                 for index in range(arguments.rounds):
-                    bare.append(await lane.run(partial(bare_round, loaded, rows)))
+                    bare.append(await run_on(lane, partial(bare_round, loaded, rows)))
                     full.append(await full_round(runtime, engine, rows, f"round {index} of {rows} rows"))
                 added = [ours / plain - 1 for ours, plain in zip(full, bare, strict=True)]
                 resampled = [statistics.median(random.choices(added, k=len(added))) for _ in range(2000)]

@@ -64,7 +64,8 @@ def _parse(text: str, what: str) -> Any:
         return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         fault = "holds more than one JSON value" if error.msg == "Extra data" else "is not valid JSON"
-        raise ConstraintError(f"the {what} {fault}: {error}") from None
+        found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the text"
+        raise ConstraintError(f"the {what} {fault}: {error}, at {found}") from None
     except ValueError:
         raise ConstraintError(f"the {what} holds a number with too many digits") from None
 

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 import xgrammar
 
 from maskloop import limits
-from maskloop.errors import ConstraintError
-from maskloop.grammar import checks, embedded, schema
+from maskloop.errors import AnswerError, ConstraintError
+from maskloop.grammar import checks, dialects, embedded, schema
 from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import GrammarSpec, Vocabulary
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
-_REGEX_DOT = re.compile(r"\\.|\[\^?\]?(?:[^\]\\]++|\\.)*+\]|(\.)", re.DOTALL)
-_HEX_ESCAPE = re.compile(r"\\x([0-9A-Fa-f]{2})|\\.", re.DOTALL)
 _PYTHON_BYTES_PER_CHARACTER = 10
 """Roughly what a parsed schema, kept for the final check, takes for each character of its text."""
 
@@ -43,6 +41,11 @@ class Grammar:
         return Matcher(inner, self.vocabulary.tokens)
 
     def check(self, text: str) -> object:
+        # Masks admit a few byte sequences that aren't UTF-8, such as surrogates, and those decode to U+FFFD.
+        if "\ufffd" in text:
+            matcher = xgrammar.GrammarMatcher(self.compiled)
+            if not (matcher.accept_string(text) and matcher.is_completed()):
+                raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
         return self.final_check(text)
 
 
@@ -87,16 +90,12 @@ class Compiler:
                 ), check
             case "regex":
                 check = checks.for_regex(spec.text)
-                # xgrammar's dot takes a newline, and Python's doesn't.
-                pattern = _REGEX_DOT.sub(lambda part: r"[^\n]" if part[1] else part[0], spec.text)
-                return xgrammar.Grammar.from_regex(pattern), check
+                return xgrammar.Grammar.from_regex(dialects.from_python_regex(spec.text)), check
             case "choice":
                 literals = (json.dumps(option, ensure_ascii=False) for option in json.loads(spec.text))
                 return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals)), str
             case "gbnf":
-                # In GBNF a hex escape has two digits. xgrammar reads on for as long as it finds more.
-                text = _HEX_ESCAPE.sub(lambda part: rf"\u00{part[1]}" if part[1] else part[0], spec.text)
-                return _under_a_new_root(xgrammar.Grammar.from_ebnf(text)), str
+                return _under_a_new_root(xgrammar.Grammar.from_ebnf(dialects.from_gbnf(spec.text))), str
             case "lark":
                 embedded.vet_lark(spec.text)
                 return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info)), str

@@ -1,6 +1,7 @@
 """Turns a request's `output` into a spec for the compiler. No xgrammar here, and nothing slow."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -101,6 +102,9 @@ def _json_schema(output: JsonSchema) -> Constraint:
         try:
             adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
             source = adapter.json_schema()
+            for _, node in schema.walk(source):
+                if isinstance(node.get("default"), float) and not math.isfinite(node["default"]):
+                    del node["default"]  # Fine in Python, but JSON has no way to write it.
         except Exception as error:
             raise ConstraintError(
                 f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"

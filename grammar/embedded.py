@@ -9,19 +9,21 @@ import json
 import re
 from typing import Any
 
+from jsonschema import Draft202012Validator
+
 from maskloop import limits
 from maskloop.grammar import schema
 
-_DROPPED = frozenset(
-    {"contains", "dependencies", "dependentRequired", "dependentSchemas", "if", "multipleOf", "not"}
-    | {"uniqueItems", "$dynamicRef", "$recursiveRef"}
-)
-_COMBINERS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
-_NEED_A_TYPE = frozenset(
-    {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "maxLength", "minLength", "pattern"}
-    | {"maxItems", "minItems", "maxProperties", "minProperties"}
-)
-_RULES = _COMBINERS | _NEED_A_TYPE | {"additionalProperties", "const", "enum", "items", "properties", "required"}
+_KEYWORDS = frozenset(Draft202012Validator.VALIDATORS) | {"$recursiveRef", "additionalItems", "dependencies"}
+_NUMBER = {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"}
+_MASKED_FOR_TYPE = {
+    "array": {"items", "maxItems", "minItems", "prefixItems"},
+    "integer": _NUMBER,
+    "number": _NUMBER,
+    "object": {"additionalProperties", "properties", "required"},
+    "string": {"pattern", "format"},
+}
+_MASKED_FORMATS = frozenset({"email", "ipv4", "ipv6", "uuid"})
 
 
 def vet_structural_tag(source: str) -> str:
@@ -57,19 +59,34 @@ def _vet(root: Any) -> None:
 
 
 def _dropped_rule(node: schema.Node) -> str | None:
-    if dropped := [key for key in node if key in _DROPPED and (key, node[key]) != ("uniqueItems", False)]:
-        return f'"{dropped[0]}"'
-    for combiner in sorted(_COMBINERS & node.keys()):
-        if combiner in ("allOf", "oneOf") and len(node[combiner]) > 1 and "discriminator" not in node:
-            return f'"{combiner}" with several branches'
-        if beside := sorted(_RULES & node.keys() - {combiner}):
-            return f'"{beside[0]}" beside "{combiner}"'
-    if "type" not in node and (untyped := sorted(_NEED_A_TYPE & node.keys())):
-        return f'"{untyped[0]}" without a "type"'
-    if node.keys() & {"pattern", "format"} and node.keys() & {"minLength", "maxLength"}:
-        return 'a length beside "pattern" or "format"'
-    if node.keys() >= {"properties", "patternProperties"}:
-        return '"patternProperties" beside "properties"'
+    """The first rule that isn't on the short list of those that masks enforce in full."""
+    rules = [key for key in node if key in _KEYWORDS and not _says_nothing(key, node[key])]
+    for key in ("$ref", "anyOf", "oneOf", "allOf", "const", "enum"):
+        if key not in rules:
+            continue
+        if key in ("oneOf", "allOf") and len(node[key]) > 1:
+            return f'"{key}" with several branches'
+        others = [other for other in rules if other != key]
+        if others == ["type"] and key in ("const", "enum"):
+            is_of_type = Draft202012Validator({"type": node["type"]}).is_valid
+            if all(map(is_of_type, node["enum"] if key == "enum" else [node["const"]])):
+                return None
+        return f'"{others[0]}" beside "{key}"' if others else None
+
+    types = node.get("type", ["object"] if "properties" in node else [])
+    masked = {"type"}.union(
+        *(_MASKED_FOR_TYPE.get(kind, ()) for kind in ([types] if isinstance(types, str) else types))
+    )
+    if dropped := [key for key in rules if key not in masked]:
+        return f'"{dropped[0]}"' if types else f'"{dropped[0]}" without a "type"'
+    if "format" in rules and ("pattern" in rules or node["format"] not in _MASKED_FORMATS):
+        return f'"format": "{node["format"]}"'
     if undeclared := [key for key in node.get("required", ()) if key not in node.get("properties", ())]:
         return f'"required" for the undeclared key {undeclared[0]!r}'
     return None
+
+
+def _says_nothing(keyword: str, value: object) -> bool:
+    if keyword == "format":
+        return value not in Draft202012Validator.FORMAT_CHECKER.checkers
+    return keyword == "uniqueItems" and not value

@@ -1,7 +1,9 @@
 """Reads a JSON Schema: finds its subschemas, refuses a malformed one, and prepares it for xgrammar."""
 
 import json
+import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -23,6 +25,7 @@ _HOLD_SCHEMAS = frozenset(
 _NAME_SCHEMAS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _UNDECLARED_DRAFTS = (Draft202012Validator, Draft7Validator, Draft4Validator)
 
 
@@ -71,6 +74,8 @@ def verify(root: object) -> type[Validator]:
         for low, high in (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems")):
             if low in node and high in node and node[low] > node[high]:
                 refuse(place, f'"{low}" is {node[low]} and "{high}" is {node[high]}, so no value can match')
+        if node.get("type") == "number" and _is_too_narrow(node):
+            refuse(place, "no number with six decimals or fewer lies within the bounds; widen or rescale them")
         for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
             try:
                 regex.compile(pattern)
@@ -150,6 +155,14 @@ def _target(root: object, reference: object) -> object:
     return node
 
 
+def _is_too_narrow(node: Node) -> bool:
+    """xgrammar writes bounded numbers in millionths, and writes nothing at all where none fits."""
+    ends = {key: Fraction(str(node[key])) * 10**6 for key in _BOUNDS if type(node.get(key)) in (int, float)}
+    lows = [math.ceil(end) if key == "minimum" else end // 1 + 1 for key, end in ends.items() if "inimum" in key]
+    highs = [end // 1 if key == "maximum" else math.ceil(end) - 1 for key, end in ends.items() if "aximum" in key]
+    return bool(lows and highs) and max(lows) > min(highs) and not node.keys() & {"const", "enum"}
+
+
 def _refuse_loops(root: object, nodes: list[tuple[str, Node]]) -> None:
     reached_from: dict[int, str] = {}
     for place, start in nodes:
@@ -185,7 +198,7 @@ def _draft(root: Node | bool, nodes: list[tuple[str, Node]]) -> type[Validator]:
     place, error = faults[0]
     for key in error.absolute_path:
         place = pointer(place, key)
-    refuse(place, error.message[:300])
+    refuse(place, (error.context[0] if error.context else error).message[:300])
 
 
 def _shell(node: Node) -> Node:

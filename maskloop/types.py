@@ -1,6 +1,6 @@
 """The plain values that callers give and get."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -43,7 +43,11 @@ class Regex:
 class Choice:
     """Exactly one of `options`."""
 
-    options: Sequence[str]
+    options: Iterable[str]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.options, Iterator):  # It may serve many requests.
+            object.__setattr__(self, "options", tuple(self.options))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
+from maskloop.runtime.intake import snapshot
 from maskloop.runtime.many import KeyedPrompts, pairs
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.runtime import Runtime
@@ -168,7 +169,7 @@ class BlockingRuntime:
         try:
             try:
                 for key, prompt in source:
-                    running.add(future := self._loop.start(partial(answer, key, prompt)))
+                    running.add(future := self._loop.start(partial(answer, key, snapshot(prompt))))
                     future.add_done_callback(done.put)
                     yield from finished(leaving=limits.READ_AHEAD - 1)
             except Exception:

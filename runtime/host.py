@@ -55,6 +55,10 @@ class Host:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([owner])
 
+    @property
+    def is_open(self) -> bool:
+        return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
+
     def submit(self, prepare: Callable[[], Awaitable[Job]], timeout: float | None) -> RequestActor:
         """Raises `OverloadedError` or `UnavailableError`."""
         self._check_open()
@@ -81,19 +85,18 @@ class Host:
             await self._request_ended.wait()
 
     def stats(self) -> Stats:
-        is_open = self._tasks is not None
         return Stats(
             requests=self._requests,
-            rows=self._batch.rows if is_open else 0,
-            compiles=self._compile.wanted if is_open else 0,
-            waiting=self._sizing.waiting if is_open else 0,
+            rows=self._batch.rows if self.is_open else 0,
+            compiles=self._compile.wanted if self.is_open else 0,
+            waiting=self._sizing.waiting if self.is_open else 0,
             context=self._context,
             steps=self._batch.steps,
             grammar_cache_bytes=self._compile.cache.nbytes,
         )
 
     def _check_open(self) -> TaskGroup:
-        if self._tasks is None:
+        if self._tasks is None or not self.is_open:
             raise UnavailableError("the runtime is closed")
         return self._tasks
 

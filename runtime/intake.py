@@ -51,6 +51,8 @@ class Intake:
         tokens = encode(prompt, options.get("system"), description)
         if not tokens:
             raise ArgumentError("the prompt is empty")
+        if max(tokens) >= self._width:
+            raise ArgumentError(f"the prompt holds token {max(tokens)}, which the tokenizer has but the model lacks")
 
         # A special token has no text for a stop string to match, so it stops the answer by its id.
         stops, special = options.get("stop") or (), self.tokenizer.special_ids
@@ -107,6 +109,13 @@ class Intake:
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
         return Sampling(**given)
+
+
+def snapshot(prompt: Prompt) -> Prompt:
+    """A copy to read later, on another thread, whatever the caller does with its messages meanwhile."""
+    if not isinstance(prompt, list | tuple):
+        return prompt
+    return [dict(message) if isinstance(message, Mapping) else message for message in prompt]
 
 
 def _messages(prompt: object) -> list[Message]:

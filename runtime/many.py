@@ -52,7 +52,7 @@ async def _async_pairs(
 
 @dataclass(frozen=True)
 class _SourceEnded:
-    error: Exception | None
+    error: BaseException | None
 
 
 class Many(Generic[K]):
@@ -89,7 +89,7 @@ class Many(Generic[K]):
                 request.cancel()
 
     async def _read(self, source: AsyncIterator[tuple[K, Prompt]]) -> None:
-        failure: Exception | None = UnavailableError("the runtime closed before all the prompts were read")
+        failure: BaseException | None = UnavailableError("the runtime closed before all the prompts were read")
         try:
             with self._reading:
                 await self._window.acquire()
@@ -101,7 +101,9 @@ class Many(Generic[K]):
                     request.answer.on_end = partial(self._events.put_nowait, (key, request))
                     await self._window.acquire()
             failure = None
-        except Exception as error:
-            failure = error
+        except (Exception, asyncio.CancelledError) as error:
+            # A source can raise CancelledError of its own. Let through, that would cancel the whole runtime.
+            if self._host.is_open:
+                failure = error
         finally:
             self._events.put_nowait(_SourceEnded(failure))

@@ -3,11 +3,13 @@
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.actors.request import RequestActor
 from maskloop.errors import MaskloopError
 from maskloop.runtime.host import Host
+from maskloop.runtime.intake import snapshot
 from maskloop.runtime.many import KeyedPrompts, Many
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.stream import Stream
@@ -117,7 +119,7 @@ class Runtime:
         return self._host.stats()
 
     def _submit(self, prompt: Prompt, output: object, options: Options) -> RequestActor:
-        return self._host.submit(lambda: self._prepare(prompt, output, options), options.get("timeout"))
+        return self._host.submit(partial(self._prepare, snapshot(prompt), output, options), options.get("timeout"))
 
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:

@@ -9,11 +9,12 @@ import anyio
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
+from maskloop.lane import Lane
 from maskloop.protocols import Job
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
 from maskloop.runtime.options import Options
-from maskloop.runtime.threads import Lane, ThreadedCompiler, ThreadedEngine
+from maskloop.runtime.threads import ThreadedCompiler, ThreadedEngine, run_on
 from maskloop.sizing.context import choose_context, token_budget
 from maskloop.types import Prompt
 
@@ -34,7 +35,7 @@ async def wire(
         model_lane = lanes.enter_context(closing(Lane("model")))
         intake_lane = lanes.enter_context(closing(Lane("intake")))
         compile_lane = lanes.enter_context(closing(Lane("compile", limits.COMPILE_STACK_BYTES)))
-        loaded = await model_lane.run(lambda: _load(model, revision, adapter))
+        loaded = await run_on(model_lane, lambda: _load(model, revision, adapter))
         try:
             intake = Intake(loaded.tokenizer, choose_context(loaded.window, context))
             compiler = ThreadedCompiler(loaded.tokenizer.vocabulary, compile_lane)
@@ -48,10 +49,10 @@ async def wire(
                 ),
                 prefill_tokens=loaded.prefill_tokens,
             )
-            yield host, lambda *request: intake_lane.run(lambda: intake.prepare(*request))
+            yield host, lambda *request: run_on(intake_lane, lambda: intake.prepare(*request))
         finally:
             with anyio.CancelScope(shield=True):
-                await model_lane.run(loaded.engine.close)
+                await run_on(model_lane, loaded.engine.close)
 
 
 def _load(model: Location | None, revision: str | None, adapter: Location | None) -> "Loaded":

@@ -112,6 +112,30 @@ async def test_a_compile_that_nobody_waits_for_is_skipped_and_a_shared_one_goes_
         assert compiler.log == ["1"]
 
 
+@pytest.mark.parametrize("token_budget", [10_000, 20])
+async def test_requests_that_wait_for_a_compile_never_fill_the_batch(rig, token_budget):
+    async with rig(token_budget=token_budget) as (runtime, _, compiler):
+        compiler.open.clear()
+        stuck = [start(runtime, output=Regex("1")) for _ in range(2 * limits.ROWS)]
+        plain = start(runtime)
+        await settled()
+        assert plain.done()
+        compiler.open.set()
+        assert {result.value for result in await asyncio.gather(*stuck)} == {"1"}
+
+
+async def test_a_source_that_raises_cancelled_error_harms_no_other_request(rig):
+    async def source():
+        yield 1, "a"
+        raise asyncio.CancelledError
+
+    async with rig() as (runtime, _, _):
+        bystander = start(runtime, max_tokens=30, output=Regex(r"\d{30}"))
+        with pytest.raises(asyncio.CancelledError):
+            _ = [pair async for pair in runtime.generate_many(source(), max_tokens=1)]
+        assert (await bystander).finish_reason == "stop"
+
+
 async def test_a_failed_compile_ends_its_request_with_no_text(rig):
     async with rig() as (runtime, _, _):
         plain = start(runtime)
@@ -219,6 +243,15 @@ async def test_closing_the_runtime_ends_open_requests(intake):
     assert (type(ended), type(outcome)) == (UnavailableError, UnavailableError)
     with pytest.raises(UnavailableError, match="closed"):
         await runtime.generate("hello")
+
+
+async def test_if_an_actor_fails_no_request_hangs(intake):
+    host = Host(GatedEngine(), GatedCompiler(), context=200, token_budget=200, prefill_tokens=16)  # No engine inside.
+    runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
+    async with host.running():
+        for _ in range(2):
+            with pytest.raises(UnavailableError):
+                await runtime.generate("hello")
 
 
 def test_the_grammar_cache_drops_the_least_recently_used(compile_):

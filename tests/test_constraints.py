@@ -1,6 +1,7 @@
 import datetime
 import enum
 import json
+import math
 import re
 from functools import reduce
 from typing import Literal
@@ -66,6 +67,9 @@ class Tree(pydantic.BaseModel):
         (Literal[1, "a"], ["1", '"a"'], ["a"]),
         (Json(), ['{"a": [1, null]}', "2.5", '"é"'], ["{", "1 2"]),
         (Regex(r"\d{2}-.[.]\."), ["12-é.."], ["12-\n..", "12-aa.", "12-a.a"]),
+        (Regex(r"\A(?P<n>\x41b){,2}\Z"), ["", "AbAb"], ["AAbZ", "AbAbAb"]),
+        (pydantic.create_model("M", x=(float, math.inf)), ["{}", '{"x": 1.5}'], ["[]"]),
+        (tagged({"type": "string", "enum": ["x"], "format": "id"}), ['<a>"x"</a>'], ['<a>"y"</a>']),
         (Choice(["C", "C++", 'a"b\\', "\x01f\n", "🌲"]), ["C", "C++", 'a"b\\', "\x01f\n", "🌲"], ["C+", ""]),
         (Gbnf('root ::= "\\x20bad" | "\\\\x20"'), [" bad", "\\x20"], ["bad"]),
         (Lark('start: "(" start ")" | WORD\nWORD: /[a-z]+/'), ["((ab))"], ["((ab)"]),
@@ -109,7 +113,7 @@ REFUSALS = [
     ({"default": datetime.date(2030, 1, 1)}, "at /default: a date is not a JSON value"),
     ({"properties": {1: {}}}, "the key 1 is not a string"),
     ({"name": "point", "schema": POINT}, 'from under "schema"'),
-    ({"properties": {"a/b": {"type": "text"}}}, "at /properties/a~1b/type"),
+    ({"properties": {"a/b": {"type": "text"}}}, "at /properties/a~1b/type: 'text' is not one of"),
     ({"properties": {"a": {"enum": []}}}, 'at /properties/a: "enum" is empty'),
     ({"type": "integer", "minimum": 5, "maximum": 2}, "no value can match"),
     ({"type": "string", "pattern": "(a"}, "doesn't compile"),
@@ -130,6 +134,13 @@ REFUSALS = [
     (Lark("start: missing"), "unknown name 'missing'"),
     (Lark('start: %json {"type": "array", "uniqueItems": true}'), '"uniqueItems" can\'t be enforced'),
     (tagged({"type": "string", "not": {"const": ""}}), '"not" can\'t be enforced'),
+    (tagged({"type": "integer", "enum": [1, 50], "minimum": 10}), 'beside "enum"'),
+    (tagged({"type": "string", "enum": [1]}), '"type" beside "enum"'),
+    (tagged({"type": "string", "anyOf": [{}]}), '"type" beside "anyOf"'),
+    (tagged({"oneOf": [{}, {}]}), "several branches"),
+    (tagged({"type": "string", "maxLength": 3}), '"maxLength" can'),
+    (tagged({"type": "string", "format": "date"}), '"format": "date"'),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1e-7}, "six decimals"),
     (tagged({"minimum": 1}), '"minimum" without a "type"'),
     (StructuralTag({"format": {"type": "nonsense"}}), "not recognized"),
     (Choice([]), "no options"),

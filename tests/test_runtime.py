@@ -154,6 +154,31 @@ async def test_a_waiting_source_holds_back_no_answer_and_its_error_comes_last(ru
     assert keys == [1, 2]
 
 
+async def test_a_source_may_reuse_its_messages_and_a_choice_its_generator(runtime):
+    def source():
+        messages = [{"role": "user", "content": ""}]
+        for key in range(4):
+            messages[0]["content"] += "x"
+            yield key, messages
+
+    many = runtime.generate_many(source(), output=Choice(letter for letter in "ab"))
+    sizes = {key: result.usage.prompt_tokens async for key, result in many}
+    assert [sizes[key] - sizes[0] for key in range(4)] == [0, 1, 2, 3]
+
+
+async def test_a_prompt_token_that_the_model_lacks_is_refused_before_the_batch(tmp_path):
+    narrow = {"vocab_size": tiny.TURN}
+    async with Runtime.open(tiny.save(tmp_path, tiny.model("llama", **narrow), tiny.config("llama", **narrow))) as rt:
+        with pytest.raises(ValueError, match=f"token {tiny.TURN}, which the tokenizer has but the model lacks"):
+            await rt.generate("<turn>", raw=True)
+
+
+async def test_bytes_that_are_not_utf8_never_pass_for_a_character(scripted):
+    async with scripted(0xED, 0xA0, 0x80) as runtime:
+        with pytest.raises(AnswerError, match="not valid UTF-8"):
+            await runtime.generate("go", output=Gbnf("root ::= [^a]"))
+
+
 def prompt_tokens(folder, prompt, output=None, **options):
     return Intake(Tokenizer(load_tokenizer(folder), tiny.WIDTH), 512).prepare(prompt, output, options).row.prompt
 
@@ -276,12 +301,18 @@ def test_the_blocking_generate_many_reads_its_source_on_the_callers_thread(folde
     assert [outcome.value.isdecimal() for outcome in outcomes.values()] == [True] * 49
 
 
-def test_importing_loads_nothing_heavy_and_a_script_that_never_closes_exits_quietly(folder):
+def test_importing_loads_nothing_heavy_and_a_script_that_never_closes_exits_despite_a_stuck_mask(folder):
     script = f"""
-import sys, maskloop
+import sys, threading, maskloop
 maskloop.Runtime, maskloop.load
 assert not {{"mlx", "xgrammar", "torch"}} & sys.modules.keys()
-print(maskloop.load({str(folder)!r}).generate("go", output=maskloop.Regex("ok")).value)
+llm = maskloop.load({str(folder)!r})
+print(llm.generate("go", output=maskloop.Regex("ok")).value)
+
+stuck = threading.Event()
+sys.modules["maskloop.grammar.matcher"].Matcher.mask = lambda _: stuck.set() or threading.Event().wait()
+with llm.stream("go", output=maskloop.Regex("ok")):
+    stuck.wait()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")

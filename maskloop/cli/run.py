@@ -108,10 +108,13 @@ def _read(name: str) -> str:
 
     try:
         with Path(name).expanduser().open("rb") as file:
-            return bounded_text(file.read(limits.CONSTRAINT_BYTES + 1), f"file {name}")
+            text = bounded_text(file.read(limits.CONSTRAINT_BYTES + 1), f"file {name}")
     except OSError as error:
         hint = "; this option takes a file's name, not its contents" if name.lstrip().startswith("{") else ""
         raise ArgumentError(f"can't read {name}: {error.strerror}{hint}") from None
+    if not text.strip():
+        raise ArgumentError(f"the file {name} is empty")
+    return text
 
 
 def _prompt(argument: str) -> str:

@@ -5,7 +5,7 @@ A row's fault is a value, so the batch goes on. Only a failure of the pass itsel
 
 import gc
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import TypeVar
 
@@ -40,19 +40,13 @@ class Engine:
         self._backend = backend
         self._vocabulary = vocabulary
         self.rows: dict[RequestId, Row] = {}
-        # Threads start on demand. A slow mask outlives its row, so there are more of them than rows.
-        self._mask_threads = ThreadPoolExecutor(4 * limits.ROWS, "maskloop-mask")
 
     def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
         """See `maskloop.protocols.Engine`. Reports on each row that was fed."""
         for change in changes:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
-        started = {
-            row: masks
-            for row, feed in fed.items()
-            if (masks := _attempt(row, partial(row.start_masks, feed, self._mask_threads)))
-        }
+        started = {row: masks for row, feed in fed.items() if (masks := _attempt(row, partial(row.start_masks, feed)))}
         _wait_briefly([masks for row, masks in started.items() if row.may_be_over])
         segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed)))}
         try:
@@ -68,11 +62,11 @@ class Engine:
 
     def close(self) -> None:
         """Frees the model, whoever still holds the engine."""
-        self.rows.clear()
+        while self.rows:
+            self.rows.popitem()[1].close()
         del self._forward
         gc.collect()  # The model and its ragged wrappers refer to each other.
         mx.clear_cache()
-        self._mask_threads.shutdown(wait=False, cancel_futures=True)
 
     def _apply(self, change: Change) -> None:
         match change:
@@ -83,7 +77,7 @@ class Engine:
             case Adopt(id_, twin):
                 _attempt(self.rows[id_], partial(self.rows[id_].adopt, self.rows[twin]))
             case Close(id_):
-                self.rows.pop(id_, None)
+                self.rows.pop(id_).close()
 
     def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,6 @@ CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
 _NEEDED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
-
-
-class _Progress(tqdm):
-    """Shows only if there is something to wait for."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        tqdm.__init__(self, *args, **options | {"delay": 0.5})
 
 
 def on_gpu() -> bool:
@@ -51,10 +45,19 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
+    bars = ExitStack()
+
+    class Progress(tqdm):
+        """Shows only if there is something to wait for, and is gone afterwards."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            tqdm.__init__(self, *args, **options | {"delay": 0.5, "leave": False})
+            bars.callback(self.close)
+
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=["*/*"], tqdm_class=_Progress
+                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=["*/*"], tqdm_class=Progress
             )
         )
     except HFValidationError:
@@ -69,3 +72,5 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:
         reason = " ".join(str(error).split())
         raise ModelError(f"model {name!r} is not a folder, and can't be downloaded: {reason}") from error
+    finally:
+        bars.close()

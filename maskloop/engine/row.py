@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from maskloop import limits
 from maskloop.engine.arrays import Array, Backend
@@ -12,6 +13,7 @@ from maskloop.engine.forward import Segment
 from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.text import AnswerText
 from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.lane import Lane
 from maskloop.protocols import (
     Fault,
     Feed,
@@ -60,9 +62,15 @@ class Row:
         self._draft: deque[int] = deque()
         self._logits: deque[Array] = deque()
         self._filling: _Filling | None = None
+        self._mask_lane: Lane | None = None
+        """The row's own, so that a slow mask holds up no other."""
         self._logprobs: list[Logprob] = []
         self._cached_tokens = 0
         self._forward_passes = 0
+
+    def close(self) -> None:
+        if self._mask_lane:
+            self._mask_lane.close()
 
     def attach(self, grammar: Grammar) -> None:
         self._sampler = self._new_sampler(grammar.matcher(self._spec.stop_ids))
@@ -85,7 +93,7 @@ class Row:
             self._note_completeness()
             self._drop_unused_positions()
 
-    def start_masks(self, feed: Feed, threads: Executor) -> Future[None] | None:
+    def start_masks(self, feed: Feed) -> Future[None] | None:
         """Take the feed's draft if it can be used, and start on the masks that this step needs."""
         if isinstance(self._sampler, GrammarPending) or feed.tokens < self._unfed or self._filling:
             return None
@@ -95,7 +103,8 @@ class Row:
             self._draft = self._usable(feed.draft)
         if grammar is None or grammar.masks:
             return None
-        future = threads.submit(grammar.fill, tuple(self._draft))
+        self._mask_lane = self._mask_lane or Lane("mask")
+        future = self._mask_lane.submit(partial(grammar.fill, tuple(self._draft)))
         self._filling = _Filling(future, time.monotonic() + limits.MASK_SECONDS)
         return future
 
