@@ -3,6 +3,9 @@
 A bare step is the forward pass and an argmax, in a plain loop. A full step is the time from one step's start
 to the next, while callers stream answers under a JSON Schema that is new in each round. Short rounds of the
 two alternate on one loaded model, since a machine's speed drifts by more than the difference.
+
+"Outside the pass" is the part of a full step that isn't the forward pass. It is far less noisy than the
+comparison, but misses the time that other threads take from the pass.
 """
 
 import argparse
@@ -48,25 +51,32 @@ def bare_round(loaded, rows):
     return statistics.mean(end - start for start, end in pairwise(starts))
 
 
-class TimedEngine(ThreadedEngine):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+class TimedForward:
+    """Logs each pass: its start, its length, and its tokens for each row."""
+
+    def __init__(self, forward):
+        self.new_cache = forward.new_cache
+        self._forward = forward
         self.log = []
 
-    async def step(self, changes, feeds):
-        self.log.append((time.perf_counter(), [feed.tokens for feed in feeds]))
-        return await super().step(changes, feeds)
+    def __call__(self, segments):
+        started = time.perf_counter()
+        logits = self._forward(segments)
+        self.log.append((started, time.perf_counter() - started, [len(segment.tokens) for segment in segments]))
+        return logits
 
 
-async def full_round(runtime, engine, rows, label):
+async def full_round(runtime, forward, rows, label):
     async def read(row):
         async with runtime.stream(prompt(row), raw=True, output=schema(label), max_tokens=STEPS + 2) as stream:
             async for _ in stream:
                 pass
 
-    engine.log.clear()
+    forward.log.clear()
     await asyncio.gather(*map(read, range(rows)))
-    return statistics.mean(end - start for (start, fed), (end, _) in pairwise(engine.log) if fed == [1] * rows)
+    steps = [(end - start, pass_) for (start, pass_, fed), (end, *_) in pairwise(forward.log) if fed == [1] * rows]
+    step, pass_ = map(statistics.mean, zip(*steps, strict=True))
+    return step, step / pass_ - 1
 
 
 async def main():
@@ -77,7 +87,8 @@ async def main():
 
     with closing(Lane("model")) as lane, closing(Lane("compile", limits.COMPILE_STACK_BYTES)) as compile_lane:
         loaded = await run_on(lane, lambda: load(arguments.model))
-        engine, intake = TimedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
+        forward = loaded.engine._forward = TimedForward(loaded.engine._forward)
+        engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         compiler = ThreadedCompiler(loaded.tokenizer.vocabulary, compile_lane)
         await compiler.ready()
         host = Host(engine, compiler, context=1024, token_budget=16_384, prefill_tokens=loaded.prefill_tokens)
@@ -88,10 +99,11 @@ async def main():
         async with host.running():
             runtime = Runtime(host, prepare)
             for rows in (1, 8):
-                bare, full = [], []
+                bare, rounds = [], []
                 for index in range(arguments.rounds):
                     bare.append(await run_on(lane, partial(bare_round, loaded, rows)))
-                    full.append(await full_round(runtime, engine, rows, f"round {index} of {rows} rows"))
+                    rounds.append(await full_round(runtime, forward, rows, f"round {index} of {rows} rows"))
+                full, outside = zip(*rounds, strict=True)
                 added = [ours / plain - 1 for ours, plain in zip(full, bare, strict=True)]
                 resampled = [statistics.median(random.choices(added, k=len(added))) for _ in range(2000)]
                 low, *_, high = statistics.quantiles(resampled, n=40)
@@ -99,7 +111,8 @@ async def main():
                 print(
                     f"{rows} rows: bare {statistics.median(bare) * 1e3:.1f} ms, "
                     f"full {statistics.median(full) * 1e3:.1f} ms; "
-                    f"added {median:+.1%} (target under 5%), 95% interval {low:+.1%} to {high:+.1%}"
+                    f"added {median:+.1%} (target under 5%), 95% interval {low:+.1%} to {high:+.1%}; "
+                    f"outside the pass {statistics.median(outside):.1%}"
                 )
 
 

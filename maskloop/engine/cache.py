@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
 
@@ -27,10 +26,9 @@ class RowCache:
         self.length += count
         self._last_step = count
 
-    def arrays(self) -> list[mx.array]:
-        """Evaluate these after every step, or unevaluated state piles up a graph."""
-        leaves: Any = tree_flatten([part.state for part in self._parts()])
-        return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+    def state(self) -> list[Any]:
+        """A tree of arrays. Evaluate it after every step, or unevaluated state piles up a graph."""
+        return [part.state for part in self._parts()]
 
     def checkpoint(self) -> None:
         """Save the state that can't be cut, so that a rewind to here or later needn't start again."""

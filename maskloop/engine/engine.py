@@ -54,7 +54,7 @@ class Engine:
             # A late mask gets one grace period, and more only while the step has nothing else to do.
             _wait_briefly([row.filling for row in (started if segments else fed) if row.filling])
             self._sample(list(fed))
-            mx.eval([segment.cache.arrays() for segment in segments.values()])
+            mx.eval([segment.cache.state() for segment in segments.values()])
         except Exception as error:
             for row in segments or fed:
                 row.end = _as_fault(error)

@@ -50,6 +50,8 @@ def _download(name: str, revision: str | None) -> Path:
     class Progress(tqdm):
         """Shows only if there is something to wait for, and is gone afterwards."""
 
+        monitor_interval = 0  # Or tqdm leaves a thread behind.
+
         def __init__(self, *args: Any, **options: Any) -> None:
             tqdm.__init__(self, *args, **options | {"delay": 0.5, "leave": False})
             bars.callback(self.close)

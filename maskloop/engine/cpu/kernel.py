@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import weakref
 from ctypes import c_bool, c_float, c_int, c_long, c_void_p
@@ -88,9 +89,9 @@ class PackedMatrix:
             plain = np.pad(plain, [(0, padding), (0, 0)])
         halves = plain.reshape(-1, 2, self._lanes, self.inputs)
         if self._wide:
-            self._panels = _aligned((len(halves), self.inputs, 2, self._lanes), plain.dtype)
+            self._panels = _pages((len(halves), self.inputs, 2, self._lanes), plain.dtype)
         else:
-            self._panels = _aligned((len(halves), self.inputs, self._lanes, 2), plain.dtype)
+            self._panels = _pages((len(halves), self.inputs, self._lanes, 2), plain.dtype)
         for half in range(2):
             place = np.s_[:, :, half] if self._wide else np.s_[..., half]
             self._panels[place] = halves[:, half].swapaxes(1, 2)
@@ -125,9 +126,7 @@ def _by_head(array: Floats) -> Floats:
     return array if array[0].flags.c_contiguous else np.ascontiguousarray(array)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
-    """An empty array that starts on a cache line, so that no vector load straddles two."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+def _pages(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
+    """An array in pages of its own: no vector load straddles a cache line, and freeing it returns the memory."""
+    pages = mmap.mmap(-1, int(np.prod(shape)) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, dtype).reshape(shape)
