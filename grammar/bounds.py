@@ -4,13 +4,13 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any, NoReturn
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
 
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+QUOTED_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_STRING_OR_BRACKET = re.compile(rf"{QUOTED_STRING}|[\[\]{{}}]", re.DOTALL)
 _LONGEST_INTEGER_BITS = 14_000  # Python prints at most 4,300 digits.
 _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
@@ -36,9 +36,9 @@ def canonical(source: object, what: str) -> str:
     return bounded_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict), what)
 
 
-def pointer(parent: str, key: str | int) -> str:
-    """The JSON pointer of `key` inside `parent`."""
-    return f"{parent}/{str(key).replace('~', '~0').replace('/', '~1')}"
+def pointer(parent: str, *keys: str | int) -> str:
+    """The JSON pointer of the path `keys` inside `parent`."""
+    return parent + "".join(f"/{str(key).replace('~', '~0').replace('/', '~1')}" for key in keys)
 
 
 def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
@@ -97,7 +97,7 @@ def _measure(node: object, path: list[str | int], size: int, what: str) -> int:
 
 
 def _refuse(path: list[str | int], what: str, problem: str) -> NoReturn:
-    raise ConstraintError(f"{what} at {reduce(pointer, path, '') or 'the root'}: {problem}")
+    raise ConstraintError(f"{what} at {pointer('', *path) or 'the root'}: {problem}")
 
 
 def _check_size(size: int, what: str) -> None:

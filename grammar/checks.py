@@ -4,7 +4,6 @@ import functools
 import json
 import time
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -74,7 +73,7 @@ def _check_json(root: Any, draft: type[Validator], text: str) -> Any:
     except Unresolvable as error:
         raise AnswerError(f"the answer can't be checked: {error.ref!r} doesn't resolve", text) from None
     if breach is not None:
-        place = functools.reduce(pointer, breach.absolute_path, "") or "the root"
+        place = pointer("", *breach.absolute_path) or "the root"
         raise AnswerError(f'answer at {place} breaks "{breach.validator}": {breach.message[:300]}', text)
     return value
 
@@ -120,5 +119,5 @@ class _Keywords:
                 yield from validator.descend(value[key], rule, path=key)
 
     def _multiple_of(self, validator: Any, step: float, value: Any, node: schema.Node) -> Errors:
-        if validator.is_type(value, "number") and Fraction(Decimal(str(value))) % Fraction(Decimal(str(step))):
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield ValidationError(f"{value} is not a multiple of {step}")

@@ -16,11 +16,10 @@ from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Structur
 
 # Each pattern steps over the parts of its language in which a bracket is only a character.
 _ESCAPE_OR_CLASS = r"\\.|\[(?:[^\]\\]++|\\.)*+\]?"
-_STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _BRACKETS = {
     "regex": re.compile(rf"{_ESCAPE_OR_CLASS}|[()]", re.DOTALL),
-    "gbnf": re.compile(rf"{_ESCAPE_OR_CLASS}|{_STRING}|#[^\n]*|[()]", re.DOTALL),
-    "lark": re.compile(rf"{_STRING}|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/?|[()\[\]{{}}]", re.DOTALL),
+    "gbnf": re.compile(rf"{_ESCAPE_OR_CLASS}|{bounds.QUOTED_STRING}|#[^\n]*|[()]", re.DOTALL),
+    "lark": re.compile(rf"{bounds.QUOTED_STRING}|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/?|[()\[\]{{}}]", re.DOTALL),
 }
 
 

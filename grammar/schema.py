@@ -196,9 +196,7 @@ def _draft(root: Node | bool, nodes: list[tuple[str, Node]]) -> type[Validator]:
             return draft
         faults.append(fault)
     place, error = faults[0]
-    for key in error.absolute_path:
-        place = pointer(place, key)
-    refuse(place, (error.context[0] if error.context else error).message[:300])
+    refuse(pointer(place, *error.absolute_path), (error.context[0] if error.context else error).message[:300])
 
 
 def _shell(node: Node) -> Node:
