@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from maskloop import limits
 from maskloop.errors import MaskloopError
 from maskloop.types import Result
 
@@ -24,7 +25,13 @@ class Answer:
         self.pieces: list[str] = []
         self.outcome: Outcome | None = None
         self.on_end: Callable[[], None] | None = None
+        self.on_catching_up: Callable[[], None] | None = None
+        self._read = 0
         self._changed: anyio.Event | None = None
+
+    @property
+    def unread(self) -> int:
+        return len(self.pieces) - self._read
 
     def start(self) -> None:
         self.started = True
@@ -38,9 +45,17 @@ class Answer:
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self._wake()
-        if self.on_end:
-            self.on_end()
-            self.on_end = None
+        on_end, self.on_end, self.on_catching_up = self.on_end, None, None
+        if on_end:
+            on_end()
+
+    def read(self) -> str:
+        """The next unread piece."""
+        self._read += 1
+        if self.on_catching_up and self.unread <= limits.UNREAD_CHUNKS // 2:
+            self.on_catching_up()
+            self.on_catching_up = None
+        return self.pieces[self._read - 1]
 
     async def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Return once `until()` holds or the request has ended."""

@@ -1,14 +1,25 @@
 """CompileActor: one compile at a time, shared between equal constraints, behind a cache bounded in bytes."""
 
-from collections import OrderedDict
+import math
+from dataclasses import dataclass
 
 import anyio
 from anyio.abc import TaskGroup
 
+from maskloop import limits
+from maskloop.actors.cache import GrammarCache, Refusal
 from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Compile, Compiled, Release, SlotDone, ToCompile, ToRequest
-from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
+from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
+from maskloop.log import logger
 from maskloop.protocols import Compiler, Fault, Grammar, GrammarSpec, RequestId
+
+
+@dataclass(frozen=True)
+class _Slot:
+    spec: GrammarSpec
+    grace: anyio.CancelScope
+    """It has a deadline only while nobody waits for the compile."""
 
 
 class CompileActor:
@@ -18,7 +29,8 @@ class CompileActor:
         self._compiler = compiler
         self._spec_of: dict[RequestId, GrammarSpec] = {}
         self._waiters: dict[GrammarSpec, dict[RequestId, Mailbox[ToRequest]]] = {}
-        self._busy = False
+        """The queue, in order."""
+        self._slot: _Slot | None = None
 
     @property
     def wanted(self) -> int:
@@ -27,7 +39,7 @@ class CompileActor:
 
     async def run(self) -> None:
         with self.inbox:
-            async with anyio.create_task_group() as slot:
+            async with anyio.create_task_group() as tasks:
                 while True:
                     for message in [await self.inbox.receive(), *self.inbox.drain()]:
                         match message:
@@ -35,74 +47,80 @@ class CompileActor:
                                 self._ask(message)
                             case Release(request):
                                 self._release(request)
-                            case SlotDone(spec, outcome):
-                                self._answer(spec, outcome)
-                    self._fill(slot)
+                            case SlotDone(outcome):
+                                self._answer(outcome)
+                    self._tend_slot(tasks)
 
-    def _ask(self, message: Compile) -> None:
-        self._spec_of[message.request] = message.spec
-        if (grammar := self.cache.get(message.spec)) is not None:
-            message.reply.send(Compiled(grammar))
+    def _ask(self, ask: Compile) -> None:
+        known = self.cache.get(ask.spec, anyio.current_time())
+        running = self._slot is not None and self._slot.spec == ask.spec
+        if isinstance(known, Refusal):
+            ask.reply.send(Fault(ask.request, ConstraintError(known.message)))
+        elif known is not None:
+            ask.reply.send(Compiled(known))
+        elif self.wanted < limits.COMPILE_QUEUE or ask.spec in self._waiters or running or ask.patient:
+            self._spec_of[ask.request] = ask.spec
+            self._waiters.setdefault(ask.spec, {})[ask.request] = ask.reply
+            ask.reply.send(Compiling() if running else Queued())
         else:
-            self._waiters.setdefault(message.spec, {})[message.request] = message.reply
+            full = f"the runtime holds its limit of {limits.COMPILE_QUEUE:,} constraints waiting to compile; try later"
+            ask.reply.send(Fault(ask.request, OverloadedError(full)))
 
     def _release(self, request: RequestId) -> None:
-        if (spec := self._spec_of.pop(request, None)) is None:
-            return
-        if spec in self._waiters:
-            self._waiters[spec].pop(request, None)
+        if (spec := self._spec_of.pop(request, None)) is not None:
+            del self._waiters[spec][request]
             if not self._waiters[spec]:
                 del self._waiters[spec]
-        if (grammar := self.cache.get(spec)) is not None:
-            self.cache.put(spec, grammar)  # Weigh it again: it grew as the request used it.
 
-    def _answer(self, spec: GrammarSpec, outcome: Grammar | Exception) -> None:
-        self._busy = False
-        if not isinstance(outcome, Exception):
+    def _answer(self, outcome: Grammar | Exception | None) -> None:
+        assert self._slot is not None
+        spec, self._slot = self._slot.spec, None
+        if outcome is None:
+            return  # Whoever has asked since then is still in the queue.
+        if isinstance(outcome, ConstraintError):
+            self.cache.put(spec, Refusal(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS))
+        elif not isinstance(outcome, Exception):
             self.cache.put(spec, outcome)
         for request, reply in self._waiters.pop(spec, {}).items():
-            reply.send(Fault(request, _refusal(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
+            del self._spec_of[request]
+            reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
 
-    def _fill(self, slot: TaskGroup) -> None:
-        if self._waiters and not self._busy:
-            self._busy = True
-            slot.start_soon(self._compile, next(iter(self._waiters)))
+    def _tend_slot(self, tasks: TaskGroup) -> None:
+        if self._slot is None and self._waiters:
+            self._slot = _Slot(next(iter(self._waiters)), anyio.CancelScope())
+            tasks.start_soon(self._compile, self._slot, name="maskloop compile")
+            for reply in self._waiters[self._slot.spec].values():
+                reply.send(Compiling())
+        elif self._slot is not None and self._slot.spec in self._waiters:
+            self._slot.grace.deadline = math.inf
+        elif self._slot is not None and self._slot.grace.deadline == math.inf:
+            self._slot.grace.deadline = anyio.current_time() + limits.COMPILE_GRACE_SECONDS
 
-    async def _compile(self, spec: GrammarSpec) -> None:
+    async def _compile(self, slot: _Slot) -> None:
+        outcome: Grammar | Exception | None = None
+        started = anyio.current_time()
         try:
-            self.inbox.send(SlotDone(spec, await self._compiler.compile(spec)))
+            with slot.grace, anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
+                outcome = await self._compiler.compile(slot.spec)
+            if deadline.cancelled_caught:
+                took = f"took over {limits.COMPILE_SECONDS:g} s"
+                outcome = ConstraintError(f"compiling the {slot.spec.kind} {took}; simplify it")
         except Exception as error:
-            self.inbox.send(SlotDone(spec, error))
+            outcome = error
+        self.inbox.send(SlotDone(outcome))
+        logger().debug(
+            "compile ended",
+            outcome="abandoned" if outcome is None else "refused" if isinstance(outcome, Exception) else "compiled",
+            kind=slot.spec.kind,
+            characters=len(slot.spec.text),
+            total_ms=round((anyio.current_time() - started) * 1e3, 1),
+        )
 
 
-def _refusal(error: Exception) -> MaskloopError:
+def _copy(error: Exception) -> MaskloopError:
     """A new error for each caller, since raising one changes it."""
     if isinstance(error, MaskloopError):
         return type(error)(*error.args)
-    refusal = ConstraintError(f"the constraint can't be compiled: {type(error).__name__}: {error}")
-    refusal.__cause__ = error
-    return refusal
-
-
-class GrammarCache:
-    """Drops the least recently used grammars to stay within `limit` bytes."""
-
-    def __init__(self, limit: int) -> None:
-        self.nbytes = 0
-        self._limit = limit
-        self._entries: OrderedDict[GrammarSpec, tuple[Grammar, int]] = OrderedDict()
-
-    def get(self, spec: GrammarSpec) -> Grammar | None:
-        if spec not in self._entries:
-            return None
-        self._entries.move_to_end(spec)
-        return self._entries[spec][0]
-
-    def put(self, spec: GrammarSpec, grammar: Grammar) -> None:
-        if spec in self._entries:
-            self.nbytes -= self._entries.pop(spec)[1]
-        if (size := grammar.nbytes) <= self._limit:
-            self._entries[spec] = grammar, size
-            self.nbytes += size
-        while self.nbytes > self._limit:
-            self.nbytes -= self._entries.popitem(last=False)[1][1]
+    copy = UnavailableError(f"the compiler failed: {type(error).__name__}: {error}")
+    copy.__cause__ = error
+    return copy

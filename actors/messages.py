@@ -1,9 +1,13 @@
 """All that actors say to each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from maskloop.actors.mailbox import Mailbox
-from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Progress, RequestId, RowSpec
+from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Pause, Progress, RequestId, RowSpec
+
+Seat = Literal["ordinary", "slow"]
 
 
 @dataclass(frozen=True)
@@ -12,11 +16,26 @@ class Admitted:
 
 
 @dataclass(frozen=True)
+class Queued:
+    """The constraint waits for the compile slot."""
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """The constraint has the compile slot."""
+
+
+@dataclass(frozen=True)
 class Compiled:
     grammar: Grammar
 
 
-ToRequest = Admitted | Compiled | Progress | Fault
+@dataclass(frozen=True)
+class CaughtUp:
+    """From a stream whose reader had fallen behind."""
+
+
+ToRequest = Admitted | Queued | Compiling | Compiled | CaughtUp | Progress | Fault
 
 
 @dataclass(frozen=True)
@@ -28,16 +47,18 @@ class Release:
 
 @dataclass(frozen=True)
 class Compile:
-    """Answered with `Compiled` or `Fault`."""
+    """Answered, in the end, with `Compiled` or `Fault`."""
 
     request: RequestId
     spec: GrammarSpec
     reply: Mailbox[ToRequest]
+    patient: bool
+    """Join the queue even if it is full."""
 
 
 @dataclass(frozen=True)
 class Admit:
-    """Answered with `Admitted`, once `tokens` fit."""
+    """Answered with `Admitted`, once `tokens` fit and there is a seat in the batch."""
 
     request: RequestId
     tokens: int
@@ -51,25 +72,45 @@ class HasGrammar:
 
 
 @dataclass(frozen=True)
+class WantSeat:
+    """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it."""
+
+    request: RequestId
+    seat: Seat | None
+
+
+@dataclass(frozen=True)
 class Join:
     """Answered with `Progress` until one has a finish reason, or with `Fault`."""
 
     request: RequestId
     spec: RowSpec
     reply: Mailbox[ToRequest]
+    streamed: bool
+
+
+@dataclass(frozen=True)
+class Resume:
+    row: RequestId
 
 
 @dataclass(frozen=True)
 class SlotDone:
-    """From the compile slot to its own actor."""
+    """From the compile slot to its own actor. With no outcome, the compile was stopped as nobody wanted it."""
 
-    spec: GrammarSpec
-    outcome: Grammar | Exception
+    outcome: Grammar | Exception | None
+
+
+@dataclass(frozen=True)
+class StepDone:
+    """From the step to its own actor."""
+
+    reports: Sequence[Progress | Fault]
 
 
 ToCompile = Compile | Release | SlotDone
-ToSizing = Admit | HasGrammar | Release
-ToBatch = Join | Attach | Release
+ToSizing = Admit | HasGrammar | WantSeat | Release
+ToBatch = Join | Attach | Pause | Resume | Release | StepDone
 
 
 @dataclass(frozen=True)

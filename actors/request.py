@@ -2,67 +2,126 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
+from maskloop import limits
 from maskloop.actors.answer import Answer, Outcome
+from maskloop.actors.journal import Journal
 from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Addresses, Admit, Admitted, Compile, Compiled, HasGrammar, Join, Release, ToRequest
+from maskloop.actors.messages import (
+    Addresses,
+    Admit,
+    Admitted,
+    CaughtUp,
+    Compile,
+    Compiled,
+    Compiling,
+    HasGrammar,
+    Join,
+    Queued,
+    Release,
+    Seat,
+    ToRequest,
+    WantSeat,
+)
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError
-from maskloop.log import logger
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, Unconstrained
 from maskloop.types import Logprob, Result, Usage
 
 
+@dataclass(frozen=True)
+class Order:
+    """What a caller wants."""
+
+    prepare: Callable[[], Awaitable[Job]]
+    timeout: float | None = None
+    streamed: bool = False
+    """Somebody reads the answer as it comes."""
+    patient: bool = False
+    """It would rather wait than be refused."""
+
+
 class RequestActor:
-    def __init__(
-        self, id_: RequestId, prepare: Callable[[], Awaitable[Job]], timeout: float | None, others: Addresses
-    ) -> None:
+    def __init__(self, id_: RequestId, order: Order, others: Addresses, journal: Journal) -> None:
+        self.id = id_
         self.answer = Answer()
-        self._id = id_
-        self._prepare = prepare
-        self._timeout = timeout
+        self.journal = journal
+        self.cancelled = False
+        self._order = order
         self._others = others
         self._inbox = Mailbox[ToRequest]()
-        self._scope = anyio.CancelScope(deadline=math.inf if timeout is None else anyio.current_time() + timeout)
-        self._cancelled = False
+        self._scope = anyio.CancelScope(
+            deadline=math.inf if order.timeout is None else anyio.current_time() + order.timeout
+        )
+        self._seat: Seat | None = "ordinary"
 
     def cancel(self) -> None:
         """Synchronous, so it works from a task that is being cancelled. Does nothing once the request has ended."""
-        self._cancelled = True
-        self._scope.cancel()
+        if self.answer.outcome is None:
+            self.cancelled = True
+            self._scope.cancel()
+
+    async def __aenter__(self) -> Answer:
+        """For the caller. Leaving the block cancels the request, and waits the few turns of the loop that it takes."""
+        return self.answer
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.cancel()
+        if kind is not GeneratorExit:  # A coroutine that is being closed may not wait.
+            with anyio.CancelScope(shield=True):
+                await self.answer.wait()
 
     async def run(self) -> None:
         """However it ends, everything is released and the caller gets an outcome."""
-        outcome: Outcome = UnavailableError("the runtime closed before the answer ended")
         try:
             with self._inbox, self._scope:
-                outcome = await self._serve()
-            if self._scope.cancelled_caught and self._cancelled:
-                outcome = IncompleteError("the request was cancelled before its answer ended")
+                result = await self._serve()
+                self.end(result.finish_reason, result)
+            if self.cancelled:
+                self.end("cancelled", IncompleteError("the request was cancelled before its answer ended"))
             elif self._scope.cancelled_caught:
-                outcome = DeadlineError(f"the request did not end within its timeout of {self._timeout:g} s")
+                late = f"the request did not end within its timeout of {self._order.timeout:g} s"
+                self.end("timeout", DeadlineError(late))
         except MaskloopError as error:
-            outcome = error
+            self.end("error", error)
         except Exception as error:
-            logger().exception("request failed unexpectedly", request=self._id)
-            outcome = MaskloopError(f"the request failed unexpectedly: {type(error).__name__}: {error}")
-            outcome.__cause__ = error
+            unexpected = MaskloopError(f"the request failed unexpectedly: {type(error).__name__}: {error}")
+            unexpected.__cause__ = error
+            self.end("error", unexpected)
         finally:
-            for inbox in (self._others.batch, self._others.compile, self._others.sizing):
-                inbox.send(Release(self._id))
+            self.close()
+
+    def close(self) -> None:
+        self.end("closed", UnavailableError("the runtime closed before the answer ended"))
+
+    def end(self, ending: str, outcome: Outcome) -> None:
+        """Only the first ending counts. The others hear of it before the caller does."""
+        if self.answer.outcome is None:
+            self._release()
             self.answer.end(outcome)
+            self.journal.end(ending, outcome)
+
+    def _release(self) -> None:
+        for inbox in (self._others.batch, self._others.compile, self._others.sizing):
+            inbox.send(Release(self.id))
 
     async def _serve(self) -> Result[Any]:
-        job = await self._prepare()
+        self.journal.enter("admission")
+        job = await self._order.prepare()
         grammar = await self._start(job)
         self.answer.start()
         last, logprobs = await self._relay()
         assert last.finish is not None
+        self._release()
+        self.journal.leave("decode", "paused")
+        self.journal.enter("delivery")
         value = text = "".join(self.answer.pieces)
         if last.finish == "stop" and not isinstance(grammar, Unconstrained):
-            value = await job.read(grammar, text)
+            await grammar.check(text)
+            value = await job.value(text)
         return Result(
             text=text,
             finish_reason=last.finish,
@@ -80,32 +139,58 @@ class RequestActor:
         """Compile beside admission and the prefill. The row can't sample until it is sent its grammar."""
         grammar: Grammar | GrammarSpec | Unconstrained = job.grammar
         if isinstance(grammar, GrammarSpec):
-            self._others.compile.send(Compile(self._id, grammar, self._inbox))
+            self._others.compile.send(Compile(self.id, grammar, self._inbox, self._order.patient))
         tokens = len(job.row.prompt) + job.row.max_tokens
-        self._others.sizing.send(Admit(self._id, tokens, isinstance(grammar, GrammarSpec), self._inbox))
-        joined = False
-        while not joined or isinstance(grammar, GrammarSpec):
+        self._others.sizing.send(Admit(self.id, tokens, isinstance(grammar, GrammarSpec), self._inbox))
+        while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
                 case Admitted():
-                    self._others.batch.send(Join(self._id, job.row, self._inbox))
-                    joined = True
+                    self._others.batch.send(Join(self.id, job.row, self._inbox, self._order.streamed))
+                    self.journal.enter("prefill", leaving="admission")
+                case Queued():
+                    self.journal.enter("queue")
+                case Compiling():
+                    self.journal.enter("compile", leaving="queue")
                 case Compiled(compiled):
-                    self._others.sizing.send(HasGrammar(self._id))
+                    self.journal.leave("queue", "compile")
+                    self._others.sizing.send(HasGrammar(self.id))
                     grammar = compiled
+                case Progress(unfed=0):
+                    self.journal.leave("prefill")
                 case Fault(_, error):
                     raise error
         if not isinstance(grammar, Unconstrained):
-            self._others.batch.send(Attach(self._id, grammar))
+            self._others.batch.send(Attach(self.id, grammar))
+        if "prefill" not in self.journal.current:
+            self.journal.enter("decode")
         return grammar
 
     async def _relay(self) -> tuple[Progress, list[Logprob]]:
         logprobs: list[Logprob] = []
+        slow = False
         while True:
             match await self._inbox.receive():
                 case Progress() as progress:
+                    if "prefill" in self.journal.current and (progress.completion_tokens or not progress.unfed):
+                        self.journal.enter("decode", leaving="prefill")
                     self.answer.write(progress.text)
                     logprobs += progress.logprobs
+                    slow = progress.slow
                     if progress.finish:
                         return progress, logprobs
+                    self._pause_if_unread()
+                case CaughtUp():
+                    self.journal.enter("decode", leaving="paused")
                 case Fault(_, error):
                     raise error
+            self._want(None if "paused" in self.journal.current else "slow" if slow else "ordinary")
+
+    def _pause_if_unread(self) -> None:
+        if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and "decode" in self.journal.current:
+            self.journal.enter("paused", leaving="decode")
+            self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
+
+    def _want(self, seat: Seat | None) -> None:
+        if seat != self._seat:
+            self._seat = seat
+            self._others.sizing.send(WantSeat(self.id, seat))

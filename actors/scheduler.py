@@ -1,8 +1,10 @@
 """Who runs in the next step. A pure function."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from maskloop import limits
 from maskloop.protocols import Feed, RequestId
 
 
@@ -12,6 +14,10 @@ class Demand:
 
     row: RequestId
     tokens: int
+    speculative: bool = False
+    """Its grammar is not ready, and may never be."""
+    watched: bool = False
+    """It is decoding for a reader, who sees how long each step takes."""
 
 
 def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
@@ -19,10 +25,13 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
 
     Every decoding row advances. Prompts share `prefill_tokens`: the oldest is sure of half, so it always
     advances, and the rest goes to the shortest first, so that a long prompt doesn't hold up a short one.
+    Speculative rows get only the steps that nobody else wants.
     """
+    demands = [demand for demand in demands if not demand.speculative] or demands
     granted = {demand.row: demand.tokens for demand in demands if demand.tokens <= 1}
     prompts = [demand for demand in demands if demand.tokens > 1]
-    left = prefill_tokens
+    watched = any(demand.watched for demand in demands)
+    left = math.ceil(prefill_tokens * limits.WATCHED_PREFILL_SHARE) if watched else prefill_tokens
     if prompts:
         granted[prompts[0].row] = min(prompts[0].tokens, (left + 1) // 2)
         left -= granted[prompts[0].row]

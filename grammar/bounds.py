@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from maskloop import limits
+from maskloop import limits, pace
 from maskloop.errors import ConstraintError
 
 QUOTED_STRING = r'"(?:[^"\\]++|\\.)*+"?'
@@ -20,6 +20,7 @@ def bounded_text(text: object, what: str) -> str:
     if not isinstance(text, str | bytes):
         raise ConstraintError(f"the {what} must be text, not {type(text).__name__}")
     _check_size(len(text), what)
+    pace.spend(len(text) // 32)
     try:
         if isinstance(text, bytes):
             return text.decode("utf-8-sig")
@@ -45,6 +46,7 @@ def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
     """`tokens` finds the brackets of `text`, and steps over the parts in which a bracket doesn't count."""
     depth = 0
     for token in tokens.finditer(text):
+        pace.spend()
         depth += _DEPTH_CHANGE.get(token[0], 0)
         _check_depth(depth, what)
 
@@ -53,6 +55,7 @@ def _parse(text: str, what: str) -> Any:
     check_nesting(_STRING_OR_BRACKET, text, what)
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        pace.spend(len(pairs))
         members: dict[str, Any] = {}
         for key, value in pairs:
             if key in members and members[key] != value:
@@ -72,6 +75,7 @@ def _parse(text: str, what: str) -> Any:
 
 def _measure(node: object, path: list[str | int], size: int, what: str) -> int:
     """`size` plus a lower bound on the bytes of `node`. A cyclic or much-shared value ends at a limit."""
+    pace.spend()
     if isinstance(node, str):
         size += len(node) + 2
     elif isinstance(node, list | tuple | dict | Mapping):

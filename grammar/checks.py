@@ -19,6 +19,7 @@ from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import schema
 from maskloop.grammar.bounds import pointer
+from maskloop.protocols import GrammarSpec
 
 Check = Callable[[str], Any]
 Errors = Iterator[ValidationError]
@@ -26,7 +27,13 @@ Errors = Iterator[ValidationError]
 _TOO_SLOW = f"matching the answer against a pattern took over {limits.PATTERN_SECONDS:g} s; simplify the pattern"
 
 
-def for_regex(pattern: str) -> Check:
+@functools.lru_cache(limits.WORKER_GRAMMARS)
+def for_spec(spec: GrammarSpec) -> Check:
+    """Raises `ConstraintError` if a schema or a regex is malformed. Masks enforce the other kinds in full."""
+    return {"schema": _for_schema, "regex": _for_regex}.get(spec.kind, lambda _: str)(spec.text)
+
+
+def _for_regex(pattern: str) -> Check:
     try:
         compiled = regex.compile(pattern)
     except (regex.error, RecursionError) as error:
@@ -43,8 +50,7 @@ def for_regex(pattern: str) -> Check:
     return check
 
 
-def for_schema(source: str) -> Check:
-    """Raises `ConstraintError` if the schema is malformed."""
+def _for_schema(source: str) -> Check:
     root = json.loads(source)
     draft = schema.verify(root)
     # Where it meets "$schema", jsonschema goes back to its stock keywords.

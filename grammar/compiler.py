@@ -1,10 +1,12 @@
 """Specs to grammars, with xgrammar.
 
-A compile can't be interrupted and recurses deeply: run it on a thread of its own, with a large stack.
+Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
 """
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import xgrammar
@@ -17,8 +19,6 @@ from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import GrammarSpec, Vocabulary
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
-_PYTHON_BYTES_PER_CHARACTER = 10
-"""Roughly what a parsed schema, kept for the final check, takes for each character of its text."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,6 @@ class Grammar:
     spec: GrammarSpec
     compiled: xgrammar.CompiledGrammar
     vocabulary: Vocabulary
-    final_check: checks.Check
-
-    @property
-    def nbytes(self) -> int:
-        return self.compiled.memory_size_bytes + _PYTHON_BYTES_PER_CHARACTER * len(self.spec.text)
 
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
@@ -46,7 +41,7 @@ class Grammar:
             matcher = xgrammar.GrammarMatcher(self.compiled)
             if not (matcher.accept_string(text) and matcher.is_completed()):
                 raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
-        return self.final_check(text)
+        return checks.for_spec(self.spec)(text)
 
 
 class Compiler:
@@ -64,43 +59,55 @@ class Compiler:
         )
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        """Raises `ConstraintError` if the constraint is malformed, or can be seen to match nothing."""
-        try:
-            grammar, check = self._build(spec)
-            if matches_nothing(grammar.serialize_json()):
-                raise ConstraintError(
-                    f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
-                )
-            compiled = self._compiler.compile_grammar(grammar)
-        except (RuntimeError, ValueError) as error:
-            reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
-            raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
-        return Grammar(spec, compiled, self._vocabulary, check)
+        return self.load(spec, self.build(spec))
 
-    def _build(self, spec: GrammarSpec) -> tuple[xgrammar.Grammar, checks.Check]:
+    def build(self, spec: GrammarSpec) -> str:
+        """The grammar, serialised. Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        checks.for_spec(spec)
+        with _refusing(spec):
+            built = self._convert(spec).serialize_json()
+        if matches_nothing(built):
+            raise ConstraintError(
+                f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
+            )
+        return built
+
+    def load(self, spec: GrammarSpec, built: str) -> Grammar:
+        with _refusing(spec):
+            compiled = self._compiler.compile_grammar(xgrammar.Grammar.deserialize_json(built))
+        return Grammar(spec, compiled, self._vocabulary)
+
+    def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
         match spec.kind:
             case "schema":
-                check = checks.for_schema(spec.text)
                 flexible = spec.whitespace == "flexible"
                 return xgrammar.Grammar.from_json_schema(
                     json.dumps(schema.lower(spec.text, extra_keys=spec.extra_keys), ensure_ascii=False),
                     strict_mode=False,
                     any_whitespace=flexible,
                     max_whitespace_cnt=limits.WHITESPACE_RUN if flexible else None,
-                ), check
+                )
             case "regex":
-                check = checks.for_regex(spec.text)
-                return xgrammar.Grammar.from_regex(dialects.from_python_regex(spec.text)), check
+                return xgrammar.Grammar.from_regex(dialects.from_python_regex(spec.text))
             case "choice":
                 literals = (json.dumps(option, ensure_ascii=False) for option in json.loads(spec.text))
-                return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals)), str
+                return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals))
             case "gbnf":
-                return _under_a_new_root(xgrammar.Grammar.from_ebnf(dialects.from_gbnf(spec.text))), str
+                return _under_a_new_root(xgrammar.Grammar.from_ebnf(dialects.from_gbnf(spec.text)))
             case "lark":
                 embedded.vet_lark(spec.text)
-                return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info)), str
+                return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info))
             case "structural tag":
-                return xgrammar.Grammar.from_structural_tag(embedded.vet_structural_tag(spec.text)), str
+                return xgrammar.Grammar.from_structural_tag(embedded.vet_structural_tag(spec.text))
+
+
+@contextmanager
+def _refusing(spec: GrammarSpec) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
+        raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
 
 
 def _under_a_new_root(grammar: xgrammar.Grammar) -> xgrammar.Grammar:

@@ -1,4 +1,4 @@
-"""Turns a request's `output` into a spec for the compiler. No xgrammar here, and nothing slow."""
+"""Turns a request's `output` into a spec for the compiler. It runs in the caller's process, in linear time."""
 
 import json
 import math
@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 
 import pydantic
 
+from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar import bounds, checks, schema
-from maskloop.protocols import Grammar, GrammarSpec
+from maskloop.grammar import bounds, schema
+from maskloop.protocols import GrammarSpec
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
 
 # Each pattern steps over the parts of its language in which a bracket is only a character.
@@ -30,11 +31,10 @@ class Constraint:
     spec: GrammarSpec
     adapter: pydantic.TypeAdapter[Any] | None = None
 
-    def read(self, grammar: Grammar, text: str) -> Any:
-        """The final check, and the value. Raises `AnswerError`."""
-        value = grammar.check(text)
+    def value(self, text: str) -> Any:
+        """An answer that has passed its grammar's check, in the caller's type. Raises `AnswerError`."""
         if self.adapter is None:
-            return value
+            return json.loads(text) if self.spec.kind == "schema" else text
         try:
             return self.adapter.validate_json(text)
         except Exception as error:  # Pydantic lets a validator's TypeError, and the like, through.
@@ -82,17 +82,6 @@ def resolve(output: object) -> Constraint:
             return _json_schema(JsonSchema(output))
 
 
-def precheck(output: object) -> None:
-    """Raises the `ConstraintError`s that need no model, so that a typo isn't reported after a download."""
-    if output is None:
-        return
-    spec = resolve(output).spec
-    if spec.kind == "schema":
-        checks.for_schema(spec.text)
-    elif spec.kind == "regex":
-        checks.for_regex(spec.text)
-
-
 def _json_schema(output: JsonSchema) -> Constraint:
     if output.whitespace not in get_args(Whitespace):
         raise ConstraintError(f'whitespace must be "fixed" or "flexible", not {output.whitespace!r}')
@@ -119,6 +108,7 @@ def _choice(options: object) -> Constraint:
     if not listed:
         raise ConstraintError("the choice has no options, so no answer can match; add one")
     for option in listed:
+        pace.spend()
         if not isinstance(option, str):
             raise ConstraintError(f"the choice's option {option!r} is not a string; for values, use Literal")
     return Constraint(GrammarSpec("choice", bounds.canonical(list(dict.fromkeys(listed)), "choice")))

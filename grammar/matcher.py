@@ -75,3 +75,6 @@ class Matcher:
         twin = Matcher(self._inner.fork(), self._token_bytes)
         twin.tokens = self.tokens.copy()
         return twin
+
+    def close(self) -> None:
+        """It holds only memory, and nothing can stop its work but the end of its process."""

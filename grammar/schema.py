@@ -13,6 +13,7 @@ from jsonschema.exceptions import best_match
 from jsonschema.protocols import Validator
 from jsonschema.validators import validator_for
 
+from maskloop import pace
 from maskloop.errors import ConstraintError
 from maskloop.grammar.bounds import pointer
 
@@ -46,6 +47,7 @@ def walk(root: object) -> Iterator[tuple[str, Node]]:
         if isinstance(reference, str):
             pending.append((unquote(reference[1:]), _target(root, reference)))
         for keyword, key, child in reversed(list(_children(node))):
+            pace.spend(2)
             inner = pointer(place, keyword)
             pending.append((inner if key is None else pointer(inner, key), child))
         yield place, node

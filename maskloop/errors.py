@@ -43,3 +43,12 @@ class ArgumentError(MaskloopError, ValueError):
 
 class DeadlineError(MaskloopError, TimeoutError):
     """The request's `timeout` ran out. Callers catch it by either base."""
+
+
+def step_fault(error: Exception) -> MaskloopError:
+    """What a row's caller gets when `error` is raised in the model's step."""
+    if isinstance(error, MaskloopError):
+        return error
+    fault = ModelError(f"the model's step failed: {type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault

@@ -10,17 +10,11 @@ T = TypeVar("T")
 
 
 class Lane:
-    """Unlike an executor's, the thread has the stack that is asked for, and never holds up the interpreter's exit."""
+    """Unlike an executor's, the thread never holds up the interpreter's exit."""
 
-    def __init__(self, name: str, stack_bytes: int | None = None) -> None:
+    def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        thread = threading.Thread(target=self._work, name=f"maskloop-{name}", daemon=True)
-        usual = None if stack_bytes is None else threading.stack_size(stack_bytes)
-        try:
-            thread.start()
-        finally:
-            if usual is not None:
-                threading.stack_size(usual)
+        threading.Thread(target=self._work, name=f"maskloop-{name}", daemon=True).start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

@@ -9,17 +9,62 @@ CONSTRAINT_BYTES = 1 * MIB
 CONSTRAINT_DEPTH = 128
 """The parsers behind a compile recurse once for each level."""
 
-COMPILE_STACK_BYTES = 512 * MIB
-"""xgrammar recurses along chains of references. Only the pages that it touches cost memory."""
+COMPILE_SECONDS = 10.0
+"""An ordinary compile takes milliseconds, and every new constraint waits behind this one."""
+
+COMPILE_GRACE_SECONDS = 0.25
+"""How long a compile that nobody waits for may go on. Most finish in that time, and serve a retry."""
+
+COMPILE_QUEUE = 1024
+"""Distinct constraints that wait for the slot. Well under REQUESTS, so that they can't shut out the rest."""
 
 GRAMMAR_CACHE_BYTES = 128 * MIB
 """Thousands of ordinary grammars."""
+
+REFUSAL_SECONDS = 600.0
+"""How long a failure is remembered. Not for ever: a busy machine can make a fair constraint miss its deadline."""
+
+WORKER_BYTES = 1024 * MIB
+WORKERS_BYTES = 2048 * MIB
+"""What one worker, and all of them together, may add to the memory that they share."""
+
+WORKER_STACK_BYTES = 16 * MIB
+"""xgrammar recurses along chains of references, a kilobyte for each."""
+
+WORKER_START_SECONDS = 60
+"""Loading xgrammar takes one second, but far longer from a cold network disk."""
+
+WORKER_GRAMMARS = 16
+IDLE_WORKERS = 8
+IDLE_WORKERS_BYTES = 128 * MIB
+"""Workers are kept, with the grammars that they served last, for the masks that those have filled."""
+
+WORKER_NICENESS = 5
+SLOW_WORKER_NICENESS = 10
+WORKER_CPU_SHARE = 0.2
+"""Workers yield to the model. One whose masks or checks take more than this share of a core yields more."""
+
+SLOW_SECONDS = 0.25
+SLOW_ROWS = 4
+"""A row whose mask takes this long leaves its seat for one of these few, so that slow rows never fill the batch."""
+
+QUICK_CHECK_SECONDS = 1.0
+SLOW_CHECKS = 2
+CHECK_SECONDS = 10.0
+"""A final check mostly takes a millisecond, but references can make it exponential."""
+
+SPELL_UNITS = 2000
+REST_FACTOR = 4
+"""Reading a large request takes turns with the model: a few milliseconds of work, then this many times the rest."""
 
 WHITESPACE_RUN = 32
 """With flexible whitespace: room for deep indentation, but an end to a model that only wants spaces."""
 
 PATTERN_SECONDS = 2.0
 """For all the pattern matches of one final check, since a pattern can backtrack for ever."""
+
+MASK_LEAD_SECONDS = 0.001
+"""How long a pass waits for its masks first. One that shows an answer to be over saves that row's pass."""
 
 MASK_GRACE_SECONDS = 0.005
 """How long a step waits for a late mask before its row sits out."""
@@ -33,12 +78,18 @@ REQUESTS = 4096
 ROWS = 16
 """Requests in the batch. Attention runs row by row, so a wider batch gains little."""
 
+UNREAD_CHUNKS = 64
+"""A stream's row pauses when its reader is this far behind, and resumes when half have been read."""
+
 READ_AHEAD = 2 * ROWS
 """Prompts that `generate_many` holds: a full batch, and the next one ready."""
 
 PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
 """Prompt tokens in one step. Running streams and cancellations wait for at most this much work."""
+
+WATCHED_PREFILL_SHARE = 1 / 8
+"""The part of that which a step takes while it also decodes for a stream, whose reader sees every gap."""
 
 DEFAULT_CONTEXT = 32_768
 """The cap on a model's window when no context is given."""

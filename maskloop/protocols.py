@@ -36,7 +36,10 @@ class GrammarSpec:
 
 
 class Matcher(Protocol):
-    """One answer's position in a grammar. One thread at a time may use it."""
+    """One answer's position in a grammar. One thread at a time may use it, but for `close`.
+
+    Its three questions, `complete`, `mask` and `complete_without`, may be slow: keep them off the model's thread.
+    """
 
     @property
     def complete(self) -> bool:
@@ -45,7 +48,8 @@ class Matcher(Protocol):
     def mask(self) -> bytes | None:
         """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
 
-    def accept(self, token: int) -> bool: ...
+    def accept(self, token: int) -> bool:
+        """A token that the grammar forbids gives False, now, or `ConstraintError`, at the next question."""
 
     def rollback(self, count: int) -> None: ...
 
@@ -56,18 +60,20 @@ class Matcher(Protocol):
 
     def clone(self) -> "Matcher": ...
 
+    def close(self) -> None:
+        """Stop the work on a question in progress, and free what the matcher holds."""
+
 
 class Grammar(Protocol):
     """A compiled constraint. Any number of rows and threads may share it."""
 
     @property
-    def nbytes(self) -> int:
-        """Its memory, which grows as its masks are first used."""
+    def nbytes(self) -> int: ...
 
     def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
 
-    def check(self, text: str) -> Any:
-        """The value of a finished answer, or `AnswerError`. May be slow: call it off the event loop."""
+    async def check(self, text: str) -> None:
+        """The final check. Raises `AnswerError`."""
 
 
 @dataclass(frozen=True)
@@ -132,11 +138,20 @@ class Adopt:
 
 
 @dataclass(frozen=True)
-class Close:
+class Pause:
+    """The row won't be fed for a while. It keeps its cache, and gives back its thread and its worker."""
+
     row: RequestId
 
 
-Change = Open | Attach | Adopt | Close
+@dataclass(frozen=True)
+class Close:
+    """Safe for a row that isn't open."""
+
+    row: RequestId
+
+
+Change = Open | Attach | Adopt | Pause | Close
 
 
 @dataclass(frozen=True)
@@ -164,6 +179,8 @@ class Progress:
     cached_tokens: int = 0
     forward_passes: int = 0
     finish: FinishReason | None = None
+    slow: bool = False
+    """The row's latest mask was slow to come, or still is."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +198,7 @@ class Engine(Protocol):
 
 class Compiler(Protocol):
     async def compile(self, spec: GrammarSpec) -> Grammar:
-        """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
+        """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine. Cancelling stops it."""
 
 
 class Job(Protocol):
@@ -193,5 +210,5 @@ class Job(Protocol):
     @property
     def grammar(self) -> GrammarSpec | Unconstrained: ...
 
-    async def read(self, grammar: Grammar, text: str) -> Any:
-        """The final check: the value of a finished answer in the caller's type, or `AnswerError`."""
+    async def value(self, text: str) -> Any:
+        """A finished answer that has passed its grammar's check, in the caller's type; or `AnswerError`."""

@@ -11,12 +11,13 @@ from anyio.abc import TaskGroup
 from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
 from maskloop.actors.compile import CompileActor
+from maskloop.actors.journal import Journal, Observer
 from maskloop.actors.messages import Addresses
-from maskloop.actors.request import RequestActor
+from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
-from maskloop.protocols import Compiler, Engine, Job, RequestId
+from maskloop.protocols import Compiler, Engine, RequestId
 from maskloop.types import Stats
 
 
@@ -29,14 +30,17 @@ class Host:
         context: int,
         token_budget: int,
         prefill_tokens: int,
+        rows: int = limits.ROWS,
+        observe: Observer | None = None,
     ) -> None:
+        self.requests: dict[RequestId, RequestActor] = {}
         self._context = context
+        self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
-        self._sizing = SizingActor(token_budget, limits.ROWS)
         self._batch = BatchStepActor(engine, prefill_tokens)
+        self._sizing = SizingActor(token_budget, rows, self._batch.inbox)
         self._addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)
-        self._requests = 0
         self._request_ended = anyio.Event()
         self._tasks: TaskGroup | None = None
 
@@ -59,15 +63,20 @@ class Host:
     def is_open(self) -> bool:
         return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
 
-    def submit(self, prepare: Callable[[], Awaitable[Job]], timeout: float | None) -> RequestActor:
+    @property
+    def admitted(self) -> int:
+        """Requests that hold a part of the budget."""
+        return self._sizing.admitted
+
+    def submit(self, order: Order) -> RequestActor:
         """Raises `OverloadedError` or `UnavailableError`."""
         self._check_open()
-        if self._requests >= limits.REQUESTS:
+        if len(self.requests) >= limits.REQUESTS:
             raise OverloadedError(
                 f"the runtime holds its limit of {limits.REQUESTS:,} requests; try later, or use generate_many"
             )
-        request = RequestActor(RequestId(next(self._ids)), prepare, timeout, self._addresses)
-        self._requests += 1
+        id_ = RequestId(next(self._ids))
+        request = self.requests[id_] = RequestActor(id_, order, self._addresses, Journal(id_, self._observe))
         self.spawn(lambda: self._serve(request))
         return request
 
@@ -77,16 +86,16 @@ class Host:
         async def task() -> None:
             await work()
 
-        self._check_open().start_soon(task)
+        self._check_open().start_soon(task, name="maskloop request")
 
     async def room(self) -> None:
         """Wait until `submit` won't find the runtime overloaded."""
-        while self._requests >= limits.REQUESTS:
+        while len(self.requests) >= limits.REQUESTS:
             await self._request_ended.wait()
 
     def stats(self) -> Stats:
         return Stats(
-            requests=self._requests,
+            requests=len(self.requests),
             rows=self._batch.rows if self.is_open else 0,
             compiles=self._compile.wanted if self.is_open else 0,
             waiting=self._sizing.waiting if self.is_open else 0,
@@ -104,7 +113,7 @@ class Host:
         try:
             async with anyio.create_task_group() as tasks:
                 for actor in (self._compile, self._sizing, self._batch):
-                    tasks.start_soon(actor.run)
+                    tasks.start_soon(actor.run, name="maskloop actor")
                 self._tasks = tasks
                 started.set()
                 await stop.wait()
@@ -113,11 +122,13 @@ class Host:
             logger().exception("an actor failed, so the runtime has closed")
         finally:
             self._tasks = None
+            while self.requests:  # A loop that is shutting down cancels tasks that have not begun.
+                self.requests.popitem()[1].close()
 
     async def _serve(self, request: RequestActor) -> None:
         try:
             await request.run()
         finally:
-            self._requests -= 1
+            del self.requests[request.id]
             self._request_ended.set()
             self._request_ended = anyio.Event()

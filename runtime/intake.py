@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from maskloop import pace
 from maskloop.errors import ArgumentError, ContextError
 from maskloop.grammar.constraint import Constraint, resolve
-from maskloop.protocols import Grammar, GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained
+from maskloop.protocols import GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained
 from maskloop.runtime.options import Options
 from maskloop.sizing.context import answer_room
 from maskloop.types import Prompt
@@ -30,9 +31,12 @@ class Job:
     def grammar(self) -> GrammarSpec | Unconstrained:
         return self.constraint.spec if isinstance(self.constraint, Constraint) else self.constraint
 
-    async def read(self, grammar: Grammar, text: str) -> Any:
+    async def value(self, text: str) -> Any:
         assert isinstance(self.constraint, Constraint)
-        return await anyio.to_thread.run_sync(self.constraint.read, grammar, text, abandon_on_cancel=True)
+        if self.constraint.adapter is None:
+            return self.constraint.value(text)
+        # The caller's own validators may block.
+        return await anyio.to_thread.run_sync(self.constraint.value, text, abandon_on_cancel=True)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ class Intake:
                 f"the prompt has {size:,} characters in {len(texts):,} message(s), far more than fit the "
                 f"context of {self.context:,} tokens; shorten the prompt"
             )
+        pace.spend(size // 32 + 16 * len(texts))
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -126,6 +131,7 @@ def _messages(prompt: object) -> list[Message]:
         raise ArgumentError(f"the prompt must be a string or a non-empty list of messages, not {prompt!r:.60}")
     messages = []
     for index, message in enumerate(prompt):
+        pace.spend()
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ArgumentError(f'message {index} must be a dict with a "role" and a "content"')
         content = message.get("content")

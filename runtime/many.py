@@ -87,6 +87,9 @@ class Many(Generic[K]):
             self._reading.cancel()
             for request in self._unyielded:
                 request.cancel()
+            with anyio.CancelScope(shield=True):
+                for request in list(self._unyielded):
+                    await request.answer.wait()
 
     async def _read(self, source: AsyncIterator[tuple[K, Prompt]]) -> None:
         failure: BaseException | None = UnavailableError("the runtime closed before all the prompts were read")

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from maskloop.actors.request import RequestActor
+from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import MaskloopError
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import snapshot
@@ -58,12 +58,9 @@ class Runtime:
 
         Cancelling the task cancels the request. A `MaskloopError` ends this request alone.
         """
-        request = self._submit(prompt, output, validate(options))
-        try:
-            await request.answer.wait()
-        finally:
-            request.cancel()
-        return Stream[Any](request.answer).result
+        async with self._submit(prompt, output, validate(options)) as answer:
+            await answer.wait()
+        return Stream[Any](answer).result
 
     @overload
     def stream(
@@ -112,23 +109,22 @@ class Runtime:
         and waits for room. Closing or dropping the generator cancels what is still running.
         """
         checked = validate(options)
-        return Many[K](self._host, lambda prompt: self._submit(prompt, output, checked)).run(prompts)
+        return Many[K](self._host, lambda prompt: self._submit(prompt, output, checked, patient=True)).run(prompts)
 
     def stats(self) -> Stats:
         """The runtime's state now. Never blocks."""
         return self._host.stats()
 
-    def _submit(self, prompt: Prompt, output: object, options: Options) -> RequestActor:
-        return self._host.submit(partial(self._prepare, snapshot(prompt), output, options), options.get("timeout"))
+    def _submit(
+        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, patient: bool = False
+    ) -> RequestActor:
+        prepare = partial(self._prepare, snapshot(prompt), output, options)
+        return self._host.submit(Order(prepare, options.get("timeout"), streamed, patient))
 
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
-        request = self._submit(prompt, output, options)
-        answer = request.answer
-        try:
+        async with self._submit(prompt, output, options, streamed=True) as answer:
             await answer.wait(lambda: answer.started)
             if not answer.started and isinstance(answer.outcome, MaskloopError):
                 raise answer.outcome
             yield Stream(answer)
-        finally:
-            request.cancel()

@@ -8,21 +8,21 @@ from maskloop.types import Chunk, Result, T_co
 
 
 class Stream(Generic[T_co]):
-    """Iterate for chunks; joined, they are `result.text`. An error comes after the text that preceded it."""
+    """Iterate for chunks; joined, they are `result.text`. An error comes after the text that preceded it.
+
+    A stream that isn't read pauses, and goes on when it is.
+    """
 
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
-        self._read = 0
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        pieces = self._answer.pieces
-        await self._answer.wait(lambda: self._read < len(pieces))
-        if self._read < len(pieces):
-            self._read += 1
-            return Chunk(text=pieces[self._read - 1])
+        await self._answer.wait(lambda: self._answer.unread > 0)
+        if self._answer.unread:
+            return Chunk(text=self._answer.read())
         if isinstance(self._answer.outcome, MaskloopError):
             raise self._answer.outcome
         raise StopAsyncIteration

@@ -1,16 +1,15 @@
-"""The blocking parts (model, compiler, tokenizer), each on a thread of its own behind an async protocol."""
+"""Blocking work on a thread of its own, awaited from the event loop."""
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from maskloop.errors import UnavailableError
 from maskloop.lane import Lane
-from maskloop.protocols import Change, Fault, Feed, Grammar, GrammarSpec, Progress, Vocabulary
+from maskloop.protocols import Change, Fault, Feed, Progress
 
 if TYPE_CHECKING:
     from maskloop.engine.engine import Engine
-    from maskloop.grammar.compiler import Compiler
 
 T = TypeVar("T")
 
@@ -20,6 +19,12 @@ async def run_on(lane: Lane, call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(lane.submit(call))
 
 
+async def run_apart(call: Callable[[], T]) -> T:
+    """As `run_on`, on a new thread. A shared pool of them could be full of the program's own work."""
+    with closing(Lane("call")) as lane:
+        return await run_on(lane, call)
+
+
 class ThreadedEngine:
     def __init__(self, engine: "Engine", lane: Lane) -> None:
         self._engine = engine
@@ -27,26 +32,3 @@ class ThreadedEngine:
 
     async def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> Sequence[Progress | Fault]:
         return await run_on(self._lane, lambda: self._engine.step(changes, feeds))
-
-
-class ThreadedCompiler:
-    """xgrammar is imported on the lane, so plain requests work without it."""
-
-    def __init__(self, vocabulary: Vocabulary, lane: Lane) -> None:
-        self._lane = lane
-        self._compiler = lane.submit(lambda: _load_compiler(vocabulary))
-
-    async def ready(self) -> None:
-        await run_on(self._lane, lambda: None)
-
-    async def compile(self, spec: GrammarSpec) -> Grammar:
-        return await run_on(self._lane, lambda: self._compiler.result().compile(spec))
-
-
-def _load_compiler(vocabulary: Vocabulary) -> "Compiler":
-    try:
-        from maskloop.grammar.compiler import Compiler
-
-        return Compiler(vocabulary)
-    except Exception as error:
-        raise UnavailableError(f"constraints need xgrammar, which can't be loaded: {error}") from error

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 from maskloop import ConstraintError, OverloadedError, Regex, Runtime, UnavailableError, limits
-from maskloop.actors.compile import GrammarCache
+from maskloop.actors import batch
 from maskloop.engine.arrays import HostBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
@@ -39,11 +39,21 @@ class GatedEngine(Gate):
         return sum(tokens for step in self.log for id_, tokens in step.items() if row in (None, id_))
 
 
+class LocalGrammar:
+    nbytes = 1
+
+    def __init__(self, inner):
+        self.matcher, self._check = inner.matcher, inner.check
+
+    async def check(self, text):
+        self._check(text)
+
+
 class GatedCompiler(Gate):
     async def compile(self, spec):
         self.log.append(spec.text)
         await self.open.wait()
-        return self.inner.compile(spec)
+        return LocalGrammar(self.inner.compile(spec))
 
 
 @pytest.fixture(scope="module")
@@ -245,20 +255,11 @@ async def test_closing_the_runtime_ends_open_requests(intake):
         await runtime.generate("hello")
 
 
-async def test_if_an_actor_fails_no_request_hangs(intake):
-    host = Host(GatedEngine(), GatedCompiler(), context=200, token_budget=200, prefill_tokens=16)  # No engine inside.
+async def test_if_an_actor_fails_no_request_hangs(intake, monkeypatch):
+    monkeypatch.setattr(batch, "schedule", None)
+    host = Host(GatedEngine(), GatedCompiler(), context=200, token_budget=200, prefill_tokens=16)
     runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         for _ in range(2):
             with pytest.raises(UnavailableError):
                 await runtime.generate("hello")
-
-
-def test_the_grammar_cache_drops_the_least_recently_used(compile_):
-    grammars = [compile_(Regex(letter)) for letter in "abc"]
-    cache = GrammarCache(2 * grammars[0].nbytes)
-    for grammar in grammars:
-        cache.get(grammars[0].spec)
-        cache.put(grammar.spec, grammar)
-    assert [cache.get(grammar.spec) is not None for grammar in grammars] == [True, False, True]
-    assert cache.nbytes == 2 * grammars[0].nbytes

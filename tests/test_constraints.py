@@ -203,7 +203,7 @@ def test_a_pattern_that_backtracks_for_ever_fails_the_check(compile_, monkeypatc
         compile_(schema).check('"' + "a" * 80 + '!"')
 
 
-def test_pydantic_has_the_last_word(compile_):
+def test_pydantic_has_the_last_word():
     class Even(pydantic.BaseModel):
         n: int
 
@@ -213,6 +213,6 @@ def test_pydantic_has_the_last_word(compile_):
             assert n % 2 == 0, "odd"
             return n
 
-    assert resolve(Even).read(compile_(Even), '{"n": 2}') == Even(n=2)
+    assert resolve(Even).value('{"n": 2}') == Even(n=2)
     with pytest.raises(AnswerError, match="odd"):
-        resolve(Even).read(compile_(Even), '{"n": 3}')
+        resolve(Even).value('{"n": 3}')

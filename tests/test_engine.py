@@ -6,13 +6,13 @@ import threading
 import mlx.core as mx
 import pytest
 
-from maskloop import ConstraintError, ModelError, Regex, limits
+from maskloop import ModelError, Regex, limits
 from maskloop.engine import engine as engine_module
 from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
 from maskloop.grammar.matcher import Matcher
-from maskloop.protocols import Attach, Fault, Feed, GrammarPending, Open, RowSpec, Sampling, Unconstrained
+from maskloop.protocols import Attach, Fault, Feed, GrammarPending, Open, Pause, RowSpec, Sampling, Unconstrained
 from tests import tiny
 
 PROMPT = tuple(range(40, 52))
@@ -21,7 +21,8 @@ PATTERN = Regex(r"(\d[a-f]-){6}")
 
 @pytest.fixture
 def engine_for(vocabulary, monkeypatch):
-    monkeypatch.setattr(limits, "MASK_GRACE_SECONDS", 60)  # No mask is late unless a test makes it so.
+    for wait in ("MASK_LEAD_SECONDS", "MASK_GRACE_SECONDS"):  # No mask is late unless a test makes it so.
+        monkeypatch.setattr(limits, wait, 60)
     return lambda architecture="llama", backend=HostBackend: Engine(
         Forward(tiny.model(architecture)), backend(), vocabulary
     )
@@ -70,8 +71,8 @@ def test_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
 def test_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
     engine = engine_for()
     engine.step(opening(0, compile_(Regex("1(-2(-3-4)?)?")), stop=("-3",), logit_bias={45: 99}), [Feed(0, 99)])
-    (report,) = engine.step([], [Feed(0, 1, tuple(b"-2-3-4"))])
-    assert (report.text, report.finish, report.completion_tokens) == ("-2", "stop", 5)
+    held, last = (engine.step([], [Feed(0, 1, tuple(b"-2-3-4"))])[0] for _ in range(2))
+    assert (held.text + last.text, last.finish, last.completion_tokens, last.forward_passes) == ("-2", "stop", 5, 2)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
@@ -96,7 +97,7 @@ def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for,
 def stuck_masks(monkeypatch):
     gate, fill = threading.Event(), Matcher.mask
     monkeypatch.setattr(Matcher, "mask", lambda matcher: gate.wait() and fill(matcher))
-    monkeypatch.setattr(engine_module, "_wait_briefly", lambda masks: None)
+    monkeypatch.setattr(engine_module, "_wait", lambda masks, seconds: None)
     yield gate
     gate.set()
 
@@ -111,11 +112,22 @@ def test_a_late_mask_makes_only_its_own_row_sit_out(engine_for, compile_, stuck_
     assert (bytes(tokens), report.forward_passes) == (b"7x", 2)
 
 
-def test_a_mask_past_its_deadline_fails_its_row(engine_for, compile_, stuck_masks, monkeypatch):
-    monkeypatch.setattr(limits, "MASK_SECONDS", -1)
-    late, plain = engine_for().step(opening(0, compile_(PATTERN)) + opening(1), [Feed(0, 99), Feed(1, 99)])
-    assert isinstance(late.error, ConstraintError)
-    assert plain.completion_tokens == 1
+def test_a_row_that_is_paused_in_mid_mask_answers_as_it_would_have(engine_for, compile_, stuck_masks, monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_SECONDS", 0)
+    engine, options = engine_for(), {"grammar": compile_(PATTERN), "temperature": 1}
+    (late,) = engine.step(opening(0, **options), [Feed(0, 99)])
+    assert late.slow
+    engine.step([Pause(0)], [])
+    stuck_masks.set()
+    while not engine.step([Pause(0)] if engine.rows[0].filling is None else [], [Feed(0, 99)])[0].finish:
+        pass
+    assert engine.rows[0].tokens[len(PROMPT) :] == finish(engine, 1, opening(1, **options))[0]
+
+
+def test_an_answer_that_nothing_can_follow_ends_without_another_pass(engine_for, compile_):
+    engine = engine_for()
+    _, report = finish(engine, 0, opening(0, compile_(Regex("7x"))))
+    assert (report.finish, engine.rows[0].cache.length) == ("stop", len(PROMPT) + 1)
 
 
 def test_a_token_that_the_matcher_rejects_fails_its_row(engine_for, compile_, monkeypatch):

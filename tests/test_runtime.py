@@ -260,14 +260,6 @@ async def test_without_the_kernel_it_runs_with_a_notice(folder, runtime, monkeyp
     assert "the CPU kernel is missing" in caplog.text
 
 
-async def test_without_xgrammar_plain_requests_work(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "maskloop.grammar.compiler", None)
-    async with Runtime.open(folder) as runtime:
-        assert (await runtime.generate("go", max_tokens=2)).usage.completion_tokens == 2
-        with pytest.raises(maskloop.UnavailableError, match="xgrammar"):
-            await runtime.generate("go", output=Json())
-
-
 async def test_the_blocking_twin_gives_the_same_answers_even_inside_a_running_loop(folder, runtime):
     expected = await runtime.generate("go", output=Order)
     before = set(threading.enumerate())
@@ -310,7 +302,7 @@ llm = maskloop.load({str(folder)!r})
 print(llm.generate("go", output=maskloop.Regex("ok")).value)
 
 stuck = threading.Event()
-sys.modules["maskloop.grammar.matcher"].Matcher.mask = lambda _: stuck.set() or threading.Event().wait()
+sys.modules["maskloop.grammar.workers.remote"].RemoteMatcher.mask = lambda _: stuck.set() or threading.Event().wait()
 with llm.stream("go", output=maskloop.Regex("ok")):
     stuck.wait()
 """

@@ -1,7 +1,7 @@
 """Each test runs on numpy and on MLX."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import Choice, ModelError, Regex
+from maskloop.engine.lookout import look
 from maskloop.engine.sampler import Sampler
 from maskloop.protocols import Sampling
 from tests import tiny
@@ -34,7 +35,7 @@ def make(backend, vocabulary, compile_):
 def choose(backend):
     def choose(sampler, logits):
         if sampler.grammar:
-            sampler.grammar.fill(())
+            sampler.grammar.positions = deque(look(sampler.grammar.matcher).positions)
         token, logprob = sampler.settle(sampler.draw(backend.take(logits)))
         sampler.accept(token)
         return logprob or token

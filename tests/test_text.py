@@ -10,11 +10,12 @@ words = st.text("ab é🌲", min_size=1, max_size=3)
 def test_released_text_is_all_that_precedes_the_first_stop_string(text, stops, size):
     data, answer, released = text.encode(), AnswerText(stops), ""
     for end in range(size, len(data) + size, size):
-        stopped = answer.push(data[end - size : end], lambda _: True)
+        cuts = answer.push(data[end - size : end])
         seen = data[:end].decode(errors="ignore")
         found = [seen.index(stop) for stop in stops if stop in seen]
-        assert stopped == bool(found)
-        if stopped:
+        assert bool(cuts) == bool(found)
+        if cuts:
+            answer.cut(cuts[0])
             text = text[: min(found)]
             break
         released += answer.release(final=False)
@@ -23,15 +24,15 @@ def test_released_text_is_all_that_precedes_the_first_stop_string(text, stops, s
 
 def test_text_that_no_stop_string_can_claim_is_released_at_once():
     answer = AnswerText(["END"])
-    answer.push(b"xEyEN", lambda _: True)
+    answer.push(b"xEyEN")
     assert answer.release(final=False) == "xEy"
 
 
 def test_a_rollback_into_a_character_keeps_its_first_bytes():
     answer = AnswerText([])
     for piece in (b"a\xc3", b"\xa9"):
-        answer.push(piece, lambda _: True)
+        answer.push(piece)
     assert answer.release(final=False) == "aé"
     answer.rollback(1)
-    answer.push(b"\xa8", lambda _: True)
+    answer.push(b"\xa8")
     assert answer.release(final=False) == "è"

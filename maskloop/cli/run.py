@@ -53,14 +53,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here, so that --help is quick.
-    from maskloop.grammar.constraint import precheck
+    from maskloop.grammar.workers.precheck import precheck
     from maskloop.runtime.blocking import load
     from maskloop.runtime.options import validate
 
     options = validate({name: getattr(arguments, name) for name in _OPTIONS})
     output = _output(arguments)
     try:
-        precheck(output)
+        if output is not None:
+            precheck(output)
     except ConstraintError as error:
         file = arguments.schema or arguments.gbnf or arguments.lark
         raise ConstraintError(f"{file}: {error}" if file else str(error)) from None

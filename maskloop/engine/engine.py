@@ -14,8 +14,9 @@ import mlx.core as mx
 from maskloop import limits
 from maskloop.engine.arrays import Backend
 from maskloop.engine.forward import Forward, Segment
+from maskloop.engine.lookout import Outlook
 from maskloop.engine.row import Row
-from maskloop.errors import MaskloopError, ModelError
+from maskloop.errors import step_fault
 from maskloop.protocols import (
     Adopt,
     Attach,
@@ -24,6 +25,7 @@ from maskloop.protocols import (
     Fault,
     Feed,
     Open,
+    Pause,
     Progress,
     RequestId,
     Vocabulary,
@@ -47,17 +49,18 @@ class Engine:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
         started = {row: masks for row, feed in fed.items() if (masks := _attempt(row, partial(row.start_masks, feed)))}
-        _wait_briefly([masks for row, masks in started.items() if row.may_be_over])
+        _wait([masks for row, masks in started.items() if row.answered and not row.slow], limits.MASK_LEAD_SECONDS)
         segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed)))}
         try:
             self._run_pass(segments, overlap=bool(started))
             # A late mask gets one grace period, and more only while the step has nothing else to do.
-            _wait_briefly([row.filling for row in (started if segments else fed) if row.filling])
+            awaited = [row for row in started if not row.slow] if segments else fed
+            _wait([row.filling for row in awaited if row.filling], limits.MASK_GRACE_SECONDS)
             self._sample(list(fed))
             mx.eval([segment.cache.state() for segment in segments.values()])
         except Exception as error:
             for row in segments or fed:
-                row.end = _as_fault(error)
+                row.end = step_fault(error)
         return [row.report() for row in fed]
 
     def close(self) -> None:
@@ -76,7 +79,9 @@ class Engine:
                 _attempt(self.rows[id_], partial(self.rows[id_].attach, grammar))
             case Adopt(id_, twin):
                 _attempt(self.rows[id_], partial(self.rows[id_].adopt, self.rows[twin]))
-            case Close(id_):
+            case Pause(id_):
+                _attempt(self.rows[id_], self.rows[id_].pause)
+            case Close(id_) if id_ in self.rows:
                 self.rows.pop(id_).close()
 
     def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
@@ -107,18 +112,10 @@ def _attempt(row: Row, action: Callable[[], T]) -> T | None:
         try:
             return action()
         except Exception as error:
-            row.end = _as_fault(error)
+            row.end = step_fault(error)
     return None
 
 
-def _as_fault(error: Exception) -> MaskloopError:
-    if isinstance(error, MaskloopError):
-        return error
-    fault = ModelError(f"the model's step failed: {type(error).__name__}: {error}")
-    fault.__cause__ = error
-    return fault
-
-
-def _wait_briefly(masks: list[Future[None]]) -> None:
+def _wait(masks: list[Future[Outlook]], seconds: float) -> None:
     if not all(mask.done() for mask in masks):
-        wait(masks, limits.MASK_GRACE_SECONDS)
+        wait(masks, seconds)

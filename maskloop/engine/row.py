@@ -1,19 +1,16 @@
 """All of one request's state in the engine."""
 
-import time
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 
-from maskloop import limits
 from maskloop.engine.arrays import Array, Backend
 from maskloop.engine.cache import RowCache
 from maskloop.engine.forward import Segment
+from maskloop.engine.lookout import Lookout, Outlook, look
 from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.text import AnswerText
 from maskloop.errors import ConstraintError, MaskloopError
-from maskloop.lane import Lane
 from maskloop.protocols import (
     Fault,
     Feed,
@@ -27,14 +24,6 @@ from maskloop.protocols import (
     Vocabulary,
 )
 from maskloop.types import FinishReason, Logprob
-
-
-@dataclass(frozen=True)
-class _Filling:
-    """Masks that another thread is filling. Until it ends, that thread alone may touch the matcher."""
-
-    future: Future[None]
-    deadline: float
 
 
 class Row:
@@ -51,8 +40,6 @@ class Row:
         self.cache = cache
         self.tokens = list(spec.prompt)
         self.end: FinishReason | MaskloopError | None = None
-        self.may_be_over = False
-        """The answer is complete. If its next mask allows only a stop token, it ends without another pass."""
         self._spec = spec
         self._backend = backend
         self._vocabulary = vocabulary
@@ -61,19 +48,31 @@ class Row:
         self._text = AnswerText(spec.stop_strings, drop_leading_space=spec.drop_leading_space)
         self._draft: deque[int] = deque()
         self._logits: deque[Array] = deque()
-        self._filling: _Filling | None = None
-        self._mask_lane: Lane | None = None
-        """The row's own, so that a slow mask holds up no other."""
+        self._grammar: Grammar | None = None
+        self._lookout = Lookout()
+        self._cuts: list[int] = []
+        """Stop strings that the last token completed. Its text is held until the grammar says if one applies."""
         self._logprobs: list[Logprob] = []
         self._cached_tokens = 0
         self._forward_passes = 0
+        self._pass_counted = False
 
     def close(self) -> None:
-        if self._mask_lane:
-            self._mask_lane.close()
+        self._lookout.close()
+        if self._grammar and (stage := self._chain.grammar):
+            stage.matcher.close()
+
+    def pause(self) -> None:
+        """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
+        self.close()
+        if self._grammar and (stage := self._chain.grammar):
+            stage.matcher = self._grammar.matcher(self._spec.stop_ids)
+            for token in self.tokens[len(self._spec.prompt) :]:
+                stage.matcher.accept(token)
 
     def attach(self, grammar: Grammar) -> None:
         self._sampler = self._new_sampler(grammar.matcher(self._spec.stop_ids))
+        self._grammar = grammar
 
     def adopt(self, twin: "Row") -> None:
         """Take over the work on the prompt that `twin` has done. The last token is fed again, for its logits."""
@@ -83,48 +82,45 @@ class Row:
 
     def rewind(self, count: int) -> None:
         """Take back the last `count` tokens of the answer, even a stop token. No mask may be filling."""
-        if not 0 <= count <= self._answered or self._filling is not None:
-            raise ValueError(f"can't rewind {count} tokens of {self._answered} now")
+        if not 0 <= count <= self.answered or self.filling:
+            raise ValueError(f"can't rewind {count} tokens of {self.answered} now")
         if count:
             self._chain.rollback(count)
             self._text.rollback(count)
             del self.tokens[-count:]
             self.end = None
-            self._note_completeness()
+            self._cuts = []
             self._drop_unused_positions()
 
-    def start_masks(self, feed: Feed) -> Future[None] | None:
+    def start_masks(self, feed: Feed) -> Future[Outlook] | None:
         """Take the feed's draft if it can be used, and start on the masks that this step needs."""
-        if isinstance(self._sampler, GrammarPending) or feed.tokens < self._unfed or self._filling:
+        if isinstance(self._sampler, GrammarPending) or self.filling:
+            return None
+        if feed.tokens < self._unfed and not self._must_hear:
             return None
         grammar = self._sampler.grammar
         # A row that is replaying takes no draft: another rejection would send it back again.
-        if self._unfed == 1 and not (grammar and grammar.masks):
+        if self._unfed == 1 and not (grammar and grammar.positions):
             self._draft = self._usable(feed.draft)
-        if grammar is None or grammar.masks:
+        if grammar is None or grammar.positions:
             return None
-        self._mask_lane = self._mask_lane or Lane("mask")
-        future = self._mask_lane.submit(partial(grammar.fill, tuple(self._draft)))
-        self._filling = _Filling(future, time.monotonic() + limits.MASK_SECONDS)
-        return future
+        return self._lookout.start(partial(look, grammar.matcher, tuple(self._draft), self._cuts, last=self._at_limit))
 
     @property
-    def filling(self) -> Future[None] | None:
-        return self._filling.future if self._filling else None
+    def filling(self) -> Future[Outlook] | None:
+        return self._lookout.future
+
+    @property
+    def slow(self) -> bool:
+        return self._lookout.slow
 
     def segment(self, feed: Feed) -> Segment | None:
         """The row's part of this step's pass, if it has one."""
         if self._logits or not feed.tokens:
             return None
-        if self.may_be_over:
-            if not self._masks_ready():
-                return None
-            grammar = self._chain.grammar
-            if grammar and grammar.allows_only(self._stop_ids):
-                self.end = "stop"
-            elif self._answered >= self._spec.max_tokens:
-                self.end = "length"
-            if self.end:
+        if self.answered:
+            self._hear()
+            if self.end or self._must_hear:
                 return None
         start = self.cache.length
         if feed.tokens < self._unfed:
@@ -136,15 +132,15 @@ class Row:
     def hold(self, logits: Array) -> None:
         """Keep `[positions, vocab]` logits until the row may sample."""
         self._logits.extend(logits[position] for position in range(len(logits)))
-        self._forward_passes += 1
+        self._pass_counted = False
 
     def draw(self) -> Draw | None:
         """Choose at the next held position, if the row may."""
-        if not self._logits or isinstance(self._sampler, GrammarPending) or not self._masks_ready():
+        if isinstance(self._sampler, GrammarPending) or not self._hear() or not self._logits:
             return None
         grammar = self._sampler.grammar
-        if grammar and grammar.allows_only(frozenset()):
-            raise ConstraintError(f"the constraint allows no token after the answer's first {self._answered}")
+        if grammar and grammar.positions[0].allows_only(frozenset()):
+            raise ConstraintError(f"the constraint allows no token after the answer's first {self.answered}")
         return self._sampler.draw(self._logits[0])
 
     def commit(self, draw: Draw) -> None:
@@ -153,17 +149,24 @@ class Row:
         self._chain.accept(token)
         self._logits.popleft()
         self.tokens.append(token)
-        grammar = self._chain.grammar
+        self._forward_passes += not self._pass_counted
+        self._pass_counted = True
         is_stop = token in self._stop_ids
-        piece = b"" if is_stop else self._vocabulary.tokens[token]
         if logprob and not is_stop:
             self._logprobs.append(logprob)
-        self._note_completeness()
-        if self._text.push(piece, grammar.matcher.complete_without if grammar else lambda _: True) or is_stop:
+        cuts = self._text.push(b"" if is_stop else self._vocabulary.tokens[token])
+        guessed = bool(self._draft) and self._draft.popleft() == token
+        free = self._chain.grammar is None
+        if is_stop:
             self.end = "stop"
-        elif self._answered >= self._spec.max_tokens and not self.may_be_over:
-            self.end = "length"
-        if self.end or not self._draft or self._draft.popleft() != token or self._is_closed():
+        elif cuts and free:
+            self._text.cut(cuts[0])
+            self.end = "stop"
+        elif cuts:
+            self._cuts = cuts
+        elif free or guessed:
+            self._end_if_over()
+        if self.end or self._cuts or not guessed:
             self._drop_unused_positions()
 
     def report(self) -> Progress | Fault:
@@ -173,17 +176,27 @@ class Row:
         return Progress(
             row=self.id,
             unfed=self._unfed,
-            text=self._text.release(final=self.end is not None),
+            text="" if self._cuts else self._text.release(final=self.end is not None),
             logprobs=tuple(logprobs),
-            completion_tokens=self._answered,
+            completion_tokens=self.answered,
             cached_tokens=self._cached_tokens,
             forward_passes=self._forward_passes,
             finish=self.end,
+            slow=self.slow,
         )
 
     @property
-    def _answered(self) -> int:
+    def answered(self) -> int:
         return len(self.tokens) - len(self._spec.prompt)
+
+    @property
+    def _at_limit(self) -> bool:
+        return self.answered >= self._spec.max_tokens
+
+    @property
+    def _must_hear(self) -> bool:
+        """The answer may well be over, and the grammar has yet to say how. Another pass would be wasted."""
+        return bool(self._cuts) or self._at_limit
 
     @property
     def _unfed(self) -> int:
@@ -200,33 +213,39 @@ class Row:
     def _usable(self, draft: tuple[int, ...]) -> deque[int]:
         """The draft, up to the token limit or the first token that has no text to follow it."""
         usable: deque[int] = deque()
-        for token in draft[: max(self._spec.max_tokens - self._answered - 1, 0)]:
+        for token in draft[: max(self._spec.max_tokens - self.answered - 1, 0)]:
             if token in self._stop_ids or not 0 <= token < len(self._vocabulary.tokens):
                 break
             usable.append(token)
         return usable
 
-    def _masks_ready(self) -> bool:
-        if self._filling and self._filling.future.done():
-            future, self._filling = self._filling.future, None
-            future.result()
-        elif self._filling and time.monotonic() > self._filling.deadline:
-            raise ConstraintError(f"one mask took over {limits.MASK_SECONDS:g} s; simplify the constraint")
+    def _hear(self) -> bool:
+        """Take in what the grammar has said, which may end the row. Returns whether it may sample."""
         grammar = self._chain.grammar
-        return self._filling is None and (grammar is None or bool(grammar.masks))
+        if grammar is None:
+            return True
+        if outlook := self._lookout.take():
+            self._cuts = []
+            grammar.positions = deque(outlook.positions)
+            if outlook.cut is not None:
+                self._text.cut(outlook.cut)
+                self.end = "stop"
+            else:
+                self._end_if_over()
+        return self.end is None and bool(grammar.positions)
 
-    def _note_completeness(self) -> None:
+    def _end_if_over(self) -> None:
+        """An answer that only a stop token can follow ends without one, even at its limit."""
         grammar = self._chain.grammar
-        self.may_be_over = self._answered > 0 and grammar is not None and grammar.matcher.complete
-
-    def _is_closed(self) -> bool:
-        """In mid-draft: whether nothing but a stop token can follow, as `segment` would find without a draft."""
-        grammar = self._chain.grammar
-        return self.may_be_over and grammar is not None and grammar.allows_only(self._stop_ids)
+        next_ = grammar.positions[0] if grammar and grammar.positions else None
+        if self.answered and next_ and next_.complete and next_.allows_only(self._stop_ids):
+            self.end = "stop"
+        elif self._at_limit:
+            self.end = "length"
 
     def _drop_unused_positions(self) -> None:
         self._draft.clear()
         self._logits.clear()
         if grammar := self._chain.grammar:
-            grammar.masks.clear()
+            grammar.positions.clear()
         self.cache.rewind(len(self.tokens) - 1)

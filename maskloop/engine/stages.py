@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Self
 
 from maskloop.engine.arrays import Array, Backend
+from maskloop.engine.lookout import Position
 from maskloop.errors import ConstraintError
 from maskloop.protocols import Matcher, Sampling
 
@@ -38,51 +39,28 @@ class GrammarStage(Stage):
     def __init__(self, backend: Backend, matcher: Matcher) -> None:
         self._backend = backend
         self.matcher = matcher
-        self.masks: deque[bytes | None] = deque()
-
-    def fill(self, draft: Sequence[int]) -> None:
-        """Masks for the next position and each one along `draft`, as far as the grammar follows it.
-
-        May be slow. It runs off the model's thread, and nothing else may use the stage meanwhile.
-        """
-        masks = deque([self.matcher.mask()])
-        for token in draft:
-            if not self.matcher.accept(token):
-                break
-            masks.append(self.matcher.mask())
-        self.matcher.rollback(len(masks) - 1)
-        self.masks = masks
-
-    def allows_only(self, tokens: frozenset[int]) -> bool:
-        """Whether the next mask forbids every token but these."""
-        mask = self.masks[0]
-        if mask is None:
-            return False
-        others = bytearray(mask)
-        for token in tokens:
-            others[token // 8] &= ~(1 << token % 8)
-        return others.count(0) == len(others)
+        self.positions: deque[Position] = deque()
 
     def apply(self, logits: Array) -> Array:
-        mask = self.masks[0]
+        mask = self.positions[0].mask
         return logits if mask is None else self._backend.allow(logits, mask)
 
     def accept(self, token: int) -> None:
         if not self.matcher.accept(token):
             raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
-        self.masks.popleft()
+        self.positions.popleft()
 
     def rollback(self, count: int) -> None:
         self.matcher.rollback(count)
-        self.masks.clear()
+        self.positions.clear()
 
     def reset(self) -> None:
         self.matcher.reset()
-        self.masks.clear()
+        self.positions.clear()
 
     def clone(self) -> Self:
         twin = copy.copy(self)
-        twin.matcher, twin.masks = self.matcher.clone(), self.masks.copy()
+        twin.matcher, twin.positions = self.matcher.clone(), self.positions.copy()
         return twin
 
 

@@ -1,7 +1,7 @@
 """An answer's bytes, released as text once they are whole characters that no stop string can claim."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 
 class AnswerText:
@@ -13,11 +13,8 @@ class AnswerText:
         self._released = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def push(self, piece: bytes, may_end: Callable[[int], bool]) -> bool:
-        """Add a token's bytes. If they complete a stop string, cut the answer before it and return True.
-
-        `may_end(n)` says whether the answer may end `n` bytes before its present end.
-        """
+    def push(self, piece: bytes) -> list[int]:
+        """Add a token's bytes. For each stop string that they complete, earliest first: the bytes to `cut`."""
         if self._drop_leading_space and not self._token_starts:
             piece = piece.removeprefix(b" ")
         start = len(self._bytes)
@@ -29,11 +26,10 @@ class AnswerText:
             while at >= 0:
                 matches.add(at)
                 at = self._bytes.find(stop, at + 1)
-        for at in sorted(matches):
-            if may_end(len(self._bytes) - at):
-                del self._bytes[at:]
-                return True
-        return False
+        return [len(self._bytes) - at for at in sorted(matches)]
+
+    def cut(self, count: int) -> None:
+        del self._bytes[-count:]
 
     def release(self, *, final: bool) -> str:
         """The text that is newly safe to send. A character that the answer's end cuts in two is left out."""

@@ -1,0 +1,67 @@
+"""The supervisor's start. All that is loaded here is shared by every worker."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from maskloop import limits
+from maskloop.errors import UnavailableError
+from maskloop.grammar.workers.messages import receive, send
+from maskloop.protocols import GrammarSpec
+
+_WARM_UP = GrammarSpec("schema", '{"type":"object","properties":{"a":{"type":"string"}},"required":["a"]}')
+
+
+def main(fd: int, parent: int) -> None:
+    """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
+    program = socket.socket(fileno=fd)
+    os.nice(limits.WORKER_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Whatever the program ignores is inherited. Ignoring SIGCHLD would lose the workers' exit statuses.
+    for number in (signal.SIGCHLD, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.alarm(limits.WORKER_START_SECONDS)
+    try:
+        _import_xgrammar()
+        from maskloop.grammar.compiler import Compiler
+        from maskloop.grammar.workers.supervisor import Supervisor
+
+        signal.alarm(0)  # The model may take any time to load.
+        with program.makefile("rb") as source:
+            compiler = Compiler(receive(source))
+        compiler.compile(_WARM_UP).check('{"a": ""}')
+    except Exception as error:
+        with suppress(ConnectionError):
+            send(program, UnavailableError(f"constraints need xgrammar, which can't be loaded: {error}"))
+        return
+    gc.freeze()  # A collection in a worker would otherwise copy every page.
+    with suppress(ConnectionError):
+        send(program, None)
+        Supervisor(program, compiler).run(parent)
+
+
+def _import_xgrammar() -> None:
+    """xgrammar imports torch and transformers, for helpers that we never call.
+
+    They would cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe.
+    """
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    import_module("tvm_ffi")  # xgrammar's binding, which can do without torch.
+    sys.modules.update({name: _Placeholder(name) for name in ("torch", "transformers")})
+    import_module("xgrammar")
+
+
+class _Placeholder(ModuleType):
+    """A module in which every name is an empty class."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {"__init__": lambda *_, **__: None})

@@ -1,0 +1,94 @@
+"""All that the program, the supervisor and the workers say to each other."""
+
+import pickle
+import struct
+from dataclasses import dataclass
+from socket import socket
+from typing import Any, BinaryIO, Literal
+
+from maskloop.protocols import GrammarSpec
+
+NEW_JOB = struct.Struct("16s?")
+"""To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
+
+TAKEN = b"t"
+"""The supervisor's answer."""
+
+ABANDONED = b"a"
+"""On a leash, from the program: the job is over, but its worker is still busy with it."""
+
+
+@dataclass(frozen=True)
+class Death:
+    """On a leash, from the supervisor: why the job's worker is gone."""
+
+    cause: Literal["crash", "memory", "killed"]
+    shared: bool = False
+    """The worker had other jobs, so this one may be innocent."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A constraint that has been vetted and built. Any worker can compile it, mostly in a millisecond."""
+
+    spec: GrammarSpec
+    grammar: str
+    """In xgrammar's serialised form."""
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Find the faults that need no vocabulary."""
+
+    spec: GrammarSpec
+
+
+@dataclass(frozen=True)
+class Build:
+    """Answered with a `Recipe`."""
+
+    spec: GrammarSpec
+
+
+@dataclass(frozen=True)
+class Check:
+    """The final check."""
+
+    recipe: Recipe
+    text: str
+
+
+@dataclass(frozen=True)
+class Start:
+    recipe: Recipe
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Move the line's matcher: back to its first `keep` tokens, then along `tokens`.
+
+    Answered with the next mask and whether the answer is complete; or, given a `cut`, with no mask and whether
+    it would be complete with that many bytes taken off.
+    """
+
+    start: Start | None
+    keep: int
+    tokens: list[int]
+    cut: int | None
+
+
+Request = Verify | Build | Check | Walk
+"""Any of them may be answered with a `MaskloopError`."""
+
+
+def send(to: socket, message: object) -> None:
+    to.sendall(pickle.dumps(message))
+
+
+def receive(source: BinaryIO) -> Any:
+    """Raises `EOFError` if the other side has gone, even in mid-message."""
+    try:
+        return pickle.load(source)
+    except (pickle.UnpicklingError, ConnectionError) as error:
+        raise EOFError from error

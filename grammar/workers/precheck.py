@@ -1,0 +1,23 @@
+"""Finds a constraint's faults with no model, so that a typo isn't reported after a download."""
+
+from contextlib import closing
+
+from maskloop import limits
+from maskloop.errors import ConstraintError
+from maskloop.grammar.constraint import resolve
+from maskloop.grammar.workers.messages import Verify
+from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.protocols import Vocabulary
+
+
+def precheck(output: object) -> None:
+    """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
+    spec = resolve(output).spec
+    if spec.kind not in ("schema", "regex"):
+        return
+    with closing(Pool()) as pool, closing(Job(pool, spec, compiles=True)) as job:
+        pool.start(Vocabulary([bytes([byte]) for byte in range(256)], frozenset()))
+        try:
+            job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS)
+        except RunawayError as error:
+            raise ConstraintError(f"compiling the {spec.kind} {error}; simplify it") from None

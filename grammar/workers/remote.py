@@ -1,0 +1,103 @@
+"""A compiled grammar and its matchers, as the program sees them. The work happens in workers."""
+
+import sys
+import time
+from dataclasses import dataclass
+
+from maskloop import limits
+from maskloop.errors import ConstraintError
+from maskloop.grammar.workers.messages import Recipe, Start, Walk
+from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+
+_ENTRY_BYTES = 1024
+"""Roughly what the objects around a cached recipe take."""
+
+
+@dataclass(frozen=True)
+class _Fatal:
+    """Where a mask ran away. Only that answer is refused: other callers' answers may be cheap."""
+
+    tokens: tuple[int, ...]
+    message: str
+    until: float
+
+
+class RemoteGrammar:
+    def __init__(self, pool: Pool, recipe: Recipe) -> None:
+        self.pool = pool
+        self.recipe = recipe
+        self.fatal: _Fatal | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sys.getsizeof(self.recipe.grammar) + sys.getsizeof(self.recipe.spec.text) + _ENTRY_BYTES
+
+    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> "RemoteMatcher":
+        return RemoteMatcher(self, stop_ids)
+
+
+class RemoteMatcher:
+    """Its whole state is `tokens`. Each question brings the worker up to date, so any worker can take over."""
+
+    def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int]) -> None:
+        self.tokens: list[int] = []
+        self._grammar = grammar
+        self._stop_ids = stop_ids
+        self._job = Job(grammar.pool, grammar.recipe.spec)
+        self._sent = 0
+        self._complete: bool | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.complete_without(0) if self._complete is None else self._complete
+
+    def mask(self) -> bytes | None:
+        mask, self._complete = self._ask(cut=None)
+        return mask
+
+    def complete_without(self, count: int) -> bool:
+        return self._ask(cut=count)[1]
+
+    def accept(self, token: int) -> bool:
+        """If the grammar forbids the token, the next question raises `ConstraintError`."""
+        self.tokens.append(token)
+        self._complete = None
+        return True
+
+    def rollback(self, count: int) -> None:
+        if not 0 <= count <= len(self.tokens):
+            raise ValueError(f"can't roll back {count} tokens of {len(self.tokens)}")
+        if count:
+            del self.tokens[-count:]
+            self._sent = min(self._sent, len(self.tokens))
+            self._complete = None
+
+    def reset(self) -> None:
+        self.rollback(len(self.tokens))
+
+    def clone(self) -> "RemoteMatcher":
+        twin = RemoteMatcher(self._grammar, self._stop_ids)
+        twin.tokens = self.tokens.copy()
+        return twin
+
+    def close(self) -> None:
+        self._job.close()
+
+    def _ask(self, cut: int | None) -> tuple[bytes | None, bool]:
+        def walk(new_line: bool) -> Walk:
+            if new_line:
+                return Walk(Start(self._grammar.recipe, self._stop_ids), 0, self.tokens, cut)
+            return Walk(None, self._sent, self.tokens[self._sent :], cut)
+
+        fatal = self._grammar.fatal
+        is_there = fatal and len(fatal.tokens) == len(self.tokens) and fatal.tokens == tuple(self.tokens)
+        if fatal and is_there and cut is None and time.monotonic() < fatal.until:
+            raise ConstraintError(fatal.message)
+        try:
+            reply: tuple[bytes | None, bool] = self._job.call(walk, limits.MASK_SECONDS)
+        except RunawayError as error:
+            message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
+            self._grammar.fatal = _Fatal(tuple(self.tokens), message, time.monotonic() + limits.REFUSAL_SECONDS)
+            raise ConstraintError(message) from None
+        self._sent = len(self.tokens)
+        return reply

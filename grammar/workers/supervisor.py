@@ -1,0 +1,179 @@
+"""The supervisor: forks workers, gives each job one, and kills those that run away. It has one thread.
+
+A worker serves one grammar at a time, so what a constraint does to its worker reaches no other constraint.
+"""
+
+import os
+import selectors
+import signal
+import socket
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, NoReturn
+
+import psutil
+
+from maskloop import limits
+from maskloop.grammar.compiler import Compiler
+from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, Death, send
+from maskloop.grammar.workers.worker import work
+
+_POLL_SECONDS = 0.05
+_IDLE_POLL_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _Job:
+    line: socket.socket
+    leash: socket.socket
+    compiles: bool
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: psutil.Process
+    control: socket.socket
+    keys: deque[bytes] = field(default_factory=lambda: deque(maxlen=limits.WORKER_GRAMMARS))
+    """The grammars that it is likely to hold. The last is the one that it serves."""
+    jobs: list[_Job] = field(default_factory=list)
+    runaway: bool = False
+    """It still works on a job that was abandoned. It takes no more, and dies with the last one that it has."""
+    demoted: bool = False
+    """It has lost priority, which can't be given back. So it is kept for its own grammar alone."""
+    nbytes: int = 0
+    cpu_seconds: float = 0.0
+    cpu_debt: float = 0.0
+
+
+class Supervisor:
+    def __init__(self, program: socket.socket, compiler: Compiler) -> None:
+        self._program = program
+        self._compiler = compiler
+        self._workers: list[_Worker] = []
+        """The least recently used comes first."""
+        self._shared_bytes = psutil.Process().memory_info().rss
+        self._selector = selectors.PollSelector()
+        self._selector.register(program, selectors.EVENT_READ, self._take_job)
+
+    def run(self, parent: int) -> None:
+        """Returns when the program has gone. Its socket isn't enough to tell: a fork of it may hold that open."""
+        polled = time.monotonic()
+        with suppress(EOFError, ConnectionError):
+            while os.getppid() == parent:
+                busy = any(worker.jobs for worker in self._workers)
+                # One event at a time, since handling it may close the sockets of others.
+                for key, _ in self._selector.select(_POLL_SECONDS if busy else _IDLE_POLL_SECONDS)[:1]:
+                    key.data()
+                if (elapsed := time.monotonic() - polled) >= _POLL_SECONDS:
+                    polled += elapsed
+                    self._poll(elapsed)
+        for worker in list(self._workers):
+            self._kill(worker)
+
+    def _take_job(self) -> None:
+        message, fds, *_ = socket.recv_fds(self._program, NEW_JOB.size, 2)
+        if not message:
+            raise EOFError
+        key, compiles = NEW_JOB.unpack(message)
+        job = _Job(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), compiles)
+        worker = self._choose(key) or self._fork(job)
+        self._workers.remove(worker)
+        self._workers.append(worker)
+        with suppress(ValueError):
+            worker.keys.remove(key)
+        worker.keys.append(key)
+        worker.jobs.append(job)
+        self._selector.register(job.leash, selectors.EVENT_READ, partial(self._end_job, worker, job))
+        with suppress(ConnectionError):  # It has just died, and its socket will say so.
+            socket.send_fds(worker.control, [b"j"], [job.line.fileno()])
+        self._program.send(TAKEN)
+
+    def _choose(self, key: bytes) -> _Worker | None:
+        """The worker that serves this grammar, or else an idle one: at best, one that has served it."""
+        usable = [worker for worker in reversed(self._workers) if not worker.runaway]
+        serving = [worker for worker in usable if worker.keys[-1] == key]
+        idle = [worker for worker in usable if not worker.jobs and not worker.demoted]
+        return next(iter(serving + [worker for worker in idle if key in worker.keys] + idle), None)
+
+    def _fork(self, job: _Job) -> _Worker:
+        near, far = socket.socketpair()
+        if not (pid := os.fork()):
+            self._become_worker(far, [near, job.line, job.leash])
+        far.close()
+        worker = _Worker(psutil.Process(pid), near)
+        self._workers.append(worker)
+        self._selector.register(near, selectors.EVENT_READ, partial(self._bury, worker))
+        return worker
+
+    def _become_worker(self, control: socket.socket, others: list[socket.socket]) -> NoReturn:
+        """A copy of another's socket would hide that its owner has gone."""
+        try:
+            for worker in self._workers:
+                others += [worker.control, *(end for job in worker.jobs for end in (job.line, job.leash))]
+            for other in [self._program, *others]:
+                other.close()
+            work(control, self._compiler)
+        finally:
+            os._exit(0)
+
+    def _end_job(self, worker: _Worker, job: _Job) -> None:
+        with suppress(ConnectionError):
+            worker.runaway |= job.leash.recv(1) == ABANDONED
+        worker.jobs.remove(job)
+        self._close(job)
+        if worker.runaway and not worker.jobs:
+            self._kill(worker)
+
+    def _poll(self, elapsed: float) -> None:
+        for worker in self._workers:
+            with suppress(psutil.Error):  # It has just died, and its socket will say so.
+                self._measure(worker, elapsed)
+        idle = [worker for worker in self._workers if not worker.jobs]
+        while len(idle) > limits.IDLE_WORKERS or sum(worker.nbytes for worker in idle) > limits.IDLE_WORKERS_BYTES:
+            self._kill(idle.pop(0))
+        for worker in sorted(self._workers, key=lambda worker: -worker.nbytes):
+            total = sum(other.nbytes for other in self._workers)
+            if worker.nbytes > limits.WORKER_BYTES or total > limits.WORKERS_BYTES:
+                self._kill(worker, "memory")
+
+    def _measure(self, worker: _Worker, elapsed: float) -> None:
+        """Demotes a worker whose masks or checks keep a core busy. The one compile is left its share."""
+        worker.nbytes = max(worker.process.memory_info().rss - self._shared_bytes, 0)
+        before, worker.cpu_seconds = worker.cpu_seconds, sum(worker.process.cpu_times()[:2])
+        used = worker.cpu_seconds - before if worker.jobs and not worker.jobs[0].compiles else 0
+        worker.cpu_debt = max(worker.cpu_debt + used - elapsed * limits.WORKER_CPU_SHARE, 0)
+        if worker.cpu_debt > limits.SLOW_SECONDS and not worker.demoted:
+            worker.demoted = True
+            _demote(worker.process)
+
+    def _kill(self, worker: _Worker, cause: Literal["memory"] | None = None) -> None:
+        os.kill(worker.process.pid, signal.SIGKILL)
+        self._bury(worker, cause)
+
+    def _bury(self, worker: _Worker, cause: Literal["memory"] | None = None) -> None:
+        status = os.waitstatus_to_exitcode(os.waitpid(worker.process.pid, 0)[1])
+        by_another = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+        death = Death(cause or ("killed" if by_another else "crash"), len(worker.jobs) > 1 or worker.runaway)
+        for job in worker.jobs:
+            with suppress(ConnectionError):
+                send(job.leash, death)
+            self._close(job)
+        self._selector.unregister(worker.control)
+        worker.control.close()
+        self._workers.remove(worker)
+
+    def _close(self, job: _Job) -> None:
+        self._selector.unregister(job.leash)
+        job.leash.close()
+        job.line.close()
+
+
+def _demote(process: psutil.Process) -> None:
+    """Linux has a priority for each thread, and macOS one for the process."""
+    niceness = process.nice() + limits.SLOW_WORKER_NICENESS
+    for id_ in [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]:
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, id_, niceness)

@@ -1,0 +1,87 @@
+"""A worker process. Each job has a thread, so rows with one grammar share the masks that any of them warms."""
+
+import socket
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+
+from maskloop import limits
+from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.grammar import checks
+from maskloop.grammar.compiler import Compiler, Grammar
+from maskloop.grammar.matcher import Matcher
+from maskloop.grammar.workers.messages import Build, Check, Recipe, Request, Verify, Walk, receive, send
+from maskloop.protocols import GrammarSpec
+
+
+def work(supervisor: socket.socket, compiler: Compiler) -> None:
+    """Serve the lines that the supervisor sends, until it has gone."""
+    threading.stack_size(limits.WORKER_STACK_BYTES)
+    grammars = _Grammars(compiler)
+    while lines := socket.recv_fds(supervisor, 1, 1)[1]:
+        threading.Thread(target=_Job(grammars).serve, args=[socket.socket(fileno=lines[0])], daemon=True).start()
+
+
+class _Grammars:
+    """The grammars that were used last, with the masks that they have filled."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def build(self, spec: GrammarSpec) -> Recipe:
+        """The trial: what is returned has compiled once."""
+        recipe = Recipe(spec, self._compiler.build(spec))
+        self.load(recipe)
+        return recipe
+
+    def load(self, recipe: Recipe) -> Grammar:
+        with self._lock:
+            grammar = self._recent.pop(recipe.spec, None) or self._compiler.load(recipe.spec, recipe.grammar)
+            self._recent[recipe.spec] = grammar
+            if len(self._recent) > limits.WORKER_GRAMMARS:
+                self._recent.popitem(last=False)
+            return grammar
+
+
+class _Job:
+    def __init__(self, grammars: _Grammars) -> None:
+        self._grammars = grammars
+        self._matcher: Matcher
+
+    def serve(self, line: socket.socket) -> None:
+        with line, line.makefile("rb") as source, suppress(EOFError, ConnectionError):
+            while True:
+                request = receive(source)
+                try:
+                    reply = self._answer(request)
+                except MaskloopError as error:
+                    reply = error
+                except Exception as error:
+                    reply = ConstraintError(f"the constraint can't be used: {type(error).__name__}: {error!s:.500}")
+                send(line, reply)
+
+    def _answer(self, request: Request) -> object:
+        match request:
+            case Verify(spec):
+                checks.for_spec(spec)
+            case Build(spec):
+                return self._grammars.build(spec)
+            case Check(recipe, text):
+                self._grammars.load(recipe).check(text)
+            case Walk():
+                return self._walk(request)
+        return None
+
+    def _walk(self, walk: Walk) -> tuple[bytes | None, bool]:
+        if walk.start:
+            self._matcher = self._grammars.load(walk.start.recipe).matcher(walk.start.stop_ids)
+        matcher = self._matcher
+        matcher.rollback(len(matcher.tokens) - walk.keep)
+        for token in walk.tokens:
+            if not matcher.accept(token):
+                raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
+        if walk.cut is None:
+            return matcher.mask(), matcher.complete
+        return None, matcher.complete_without(walk.cut)
