@@ -102,7 +102,9 @@ class BatchStepActor:
             rows = sorted({feed.row for feed in feeds} | {change.row for change in changes})
             reports = [Fault(row, step_fault(error)) for row in rows]
             self._changes += [change for change in changes if isinstance(change, Close) and feeds]
-            logger().error("the model's step failed", requests=rows, error=type(error).__name__)
+        if failed := [report for report in reports if isinstance(report, Fault) and report.error.__cause__]:
+            cause = type(failed[0].error.__cause__).__name__
+            logger().error("the model's step failed", requests=[fault.row for fault in failed], error=cause)
         self.steps += bool(feeds)
         self.inbox.send(StepDone(reports))
 

@@ -17,14 +17,15 @@ from contextlib import closing
 from functools import partial
 from itertools import pairwise
 
-from maskloop import limits
 from maskloop.engine.forward import Segment
 from maskloop.engine.loading import load
+from maskloop.grammar.workers.pool import Pool
 from maskloop.lane import Lane
+from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
 from maskloop.runtime.runtime import Runtime
-from maskloop.runtime.threads import ThreadedCompiler, ThreadedEngine, run_on
+from maskloop.runtime.threads import ThreadedEngine, run_on
 
 STEPS = 16
 
@@ -85,12 +86,12 @@ async def main():
     parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
 
-    with closing(Lane("model")) as lane, closing(Lane("compile", limits.COMPILE_STACK_BYTES)) as compile_lane:
+    with closing(Lane("model")) as lane, closing(Pool()) as pool:
         loaded = await run_on(lane, lambda: load(arguments.model))
         forward = loaded.engine._forward = TimedForward(loaded.engine._forward)
         engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
-        compiler = ThreadedCompiler(loaded.tokenizer.vocabulary, compile_lane)
-        await compiler.ready()
+        pool.start(loaded.tokenizer.vocabulary)
+        compiler = IsolatedCompiler(pool)
         host = Host(engine, compiler, context=1024, token_budget=16_384, prefill_tokens=loaded.prefill_tokens)
 
         async def prepare(*request):

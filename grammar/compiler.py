@@ -18,7 +18,7 @@ from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import GrammarSpec, Vocabulary
 
-_LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 
 
 @dataclass(frozen=True)

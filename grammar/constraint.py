@@ -45,7 +45,7 @@ class Constraint:
         kind, text = self.spec.kind, self.spec.text
         if kind == "choice":
             return "Answer with exactly one of these options:\n" + "\n".join(json.loads(text))
-        if kind == "schema":
+        if kind == "schema" and (always or '"description":' in text):
             nodes = (node for _, node in schema.walk(json.loads(text)))
             if always or any(node.get("description") for node in nodes):
                 return f"Answer with JSON that fits this JSON Schema:\n{text}"

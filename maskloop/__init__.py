@@ -1,6 +1,6 @@
 """Structured output from local language models, for many callers at once.
 
-The names here are the whole public interface. Every submodule is private.
+The names here and in `maskloop.testing` are the whole public interface. Every other submodule is private.
 """
 
 from importlib import import_module as _import_module

@@ -26,25 +26,26 @@ def spend(units: int = 1) -> None:
         meter(units)
 
 
-def if_quick(call: Callable[[], T]) -> T | None:
+def if_quick(call: Callable[[], T], busy: Callable[[], bool]) -> T | None:
     """The result, or None if the call proves too long to run without a rest."""
     started = time.thread_time()
 
     def stop() -> None:
         raise _StopError
 
-    if (result := _metered(call, stop)) is None:
+    if (result := _metered(call, stop)) is None and busy():
         _rest(since=started)
     return result
 
 
-def slowly(call: Callable[[], T], wanted: Callable[[], bool]) -> T | None:
-    """Rests between short spells of work. None if it was stopped, since it was no longer `wanted`."""
+def slowly(call: Callable[[], T], busy: Callable[[], bool], wanted: Callable[[], bool]) -> T | None:
+    """Rests between short spells of work, while the model is `busy`. None if it is no longer `wanted`."""
     started = time.thread_time()
 
     def rest() -> None:
         nonlocal started
-        _rest(since=started)
+        if busy():
+            _rest(since=started)
         started = time.thread_time()
         if not wanted():
             raise _StopError

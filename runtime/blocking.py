@@ -39,13 +39,13 @@ def load(
 ) -> "BlockingRuntime":
     """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
     with ExitStack() as stack:
-        loop = _Loop(stack.enter_context(start_blocking_portal()))
+        loop = Loop(stack.enter_context(start_blocking_portal()))
         opening = Runtime.open(model, revision=revision, adapter=adapter, context=context)
         runtime = stack.enter_context(loop.enter(opening))
         return BlockingRuntime(loop, runtime, stack.pop_all())
 
 
-class _Loop:
+class Loop:
     """Calls into the background thread. An interrupt of the waiting thread cancels the call."""
 
     def __init__(self, portal: BlockingPortal) -> None:
@@ -78,7 +78,7 @@ class _Loop:
 class BlockingStream(Generic[T_co]):
     """Iterate for chunks, then read `result`."""
 
-    def __init__(self, loop: _Loop, stream: Stream[T_co]) -> None:
+    def __init__(self, loop: Loop, stream: Stream[T_co]) -> None:
         self._loop = loop
         self._stream = stream
 
@@ -101,7 +101,7 @@ class BlockingStream(Generic[T_co]):
 class BlockingRuntime:
     """The calls of `Runtime`, blocking. Any number of threads may share it, and their requests batch."""
 
-    def __init__(self, loop: _Loop, runtime: Runtime, stack: ExitStack, /) -> None:
+    def __init__(self, loop: Loop, runtime: Runtime, stack: ExitStack, /) -> None:
         self._loop = loop
         self._runtime = runtime
         self._stack = stack

@@ -39,7 +39,7 @@ class Host:
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         self._batch = BatchStepActor(engine, prefill_tokens)
         self._sizing = SizingActor(token_budget, rows, self._batch.inbox)
-        self._addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
+        self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)
         self._request_ended = anyio.Event()
         self._tasks: TaskGroup | None = None
@@ -76,7 +76,7 @@ class Host:
                 f"the runtime holds its limit of {limits.REQUESTS:,} requests; try later, or use generate_many"
             )
         id_ = RequestId(next(self._ids))
-        request = self.requests[id_] = RequestActor(id_, order, self._addresses, Journal(id_, self._observe))
+        request = self.requests[id_] = RequestActor(id_, order, self.addresses, Journal(id_, self._observe))
         self.spawn(lambda: self._serve(request))
         return request
 
@@ -117,6 +117,8 @@ class Host:
                 self._tasks = tasks
                 started.set()
                 await stop.wait()
+                for request in self.requests.values():  # In order, which cancelling the group would not be.
+                    request.close()
                 tasks.cancel_scope.cancel()
         except Exception:
             logger().exception("an actor failed, so the runtime has closed")

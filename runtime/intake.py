@@ -4,22 +4,34 @@ import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 
 from maskloop import pace
 from maskloop.errors import ArgumentError, ContextError
 from maskloop.grammar.constraint import Constraint, resolve
-from maskloop.protocols import GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained
+from maskloop.protocols import GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained, Vocabulary
 from maskloop.runtime.options import Options
 from maskloop.sizing.context import answer_room
 from maskloop.types import Prompt
 
-if TYPE_CHECKING:
-    from maskloop.engine.tokenizer import Tokenizer
-
 Message = dict[str, Any]
+
+
+class Tokenizer(Protocol):
+    """See `maskloop.engine.tokenizer`."""
+
+    vocabulary: Vocabulary
+    longest_token: int
+    drops_leading_space: bool
+
+    @property
+    def special_ids(self) -> Mapping[str, int]: ...
+
+    def encode_raw(self, text: str) -> list[int]: ...
+
+    def encode_chat(self, messages: list[Message]) -> list[int]: ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Intake:
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     context: int
 
     def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:

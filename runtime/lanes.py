@@ -1,5 +1,6 @@
 """Intake off the event loop: ordinary requests on one thread, and large ones, at a gentle pace, on another."""
 
+from collections.abc import Callable
 from functools import partial
 
 from maskloop import pace
@@ -11,8 +12,9 @@ from maskloop.types import Prompt
 
 
 class IntakeLanes:
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
         self._intake = intake
+        self._busy = model_is_busy
         self._quick = Lane("intake")
         self._bulk = Lane("bulk-intake")
 
@@ -20,8 +22,8 @@ class IntakeLanes:
         call = partial(self._intake.prepare, prompt, output, options)
         wanted = True
         try:
-            job = await run_on(self._quick, partial(pace.if_quick, call))
-            job = job or await run_on(self._bulk, partial(pace.slowly, call, lambda: wanted))
+            job = await run_on(self._quick, partial(pace.if_quick, call, self._busy))
+            job = job or await run_on(self._bulk, partial(pace.slowly, call, self._busy, lambda: wanted))
         finally:
             wanted = False
         assert job is not None

@@ -61,7 +61,7 @@ class Many(Generic[K]):
     def __init__(self, host: Host, submit: Callable[[Prompt], RequestActor]) -> None:
         self._host = host
         self._submit = submit
-        self._unyielded: set[RequestActor] = set()
+        self._unyielded: dict[RequestActor, None] = {}
         self._window = anyio.Semaphore(limits.READ_AHEAD)
         self._events: asyncio.Queue[tuple[K, RequestActor] | _SourceEnded] = asyncio.Queue()
         self._reading = anyio.CancelScope()
@@ -77,7 +77,7 @@ class Many(Generic[K]):
                     ended = event
                     continue
                 key, request = event
-                self._unyielded.remove(request)
+                del self._unyielded[request]
                 self._window.release()
                 assert request.answer.outcome is not None
                 yield key, request.answer.outcome
@@ -100,7 +100,7 @@ class Many(Generic[K]):
                     await self._host.room()
                     await anyio.lowlevel.checkpoint_if_cancelled()
                     request = self._submit(prompt)
-                    self._unyielded.add(request)
+                    self._unyielded[request] = None
                     request.answer.on_end = partial(self._events.put_nowait, (key, request))
                     await self._window.acquire()
             failure = None

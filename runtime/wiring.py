@@ -51,7 +51,7 @@ async def wire(
             ),
             prefill_tokens=loaded.prefill_tokens,
         )
-        yield host, stack.enter_context(closing(IntakeLanes(intake))).prepare
+        yield host, stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0))).prepare
 
 
 async def _finish(call: Callable[[], None], lane: Lane | None = None) -> None:

@@ -7,7 +7,7 @@ import anyio
 import pytest
 from mlx_lm.utils import load_tokenizer
 
-from maskloop import ConstraintError, OverloadedError, Regex, Runtime, UnavailableError, limits
+from maskloop import ConstraintError, ModelError, OverloadedError, Regex, Runtime, UnavailableError, limits
 from maskloop.actors import batch
 from maskloop.engine.arrays import HostBackend
 from maskloop.engine.engine import Engine
@@ -253,6 +253,16 @@ async def test_closing_the_runtime_ends_open_requests(intake):
     assert (type(ended), type(outcome)) == (UnavailableError, UnavailableError)
     with pytest.raises(UnavailableError, match="closed"):
         await runtime.generate("hello")
+
+
+async def test_if_the_engine_itself_raises_its_rows_end_and_the_next_is_served(rig, monkeypatch, caplog):
+    async with rig() as (runtime, engine, _):
+        with monkeypatch.context() as patch:
+            patch.setattr(engine.inner._forward, "new_cache", lambda: 1 / 0)
+            with pytest.raises(ModelError, match="ZeroDivisionError"):
+                await start(runtime)
+        assert (await start(runtime)).usage.completion_tokens == 4
+    assert caplog.messages == ['event="the model\'s step failed" requests=[1] error=ZeroDivisionError']
 
 
 async def test_if_an_actor_fails_no_request_hangs(intake, monkeypatch):

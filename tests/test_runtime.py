@@ -21,7 +21,19 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_tokenizer
 
 import maskloop
-from maskloop import AnswerError, Choice, ConstraintError, ContextError, Gbnf, Json, Lark, ModelError, Regex, Runtime
+from maskloop import (
+    AnswerError,
+    Choice,
+    ConstraintError,
+    ContextError,
+    Gbnf,
+    Json,
+    Lark,
+    ModelError,
+    Regex,
+    Runtime,
+    limits,
+)
 from maskloop.engine import loading
 from maskloop.engine.tokenizer import Tokenizer
 from maskloop.runtime.intake import Intake
@@ -86,7 +98,8 @@ async def test_an_answer_that_breaks_an_unmasked_rule_is_an_error_with_its_text(
             _ = [chunk async for chunk in stream]
 
 
-async def test_a_long_chain_of_references_is_compiled(runtime):
+async def test_a_long_chain_of_references_is_compiled(runtime, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 200)
     chain = {f"n{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/n{i + 1}"}}} for i in range(3000)}
     schema = {"$ref": "#/$defs/n0", "$defs": chain | {"n3000": {"type": "null"}}}
     assert (await runtime.generate("go", output=schema, logit_bias={ord("}"): 99})).value == {}

@@ -24,6 +24,16 @@ def test_a_long_prompt_does_not_hold_up_a_short_one():
     assert plan([5000, 4000, 30], 128) == {0: 64, 1: 34, 2: 30}
 
 
+def test_a_watched_step_takes_a_small_chunk_and_speculation_gets_only_spare_steps():
+    prompt, doomed = Demand(1, 500), Demand(2, 500, speculative=True)
+    for demands, expected in [
+        ([Demand(0, 1, watched=True), prompt], {0: 1, 1: 16}),
+        ([doomed, Demand(0, 1)], {0: 1}),
+        ([doomed], {2: 128}),
+    ]:
+        assert {feed.row: feed.tokens for feed in schedule(demands, 128)} == expected
+
+
 def test_the_context_is_the_window_capped_unless_one_is_asked_for():
     assert [choose_context(window, None) for window in (8192, 131_072, None)] == [8192, 32_768, 32_768]
     assert choose_context(131_072, 65_536) == 65_536

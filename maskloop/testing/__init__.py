@@ -1,0 +1,37 @@
+"""Test your own code against maskloop, with no model, no download and no MLX. See docs/testing.md.
+
+The names here are public. Every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from maskloop.testing.explorer import explore, run
+    from maskloop.testing.fake import ScriptedRuntime, scripted
+    from maskloop.testing.script import Call, CutOff
+    from maskloop.testing.simulation import Simulation
+    from maskloop.testing.trace import Event
+else:
+    # pytest imports this package for its plugin in every run, whether or not a test uses it.
+    _LAZY = {
+        "Call": "script",
+        "CutOff": "script",
+        "Event": "trace",
+        "ScriptedRuntime": "fake",
+        "Simulation": "simulation",
+        "explore": "explorer",
+        "run": "explorer",
+        "scripted": "fake",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'maskloop.testing' has no attribute {name!r}")
+        return getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = ["Call", "CutOff", "Event", "ScriptedRuntime", "Simulation", "explore", "run", "scripted"]

@@ -1,0 +1,165 @@
+"""The scripted tokenizer, compiler and engine. The actors can't tell them from the real ones."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, Protocol
+
+from maskloop.errors import MaskloopError, step_fault
+from maskloop.protocols import (
+    Adopt,
+    Attach,
+    Change,
+    Close,
+    Fault,
+    Feed,
+    GrammarSpec,
+    Open,
+    Progress,
+    RequestId,
+    RowSpec,
+    Unconstrained,
+    Vocabulary,
+)
+from maskloop.testing import judge
+from maskloop.testing.script import tokens
+from maskloop.types import FinishReason
+
+Work = Literal["intake", "compile", "step", "mask", "check"]
+
+_WIDTH = 2**18
+"""As wide as any real vocabulary, so that a program's `logit_bias` is in range."""
+
+
+class World(Protocol):
+    """Decides how long the doubles' work takes, and whether it fails."""
+
+    async def do(self, work: Work, spec: GrammarSpec | None = None, rows: Sequence[RequestId] = ()) -> None: ...
+
+    def mask_is_late(self, row: RequestId, spec: GrammarSpec) -> bool:
+        """May raise the row's `MaskloopError`."""
+
+
+class Tokenizer:
+    vocabulary = Vocabulary([b""] * _WIDTH, frozenset())
+    longest_token = 16
+    drops_leading_space = False
+
+    @property
+    def special_ids(self) -> Mapping[str, int]:
+        return {}
+
+    def encode_raw(self, text: str) -> list[int]:
+        return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages))
+
+
+@dataclass(frozen=True)
+class Grammar:
+    spec: GrammarSpec
+    world: World
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.spec.text)
+
+    def matcher(self, stop_ids: frozenset[int]) -> NoReturn:
+        raise AssertionError("the scripted engine fills no masks")
+
+    async def check(self, text: str) -> None:
+        await self.world.do("check", self.spec)
+        judge.check(self.spec, text)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    world: World
+
+    async def compile(self, spec: GrammarSpec) -> Grammar:
+        await self.world.do("compile", spec)
+        judge.vet(spec)
+        return Grammar(spec, self.world)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptedRow(RowSpec):
+    pieces: Sequence[str]
+    """The answer, a token at a time."""
+    ending: FinishReason | MaskloopError
+    constraint: GrammarSpec | Unconstrained
+
+
+@dataclass
+class _Row:
+    spec: ScriptedRow
+    unfed: int
+    may_sample: bool
+    grammar: object = None
+    answered: int = 0
+    cached: int = 0
+
+
+class Engine:
+    """Like a real model, it keeps to a constraint only under that constraint's grammar."""
+
+    def __init__(self, world: World) -> None:
+        self.rows: dict[RequestId, _Row] = {}
+        self._world = world
+
+    async def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
+        for change in changes:
+            match change:
+                case Open(row, ScriptedRow() as spec):
+                    self.rows[row] = _Row(spec, len(spec.prompt), isinstance(spec.guide, Unconstrained))
+                case Attach(row, grammar):
+                    self.rows[row].may_sample, self.rows[row].grammar = True, grammar
+                case Adopt(row):
+                    self.rows[row].cached, self.rows[row].unfed = self.rows[row].unfed - 1, 1
+                case Close(row):
+                    self.rows.pop(row, None)
+        try:
+            if feeds:
+                await self._world.do("step", rows=[feed.row for feed in feeds])
+        except Exception as error:
+            return [Fault(feed.row, step_fault(error)) for feed in feeds]
+        reports: list[Progress | Fault] = []
+        for feed in feeds:
+            try:
+                reports.append(self._advance(feed, self.rows[feed.row]))
+            except MaskloopError as error:
+                reports.append(Fault(feed.row, error))
+        return reports
+
+    def _advance(self, feed: Feed, row: _Row) -> Progress:
+        spec, constraint = row.spec, row.spec.constraint
+        row.unfed = max(row.unfed - feed.tokens, 0)
+        text, finish, late = "", None, False
+        if row.may_sample and not row.unfed:
+            late = isinstance(constraint, GrammarSpec) and self._world.mask_is_late(feed.row, constraint)
+            if not late:
+                text, finish = self._sample(row)
+        return Progress(
+            row=feed.row,
+            unfed=row.unfed,
+            text=text,
+            completion_tokens=row.answered,
+            cached_tokens=row.cached,
+            forward_passes=row.answered,
+            finish=finish or ("length" if row.answered >= spec.max_tokens else None),
+            slow=late,
+        )
+
+    def _sample(self, row: _Row) -> tuple[str, FinishReason | None]:
+        spec = row.spec
+        guided = row.grammar.spec if isinstance(row.grammar, Grammar) else Unconstrained()
+        if guided != spec.constraint:
+            return "Sure! Here is some free text.", "stop"
+        text = spec.pieces[row.answered] if row.answered < len(spec.pieces) else ""
+        row.answered, row.unfed = row.answered + 1, 1
+        if not isinstance(spec.ending, MaskloopError):
+            return text, spec.ending if row.answered >= len(spec.pieces) else None
+        if not text:
+            raise spec.ending
+        return text, None

@@ -1,0 +1,79 @@
+"""Holds scripted answers to their real constraints. It works in this process, since a test's own are trusted.
+
+xgrammar takes seconds to import, so it is used only where nothing lighter will do.
+"""
+
+import functools
+import json
+import random
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from maskloop.errors import AnswerError
+from maskloop.grammar import checks
+from maskloop.grammar.constraint import Constraint
+from maskloop.protocols import GrammarSpec, Vocabulary
+
+if TYPE_CHECKING:
+    from maskloop.grammar.compiler import Grammar
+
+_STOP = 256
+_BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({_STOP}))
+_CLOSERS = list(b'}]",):@.1nat')
+_PRINTABLE = range(33, 127)
+_WALKS = 40
+_LONGEST_WALK = 2000
+
+
+def vet(spec: GrammarSpec) -> None:
+    """Raises `ConstraintError` if the constraint is malformed."""
+    if spec.kind in ("schema", "regex", "choice"):
+        checks.for_spec(spec)
+    else:
+        _grammar(spec)
+
+
+def check(spec: GrammarSpec, text: str) -> None:
+    """Raises `AnswerError` unless the constraint accepts `text`."""
+    if spec.kind in ("schema", "regex"):
+        checks.for_spec(spec)(text)
+        return
+    if spec.kind == "choice":
+        fits = text in json.loads(spec.text)
+    else:
+        matcher = _grammar(spec).matcher()
+        fits = all(map(matcher.accept, text.encode())) and matcher.complete
+    if not fits:
+        raise AnswerError(f"the scripted answer {text!r:.80} doesn't fit the {spec.kind}", text)
+
+
+def example(constraint: Constraint) -> str:
+    """A short answer, the same each time, for a simulation with no script. Raises `ConstraintError`."""
+    spec = constraint.spec
+    if spec.kind == "choice":
+        return str(json.loads(spec.text)[0])
+    for attempt in range(_WALKS):
+        with suppress(AnswerError):
+            check(spec, text := _walk(spec, attempt))
+            constraint.value(text)
+            return text
+    raise AssertionError(f"found no answer for the {spec.kind} {spec.text!r:.80}; script one")
+
+
+@functools.lru_cache(1024)
+def _walk(spec: GrammarSpec, attempt: int) -> str:
+    """The first walk closes whatever is open as soon as it can. Later ones wander more."""
+    matcher, rng = _grammar(spec).matcher(), random.Random(attempt)
+    while not matcher.terminated and len(matcher.tokens) < _LONGEST_WALK:
+        wanders = rng.random() < attempt / _WALKS
+        first = rng.sample(_PRINTABLE, len(_PRINTABLE)) if wanders else _CLOSERS
+        if not any(map(matcher.accept, [_STOP] * bool(matcher.tokens) + [*first, *_PRINTABLE, *range(_STOP + 1)])):
+            break
+    return bytes(token for token in matcher.tokens if token != _STOP).decode(errors="replace")
+
+
+@functools.lru_cache(256)
+def _grammar(spec: GrammarSpec) -> "Grammar":
+    from maskloop.grammar.compiler import Compiler
+
+    return Compiler(_BYTES).compile(spec)

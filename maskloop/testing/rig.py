@@ -1,0 +1,119 @@
+"""A `Runtime` whose actors are real, and whose model is a script."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from maskloop import limits
+from maskloop.actors.journal import Observer
+from maskloop.actors.mailbox import Mailbox
+from maskloop.actors.messages import Compile, Release, ToRequest
+from maskloop.actors.request import Order, RequestActor
+from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelError
+from maskloop.grammar.constraint import Constraint
+from maskloop.protocols import GrammarSpec, RequestId, RowSpec, Unconstrained
+from maskloop.runtime.host import Host
+from maskloop.runtime.intake import Intake, Job, snapshot
+from maskloop.runtime.options import Options
+from maskloop.runtime.runtime import Runtime
+from maskloop.testing import doubles, judge
+from maskloop.testing.script import Call, CutOff, Reply, tokens
+from maskloop.types import FinishReason, Prompt
+
+CONTEXT = limits.DEFAULT_CONTEXT
+_UNSCRIPTED = "This is an answer from the simulated model."
+
+
+@dataclass
+class Record:
+    """One request, and what it should come to."""
+
+    request: RequestActor
+    row: doubles.ScriptedRow | None = None
+    """None if it has not passed intake."""
+
+
+class _Job(Job):
+    async def value(self, text: str) -> Any:
+        """With no thread, which would not follow virtual time."""
+        assert isinstance(self.constraint, Constraint)
+        return self.constraint.value(text)
+
+
+class Rig(Runtime):
+    """`reply` gives None to leave the answer to the rig. `on_submit` hears of each request that is accepted."""
+
+    def __init__(
+        self,
+        world: doubles.World,
+        reply: Callable[[Call], Reply | None],
+        *,
+        rows: int = limits.ROWS,
+        observe: Observer | None = None,
+        on_submit: Callable[[Record], None] = lambda _: None,
+    ) -> None:
+        self.engine = doubles.Engine(world)
+        self.host = self._host = Host(
+            self.engine,
+            doubles.Compiler(world),
+            context=CONTEXT,
+            token_budget=CONTEXT * limits.REQUESTS,
+            prefill_tokens=limits.PREFILL_TOKENS_CPU,
+            rows=rows,
+            observe=observe,
+        )
+        self._world = world
+        self._reply = reply
+        self._on_submit = on_submit
+        self._intake = Intake(doubles.Tokenizer(), CONTEXT)
+        self._blockers = itertools.count(-1, -1)
+
+    @contextmanager
+    def slot_taken(self) -> Iterator[GrammarSpec]:
+        """Puts a constraint in the compile queue that belongs to no request."""
+        id_, reply = RequestId(next(self._blockers)), Mailbox[ToRequest]()
+        spec = GrammarSpec("choice", f'["in the way {id_}"]')
+        with reply:
+            self.host.addresses.compile.send(Compile(id_, spec, reply, patient=True))
+            try:
+                yield spec
+            finally:
+                self.host.addresses.compile.send(Release(id_))
+
+    def _submit(
+        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, patient: bool = False
+    ) -> RequestActor:
+        async def prepare(reply: Reply | None) -> Job:
+            await self._world.do("intake")
+            job = self._intake.prepare(call.prompt, output, options)
+            record.row = _row(job, reply)
+            return _Job(record.row, job.constraint)
+
+        call = Call(snapshot(prompt), output, dict(options))
+        order = Order(partial(prepare, self._reply(call)), options.get("timeout"), streamed, patient)
+        record = Record(self.host.submit(order))
+        self._on_submit(record)
+        return record.request
+
+
+def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
+    """An error comes when a real one of its kind would: a refusal at once, and a failure once the answer has begun."""
+    if isinstance(reply, ModelError | AnswerError):
+        reply = CutOff(reply.text if isinstance(reply, AnswerError) else "", reply)
+    if isinstance(reply, MaskloopError):
+        raise reply
+    if reply is None:
+        reply = _UNSCRIPTED
+        if isinstance(job.constraint, Constraint):
+            with suppress(ConstraintError):  # The compile will refuse it.
+                reply = judge.example(job.constraint)
+    ending: FinishReason | MaskloopError
+    text, ending = (reply.text, reply.error or "length") if isinstance(reply, CutOff) else (reply, "stop")
+    stops = [text.index(stop) for stop in job.row.stop_strings if stop in text]
+    if stops and isinstance(job.grammar, Unconstrained):
+        text, ending = text[: min(stops)], "stop"
+    real = {field.name: getattr(job.row, field.name) for field in fields(RowSpec)}
+    return doubles.ScriptedRow(**real, pieces=tokens(text), ending=ending, constraint=job.grammar)

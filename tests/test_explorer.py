@@ -1,0 +1,212 @@
+"""The explorer: it clears the real actors, finds bugs that are planted in them, and its seeds replay."""
+
+import asyncio
+import inspect
+import re
+import sys
+from collections import Counter
+from contextlib import aclosing
+
+import anyio
+import pytest
+
+from maskloop import Choice, MaskloopError, ModelError, Regex, limits, testing
+from maskloop.runtime import host
+
+DIGITS = Regex(r"\d+")
+
+
+async def crowd(sim):
+    """Six callers in a batch of four: shared compiles, a twin prompt, a slow reader, a timeout and a bulk job."""
+    runtime = sim.runtime
+    sim.script(lambda call: call.prompt)
+
+    async def generate(prompt, after=0, **options):
+        await asyncio.sleep(after)
+        assert (await runtime.generate(prompt, describe=False, **options)).text == prompt
+
+    async def read_slowly(prompt):
+        async with runtime.stream(prompt, output=DIGITS) as stream:
+            await asyncio.sleep(0.1)
+            assert "".join([chunk.text async for chunk in stream]) == prompt
+
+    async def in_bulk():
+        async with aclosing(runtime.generate_many({"7": "7", "88888": "88888"}, output=DIGITS)) as outcomes:
+            async for prompt, outcome in outcomes:
+                assert outcome.text == prompt if not isinstance(outcome, MaskloopError) else sim.disturbed
+
+    sim.start(generate("free text, for a while"))
+    sim.start(generate("123456789", output=DIGITS))
+    sim.start(generate("123456789", output=DIGITS, after=0.01))
+    sim.start(generate("yes", output=Choice(["yes", "no"]), timeout=0.3))
+    sim.start(read_slowly("5" * 28))
+    sim.start(in_bulk())
+
+
+@pytest.fixture
+def short_reading(monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_CHUNKS", 2)
+
+
+@pytest.mark.usefixtures("short_reading")
+def test_two_thousand_schedules_leave_nothing_behind_and_change_no_survivors_answer():
+    traces = []
+
+    async def scenario(sim):
+        traces.append(sim.trace)
+        await crowd(sim)
+
+    assert testing.explore(scenario, schedules=2000, cancels=0, rows=4) == 2001
+    assert len({tuple((event.name, event.requests) for event in trace) for trace in traces}) > 1900
+    seen, cancelled_in = Counter(), Counter()
+    for trace in traces:
+        phase = {}
+        for event in trace:
+            seen[event.name] += 1
+            if event.name == "cancelled":
+                cancelled_in[phase.get(event.requests)] += 1
+            if "step" not in event.name:
+                phase[event.requests] = event.name
+    assert min(seen[name] for name in ("stop", "timeout", "step failed", "compile failed", "compile stopped")) > 20
+    assert cancelled_in.keys() >= {"admission", "queue", "compile", "prefill", "decode", "paused", "delivery"}
+
+
+@pytest.mark.usefixtures("short_reading")
+def test_a_cancel_at_any_await_point_leaves_nothing_behind():
+    assert testing.explore(crowd, schedules=0, cancels=10_000, rows=4) > 300
+
+
+def plant(monkeypatch, actor, *edits):
+    """Gives the runtime an edited copy of that actor's source."""
+    module = sys.modules[getattr(host, actor).__module__]
+    source, namespace = inspect.getsource(module), {"__name__": module.__name__}
+    for right, wrong in edits:
+        assert source.count(right) == 1
+        source = source.replace(right, wrong)
+    exec(source, namespace)
+    monkeypatch.setattr(host, actor, namespace[actor])
+
+
+BUGS = {
+    "a lost release": (
+        "RequestActor",
+        [
+            (
+                "self._others.compile, self._others.sizing):",
+                'self._others.compile, self._others.sizing)[: 2 if "admission" in self.journal.current else 3]:',
+            )
+        ],
+        r"left behind: \d reservation",
+    ),
+    "a cancelled compile that resolves to no grammar": (
+        "CompileActor",
+        [
+            (
+                "del self._waiters[spec][request]",
+                "del self._waiters[spec][request]; self._slot and self._slot.grace.cancel()",
+            ),
+            ("return  # Whoever has asked since then is still in the queue.", "pass"),
+            ("elif not isinstance(outcome, Exception):", "elif outcome and not isinstance(outcome, Exception):"),
+        ],
+        "got 'Sure! Here is some free text.', where the model under its constraint gives",
+    ),
+    "a step that awaits the compile": (
+        "BatchStepActor",
+        [("if not self._stepping:", "if not (self._stepping or any(r.awaits_grammar for r in self._rows.values())):")],
+        "is ready to run, but the step loop is waiting",
+    ),
+    "a failed compile that ends all who queue": (
+        "CompileActor",
+        [
+            (
+                "        for request, reply in self._waiters.pop(spec, {}).items():",
+                """        for others in self._waiters.values() if isinstance(outcome, Exception) else ():
+            for request, reply in others.items():
+                reply.send(Fault(request, _copy(outcome)))
+        for request, reply in self._waiters.pop(spec, {}).items():""",
+            )
+        ],
+        "failed, though no fault struck it",
+    ),
+}
+
+
+@pytest.mark.parametrize(("actor", "edits", "breach"), BUGS.values(), ids=BUGS)
+def test_a_planted_bug_is_found_and_its_seed_replays_it(monkeypatch, actor, edits, breach):
+    plant(monkeypatch, actor, *edits)
+    with pytest.raises(AssertionError, match=breach) as found:
+        testing.explore(crowd, cancels=100, rows=4)
+    trace, advice = found.value.__notes__
+    seed = re.search(r"seed='(.+)'", advice)[1]
+    with pytest.raises(AssertionError, match=breach) as replayed:
+        testing.run(crowd, seed=seed, rows=4)
+    assert replayed.value.__notes__[0] == trace
+
+
+def test_a_seed_gives_one_trace_even_when_task_groups_are_cancelled():
+    def trace_of(seed):
+        async def scenario(sim):
+            traces.append(sim.trace)
+            with anyio.move_on_after(0.03):
+                async with asyncio.TaskGroup() as tasks:
+                    for number in range(8):
+                        tasks.create_task(sim.runtime.generate(str(number)))
+
+        traces = []
+        testing.run(scenario, seed=seed)
+        return traces[0]
+
+    assert all(trace_of(seed) == trace_of(seed) != trace_of(seed + 1) for seed in range(1, 10))
+
+
+async def detached(sim):
+    await asyncio.shield(sim.runtime.generate("hello"))
+
+
+async def keeps_a_lock(sim):
+    lock = asyncio.Lock()
+
+    async def handler():
+        await lock.acquire()
+        await sim.runtime.generate("hello")
+        lock.release()
+
+    sim.start(handler())
+    sim.start(handler())
+
+
+async def trusts_the_model(sim):
+    text = None
+    try:
+        text = (await sim.runtime.generate("hello")).text
+    except ModelError:
+        text.strip()
+
+
+@pytest.mark.parametrize(
+    ("scenario", "error", "message"),
+    [
+        (detached, AssertionError, "request 1 runs on after its caller was cancelled"),
+        (keeps_a_lock, AssertionError, "every task is waiting"),
+        (trusts_the_model, AttributeError, "strip"),
+    ],
+)
+def test_a_programs_own_bug_passes_the_quiet_run_and_is_found(scenario, error, message):
+    testing.run(scenario)
+    with pytest.raises(error, match=message):
+        testing.explore(scenario)
+
+
+def test_sound_programs_raise_no_false_alarm():
+    async def gathers(sim):
+        await asyncio.gather(*(sim.runtime.generate(prompt, output=Choice(["a"])) for prompt in "xyz"))
+
+    async def holds_and_cancels(sim):
+        with sim.hold("compile"):
+            first = sim.start(sim.runtime.generate("x", output=Choice(["a"])))
+            await sim.reached("compile")
+            await sim.cancel_in("queue", sim.runtime.generate("y", output=Choice(["b"])))
+        assert (await first).value == "a"
+
+    for scenario in (gathers, holds_and_cancels):
+        assert testing.explore(scenario, schedules=60, cancels=100) > 80

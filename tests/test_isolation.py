@@ -1,0 +1,345 @@
+"""Real worker processes: crashes, runaways, kills, and what is left afterwards."""
+
+import asyncio
+import io
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+
+import mlx.core as mx
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mlx.utils import tree_flatten
+
+from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Json, Regex, Runtime, UnavailableError, limits, pace
+from maskloop.engine.arrays import DeviceBackend
+from maskloop.engine.engine import Engine
+from maskloop.engine.forward import Forward
+from maskloop.grammar.constraint import resolve
+from maskloop.grammar.workers.messages import Build
+from maskloop.grammar.workers.pool import Job, Pool
+from maskloop.grammar.workers.remote import RemoteGrammar
+from maskloop.protocols import Feed, Open, RowSpec, Sampling, Unconstrained
+from tests import tiny
+
+DIGITS = Regex(r"\d{300}")
+AMBIGUOUS = Gbnf("root ::= x\nx ::= x x x | x x | [a-z]")
+"""Each token costs more than the last: thousands take hours."""
+
+
+def chain(length):
+    links = {f"n{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/n{i + 1}"}}} for i in range(length)}
+    return {"$ref": "#/$defs/n0", "$defs": links | {f"n{length}": {"type": "null"}}}
+
+
+def doubling(levels):
+    """Validating against it takes 2 ** levels steps."""
+    rules = {f"a{i}": {"allOf": [{"$ref": f"#/$defs/a{i + 1}"}] * 2} for i in range(levels)}
+    return {"$ref": "#/$defs/a0", "$defs": rules | {f"a{levels}": {}}}
+
+
+async def until(condition):
+    """Another process's state has no event to wait for."""
+    while not (found := condition()):  # noqa: ASYNC110
+        await asyncio.sleep(0.005)
+    return found
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Family:
+    """The processes that have been started since it was made."""
+
+    def __init__(self):
+        self._before = set(psutil.Process().children())
+        self._supervisor = None
+
+    def settle(self):
+        """From now on, other runtimes may start."""
+        self._supervisor = self.supervisor
+        return self
+
+    @property
+    def supervisor(self):
+        (child,) = [self._supervisor] if self._supervisor else set(psutil.Process().children()) - self._before
+        return child
+
+    @property
+    def workers(self):
+        return [worker for worker in self.supervisor.children() if is_alive(worker)]
+
+    def busy(self):
+        with suppress(psutil.NoSuchProcess):
+            return [worker for worker in self.workers if sum(worker.cpu_times()[:2]) > 0.3]
+        return []
+
+
+@pytest.fixture
+def family():
+    return Family()
+
+
+@pytest.fixture
+def worker_limits(tmp_path, monkeypatch):
+    """Sets limits in the processes that start afterwards."""
+
+    def set_limits(**values):
+        (tmp_path / "sitecustomize.py").write_text(f"from maskloop import limits; vars(limits).update({values})")
+        monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), *sys.path]))
+
+    return set_limits
+
+
+@pytest.fixture(scope="module")
+def pool(vocabulary):
+    family = Family()
+    with closing(Pool()) as started:
+        started.start(vocabulary)
+        started.family = family.settle()
+        yield started
+
+
+def remote(pool, output):
+    spec = resolve(output).spec
+    with closing(Job(pool, spec)) as job:
+        return RemoteGrammar(pool, job.call(lambda _: Build(spec), None))
+
+
+async def beside_a_stream(runtime, action):
+    """Runs `action` in the middle of an answer, and checks that the answer doesn't change."""
+    options = {"output": DIGITS, "temperature": 1, "seed": 1}
+    async with runtime.stream("go", **options) as stream:
+        await anext(stream)
+        await action()
+        _ = [chunk async for chunk in stream]
+    assert stream.result.value == (await runtime.generate("go", **options)).value
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["accept", "accept", "rollback", "clone"]), st.integers(0, 999)), max_size=12)
+)
+def test_a_remote_matcher_agrees_with_a_local_one(pool, compile_, moves):
+    output = Regex("(ab|cd)+(, (ab)+)?")
+    local, far = compile_(output).matcher(), remote(pool, output).matcher()
+    for move, number in moves:
+        mask = local.mask()
+        assert (far.mask(), far.complete) == (mask, local.complete)
+        allowed = [token for token in range(tiny.EOS) if mask[token // 8] >> token % 8 & 1]
+        if move == "clone":
+            far, old = far.clone(), far
+            old.close()
+            continue
+        argument = allowed[number % len(allowed)] if move == "accept" else number % (len(local.tokens) + 1)
+        getattr(local, move)(argument)
+        getattr(far, move)(argument)
+        if local.tokens:
+            assert far.complete_without(1) == local.complete_without(1)
+    far.close()
+
+
+def test_a_token_that_the_grammar_rejects_fails_the_next_question(pool):
+    with closing(remote(pool, DIGITS).matcher()) as matcher, pytest.raises(ConstraintError, match="rejects token 33"):
+        matcher.accept(33) and matcher.mask()
+
+
+def endless_mask(grammar):
+    matcher = grammar.matcher()
+    for _ in range(5000):
+        matcher.accept(ord("a"))
+    return matcher
+
+
+async def test_a_mask_that_runs_away_is_demoted_and_dies_with_its_last_caller(pool):
+    for warm in pool.family.workers:
+        warm.kill()
+    grammar = remote(pool, AMBIGUOUS)
+    innocent, guilty = grammar.matcher(), endless_mask(grammar)
+    first = innocent.mask()
+    asking = asyncio.ensure_future(asyncio.to_thread(guilty.mask))
+    (worker,) = await until(pool.family.busy)
+    await until(lambda: worker.nice() > pool.family.supervisor.nice())
+    guilty.close()
+    with pytest.raises(UnavailableError):
+        await asking
+    assert (innocent.mask(), is_alive(worker)) == (first, True)
+    innocent.close()
+    await until(lambda: not is_alive(worker))
+
+
+def test_a_mask_past_its_deadline_is_refused_and_only_that_answer_is_remembered(pool, monkeypatch):
+    grammar = remote(pool, AMBIGUOUS)
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "MASK_SECONDS", 0.05)
+        with pytest.raises(ConstraintError, match=r"first 5000 tokens took over 0\.05 s"):
+            endless_mask(grammar).mask()
+    with pytest.raises(ConstraintError, match=r"took over 0\.05 s"):
+        endless_mask(grammar).mask()
+    with closing(grammar.matcher()) as other:
+        assert other.mask()
+
+
+async def test_b05_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
+    async def send_them():
+        for schema, fault in [
+            ({"properties": {"a": {"type": "text"}}}, "at /properties/a/type: 'text' is not one of"),
+            ({"type": "string", "pattern": "(a"}, "the pattern '.a' doesn't compile"),
+            ({"type": "string", "pattern": "(" * 200_000 + "a" + ")" * 200_000}, "doesn't compile"),
+        ]:
+            with pytest.raises(ConstraintError, match=fault):
+                await runtime.generate("go", output=schema)
+
+    await beside_a_stream(runtime, send_them)
+
+
+async def test_a_crash_or_a_glutton_ends_its_own_request_and_is_remembered(folder, family, worker_limits, monkeypatch):
+    worker_limits(WORKER_STACK_BYTES=256 * limits.KIB, WORKER_BYTES=200 * limits.MIB)
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 200)
+    awful = [(chain(10_000), "crashed the grammar engine"), (Regex("(a{1000}){200000}"), "too much memory")]
+
+    async def send_them():
+        for output, fault in awful:
+            with pytest.raises(ConstraintError, match=fault):
+                await runtime.generate("go", output=output)
+
+    async with Runtime.open(folder) as runtime:
+        await beside_a_stream(runtime, send_them)
+        family.supervisor.suspend()  # So nothing can be compiled again.
+        await send_them()
+        family.supervisor.resume()
+
+
+async def test_b02_a_compile_stops_using_the_cpu_at_its_deadline_or_once_abandoned(folder, family, monkeypatch):
+    async with Runtime.open(folder) as runtime:
+        request = asyncio.ensure_future(runtime.generate("go", output=chain(10_000)))
+        (worker,) = await until(family.busy)
+        request.cancel()
+        await until(lambda: not is_alive(worker))
+        assert (await runtime.generate("go", output=Choice(["small"]))).value == "small"
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "COMPILE_SECONDS", 0.05)
+            with pytest.raises(ConstraintError, match=r"took over 0\.05 s"):
+                await runtime.generate("go", output=chain(3000))
+        assert (await runtime.generate("go", output=Choice(["after"]))).value == "after"
+        processes = [family.supervisor, *family.workers]
+    assert not any(map(is_alive, processes))
+
+
+async def test_a_stuck_mask_holds_up_nobody_and_cancelling_kills_it(folder, family):
+    async with Runtime.open(folder) as runtime:
+        async with runtime.stream("go", output=Regex("[a-z]{300}")) as stuck:
+            await anext(stuck)
+            (worker,) = family.workers
+            worker.suspend()
+            await beside_a_stream(runtime, lambda: runtime.generate("go", max_tokens=5))
+        await until(lambda: not is_alive(worker))
+
+
+async def test_killing_the_workers_or_their_supervisor_changes_no_answer(folder, family):
+    async def kill_workers():
+        for worker in family.workers:
+            worker.kill()
+
+    async def kill_supervisor():
+        supervisor, workers = family.supervisor, family.workers
+        supervisor.kill()
+        await until(lambda: not any(map(is_alive, workers)))
+
+    async with Runtime.open(folder) as runtime:
+        await beside_a_stream(runtime, kill_workers)
+        await beside_a_stream(runtime, kill_supervisor)
+
+
+async def test_a_final_check_that_never_ends_is_an_answer_error(runtime, monkeypatch):
+    monkeypatch.setattr(limits, "QUICK_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "CHECK_SECONDS", 0.05)
+    with pytest.raises(AnswerError, match=r"checking the answer took over 0\.05 s") as caught:
+        await runtime.generate("go", output=doubling(40), logit_bias={ord("n"): 99})
+    assert caught.value.text == "null"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"), [("raise ImportError('a bad wheel')", "a bad wheel"), ("import os; os.abort()", "crashed")]
+)
+async def test_without_xgrammar_plain_requests_work(folder, tmp_path, monkeypatch, source, reason):
+    (tmp_path / "xgrammar.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    async with Runtime.open(folder) as runtime:
+        with pytest.raises(UnavailableError, match=f"xgrammar.*{reason}"):
+            await runtime.generate("go", output=Json())
+        assert (await runtime.generate("go", max_tokens=2)).usage.completion_tokens == 2
+
+
+async def test_no_worker_outlives_a_parent_that_is_killed_even_if_a_fork_holds_its_sockets(tmp_path):
+    (script := tmp_path / "unguarded.py").write_text(f"""
+import os, sys
+from maskloop.grammar.workers.messages import Build, Check
+from maskloop.grammar.workers.pool import Job, Pool
+from maskloop.protocols import GrammarSpec, Vocabulary
+from maskloop.grammar.constraint import resolve
+
+pool, spec = Pool(), resolve({doubling(40)}).spec
+pool.start(Vocabulary([b"1"], frozenset()))
+job = Job(pool, spec)
+recipe = job.call(lambda _: Build(spec), None)
+if not (fork := os.fork()):
+    os._exit(len(sys.stdin.read()))
+print(fork, flush=True)
+job.call(lambda _: Check(recipe, "1"), None)
+""")
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:  # noqa: ASYNC220
+        fork = int(parent.stdout.readline())
+        ours = [process for process in psutil.Process(parent.pid).children(recursive=True) if process.pid != fork]
+        assert len(ours) == 2
+        parent.send_signal(signal.SIGKILL)
+        await until(lambda: not any(map(is_alive, ours)))
+
+
+async def test_b23_distinct_schemas_leave_the_cache_workers_sockets_and_threads_bounded(folder, family, monkeypatch):
+    monkeypatch.setattr(limits, "GRAMMAR_CACHE_BYTES", 50_000)
+    async with Runtime.open(folder) as runtime:
+        await runtime.generate("go", max_tokens=1)
+        sockets, threads = psutil.Process().num_fds(), threading.active_count()
+        results = await asyncio.gather(*(runtime.generate("go", output={"const": number}) for number in range(200)))
+        assert [result.value for result in results] == list(range(200))
+        assert 25_000 < runtime.stats().grammar_cache_bytes <= 50_000
+        await until(lambda: len(family.workers) <= limits.IDLE_WORKERS)
+        await until(lambda: psutil.Process().num_fds() <= sockets and threading.active_count() <= threads)
+
+
+def test_b23_pending_operations_do_not_grow_with_the_answer(vocabulary):
+    def pending():
+        graph = io.StringIO()
+        mx.export_to_dot(
+            graph, *(array for _, array in tree_flatten(engine.rows[0].cache.state()) if isinstance(array, mx.array))
+        )
+        return graph.getvalue().count("->")
+
+    engine = Engine(Forward(tiny.model("qwen3_5", num_hidden_layers=8)), DeviceBackend(), vocabulary)
+    endless = Sampling(logit_bias={tiny.EOS: -99, tiny.END: -99})
+    engine.step(
+        [Open(0, RowSpec(prompt=(1, 2), max_tokens=999, guide=Unconstrained(), sampling=endless))], [Feed(0, 2)]
+    )
+    early = pending()
+    for _ in range(100):
+        engine.step([], [Feed(0, 1)])
+    assert (engine.rows[0].answered, pending()) == (101, early)
+
+
+def test_a_large_constraint_is_read_in_spells_and_no_further_once_unwanted(monkeypatch):
+    rests = []
+    monkeypatch.setattr(pace, "_rest", lambda since: rests.append(since))
+    small, large = chain(10), chain(2000)
+    assert pace.if_quick(lambda: resolve(small), busy=lambda: True) == resolve(small)
+    assert pace.slowly(lambda: resolve(large), busy=lambda: False, wanted=lambda: True) == resolve(large)
+    assert not rests
+    assert pace.if_quick(lambda: resolve(large), busy=lambda: True) is None
+    assert pace.slowly(lambda: resolve(large), busy=lambda: True, wanted=lambda: len(rests) < 4) is None
+    assert len(rests) == 4
