@@ -124,7 +124,13 @@ class BatchStepActor:
         leaders = {row.twin for row in self._rows.values()}
         needed = {row.twin or id_ for id_, row in self._rows.items() if not row.awaits_grammar}
         return [
-            Demand(id_, row.unfed - (id_ in leaders), id_ not in needed, row.streamed and row.answered > 0)
+            Demand(
+                id_,
+                row.unfed - (id_ in leaders),
+                prompt=0 if row.answered else len(row.prompt),
+                speculative=id_ not in needed,
+                watched=row.streamed and row.answered > 0,
+            )
             for id_, row in self._rows.items()
             if row.twin is None and not row.paused and (row.unfed or not row.awaits_grammar)
         ]

@@ -14,6 +14,8 @@ class Demand:
 
     row: RequestId
     tokens: int
+    prompt: int = 0
+    """The length of its whole prompt, until its answer has begun."""
     speculative: bool = False
     """Its grammar is not ready, and may never be."""
     watched: bool = False
@@ -28,10 +30,12 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
     Speculative rows get only the steps that nobody else wants.
     """
     demands = [demand for demand in demands if not demand.speculative] or demands
-    granted = {demand.row: demand.tokens for demand in demands if demand.tokens <= 1}
-    prompts = [demand for demand in demands if demand.tokens > 1]
-    watched = any(demand.watched for demand in demands)
-    left = math.ceil(prefill_tokens * limits.WATCHED_PREFILL_SHARE) if watched else prefill_tokens
+    readers = sum(demand.watched for demand in demands)
+    prompts = [demand for demand in demands if demand.tokens > (0 if readers and demand.prompt else 1)]
+    granted = {demand.row: demand.tokens for demand in demands if demand not in prompts}
+    left = prefill_tokens
+    if prompts and readers:
+        prompts, left = _gently(prompts, readers, prefill_tokens)
     if prompts:
         granted[prompts[0].row] = min(prompts[0].tokens, (left + 1) // 2)
         left -= granted[prompts[0].row]
@@ -40,3 +44,15 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
             granted[demand.row] = granted.get(demand.row, 0) + more
             left -= more
     return [Feed(row, tokens) for row, tokens in granted.items()]
+
+
+def _gently(prompts: list[Demand], readers: int, prefill_tokens: int) -> tuple[list[Demand], int]:
+    """The prompts and the tokens for a step that readers watch, so that newcomers barely lengthen it.
+
+    More readers make a longer step, beside which more can hide. A long prompt gets more, or it would crawl.
+    """
+    portion = prefill_tokens * limits.WATCHED_PREFILL_SHARE
+    longest = max(demand.prompt for demand in prompts)
+    tokens = min(math.ceil(readers * portion + longest / limits.WATCHED_PREFILL_STEPS), (prefill_tokens + 1) // 2)
+    rows = math.ceil(tokens / (2 * portion))  # A row costs as much as a few tokens, however few it has.
+    return [prompts[0], *sorted(prompts[1:], key=lambda demand: demand.tokens)[: rows - 1]], tokens

@@ -88,8 +88,10 @@ PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
 """Prompt tokens in one step. Running streams and cancellations wait for at most this much work."""
 
-WATCHED_PREFILL_SHARE = 1 / 8
-"""The part of that which a step takes while it also decodes for a stream, whose reader sees every gap."""
+WATCHED_PREFILL_SHARE = 1 / 32
+WATCHED_PREFILL_STEPS = 16
+"""A stream's reader sees every gap. So while streams decode, a step takes only this share of those tokens for
+each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
 DEFAULT_CONTEXT = 32_768
 """The cap on a model's window when no context is given."""

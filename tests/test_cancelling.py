@@ -187,7 +187,7 @@ async def test_b08_streams_and_a_long_prefill_both_advance(maskloop_sim):
         await sim.reached("decode", request)
     await runtime.generate(LONG * 2, max_tokens=1)
     assert not any(stream.done() for stream in streams)
-    assert [event.requests for event in steps(sim, 5)] == [(1, 2, 3, 4, 5)] * 63  # 1,002 tokens, 16 in a step.
+    assert [event.requests for event in steps(sim, 5)] == [(1, 2, 3, 4, 5)] * 16  # 1,002 tokens, 64 in a step.
 
 
 async def test_an_abandoned_compile_is_stopped_after_the_grace_and_the_next_begins(maskloop_sim):

@@ -25,9 +25,11 @@ def test_a_long_prompt_does_not_hold_up_a_short_one():
 
 
 def test_a_watched_step_takes_a_small_chunk_and_speculation_gets_only_spare_steps():
-    prompt, doomed = Demand(1, 500), Demand(2, 500, speculative=True)
+    reader, doomed = Demand(0, 1, watched=True), Demand(2, 500, speculative=True)
     for demands, expected in [
-        ([Demand(0, 1, watched=True), prompt], {0: 1, 1: 16}),
+        ([reader, Demand(1, 32, 32), Demand(3, 32, 32)], {0: 1, 1: 6}),
+        ([reader, Demand(1, 1, 32), Demand(3, 1, 32), Demand(4, 0, 32)], {0: 1, 1: 1, 4: 0}),
+        ([reader, Demand(1, 5000, 5000), Demand(3, 10, 10)], {0: 1, 1: 54, 3: 10}),
         ([doomed, Demand(0, 1)], {0: 1}),
         ([doomed], {2: 128}),
     ]:
