@@ -1,5 +1,6 @@
 """Callers' text and JSON, held to the limits before anything recurses over it."""
 
+import io
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from maskloop.errors import ConstraintError
 
 QUOTED_STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _STRING_OR_BRACKET = re.compile(rf"{QUOTED_STRING}|[\[\]{{}}]", re.DOTALL)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _LONGEST_INTEGER_BITS = 14_000  # Python prints at most 4,300 digits.
 _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
@@ -33,8 +35,8 @@ def bounded_text(text: object, what: str) -> str:
 def canonical(source: object, what: str) -> str:
     """Compact JSON for a value, or for text that holds exactly one. Keys keep their order."""
     value = _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
-    _measure(value, [], 0, what)
-    return bounded_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict), what)
+    _write(value, [], out := io.StringIO(), what)
+    return bounded_text(out.getvalue(), what)
 
 
 def pointer(parent: str, *keys: str | int) -> str:
@@ -73,31 +75,42 @@ def _parse(text: str, what: str) -> Any:
         raise ConstraintError(f"the {what} holds a number with too many digits") from None
 
 
-def _measure(node: object, path: list[str | int], size: int, what: str) -> int:
-    """`size` plus a lower bound on the bytes of `node`. A cyclic or much-shared value ends at a limit."""
+def _write(node: object, path: list[str | int], out: io.StringIO, what: str) -> None:
+    """A cyclic or much-shared value ends at a limit.
+
+    `json.dumps` can't rest, and makes a tuple for each member of an object at once. A few large objects then set
+    off a full garbage collection, which stops every thread.
+    """
     pace.spend()
-    if isinstance(node, str):
-        size += len(node) + 2
-    elif isinstance(node, list | tuple | dict | Mapping):
+    if isinstance(node, list | tuple | dict | Mapping):
         _check_depth(len(path) + 1, what)
         keyed = isinstance(node, dict | Mapping)
-        size += len(node) + 1
+        out.write("{" if keyed else "[")
+        comma = ""
         for key, child in node.items() if isinstance(node, dict | Mapping) else enumerate(node):
             if keyed and not isinstance(key, str):
                 _refuse(path, what, f"the key {key!r} is not a string")
+            out.write(f"{comma}{_scalar(key, what)}:" if keyed else comma)
+            comma = ","
             path.append(key)
-            size = _measure(child, path, size + (len(str(key)) + 3 if keyed else 0), what)
+            _write(child, path, out, what)
             path.pop()
+        out.write("}" if keyed else "]")
     elif isinstance(node, float) and not math.isfinite(node):
         _refuse(path, what, f"{node} is not a JSON number")
     elif isinstance(node, int) and node.bit_length() > _LONGEST_INTEGER_BITS:
         _refuse(path, what, "the number has too many digits")
-    elif node is None or isinstance(node, int | float):
-        size += 1
+    elif node is None or isinstance(node, str | int | float):
+        out.write(_scalar(node, what))
     else:
         _refuse(path, what, f"a {type(node).__name__} is not a JSON value")
-    _check_size(size, what)
-    return size
+    _check_size(out.tell(), what)
+
+
+def _scalar(value: object, what: str) -> str:
+    if isinstance(value, str):
+        _check_size(len(value), what)
+    return _ENCODER.encode(value)
 
 
 def _refuse(path: list[str | int], what: str, problem: str) -> NoReturn:

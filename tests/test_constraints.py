@@ -216,3 +216,16 @@ def test_pydantic_has_the_last_word():
     assert resolve(Even).value('{"n": 2}') == Even(n=2)
     with pytest.raises(AnswerError, match="odd"):
         resolve(Even).value('{"n": 3}')
+
+
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+        lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+        max_leaves=20,
+    )
+)
+def test_a_schema_is_written_as_compact_json(value):
+    size = enum.IntEnum("Size", "SMALL").SMALL
+    schema = {"const": value, "default": [size, enum.StrEnum("Colour", "RED").RED]}
+    assert resolve(schema).spec.text == json.dumps(schema, ensure_ascii=False, separators=(",", ":"))

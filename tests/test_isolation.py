@@ -1,7 +1,9 @@
 """Real worker processes: crashes, runaways, kills, and what is left afterwards."""
 
 import asyncio
+import gc
 import io
+import os
 import signal
 import subprocess
 import sys
@@ -343,3 +345,18 @@ def test_a_large_constraint_is_read_in_spells_and_no_further_once_unwanted(monke
     assert pace.if_quick(lambda: resolve(large), busy=lambda: True) is None
     assert pace.slowly(lambda: resolve(large), busy=lambda: True, wanted=lambda: len(rests) < 4) is None
     assert len(rests) == 4
+
+
+def test_reading_a_wide_schema_ages_nothing_towards_a_full_garbage_collection():
+    wide = chain(10_000)
+    gc.collect()
+    before = gc.get_stats()[1:]
+    resolve(wide)
+    assert gc.get_stats()[1:] == before
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs cores to set aside")
+def test_workers_leave_the_model_cores_of_its_own(pool):
+    remote(pool, DIGITS)
+    (cores,) = {frozenset(worker.cpu_affinity()) for worker in pool.family.workers}
+    assert cores < os.sched_getaffinity(0)

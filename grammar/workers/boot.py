@@ -22,7 +22,7 @@ _WARM_UP = GrammarSpec("schema", '{"type":"object","properties":{"a":{"type":"st
 def main(fd: int, parent: int) -> None:
     """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
     program = socket.socket(fileno=fd)
-    os.nice(limits.WORKER_NICENESS)
+    _make_way()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Whatever the program ignores is inherited. Ignoring SIGCHLD would lose the workers' exit statuses.
     for number in (signal.SIGCHLD, signal.SIGALRM):
@@ -45,6 +45,15 @@ def main(fd: int, parent: int) -> None:
     with suppress(ConnectionError):
         send(program, None)
         Supervisor(program, compiler).run(parent)
+
+
+def _make_way() -> None:
+    """Priority alone won't do: enough workers outweigh the model together. macOS can't reserve cores."""
+    os.nice(limits.WORKER_NICENESS)
+    if sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setaffinity(0, cores[len(cores) // 2 :])
 
 
 def _import_xgrammar() -> None:
