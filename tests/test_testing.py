@@ -2,6 +2,7 @@
 
 import asyncio
 import decimal
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -199,3 +200,9 @@ class TestLeak:
     replay = run_pytest(tmp_path, "-p", "no:asyncio", "-k", "leak", "--maskloop-seed", seed)
     assert "runs on after its caller was cancelled" in replay
     assert f"under seed {seed}." in replay
+
+
+def test_the_manuals_examples_pass(tmp_path):
+    manual = (Path(__file__).parent.parent / "docs" / "testing.md").read_text()
+    (tmp_path / "test_manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
+    assert run_pytest(tmp_path, "-p", "no:asyncio").splitlines()[-1].startswith("3 passed")
