@@ -42,6 +42,11 @@ class Row:
     twin: RequestId | None = None
     """An older row with the same prompt. This one waits to copy its cache."""
 
+    @property
+    def decoding(self) -> bool:
+        """Not while it recomputes a cache that was evicted."""
+        return self.answered > 0 and self.unfed <= 1
+
 
 class BatchStepActor:
     def __init__(self, engine: Engine, prefill_tokens: int) -> None:
@@ -77,7 +82,7 @@ class BatchStepActor:
                 self._rows[request].awaits_grammar = False
                 self._changes.append(message)
             case Pause(request) if request in self._rows:
-                self._rows[request].paused = True
+                self._rows[request].paused, self._rows[request].twin = True, None
                 self._changes.append(message)
             case Resume(request) if request in self._rows:
                 self._rows[request].paused = False
@@ -109,11 +114,12 @@ class BatchStepActor:
         self.inbox.send(StepDone(reports))
 
     def _leader(self, prompt: tuple[int, ...]) -> RequestId | None:
-        return next((id_ for id_, row in self._rows.items() if row.twin is None and row.prompt == prompt), None)
+        leaders = ((id_, row) for id_, row in self._rows.items() if row.twin is None and not row.paused)
+        return next((id_ for id_, row in leaders if row.prompt == prompt), None)
 
     def _share_prompts(self) -> None:
         for id_, row in self._rows.items():
-            if row.twin is not None and row.twin not in self._rows:
+            if row.twin is not None and (row.twin not in self._rows or self._rows[row.twin].paused):
                 row.twin = self._leader(row.prompt)
             if row.twin is not None and (self._rows[row.twin].unfed <= 1 or self._rows[row.twin].answered):
                 self._changes.append(Adopt(id_, row.twin))
@@ -127,9 +133,9 @@ class BatchStepActor:
             Demand(
                 id_,
                 row.unfed - (id_ in leaders),
-                prompt=0 if row.answered else len(row.prompt),
+                prompt=0 if row.decoding else len(row.prompt) + row.answered,
                 speculative=id_ not in needed,
-                watched=row.streamed and row.answered > 0,
+                watched=row.streamed and row.decoding,
             )
             for id_, row in self._rows.items()
             if row.twin is None and not row.paused and (row.unfed or not row.awaits_grammar)

@@ -67,13 +67,23 @@ class Admit:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """The batch will hear of the row before anything that is sent to it from now on."""
+
+    request: RequestId
+
+
+@dataclass(frozen=True)
 class HasGrammar:
     request: RequestId
 
 
 @dataclass(frozen=True)
 class WantSeat:
-    """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it."""
+    """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it.
+
+    A slow row asks again after each token, and once its turn is over that sends it to the back of the queue.
+    """
 
     request: RequestId
     seat: Seat | None
@@ -109,7 +119,7 @@ class StepDone:
 
 
 ToCompile = Compile | Release | SlotDone
-ToSizing = Admit | HasGrammar | WantSeat | Release
+ToSizing = Admit | Joined | HasGrammar | WantSeat | Release
 ToBatch = Join | Attach | Pause | Resume | Release | StepDone
 
 

@@ -21,6 +21,7 @@ from maskloop.actors.messages import (
     Compiling,
     HasGrammar,
     Join,
+    Joined,
     Queued,
     Release,
     Seat,
@@ -146,6 +147,7 @@ class RequestActor:
             match await self._inbox.receive():
                 case Admitted():
                     self._others.batch.send(Join(self.id, job.row, self._inbox, self._order.streamed))
+                    self._others.sizing.send(Joined(self.id))
                     self.journal.enter("prefill", leaving="admission")
                 case Queued():
                     self.journal.enter("queue")
@@ -167,15 +169,17 @@ class RequestActor:
 
     async def _relay(self) -> tuple[Progress, list[Logprob]]:
         logprobs: list[Logprob] = []
-        slow = False
+        slow, answered = False, 0
         while True:
+            advanced = False
             match await self._inbox.receive():
                 case Progress() as progress:
                     if "prefill" in self.journal.current and (progress.completion_tokens or not progress.unfed):
                         self.journal.enter("decode", leaving="prefill")
                     self.answer.write(progress.text)
                     logprobs += progress.logprobs
-                    slow = progress.slow
+                    advanced = progress.completion_tokens > answered
+                    slow, answered = progress.slow, progress.completion_tokens
                     if progress.finish:
                         return progress, logprobs
                     self._pause_if_unread()
@@ -183,14 +187,12 @@ class RequestActor:
                     self.journal.enter("decode", leaving="paused")
                 case Fault(_, error):
                     raise error
-            self._want(None if "paused" in self.journal.current else "slow" if slow else "ordinary")
+            seat: Seat | None = None if "paused" in self.journal.current else "slow" if slow else "ordinary"
+            if seat != self._seat or (seat == "slow" and advanced):
+                self._seat = seat
+                self._others.sizing.send(WantSeat(self.id, seat))
 
     def _pause_if_unread(self) -> None:
         if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and "decode" in self.journal.current:
             self.journal.enter("paused", leaving="decode")
             self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
-
-    def _want(self, seat: Seat | None) -> None:
-        if seat != self._seat:
-            self._seat = seat
-            self._others.sizing.send(WantSeat(self.id, seat))

@@ -15,7 +15,7 @@ class Demand:
     row: RequestId
     tokens: int
     prompt: int = 0
-    """The length of its whole prompt, until its answer has begun."""
+    """The length of all that it must compute before it decodes, or else 0."""
     speculative: bool = False
     """Its grammar is not ready, and may never be."""
     watched: bool = False

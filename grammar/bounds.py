@@ -84,6 +84,7 @@ def _write(node: object, path: list[str | int], out: io.StringIO, what: str) -> 
     pace.spend()
     if isinstance(node, list | tuple | dict | Mapping):
         _check_depth(len(path) + 1, what)
+        _check_size(out.tell() + 2 * len(node), what)
         keyed = isinstance(node, dict | Mapping)
         out.write("{" if keyed else "[")
         comma = ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
@@ -52,6 +53,12 @@ class Constraint:
         return f"Answer with text that fits this {kind}:\n{text}" if always else None
 
 
+class _PacedGenerator(GenerateJsonSchema):
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        pace.spend(16)
+        return super().generate_inner(schema)
+
+
 def resolve(output: object) -> Constraint:
     """Raises `ConstraintError` for anything that isn't a constraint within the limits."""
     match output:
@@ -89,7 +96,7 @@ def _json_schema(output: JsonSchema) -> Constraint:
     if not isinstance(source, Mapping | bool | str | bytes):
         try:
             adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
-            source = adapter.json_schema()
+            source = adapter.json_schema(schema_generator=_PacedGenerator)
             for _, node in schema.walk(source):
                 if isinstance(node.get("default"), float) and not math.isfinite(node["default"]):
                     del node["default"]  # Fine in Python, but JSON has no way to write it.

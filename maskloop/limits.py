@@ -1,5 +1,7 @@
 """Every limit, with its reason. docs/embedding.md lists the ones that callers can meet."""
 
+import math
+
 KIB = 1024
 MIB = 1024 * KIB
 
@@ -37,7 +39,9 @@ WORKER_START_SECONDS = 60
 WORKER_GRAMMARS = 16
 IDLE_WORKERS = 8
 IDLE_WORKERS_BYTES = 128 * MIB
-"""Workers are kept, with the grammars that they served last, for the masks that those have filled."""
+IDLE_SECONDS = 2.0
+"""Workers are kept, with the grammars that they served last, for the masks that those have filled. The latest
+may pass that size for this long, since its compile is followed by masks, and those by a check."""
 
 WORKER_NICENESS = 5
 SLOW_WORKER_NICENESS = 10
@@ -46,7 +50,12 @@ WORKER_CPU_SHARE = 0.2
 
 SLOW_SECONDS = 0.25
 SLOW_ROWS = 4
-"""A row whose mask takes this long leaves its seat for one of these few, so that slow rows never fill the batch."""
+SLOW_TURN_SECONDS = 2.0
+"""A row whose mask takes this long leaves its seat for one of these few, so that slow rows never fill the batch.
+After its turn there, it makes way at its next token for any that wait."""
+
+RUNAWAY_SECONDS = 0.25
+"""How long abandoned work may go on in a worker that other rows share. They then move to workers of their own."""
 
 QUICK_CHECK_SECONDS = 1.0
 SLOW_CHECKS = 2
@@ -56,6 +65,9 @@ CHECK_SECONDS = 10.0
 SPELL_UNITS = 2000
 REST_FACTOR = 4
 """Reading a large request takes turns with the model: a few milliseconds of work, then this many times the rest."""
+
+INTAKE_SPELLS = (1, 8, math.inf)
+"""The spells that each lane of intake gives a request before the next takes over, so that it waits behind its like."""
 
 WHITESPACE_RUN = 32
 """With flexible whitespace: room for deep indentation, but an end to a model that only wants spaces."""

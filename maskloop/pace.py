@@ -26,42 +26,22 @@ def spend(units: int = 1) -> None:
         meter(units)
 
 
-def if_quick(call: Callable[[], T], busy: Callable[[], bool]) -> T | None:
-    """The result, or None if the call proves too long to run without a rest."""
-    started = time.thread_time()
+def within(spells: float, call: Callable[[], T], rivals: Callable[[], int], wanted: Callable[[], bool]) -> T | None:
+    """The result, or None if the call needs more `spells` of work, or is no longer `wanted`.
 
-    def stop() -> None:
-        raise _StopError
-
-    if (result := _metered(call, stop)) is None and busy():
-        _rest(since=started)
-    return result
-
-
-def slowly(call: Callable[[], T], busy: Callable[[], bool], wanted: Callable[[], bool]) -> T | None:
-    """Rests between short spells of work, while the model is `busy`. None if it is no longer `wanted`."""
-    started = time.thread_time()
-
-    def rest() -> None:
-        nonlocal started
-        if busy():
-            _rest(since=started)
-        started = time.thread_time()
-        if not wanted():
-            raise _StopError
-
-    return _metered(call, rest)
-
-
-def _metered(call: Callable[[], T], after_spell: Callable[[], None]) -> T | None:
-    spent = 0
+    After each spell it rests once for each of the `rivals`, itself included, that compete with the model.
+    """
+    started, spent = time.thread_time(), 0
 
     def meter(units: int) -> None:
-        nonlocal spent
+        nonlocal spells, spent, started
         spent += units
         if spent > limits.SPELL_UNITS:
-            spent = 0
-            after_spell()
+            if count := rivals():
+                _rest((time.thread_time() - started) * count)
+            spells, spent, started = spells - 1, 0, time.thread_time()
+            if spells <= 0 or not wanted():
+                raise _StopError
 
     context = copy_context()
     context.run(_meter.set, meter)
@@ -71,5 +51,5 @@ def _metered(call: Callable[[], T], after_spell: Callable[[], None]) -> T | None
         return None
 
 
-def _rest(since: float) -> None:
-    time.sleep((time.thread_time() - since) * limits.REST_FACTOR)
+def _rest(worked: float) -> None:
+    time.sleep(worked * limits.REST_FACTOR)

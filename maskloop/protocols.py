@@ -139,9 +139,11 @@ class Adopt:
 
 @dataclass(frozen=True)
 class Pause:
-    """The row won't be fed for a while. It keeps its cache, and gives back its thread and its worker."""
+    """The row won't be fed for a while. It gives back its thread and its worker."""
 
     row: RequestId
+    evict: bool = False
+    """It gives back its cache too, and all its tokens are unfed again."""
 
 
 @dataclass(frozen=True)

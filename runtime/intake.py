@@ -3,16 +3,17 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
-
-import anyio
 
 from maskloop import pace
 from maskloop.errors import ArgumentError, ContextError
 from maskloop.grammar.constraint import Constraint, resolve
 from maskloop.protocols import GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained, Vocabulary
 from maskloop.runtime.options import Options
+from maskloop.runtime.threads import run_apart
 from maskloop.sizing.context import answer_room
 from maskloop.types import Prompt
 
@@ -48,7 +49,7 @@ class Job:
         if self.constraint.adapter is None:
             return self.constraint.value(text)
         # The caller's own validators may block.
-        return await anyio.to_thread.run_sync(self.constraint.value, text, abandon_on_cancel=True)
+        return await run_apart(partial(copy_context().run, self.constraint.value, text))
 
 
 @dataclass(frozen=True)

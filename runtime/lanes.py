@@ -1,9 +1,9 @@
-"""Intake off the event loop: ordinary requests on one thread, and large ones, at a gentle pace, on another."""
+"""Intake off the event loop: ordinary requests on one thread, and larger ones, at a gentle pace, on others."""
 
 from collections.abc import Callable
 from functools import partial
 
-from maskloop import pace
+from maskloop import limits, pace
 from maskloop.lane import Lane
 from maskloop.runtime.intake import Intake, Job
 from maskloop.runtime.options import Options
@@ -15,20 +15,27 @@ class IntakeLanes:
     def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
         self._intake = intake
         self._busy = model_is_busy
-        self._quick = Lane("intake")
-        self._bulk = Lane("bulk-intake")
+        self._lanes = {Lane("intake"): spells for spells in limits.INTAKE_SPELLS}
+        self._working: set[Lane] = set()
 
     async def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:
         call = partial(self._intake.prepare, prompt, output, options)
         wanted = True
         try:
-            job = await run_on(self._quick, partial(pace.if_quick, call, self._busy))
-            job = job or await run_on(self._bulk, partial(pace.slowly, call, self._busy, lambda: wanted))
+            for lane in self._lanes:
+                if job := await run_on(lane, partial(self._attempt, lane, call, lambda: wanted)):
+                    return job
         finally:
             wanted = False
-        assert job is not None
-        return job
+        raise AssertionError("the last lane has no limit")
 
     def close(self) -> None:
-        self._quick.close()
-        self._bulk.close()
+        for lane in self._lanes:
+            lane.close()
+
+    def _attempt(self, lane: Lane, call: Callable[[], Job], wanted: Callable[[], bool]) -> Job | None:
+        self._working.add(lane)
+        try:
+            return pace.within(self._lanes[lane], call, lambda: len(self._working) * self._busy(), wanted)
+        finally:
+            self._working.remove(lane)

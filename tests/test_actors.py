@@ -1,7 +1,7 @@
 """The real actors, engine and compiler on one thread, so that every order of events is repeatable."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
@@ -132,6 +132,29 @@ async def test_requests_that_wait_for_a_compile_never_fill_the_batch(rig, token_
         assert plain.done()
         compiler.open.set()
         assert {result.value for result in await asyncio.gather(*stuck)} == {"1"}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("output", [None, Regex(r"\d{30}")])
+async def test_unread_streams_give_up_their_memory_and_go_on_unchanged(rig, monkeypatch, architecture, output):
+    monkeypatch.setattr(limits, "UNREAD_CHUNKS", 4)
+    options = {"output": output, "max_tokens": 30, "temperature": 1, "logit_bias": dict.fromkeys(b"0123456789", 30)}
+    async with rig(architecture, token_budget=70) as (runtime, engine, _), AsyncExitStack() as stack:
+        streams = [await stack.enter_async_context(runtime.stream("hello", seed=n, **options)) for n in range(3)]
+        expected = [(await runtime.generate("hello", seed=n, **options)).text for n in range(3)]
+        assert [engine.inner.rows[id_].cache.length for id_ in (1, 2, 3)] == [0, 0, 0]
+        assert ["".join([chunk.text async for chunk in stream]) for stream in streams] == expected
+
+
+async def test_requests_that_wait_for_a_compile_give_up_their_memory(rig):
+    async with rig(token_budget=200) as (runtime, _, compiler):
+        compiler.open.clear()
+        stuck = [start(runtime, output=Regex("1")) for _ in range(2)]
+        await settled()
+        async with runtime.stream("hello") as stream:  # It reserves the whole context.
+            await anext(stream)
+            compiler.open.set()
+        assert [result.value for result in await asyncio.gather(*stuck)] == ["1", "1"]
 
 
 async def test_a_source_that_raises_cancelled_error_harms_no_other_request(rig):

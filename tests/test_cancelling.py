@@ -18,6 +18,7 @@ from maskloop import (
 )
 from maskloop.actors.cache import GrammarCache, Refusal
 from maskloop.protocols import GrammarSpec
+from maskloop.testing import doubles
 
 PHASES = ["admission", "queue", "compile", "prefill", "decode", "delivery"]
 LONG = "word " * 400
@@ -343,6 +344,16 @@ async def test_rows_with_slow_masks_never_fill_the_batch(maskloop_sim):
         assert (await ask(sim, "quick")).value == "quick"
         assert now() < 1.2
     assert [result.value for result in await asyncio.gather(*slow)] == [str(n) for n in range(3 * limits.ROWS)]
+
+
+async def test_slow_rows_take_turns(maskloop_sim, monkeypatch):
+    sim, runtime, report = maskloop_sim, say_the_prompt(maskloop_sim), doubles.Progress
+    monkeypatch.setattr(doubles, "Progress", lambda **fields: report(**fields | {"slow": True}))
+    long = [sim.start(runtime.generate(letter * 4000)) for letter in "abcdefgh"[: limits.SLOW_ROWS]]
+    await asyncio.sleep(1)
+    assert (await runtime.generate("a short one")).text == "a short one"
+    assert now() < 1 + limits.SLOW_TURN_SECONDS
+    assert not any(task.done() for task in long)
 
 
 def test_the_cache_drops_the_least_recently_used():

@@ -12,6 +12,7 @@ import pytest
 
 from maskloop import Choice, MaskloopError, ModelError, Regex, limits, testing
 from maskloop.runtime import host
+from maskloop.testing import doubles, rig
 
 DIGITS = Regex(r"\d+")
 
@@ -74,6 +75,35 @@ def test_two_thousand_schedules_leave_nothing_behind_and_change_no_survivors_ans
 @pytest.mark.usefixtures("short_reading")
 def test_a_cancel_at_any_await_point_leaves_nothing_behind():
     assert testing.explore(crowd, schedules=0, cancels=10_000, rows=4) > 300
+
+
+@pytest.mark.usefixtures("short_reading")
+def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_TURN_SECONDS", 0)
+    monkeypatch.setattr(limits, "SLOW_ROWS", 1)
+    monkeypatch.setattr(rig, "Host", lambda *given, **named: host.Host(*given, **named | {"token_budget": 100}))
+    real_step, evictions = doubles.Engine.step, []
+
+    async def step(engine, changes, feeds):
+        evictions.extend(change for change in changes if getattr(change, "evict", False))
+        reports = await real_step(engine, changes, feeds)
+        holding = [row for row in engine.rows.values() if row.unfed < len(row.spec.prompt) + row.answered]
+        assert sum(len(row.spec.prompt) + row.spec.max_tokens for row in holding) <= 100
+        return reports
+
+    async def scenario(sim):
+        async def read(prompt, output, max_tokens, pause):
+            async with sim.runtime.stream(prompt, output=output, max_tokens=max_tokens) as stream:
+                await asyncio.sleep(pause)
+                assert "".join([chunk.text async for chunk in stream]) == prompt
+
+        sim.script(lambda call: call.prompt)
+        for index, max_tokens in enumerate([10, 10, 90, 40, 10, 90]):
+            sim.start(read("1234" * 6, [DIGITS, Regex("[0-9]+"), None][index % 3], max_tokens, index % 2))
+
+    monkeypatch.setattr(doubles.Engine, "step", step)
+    testing.explore(scenario, schedules=300, cancels=100, rows=4)
+    assert len(evictions) > 300
 
 
 def plant(monkeypatch, actor, *edits):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import io
+import math
 import os
 import signal
 import subprocess
@@ -10,8 +11,10 @@ import sys
 import threading
 from contextlib import closing, suppress
 
+import anyio
 import mlx.core as mx
 import psutil
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -159,7 +162,7 @@ def endless_mask(grammar):
     return matcher
 
 
-async def test_a_mask_that_runs_away_is_demoted_and_dies_with_its_last_caller(pool):
+async def test_a_mask_that_runs_away_is_demoted_and_is_killed_when_abandoned_though_its_worker_is_shared(pool):
     for warm in pool.family.workers:
         warm.kill()
     grammar = remote(pool, AMBIGUOUS)
@@ -171,9 +174,9 @@ async def test_a_mask_that_runs_away_is_demoted_and_dies_with_its_last_caller(po
     guilty.close()
     with pytest.raises(UnavailableError):
         await asking
-    assert (innocent.mask(), is_alive(worker)) == (first, True)
-    innocent.close()
     await until(lambda: not is_alive(worker))
+    assert innocent.mask() == first
+    innocent.close()
 
 
 def test_a_mask_past_its_deadline_is_refused_and_only_that_answer_is_remembered(pool, monkeypatch):
@@ -259,6 +262,60 @@ async def test_killing_the_workers_or_their_supervisor_changes_no_answer(folder,
         await beside_a_stream(runtime, kill_supervisor)
 
 
+async def test_a_supervisor_that_fails_to_start_again_is_tried_anew(folder, family, tmp_path, monkeypatch):
+    async with Runtime.open(folder) as runtime:
+        family.supervisor.kill()
+        with monkeypatch.context() as patch:
+            (tmp_path / "xgrammar.py").write_text("import os; os.abort()")
+            patch.syspath_prepend(tmp_path)
+            with pytest.raises(UnavailableError, match="try later"):
+                await runtime.generate("go", output=Choice(["a"]))
+        assert (await runtime.generate("go", output=Choice(["a"]))).value == "a"
+
+
+def test_a_dead_worker_sends_the_program_no_sigpipe(pool):
+    matcher, heard = remote(pool, DIGITS).matcher(), []
+    first = matcher.mask()
+    for worker in (workers := pool.family.workers):
+        worker.kill()
+    psutil.wait_procs(workers)
+    before = signal.signal(signal.SIGPIPE, lambda *_: heard.append(True))
+    try:
+        assert (matcher.mask(), heard) == (first, [])
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+        matcher.close()
+
+
+async def test_the_programs_own_threads_hold_up_no_typed_answer(runtime):
+    limiter = anyio.to_thread.current_default_thread_limiter()
+    for token in range(count := int(limiter.available_tokens)):
+        limiter.acquire_on_behalf_of_nowait(token)
+    try:
+        assert (await runtime.generate("go", output=bool)).value in (True, False)
+    finally:
+        for token in range(count):
+            limiter.release_on_behalf_of(token)
+
+
+async def test_a_request_is_not_read_behind_a_far_larger_one(runtime):
+    go_on, arrived = threading.Event(), threading.Event()
+
+    class Stuck(dict):
+        def items(self):
+            arrived.set()
+            go_on.wait()
+            return super().items()
+
+    huge = asyncio.create_task(runtime.generate("go", output={"examples": [0] * 100_000, "default": Stuck()}))
+    try:
+        await until(arrived.is_set)
+        assert (await runtime.generate("go", output={"const": 1, "examples": [0] * 5000})).value == 1
+    finally:
+        huge.cancel()
+        go_on.set()
+
+
 async def test_a_final_check_that_never_ends_is_an_answer_error(runtime, monkeypatch):
     monkeypatch.setattr(limits, "QUICK_CHECK_SECONDS", 0.01)
     monkeypatch.setattr(limits, "CHECK_SECONDS", 0.05)
@@ -337,13 +394,17 @@ def test_b23_pending_operations_do_not_grow_with_the_answer(vocabulary):
 
 def test_a_large_constraint_is_read_in_spells_and_no_further_once_unwanted(monkeypatch):
     rests = []
-    monkeypatch.setattr(pace, "_rest", lambda since: rests.append(since))
+    monkeypatch.setattr(pace, "_rest", rests.append)
     small, large = chain(10), chain(2000)
-    assert pace.if_quick(lambda: resolve(small), busy=lambda: True) == resolve(small)
-    assert pace.slowly(lambda: resolve(large), busy=lambda: False, wanted=lambda: True) == resolve(large)
+    wide = pydantic.create_model("Wide", **{f"f{i}": (str, "") for i in range(100)})
+
+    def read(output, spells, rivals, wanted=lambda: True):
+        return pace.within(spells, lambda: resolve(output), lambda: rivals, wanted)
+
+    assert (read(small, 1, rivals=1), read(large, math.inf, rivals=0)) == (resolve(small), resolve(large))
     assert not rests
-    assert pace.if_quick(lambda: resolve(large), busy=lambda: True) is None
-    assert pace.slowly(lambda: resolve(large), busy=lambda: True, wanted=lambda: len(rests) < 4) is None
+    assert read(large, 1, rivals=1) is read(wide, 1, rivals=1) is None
+    assert read(large, math.inf, rivals=1, wanted=lambda: len(rests) < 4) is None
     assert len(rests) == 4
 
 

@@ -1,9 +1,9 @@
 """All that the program, the supervisor and the workers say to each other."""
 
 import pickle
+import socket
 import struct
 from dataclasses import dataclass
-from socket import socket
 from typing import Any, BinaryIO, Literal
 
 from maskloop.protocols import GrammarSpec
@@ -82,8 +82,12 @@ Request = Verify | Build | Check | Walk
 """Any of them may be answered with a `MaskloopError`."""
 
 
-def send(to: socket, message: object) -> None:
-    to.sendall(pickle.dumps(message))
+NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
+"""A program that has restored SIGPIPE, as commands do, would otherwise die with its worker."""
+
+
+def send(to: socket.socket, message: object) -> None:
+    to.sendall(pickle.dumps(message), NO_SIGNAL)
 
 
 def receive(source: BinaryIO) -> Any:

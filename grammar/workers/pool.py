@@ -8,14 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
+from array import array
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
-from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, Death, Request, receive, send
+from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, NO_SIGNAL, TAKEN, Death, Request, receive, send
 from maskloop.log import logger
 from maskloop.protocols import GrammarSpec, Vocabulary
 
@@ -38,6 +38,7 @@ class Pool:
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary
         self._unavailable: str | None = None
+        self._has_worked = False
         self._closed = False
         self._supervisor: _Supervisor | None = None
         with suppress(OSError):  # `start` tries again, and reports it.
@@ -78,10 +79,13 @@ class Pool:
             self._supervisor.greet(self._vocabulary)
         except UnavailableError as error:
             self._retire()
+            if self._has_worked:
+                raise UnavailableError("the grammar workers could not be started again; try later") from error
             if not self._closed:
                 self._unavailable = str(error)
                 logger().warning("only plain requests will work", reason=self._unavailable)
             raise
+        self._has_worked = True
         return self._supervisor
 
     def _launch(self) -> "_Supervisor":
@@ -144,7 +148,8 @@ class _Supervisor:
                 near.append(on_failure.enter_context(ours))
                 far.append(far_ends.enter_context(theirs).fileno())
                 theirs.setblocking(True)
-            socket.send_fds(self._control, [NEW_JOB.pack(key, compiles)], far)
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", far))
+            self._control.sendmsg([NEW_JOB.pack(key, compiles)], [rights], NO_SIGNAL)  # `send_fds` drops its flags.
             # macOS can lose a socket whose sender closes it in flight, so the far ends stay open until here.
             if self._control.recv(1) != TAKEN:
                 raise EOFError
@@ -184,11 +189,10 @@ class Job:
 
         If the worker dies and this job may not be the cause, it runs once more, in a worker of its own.
         """
-        deadline = None if seconds is None else time.monotonic() + seconds
         try:
-            reply = self._exchange(request, deadline, alone=False)
+            reply = self._exchange(request, seconds, alone=False)
             if isinstance(reply, Death) and (reply.shared or reply.cause == "killed"):
-                reply = self._exchange(request, deadline, alone=True)
+                reply = self._exchange(request, seconds, alone=True)
         except TimeoutError:
             raise RunawayError(f"took over {seconds:g} s") from None
         except OSError as error:
@@ -214,7 +218,7 @@ class Job:
             else:
                 self._disconnect(abandoned=False)
 
-    def _exchange(self, request: Callable[[bool], Request], deadline: float | None, *, alone: bool) -> Any:
+    def _exchange(self, request: Callable[[bool], Request], seconds: float | None, *, alone: bool) -> Any:
         ends = self._ends
         message = request(ends is None)
         if ends is None and not self._closed:
@@ -227,7 +231,7 @@ class Job:
             self._calling = True
         answered = False
         try:
-            reply = _ask(*ends, message, deadline)
+            reply = _ask(*ends, message, seconds)
             answered = not isinstance(reply, Death)
             return reply
         finally:
@@ -248,15 +252,15 @@ def _hang_up(line: socket.socket, leash: socket.socket, *, abandoned: bool) -> N
     """Closing alone would go unheard if the program has forked."""
     if abandoned:
         with suppress(OSError):
-            leash.send(ABANDONED)
+            leash.send(ABANDONED, NO_SIGNAL)
     for end in (line, leash):
         with suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
 
 
-def _ask(line: socket.socket, leash: socket.socket, request: Request, deadline: float | None) -> Any:
+def _ask(line: socket.socket, leash: socket.socket, request: Request, seconds: float | None) -> Any:
     """The worker's reply, or its `Death`."""
-    line.settimeout(None if deadline is None else max(deadline - time.monotonic(), 0.001))
+    line.settimeout(seconds)
     with suppress(EOFError, ConnectionError), line.makefile("rb") as source:
         send(line, request)
         return receive(source)

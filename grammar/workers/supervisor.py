@@ -39,8 +39,9 @@ class _Worker:
     keys: deque[bytes] = field(default_factory=lambda: deque(maxlen=limits.WORKER_GRAMMARS))
     """The grammars that it is likely to hold. The last is the one that it serves."""
     jobs: list[_Job] = field(default_factory=list)
-    runaway: bool = False
-    """It still works on a job that was abandoned. It takes no more, and dies with the last one that it has."""
+    abandoned_at: float | None = None
+    """It may still work on a job that was abandoned, so it takes no more."""
+    idle_since: float = 0.0
     demoted: bool = False
     """It has lost priority, which can't be given back. So it is kept for its own grammar alone."""
     nbytes: int = 0
@@ -93,7 +94,7 @@ class Supervisor:
 
     def _choose(self, key: bytes) -> _Worker | None:
         """The worker that serves this grammar, or else an idle one: at best, one that has served it."""
-        usable = [worker for worker in reversed(self._workers) if not worker.runaway]
+        usable = [worker for worker in reversed(self._workers) if worker.abandoned_at is None]
         serving = [worker for worker in usable if worker.keys[-1] == key]
         idle = [worker for worker in usable if not worker.jobs and not worker.demoted]
         return next(iter(serving + [worker for worker in idle if key in worker.keys] + idle), None)
@@ -121,23 +122,41 @@ class Supervisor:
 
     def _end_job(self, worker: _Worker, job: _Job) -> None:
         with suppress(ConnectionError):
-            worker.runaway |= job.leash.recv(1) == ABANDONED
+            if job.leash.recv(1) == ABANDONED:
+                worker.abandoned_at = worker.abandoned_at or time.monotonic()
         worker.jobs.remove(job)
         self._close(job)
-        if worker.runaway and not worker.jobs:
+        worker.idle_since = time.monotonic()
+        if worker.abandoned_at and not worker.jobs:
             self._kill(worker)
 
     def _poll(self, elapsed: float) -> None:
-        for worker in self._workers:
+        for worker in list(self._workers):
             with suppress(psutil.Error):  # It has just died, and its socket will say so.
                 self._measure(worker, elapsed)
-        idle = [worker for worker in self._workers if not worker.jobs]
-        while len(idle) > limits.IDLE_WORKERS or sum(worker.nbytes for worker in idle) > limits.IDLE_WORKERS_BYTES:
-            self._kill(idle.pop(0))
-        for worker in sorted(self._workers, key=lambda worker: -worker.nbytes):
+                self._stop_abandoned(worker)
+        self._trim_idle()
+        for worker in sorted(self._workers, key=lambda worker: (bool(worker.jobs), -worker.nbytes)):
             total = sum(other.nbytes for other in self._workers)
             if worker.nbytes > limits.WORKER_BYTES or total > limits.WORKERS_BYTES:
                 self._kill(worker, "memory")
+
+    def _stop_abandoned(self, worker: _Worker) -> None:
+        """Each job has a thread, so one too many is still at abandoned work."""
+        if worker.abandoned_at and time.monotonic() > worker.abandoned_at + limits.RUNAWAY_SECONDS:
+            if worker.process.num_threads() > 1 + len(worker.jobs):
+                self._kill(worker)
+            worker.abandoned_at = None
+
+    def _trim_idle(self) -> None:
+        idle = sorted((worker for worker in self._workers if not worker.jobs), key=lambda worker: worker.idle_since)
+        while len(idle) > limits.IDLE_WORKERS:
+            self._kill(idle.pop(0))
+        if idle and time.monotonic() < idle[-1].idle_since + limits.IDLE_SECONDS:
+            idle.pop()
+        idle.sort(key=lambda worker: worker.nbytes <= limits.IDLE_WORKERS_BYTES)  # One too large goes first.
+        while sum(worker.nbytes for worker in idle) > limits.IDLE_WORKERS_BYTES:
+            self._kill(idle.pop(0))
 
     def _measure(self, worker: _Worker, elapsed: float) -> None:
         """Demotes a worker whose masks or checks keep a core busy. The one compile is left its share."""
@@ -156,7 +175,8 @@ class Supervisor:
     def _bury(self, worker: _Worker, cause: Literal["memory"] | None = None) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(worker.process.pid, 0)[1])
         by_another = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-        death = Death(cause or ("killed" if by_another else "crash"), len(worker.jobs) > 1 or worker.runaway)
+        shared = len(worker.jobs) > 1 or worker.abandoned_at is not None
+        death = Death(cause or ("killed" if by_another else "crash"), shared)
         for job in worker.jobs:
             with suppress(ConnectionError):
                 send(job.leash, death)

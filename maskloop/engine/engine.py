@@ -79,8 +79,10 @@ class Engine:
                 _attempt(self.rows[id_], partial(self.rows[id_].attach, grammar))
             case Adopt(id_, twin):
                 _attempt(self.rows[id_], partial(self.rows[id_].adopt, self.rows[twin]))
-            case Pause(id_):
+            case Pause(id_, evict):
                 _attempt(self.rows[id_], self.rows[id_].pause)
+                if evict:
+                    self.rows[id_].evict(self._forward.new_cache())
             case Close(id_) if id_ in self.rows:
                 self.rows.pop(id_).close()
 

@@ -70,6 +70,10 @@ class Row:
             for token in self.tokens[len(self._spec.prompt) :]:
                 stage.matcher.accept(token)
 
+    def evict(self, empty: RowCache) -> None:
+        self.cache = empty
+        self._drop_unused_positions()
+
     def attach(self, grammar: Grammar) -> None:
         self._sampler = self._new_sampler(grammar.matcher(self._spec.stop_ids))
         self._grammar = grammar
@@ -246,6 +250,6 @@ class Row:
     def _drop_unused_positions(self) -> None:
         self._draft.clear()
         self._logits.clear()
-        if grammar := self._chain.grammar:
+        if self._grammar and (grammar := self._chain.grammar):
             grammar.positions.clear()
         self.cache.rewind(len(self.tokens) - 1)

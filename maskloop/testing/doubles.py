@@ -15,6 +15,7 @@ from maskloop.protocols import (
     Feed,
     GrammarSpec,
     Open,
+    Pause,
     Progress,
     RequestId,
     RowSpec,
@@ -117,6 +118,8 @@ class Engine:
                     self.rows[row].may_sample, self.rows[row].grammar = True, grammar
                 case Adopt(row):
                     self.rows[row].cached, self.rows[row].unfed = self.rows[row].unfed - 1, 1
+                case Pause(row, evict=True):
+                    self.rows[row].unfed = len(self.rows[row].spec.prompt) + self.rows[row].answered
                 case Close(row):
                     self.rows.pop(row, None)
         try:

@@ -17,7 +17,7 @@ def when_idle(rig: Rig, world: World, callers: Mapping[RequestId, "asyncio.Task[
     for id_, request in rig.host.requests.items():
         if request.cancelled:
             yield f"request {id_} was cancelled, but has not ended"
-        if request.journal.current.keys() & {"prefill", "decode"} and not world.running["step"]:
+        if request.journal.current.keys() in ({"prefill"}, {"decode"}) and not world.running["step"]:
             yield f"request {id_} is ready to run, but the step loop is waiting for something else"
         caller = callers[id_]
         if caller.done() and (caller.cancelled() or not world.disturbed):
