@@ -80,10 +80,7 @@ class HasGrammar:
 
 @dataclass(frozen=True)
 class WantSeat:
-    """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it.
-
-    A slow row asks again after each token, and once its turn is over that sends it to the back of the queue.
-    """
+    """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it."""
 
     request: RequestId
     seat: Seat | None

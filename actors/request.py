@@ -169,17 +169,15 @@ class RequestActor:
 
     async def _relay(self) -> tuple[Progress, list[Logprob]]:
         logprobs: list[Logprob] = []
-        slow, answered = False, 0
+        slow = False
         while True:
-            advanced = False
             match await self._inbox.receive():
                 case Progress() as progress:
                     if "prefill" in self.journal.current and (progress.completion_tokens or not progress.unfed):
                         self.journal.enter("decode", leaving="prefill")
                     self.answer.write(progress.text)
                     logprobs += progress.logprobs
-                    advanced = progress.completion_tokens > answered
-                    slow, answered = progress.slow, progress.completion_tokens
+                    slow = progress.slow
                     if progress.finish:
                         return progress, logprobs
                     self._pause_if_unread()
@@ -188,7 +186,7 @@ class RequestActor:
                 case Fault(_, error):
                     raise error
             seat: Seat | None = None if "paused" in self.journal.current else "slow" if slow else "ordinary"
-            if seat != self._seat or (seat == "slow" and advanced):
+            if seat != self._seat:
                 self._seat = seat
                 self._others.sizing.send(WantSeat(self.id, seat))
 

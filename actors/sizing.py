@@ -34,6 +34,8 @@ class _Claim:
     tokens: int
     seat: Seat | None = "ordinary"
     seated_at: float = 0.0
+    turn: float = 0.0
+    """How long it may keep a slow seat from others. It doubles each time that the row has to make way."""
     joined: bool = False
     paused: bool = False
     evicted: bool = False
@@ -61,8 +63,11 @@ class SizingActor:
     async def run(self) -> None:
         with self.inbox:
             while True:
-                for message in [await self.inbox.receive(), *self.inbox.drain()]:
+                with anyio.move_on_after(limits.SLOW_SECONDS if "slow" in self._moving.values() else None):
+                    self._take(await self.inbox.receive())
+                for message in self.inbox.drain():
                     self._take(message)
+                self._end_turns()
                 if self._reseat():
                     self._admit_in_order()
 
@@ -79,23 +84,32 @@ class SizingActor:
                 if request in self._claims and self._claims[request].evicted:
                     self._moving[request] = "ordinary"
             case WantSeat(request, seat):
-                claim = self._claims[request]
-                if seat == claim.seat == "slow" and anyio.current_time() < claim.seated_at + limits.SLOW_TURN_SECONDS:
-                    self._moving.pop(request, None)
-                    return
                 self._moving[request] = seat
                 if seat != "ordinary":  # A row that has sped up stays seated while it waits.
-                    claim.seat = None
+                    self._claims[request].seat = None
             case Release(request):
                 for table in (self._waiting, self._claims, self._moving):
                     table.pop(request, None)
                 self._awaiting_grammar.discard(request)
 
+    def _end_turns(self) -> None:
+        """A mask that is cut short starts again, so turns grow until it fits. The shortest turn goes first."""
+        seated = [(request, claim) for request, claim in self._claims.items() if claim.seat == "slow"]
+        seated.sort(key=lambda pair: -pair[1].seated_at)  # The latest has the least work to lose.
+        turns = sorted(self._claims[request].turn for request, seat in self._moving.items() if seat == "slow")
+        for turn in turns[self._seats["slow"] - len(seated) :][: len(seated)]:
+            for request, claim in seated:
+                over = anyio.current_time() >= claim.seated_at + min(turn, claim.turn)
+                if over and request not in self._moving:
+                    claim.seat, claim.turn = None, min(2 * claim.turn, 2 * limits.MASK_SECONDS)
+                    self._moving[request] = "slow"
+                    break
+
     def _reseat(self) -> bool:
         """Rows that have begun come before those that haven't. Returns False if one of them waits for tokens."""
         taken, has_room = Counter(claim.seat for claim in self._claims.values()), True
         # Slow seats last, as a row that moves to an ordinary one may free one.
-        for request, seat in sorted(self._moving.items(), key=lambda move: move[1] == "slow"):
+        for request, seat in sorted(self._moving.items(), key=lambda m: (m[1] == "slow") * self._claims[m[0]].turn):
             claim = self._claims[request]
             has_seat = seat is None or seat == claim.seat or taken[seat] < self._seats[seat]
             if seat and has_seat and claim.evicted:
@@ -129,7 +143,7 @@ class SizingActor:
                 idle.append(ask.tokens)
             elif not self._make_room(ask.tokens):
                 break
-            self._claims[ask.request] = _Claim(ask.tokens)
+            self._claims[ask.request] = _Claim(ask.tokens, turn=limits.SLOW_TURN_SECONDS)
             spare = self._spare()
             admitted.append(ask)
         for ask in admitted:

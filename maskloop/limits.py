@@ -50,9 +50,9 @@ WORKER_CPU_SHARE = 0.2
 
 SLOW_SECONDS = 0.25
 SLOW_ROWS = 4
-SLOW_TURN_SECONDS = 2.0
+SLOW_TURN_SECONDS = 1.0
 """A row whose mask takes this long leaves its seat for one of these few, so that slow rows never fill the batch.
-After its turn there, it makes way at its next token for any that wait."""
+While others wait for them, its first turn there is this long."""
 
 RUNAWAY_SECONDS = 0.25
 """How long abandoned work may go on in a worker that other rows share. They then move to workers of their own."""

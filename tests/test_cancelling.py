@@ -18,7 +18,6 @@ from maskloop import (
 )
 from maskloop.actors.cache import GrammarCache, Refusal
 from maskloop.protocols import GrammarSpec
-from maskloop.testing import doubles
 
 PHASES = ["admission", "queue", "compile", "prefill", "decode", "delivery"]
 LONG = "word " * 400
@@ -346,14 +345,17 @@ async def test_rows_with_slow_masks_never_fill_the_batch(maskloop_sim):
     assert [result.value for result in await asyncio.gather(*slow)] == [str(n) for n in range(3 * limits.ROWS)]
 
 
-async def test_slow_rows_take_turns(maskloop_sim, monkeypatch):
-    sim, runtime, report = maskloop_sim, say_the_prompt(maskloop_sim), doubles.Progress
-    monkeypatch.setattr(doubles, "Progress", lambda **fields: report(**fields | {"slow": True}))
-    long = [sim.start(runtime.generate(letter * 4000)) for letter in "abcdefgh"[: limits.SLOW_ROWS]]
-    await asyncio.sleep(1)
-    assert (await runtime.generate("a short one")).text == "a short one"
-    assert now() < 1 + limits.SLOW_TURN_SECONDS
-    assert not any(task.done() for task in long)
+async def test_stuck_masks_make_way_for_one_that_is_briefly_slow_and_then_fail(maskloop_sim):
+    sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
+    sim.hold("mask", output=Regex(r"\d+"))
+    stuck = [sim.start(runtime.generate(str(n), output=Regex(r"\d+"))) for n in range(2 * limits.SLOW_ROWS)]
+    await asyncio.sleep(10)
+    with sim.hold("mask", output=Choice(["brief"])):
+        brief = ask(sim, "brief")
+        await asyncio.sleep(0.4)
+    assert (await brief).value == "brief"
+    assert now() < 10.5 + limits.SLOW_TURN_SECONDS + limits.SLOW_SECONDS
+    assert {type(error) for error in await asyncio.gather(*stuck, return_exceptions=True)} == {ConstraintError}
 
 
 def test_the_cache_drops_the_least_recently_used():

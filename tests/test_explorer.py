@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import anyio
 import pytest
@@ -79,7 +79,7 @@ def test_a_cancel_at_any_await_point_leaves_nothing_behind():
 
 @pytest.mark.usefixtures("short_reading")
 def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatch):
-    monkeypatch.setattr(limits, "SLOW_TURN_SECONDS", 0)
+    monkeypatch.setattr(limits, "SLOW_TURN_SECONDS", 0.01)
     monkeypatch.setattr(limits, "SLOW_ROWS", 1)
     monkeypatch.setattr(rig, "Host", lambda *given, **named: host.Host(*given, **named | {"token_budget": 100}))
     real_step, evictions = doubles.Engine.step, []
@@ -225,6 +225,42 @@ def test_a_programs_own_bug_passes_the_quiet_run_and_is_found(scenario, error, m
     testing.run(scenario)
     with pytest.raises(error, match=message):
         testing.explore(scenario)
+
+
+def test_a_swallowed_cancellation_and_a_late_retry_are_found():
+    async def swallows(sim):
+        for _ in range(2):
+            with suppress(BaseException):
+                return await sim.runtime.generate("p")
+        return None
+
+    async def retries_late(sim):
+        async def later():
+            await asyncio.sleep(1)
+            with suppress(MaskloopError):
+                await sim.runtime.generate("p")
+
+        task = asyncio.create_task(later())
+        await asyncio.sleep(0.5)
+        await task
+
+    for scenario, breach in [(swallows, "swallowed its cancellation"), (retries_late, "runs on after its caller")]:
+        testing.run(scenario)
+        with pytest.raises(AssertionError, match=breach):
+            testing.explore(scenario)
+
+
+def test_a_handled_timeout_and_a_wrapped_error_raise_no_false_alarm():
+    async def scenario(sim):
+        try:
+            value = (await sim.runtime.generate("p", output=Choice(["a"]), timeout=0.5)).value
+        except TimeoutError:
+            value = None
+        except MaskloopError as error:
+            raise RuntimeError("unavailable") from error
+        assert value == "a" or sim.disturbed
+
+    assert testing.explore(scenario, schedules=100) > 100
 
 
 def test_sound_programs_raise_no_false_alarm():

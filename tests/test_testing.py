@@ -2,6 +2,7 @@
 
 import asyncio
 import decimal
+import enum
 import re
 import subprocess
 import sys
@@ -206,3 +207,28 @@ def test_the_manuals_examples_pass(tmp_path):
     manual = (Path(__file__).parent.parent / "docs" / "testing.md").read_text()
     (tmp_path / "test_manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
     assert run_pytest(tmp_path, "-p", "no:asyncio").splitlines()[-1].startswith("3 passed")
+
+
+async def test_a_scripted_instance_comes_back_the_same_or_is_the_scripts_fault():
+    class Renamed(pydantic.BaseModel, extra="forbid"):
+        size: int = pydantic.Field(serialization_alias="Size")
+
+        @pydantic.computed_field
+        def double(self) -> int:
+            return 2 * self.size
+
+    class Secret(pydantic.BaseModel):
+        word: pydantic.SecretStr
+
+    for answer in (Renamed(size=2), enum.StrEnum("Colour", "RED").RED):
+        assert (await testing.scripted([answer]).generate("p", output=type(answer))).value == answer
+    with pytest.raises(AssertionError, match="give the dict"):
+        await testing.scripted([Secret(word="open")]).generate("p", output=Secret)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(ModelError, ModelError), (TimeoutError(), TimeoutError), (KeyError, AssertionError)]
+)
+async def test_a_cut_off_takes_errors_as_a_script_does(error, raised):
+    with pytest.raises(raised):
+        await testing.scripted([testing.CutOff("abc", error)]).generate("p")

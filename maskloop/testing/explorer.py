@@ -83,6 +83,8 @@ def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthr
     except BaseException as error:  # pytest's own failures aren't Exceptions.
         if playthrough:
             error.add_note(f"The simulation's trace:\n{trace.tail(playthrough.world.trace)}")
+        if loop.clock.has_new_threads:
+            error.add_note("The scenario used a thread. Virtual time doesn't wait for one while any timer is set.")
         error.add_note(f"It ran under seed {seed}. To replay it: {replay.format(seed=str(seed))}")
         raise
     finally:

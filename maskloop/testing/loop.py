@@ -66,6 +66,10 @@ class _Clock(selectors.SelectSelector):
         self.watcher: Watcher | None = None
         self._threads = threading.active_count()
 
+    @property
+    def has_new_threads(self) -> bool:
+        return threading.active_count() > self._threads
+
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, Any]]:
         self.turn += 1
         if self.turn % _MOST_TURNS == 0:
@@ -78,7 +82,7 @@ class _Clock(selectors.SelectSelector):
         if timeout is not None:
             self.now = math.nextafter(self.now + timeout, math.inf)  # Rounding must not leave it short of the timer.
             return []
-        if threading.active_count() > self._threads and (ready := super().select(_THREAD_SECONDS)):
+        if self.has_new_threads and (ready := super().select(_THREAD_SECONDS)):
             return ready
         if self.watcher and self.watcher.on_stuck():
             return []

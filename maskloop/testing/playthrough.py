@@ -20,6 +20,8 @@ from maskloop.testing.world import World
 T = TypeVar("T")
 
 INSTANT = 1e-6
+_ORPHAN_SECONDS = 10.0
+"""For a task that has outlived the callers to make a request, as one that waits to retry would."""
 
 _caller: ContextVar["asyncio.Task[Any]"] = ContextVar("caller")
 
@@ -44,6 +46,13 @@ class Playthrough:
         self._callers: list[asyncio.Task[Any]] = []
         self._alive: dict[int, asyncio.Task[Any]] = {}
         self._breaches: list[str] = []
+        self._struck: dict[asyncio.Task[Any], bool] = {}
+        """Callers that the explorer has cancelled, and whether that has reached a request of theirs."""
+
+    @property
+    def may_have_timed_out(self) -> bool:
+        """Random times can outlast a timeout that the quiet run meets."""
+        return self._schedule.is_random and any(event.name in ("timeout", "cancelled") for event in self.world.trace)
 
     async def play(self, scenario: Coroutine[Any, Any, object]) -> None:
         async with self._open:
@@ -57,6 +66,10 @@ class Playthrough:
             for caller in self._callers[1:]:
                 self._judge(caller)
             await asyncio.sleep(INSTANT)
+            if any(
+                not task.get_name().startswith("maskloop") for task in asyncio.all_tasks() - {asyncio.current_task()}
+            ):
+                await asyncio.sleep(_ORPHAN_SECONDS)
             while self.world.disturbed and (requests := list(self.rig.host.requests.values())):
                 await requests[0].answer.wait()  # An error can leave its siblings running, as in `gather`.
             await self.assert_clean()
@@ -93,6 +106,7 @@ class Playthrough:
         for number in victims:
             if self._alive[number].cancel():
                 self.world.disturbed = True
+                self._struck.setdefault(self._alive[number], False)
                 self.world.note(f"caller {number} cancelled")
         return bool(victims)
 
@@ -116,7 +130,7 @@ class Playthrough:
                 raise AssertionError("the scenario raised CancelledError")
         elif error := caller.exception():
             allowed: tuple[type[Exception], ...] = (TimeoutError,) if self._schedule.is_random else ()
-            if BaseExceptionGroup("", [error]).split((MaskloopError, TimeoutError) if excused else allowed)[1]:
+            if not _comes_from(error, (MaskloopError, TimeoutError) if excused else allowed):
                 raise error
 
     def _reply(self, call: Call) -> Reply | None:
@@ -125,12 +139,25 @@ class Playthrough:
 
     def _register(self, record: Record) -> None:
         self._records[record.request.id] = record
-        self.caller_of[record.request.id] = _caller.get()
+        caller = self.caller_of[record.request.id] = _caller.get()
+        if self._struck.get(caller) and caller is asyncio.current_task() and not self._schedule.is_random:
+            self._breaches.append(f"request {record.request.id} was made by a caller that swallowed its cancellation")
 
     def _observe(self, request: RequestId, name: str) -> None:
         self.world.note(name, [request])
+        if name == "cancelled" and self.caller_of[request] in self._struck:
+            self._struck[self.caller_of[request]] = True
         if name not in get_args(Phase):
             self._breaches += invariants.at_end(self._records.pop(request), name, self.world)
+
+
+def _comes_from(error: BaseException, kinds: tuple[type[Exception], ...]) -> bool:
+    """A program may wrap the runtime's errors in its own, with `raise ... from`."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(_comes_from(inner, kinds) for inner in error.exceptions)
+    if isinstance(error, kinds):
+        return True
+    return error.__cause__ is not None and not isinstance(error, AssertionError) and _comes_from(error.__cause__, kinds)
 
 
 async def _as_caller(work: Awaitable[T]) -> T:

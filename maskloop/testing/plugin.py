@@ -6,7 +6,7 @@ pytest loads this in every run, so it imports the kit only for a test that uses 
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -35,7 +35,17 @@ def maskloop_sim(request: pytest.FixtureRequest) -> Any:
     """A `maskloop.testing.Simulation`, for an async test. Other fixtures can't take it."""
     if not getattr(request.function, "_is_scenario", False):
         pytest.fail(f"{_FIXTURE} must be an argument of the test itself, which must be `async def`", pytrace=False)
-    return request.node  # Each run puts a new simulation in its place.
+    return _Pending(request.node)
+
+
+class _Pending:
+    """Each run puts a new simulation in its place."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self.item = item
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"only the test itself can use {_FIXTURE}.{name}: each run has a new one")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -50,8 +60,10 @@ def pytest_pycollect_makeitem(collector: Any, name: str, obj: Any) -> Generator[
 def _as_test(scenario: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     @functools.wraps(scenario)
     def test(*self: object, **fixtures: Any) -> None:
-        _simulate(lambda simulation: scenario(*self, **fixtures | {_FIXTURE: simulation}), fixtures[_FIXTURE])
+        _simulate(lambda simulation: scenario(*self, **fixtures | {_FIXTURE: simulation}), fixtures[_FIXTURE].item)
 
+    marks = [mark for mark in getattr(scenario, "pytestmark", []) if mark.name != "asyncio"]
+    test.pytestmark = marks  # type: ignore[attr-defined]
     test._is_scenario = True  # type: ignore[attr-defined]
     return test
 
@@ -66,5 +78,6 @@ def _simulate(scenario: Callable[[Any], Awaitable[object]], item: pytest.Item) -
     if explore is None or seed is not None:
         explorer.play(scenario, seed or 0, rows, _REPLAY)
     else:
-        options = dict(explore.kwargs) | ({} if schedules is None else {"schedules": schedules})
-        explorer.search(scenario, _REPLAY, *explore.args, rows=rows, **options)
+        options = dict(zip(("schedules", "cancels", "faults"), explore.args, strict=False), **explore.kwargs)
+        options |= {} if schedules is None else {"schedules": schedules}
+        explorer.search(scenario, _REPLAY, rows=rows, **options)

@@ -111,7 +111,9 @@ def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
             with suppress(ConstraintError):  # The compile will refuse it.
                 reply = judge.example(job.constraint)
     ending: FinishReason | MaskloopError
-    text, ending = (reply.text, reply.error or "length") if isinstance(reply, CutOff) else (reply, "stop")
+    text, ending = (reply.text, "length") if isinstance(reply, CutOff) else (reply, "stop")
+    if isinstance(reply, CutOff) and isinstance(reply.error, MaskloopError):
+        ending = reply.error
     stops = [text.index(stop) for stop in job.row.stop_strings if stop in text]
     if stops and isinstance(job.grammar, Unconstrained):
         text, ending = text[: min(stops)], "stop"

@@ -3,10 +3,12 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from maskloop.errors import DeadlineError, MaskloopError
@@ -29,7 +31,7 @@ class CutOff:
     """An answer that stops after `text`: with the finish reason `length`, or else with `error`."""
 
     text: str
-    error: MaskloopError | None = None
+    error: Exception | type[Exception] | None = None
 
 
 Answers = Iterable[object] | Mapping[str, object] | Callable[[Call], object]
@@ -50,30 +52,56 @@ class Script:
 
     def reply(self, call: Call) -> Reply:
         """A scripted exception that no runtime would give is raised here, as it is."""
-        answer = self._choose(call)
-        if isinstance(answer, type) and issubclass(answer, BaseException):
-            answer = answer("a scripted error")
+        answer = _as_error(self._choose(call))
+        if isinstance(answer, CutOff) and answer.error is not None:
+            if not isinstance(error := _as_error(answer.error), MaskloopError):
+                raise AssertionError(f"a CutOff ends with a MaskloopError or a TimeoutError, not {answer.error!r}")
+            return CutOff(answer.text, error)
+        if isinstance(answer, Enum) and call.output is type(answer):
+            return _as_json(answer)
         if isinstance(answer, str | CutOff | MaskloopError):
             return answer
-        if isinstance(answer, TimeoutError):
-            return DeadlineError(*answer.args)
         if isinstance(answer, BaseException):
             raise answer
-        try:
-            return json.dumps(to_jsonable_python(answer, by_alias=True), ensure_ascii=False)
-        except PydanticSerializationError as error:
-            raise AssertionError(f"the scripted answer {answer!r:.80} can't be written as JSON: {error}") from None
+        return _as_json(answer)
 
     def _choose(self, call: Call) -> object:
         if callable(self._answers):
             return self._answers(call)
         if isinstance(self._answers, deque):
             if not self._answers:
-                raise AssertionError(f"the script has no answer left for the prompt {call.prompt!r:.200}")
+                raise AssertionError(
+                    f"the script has no answer left for the prompt {call.prompt!r:.200}; "
+                    "where the number of calls varies, as under the explorer's faults, use a mapping or a function"
+                )
             return self._answers.popleft()
         if keys := [key for key in self._answers if key in _last_text(call.prompt)]:
             return self._answers[max(keys, key=len)]
         raise AssertionError(f"no key of the script occurs in the prompt {call.prompt!r:.200}")
+
+
+def _as_error(answer: object) -> object:
+    """An exception or its class, as a runtime would raise it. Anything else, as it is."""
+    if isinstance(answer, type) and issubclass(answer, BaseException):
+        answer = answer("a scripted error")
+    is_foreign_timeout = isinstance(answer, TimeoutError) and not isinstance(answer, MaskloopError)
+    return DeadlineError(str(answer)) if is_foreign_timeout else answer
+
+
+def _as_json(answer: object) -> str:
+    """A Pydantic instance must come back the same, or the program would get what nobody scripted."""
+    for by_alias in (True, False):
+        try:
+            text = json.dumps(to_jsonable_python(answer, by_alias=by_alias, round_trip=True), ensure_ascii=False)
+        except PydanticSerializationError as error:
+            raise AssertionError(f"the scripted answer {answer!r:.80} can't be written as JSON: {error}") from None
+        with suppress(ValidationError):
+            if (
+                not isinstance(answer, BaseModel)
+                or answer.model_validate_json(text).model_dump() == answer.model_dump()
+            ):
+                return text
+    raise AssertionError(f"the scripted answer {answer!r:.80} doesn't survive JSON; give the dict that a model would")
 
 
 def tokens(text: str) -> list[str]:

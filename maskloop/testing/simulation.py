@@ -39,8 +39,8 @@ class Simulation:
 
     @property
     def disturbed(self) -> bool:
-        """Whether the explorer has cancelled a caller or injected a fault in this run."""
-        return self._world.disturbed
+        """Whether the explorer has cancelled a caller, injected a fault or outlasted a timeout in this run."""
+        return self._world.disturbed or self._play.may_have_timed_out
 
     def events(self, request: int) -> list[str]:
         """The phases that a request has entered, and then how it ended."""
@@ -106,7 +106,7 @@ class Simulation:
             await asyncio.wait([task])
         if not task.cancelled():
             task.result()
-        if not (hit and task.cancelled()) and not self.disturbed:
+        if not (hit and task.cancelled()) and not self._world.disturbed:
             fault = f"went on after it was cancelled in {phase}" if hit else f"ended without entering {phase}"
             raise AssertionError(f"the work {fault}")
 
