@@ -10,7 +10,7 @@ from maskloop import limits
 from maskloop.actors.cache import GrammarCache, Refusal
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
-from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
+from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError, compile_fault
 from maskloop.log import logger
 from maskloop.protocols import Compiler, Fault, Grammar, GrammarSpec, RequestId
 
@@ -103,8 +103,7 @@ class CompileActor:
             with slot.grace, anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
                 outcome = await self._compiler.compile(slot.spec)
             if deadline.cancelled_caught:
-                took = f"took over {limits.COMPILE_SECONDS:g} s"
-                outcome = ConstraintError(f"compiling the {slot.spec.kind} {took}; simplify it")
+                outcome = compile_fault(slot.spec.kind, f"took over {limits.COMPILE_SECONDS:g} s")
         except Exception as error:
             outcome = error
         self.inbox.send(SlotDone(outcome))

@@ -45,6 +45,11 @@ class DeadlineError(MaskloopError, TimeoutError):
     """The request's `timeout` ran out. Callers catch it by either base."""
 
 
+def compile_fault(kind: str, what: object) -> ConstraintError:
+    """For a compile that ran away. `what` says what it did: "took over 10 s"."""
+    return ConstraintError(f"compiling the {kind} {what}; simplify it")
+
+
 def step_fault(error: Exception) -> MaskloopError:
     """What a row's caller gets when `error` is raised in the model's step."""
     if isinstance(error, MaskloopError):

@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from maskloop import limits
-from maskloop.errors import AnswerError, ConstraintError
+from maskloop.errors import AnswerError, compile_fault
 from maskloop.grammar.workers.messages import Build, Check, Recipe, Request
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
@@ -23,10 +23,10 @@ class IsolatedCompiler:
     async def compile(self, spec: GrammarSpec) -> "IsolatedGrammar":
         """CompileActor keeps the deadline."""
         try:
-            recipe = await _call(Job(self.pool, spec, compiles=True), Build(spec), None)
+            built = await _call(Job(self.pool, spec, compiles=True), Build(spec), None)
         except RunawayError as error:
-            raise ConstraintError(f"compiling the {spec.kind} {error}; simplify it") from None
-        return IsolatedGrammar(self, Recipe(spec, recipe.grammar))  # The cache holds one copy of the text.
+            raise compile_fault(spec.kind, error) from None
+        return IsolatedGrammar(self, Recipe(spec, built))
 
     async def check(self, recipe: Recipe, text: str) -> None:
         """A check that proves slow starts again among its like, so that quick ones never wait behind it."""

@@ -25,7 +25,7 @@ from maskloop.engine.arrays import DeviceBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
 from maskloop.grammar.constraint import resolve
-from maskloop.grammar.workers.messages import Build
+from maskloop.grammar.workers.messages import Build, Recipe
 from maskloop.grammar.workers.pool import Job, Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.protocols import Feed, Open, RowSpec, Sampling, Unconstrained
@@ -115,7 +115,7 @@ def pool(vocabulary):
 def remote(pool, output):
     spec = resolve(output).spec
     with closing(Job(pool, spec)) as job:
-        return RemoteGrammar(pool, job.call(lambda _: Build(spec), None))
+        return RemoteGrammar(pool, Recipe(spec, job.call(lambda _: Build(spec), None)))
 
 
 async def beside_a_stream(runtime, action):

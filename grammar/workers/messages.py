@@ -45,7 +45,7 @@ class Verify:
 
 @dataclass(frozen=True)
 class Build:
-    """Answered with a `Recipe`."""
+    """Answered with the `grammar` of its `Recipe`."""
 
     spec: GrammarSpec
 

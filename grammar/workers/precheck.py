@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from maskloop import limits
-from maskloop.errors import ConstraintError
+from maskloop.errors import compile_fault
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.workers.messages import Verify
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
@@ -20,4 +20,4 @@ def precheck(output: object) -> None:
         try:
             job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS)
         except RunawayError as error:
-            raise ConstraintError(f"compiling the {spec.kind} {error}; simplify it") from None
+            raise compile_fault(spec.kind, error) from None

@@ -30,11 +30,11 @@ class _Grammars:
         self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
-    def build(self, spec: GrammarSpec) -> Recipe:
+    def build(self, spec: GrammarSpec) -> str:
         """The trial: what is returned has compiled once."""
         recipe = Recipe(spec, self._compiler.build(spec))
         self.load(recipe)
-        return recipe
+        return recipe.grammar
 
     def load(self, recipe: Recipe) -> Grammar:
         with self._lock:
