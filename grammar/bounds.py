@@ -18,23 +18,27 @@ _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 def bounded_text(text: object, what: str) -> str:
-    """`text`, if it is valid UTF-8 within the size limit. A byte order mark is dropped."""
+    """`text`, without a byte order mark, if it is within the size limit. Bytes may be UTF-8, 16 or 32."""
     if not isinstance(text, str | bytes):
         raise ConstraintError(f"the {what} must be text, not {type(text).__name__}")
     _check_size(len(text), what)
     pace.spend(len(text) // 32)
     try:
         if isinstance(text, bytes):
-            return text.decode("utf-8-sig")
+            text = text.decode(json.detect_encoding(text))
         _check_size(len(text.encode()), what)
     except UnicodeError as error:
         raise ConstraintError(f"the {what} is not valid UTF-8 ({error}); save it as UTF-8") from None
     return text.removeprefix("\ufeff")
 
 
-def canonical(source: object, what: str) -> str:
-    """Compact JSON for a value, or for text that holds exactly one. Keys keep their order."""
-    value = _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
+def parsed(source: object, what: str) -> object:
+    """A value as it is, or the one that a text holds."""
+    return _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
+
+
+def written(value: object, what: str) -> str:
+    """Compact JSON. Keys keep their order."""
     _write(value, [], out := io.StringIO(), what)
     return bounded_text(out.getvalue(), what)
 

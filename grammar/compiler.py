@@ -3,7 +3,6 @@
 Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +12,12 @@ import xgrammar
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar import checks, dialects, embedded, schema
+from maskloop.grammar import checks, embedded, lowering
 from maskloop.grammar.emptiness import matches_nothing
+from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
-from maskloop.protocols import GrammarSpec, Vocabulary
+from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
+from maskloop.types import Rule
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 
@@ -35,70 +36,61 @@ class Grammar:
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
         return Matcher(inner, self.vocabulary.tokens)
 
-    def check(self, text: str) -> object:
-        # Masks admit a few byte sequences that aren't UTF-8, such as surrogates, and those decode to U+FFFD.
-        if "\ufffd" in text:
-            matcher = xgrammar.GrammarMatcher(self.compiled)
-            if not (matcher.accept_string(text) and matcher.is_completed()):
-                raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
-        return checks.for_spec(self.spec)(text)
+    def admits(self, text: str) -> bool:
+        matcher = xgrammar.GrammarMatcher(self.compiled)
+        return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
+
+    def check(self, text: str) -> None:
+        """For a text that the masks admitted. Raises `AnswerError`."""
+        # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
+        if "\ufffd" in text and self.spec.kind not in lowering.KINDS and not self.admits(text):
+            raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
+        checks.check(self.spec, text, masked=True)
 
 
 class Compiler:
-    """Compiles for one vocabulary. It keeps nothing: CompileActor owns the cache."""
+    """Compiles for one vocabulary. It keeps no grammar: CompileActor owns the cache."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
         )
-        # Dynamic compilation leaves each mask to its first use. A costly grammar then slows its own row,
-        # where an eager compile would hold the one slot that every request needs.
+        # Dynamic compilation leaves each mask to its first use; docs/benchmarks.md has the figures. With it, and
+        # with a limit, xgrammar caches only the masks of rules, in a third of the limit.
         self._compiler = xgrammar.GrammarCompiler(
-            self._info, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+            self._info, max_threads=1, cache_limit_bytes=3 * limits.RULE_CACHE_BYTES, enable_dynamic_compilation=True
         )
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        return self.load(spec, self.build(spec))
+        return self.load(spec, self.build(spec).grammar)
 
-    def build(self, spec: GrammarSpec) -> str:
-        """The grammar, serialised. Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
-        checks.for_spec(spec)
+    def build(self, spec: GrammarSpec) -> Lowered:
+        """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        if spec.kind in lowering.KINDS:
+            return lowering.lower(spec, None if self._vocabulary == BYTES else self._vocabulary.tokens)
         with _refusing(spec):
             built = self._convert(spec).serialize_json()
         if matches_nothing(built):
             raise ConstraintError(
                 f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
             )
-        return built
+        return Lowered(built, (Rule("", spec.kind),))
 
     def load(self, spec: GrammarSpec, built: str) -> Grammar:
+        read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
         with _refusing(spec):
-            compiled = self._compiler.compile_grammar(xgrammar.Grammar.deserialize_json(built))
-        return Grammar(spec, compiled, self._vocabulary)
+            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary)
 
     def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
-        match spec.kind:
-            case "schema":
-                flexible = spec.whitespace == "flexible"
-                return xgrammar.Grammar.from_json_schema(
-                    json.dumps(schema.lower(spec.text, extra_keys=spec.extra_keys), ensure_ascii=False),
-                    strict_mode=False,
-                    any_whitespace=flexible,
-                    max_whitespace_cnt=limits.WHITESPACE_RUN if flexible else None,
-                )
-            case "regex":
-                return xgrammar.Grammar.from_regex(dialects.from_python_regex(spec.text))
-            case "choice":
-                literals = (json.dumps(option, ensure_ascii=False) for option in json.loads(spec.text))
-                return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals))
-            case "gbnf":
-                return _under_a_new_root(xgrammar.Grammar.from_ebnf(dialects.from_gbnf(spec.text)))
-            case "lark":
-                embedded.vet_lark(spec.text)
-                return _under_a_new_root(xgrammar.Grammar.from_lark(spec.text, tokenizer_info=self._info))
-            case "structural tag":
-                return xgrammar.Grammar.from_structural_tag(embedded.vet_structural_tag(spec.text))
+        if spec.kind == "structural tag":
+            return xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text))
+        source, schemas = embedded.in_lark(spec.text)
+        named: dict[str, xgrammar.Grammar | str] = {name: xgrammar.Grammar.from_ebnf(g) for name, g in schemas.items()}
+        # xgrammar gives wrong masks for a root rule that refers to itself, so it gets a new one.
+        return xgrammar.Grammar.concat(
+            xgrammar.Grammar.from_lark(source, tokenizer_info=self._info, named_grammars=named)
+        )
 
 
 @contextmanager
@@ -108,11 +100,6 @@ def _refusing(spec: GrammarSpec) -> Iterator[None]:
     except (RuntimeError, ValueError) as error:
         reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
         raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
-
-
-def _under_a_new_root(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
-    """xgrammar gives wrong masks for a root rule that refers to itself."""
-    return xgrammar.Grammar.concat(grammar)
 
 
 def _in_range(ids: frozenset[int], vocabulary: Vocabulary) -> list[int]:

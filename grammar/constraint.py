@@ -1,18 +1,17 @@
 """Turns a request's `output` into a spec for the compiler. It runs in the caller's process, in linear time."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar import bounds, schema
+from maskloop.grammar import bounds, decimals, pytypes
+from maskloop.grammar.schema import documents
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
 
@@ -37,7 +36,8 @@ class Constraint:
         if self.adapter is None:
             return json.loads(text) if self.spec.kind == "schema" else text
         try:
-            return self.adapter.validate_json(text)
+            exact = decimals.quoted(text, json.loads(self.spec.text)) if decimals.MARK in self.spec.text else text
+            return self.adapter.validate_json(exact)
         except Exception as error:  # Pydantic lets a validator's TypeError, and the like, through.
             raise AnswerError(f"Pydantic rejects the answer: {error}", text) from error
 
@@ -47,16 +47,12 @@ class Constraint:
         if kind == "choice":
             return "Answer with exactly one of these options:\n" + "\n".join(json.loads(text))
         if kind == "schema" and (always or '"description":' in text):
-            nodes = (node for _, node in schema.walk(json.loads(text)))
+            nodes = list(documents.walk(root := json.loads(text)))
             if always or any(node.get("description") for node in nodes):
+                if self.spec.typed and [node for node in nodes if node.pop(documents.EXTENSION, None)]:
+                    text = bounds.written(root, "schema")
                 return f"Answer with JSON that fits this JSON Schema:\n{text}"
         return f"Answer with text that fits this {kind}:\n{text}" if always else None
-
-
-class _PacedGenerator(GenerateJsonSchema):
-    def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        pace.spend(16)
-        return super().generate_inner(schema)
 
 
 def resolve(output: object) -> Constraint:
@@ -66,6 +62,8 @@ def resolve(output: object) -> Constraint:
             return _json_schema(output)
         case Json():
             return _json_schema(JsonSchema({}))
+        case Regex(re.Pattern() as compiled):
+            return _source("regex", _with_flags(compiled))
         case Regex(pattern):
             return _source("regex", pattern)
         case Gbnf(text):
@@ -77,8 +75,10 @@ def resolve(output: object) -> Constraint:
         case StructuralTag(tag):
             if isinstance(tag, pydantic.BaseModel):
                 tag = tag.model_dump(mode="json")
-            return Constraint(GrammarSpec("structural tag", bounds.canonical(tag, "structural tag")))
-        case str() | bytes() | list() | tuple() | set():
+            return Constraint(
+                GrammarSpec("structural tag", bounds.written(bounds.parsed(tag, "structural tag"), "structural tag"))
+            )
+        case str() | bytes() | list() | tuple() | set() | re.Pattern():
             raise ConstraintError(
                 f"output can't be a bare {type(output).__name__}; "
                 "wrap it in JsonSchema, Regex, Choice, Gbnf or Lark to say what it is"
@@ -96,16 +96,14 @@ def _json_schema(output: JsonSchema) -> Constraint:
     if not isinstance(source, Mapping | bool | str | bytes):
         try:
             adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
-            source = adapter.json_schema(schema_generator=_PacedGenerator)
-            for _, node in schema.walk(source):
-                if isinstance(node.get("default"), float) and not math.isfinite(node["default"]):
-                    del node["default"]  # Fine in Python, but JSON has no way to write it.
+            source = pytypes.schema(adapter)
         except Exception as error:
             raise ConstraintError(
                 f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
             ) from error
-    text = bounds.canonical(source, "schema")
-    return Constraint(GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace), adapter)
+    text = bounds.written(documents.unwrapped(bounds.parsed(source, "schema")), "schema")
+    spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
+    return Constraint(spec, adapter)
 
 
 def _choice(options: object) -> Constraint:
@@ -118,7 +116,12 @@ def _choice(options: object) -> Constraint:
         pace.spend()
         if not isinstance(option, str):
             raise ConstraintError(f"the choice's option {option!r} is not a string; for values, use Literal")
-    return Constraint(GrammarSpec("choice", bounds.canonical(list(dict.fromkeys(listed)), "choice")))
+    return Constraint(GrammarSpec("choice", bounds.written(list(dict.fromkeys(listed)), "choice")))
+
+
+def _with_flags(compiled: re.Pattern[Any]) -> object:
+    letters = "".join(letter for letter in "aimsx" if compiled.flags & getattr(re, letter.upper()))
+    return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
 def _source(kind: Literal["regex", "gbnf", "lark"], source: object) -> Constraint:

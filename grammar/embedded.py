@@ -1,92 +1,68 @@
-"""JSON Schemas inside structural tags and Lark grammars.
+"""JSON Schemas inside structural tags and Lark grammars, replaced by grammars of our own.
 
-Nothing marks where their JSON lies in the answer, so there is no final check. A rule that xgrammar would
-drop is therefore refused.
+Nothing marks where their JSON lies in the answer, so there is no final check. A rule that masks can't express is
+therefore refused.
 """
 
-import contextlib
 import json
 import re
 from typing import Any
 
-from jsonschema import Draft202012Validator
+from maskloop.errors import ConstraintError
+from maskloop.grammar.schema import lowering, reading
+from maskloop.grammar.schema.documents import refuse
 
-from maskloop import limits
-from maskloop.grammar import schema
-
-_KEYWORDS = frozenset(Draft202012Validator.VALIDATORS) | {"$recursiveRef", "additionalItems", "dependencies"}
-_NUMBER = {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"}
-_MASKED_FOR_TYPE = {
-    "array": {"items", "maxItems", "minItems", "prefixItems"},
-    "integer": _NUMBER,
-    "number": _NUMBER,
-    "object": {"additionalProperties", "properties", "required"},
-    "string": {"pattern", "format"},
-}
-_MASKED_FORMATS = frozenset({"email", "ipv4", "ipv6", "uuid"})
+_LARK_PART = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/|(%json\s*)(?=\{)')
 
 
-def vet_structural_tag(source: str) -> str:
-    """The tag, with the whitespace in its JSON bounded."""
+def in_structural_tag(source: str) -> str:
     tag = json.loads(source)
     pending = [tag]
     while pending:
         node = pending.pop()
         if isinstance(node, dict) and node.get("type") in ("json_schema", "qwen_xml_parameter"):
-            _vet(node.get("json_schema"))
-            if node.get("max_whitespace_cnt") is None:
-                node["max_whitespace_cnt"] = limits.WHITESPACE_RUN
+            _refuse_options(node)
+            grammar = _grammar(node.get("json_schema"))
+            node.clear()
+            node |= {"type": "grammar", "grammar": grammar}
         elif isinstance(node, dict | list):
             pending.extend(node.values() if isinstance(node, dict) else node)
     return json.dumps(tag, ensure_ascii=False)
 
 
-def vet_lark(source: str) -> None:
-    for directive in re.finditer(r"%json\s*(?=\{)", source):
-        with contextlib.suppress(json.JSONDecodeError):  # xgrammar reports it, with the line.
-            _vet(json.JSONDecoder().raw_decode(source, directive.end())[0])
+def in_lark(source: str) -> tuple[str, dict[str, str]]:
+    """The source with a reference in place of each schema, and the grammar that each names."""
+    grammars: dict[str, str] = {}
+    pieces, copied, position = [], 0, 0
+    while part := _LARK_PART.search(source, position):
+        position = part.end()
+        if part[1]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(source, position)
+            except json.JSONDecodeError as error:
+                raise ConstraintError(f"the schema after %json is not valid JSON: {error}") from None
+            grammars[name := f"schema{len(grammars)}"] = _grammar(schema)
+            pieces += [source[copied : part.start()], f"@{name} "]
+            copied = position
+    return "".join([*pieces, source[copied:]]), grammars
 
 
-def _vet(root: Any) -> None:
-    schema.verify(root)
-    for place, node in schema.walk(root):
-        if rule := _dropped_rule(node):
-            schema.refuse(
-                place,
-                f"{rule} can't be enforced inside a structural tag or a Lark grammar; "
-                "drop it, or pass the schema itself as the output",
-            )
+def _refuse_options(node: dict[str, Any]) -> None:
+    options = {"style": node.get("style", "json") != "json", "type": node["type"] != "json_schema"}
+    options |= {name: bool(node.get(name)) for name in ("any_order", "excludes")}
+    if name := next((name for name, is_set in options.items() if is_set), None):
+        raise ConstraintError(
+            f'the structural tag has a schema with "{name}": {json.dumps(node[name])}, for which xgrammar drops rules; '
+            "use plain JSON there"
+        )
 
 
-def _dropped_rule(node: schema.Node) -> str | None:
-    """The first rule that isn't on the short list of those that masks enforce in full."""
-    rules = [key for key in node if key in _KEYWORDS and not _says_nothing(key, node[key])]
-    for key in ("$ref", "anyOf", "oneOf", "allOf", "const", "enum"):
-        if key not in rules:
-            continue
-        if key in ("oneOf", "allOf") and len(node[key]) > 1:
-            return f'"{key}" with several branches'
-        others = [other for other in rules if other != key]
-        if others == ["type"] and key in ("const", "enum"):
-            is_of_type = Draft202012Validator({"type": node["type"]}).is_valid
-            if all(map(is_of_type, node["enum"] if key == "enum" else [node["const"]])):
-                return None
-        return f'"{others[0]}" beside "{key}"' if others else None
-
-    types = node.get("type", ["object"] if "properties" in node else [])
-    masked = {"type"}.union(
-        *(_MASKED_FOR_TYPE.get(kind, ()) for kind in ([types] if isinstance(types, str) else types))
-    )
-    if dropped := [key for key in rules if key not in masked]:
-        return f'"{dropped[0]}"' if types else f'"{dropped[0]}" without a "type"'
-    if "format" in rules and ("pattern" in rules or node["format"] not in _MASKED_FORMATS):
-        return f'"format": "{node["format"]}"'
-    if undeclared := [key for key in node.get("required", ()) if key not in node.get("properties", ())]:
-        return f'"required" for the undeclared key {undeclared[0]!r}'
-    return None
-
-
-def _says_nothing(keyword: str, value: object) -> bool:
-    if keyword == "format":
-        return value not in Draft202012Validator.FORMAT_CHECKER.checkers
-    return keyword == "uniqueItems" and not value
+def _grammar(schema: object) -> str:
+    lowered = lowering.lower(reading.read(schema), extra_keys=False, flexible=True)
+    for rule in lowered.checked_after:
+        refuse(
+            rule.pointer,
+            f'"{rule.keyword}" can\'t be enforced inside a structural tag or a Lark grammar; '
+            "drop it, or pass the schema itself as the output",
+        )
+    return lowered.grammar

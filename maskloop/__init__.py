@@ -20,9 +20,14 @@ from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, 
 
 if TYPE_CHECKING:
     from maskloop.runtime.blocking import load
+    from maskloop.runtime.report import check
     from maskloop.runtime.runtime import Runtime
 else:
-    _LAZY = {"Runtime": "maskloop.runtime.runtime", "load": "maskloop.runtime.blocking"}
+    _LAZY = {
+        "Runtime": "maskloop.runtime.runtime",
+        "load": "maskloop.runtime.blocking",
+        "check": "maskloop.runtime.report",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
@@ -51,5 +56,6 @@ __all__ = [
     "Runtime",
     "StructuralTag",
     "UnavailableError",
+    "check",
     "load",
 ]

@@ -14,6 +14,9 @@ CONSTRAINT_DEPTH = 128
 COMPILE_SECONDS = 10.0
 """An ordinary compile takes milliseconds, and every new constraint waits behind this one."""
 
+SLOW_COMPILE_SECONDS = 0.5
+"""Past this, `check` warns."""
+
 COMPILE_GRACE_SECONDS = 0.25
 """How long a compile that nobody waits for may go on. Most finish in that time, and serve a retry."""
 
@@ -72,8 +75,31 @@ INTAKE_SPELLS = (1, 8, math.inf)
 WHITESPACE_RUN = 32
 """With flexible whitespace: room for deep indentation, but an end to a model that only wants spaces."""
 
+DIGIT_RUN = 64
+"""On each side of a number's point: room for any ordinary number, but an end to a model that only wants digits."""
+
+AUTOMATON_STATES = 2000
+AUTOMATON_WORK = 150_000
+SCHEMA_STATES = 10_000
+"""The states of one automaton, the steps to find them, and the states that lengths may add to a whole schema's.
+Each new mask costs xgrammar time in proportion to the whole grammar."""
+
+SLOW_STATES = 100
+"""With more states than this that each try most of the vocabulary, `check` warns."""
+
+SCHEMA_CASES = 32
+SCHEMA_WORK = 20_000
+"""The cases that a schema's logic may make of one value, and how many may be examined in all. Masks follow every
+case at once."""
+
+COUNTER_STATES = 2000
+"""The states that counting keys, or the items that "contains" asks for, may take."""
+
+RULE_CACHE_BYTES = 32 * MIB
+"""Masks of the rules that grammars have in common, such as strings and numbers, in each worker."""
+
 PATTERN_SECONDS = 2.0
-"""For all the pattern matches of one final check, since a pattern can backtrack for ever."""
+"""For one match of a pattern that no automaton can decide, since it can backtrack for ever."""
 
 MASK_LEAD_SECONDS = 0.001
 """How long a pass waits for its masks first. One that shows an answer to be over saves that row's pass."""

@@ -25,6 +25,10 @@ class Vocabulary:
     """Ids that the logits cover and the tokenizer doesn't."""
 
 
+BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({256}))
+"""Stands in where there is no model."""
+
+
 @dataclass(frozen=True)
 class GrammarSpec:
     """A constraint in canonical form, within the limits. Equal specs compile to equal grammars."""
@@ -33,6 +37,8 @@ class GrammarSpec:
     text: str
     extra_keys: bool = False
     whitespace: Whitespace = "fixed"
+    typed: bool = False
+    """The schema was made from a Python type."""
 
 
 class Matcher(Protocol):

@@ -1,5 +1,6 @@
 """The plain values that callers give and get."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, TypeVar
@@ -34,9 +35,9 @@ class Json:
 
 @dataclass(frozen=True)
 class Regex:
-    """Text that matches the whole of `pattern`."""
+    """Text that matches the whole of `pattern`, a Python regex. A compiled one brings its flags."""
 
-    pattern: str
+    pattern: str | re.Pattern[str]
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,17 @@ class StructuralTag:
 
 
 TextConstraint = Regex | Choice | Gbnf | Lark | StructuralTag
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One rule of a constraint. `pointer` is its JSON pointer in the schema, and is empty for the other kinds."""
+
+    pointer: str
+    keyword: str
+
+    def __str__(self) -> str:
+        return f"{self.keyword} at {self.pointer}" if self.pointer else self.keyword
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ def run(folder, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
-    def run(*arguments):
+    def run(*arguments, command=("run", "--model", str(folder))):
         try:
-            status = main(["run", "--model", str(folder), *arguments])
+            status = main([*command, *arguments])
         except SystemExit as exit_:
             status = exit_.code
         return status, *capsys.readouterr()
@@ -61,7 +61,7 @@ def test_each_shape_works_from_a_file_saved_on_windows(run, tmp_path, arguments,
     [
         (["--schema", "missing.json", "go"], b"", "can't read missing.json: No such file"),
         (["--schema", "file", "go"], b'{\n"type": }', "file: the schema is not valid JSON: Expecting value: line 2"),
-        (["--schema", "file", "go"], "{}".encode("utf-16"), "not valid UTF-8"),
+        (["--schema", "file", "go"], '{"title": "é"}'.encode("cp1252"), "not valid UTF-8"),
         (["--schema", "file", "go"], b'{"enum": []}', "no value can match"),
         (["--schema", "file", "go"], b" " * 2**20 + b"{}", "limit of 1 MiB"),
         (["--gbnf", "file", "go"], b'root ::= root "x"', "matches nothing"),
@@ -86,6 +86,26 @@ def test_a_constrained_answer_that_is_cut_off_is_a_failure(run):
     status, out, err = run("--regex", "1234", "--max-tokens", "2", "go")
     assert (status, out) == (1, "12\n")
     assert "cut off after 2 tokens" in err
+
+
+def test_check_reports_each_rule_with_no_model(run, tmp_path):
+    tags = {"type": "array", "uniqueItems": True, "maxitems": 3}
+    wrapped = {"name": "x", "schema": {"type": "object", "properties": {"\x1b\n": tags}}}
+    (tmp_path / "s.json").write_text(json.dumps(wrapped, indent=2), encoding="utf-16", newline="\r\n")
+    status, out, err = run("s.json", command=["check"])
+    enforced, heading, rule, time, warning, *_ = out.splitlines()
+    assert (status, err, enforced) == (0, "", "Enforced by masks: type (2), properties")
+    assert (heading, rule) == ("Checked after the answer:", "  uniqueItems at /properties/\\u001b\\n/uniqueItems")
+    assert time.startswith("Compile time: ")
+    assert warning.endswith('"maxitems" is no keyword, so it is ignored; did you mean "maxItems"?')
+
+
+def test_check_reads_a_grammar_by_its_suffix_and_refuses_with_2(run, tmp_path, folder):
+    (tmp_path / "g.gbnf").write_text('root ::= "a" <[97]>')
+    status, out, err = run("g.gbnf", command=["check"])
+    assert (status, out) == (2, "")
+    assert err == "maskloop: g.gbnf: grammar at line 1, column 14: <[97]> names a token, so checking it needs a model\n"
+    assert run("g.gbnf", "--model", str(folder), command=["check"])[0] == 0
 
 
 def test_control_characters_are_spelt_out_on_a_terminal(run, monkeypatch):

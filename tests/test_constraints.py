@@ -6,7 +6,6 @@ import re
 from functools import reduce
 from typing import Literal
 
-import numpy as np
 import pydantic
 import pytest
 from hypothesis import given
@@ -14,23 +13,13 @@ from hypothesis import strategies as st
 
 from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, limits
 from maskloop.grammar.constraint import resolve
-from tests import tiny
+from tests.masks import allows
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}, "required": ["x", "y"]}
 
 
-def allows(grammar, text):
-    """Walks the real masks, a byte at a time."""
-    matcher = grammar.matcher()
-    for token in [*text.encode(), tiny.EOS]:
-        if not np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")[token]:
-            return False
-        assert matcher.accept(token)
-    return True
-
-
-def tagged(schema):
-    content = {"type": "json_schema", "json_schema": schema}
+def tagged(schema, **options):
+    content = {"type": "json_schema", "json_schema": schema, **options}
     return StructuralTag(
         {"type": "structural_tag", "format": {"type": "tag", "begin": "<a>", "content": content, "end": "</a>"}}
     )
@@ -62,7 +51,7 @@ class Tree(pydantic.BaseModel):
         ({"type": "object"}, ["{}", '{"any": [1]}'], ["[]"]),
         ({"type": "array", "items": {"$ref": "#"}}, ["[[[]], []]"], ["[1]"]),
         ({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": {"type": "null"}}}, ["null"], ["1"]),
-        ({"properties": {"$ref": {"const": {"$ref": "x"}}}, "required": ["$ref"]}, ['{"$ref": {"$ref":"x"}}'], ["{}"]),
+        ({"properties": {"$ref": {"const": {"$ref": "x"}}}, "required": ["$ref"]}, ['{"$ref": {"$ref": "x"}}'], ["{}"]),
         (Tree, ['{"colour": "red", "children": [{"colour": "red", "children": []}]}'], ['{"colour": "blue"']),
         (Literal[1, "a"], ["1", '"a"'], ["a"]),
         (Json(), ['{"a": [1, null]}', "2.5", '"é"'], ["{", "1 2"]),
@@ -73,6 +62,9 @@ class Tree(pydantic.BaseModel):
         (Choice(["C", "C++", 'a"b\\', "\x01f\n", "🌲"]), ["C", "C++", 'a"b\\', "\x01f\n", "🌲"], ["C+", ""]),
         (Gbnf('root ::= "\\x20bad" | "\\\\x20"'), [" bad", "\\x20"], ["bad"]),
         (Lark('start: "(" start ")" | WORD\nWORD: /[a-z]+/'), ["((ab))"], ["((ab)"]),
+        (tagged({"format": "date", "not": {"const": "2030-01-01"}}), ['<a>"2030-01-02"</a>'], ['<a>"2030-01-01"</a>']),
+        (tagged(POINT | {"additionalProperties": True}), [], ['<a>{"x": 1, "y": 2, "\\u0078": ""}</a>']),
+        (Lark('start: "%json {" %json {"maxLength": 1} // %json {'), ['%json {"\\n"'], ['%json {"ab"']),
         (tagged(POINT), ['<a>{"x": 1, "y": 2}</a>'], ['{"x": 1, "y": 2}', "<a>{" + " " * 33 + '"x":1,"y":2}</a>']),
     ],
 )
@@ -112,16 +104,15 @@ REFUSALS = [
     ({"title": "é" * (limits.MIB // 2)}, "limit of 1 MiB"),
     ({"default": datetime.date(2030, 1, 1)}, "at /default: a date is not a JSON value"),
     ({"properties": {1: {}}}, "the key 1 is not a string"),
-    ({"name": "point", "schema": POINT}, 'from under "schema"'),
-    ({"properties": {"a/b": {"type": "text"}}}, "at /properties/a~1b/type: 'text' is not one of"),
+    ({"properties": {"a/b": {"type": "text"}}}, "at /properties/a~1b/type: it must be one of object,"),
     ({"properties": {"a": {"enum": []}}}, 'at /properties/a: "enum" is empty'),
     ({"type": "integer", "minimum": 5, "maximum": 2}, "no value can match"),
     ({"type": "string", "pattern": "(a"}, "doesn't compile"),
     ({"$ref": "other.json#/Unit"}, "nothing is fetched"),
-    ({"$ref": "#/$defs/missing"}, "no JSON pointer to a part"),
+    ({"$ref": "#/$defs/missing"}, "names no part of this schema"),
     ({"$ref": "#"}, "lead back to each other"),
     ({"properties": {"a": {"$ref": "#"}}, "required": ["a"], "type": "object"}, "matches nothing"),
-    (JsonSchema(False), "cannot accept any value"),
+    (JsonSchema(False), "at the root: no value can match"),
     (JsonSchema({}, whitespace="loose"), '"fixed" or "flexible"'),
     (Regex("(a"), "doesn't compile"),
     (Regex("a\0"), "NUL character at position 1"),
@@ -133,15 +124,10 @@ REFUSALS = [
     (Gbnf("root ::= " + "(" * 129 + '"a"' + ")" * 129), "limit of 128 levels"),
     (Lark("start: missing"), "unknown name 'missing'"),
     (Lark('start: %json {"type": "array", "uniqueItems": true}'), '"uniqueItems" can\'t be enforced'),
-    (tagged({"type": "string", "not": {"const": ""}}), '"not" can\'t be enforced'),
-    (tagged({"type": "integer", "enum": [1, 50], "minimum": 10}), 'beside "enum"'),
-    (tagged({"type": "string", "enum": [1]}), '"type" beside "enum"'),
-    (tagged({"type": "string", "anyOf": [{}]}), '"type" beside "anyOf"'),
-    (tagged({"oneOf": [{}, {}]}), "several branches"),
-    (tagged({"type": "string", "maxLength": 3}), '"maxLength" can'),
-    (tagged({"type": "string", "format": "date"}), '"format": "date"'),
-    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1e-7}, "six decimals"),
-    (tagged({"minimum": 1}), '"minimum" without a "type"'),
+    (tagged({"type": "array", "uniqueItems": True}), 'at /uniqueItems: "uniqueItems" can\'t be enforced'),
+    (tagged({"type": "string"}, style="qwen_xml"), '"style": "qwen_xml", for which xgrammar drops rules'),
+    (tagged({"type": "object"}, any_order=True), '"any_order": true'),
+    (Lark("start: %json {oops}"), "after %json is not valid JSON"),
     (StructuralTag({"format": {"type": "nonsense"}}), "not recognized"),
     (Choice([]), "no options"),
     (Choice("yes"), "list of strings"),
@@ -162,14 +148,32 @@ def test_constraints_at_the_limits_work(compile_):
     text = "[" * 127 + "null" + "]" * 127
     grammar = compile_(nested(128))
     assert allows(grammar, text)
-    assert grammar.check(text) == json.loads(text)
+    grammar.check(text)
     assert allows(compile_({"type": "null", "title": "[" * (limits.MIB - 26)}), "null")
     assert allows(compile_(Regex(r"\([(]" * 200)), "((" * 200)
 
 
-def test_a_schema_means_the_same_as_a_dict_as_text_and_as_saved_bytes():
-    saved = b"\xef\xbb\xbf" + json.dumps(POINT, indent=2).replace("\n", "\r\n").encode()
-    assert resolve(POINT) == resolve(JsonSchema(saved)) == resolve(JsonSchema(saved.decode()))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_schema_means_the_same_as_a_dict_as_text_and_as_saved_bytes(encoding, mark):
+    schema = POINT | {"title": "é🌲"}
+    text = mark + json.dumps(schema, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    assert resolve(schema) == resolve(JsonSchema(text)) == resolve(JsonSchema(text.encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"name": "point", "strict": True, "schema": POINT},
+        {"type": "json_schema", "json_schema": {"name": "point", "schema": POINT}},
+        {"type": "json_schema", "name": "point", "schema": POINT},
+        {"type": "function", "function": {"name": "point", "description": "", "parameters": POINT}},
+        {"name": "point", "input_schema": POINT},
+    ],
+)
+def test_a_wrapper_means_the_schema_inside_it(wrapper):
+    assert resolve(wrapper) == resolve(JsonSchema(json.dumps(wrapper))) == resolve(POINT)
+    assert resolve({"type": "null", "schema": POINT}) != resolve(POINT)
 
 
 @pytest.mark.parametrize(
@@ -183,14 +187,19 @@ def test_a_schema_means_the_same_as_a_dict_as_text_and_as_saved_bytes():
         ({"type": "string", "format": "uri"}, '"a:b"', '"no scheme"', "format"),
         ({"type": "integer", "minimum": 1, "exclusiveMaximum": 3}, "2", "3", "exclusiveMaximum"),
         ({"patternProperties": {"^x": {"type": "null"}}}, '{"x": null}', '{"x": 1}', "/x breaks"),
-        ({"patternProperties": {"^x": {}}, "additionalProperties": False}, '{"x": 1}', '{"y": 1}', "'y' is not"),
+        (
+            {"patternProperties": {"^x": {}}, "additionalProperties": False},
+            '{"x": 1}',
+            '{"y": 1}',
+            "at /y is not allowed",
+        ),
         ({"type": "string"}, '"\\ud83c\\udf32"', '"\\ud83c"', "not usable JSON"),
         ({"type": "number"}, "1e308", "1e309", "not usable JSON"),
     ],
 )
-def test_the_final_check_holds_an_answer_to_rules_that_masks_miss(compile_, schema, good, bad, reason):
+def test_the_final_check_holds_an_answer_to_its_rules_whatever_the_masks_did(compile_, schema, good, bad, reason):
     grammar = compile_(schema)
-    assert grammar.check(good) == json.loads(good)
+    grammar.check(good)
     with pytest.raises(AnswerError, match=reason) as caught:
         grammar.check(bad)
     assert caught.value.text == bad
@@ -198,7 +207,11 @@ def test_the_final_check_holds_an_answer_to_rules_that_masks_miss(compile_, sche
 
 def test_a_pattern_that_backtracks_for_ever_fails_the_check(compile_, monkeypatch):
     monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.01)
-    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "string", "pattern": "^(a|aa)+$"}
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "string",
+        "pattern": r"^(a|aa)+(?<!aa)!$",
+    }
     with pytest.raises(AnswerError, match="simplify the pattern"):
         compile_(schema).check('"' + "a" * 80 + '!"')
 

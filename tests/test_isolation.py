@@ -194,9 +194,9 @@ def test_a_mask_past_its_deadline_is_refused_and_only_that_answer_is_remembered(
 async def test_b05_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
     async def send_them():
         for schema, fault in [
-            ({"properties": {"a": {"type": "text"}}}, "at /properties/a/type: 'text' is not one of"),
+            ({"properties": {"a": {"type": "text"}}}, "at /properties/a/type: it must be one of"),
             ({"type": "string", "pattern": "(a"}, "the pattern '.a' doesn't compile"),
-            ({"type": "string", "pattern": "(" * 200_000 + "a" + ")" * 200_000}, "doesn't compile"),
+            ({"type": "string", "pattern": "(" * 200_000 + "a" + ")" * 200_000}, "nested too deeply"),
         ]:
             with pytest.raises(ConstraintError, match=fault):
                 await runtime.generate("go", output=schema)

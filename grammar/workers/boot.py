@@ -1,6 +1,7 @@
 """The supervisor's start. All that is loaded here is shared by every worker."""
 
 import gc
+import json
 import os
 import resource
 import signal
@@ -16,7 +17,8 @@ from maskloop.errors import UnavailableError
 from maskloop.grammar.workers.messages import receive, send
 from maskloop.protocols import GrammarSpec
 
-_WARM_UP = GrammarSpec("schema", '{"type":"object","properties":{"a":{"type":"string"}},"required":["a"]}')
+_COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
+_WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
 
 
 def main(fd: int, parent: int) -> None:
@@ -31,12 +33,14 @@ def main(fd: int, parent: int) -> None:
     try:
         _import_xgrammar()
         from maskloop.grammar.compiler import Compiler
+        from maskloop.grammar.lowering import lower
         from maskloop.grammar.workers.supervisor import Supervisor
 
+        lower(_WARM_UP)  # Their automata are kept, and the model is still loading.
         signal.alarm(0)  # The model may take any time to load.
         with program.makefile("rb") as source:
             compiler = Compiler(receive(source))
-        compiler.compile(_WARM_UP).check('{"a": ""}')
+        compiler.compile(_WARM_UP).check("{}")
     except Exception as error:
         with suppress(ConnectionError):
             send(program, UnavailableError(f"constraints need xgrammar, which can't be loaded: {error}"))

@@ -33,7 +33,6 @@ class Recipe:
 
     spec: GrammarSpec
     grammar: str
-    """In xgrammar's serialised form."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,21 @@ class Build:
     """Answered with the `grammar` of its `Recipe`."""
 
     spec: GrammarSpec
+
+
+@dataclass(frozen=True)
+class Explain:
+    """A `Build` that is answered with the whole `Lowered`."""
+
+    spec: GrammarSpec
+
+
+@dataclass(frozen=True)
+class Admits:
+    """Whether the grammar matches the text."""
+
+    recipe: Recipe
+    text: str
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,7 @@ class Walk:
     cut: int | None
 
 
-Request = Verify | Build | Check | Walk
+Request = Verify | Build | Explain | Admits | Check | Walk
 """Any of them may be answered with a `MaskloopError`."""
 
 

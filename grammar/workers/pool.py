@@ -271,5 +271,5 @@ def _ask(line: socket.socket, leash: socket.socket, request: Request, seconds: f
 
 
 def _key(spec: GrammarSpec) -> bytes:
-    settings = f"{spec.kind} {spec.extra_keys} {spec.whitespace} "
+    settings = f"{spec.kind} {spec.extra_keys} {spec.whitespace} {spec.typed} "
     return hashlib.blake2b((settings + spec.text).encode(), digest_size=16).digest()

@@ -7,16 +7,16 @@ from maskloop.errors import compile_fault
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.workers.messages import Verify
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
-from maskloop.protocols import Vocabulary
+from maskloop.protocols import BYTES
 
 
 def precheck(output: object) -> None:
     """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
     spec = resolve(output).spec
-    if spec.kind not in ("schema", "regex"):
+    if spec.kind not in ("schema", "regex", "gbnf"):
         return
     with closing(Pool()) as pool, closing(Job(pool, spec, compiles=True)) as job:
-        pool.start(Vocabulary([bytes([byte]) for byte in range(256)], frozenset()))
+        pool.start(BYTES)
         try:
             job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS)
         except RunawayError as error:

@@ -7,10 +7,22 @@ from contextlib import suppress
 
 from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError
-from maskloop.grammar import checks
+from maskloop.grammar import lowering
 from maskloop.grammar.compiler import Compiler, Grammar
+from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
-from maskloop.grammar.workers.messages import Build, Check, Recipe, Request, Verify, Walk, receive, send
+from maskloop.grammar.workers.messages import (
+    Admits,
+    Build,
+    Check,
+    Explain,
+    Recipe,
+    Request,
+    Verify,
+    Walk,
+    receive,
+    send,
+)
 from maskloop.protocols import GrammarSpec
 
 
@@ -30,11 +42,11 @@ class _Grammars:
         self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
-    def build(self, spec: GrammarSpec) -> str:
+    def build(self, spec: GrammarSpec) -> Lowered:
         """The trial: what is returned has compiled once."""
-        recipe = Recipe(spec, self._compiler.build(spec))
-        self.load(recipe)
-        return recipe.grammar
+        lowered = self._compiler.build(spec)
+        self.load(Recipe(spec, lowered.grammar))
+        return lowered
 
     def load(self, recipe: Recipe) -> Grammar:
         with self._lock:
@@ -65,9 +77,13 @@ class _Job:
     def _answer(self, request: Request) -> object:
         match request:
             case Verify(spec):
-                checks.for_spec(spec)
+                lowering.vet(spec)
             case Build(spec):
+                return self._grammars.build(spec).grammar
+            case Explain(spec):
                 return self._grammars.build(spec)
+            case Admits(recipe, text):
+                return self._grammars.load(recipe).admits(text)
             case Check(recipe, text):
                 self._grammars.load(recipe).check(text)
             case Walk():

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from maskloop.cli import run
+from maskloop.cli import check, run
+from maskloop.cli.text import shown
 from maskloop.errors import AnswerError, IncompleteError, MaskloopError, UnavailableError
 
 _NOT_THE_INPUTS_FAULT = (AnswerError, IncompleteError, TimeoutError, UnavailableError)
@@ -23,13 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="maskloop", description="Structured output from local language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run.configure(commands.add_parser("run", help=run.__doc__, description=run.__doc__, allow_abbrev=False))
+    for name, module in {"run": run, "check": check}.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     arguments = parser.parse_args(argv)
     # There is nothing to save, so Ctrl-C ends the command at once, as it ends any other.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         arguments.command(arguments)
     except MaskloopError as error:
-        print(f"maskloop: {error}", file=sys.stderr)
+        print(shown(f"maskloop: {error}"), file=sys.stderr)
         return 1 if isinstance(error, _NOT_THE_INPUTS_FAULT) else 2
     return 0

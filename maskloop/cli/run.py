@@ -2,17 +2,14 @@
 
 import argparse
 import csv
-import re
 import signal
 import sys
 import time
-from pathlib import Path
 
-from maskloop import limits
+from maskloop.cli.text import read, shown
 from maskloop.errors import ArgumentError, ConstraintError, IncompleteError
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OPTIONS = (
     "system",
     "raw",
@@ -91,31 +88,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _output(arguments: argparse.Namespace) -> object:
     if arguments.schema is not None:
-        return JsonSchema(_read(arguments.schema))
+        return JsonSchema(read(arguments.schema))
     if arguments.gbnf is not None:
-        return Gbnf(_read(arguments.gbnf))
+        return Gbnf(read(arguments.gbnf))
     if arguments.lark is not None:
-        return Lark(_read(arguments.lark))
+        return Lark(read(arguments.lark))
     if arguments.regex is not None:
         return Regex(arguments.regex)
     if arguments.choice is not None:
         rows = csv.reader(arguments.choice.splitlines(), skipinitialspace=True)
         return Choice([option.strip() for row in rows for option in row if option.strip()])
     return Json() if arguments.json else None
-
-
-def _read(name: str) -> str:
-    from maskloop.grammar.bounds import bounded_text
-
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            text = bounded_text(file.read(limits.CONSTRAINT_BYTES + 1), f"file {name}")
-    except OSError as error:
-        hint = "; this option takes a file's name, not its contents" if name.lstrip().startswith("{") else ""
-        raise ArgumentError(f"can't read {name}: {error.strerror}{hint}") from None
-    if not text.strip():
-        raise ArgumentError(f"the file {name} is empty")
-    return text
 
 
 def _prompt(argument: str) -> str:
@@ -132,7 +115,7 @@ def _prompt(argument: str) -> str:
 def _write(text: str) -> None:
     """A pipe gets the answer exactly. A terminal gets control characters spelt out, so that they stay text."""
     if sys.stdout.isatty():
-        text = _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
+        text = shown(text)
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
 

@@ -15,7 +15,8 @@ from maskloop.errors import ModelError
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-_NEEDED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+_WEIGHTS = "model*.safetensors"
 
 
 def on_gpu() -> bool:
@@ -26,7 +27,7 @@ def default_model() -> str:
     return GPU_MODEL if on_gpu() else CPU_MODEL
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder. Downloads what is missing, with progress bars on standard error."""
     name = os.fspath(model)
     folder = Path(name).expanduser()
@@ -36,15 +37,15 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     elif folder.is_file():
         raise ModelError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
     else:
-        folder = _download(name, revision)
+        folder = _download(name, revision, _SMALL_FILES + [_WEIGHTS] * weights)
     if not (folder / "config.json").is_file():
         raise ModelError(f"model {name!r} has no config.json")
-    if not any(folder.glob("model*.safetensors")):
+    if weights and not any(folder.glob(_WEIGHTS)):
         raise ModelError(f"model {name!r} has no weights in model*.safetensors; GGUF and .bin files can't be read")
     return folder
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, needed: list[str]) -> Path:
     bars = ExitStack()
 
     class Progress(tqdm):
@@ -59,7 +60,7 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=["*/*"], tqdm_class=Progress
+                name, revision=revision, allow_patterns=needed, ignore_patterns=["*/*"], tqdm_class=Progress
             )
         )
     except HFValidationError:

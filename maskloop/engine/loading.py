@@ -54,8 +54,7 @@ def load(
         forward = Forward(network)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"model {os.fspath(name)!r} can't be loaded: {reason}") from error
+        raise _unloadable(name, error) from error
     config = config | (config.get("text_config") or {})
     gpu = files.on_gpu()
     return Loaded(
@@ -67,6 +66,21 @@ def load(
         weight_bytes=weight_bytes,
         cache_bytes_per_token=forward.cache_bytes_per_token,
     )
+
+
+def load_tokenizer(model: str) -> Tokenizer:
+    """Downloads no weights. Raises `ModelError`."""
+    folder = files.locate(model, weights=False)
+    try:
+        inner = mlx_lm.utils.load_tokenizer(folder, eos_token_ids=mlx_lm.utils.load_config(folder).get("eos_token_id"))
+        return Tokenizer(inner, max(inner.get_vocab().values()) + 1)
+    except Exception as error:
+        raise _unloadable(model, error) from error
+
+
+def _unloadable(name: str | os.PathLike[str], error: Exception) -> ModelError:
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return ModelError(f"model {os.fspath(name)!r} can't be loaded: {reason}")
 
 
 def _place_weights(network: Module) -> int:

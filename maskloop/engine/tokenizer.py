@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -55,6 +56,22 @@ class Tokenizer:
         """The caller wrote the whole prompt, so special tokens in it are special."""
         bos = self._inner.bos_token
         return list(self._inner.encode(text, add_special_tokens=not (bos and text.startswith(bos)), verbose=False))
+
+    def spell(self, text: str) -> list[int] | None:
+        """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
+        wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
+        with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
+            own = list(self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+            if b"".join(table[token] for token in own) == wanted:
+                return own
+        ids, tokens, start = {piece: token for token, piece in enumerate(table)}, [], 0
+        while start < len(wanted):
+            pieces = (wanted[start : start + size] for size in range(self.longest_token, 0, -1))
+            if (piece := next(filter(ids.__contains__, pieces), None)) is None:
+                return None
+            tokens.append(ids[piece])
+            start += len(piece)
+        return tokens
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Under the chat template. A special token's name inside a message stays text, and ends no turn."""

@@ -10,25 +10,25 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from maskloop.errors import AnswerError
-from maskloop.grammar import checks
+from maskloop.grammar import checks, lowering
 from maskloop.grammar.constraint import Constraint
-from maskloop.protocols import GrammarSpec, Vocabulary
+from maskloop.protocols import BYTES, GrammarSpec
 
 if TYPE_CHECKING:
     from maskloop.grammar.compiler import Grammar
 
-_STOP = 256
-_BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({_STOP}))
+(_STOP,) = BYTES.stop_ids
 _CLOSERS = list(b'}]",):@.1nat')
 _PRINTABLE = range(33, 127)
 _WALKS = 40
 _LONGEST_WALK = 2000
 
 
+@functools.lru_cache(1024)
 def vet(spec: GrammarSpec) -> None:
     """Raises `ConstraintError` if the constraint is malformed."""
-    if spec.kind in ("schema", "regex", "choice"):
-        checks.for_spec(spec)
+    if spec.kind in lowering.KINDS:
+        lowering.vet(spec)
     else:
         _grammar(spec)
 
@@ -36,14 +36,9 @@ def vet(spec: GrammarSpec) -> None:
 def check(spec: GrammarSpec, text: str) -> None:
     """Raises `AnswerError` unless the constraint accepts `text`."""
     if spec.kind in ("schema", "regex"):
-        checks.for_spec(spec)(text)
+        checks.check(spec, text)
         return
-    if spec.kind == "choice":
-        fits = text in json.loads(spec.text)
-    else:
-        matcher = _grammar(spec).matcher()
-        fits = all(map(matcher.accept, text.encode())) and matcher.complete
-    if not fits:
+    if not (text in json.loads(spec.text) if spec.kind == "choice" else _grammar(spec).admits(text)):
         raise AnswerError(f"the scripted answer {text!r:.80} doesn't fit the {spec.kind}", text)
 
 
@@ -76,4 +71,4 @@ def _walk(spec: GrammarSpec, attempt: int) -> str:
 def _grammar(spec: GrammarSpec) -> "Grammar":
     from maskloop.grammar.compiler import Compiler
 
-    return Compiler(_BYTES).compile(spec)
+    return Compiler(BYTES).compile(spec)

@@ -1,0 +1,55 @@
+"""A schema, a regex, a choice or a GBNF grammar, as a grammar for xgrammar. It needs no xgrammar itself."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from maskloop import limits
+from maskloop.errors import ConstraintError
+from maskloop.grammar import checks, gbnf
+from maskloop.grammar.lowered import Lowered
+from maskloop.grammar.regular.tree import asserts
+from maskloop.grammar.regular.writing import Writer, wide_states
+from maskloop.grammar.rules import Rules
+from maskloop.grammar.schema import lowering
+from maskloop.protocols import GrammarSpec
+from maskloop.types import Rule
+
+KINDS = ("schema", "regex", "choice", "gbnf")
+
+
+def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
+    """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
+    if spec.kind == "schema":
+        return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, flexible=spec.whitespace == "flexible")
+    rules, exact, slow = Rules(), True, None
+    if spec.kind == "regex":
+        root, exact, slow = _regex(spec, Writer(rules))
+    elif spec.kind == "choice":
+        root = rules.words([(option, ()) for option in json.loads(spec.text)])
+    else:
+        root = gbnf.root(spec.text, rules, tokens)
+    finished = rules.finish(root)
+    if not finished.used:
+        why = "; look for a rule that recurses with no base case" if spec.kind == "gbnf" else ""
+        raise ConstraintError(f"the {'grammar' if why else spec.kind} matches nothing{why}")
+    whole, warnings = (Rule("", spec.kind),), (f"masks will be slow, since {slow}",) if slow else ()
+    return Lowered(finished.text, whole if exact else (), () if exact else whole, warnings)
+
+
+def vet(spec: GrammarSpec) -> None:
+    """Raises `ConstraintError` for the faults that can be found with no model and no xgrammar."""
+    if spec.kind in KINDS:
+        with suppress(gbnf.NeedsModelError):
+            lower(spec)
+
+
+def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:
+    """Its rule, whether that is exact, and why it is slow."""
+    pattern = checks.regex(spec)
+    if pattern.automaton is None:
+        exact = pattern.exact and not asserts(pattern.tree)
+        return writer.rules.rule(writer.tree(pattern.tree)), exact, "the regex is too large for an automaton"
+    is_slow = wide_states(pattern.automaton) > limits.SLOW_STATES
+    slow = "the regex counts many characters of free text" if is_slow else None
+    return writer.automaton(pattern.automaton), pattern.exact, slow

@@ -1,0 +1,110 @@
+"""The syntax tree that regexes, numbers and GBNF share. Nodes are equal only to themselves."""
+
+from dataclasses import dataclass
+
+from maskloop.grammar.regular import charsets
+from maskloop.grammar.regular.charsets import ALL, Charset
+from maskloop.grammar.rules import Run
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Chars:
+    charset: Charset
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sequence:
+    items: tuple["Tree", ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Either:
+    items: tuple["Tree", ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Repeat:
+    item: "Tree"
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ahead:
+    """Whether the text from here on starts with `item`."""
+
+    item: "Tree"
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Behind:
+    """Whether there is a character before here, and it is in `charset`."""
+
+    charset: Charset
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Written:
+    """Symbols of a grammar. No automaton can be made of a tree that has them."""
+
+    run: Run
+
+
+Tree = Chars | Sequence | Either | Repeat | Ahead | Behind | Written
+
+EMPTY = Sequence(())
+ANYTHING = Repeat(Chars(ALL))
+START = Behind(ALL, holds=False)
+END = Ahead(Chars(ALL), holds=False)
+
+
+def sequence(*items: Tree) -> Tree:
+    return items[0] if len(items) == 1 else Sequence(items)
+
+
+def either(*items: Tree) -> Tree:
+    return items[0] if len(items) == 1 else Either(items)
+
+
+def one_of(characters: str) -> Chars:
+    return Chars(charsets.of(characters))
+
+
+def optional(*items: Tree) -> Repeat:
+    return Repeat(sequence(*items), 0, 1)
+
+
+def searched(tree: Tree) -> Tree:
+    """The texts that hold a match of `tree` somewhere."""
+    return _padded(_padded(tree, START, ANYTHING), END, ANYTHING)
+
+
+def unanchored(tree: Tree) -> Tree:
+    """`tree` without the anchors at its ends, which say nothing of a match of the whole text."""
+    return _padded(_padded(tree, START, EMPTY), END, EMPTY)
+
+
+def asserts(tree: Tree) -> bool:
+    """Whether it has an anchor or a lookaround."""
+    if isinstance(tree, Sequence | Either):
+        return any(map(asserts, tree.items))
+    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
+
+
+def flattened(tree: Tree) -> list[Tree]:
+    return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Sequence) else [tree]
+
+
+def _padded(tree: Tree, anchor: Tree, padding: Tree) -> Tree:
+    """At the anchor's end of each alternative, drops the anchor if it is there, and else adds `padding`."""
+    step = 1 if anchor is START else -1
+    edge, *others = flattened(tree)[::step] or [EMPTY]
+    if edge is anchor:
+        padded: Tree = EMPTY
+    elif isinstance(edge, Either) and any(anchor in flattened(item) for item in edge.items):
+        padded = Either(tuple(_padded(item, anchor, padding) for item in edge.items))
+    else:
+        padded = sequence(*[padding, edge][::step])
+    return sequence(*[padded, *others][::step])

@@ -1,0 +1,164 @@
+"""A context-free grammar under construction, and its text in xgrammar's EBNF.
+
+A symbol is a rule's number, or a terminal as xgrammar spells it. Rules with equal bodies are one rule. `finish`
+drops every alternative that can't end, so masks never lead a model into a dead end.
+"""
+
+import os.path
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+
+Symbol = int | str
+Run = tuple[Symbol, ...]
+"""One alternative: symbols in a row."""
+
+_UNSAFE = re.compile(r"[^ !#-\[\]-~]")
+_UNROLLED = 128
+"""Up to here, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
+_LARGEST_COUNT = 2**31 - 2
+
+
+def spelt(code: int) -> str:
+    """Safe in a text or a class, for `re` and for xgrammar alike."""
+    if code < 128 and chr(code).isalnum():
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def literal(text: str) -> Run:
+    return ('"' + _UNSAFE.sub(lambda unsafe: spelt(ord(unsafe[0])), text) + '"',) if text else ()
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._bodies: list[tuple[Run, ...]] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
+        """For a terminal and a count: up to that many of it."""
+        self._pending: deque[tuple[int, Callable[[], Iterable[Run]]]] = deque()
+
+    def rule(self, *alternatives: Run) -> int:
+        """With no alternatives, it matches nothing."""
+        if alternatives not in self._numbers:
+            self._numbers[alternatives] = len(self._bodies)
+            self._bodies.append(alternatives)
+        return self._numbers[alternatives]
+
+    def later(self, key: Hashable, body: Callable[[], Iterable[Run]]) -> int:
+        """The rule known by `key`. Its body is asked for once, by `finish`, so rules may recurse and Python won't."""
+        if (None, key) not in self._numbers:
+            self._numbers[None, key] = len(self._bodies)
+            self._pending.append((len(self._bodies), body))
+            self._bodies.append(())
+        return self._numbers[None, key]
+
+    def shared(self, *alternatives: Run) -> int:
+        """A rule that stays one. xgrammar copies a rule that has only terminals into each rule that it begins."""
+        return self.rule((self.rule(*alternatives),))
+
+    def words(self, entries: Iterable[tuple[str, Run]]) -> int:
+        """Each text, then its symbols. It is a trie, because a mask costs time for each alternative that is open."""
+
+        def body() -> Iterable[Run]:
+            groups = defaultdict(list)
+            for text, tail in entries:
+                groups[text[:1]].append((text, tail))
+            yield from (tail for _, tail in groups.pop("", ()))
+            for group in groups.values():
+                stem = os.path.commonprefix([text for text, _ in group])  # noqa: RUF071
+                rest = [(text[len(stem) :], tail) for text, tail in group]
+                yield (*literal(stem), *(group[0][1] if len(group) == 1 else [self.words(rest)]))
+
+        return self.later(object(), body)
+
+    def loop(self, *alternatives: Run) -> int:
+        """Any number of them. xgrammar has a fast path for a class that is followed by its own rule."""
+
+        def body() -> list[Run]:
+            return [(), *((*run, self.loop(*alternatives)) for run in alternatives if run)]
+
+        return self.later(("loop", alternatives), body)
+
+    def repeat(self, symbol: Symbol, low: int, high: int | None) -> Run:
+        """`symbol`, from `low` to `high` times. A rule takes room in proportion to the logarithm of the counts."""
+        if high is None:
+            return (*self.repeat(symbol, low, low), self.loop((symbol,)))
+        if low > high:
+            return (self.rule(),)
+        if isinstance(symbol, int):
+            blocks = (self._block(symbol, power) for power in range(low.bit_length()) if low >> power & 1)
+            return (*blocks, *self._fewer(symbol, min(high - low, _LARGEST_COUNT) + 1))
+        if low > _LARGEST_COUNT:
+            return self.repeat(self.rule((symbol,)), low, high)
+        if high > _UNROLLED:
+            return (f"{symbol}{{{low},{min(high, _LARGEST_COUNT)}}}",)
+        chain = self._chains[symbol]
+        while len(chain) <= high - low:
+            chain.append((self.rule((), (symbol, *chain[-1])),))
+        return (symbol,) * low + chain[high - low]
+
+    def finish(self, root: int) -> "Finished":
+        while self._pending:
+            number, body = self._pending.popleft()
+            self._bodies[number] = tuple(dict.fromkeys(body()))
+        return Finished(self._bodies, root)
+
+    def _block(self, symbol: int, power: int) -> int:
+        for _ in range(power):
+            symbol = self.rule((symbol, symbol))
+        return symbol
+
+    def _fewer(self, symbol: int, count: int) -> Run:
+        if count == 1:
+            return ()
+        power = (count - 1).bit_length() - 1
+        head = self._fewer(symbol, 1 << power)
+        tail = head if count == 2 << power else self._fewer(symbol, count - (1 << power))
+        return (self.rule(head, (self._block(symbol, power), *tail)),)
+
+
+class Finished:
+    """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
+
+    def __init__(self, bodies: list[tuple[Run, ...]], root: int) -> None:
+        calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
+        self.productive = productive = _productive(calls)
+        self.used = {root} & productive
+        # xgrammar gives wrong masks for a root rule that refers to itself.
+        lines = [f"root ::= r{root}"]
+        pending = list(self.used)
+        while pending:
+            number = pending.pop()
+            written = []
+            for run, called in zip(bodies[number], calls[number], strict=True):
+                if called <= productive:
+                    pending += called - self.used
+                    self.used |= called
+                    written.append(" ".join([s if isinstance(s, str) else f"r{s}" for s in run]) or '""')
+            lines.append(f"r{number} ::= {' | '.join(written)}")
+        self.text = "\n".join(lines)
+
+
+def _productive(calls: list[list[set[int]]]) -> set[int]:
+    """`calls` has the rules that each alternative of each rule calls."""
+    waiting = defaultdict(list)
+    productive: set[int] = set()
+    found = []
+    for number, body in enumerate(calls):
+        if any(map(productive.issuperset, body)):
+            productive.add(number)
+            found.append(number)
+            continue
+        for called in body:
+            missing = called - productive
+            for call in missing:
+                waiting[call].append((number, missing))
+    while found:
+        call = found.pop()
+        for number, missing in waiting.pop(call, ()):
+            missing.remove(call)
+            if not missing and number not in productive:
+                productive.add(number)
+                found.append(number)
+    return productive

@@ -1,0 +1,55 @@
+"""A schema as it was written: where its subschemas are, and what may be wrapped around it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from maskloop import pace
+from maskloop.errors import ConstraintError
+
+EXTENSION = "x-maskloop"
+"""In a Python type's schema: keywords that replace those beside it, to say what Pydantic's own schema leaves out."""
+
+_HOLD_SCHEMAS = frozenset(
+    {"additionalItems", "additionalProperties", "allOf", "anyOf", "contains", "else", "if", "items", "not"}
+    | {"oneOf", "prefixItems", "propertyNames", "then", "unevaluatedItems", "unevaluatedProperties"}
+)
+_NAME_SCHEMAS = frozenset(
+    {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+)
+_WRAPPED = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
+_LABELS = frozenset({"name", "title", "description", "strict"})
+
+
+def refuse(place: str, problem: str) -> NoReturn:
+    raise ConstraintError(f"schema at {place or 'the root'}: {problem}")
+
+
+def unwrapped(document: object) -> object:
+    """The schema in a response format or a tool's definition. As a schema, the wrapper would allow any value."""
+    for _ in range(2):
+        if not isinstance(document, Mapping):
+            break
+        key = next((key for key in _WRAPPED if isinstance(document.get(key), Mapping)), None)
+        if key and (document.keys() - _LABELS == {key} or document.get("type") in ("json_schema", "function")):
+            document = document[key]
+    return document
+
+
+def children(schema: dict[str, Any]) -> Iterator[tuple[tuple[str | int, ...], dict[str, Any]]]:
+    """The subschemas that are objects, each with its path."""
+    for keyword, value in schema.items():
+        if keyword in _NAME_SCHEMAS and isinstance(value, dict):
+            yield from (((keyword, name), child) for name, child in value.items() if isinstance(child, dict))
+        elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
+            yield from (((keyword, index), child) for index, child in enumerate(value) if isinstance(child, dict))
+        elif keyword in _HOLD_SCHEMAS and isinstance(value, dict):
+            yield (keyword,), value
+
+
+def walk(root: object) -> Iterator[dict[str, Any]]:
+    pending = [root] if isinstance(root, dict) else []
+    while pending:
+        pace.spend(2)
+        schema = pending.pop()
+        pending += (child for _, child in children(schema))
+        yield schema

@@ -1,0 +1,44 @@
+"""What the rules for arrays and objects need from the lowering that calls them."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from maskloop import limits
+from maskloop.grammar.regular import charsets
+from maskloop.grammar.regular.writing import terminal
+from maskloop.grammar.rules import Rules, Run, literal
+from maskloop.grammar.schema.nodes import Goal
+
+
+@dataclass(frozen=True)
+class Layout:
+    rules: Rules
+    value: Callable[[Goal], int]
+    """The rule for the values that meet a goal."""
+    flexible: bool
+    extra_keys: bool
+
+    @cached_property
+    def gap(self) -> Run:
+        """Room for whitespace. No two may meet, or the run would be twice as long."""
+        if not self.flexible:
+            return ()
+        return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, limits.WHITESPACE_RUN)
+
+    def member(self, value: int) -> Run:
+        """All that lies between a key and the next comma."""
+        run = (*self.gap, *self.separator(":"), value, *self.gap)
+        return (self.rules.rule(run),) if self.flexible else run
+
+    def separator(self, mark: str) -> Run:
+        """A comma or a colon, and what follows it."""
+        return (*literal(mark), *self.gap) if self.flexible else literal(f"{mark} ")
+
+    def spellings(self, value: object) -> list[str]:
+        """Of a scalar."""
+        plain = json.dumps(value, ensure_ascii=False)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            return [plain, str(int(value))]
+        return [plain, json.dumps(value)] if self.flexible and not plain.isascii() else [plain]

@@ -1,0 +1,148 @@
+"""The last pass: a rule for each goal, whose alternatives are its shapes."""
+
+from collections.abc import Iterator
+
+from maskloop import limits
+from maskloop.grammar.lowered import Lowered
+from maskloop.grammar.regular.automaton import Automaton
+from maskloop.grammar.regular.writing import Writer
+from maskloop.grammar.rules import Finished, Rules, Run
+from maskloop.grammar.schema import numbers
+from maskloop.grammar.schema.arrays import ArrayRules
+from maskloop.grammar.schema.cases import Cases
+from maskloop.grammar.schema.documents import refuse
+from maskloop.grammar.schema.escapes import QUOTE, StringWriter
+from maskloop.grammar.schema.facts import Integer, Multiple, Unmasked
+from maskloop.grammar.schema.keys import KeySpace
+from maskloop.grammar.schema.layout import Layout
+from maskloop.grammar.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, goal
+from maskloop.grammar.schema.objects import ObjectRules
+from maskloop.grammar.schema.reading import Schema
+from maskloop.grammar.schema.shapes import Array, Number, Object, Shape, String
+from maskloop.grammar.schema.strings import Notes, Strings
+from maskloop.types import Rule
+
+_CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True, False)}
+_LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties"))]
+
+
+def lower(schema: Schema, *, extra_keys: bool, flexible: bool) -> Lowered:
+    """Raises `ConstraintError` if no value can match."""
+    warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
+    try:
+        lowering = _Lowering(cases, extra_keys, flexible)
+        finished = lowering.finish(root)
+        if not finished.used and not extra_keys:
+            warnings.append("no value fits the schema without undeclared keys or items, so they are allowed")
+            lowering = _Lowering(cases, True, flexible)
+            finished = lowering.finish(root)
+    except RecursionError:
+        refuse("", "its subschemas apply one another too deeply to follow; flatten its chains of references")
+    except TimeoutError:
+        refuse("", f"matching one of its own keys or values against a pattern took over {limits.PATTERN_SECONDS:g} s")
+    if not finished.used:
+        refuse(*lowering.contradiction(root, finished))
+    notes = [notes for rule, notes in lowering.notes.items() if rule in finished.used]
+    unmasked = dict.fromkeys(rule for each in notes for rule in each.unmasked)
+    slow = dict.fromkeys(pair for each in notes for pair in each.slow)
+    warnings += [f"schema at {rule.pointer}: masks will be slow, since {reason}" for rule, reason in slow]
+    enforced = [rule for rule in dict.fromkeys(_rules(schema)) if rule not in unmasked]
+    return Lowered(finished.text, tuple(enforced), tuple(unmasked), tuple(warnings))
+
+
+def _rules(schema: Schema) -> Iterator[Rule]:
+    for node in schema.nodes:
+        if node.get("type") != []:
+            yield from (node.rule(keyword) for keyword in node if keyword not in ("validator", "numeral"))
+
+
+class _Lowering:
+    def __init__(self, cases: Cases, extra_keys: bool, flexible: bool) -> None:
+        self._cases = cases
+        self._rules = Rules()
+        self._plain = Writer(self._rules)
+        self._layout = Layout(self._rules, self._value, flexible, extra_keys)
+        self._strings = Strings(StringWriter(self._rules), self._value)
+        self._numbers: dict[object, tuple[Run, bool]] = {}
+        self.notes: dict[int, Notes] = {}
+        """They count only if their rules are used."""
+
+    def finish(self, root: Goal) -> Finished:
+        return self._rules.finish(self._value(root))
+
+    def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
+        """The place, and the problem: follows what is required, down to where nothing fits."""
+        path, place = {root: None}, ""
+        while True:
+            here = next(reversed(path))
+            nodes = [claim.node for claim in here if claim.holds and claim.node is not NEVER.node]
+            place = nodes[0].pointer if nodes else place
+            needs = (need for kind in KINDS for shape in self._cases.shapes(here, kind) for need in shape.needs())
+            name, inner = next((need for need in needs if self._value(need[1]) not in finished.productive), (0, None))
+            if inner is None:
+                break
+            if inner in path:
+                return place, "it requires itself with no way to end, so it matches nothing; add a base case"
+            if any(claim.holds and claim.node.get("type") == [] for claim in inner):
+                return place, f"{name!r} is required and also forbidden, so no value can match"
+            path[inner] = None
+        for node in nodes:
+            for low, high in _LIMITS:
+                if low in node and high in node and node[low] > node[high]:
+                    return node.pointer, f'"{low}" is {node[low]} and "{high}" is {node[high]}, so no value can match'
+        keywords = ", ".join(f'"{node.rule(keyword).keyword}"' for node in nodes for keyword in node if node[keyword])
+        return place, f"no value can match{f' all of its rules ({keywords})' if keywords else ''}"
+
+    def _value(self, wanted: Goal) -> int:
+        return self._rules.later(wanted, lambda: self._alternatives(wanted))
+
+    def _alternatives(self, wanted: Goal) -> Iterator[Run]:
+        shapes = [(kind, shape) for kind in KINDS for shape in self._cases.shapes(wanted, kind)]
+        if not self._layout.extra_keys:
+            shapes = [(kind, shape) for kind, shape in shapes if _is_intended(shape)] or shapes
+        constants: list[tuple[str, Run]] = []
+        for kind, shape in shapes:
+            notes = Notes([fact.rule for fact in shape.all(Unmasked)])
+            if kind in _CONSTANTS or shape.values is not None:
+                values = shape.values or filter(shape.admits, _CONSTANTS[kind])
+                whole = map(int, values) if shape.all(Integer) else values  # type: ignore[arg-type]
+                tail = self._noted((), notes)
+                constants += [(text, tail) for value in whole for text in self._layout.spellings(value)]
+            else:
+                yield self._noted(self._run(shape, notes), notes)
+        if constants:
+            yield (self._rules.words(constants),)
+
+    def _noted(self, run: Run, notes: Notes) -> Run:
+        if not (notes.unmasked or notes.slow):
+            return run
+        rule = self._rules.later(object(), lambda: [run])
+        self.notes[rule] = notes
+        return (rule,)
+
+    def _run(self, shape: Shape, notes: Notes) -> Run:
+        if isinstance(shape, Number):
+            return self._number(shape, notes)
+        if isinstance(shape, String):
+            return *QUOTE, *self._strings.body(shape, notes)
+        if isinstance(shape, Array):
+            return ArrayRules(shape, self._layout, notes).run()
+        assert isinstance(shape, Object)
+        keys = KeySpace(shape, self._layout, self._cases, self._strings, notes)
+        return ObjectRules(shape, keys.known(), keys.others(), self._layout, notes).run()
+
+    def _number(self, shape: Number, notes: Notes) -> Run:
+        if (key := shape.outline()) not in self._numbers:
+            language, exact = numbers.language(shape, any_layout=self._layout.flexible)
+            run = (self._plain.automaton(language),) if isinstance(language, Automaton) else self._plain.tree(language)
+            self._numbers[key] = run, exact
+        run, exact = self._numbers[key]
+        notes.unmasked += [] if exact else [fact.rule for fact in shape.all(Multiple)]
+        return run
+
+
+def _is_intended(shape: Shape) -> bool:
+    """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
+    if isinstance(shape, Object) and shape.is_closed and shape.required.keys() - shape.intended.keys():
+        return False
+    return not shape.is_stray

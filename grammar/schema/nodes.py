@@ -1,0 +1,87 @@
+"""A subschema that has been read, and claims about a value."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, get_args
+
+from maskloop.types import Rule
+
+Kind = Literal["object", "array", "string", "number", "boolean", "null"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+"""In a node, each of these maps a key to a node."""
+
+
+class Node(dict[str, Any]):
+    """Only the keywords that are rules, as draft 2020-12 has them.
+
+    Subschemas are nodes, and a reference is one more member of "allOf", so nodes can form cycles. Patterns and
+    formats are `Pattern`s, and "type" is a list. A node is equal only to itself.
+    """
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
+
+    def __init__(self, pointer: str, **keywords: Any) -> None:
+        super().__init__(keywords)
+        self.pointer = pointer
+        self.spelt: dict[str, str] = {}
+        """The keywords that were written under other names."""
+
+    def __repr__(self) -> str:
+        return f"the schema at {self.pointer or 'the root'}"
+
+    def rule(self, keyword: str) -> Rule:
+        written = self.spelt.get(keyword, keyword)
+        return Rule(f"{self.pointer}/{written}", written)
+
+
+class Claim(NamedTuple):
+    """That a value satisfies a node, or that it doesn't."""
+
+    node: Node
+    holds: bool = True
+    blame: Rule | None = None
+    """The rule that is broken if masks miss a part of this claim, where that isn't the part itself."""
+
+    def about(self, node: Node, *, holds: bool = True) -> "Claim":
+        return Claim(node, holds, self.blame)
+
+    def negated(self, rule: Rule) -> "Claim":
+        return Claim(self.node, not self.holds, self.blame or rule)
+
+
+Goal = tuple[Claim, ...]
+"""All that must be true of one value."""
+
+NEVER = Claim(Node("", type=[]))
+
+
+def goal(claims: Iterable[Claim]) -> Goal:
+    """In its plainest form, so that equal goals share their rules."""
+    plain: dict[tuple[Node, bool], Claim] = {}
+    for claim in claims:
+        node = claim.node
+        while len(node) == 1 and len(node.get("allOf", ())) == 1:
+            node = node["allOf"][0]
+        if (node, not claim.holds) in plain:
+            return (NEVER,)
+        if node or not claim.holds:
+            plain.setdefault((node, claim.holds), claim._replace(node=node))
+    return tuple(plain.values())
+
+
+def kind_of(value: object) -> Kind:
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return "boolean"
+        case str():
+            return "string"
+        case list():
+            return "array"
+        case dict():
+            return "object"
+    return "number"

@@ -1,0 +1,126 @@
+"""The rules for an object: an automaton over its members. Known keys come in the schema's order, then any others."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from maskloop import limits
+from maskloop.grammar.rules import Run, literal
+from maskloop.grammar.schema.escapes import QUOTE
+from maskloop.grammar.schema.facts import Keys
+from maskloop.grammar.schema.layout import Layout
+from maskloop.grammar.schema.nodes import Goal, goal
+from maskloop.grammar.schema.shapes import Object
+from maskloop.grammar.schema.strings import Notes
+
+_MOST_WANTED = 4
+
+
+@dataclass(frozen=True)
+class Key:
+    """A known key, or a set of other keys that the schema treats alike."""
+
+    spelling: str | Run
+    """The known key itself, or the symbols that follow the opening quote."""
+    goal: Goal
+    covered_by: frozenset[Keys]
+
+
+class _State(NamedTuple):
+    index: int  # type: ignore[assignment]
+    """Of the first known key that may still come."""
+    count: int  # type: ignore[assignment]
+    wanted: tuple[Keys, ...]
+    """The facts of the form "at least one key" that no key has met yet."""
+
+
+class ObjectRules:
+    def __init__(self, shape: Object, known: list[Key], others: list[Key], layout: Layout, notes: Notes) -> None:
+        self._known, self._others, self._layout = known, others, layout
+        self._required = [index for index, key in enumerate(known) if key.spelling in shape.required]
+        self._needed = set(self._required)
+        self._is_possible = len(self._required) == len(shape.required)
+        self._block = max(8, math.isqrt(len(known)))
+
+        wanted = [fact for fact in shape.all(Keys) if not fact.each]
+        self._wanted = tuple(wanted[:_MOST_WANTED])
+        notes.unmasked += [fact.rule for fact in wanted[_MOST_WANTED:]]
+
+        self._low = shape.low if shape.low > len(shape.required) else 0
+        self._high = shape.high if others or len(known) > (shape.high or 0) else None
+        room = limits.COUNTER_STATES // (len(known) + 1) >> len(self._wanted)
+        if self._high is not None and self._high > room:
+            notes.unmasked += shape.size_rules(low=False)
+            self._high = None
+        # Masks can't stop one of the other keys from coming twice, and a reader then counts it once.
+        if self._low > room or (others and self._low > len(shape.required) + 1):
+            notes.unmasked += shape.size_rules(low=True)
+            self._low = self._low if self._low <= room else 0
+        if others and len(self._wanted) > 0:
+            notes.unmasked += [fact.rule for fact in self._wanted if goal([fact.claim])]
+
+    def run(self) -> Run:
+        start, rules = _State(0, 0, self._wanted), self._layout.rules
+        ways = [*self._ends(start), (*QUOTE, self._next(start))] if self._is_possible else []
+        return *literal("{"), *self._layout.gap, rules.rule(*ways)
+
+    def _ends(self, state: _State) -> Iterator[Run]:
+        if state.count >= self._low and not state.wanted and not (self._required and self._required[-1] >= state.index):
+            yield literal("}")
+
+    def _after(self, state: _State) -> int:
+        def body() -> list[Run]:
+            return [*self._ends(state), (*self._layout.separator(","), *QUOTE, self._next(state))]
+
+        return self._layout.rules.later((self, "after", state), body)
+
+    def _next(self, state: _State) -> int:
+        """What follows a key's opening quote. Only the laxest settings let a model put off the known keys."""
+        if self._layout.extra_keys and self._layout.flexible and self._others and state.index < len(self._known):
+            return self._layout.rules.rule((self._keys(state),), *self._other_keys(state))
+        return self._keys(state)
+
+    def _other_keys(self, state: _State) -> Iterator[Run]:
+        for key in self._others if state.count != self._high else ():
+            yield from ((*key.spelling, *run) for run in self._values(key, state, state.index))
+
+    def _keys(self, state: _State) -> int:
+        """The known keys that may come next, and the others if all of those may be left out.
+
+        A mask costs time for each key that could come next. So whole blocks of optional keys are one trie each.
+        """
+
+        def body() -> Iterator[Run]:
+            if state.count == self._high:
+                return
+            if state.index == len(self._known):
+                yield from self._other_keys(state)
+                return
+            stop = state.index + (1 if state.index % self._block else self._block)
+            entries = []
+            for index, key in enumerate(self._known[state.index : stop], state.index):
+                runs = list(self._values(key, state, index + 1))
+                entries += [(text[1:], run) for text in self._layout.spellings(key.spelling) for run in runs]
+                if index in self._needed:
+                    break
+            else:
+                yield (self._keys(state._replace(index=min(stop, len(self._known)))),)
+            if len(entries) > 1:
+                yield (self._layout.rules.words(entries),)
+            else:
+                yield from ((*literal(text), *run) for text, run in entries)
+
+        return self._layout.rules.later((self, "keys", state), body)
+
+    def _values(self, key: Key, state: _State, index: int) -> Iterator[Run]:
+        """What follows the key's closing quote."""
+        layout = self._layout
+        count = state.count + 1 if self._high is not None else min(state.count + 1, self._low)
+        covering = [fact for fact in state.wanted if fact in key.covered_by]
+        for meets in product(*([True, False] if goal([fact.claim]) else [True] for fact in covering)):
+            met = [fact for fact, does in zip(covering, meets, strict=True) if does]
+            value = layout.value(goal([*key.goal, *(fact.claim for fact in met)]) if met else key.goal)
+            after = self._after(_State(index, count, tuple(fact for fact in state.wanted if fact not in met)))
+            yield *layout.member(value), after

@@ -1,0 +1,93 @@
+"""The final check of a value against nodes. It shares only their patterns with the masks."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+from jsonschema.exceptions import best_match
+from jsonschema.validators import extend
+
+from maskloop.grammar.bounds import pointer
+from maskloop.grammar.regular.pattern import Pattern
+from maskloop.grammar.schema.nodes import DEPENDENCIES, Node
+
+Errors = Iterator[ValidationError]
+
+
+def breach(root: Node, value: object) -> str | None:
+    """What is wrong with the value, if anything. Raises `TimeoutError` if a pattern backtracks for too long."""
+    error = best_match(_Validator(root).iter_errors(value))
+    if error is None:
+        return None
+    place, node = pointer("", *error.absolute_path) or "the root", error.schema
+    if node.get("type") == []:
+        return f"answer at {place} is not allowed by {node!r}"
+    rule = node.rule(error.validator)
+    return f'answer at {place} breaks "{rule.keyword}" (at {rule.pointer} in the schema): {error.message[:300]}'
+
+
+def _pattern(validator: Any, pattern: Pattern, value: Any, node: Node) -> Errors:
+    if isinstance(value, str) and not pattern.matches(value):
+        yield ValidationError(f"{value!r:.200} does not match {pattern.source!r}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, node: Node) -> Errors:
+    """As decimals. By floats, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _pattern_properties(validator: Any, rules: dict[Pattern, Node], value: Any, node: Node) -> Errors:
+    for key in value if isinstance(value, dict) else ():
+        for pattern, rule in rules.items():
+            if pattern.matches(key):
+                yield from validator.descend(value[key], rule, path=key)
+
+
+def _additional_properties(validator: Any, rule: Node, value: Any, node: Node) -> Errors:
+    for key in value if isinstance(value, dict) else ():
+        if not _names(node, key):
+            yield from validator.descend(value[key], rule, path=key)
+
+
+def _unevaluated_properties(validator: Any, rule: Node, value: Any, node: Node) -> Errors:
+    if isinstance(value, dict):
+        applied = list(_applied(validator, node, value))
+        if not any("additionalProperties" in n or ("unevaluatedProperties" in n and n is not node) for n in applied):
+            for key in value:
+                if not any(_names(each, key) for each in applied):
+                    yield from validator.descend(value[key], rule, path=key)
+
+
+def _names(node: Node, key: str) -> bool:
+    return key in node.get("properties", ()) or any(p.matches(key) for p in node.get("patternProperties", ()))
+
+
+def _applied(validator: Any, node: Node, value: dict[str, Any]) -> Iterator[Node]:
+    """`node`, and the subschemas under it that apply to the same value and hold."""
+
+    def holds(inner: Node) -> bool:
+        return next(validator.descend(value, inner), None) is None
+
+    inner = [part for keyword in ("allOf", "anyOf", "oneOf") for part in node.get(keyword, ())]
+    inner += [part for keyword in DEPENDENCIES for key, part in node.get(keyword, {}).items() if key in value]
+    if "if" in node:
+        inner += [node[key] for key in (("if", "then") if holds(node["if"]) else ("else",)) if key in node]
+    yield node
+    for part in filter(holds, inner):
+        yield from _applied(validator, part, value)
+
+
+_Validator = extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator,
+    dict.fromkeys(DEPENDENCIES, Draft202012Validator.VALIDATORS["dependentSchemas"])
+    | {
+        "pattern": _pattern,
+        "format": _pattern,
+        "multipleOf": _multiple_of,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "unevaluatedProperties": _unevaluated_properties,
+    },
+)

@@ -1,0 +1,39 @@
+"""Say which rules of a constraint masks enforce, and which are checked after the answer."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from maskloop.cli.text import read, shown
+from maskloop.errors import ConstraintError
+from maskloop.types import Gbnf, JsonSchema, Lark
+
+_BY_SUFFIX = {".gbnf": Gbnf, ".lark": Lark}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=run)
+    parser.add_argument("file", metavar="FILE", help="a JSON Schema, or a grammar whose name ends in .gbnf or .lark")
+    parser.add_argument("--model", metavar="M", help="compile for this model's tokenizer; no weights are loaded")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Imported here, so that --help is quick.
+    from maskloop.runtime.report import check
+
+    constraint = _BY_SUFFIX.get(Path(arguments.file).suffix.lower(), JsonSchema)(read(arguments.file))
+    try:
+        report = check(constraint, arguments.model)
+    except ConstraintError as error:
+        raise ConstraintError(f"{arguments.file}: {error}") from None
+    counts = Counter(rule.keyword for rule in report.enforced)
+    enforced = ", ".join(keyword if count == 1 else f"{keyword} ({count})" for keyword, count in counts.items())
+    lines = [
+        f"Enforced by masks: {enforced or 'nothing'}",
+        f"Checked after the answer:{'' if report.checked_after else ' nothing'}",
+        *(f"  {rule}" for rule in report.checked_after),
+        f"Compile time: {report.compile_seconds * 1000:,.0f} ms to the first mask",
+        *(f"Warning: {warning}" for warning in report.warnings),
+    ]
+    for line in lines:
+        print(shown(line).replace("\n", "\\n"))

@@ -1,0 +1,29 @@
+"""Text on its way in from a file, and out to a terminal."""
+
+import re
+from pathlib import Path
+
+from maskloop import limits
+from maskloop.errors import ArgumentError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def read(name: str) -> str:
+    """A constraint's file. Raises `ArgumentError` or `ConstraintError`."""
+    from maskloop.grammar.bounds import bounded_text
+
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            text = bounded_text(file.read(limits.CONSTRAINT_BYTES + 1), f"file {name}")
+    except OSError as error:
+        hint = "; this takes a file's name, not its contents" if name.lstrip().startswith("{") else ""
+        raise ArgumentError(f"can't read {name}: {error.strerror}{hint}") from None
+    if not text.strip():
+        raise ArgumentError(f"the file {name} is empty")
+    return text
+
+
+def shown(text: str) -> str:
+    """With control characters spelt out, so that they stay text. Tabs and newlines are kept."""
+    return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)

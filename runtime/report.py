@@ -1,0 +1,130 @@
+"""`maskloop.check`: what becomes of a constraint's rules, without generating."""
+
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from maskloop import limits
+from maskloop.errors import AnswerError, ArgumentError, ConstraintError, compile_fault
+from maskloop.grammar.constraint import Constraint, resolve
+from maskloop.grammar.workers.messages import Admits, Check, Explain, Recipe, Request
+from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.grammar.workers.remote import RemoteGrammar
+from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
+from maskloop.types import Rule
+
+
+class _Bench:
+    """A vocabulary, and workers for it, which end when nothing refers to them any more."""
+
+    def __init__(self, model: str | None) -> None:
+        self.pool = Pool()
+        owner = os.getpid()
+        weakref.finalize(self, _close, self.pool, owner)
+        self.vocabulary: Vocabulary = BYTES
+        self.spell: Callable[[str], list[int] | None] | None = None
+        if model is not None:
+            from maskloop.engine.loading import load_tokenizer
+
+            tokenizer = load_tokenizer(model)
+            self.vocabulary, self.spell = tokenizer.vocabulary, tokenizer.spell
+        self.pool.start(self.vocabulary)
+
+    def call(self, spec: GrammarSpec, request: Request, seconds: float) -> Any:
+        with closing(Job(self.pool, spec, compiles=isinstance(request, Explain))) as job:
+            return job.call(lambda _: request, seconds)
+
+
+def _close(pool: Pool, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
+        pool.close()
+
+
+@functools.lru_cache(2)
+def _bench(model: str | None, process: int) -> _Bench:
+    """Starting workers takes a second and a check takes milliseconds, so they are kept for the next."""
+    return _Bench(model)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Report:
+    """Each rule of the constraint is in `enforced` or in `checked_after`."""
+
+    enforced: tuple[Rule, ...]
+    """Masks keep the model from breaking these."""
+    checked_after: tuple[Rule, ...]
+    """The model can break these, and the request then ends in `AnswerError`."""
+    warnings: tuple[str, ...]
+    compile_seconds: float
+    """From the constraint to its first mask."""
+    _constraint: Constraint = field(repr=False)
+    _grammar: RemoteGrammar = field(repr=False)
+    _bench: _Bench = field(repr=False)
+
+    def allows(self, text: str) -> bool:
+        """Whether the masks admit the text. With a model, it walks that tokenizer's masks token by token."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"the text must be a str, not {type(text).__name__}; for a value, use json.dumps")
+        if self._bench.spell is None:
+            return bool(self._ask(Admits(self._grammar.recipe, text), limits.MASK_SECONDS))
+        tokens = self._bench.spell(text)
+        with closing(self._grammar.matcher()) as matcher:
+            for token in tokens or ():
+                if (mask := matcher.mask()) is not None and not mask[token // 8] >> token % 8 & 1:
+                    return False
+                matcher.accept(token)
+            return tokens is not None and matcher.complete
+
+    def accepts(self, text: str) -> bool:
+        """Whether the masks and the final check admit the text, so that it could be an answer that ends in `stop`."""
+        if not self.allows(text):
+            return False
+        try:
+            self._ask(Check(self._grammar.recipe, text), limits.CHECK_SECONDS)
+            self._constraint.value(text)
+        except AnswerError:
+            return False
+        return True
+
+    def _ask(self, request: Admits | Check, seconds: float) -> Any:
+        spec = self._constraint.spec
+        try:
+            return self._bench.call(spec, request, seconds)
+        except RunawayError as error:
+            fault = f"checking the text {error}; simplify the {spec.kind}"
+            raise (AnswerError(fault) if isinstance(request, Check) else ConstraintError(fault)) from None
+
+
+def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Report:
+    """Compile anything that `output` takes, as a request would. It blocks, and loads no weights.
+
+    With a `model`, its tokenizer is downloaded if need be. Raises `ConstraintError` or `ModelError`.
+    """
+    if constraint is None:
+        raise ConstraintError("None means free text, so there is nothing to check")
+    resolved = resolve(constraint)
+    bench, spec = _bench(None if model is None else os.fspath(model), os.getpid()), resolved.spec
+    started = time.perf_counter()
+    try:
+        lowered = bench.call(spec, Explain(spec), limits.COMPILE_SECONDS)
+    except RunawayError as error:
+        raise compile_fault(spec.kind, error) from None
+    grammar = RemoteGrammar(bench.pool, Recipe(spec, lowered.grammar))
+    with closing(grammar.matcher()) as matcher:
+        matcher.mask()
+    seconds = time.perf_counter() - started
+    slow = (f"it takes {seconds:.1f} s to give a first mask, and other new constraints wait for its compile",)
+    return Report(
+        enforced=lowered.enforced,
+        checked_after=lowered.checked_after,
+        warnings=lowered.warnings + slow * (seconds > limits.SLOW_COMPILE_SECONDS),
+        compile_seconds=seconds,
+        _constraint=resolved,
+        _grammar=grammar,
+        _bench=bench,
+    )
