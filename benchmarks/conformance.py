@@ -131,9 +131,8 @@ def main():
     times = {name: np.percentile(seconds[name], [50, 99]) * 1000 for name in engines}
     for name, count in counts.items():
         shares = f"{count['passed'] / total:8.1%}{count['masked'] / total:10.1%}"
-        print(
-            f"{name:12}{shares}{count['unsound']:9}{count['refused']:9}   {times[name][0]:.1f} / {times[name][1]:,.0f} ms"
-        )
+        median, tail = times[name]
+        print(f"{name:12}{shares}{count['unsound']:9}{count['refused']:9}   {median:.1f} / {tail:,.0f} ms")
     if "xgrammar" in times:
         print("Eager xgrammar takes {:.1f} / {:.1f} times as long.".format(*times["xgrammar"] / times["maskloop"]))
 

@@ -30,7 +30,9 @@ DOUBLING = {f"a{i}": {"allOf": [{"$ref": f"#/$defs/a{i + 1}"}] * 2} for i in ran
 AWFUL = {
     "chain": chain(10_000),
     "groups": {"type": "string", "pattern": "(" * 200_000 + "a" + ")" * 200_000},
-    "glutton": {"type": "string", "pattern": "(a{1000}){200000}"},
+    "counts": {"type": "string", "pattern": "(a{1000}){200000}"},
+    "automata": {"properties": {f"k{i}": {"pattern": f"a.{{{20 + i}}}$"} for i in range(200)}},
+    "masks": {"type": "string", "anyOf": [{"pattern": f"^...{i}$"} for i in range(1000)]},
     "enum": {"enum": [f"value {i}" for i in range(10_000)]},
     "words": {"type": "string", "pattern": r"^(\w+\s?){1,100}$"},
     "anything": {"type": "string", "pattern": "^.{1,255}$"},
@@ -94,7 +96,7 @@ async def cancel(runtime, phases, rounds):
     requests = {
         "admission": lambda: (PROMPT, fresh(AWFUL["chain"])),
         "queue": lambda: (PROMPT, fresh(SMALL)),
-        "compile": lambda: (PROMPT, fresh(AWFUL["glutton"])),
+        "compile": lambda: (PROMPT, fresh(AWFUL["automata"])),
         "prefill": lambda: (f"{next(serial)} " + "word " * 1000, None),
         "decode": lambda: (PROMPT, ENDLESS),
         "delivery": lambda: (PROMPT, fresh(AWFUL["check"])),
@@ -113,7 +115,7 @@ async def cancel(runtime, phases, rounds):
         for phase, make in requests.items():
             times = []
             for index in range(rounds * 4):
-                ahead = [runtime.generate(PROMPT, output=fresh(AWFUL["glutton"]))] if phase == "queue" else []
+                ahead = [runtime.generate(PROMPT, output=fresh(AWFUL["automata"]))] if phase == "queue" else []
                 ahead = [await phases.start(blocker, "compile") for blocker in ahead]
                 scope = anyio.CancelScope()
                 task = await phases.start(call(*make(), scope, streamed=index % 4 > 1), phase)
@@ -153,7 +155,7 @@ async def abandoned(runtime, phases, rounds):
         await asyncio.sleep(3)
         await stop(*tasks)
 
-    for (kind, phase), pattern in itertools.product([("chain", "compile"), ("enum", "decode")], [in_turn, together]):
+    for (kind, phase), pattern in itertools.product([("chain", "compile"), ("masks", "decode")], [in_turn, together]):
         quiet, after, burnt = [], [], []
         for _ in range(max(rounds // 2, 1)):
             quiet.append(await timed())

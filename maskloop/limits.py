@@ -85,7 +85,8 @@ SCHEMA_STATES = 10_000
 Each new mask costs xgrammar time in proportion to the whole grammar."""
 
 SLOW_STATES = 100
-"""With more states than this that each try most of the vocabulary, `check` warns."""
+SLOW_CASES = 200
+"""`check` warns of more states than this that each try most of the vocabulary, and of more cases for one value."""
 
 SCHEMA_CASES = 32
 SCHEMA_WORK = 20_000

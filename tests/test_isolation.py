@@ -20,7 +20,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx.utils import tree_flatten
 
-from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Json, Regex, Runtime, UnavailableError, limits, pace
+from maskloop import (
+    AnswerError,
+    Choice,
+    ConstraintError,
+    Gbnf,
+    Json,
+    Lark,
+    Regex,
+    Runtime,
+    UnavailableError,
+    limits,
+    pace,
+)
 from maskloop.engine.arrays import DeviceBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
@@ -205,9 +217,10 @@ async def test_b05_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
 
 
 async def test_a_crash_or_a_glutton_ends_its_own_request_and_is_remembered(folder, family, worker_limits, monkeypatch):
-    worker_limits(WORKER_STACK_BYTES=256 * limits.KIB, WORKER_BYTES=200 * limits.MIB)
+    worker_limits(WORKER_STACK_BYTES=256 * limits.KIB, WORKER_BYTES=100 * limits.MIB)
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 200)
-    awful = [(chain(10_000), "crashed the grammar engine"), (Regex("(a{1000}){200000}"), "too much memory")]
+    nested = Lark(f"start: /{'(' * 200_000}a{')' * 200_000}/")
+    awful = [(nested, "crashed the grammar engine"), (Regex("ab" * 400_000), "too much memory")]
 
     async def send_them():
         for output, fault in awful:

@@ -126,6 +126,7 @@ def test_a_refusal_names_the_place_and_the_cause(schema, reason):
     ("schema", "warning"),
     [
         (DRAFT_7 | {"$ref": "#/d", "maximum": 1, "d": {}}, '"maximum" has no effect, since this draft ignores it'),
+        ({"anyOf": [{"pattern": f"^...{n}$"} for n in range(201)]}, "at /anyOf: masks will be slow"),
         ({"then": NULL}, 'it needs "if"'),
         (record() | {"requried": ["a"]}, 'did you mean "required"?'),
         ({"name": "string", "age": "integer"}, "it allows any JSON"),

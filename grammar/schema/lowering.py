@@ -12,7 +12,7 @@ from maskloop.grammar.schema.arrays import ArrayRules
 from maskloop.grammar.schema.cases import Cases
 from maskloop.grammar.schema.documents import refuse
 from maskloop.grammar.schema.escapes import QUOTE, StringWriter
-from maskloop.grammar.schema.facts import Integer, Multiple, Unmasked
+from maskloop.grammar.schema.facts import Fork, Integer, Multiple, Unmasked
 from maskloop.grammar.schema.keys import KeySpace
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, goal
@@ -101,8 +101,11 @@ class _Lowering:
         if not self._layout.extra_keys:
             shapes = [(kind, shape) for kind, shape in shapes if _is_intended(shape)] or shapes
         constants: list[tuple[str, Run]] = []
+        is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
         for kind, shape in shapes:
             notes = Notes([fact.rule for fact in shape.all(Unmasked)])
+            if is_crowded:
+                notes.slow += [(fork.rule, "they follow its many branches at once") for fork in shape.all(Fork)[-1:]]
             if kind in _CONSTANTS or shape.values is not None:
                 values = shape.values or filter(shape.admits, _CONSTANTS[kind])
                 whole = map(int, values) if shape.all(Integer) else values  # type: ignore[arg-type]
