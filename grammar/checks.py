@@ -22,10 +22,9 @@ def regex(spec: GrammarSpec) -> pattern.Pattern:
     """Raises `ConstraintError` if it is malformed."""
     try:
         return pattern.python(spec.text)
-    except (re.error, RecursionError) as error:
-        raise ConstraintError(
-            f"the regex doesn't compile: {getattr(error, 'msg', 'it is nested too deeply')}"
-        ) from None
+    except re.error as error:
+        problem = error if error.pattern == spec.text else error.msg  # A respelt regex has other positions.
+        raise ConstraintError(f"the regex doesn't compile: {problem}") from None
 
 
 def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:

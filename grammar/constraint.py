@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Literal, get_args
 
 import pydantic
@@ -11,7 +12,7 @@ import pydantic
 from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import bounds, decimals, pytypes
-from maskloop.grammar.schema import documents
+from maskloop.grammar.schema import documents, wrappers
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
 
@@ -63,7 +64,7 @@ def resolve(output: object) -> Constraint:
         case Json():
             return _json_schema(JsonSchema({}))
         case Regex(re.Pattern() as compiled):
-            return _source("regex", _with_flags(compiled))
+            return _source("regex", pytypes.with_flags(compiled))
         case Regex(pattern):
             return _source("regex", pattern)
         case Gbnf(text):
@@ -83,6 +84,9 @@ def resolve(output: object) -> Constraint:
                 f"output can't be a bare {type(output).__name__}; "
                 "wrap it in JsonSchema, Regex, Choice, Gbnf or Lark to say what it is"
             )
+        case PurePath() | pydantic.BaseModel():
+            hint = "JsonSchema(path.read_bytes())" if isinstance(output, PurePath) else "its class"
+            raise ConstraintError(f"output can't be a {type(output).__name__} object; pass {hint}")
         case type() if output in (Json, JsonSchema, Regex, Gbnf, Lark, Choice, StructuralTag):
             raise ConstraintError(f"output is the class {output.__name__}; pass {output.__name__}(...)")
         case _:
@@ -97,11 +101,13 @@ def _json_schema(output: JsonSchema) -> Constraint:
         try:
             adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
             source = pytypes.schema(adapter)
+        except ConstraintError:
+            raise
         except Exception as error:
             raise ConstraintError(
                 f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
             ) from error
-    text = bounds.written(documents.unwrapped(bounds.parsed(source, "schema")), "schema")
+    text = bounds.written(wrappers.unwrapped(bounds.parsed(source, "schema")), "schema")
     spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
     return Constraint(spec, adapter)
 
@@ -117,11 +123,6 @@ def _choice(options: object) -> Constraint:
         if not isinstance(option, str):
             raise ConstraintError(f"the choice's option {option!r} is not a string; for values, use Literal")
     return Constraint(GrammarSpec("choice", bounds.written(list(dict.fromkeys(listed)), "choice")))
-
-
-def _with_flags(compiled: re.Pattern[Any]) -> object:
-    letters = "".join(letter for letter in "aimsx" if compiled.flags & getattr(re, letter.upper()))
-    return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
 def _source(kind: Literal["regex", "gbnf", "lark"], source: object) -> Constraint:

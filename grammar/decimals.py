@@ -9,6 +9,8 @@ from maskloop.grammar.schema.documents import EXTENSION
 MARK = f'"{EXTENSION}":{{"decimal":true'
 """It is in the text of a schema that has a `Decimal`."""
 
+_NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
+
 
 class _Digits(str):
     """A number with a point or an exponent, as it was written."""
@@ -37,7 +39,7 @@ def quoted(text: str, root: dict[str, Any]) -> str:
             arrays = [node for node in nodes if node.get("type", "array") == "array"]
             return [rewritten(item, [_item(node, index) for node in arrays]) for index, item in enumerate(value)]
         if isinstance(value, _Digits):
-            takers = [node.get(EXTENSION, {}) for node in nodes if node.get("type", "string") in ("number", "string")]
+            takers = [node.get(EXTENSION, {}) for node in nodes if _may_take(node, value)]
             is_decimal = takers and all("decimal" in taker or "numeral" in taker for taker in takers)
             return str(value) if is_decimal else float(value)
         return value
@@ -45,10 +47,22 @@ def quoted(text: str, root: dict[str, Any]) -> str:
     return json.dumps(rewritten(json.loads(text, parse_float=_Digits), [root]), ensure_ascii=False)
 
 
+def _may_take(node: dict[str, Any], digits: str) -> bool:
+    """As a number, or once it is quoted."""
+    if "const" in node or "enum" in node:
+        return any(value in (digits, float(digits)) for value in _constants(node))
+    is_text = node.get("type", "string") == "string" and node.get("format") not in _NEVER_NUMERIC
+    return is_text or node.get("type") == "number"
+
+
+def _constants(node: dict[str, Any]) -> list[Any]:
+    return [node["const"]] if "const" in node else list(node.get("enum", ()))
+
+
 def _may_fit(node: dict[str, Any], value: dict[str, Any]) -> bool:
     """By its required keys and its constants, which is how unions of models differ."""
     tags = ((value[key], rule) for key, rule in node.get("properties", {}).items() if key in value)
-    fits = (rule.get("const", tag) == tag for tag, rule in tags if isinstance(rule, dict) and type(tag) is not _Digits)
+    fits = (tag in (_constants(rule) or [tag]) for tag, rule in tags if isinstance(rule, dict) and type(tag) is str)
     return all(key in value for key in node.get("required", ())) and all(fits)
 
 

@@ -1,6 +1,6 @@
-"""JSON Schemas inside structural tags and Lark grammars, replaced by grammars of our own.
+"""The JSON Schemas and regexes inside structural tags, and the schemas in Lark, replaced by grammars of our own.
 
-Nothing marks where their JSON lies in the answer, so there is no final check. A rule that masks can't express is
+Nothing marks where their text lies in the answer, so there is no final check. A rule that masks can't express is
 therefore refused.
 """
 
@@ -8,9 +8,13 @@ import json
 import re
 from typing import Any
 
+from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.schema import lowering, reading
-from maskloop.grammar.schema.documents import refuse
+from maskloop.grammar import bounds, lowering
+from maskloop.grammar.lowered import Lowered
+from maskloop.grammar.schema import lowering as schemas
+from maskloop.grammar.schema import reading, wrappers
+from maskloop.protocols import GrammarSpec
 
 _LARK_PART = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/|(%json\s*)(?=\{)')
 
@@ -20,9 +24,7 @@ def in_structural_tag(source: str) -> str:
     pending = [tag]
     while pending:
         node = pending.pop()
-        if isinstance(node, dict) and node.get("type") in ("json_schema", "qwen_xml_parameter"):
-            _refuse_options(node)
-            grammar = _grammar(node.get("json_schema"))
+        if isinstance(node, dict) and (grammar := _own_grammar(node)):
             node.clear()
             node |= {"type": "grammar", "grammar": grammar}
         elif isinstance(node, dict | list):
@@ -39,30 +41,42 @@ def in_lark(source: str) -> tuple[str, dict[str, str]]:
         if part[1]:
             try:
                 schema, position = json.JSONDecoder().raw_decode(source, position)
-            except json.JSONDecodeError as error:
+            except (ValueError, RecursionError) as error:
                 raise ConstraintError(f"the schema after %json is not valid JSON: {error}") from None
-            grammars[name := f"schema{len(grammars)}"] = _grammar(schema)
+            bounds.written(schema, "schema")
+            grammars[name := f"schema{len(grammars)}"] = _schema(schema, limits.WHITESPACE_RUN)
             pieces += [source[copied : part.start()], f"@{name} "]
             copied = position
     return "".join([*pieces, source[copied:]]), grammars
 
 
-def _refuse_options(node: dict[str, Any]) -> None:
-    options = {"style": node.get("style", "json") != "json", "type": node["type"] != "json_schema"}
-    options |= {name: bool(node.get(name)) for name in ("any_order", "excludes")}
-    if name := next((name for name, is_set in options.items() if is_set), None):
+def _own_grammar(node: dict[str, Any]) -> str | None:
+    """A format is known by its keys, since xgrammar lets its "type" be left out."""
+    if node.get("syntax") == "lark" and in_lark(str(node.get("grammar")))[1]:
+        raise ConstraintError('the structural tag has %json inside a Lark grammar; use a "json_schema" format for it')
+    is_schema, is_regex = "json_schema" in node, isinstance(node.get("pattern"), str)
+    if not (is_schema or is_regex):
+        return None
+    unsafe = {name: bool(node.get(name)) for name in ("any_order", "excludes")}
+    unsafe |= {"style": node.get("style", "json") != "json", "type": node.get("type") == "qwen_xml_parameter"}
+    if name := next((name for name, is_set in unsafe.items() if is_set), None):
         raise ConstraintError(
-            f'the structural tag has a schema with "{name}": {json.dumps(node[name])}, for which xgrammar drops rules; '
-            "use plain JSON there"
+            f'the structural tag has "{name}": {json.dumps(node[name])}, for which xgrammar drops rules; leave it out'
         )
+    if is_regex:
+        return _exact(lowering.lower(GrammarSpec("regex", node["pattern"])))
+    spaces = node.get("max_whitespace_cnt")
+    return _schema(node["json_schema"], max(spaces, 0) if isinstance(spaces, int) else limits.WHITESPACE_RUN)
 
 
-def _grammar(schema: object) -> str:
-    lowered = lowering.lower(reading.read(schema), extra_keys=False, flexible=True)
-    for rule in lowered.checked_after:
-        refuse(
-            rule.pointer,
-            f'"{rule.keyword}" can\'t be enforced inside a structural tag or a Lark grammar; '
-            "drop it, or pass the schema itself as the output",
+def _schema(schema: object, spaces: int) -> str:
+    return _exact(schemas.lower(reading.read(wrappers.unwrapped(schema)), extra_keys=False, spaces=spaces))
+
+
+def _exact(lowered: Lowered) -> str:
+    if lowered.checked_after:
+        raise ConstraintError(
+            f"the rule {lowered.checked_after[0]} can't be enforced inside a structural tag or a Lark grammar; "
+            "drop it, or pass that part alone as the output"
         )
     return lowered.grammar

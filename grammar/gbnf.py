@@ -74,6 +74,7 @@ class _Parser:
         while self._ahead and self._ahead[-1].lastgroup != "head" and self._ahead[-1][0] not in ("|", ")"):
             item = self._item(self._ahead.pop())
             while self._ahead and self._ahead[-1].lastgroup == "count":
+                item = Written(self._writer.tree(item)) if isinstance(item, Repeat) else item  # Counts can pile up.
                 item = Repeat(item, *self._count(self._ahead.pop()))
             yield item
 

@@ -21,7 +21,8 @@ KINDS = ("schema", "regex", "choice", "gbnf")
 def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
     if spec.kind == "schema":
-        return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, flexible=spec.whitespace == "flexible")
+        spaces = limits.WHITESPACE_RUN if spec.whitespace == "flexible" else None
+        return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, spaces=spaces)
     rules, exact, slow = Rules(), True, None
     if spec.kind == "regex":
         root, exact, slow = _regex(spec, Writer(rules))
@@ -31,7 +32,7 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
         root = gbnf.root(spec.text, rules, tokens)
     finished = rules.finish(root)
     if not finished.used:
-        why = "; look for a rule that recurses with no base case" if spec.kind == "gbnf" else ""
+        why = "; look for an empty class, or a rule that recurses with no base case" if spec.kind == "gbnf" else ""
         raise ConstraintError(f"the {'grammar' if why else spec.kind} matches nothing{why}")
     whole, warnings = (Rule("", spec.kind),), (f"masks will be slow, since {slow}",) if slow else ()
     return Lowered(finished.text, whole if exact else (), () if exact else whole, warnings)

@@ -4,6 +4,8 @@ Two keywords are known only there: "numeral" is a schema for the number that a s
 a rule that only Pydantic can check.
 """
 
+import enum
+import json
 import math
 import re
 from decimal import Decimal
@@ -13,6 +15,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from maskloop import pace
+from maskloop.errors import ConstraintError
 from maskloop.grammar.schema import syntax
 from maskloop.grammar.schema.documents import EXTENSION, walk
 
@@ -20,27 +23,40 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "ex
 _OFFSETS = {"aware": syntax.OFFSET, "naive": "", None: f"{syntax.OFFSET}?"}
 _CLOCK_PARTS = r"T(?=\d)(\d{1,5}H)?(\d{1,7}M)?(\d{1,9}(\.\d{1,6})?S)?"
 _DURATION = rf"^-?P(?=.)(\d{{1,4}}Y)?(\d{{1,4}}M)?(\d{{1,4}}W)?(\d{{1,6}}D)?({_CLOCK_PARTS})?$"
-_HOST = r"[A-Za-z0-9]"
-_ONLY_PYDANTIC_KNOWS = frozenset({"complex", "fraction", "json", "url", "multi-host-url"})
+_URLS = ("url", "multi-host-url")
+_ONLY_PYDANTIC_KNOWS = frozenset({"complex", "fraction", "json", *_URLS})
+_RISKY_SETTINGS = ("str_strip_whitespace", "val_json_bytes", "validate_default", "custom_init", "post_init")
 _LOOSE_FORMATS = re.compile(r"ipv(4|6|any)(network|interface)|ipvanyaddress|base64(url)?|fraction|zoneinfo")
-_HARMLESS = frozenset({"path_validator", "SecretStr", "SecretBytes", "wrap_val"})
+_HARMLESS = frozenset({"path_validator", "SecretStr", "SecretBytes"})
 """Pydantic's own functions that only wrap a value."""
 
 
 def schema(adapter: pydantic.TypeAdapter[Any]) -> JsonSchemaValue:
     made = adapter.json_schema(schema_generator=_Generator)
     for node in walk(made):
-        if isinstance(node.get("default"), float) and not math.isfinite(node["default"]):
-            del node["default"]  # Fine in Python, but JSON has no way to write it.
+        for keyword in node.keys() & {"default", "examples"}:
+            try:
+                json.dumps(node[keyword], allow_nan=False)
+            except ValueError:
+                del node[keyword]  # Infinity is fine in Python, but JSON has no way to write it.
     return made
+
+
+def with_flags(compiled: re.Pattern[Any]) -> Any:
+    """Its source, with its flags written inline."""
+    letters = "".join(letter for letter in "aimsx" if compiled.flags & getattr(re, letter.upper()))
+    return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
 class _Generator(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         pace.spend(16)
         made = super().generate_inner(schema)
-        more = self._keywords(schema, made)
-        if name := _validator(schema, made):
+        # Pydantic's URL classes wrap a schema that this method is never given.
+        core = schema["schema"] if schema["type"] == "function-wrap" and schema["schema"]["type"] in _URLS else schema
+        _refuse_unreadable(core, made)
+        more = self._keywords(core, made)
+        if name := _validator(core, made):
             more["validator"] = name
         if more:
             # A model's own validators belong to its definition, and a field's to that one use.
@@ -51,9 +67,8 @@ class _Generator(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         number: JsonSchemaValue = {"type": "number"}
         for name, keyword in (_BOUNDS | {"multiple_of": "multipleOf"}).items():
-            if schema.get(name) is not None:
-                value = Decimal(str(schema[name]))
-                number[keyword] = int(value) if value == int(value) else float(value)
+            if schema.get(name) is not None and (value := Decimal(str(schema[name]))).is_finite():
+                number[keyword] = _inward(value, name)
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
         widths: JsonSchemaValue = {} if places is None else {"multipleOf": float(f"1e-{places}")}
         if digits is not None:
@@ -79,8 +94,10 @@ class _Generator(GenerateJsonSchema):
             return {"format": "", "pattern": _DURATION}
         if kind == "uuid" and core.get("version"):
             return {"format": "uuid", "pattern": f"^.{{14}}{core['version']}.{{4}}[89abAB]"}
-        if kind == "url" and (schemes := core.get("allowed_schemes")):
-            host = _HOST if {"http", "https"} & set(schemes) else ""
+        if isinstance(core.get("pattern"), re.Pattern):
+            return {"pattern": with_flags(core["pattern"])}
+        if kind in _URLS and (schemes := core.get("allowed_schemes")):
+            host = "[A-Za-z0-9[]" if {"http", "https"} & set(schemes) else ""
             return {"pattern": f"^({'|'.join(map(re.escape, schemes))})://{host}"}
         if "keys_schema" in core and made.get("type") == "object":
             return self._keys(self.generate_inner(core["keys_schema"]))
@@ -100,6 +117,33 @@ def _numeral(number: JsonSchemaValue) -> JsonSchemaValue:
     return {"type": "string", EXTENSION: {"numeral": number}}
 
 
+def _inward(bound: Decimal, name: str) -> float:
+    if bound == int(bound):
+        return int(bound)
+    nearest = float(bound)
+    error = Decimal(repr(nearest)) - bound
+    is_outside = error < 0 if name in ("ge", "gt") else error > 0 and name != "multiple_of"
+    return math.nextafter(nearest, -math.inf if error > 0 else math.inf) if is_outside else nearest
+
+
+def _refuse_unreadable(core: Any, made: JsonSchemaValue) -> None:
+    """Pydantic describes these, but can't read them back from JSON, so no answer could pass."""
+    for value in core.get("expected", ()):
+        if isinstance(value, enum.Enum) and not isinstance(value, str | int):
+            raise ConstraintError(f"Pydantic can't read Literal[{value}] from JSON; make it a StrEnum or an IntEnum")
+    for member in core.get("members", ()):
+        if not isinstance(member.value, str | int | float | list | dict | None):
+            raise ConstraintError(f"Pydantic can't read {member!r} from JSON; give the enum plain values")
+    if core["type"] == "model-fields":
+        required = sum(field["schema"]["type"] != "default" for field in core["fields"].values())
+        if required > len(made.get("required", ())):
+            raise ConstraintError(f"{core.get('model_name')} hides a required field from its schema; give it a default")
+
+
+def _is_one_key(path: object) -> bool:
+    return isinstance(path, list) and len(path) == 1
+
+
 def _validator(core: Any, made: JsonSchemaValue) -> str | None:
     kind = core["type"]
     if kind.startswith("function-"):
@@ -111,10 +155,18 @@ def _validator(core: Any, made: JsonSchemaValue) -> str | None:
     if kind in ("date", "time", "datetime", "timedelta"):
         fixed_offset = isinstance(core.get("tz_constraint"), int)
         return next((name for name in (*_BOUNDS, "now_op") if name in core), "tz_constraint" if fixed_offset else None)
-    if kind == "decimal" and core.get("max_digits") is not None and core.get("decimal_places") is None:
+    if kind == "decimal" and core.get("max_digits") and core.get("decimal_places") in (None, core["max_digits"]):
         return "max_digits"
+    if core.get("strip_whitespace") and core.keys() & {"min_length", "pattern"}:
+        return "strip_whitespace"
+    if isinstance(alias := core.get("validation_alias"), list) and not any(_is_one_key(path) for path in alias):
+        return "validation_alias"
+    keys = core.get("keys_schema", {})
+    if not all(isinstance(key, str | enum.IntEnum) for key in keys.get("members") or keys.get("expected", ())):
+        return "keys"
     if kind == "bytes" and "max_length" in core:
         return "max_length"  # It counts bytes, and a schema characters.
     if _LOOSE_FORMATS.fullmatch(str(made.get("format"))) and kind not in ("model-field", "default"):
         return str(made["format"])
-    return "post_init" if core.get("post_init") else None
+    settings = core | core.get("config", {})
+    return next((name for name in _RISKY_SETTINGS if settings.get(name) not in (None, False, "utf8")), None)

@@ -107,6 +107,8 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
     """
     if constraint is None:
         raise ConstraintError("None means free text, so there is nothing to check")
+    if not isinstance(model, str | os.PathLike | None):
+        raise ArgumentError(f"model must be a hub name or a folder, not {type(model).__name__}")
     resolved = resolve(constraint)
     bench, spec = _bench(None if model is None else os.fspath(model), os.getpid()), resolved.spec
     started = time.perf_counter()

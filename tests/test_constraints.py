@@ -4,12 +4,14 @@ import json
 import math
 import re
 from functools import reduce
+from pathlib import Path
 from typing import Literal
 
 import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic.json_schema import SkipJsonSchema
 
 from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, limits
 from maskloop.grammar.constraint import resolve
@@ -65,6 +67,7 @@ class Tree(pydantic.BaseModel):
         (tagged({"format": "date", "not": {"const": "2030-01-01"}}), ['<a>"2030-01-02"</a>'], ['<a>"2030-01-01"</a>']),
         (tagged(POINT | {"additionalProperties": True}), [], ['<a>{"x": 1, "y": 2, "\\u0078": ""}</a>']),
         (Lark('start: "%json {" %json {"maxLength": 1} // %json {'), ['%json {"\\n"'], ['%json {"ab"']),
+        (tagged({"schema": POINT}, max_whitespace_cnt=1), ['<a>{"x": 1,"y":2}</a>'], ['<a>{"x":  1,"y":2}</a>']),
         (tagged(POINT), ['<a>{"x": 1, "y": 2}</a>'], ['{"x": 1, "y": 2}', "<a>{" + " " * 33 + '"x":1,"y":2}</a>']),
     ],
 )
@@ -123,10 +126,19 @@ REFUSALS = [
     (Gbnf('start ::= "a"'), '"root" is not found'),
     (Gbnf("root ::= " + "(" * 129 + '"a"' + ")" * 129), "limit of 128 levels"),
     (Lark("start: missing"), "unknown name 'missing'"),
-    (Lark('start: %json {"type": "array", "uniqueItems": true}'), '"uniqueItems" can\'t be enforced'),
-    (tagged({"type": "array", "uniqueItems": True}), 'at /uniqueItems: "uniqueItems" can\'t be enforced'),
+    (Lark('start: %json {"type": "array", "uniqueItems": true}'), "can't be enforced inside"),
+    (tagged({"type": "array", "uniqueItems": True}), "uniqueItems at /uniqueItems can't be enforced"),
     (tagged({"type": "string"}, style="qwen_xml"), '"style": "qwen_xml", for which xgrammar drops rules'),
     (tagged({"type": "object"}, any_order=True), '"any_order": true'),
+    (StructuralTag({"format": {"json_schema": {"uniqueItems": True}}}), "uniqueItems can't be"),
+    (StructuralTag({"format": {"type": "regex", "pattern": "a^b"}}), "the regex matches nothing"),
+    (Lark('start: %json {"maximum": 1e999}'), "inf is not a JSON number"),
+    ({"name": "point", "schema": json.dumps(POINT)}, "at /schema: this looks like a wrapper"),
+    (Path("point.json"), "pass JsonSchema(path.read_bytes())"),
+    (Literal[Colour.RED], "make it a StrEnum"),
+    (enum.Enum("Corner", {"TOP": (0, 1)}), "give the enum plain values"),
+    (pydantic.create_model("M", x=(SkipJsonSchema[int], ...)), "M hides a required field"),
+    (Regex("a(?<"), "at position"),
     (Lark("start: %json {oops}"), "after %json is not valid JSON"),
     (StructuralTag({"format": {"type": "nonsense"}}), "not recognized"),
     (Choice([]), "no options"),
@@ -168,7 +180,9 @@ def test_a_schema_means_the_same_as_a_dict_as_text_and_as_saved_bytes(encoding, 
         {"type": "json_schema", "json_schema": {"name": "point", "schema": POINT}},
         {"type": "json_schema", "name": "point", "schema": POINT},
         {"type": "function", "function": {"name": "point", "description": "", "parameters": POINT}},
-        {"name": "point", "input_schema": POINT},
+        {"name": "point", "input_schema": POINT, "cache_control": {}},
+        {"name": "point", "inputSchema": POINT, "outputSchema": {}, "annotations": {}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "point", "schema": POINT}}},
     ],
 )
 def test_a_wrapper_means_the_schema_inside_it(wrapper):

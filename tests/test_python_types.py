@@ -6,6 +6,7 @@ import enum
 import ipaddress
 import pathlib
 import random
+import re
 import uuid
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired
@@ -63,7 +64,9 @@ class Pair(NamedTuple):
         pydantic.condecimal(gt=0, max_digits=5, decimal_places=2),
         pydantic.condecimal(le=Decimal("7.5"), multiple_of=Decimal("0.25")),
         *(dict[int, bool], dict[Size, None], dict[bool, None], dict[datetime.date, None], dict[Decimal, None]),
+        pydantic.condecimal(ge=Decimal("99999999999999999.01"), le=Decimal("Infinity")),
         dict[pydantic.constr(pattern="^a"), None],
+        *(pydantic.constr(pattern=p) for p in (r"^\w\W\D\S[^\w\d]$", r"^[[:alpha:]]\pL$", re.compile("^a b$", re.X))),
         *(Pet, list[Pet | None], Link, Entry, Pair, tuple[int, str], Literal[1, "1", None]),
     ],
     ids=str,
@@ -101,6 +104,32 @@ def test_a_decimal_keeps_every_digit(compile_, digits, quote):
     (cat, dog), named, anything = resolve(kind).value(text)
     assert (str(cat.weight), str(named["a"]), dog.weight, anything) == (digits, digits, 0.1, [0.5])
     assert not allows(compile_(Decimal), '"twelve"')
+
+
+@pytest.mark.parametrize("other", [Literal["n/a"], datetime.date, int, list[str]])
+def test_a_decimal_in_a_union_keeps_every_digit(other):
+    assert str(resolve(Decimal | other).value("0.12345678901234567890120")) == "0.12345678901234567890120"
+
+
+def test_a_types_pattern_and_scheme_mean_what_they_do_to_pydantic(compile_):
+    assert allows(compile_(pydantic.constr(pattern=r"^[\w ]+$")), '"José Müller"')
+    assert allows(compile_(pydantic.constr(pattern=re.compile("^abc$", re.I))), '"ABC"')
+    assert [allows(compile_(pydantic.AnyHttpUrl), url) for url in ('"https://a.b"', '"mailto:a"')] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (pydantic.AnyUrl, "url"),
+        (pydantic.constr(strip_whitespace=True, min_length=1), "strip_whitespace"),
+        (pydantic.condecimal(max_digits=3), "max_digits"),
+        (dict[Literal[1], int], "keys"),
+        (pydantic.create_model("M", __config__={"val_json_bytes": "hex"}, x=(bytes, ...)), "val_json_bytes"),
+        (pydantic.create_model("M", x=(int, Field(validation_alias=pydantic.AliasPath("a", 0)))), "validation_alias"),
+    ],
+)
+def test_a_setting_that_masks_cannot_follow_is_listed(kind, name):
+    assert [rule.keyword for rule in lower(resolve(kind).spec).checked_after] == [name]
 
 
 def test_what_only_pydantic_can_check_is_listed():

@@ -77,6 +77,7 @@ def test_a_schemas_pattern_matches_what_javascript_does():
         (r"^[\w-.]\-\/\cJ\0$", ["--/\n\0", ".-/\n\0"], [",-/\n\0"]),
         (r"^\ud83c\udf32\u{1F332}[\u{1F330}-\u{1F335}]$", ["🌲🌲🌲"], ["🌲🌲🌶"]),
         (r"^\p{Lu}[\p{L}\d]\P{L}$", ["Éж!", "A1 "], ["éж!", "AAA"]),
+        (r"^(a)?\1b{i}$", ["b{i}", "aab{i}"], ["ab{i}", "aab"]),
         (r"^(?<x>[ab])\k<x>$", ["aa"], ["ab", "cc"]),
         (r"(?i)\Aab(?s:.).\z", ["Ab\nc"], ["abc\n"]),
         ("^[a-z ]{2,300}$", ["ab", "a" * 300], ["a", "a" * 301, "a\n"]),
@@ -117,6 +118,12 @@ def test_a_backreference_is_checked_after(compile_):
     compile_(output).check("'a'")
     with pytest.raises(AnswerError, match="doesn't match the regex"):
         compile_(output).check("'a\"")
+
+
+@pytest.mark.parametrize("source", [r"(.)(?!\1\w).*", r"(?i:(a))\1{e}?", r"([^a])(?i:\1)", r"(?>a+)a?|(b)?(?(1)A|²)"])
+def test_what_no_automaton_decides_is_still_read_as_python_reads_it(source):
+    texts = ["aa²", "ab²", "AA", "AA{e", "aA", "Aa", "aa", "bA", "²", "b²"]
+    assert list(filter(pattern.python(source).matches, texts)) == list(filter(re.compile(source).fullmatch, texts))
 
 
 def test_a_pattern_that_would_backtrack_for_ever_is_decided_by_its_automaton():

@@ -52,6 +52,13 @@ def members(charset: Charset) -> str:
     return "".join(spelt(low) if low == high else f"{spelt(low)}-{spelt(high)}" for low, high in spans(charset))
 
 
+def written(charset: Charset) -> str:
+    """As one item of a regex."""
+    if charset < 0 and spans(~charset):
+        return f"[^{members(~charset)}]"
+    return f"[{members(charset)}]" if spans(charset) else "(?!)"
+
+
 @functools.lru_cache(64)
 def matching(runs: Any) -> Charset:
     """The characters in the runs that a compiled pattern finds. Each engine knows its own Unicode tables best."""

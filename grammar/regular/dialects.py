@@ -13,7 +13,7 @@ import regex
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.charsets import ALL, Charset
 
-_PROPERTY = r"\\[pP]\{[\w=^ &-]+\}"
+_PROPERTY = r"\\[pP](?:\{[\w=^ &-]+\}|[A-Z])"
 _ESCAPE = (
     rf"{_PROPERTY}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[ux]\{{[0-9a-fA-F]{{1,6}}\}}"
     r"|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\c[A-Za-z]|\\0[0-7]{0,2}|\\."
@@ -46,17 +46,29 @@ def from_python(source: str) -> str:
         if part[0].startswith("["):
             _refuse_posix(part[0])
             return re.sub(rf"{_PROPERTY}|\\.", inside, part[0])
-        return _written(_escaped(part[0])) if len(part[0]) > 3 else _BORROWED.get(part[0], part[0])
+        return charsets.written(_escaped(part[0])) if part[0][1] in "pP" else _BORROWED.get(part[0], part[0])
 
     return _PYTHON_PART.sub(respell, source)
 
 
 def from_ecma(source: str) -> str:
     """Raises `re.error`."""
-    return "".join(_ecma_parts(source))
+    return "".join(_ecma_parts(source, unicode=False))
 
 
-def _ecma_parts(source: str) -> Iterator[str]:
+def from_pydantic(source: str) -> str:
+    """Pydantic matches with Rust's regex, or with `re` if told to. What is returned suits both. Raises `re.error`."""
+
+    def listed(posix: re.Match[str]) -> str:
+        return charsets.members(charsets.matching(regex.compile(f"(?a)[{posix[0]}]+")))
+
+    source = _POSIX_CLASS.sub(listed, source)
+    if any(part.startswith("[") and re.search(r"(?<!\\)(&&|--|~~)\[", part) for part in _PART.findall(source)):
+        raise re.error("operations on classes are not supported; list the characters")
+    return "".join(_ecma_parts(source, unicode=True))
+
+
+def _ecma_parts(source: str, *, unicode: bool) -> Iterator[str]:
     flags: list[set[str]] = [set()]  # For each open group.
     for part in _PART.findall(source):
         if part.startswith("("):
@@ -69,26 +81,28 @@ def _ecma_parts(source: str) -> Iterator[str]:
         if part in _RESPELT:
             yield _RESPELT[part]
         elif part == "." and "s" not in flags[-1]:
-            yield _written(~_LINE_ENDS)
+            yield charsets.written(~_LINE_ENDS)
         elif part == "$" and "m" not in flags[-1]:
             yield r"\Z"
         elif part.startswith("[") and len(part) > 1:
-            yield _class(part)
+            yield _class(part, unicode)
         elif part.startswith(r"\k<"):
-            yield f"(?P={part[3:-1]})"
-        elif part.startswith("\\") and part[1:2] not in "123456789":
-            yield _written(_escaped(part))
+            yield f"(?({part[3:-1]})(?P={part[3:-1]}))"  # A group that was skipped matches the empty text.
+        elif re.fullmatch(r"\\[1-9]\d*", part):
+            yield f"(?({part[1:]}){part})"
+        elif part.startswith("\\") and len(part) > 1:
+            yield charsets.written(_unicode_shorthand(part, negated=False) if unicode else _escaped(part))
         else:
             yield part
 
 
-def _class(source: str) -> str:
+def _class(source: str, unicode: bool) -> str:
     _refuse_posix(source)
     negated = source.startswith("[^")
     parts = _MEMBER.findall(source[1 + negated : -1])[::-1]
     charset = 0
     while parts:
-        member = _escaped(parts.pop())
+        member = _unicode_shorthand(parts.pop(), negated=negated) if unicode else _escaped(parts.pop())
         if len(parts) > 1 and parts[-1] == "-":
             _, last = parts.pop(), _escaped(parts.pop())
             if min(member, last) < 0 or member.bit_count() + last.bit_count() != 2:
@@ -100,7 +114,17 @@ def _class(source: str) -> str:
         charset |= member
     if negated and charsets.spans(charset):
         return f"[^{charsets.members(charset)}]"  # Case is folded before a class is negated.
-    return _written(ALL if negated else charset)
+    return charsets.written(ALL if negated else charset)
+
+
+def _unicode_shorthand(part: str, *, negated: bool) -> Charset:
+    """Engines differ on these. A character is allowed only if both would allow it, and as a digit only if ASCII."""
+    if part.lower() not in (r"\d", r"\s", r"\w"):
+        return _escaped(part)
+    one, other = (charsets.matching(engine.compile(f"{part.lower()}+")) for engine in (re, regex))
+    narrow = _DIGIT if part.lower() == r"\d" else one & other
+    charset = narrow if part.islower() != negated else one | other
+    return charset if part.islower() else ~charset
 
 
 def _escaped(part: str) -> Charset:
@@ -126,14 +150,6 @@ def _escaped(part: str) -> Charset:
     if kind.isascii() and kind.isalnum() and kind not in _CONTROLS:
         raise re.error(f"bad escape {part}")
     return charsets.of(_CONTROLS.get(kind, kind))
-
-
-def _written(charset: Charset) -> str:
-    if charset > 0 and charset.bit_count() == 1 and charsets.spans(charset):
-        return f"\\U{charset.bit_length() - 1:08x}"
-    if charset < 0 and charsets.spans(~charset):
-        return f"[^{charsets.members(~charset)}]"
-    return f"[{charsets.members(charset)}]" if charsets.spans(charset) else "(?!)"
 
 
 def _refuse_posix(source: str) -> None:

@@ -26,11 +26,13 @@ from maskloop.grammar.regular.tree import (
     either,
     optional,
     sequence,
+    source_of,
 )
 
 _parser: Any = import_module("re._parser")
 _NEWLINE = charsets.of("\n")
 _DIGITS = charsets.of("0123456789")
+_GREED = {"MIN_REPEAT": "?", "POSSESSIVE_REPEAT": "+"}
 _CATEGORIES = {"DIGIT": r"\d+", "SPACE": r"\s+", "WORD": r"\w+"}
 
 
@@ -41,22 +43,63 @@ class _Scope:
     last: bool = True
     """Whether the match must end where this part does."""
 
+    def within(self, added: int, removed: int) -> "_Scope":
+        flags = self.flags & ~re.ASCII if added & re.UNICODE else self.flags
+        return replace(self, flags=(flags | added) & ~removed)
+
+    def looking(self, holds: bool) -> "_Scope":
+        return _Scope(self.flags, self.negated == holds, last=False)
+
 
 def parse(source: str) -> tuple[Tree, bool]:
     """The tree, and whether it is exact. Raises `re.error`."""
+    parsed, reader = _parsed(source), _Reader()
+    return reader.sequence(parsed, _Scope(parsed.state.flags)), not reader.guesses
+
+
+def plainly(source: str) -> str:
+    """The same regex with every class spelt out, for an engine whose `\\w` and `{e}` mean other things."""
+    parsed = _parsed(source)
+    return _plain(parsed, _Scope(parsed.state.flags, last=False))
+
+
+def _parsed(source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
-            parsed = _parser.parse(source)
+            return _parser.parse(source)
     except (OverflowError, ValueError) as error:
         raise re.error(str(error)) from None
-    reader = _Reader()
-    return reader.sequence(parsed, _Scope(parsed.state.flags)), not reader.guesses
+
+
+def _plain(parts: Any, scope: _Scope) -> str:
+    return "".join(_plain_part(str(op), value, scope) for op, value in parts or ())
+
+
+def _plain_part(op: str, value: Any, scope: _Scope) -> str:
+    match op:
+        case "BRANCH":
+            return f"(?:{'|'.join(_plain(branch, scope) for branch in value[1])})"
+        case "SUBPATTERN":
+            return f"({'' if value[0] else '?:'}{_plain(value[3], scope.within(value[1], value[2]))})"
+        case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
+            high = "" if value[1] == _parser.MAXREPEAT else value[1]
+            return f"(?:{_plain(value[2], scope)}){{{value[0]},{high}}}{_GREED.get(op, '')}"
+        case "ASSERT" | "ASSERT_NOT":
+            holds = op == "ASSERT"
+            return f"(?{'<' * (value[0] < 0)}{'!='[holds]}{_plain(value[1], scope.looking(holds))})"
+        case "ATOMIC_GROUP":
+            return f"(?>{_plain(value, scope)})"
+        case "GROUPREF":
+            return f"(?{'i' * bool(scope.flags & re.IGNORECASE)}:\\g<{value}>)"
+        case "GROUPREF_EXISTS":
+            return f"(?({value[0]}){_plain(value[1], scope)}|{_plain(value[2], scope)})"
+    return source_of(_Reader().sequence([(op, value)], scope))
 
 
 class _Reader:
     def __init__(self) -> None:
         self.guesses = 0
-        self._groups: dict[int, Any] = {}
+        self._groups: dict[int, tuple[Any, int]] = {}
 
     def sequence(self, parts: Any, scope: _Scope) -> Tree:
         inner, final = replace(scope, last=False), len(parts) - 1
@@ -77,9 +120,8 @@ class _Reader:
                 return Either(tuple([self.sequence(branch, scope) for branch in value[1]]))
             case "SUBPATTERN":
                 group, added, removed, parts = value
-                self._groups[group] = parts
-                flags = scope.flags & ~re.ASCII if added & re.UNICODE else scope.flags
-                return self.sequence(parts, replace(scope, flags=(flags | added) & ~removed))
+                self._groups[group] = parts, scope.within(added, removed).flags
+                return self.sequence(parts, scope.within(added, removed))
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 self.guesses += op == "POSSESSIVE_REPEAT"
                 low, high, parts = value
@@ -96,7 +138,7 @@ class _Reader:
 
     def _lookaround(self, direction: int, parts: Any, holds: bool, scope: _Scope) -> Tree:
         before = self.guesses
-        item = self.sequence(parts, _Scope(scope.flags, scope.negated == holds, last=False))
+        item = self.sequence(parts, scope.looking(holds))
         if self.guesses == before:
             if direction > 0:
                 return Ahead(item, holds)
@@ -110,14 +152,14 @@ class _Reader:
             return self.sequence(value, scope)
         if op == "GROUPREF_EXISTS":
             return either(*(self.sequence(branch or [], scope) for branch in value[1:]))
-        # A backreference matches what its group can, or nothing in ECMA-262 if the group was skipped.
-        group = self._groups.get(value)
-        if group is None or not _is_plain(group):
+        # A backreference matches only what its group can.
+        group, flags = self._groups[value]
+        if not _is_portable(group) or scope.flags & ~flags & re.IGNORECASE:
             return ANYTHING
-        return optional(self.sequence(group, _Scope(scope.flags | re.DOTALL, last=False)))
+        return self.sequence(group, _Scope(flags, last=False))
 
 
-def _is_plain(parts: Any) -> bool:
+def _is_portable(parts: Any) -> bool:
     """Whether it means the same wherever it is written, and refers to no other group."""
     return not re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts))
 

@@ -38,9 +38,9 @@ class Pattern:
 
 
 @functools.lru_cache(256)
-def ecma(source: str) -> Pattern:
-    """A schema's pattern, which may match anywhere in the text. Raises `re.error`."""
-    respelt = dialects.from_ecma(source)
+def ecma(source: str, *, typed: bool = False) -> Pattern:
+    """A schema's pattern, or a Python type's, which may match anywhere in the text. Raises `re.error`."""
+    respelt = dialects.from_pydantic(source) if typed else dialects.from_ecma(source)
     tree, exact = parsing.parse(respelt)
     return Pattern(source, searched(tree), exact, _backtracking(regex.search, respelt))
 
@@ -55,4 +55,5 @@ def python(source: str) -> Pattern:
 
 def _backtracking(match: Callable[..., object], source: str) -> Callable[[str], object]:
     """Unlike `re`, `regex` can be given a time limit, and lets other threads run."""
-    return lambda text: match(source, text, timeout=limits.PATTERN_SECONDS, concurrent=True)
+    plain = functools.cache(lambda: parsing.plainly(source))
+    return lambda text: match(plain(), text, timeout=limits.PATTERN_SECONDS, concurrent=True)

@@ -93,6 +93,24 @@ def asserts(tree: Tree) -> bool:
     return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
 
 
+def source_of(tree: Tree) -> str:
+    """As a regex."""
+    match tree:
+        case Chars(charset):
+            return charsets.written(charset)
+        case Sequence(items):
+            return "".join(map(source_of, items))
+        case Either(items):
+            return f"(?:{'|'.join(map(source_of, items)) if items else '(?!)'})"
+        case Repeat(item, low, high):
+            return f"(?:{source_of(item)}){{{low},{'' if high is None else high}}}"
+        case Ahead(item, holds):
+            return f"(?{'!='[holds]}{source_of(item)})"
+        case Behind(charset, holds):
+            return f"(?<{'!='[holds]}{charsets.written(charset)})"
+    raise TypeError("a grammar's symbols have no regex")
+
+
 def flattened(tree: Tree) -> list[Tree]:
     return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Sequence) else [tree]
 

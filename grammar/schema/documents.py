@@ -1,6 +1,6 @@
-"""A schema as it was written: where its subschemas are, and what may be wrapped around it."""
+"""A schema as it was written: where its subschemas are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from maskloop import pace
@@ -16,23 +16,10 @@ _HOLD_SCHEMAS = frozenset(
 _NAME_SCHEMAS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
-_WRAPPED = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
-_LABELS = frozenset({"name", "title", "description", "strict"})
 
 
 def refuse(place: str, problem: str) -> NoReturn:
     raise ConstraintError(f"schema at {place or 'the root'}: {problem}")
-
-
-def unwrapped(document: object) -> object:
-    """The schema in a response format or a tool's definition. As a schema, the wrapper would allow any value."""
-    for _ in range(2):
-        if not isinstance(document, Mapping):
-            break
-        key = next((key for key in _WRAPPED if isinstance(document.get(key), Mapping)), None)
-        if key and (document.keys() - _LABELS == {key} or document.get("type") in ("json_schema", "function")):
-            document = document[key]
-    return document
 
 
 def children(schema: dict[str, Any]) -> Iterator[tuple[tuple[str | int, ...], dict[str, Any]]]:

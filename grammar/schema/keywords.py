@@ -80,6 +80,7 @@ _FORMS: list[tuple[str, str, Callable[[Any], bool]]] = [
     ),
 ]
 _FORM_OF = {keyword: (words, fits) for keywords, words, fits in _FORMS for keyword in keywords.split()}
+RULES = frozenset(_FORM_OF)
 _ANNOTATIONS = frozenset(
     {"$schema", "$id", "id", "$defs", "definitions", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$comment"}
     | {"title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"}

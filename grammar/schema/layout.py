@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from maskloop import limits
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.writing import terminal
 from maskloop.grammar.rules import Rules, Run, literal
@@ -17,15 +16,18 @@ class Layout:
     rules: Rules
     value: Callable[[Goal], int]
     """The rule for the values that meet a goal."""
-    flexible: bool
+    spaces: int | None
+    """The longest run of whitespace, or None for the fixed layout."""
     extra_keys: bool
+
+    @property
+    def flexible(self) -> bool:
+        return self.spaces is not None
 
     @cached_property
     def gap(self) -> Run:
         """Room for whitespace. No two may meet, or the run would be twice as long."""
-        if not self.flexible:
-            return ()
-        return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, limits.WHITESPACE_RUN)
+        return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, self.spaces or 0)
 
     def member(self, value: int) -> Run:
         """All that lies between a key and the next comma."""

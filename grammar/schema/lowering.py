@@ -26,15 +26,15 @@ _CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True,
 _LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties"))]
 
 
-def lower(schema: Schema, *, extra_keys: bool, flexible: bool) -> Lowered:
+def lower(schema: Schema, *, extra_keys: bool, spaces: int | None) -> Lowered:
     """Raises `ConstraintError` if no value can match."""
     warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
     try:
-        lowering = _Lowering(cases, extra_keys, flexible)
+        lowering = _Lowering(cases, extra_keys, spaces)
         finished = lowering.finish(root)
         if not finished.used and not extra_keys:
             warnings.append("no value fits the schema without undeclared keys or items, so they are allowed")
-            lowering = _Lowering(cases, True, flexible)
+            lowering = _Lowering(cases, True, spaces)
             finished = lowering.finish(root)
     except RecursionError:
         refuse("", "its subschemas apply one another too deeply to follow; flatten its chains of references")
@@ -57,11 +57,11 @@ def _rules(schema: Schema) -> Iterator[Rule]:
 
 
 class _Lowering:
-    def __init__(self, cases: Cases, extra_keys: bool, flexible: bool) -> None:
+    def __init__(self, cases: Cases, extra_keys: bool, spaces: int | None) -> None:
         self._cases = cases
         self._rules = Rules()
         self._plain = Writer(self._rules)
-        self._layout = Layout(self._rules, self._value, flexible, extra_keys)
+        self._layout = Layout(self._rules, self._value, spaces, extra_keys)
         self._strings = Strings(StringWriter(self._rules), self._value)
         self._numbers: dict[object, tuple[Run, bool]] = {}
         self.notes: dict[int, Notes] = {}

@@ -93,7 +93,9 @@ class _Reader:
                 name = "items" if keyword == "additionalItems" else keyword
                 node[name], node.spelt[name] = child(keyword), keyword
             elif keyword == "patternProperties":
-                node[keyword] = {_pattern(key, pointer(node.pointer, keyword)): child(keyword, key) for key in value}
+                node[keyword] = {
+                    self._pattern(key, pointer(node.pointer, keyword)): child(keyword, key) for key in value
+                }
             elif keyword == "properties" or keyword in DEPENDENCIES:
                 node[keyword] = {
                     key: Node(pointer(node.pointer, keyword, key), required=rule)
@@ -134,7 +136,7 @@ class _Reader:
         if keyword == "type":
             node[keyword] = [value] if isinstance(value, str) else list(value)
         elif keyword == "pattern":
-            node[keyword] = _pattern(value, pointer(node.pointer, keyword))
+            node[keyword] = self._pattern(value, pointer(node.pointer, keyword))
         elif keyword == "format":
             if known := formats.named(value):
                 node[keyword] = known
@@ -158,17 +160,16 @@ class _Reader:
             node.clear()
             node["anyOf"] = [rest, Node(node.pointer, type=["null"])]
 
+    def _pattern(self, source: str, place: str) -> pattern.Pattern:
+        try:
+            return pattern.ecma(source, typed=self._typed)
+        except re.error as error:
+            refuse(place, f"the pattern {source[:80]!r} doesn't compile: {error.msg}")
+        except RecursionError:
+            refuse(place, f"the pattern {source[:80]!r} is nested too deeply; flatten it")
+
     def _warn(self, place: str, problem: str) -> None:
         self._warnings.append(f"schema at {place or 'the root'}: {problem}")
-
-
-def _pattern(source: str, place: str) -> pattern.Pattern:
-    try:
-        return pattern.ecma(source)
-    except re.error as error:
-        refuse(place, f"the pattern {source[:80]!r} doesn't compile: {error.msg}")
-    except RecursionError:
-        refuse(place, f"the pattern {source[:80]!r} is nested too deeply; flatten it")
 
 
 def _read_exclusive_flags(node: Node) -> None:

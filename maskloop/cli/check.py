@@ -21,11 +21,13 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported here, so that --help is quick.
     from maskloop.runtime.report import check
 
-    constraint = _BY_SUFFIX.get(Path(arguments.file).suffix.lower(), JsonSchema)(read(arguments.file))
+    kind, text = _BY_SUFFIX.get(Path(arguments.file).suffix.lower(), JsonSchema), read(arguments.file)
     try:
-        report = check(constraint, arguments.model)
+        report = check(kind(text), arguments.model)
     except ConstraintError as error:
-        raise ConstraintError(f"{arguments.file}: {error}") from None
+        is_misnamed = kind is JsonSchema and not text.lstrip().startswith("{")
+        hint = " (a grammar's name must end in .gbnf or .lark)" if is_misnamed else ""
+        raise ConstraintError(f"{arguments.file}: {error}{hint}") from None
     counts = Counter(rule.keyword for rule in report.enforced)
     enforced = ", ".join(keyword if count == 1 else f"{keyword} ({count})" for keyword, count in counts.items())
     lines = [
