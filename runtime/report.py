@@ -53,7 +53,7 @@ def _bench(model: str | None, process: int) -> _Bench:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Report:
-    """Each rule of the constraint is in `enforced` or in `checked_after`."""
+    """Each rule of the constraint is in `enforced`, or else it or a rule around it is in `checked_after`."""
 
     enforced: tuple[Rule, ...]
     """Masks keep the model from breaking these."""

@@ -78,6 +78,7 @@ def test_a_schemas_pattern_matches_what_javascript_does():
         (r"^\ud83c\udf32\u{1F332}[\u{1F330}-\u{1F335}]$", ["🌲🌲🌲"], ["🌲🌲🌶"]),
         (r"^\p{Lu}[\p{L}\d]\P{L}$", ["Éж!", "A1 "], ["éж!", "AAA"]),
         (r"^(a)?\1b{i}$", ["b{i}", "aab{i}"], ["ab{i}", "aab"]),
+        (r"^(?i)a\ud83c?$", ["A"], ["b"]),
         (r"^(?<x>[ab])\k<x>$", ["aa"], ["ab", "cc"]),
         (r"(?i)\Aab(?s:.).\z", ["Ab\nc"], ["abc\n"]),
         ("^[a-z ]{2,300}$", ["ab", "a" * 300], ["a", "a" * 301, "a\n"]),

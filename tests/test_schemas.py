@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from maskloop import ConstraintError, JsonSchema
+from maskloop import AnswerError, ConstraintError, JsonSchema
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.lowering import lower
 from tests.masks import allows
@@ -62,6 +62,20 @@ def tree(anchor, reference):
         (record(a=NULL) | {"minProperties": 2}, [{"a": None, "b": 1}], [{"a": None}]),
         (record(a=NULL) | {"not": {"propertyNames": {"const": "a"}}}, [{"a": None}], []),
         (record(a=NULL) | {"not": {"properties": {"a": {}}, "additionalProperties": False}}, [{"b": 1}], [{}]),
+        ({"patternProperties": {"^x$": NULL}, "minProperties": 1}, [{"x": None}], [{"y": None}]),
+        ({"patternProperties": {"^x{1,3000}$": NULL}}, [{"xx": None}], [{"x": 1}, {"y": None}]),
+        (record(free=record()), [{"free": {"a": 1}}], []),
+        (record(), [{}], [{"a": 1}]),
+        (
+            {"oneOf": [record("a", a=NULL, d=record(x=NULL)), record("b", b=NULL, d=record(y=NULL))]},
+            [{"a": None, "d": {"x": None}}],
+            [{"a": None, "d": {"y": 1}}],
+        ),
+        (
+            record(d={"type": "object"}) | {"if": record(d=record(x=NULL)), "then": {"required": ["d"]}},
+            [{"d": {"other": 1}}],
+            [{}],
+        ),
         ({"type": "number", "minimum": 0, "maximum": 1}, [0.5, 1], [8e-5, -0.0]),
         ({"type": "number", "minimum": 1e300, "maximum": 3e300}, [1e300, 2 * 10**300], [9e299, 4 * 10**300]),
         (INTEGER, [10**63], [10**64, 1.0]),
@@ -90,6 +104,7 @@ def test_other_keys_wait_for_the_declared_ones_unless_the_layout_is_free(compile
         (INTEGER | {"multipleOf": 99991}, ["/multipleOf"]),
         ({"type": "object", "minProperties": 2}, ["/minProperties"]),
         (record() | {"dependentRequired": {f"k{n}": [f"v{n}"] for n in range(40)}}, ["/dependentRequired"]),
+        ({"oneOf": [record(f"k{n}", **{f"{k}{n}": NULL for k in "klmno"}) for n in range(100)]}, []),
         ({"oneOf": [{"const": n, "title": ""} for n in range(3000)]}, []),
         ({"oneOf": [record("tag", tag={"const": n}, x=INTEGER) for n in range(300)]}, []),
     ],
@@ -127,6 +142,8 @@ def test_a_refusal_names_the_place_and_the_cause(schema, reason):
     [
         (DRAFT_7 | {"$ref": "#/d", "maximum": 1, "d": {}}, '"maximum" has no effect, since this draft ignores it'),
         ({"anyOf": [{"pattern": f"^...{n}$"} for n in range(201)]}, "at /anyOf: masks will be slow"),
+        (record(a=INTEGER | {"enum": ["1"]}), "at /properties/a: no value can match all of its rules"),
+        ({"oneOf": [record(a=NULL), record(b=NULL)]}, "its branches overlap"),
         ({"then": NULL}, 'it needs "if"'),
         (record() | {"requried": ["a"]}, 'did you mean "required"?'),
         ({"name": "string", "age": "integer"}, "it allows any JSON"),
@@ -136,6 +153,19 @@ def test_a_refusal_names_the_place_and_the_cause(schema, reason):
 def test_what_may_surprise_is_a_warning(schema, warning):
     assert warning in "\n".join(lowered(schema).warnings)
     assert not lowered(record("a", a={"type": "string", "maxLength": 50_000, "x-max": 1, "title": "A"})).warnings
+
+
+def test_a_rule_inside_an_unmasked_one_is_not_called_enforced():
+    result = lowered({"type": "array", "not": {"uniqueItems": True, "minItems": 1}})
+    assert [rule.pointer for rule in result.enforced] == ["/type"]
+
+
+def test_the_final_check_of_a_recursive_union_visits_each_value_once(compile_):
+    union = {"oneOf": [record("tag", inner={"$ref": "#"}, tag={"const": n}) for n in range(12)]}
+    good, bad = ('{"inner": ' * 30 + leaf + ', "tag": 11}' * 30 for leaf in ('{"tag": 3}', "{}"))
+    compile_(union).check(good)
+    with pytest.raises(AnswerError, match=f'at {"/inner" * 30} breaks "required"'):
+        compile_(union).check(bad)
 
 
 def test_a_grammar_grows_no_faster_than_its_schema():

@@ -15,7 +15,7 @@ from maskloop.grammar.regular.charsets import ALL, Charset
 
 _PROPERTY = r"\\[pP](?:\{[\w=^ &-]+\}|[A-Z])"
 _ESCAPE = (
-    rf"{_PROPERTY}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[ux]\{{[0-9a-fA-F]{{1,6}}\}}"
+    rf"{_PROPERTY}|\\u[dD][89abAB][0-9a-fA-F]{{2}}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|\\[ux]\{{[0-9a-fA-F]{{1,6}}\}}"
     r"|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\c[A-Za-z]|\\0[0-7]{0,2}|\\."
 )
 _CLASS = r"\[(?:[^\]\\]++|\\.)*+\]"
@@ -31,7 +31,7 @@ _SHORTHANDS = {
     "w": _DIGIT | charsets.union([(0x41, 0x5A), (0x61, 0x7A)]) | charsets.of("_"),
     "s": _LINE_ENDS | charsets.span(0x2000, 0x200A) | charsets.of("\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff"),
 }
-_CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 _BORROWED = {r"\z": r"\Z", "(?<": "(?P<"}
 _RESPELT = _BORROWED | {r"\b": r"(?a:\b)", r"\B": r"(?a:\B)", r"\A": r"\A", r"\Z": r"\Z", "{,": r"\{,"}
 
@@ -70,7 +70,7 @@ def from_pydantic(source: str) -> str:
 
 def _ecma_parts(source: str, *, unicode: bool) -> Iterator[str]:
     flags: list[set[str]] = [set()]  # For each open group.
-    for part in _PART.findall(source):
+    for part in _PART.findall(re.sub(r"^\^(\(\?[is]+\))", r"\1^", source)):  # Go lets flags follow the anchor.
         if part.startswith("("):
             added, _, removed = part[2:-1].partition("-")
             changed = (flags[-1] | set(added)) - set(removed)

@@ -37,10 +37,13 @@ class Cases:
         self._open: set[Hashable] = set()
         self._possible: dict[Hashable, bool] = {}
         self._constants: dict[tuple[Node, str], dict[Kind, list[Any]]] = {}
-        self._work_left = limits.SCHEMA_WORK
+        self._work_left = self._reserve = limits.SCHEMA_WORK
         self._searches = 0
 
     def shapes(self, goal: Goal, kind: Kind) -> list[Shape]:
+        # One costly part of a schema must not leave the simple parts after it with nothing.
+        if self._reserve > 0 and (loan := limits.SCHEMA_CASES**2 - self._work_left) > 0:
+            self._work_left, self._reserve = self._work_left + loan, self._reserve - loan
         found = (shape(kind, case) for case in self._of_goal(goal, kind))
         return [each for each in found if not each.is_empty()]
 
@@ -111,7 +114,8 @@ class Cases:
                 cases = self._both(kind, cases, [tuple(leaves.holding(claim, keyword))])
             if not cases:
                 break
-        return [leaves.unevaluated(claim, last, case) for case in cases] if last in node else cases
+        cases = [leaves.unevaluated(claim, last, case) for case in cases] if last in node else cases
+        return [tuple(map(_as_mention, case)) for case in cases] if claim.is_condition else cases
 
     def _forks(self, claim: Claim, keyword: str, kind: Kind, watched: bool) -> Iterator[list[Case]]:
         """Lists of cases, with one of each to hold."""
@@ -123,8 +127,7 @@ class Cases:
         if keyword == "not":
             yield self._of(Claim(node["not"], False, rule), kind)
         elif keyword == "if":
-            met, unmet = (self._of(Claim(node["if"], holds, rule), kind, watched) for holds in (True, False))
-            met = [tuple(map(_as_mention, case)) for case in met]
+            met, unmet = (self._of(Claim(node["if"], holds, rule, True), kind, watched) for holds in (True, False))
             yield self._both(kind, met, of("then")) + self._both(kind, unmet, of("else"))
         elif keyword == "anyOf":
             branches = [self._of(claim.about(branch), kind, watched) for branch in node[keyword]]
@@ -206,6 +209,7 @@ class Cases:
             context = self._both(kind, context, [_hull(whole)])
             return [(*case, Unmasked(rule)) for case in context]
         branches = [self._both(kind, context, cases) for cases in branches]
+        required = [[shape(kind, case).required for case in cases] for cases in branches]
         result: list[Case] = []
         for cases, rivals in zip(branches, self._rivals(kind, branches), strict=True):
             for case in cases:
@@ -215,7 +219,9 @@ class Cases:
                         break
                     parts = [p for part in parts for p in self._less(kind, part, branches[rival], nodes[rival], rule)]
                 gave_up = rivals and (self._work_left < 0 or len(parts) > limits.SCHEMA_CASES // 2)
-                result += [(*case, Unmasked(rule))] if gave_up else parts
+                if gave_up:
+                    parts = [(*case, Unmasked(rule, [keys for rival in rivals for keys in required[rival]]))]
+                result += parts
         return _forked(rule, result)
 
     def _less(self, kind: Kind, case: Case, rival: list[Case], node: Node, rule: Rule) -> list[Case]:
@@ -310,7 +316,6 @@ def _without(case: Case, *kinds: type) -> Case:
 
 
 def _as_mention(fact: Fact) -> Fact:
-    """A condition may name keys, but it doesn't say what the value is for."""
     return Intent(named=[*(fact.declared or ()), *fact.named]) if isinstance(fact, Intent) else fact
 
 

@@ -18,8 +18,12 @@ _NAME_SCHEMAS = frozenset(
 )
 
 
+def located(place: str, problem: str) -> str:
+    return f"schema at {place or 'the root'}: {problem}"
+
+
 def refuse(place: str, problem: str) -> NoReturn:
-    raise ConstraintError(f"schema at {place or 'the root'}: {problem}")
+    raise ConstraintError(located(place, problem))
 
 
 def children(schema: dict[str, Any]) -> Iterator[tuple[tuple[str | int, ...], dict[str, Any]]]:

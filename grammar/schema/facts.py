@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from maskloop.grammar.regular.pattern import Pattern
-from maskloop.grammar.schema.nodes import Claim
+from maskloop.grammar.schema.nodes import Claim, Node
 from maskloop.types import Rule
 
 if TYPE_CHECKING:
@@ -144,6 +144,8 @@ class Unmasked:
     """A fact is missing here, and this rule can be broken."""
 
     rule: Rule
+    rivals: Collection[Collection[str]] | None = None
+    """If given, it can be broken only by an object that has all the keys of one of these."""
 
 
 @fact
@@ -168,8 +170,8 @@ class Evaluated:
 class Intent:
     """What the author had in mind, which decides what masks allow by default."""
 
-    declared: Collection[str] | None = None
-    """The keys of "properties"."""
+    declared: Mapping[str, Node] | None = None
+    """As in "properties"."""
     named: Collection[str] = ()
     wants_more: bool = False
     """It asks for keys or items beyond the declared."""

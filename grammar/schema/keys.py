@@ -1,6 +1,6 @@
 """Which keys an object may have, and what each one's value must meet."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from maskloop import limits
 from maskloop.grammar.regular import automaton
@@ -23,16 +23,29 @@ class KeySpace:
         self._patterns = list(
             dict.fromkeys(p for fact in self._facts for p in ([fact.pattern] if fact.pattern else fact.but_patterns))
         )
-        self._closed = not layout.extra_keys and shape.is_closed and shape.low <= len(shape.intended)
+        has_enough = bool(self._patterns) or shape.low <= len(shape.intended)
+        self._closed = not layout.extra_keys and shape.is_closed and has_enough
+        if self._closed and not self._patterns:
+            possible = (
+                fact for fact in shape.all(Unmasked) if fact.rivals is None or any(map(self._can_have, fact.rivals))
+            )
+            notes.unmasked = [fact.rule for fact in possible]
         names = cases.shapes(goal(fact.claim for fact in shape.all(Names)), "string")
         self._names = [each for each in names if isinstance(each, String)]
         notes.unmasked += [fact.rule for each in names for fact in each.all(Unmasked)]
+
+    def _can_have(self, names: Collection[str]) -> bool:
+        return all(name in self._shape.intended or name in self._shape.required for name in names)
 
     def known(self) -> list[Key]:
         shape = self._shape
         names = shape.intended | shape.required if self._closed else shape.known
         return [
-            Key(name, shape.member(name), frozenset(f for f in self._facts if not f.each and f.covers(name)))
+            Key(
+                name,
+                shape.member(name) or (shape.declaration(name) if self._closed else ()),
+                frozenset(fact for fact in self._facts if not fact.each and fact.covers(name)),
+            )
             for name in names
             if any(each.admits(name) for each in self._names)
         ]
@@ -53,7 +66,10 @@ class KeySpace:
         except TooLargeError:
             self._notes.unmasked += [fact.rule for fact in self._facts]
             self._notes.unmasked += [fact.rule for fact in self._shape.all(Names)]
-            return [Key(unknown, (), frozenset(self._facts))]
+        if len(self._patterns) == 1 and (self._closed or not self._cases.possible(self._key((), ()).goal)):
+            (only,), writer = self._patterns, self._strings.writer
+            return [self._key((*writer.tree(only.tree), *writer.end), (only,))]
+        return [Key(unknown, (), frozenset(self._facts))]
 
     def _regions(self, names: Automaton) -> dict[tuple[Pattern, ...], Automaton]:
         """Raises `TooLargeError`."""

@@ -50,23 +50,26 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
     match keyword:
         case "properties":
             yield Members({name: claim.about(child) for name, child in value.items()})
-            yield from (Intent(declared=value), Evaluated(names=value))
+            # No properties at the root is a tool that takes no arguments. Anywhere else, it is a free-form object.
+            yield from (Intent(declared=value if value or not node.pointer else None), Evaluated(names=value))
         case "required":
             yield from (Required(value), Intent(named=value))
         case "patternProperties":
             yield from (Keys(pattern, (), (), claim.about(child), True, rule) for pattern, child in value.items())
-            yield from (Intent(declared=()), Evaluated(patterns=value))
+            yield from (Intent(declared={} if value else None), Evaluated(patterns=value))
         case "additionalProperties":
             yield from (_others(claim, holds=True), _WANTS_MORE, _EVERYTHING)
         case "propertyNames":
             yield Names(claim.about(value), rule)
         case "prefixItems":
             yield from (Item(index, claim.about(child)) for index, child in enumerate(value))
-            yield from (Intent(declared=()), Evaluated(items=len(value)))
+            yield from (Intent(declared={} if value else None), Evaluated(items=len(value)))
         case "items":
             yield from (Items(len(node.get("prefixItems", ())), claim.about(value)), _WANTS_MORE, _EVERYTHING)
         case "contains":
-            yield Contains(0, Claim(value, True, rule), node.get("minContains", 1), node.get("maxContains"), rule)
+            yield Contains(
+                0, claim._replace(node=value, blame=rule), node.get("minContains", 1), node.get("maxContains"), rule
+            )
             yield from (_WANTS_MORE, _UNKNOWN)
         case "uniqueItems":
             yield Unique(rule)

@@ -1,6 +1,7 @@
 """The last pass: a rule for each goal, whose alternatives are its shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 
 from maskloop import limits
 from maskloop.grammar.lowered import Lowered
@@ -10,12 +11,12 @@ from maskloop.grammar.rules import Finished, Rules, Run
 from maskloop.grammar.schema import numbers
 from maskloop.grammar.schema.arrays import ArrayRules
 from maskloop.grammar.schema.cases import Cases
-from maskloop.grammar.schema.documents import refuse
+from maskloop.grammar.schema.documents import located, refuse
 from maskloop.grammar.schema.escapes import QUOTE, StringWriter
 from maskloop.grammar.schema.facts import Fork, Integer, Multiple, Unmasked
 from maskloop.grammar.schema.keys import KeySpace
 from maskloop.grammar.schema.layout import Layout
-from maskloop.grammar.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, goal
+from maskloop.grammar.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
 from maskloop.grammar.schema.objects import ObjectRules
 from maskloop.grammar.schema.reading import Schema
 from maskloop.grammar.schema.shapes import Array, Number, Object, Shape, String
@@ -23,6 +24,7 @@ from maskloop.grammar.schema.strings import Notes, Strings
 from maskloop.types import Rule
 
 _CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True, False)}
+_MOST_WARNINGS = 20
 _LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties"))]
 
 
@@ -45,15 +47,28 @@ def lower(schema: Schema, *, extra_keys: bool, spaces: int | None) -> Lowered:
     notes = [notes for rule, notes in lowering.notes.items() if rule in finished.used]
     unmasked = dict.fromkeys(rule for each in notes for rule in each.unmasked)
     slow = dict.fromkeys(pair for each in notes for pair in each.slow)
-    warnings += [f"schema at {rule.pointer}: masks will be slow, since {reason}" for rule, reason in slow]
-    enforced = [rule for rule in dict.fromkeys(_rules(schema)) if rule not in unmasked]
-    return Lowered(finished.text, tuple(enforced), tuple(unmasked), tuple(warnings))
+    warnings += lowering.warnings
+    warnings += [located(rule.pointer, f"masks will be slow, since {reason}") for rule, reason in slow]
+    enforced = dict.fromkeys(_enforced(schema, unmasked))
+    return Lowered(finished.text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
 
 
-def _rules(schema: Schema) -> Iterator[Rule]:
+def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
+    """A rule inside an unmasked one may be broken with it."""
+
+    def is_unmasked(node: Node, keyword: str) -> bool:
+        return node.rule("if" if keyword in ("then", "else") else keyword) in unmasked
+
+    pending = [inner for node in schema.nodes for key in node if is_unmasked(node, key) for inner in node.under(key)]
+    inside = set()
+    while pending:
+        if (node := pending.pop()) not in inside:
+            inside.add(node)
+            pending += (inner for keyword in node for inner in node.under(keyword))
     for node in schema.nodes:
-        if node.get("type") != []:
-            yield from (node.rule(keyword) for keyword in node if keyword not in ("validator", "numeral"))
+        if node not in inside and node.get("type") != []:
+            keywords = (keyword for keyword in node if keyword not in ("validator", "numeral"))
+            yield from (node.rule(keyword) for keyword in keywords if not is_unmasked(node, keyword))
 
 
 class _Lowering:
@@ -64,11 +79,18 @@ class _Lowering:
         self._layout = Layout(self._rules, self._value, spaces, extra_keys)
         self._strings = Strings(StringWriter(self._rules), self._value)
         self._numbers: dict[object, tuple[Run, bool]] = {}
+        self._goals: dict[Goal, None] = {}
+        self.warnings: list[str] = []
         self.notes: dict[int, Notes] = {}
         """They count only if their rules are used."""
 
     def finish(self, root: Goal) -> Finished:
-        return self._rules.finish(self._value(root))
+        finished = self._rules.finish(self._value(root))
+        lone = [each for each in self._goals if len(each) == 1 and each[0].holds and not each[0].blame]
+        lost = (each for each in lone if self._value(each) not in finished.productive and not _forbids(each[0].node))
+        for wanted in islice(lost, _MOST_WARNINGS if finished.used else 0):
+            self.warnings.append(f"{located(*self.contradiction(wanted, finished))}; it is left out of every answer")
+        return finished
 
     def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
         """The place, and the problem: follows what is required, down to where nothing fits."""
@@ -94,12 +116,13 @@ class _Lowering:
         return place, f"no value can match{f' all of its rules ({keywords})' if keywords else ''}"
 
     def _value(self, wanted: Goal) -> int:
+        self._goals[wanted] = None
         return self._rules.later(wanted, lambda: self._alternatives(wanted))
 
     def _alternatives(self, wanted: Goal) -> Iterator[Run]:
         shapes = [(kind, shape) for kind in KINDS for shape in self._cases.shapes(wanted, kind)]
         if not self._layout.extra_keys:
-            shapes = [(kind, shape) for kind, shape in shapes if _is_intended(shape)] or shapes
+            shapes = self._intended(wanted, shapes)
         constants: list[tuple[str, Run]] = []
         is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
         for kind, shape in shapes:
@@ -115,6 +138,17 @@ class _Lowering:
                 yield self._noted(self._run(shape, notes), notes)
         if constants:
             yield (self._rules.words(constants),)
+
+    def _intended(self, wanted: Goal, shapes: list[tuple[Kind, Shape]]) -> list[tuple[Kind, Shape]]:
+        """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
+        shapes = [(kind, shape) for kind, shape in shapes if not shape.is_stray] or shapes
+        clean = [(kind, shape) for kind, shape in shapes if not _needs_junk(shape)]
+        # A negated claim comes from one of an outer value's cases, and that value has others.
+        if clean or not shapes or not all(claim.holds for claim in wanted):
+            return clean
+        problem = 'its branches overlap, so every value needs a key that is there only to break one; add "required"'
+        self.warnings.append(located(wanted[0].node.pointer, problem))
+        return shapes
 
     def _noted(self, run: Run, notes: Notes) -> Run:
         if not (notes.unmasked or notes.slow):
@@ -144,8 +178,10 @@ class _Lowering:
         return run
 
 
-def _is_intended(shape: Shape) -> bool:
-    """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
-    if isinstance(shape, Object) and shape.is_closed and shape.required.keys() - shape.intended.keys():
-        return False
-    return not shape.is_stray
+def _needs_junk(shape: Shape) -> bool:
+    return isinstance(shape, Object) and shape.is_closed and not shape.required.keys() <= shape.intended.keys()
+
+
+def _forbids(node: Node) -> bool:
+    """Whether it is `false`, or one of the ways to write that."""
+    return node.get("type") == [] or ("not" in node and not node["not"])

@@ -32,6 +32,11 @@ class Node(dict[str, Any]):
     def __repr__(self) -> str:
         return f"the schema at {self.pointer or 'the root'}"
 
+    def under(self, keyword: str) -> list["Node"]:
+        value = self[keyword]
+        held = [value] if isinstance(value, Node) else value.values() if isinstance(value, dict) else value
+        return [each for each in held if isinstance(each, Node)] if isinstance(held, Iterable) else []
+
     def rule(self, keyword: str) -> Rule:
         written = self.spelt.get(keyword, keyword)
         return Rule(f"{self.pointer}/{written}", written)
@@ -44,9 +49,11 @@ class Claim(NamedTuple):
     holds: bool = True
     blame: Rule | None = None
     """The rule that is broken if masks miss a part of this claim, where that isn't the part itself."""
+    is_condition: bool = False
+    """A condition may name keys, but it doesn't say what the value is for."""
 
     def about(self, node: Node, *, holds: bool = True) -> "Claim":
-        return Claim(node, holds, self.blame)
+        return Claim(node, holds, self.blame, self.is_condition)
 
     def negated(self, rule: Rule) -> "Claim":
         return Claim(self.node, not self.holds, self.blame or rule)

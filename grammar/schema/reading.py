@@ -4,14 +4,13 @@ import graphlib
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from maskloop.grammar.bounds import pointer
 from maskloop.grammar.regular import pattern
 from maskloop.grammar.schema import formats, keywords
-from maskloop.grammar.schema.documents import EXTENSION, refuse
+from maskloop.grammar.schema.documents import EXTENSION, located, refuse
 from maskloop.grammar.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.schema.references import Document, Place, Scope
 
@@ -20,6 +19,7 @@ _ONE_SCHEMA = frozenset(
     {"not", "if", "then", "else", "contains", "propertyNames", "items", "additionalItems", "additionalProperties"}
     | {"unevaluatedItems", "unevaluatedProperties"}
 )
+_IN_PLACE = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "then", "else", *DEPENDENCIES})
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 
 
@@ -169,7 +169,7 @@ class _Reader:
             refuse(place, f"the pattern {source[:80]!r} is nested too deeply; flatten it")
 
     def _warn(self, place: str, problem: str) -> None:
-        self._warnings.append(f"schema at {place or 'the root'}: {problem}")
+        self._warnings.append(located(place, problem))
 
 
 def _read_exclusive_flags(node: Node) -> None:
@@ -183,17 +183,11 @@ def _read_exclusive_flags(node: Node) -> None:
 
 def _refuse_loops(nodes: list[Node]) -> None:
     try:
-        graphlib.TopologicalSorter({node: inner for node in nodes if (inner := list(_in_place(node)))}).prepare()
+        graphlib.TopologicalSorter({node: inner for node in nodes if (inner := _in_place(node))}).prepare()
     except graphlib.CycleError as error:
         refuse(error.args[1][0].pointer, "its references lead back to each other without entering an item or a key")
 
 
-def _in_place(node: Node) -> Iterator[Node]:
+def _in_place(node: Node) -> list[Node]:
     """The subschemas that apply to the same value as `node`."""
-    for keyword, value in node.items():
-        if keyword in ("allOf", "anyOf", "oneOf"):
-            yield from value
-        elif keyword in ("not", "if", "then", "else"):
-            yield value
-        elif keyword in DEPENDENCIES:
-            yield from value.values()
+    return [inner for keyword in node if keyword in _IN_PLACE for inner in node.under(keyword)]

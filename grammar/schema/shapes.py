@@ -35,6 +35,11 @@ class Shape:
         lists = [fact.values for fact in self.all(facts.Among) if fact.holds]
         return [value for value in min(lists, key=len) if self.admits(value)] if lists else None
 
+    @cached_property
+    def required(self) -> dict[str, None]:
+        """Only an object has any."""
+        return {name: None for fact in self.all(facts.Required) for name in fact.names}
+
     @property
     def is_stray(self) -> bool:
         """No "type" names its kind, and the keywords are about other kinds."""
@@ -146,10 +151,6 @@ class Array(Shape):
 
 class Object(Shape):
     @cached_property
-    def required(self) -> dict[str, None]:
-        return {name: None for fact in self.all(facts.Required) for name in fact.names}
-
-    @cached_property
     def intended(self) -> dict[str, None]:
         """The keys that the schema declares or requires, in its order, rather than those that it only rules on."""
         intents = self.all(facts.Intent)
@@ -162,6 +163,11 @@ class Object(Shape):
         ruled = {name: None for fact in self.all(facts.Members) for name in fact.claims}
         excepted = {name: None for fact in self.all(facts.Keys) for name in sorted(fact.but_names)}
         return self.intended | self.required | ruled | excepted
+
+    def declaration(self, name: str) -> Goal:
+        """What the key is declared to be, if only once. That outlives a branch whose rule has gone unmasked."""
+        nodes = {i.declared[name] for i in self.all(facts.Intent) if i.declared and name in i.declared}
+        return goal(map(Claim, nodes)) if len(nodes) == 1 else ()
 
     def member(self, name: str) -> Goal:
         own = (fact.claims[name] for fact in self.all(facts.Members) if name in fact.claims)

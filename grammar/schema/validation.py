@@ -1,11 +1,11 @@
 """The final check of a value against nodes. It shares only their patterns with the masks."""
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
-from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 
 from maskloop.grammar.bounds import pointer
@@ -14,10 +14,17 @@ from maskloop.grammar.schema.nodes import DEPENDENCIES, Node
 
 Errors = Iterator[ValidationError]
 
+_first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_errors")
+"""For one check. jsonschema finds every error in every branch, which is exponential in a recursive union."""
+
 
 def breach(root: Node, value: object) -> str | None:
     """What is wrong with the value, if anything. Raises `TimeoutError` if a pattern backtracks for too long."""
-    error = best_match(_Validator(root).iter_errors(value))
+    fresh = _first_errors.set({})
+    try:
+        error = _first_error(_Validator(root), root, value)
+    finally:
+        _first_errors.reset(fresh)
     if error is None:
         return None
     place, node = pointer("", *error.absolute_path) or "the root", error.schema
@@ -25,6 +32,28 @@ def breach(root: Node, value: object) -> str | None:
         return f"answer at {place} is not allowed by {node!r}"
     rule = node.rule(error.validator)
     return f'answer at {place} breaks "{rule.keyword}" (at {rule.pointer} in the schema): {error.message[:300]}'
+
+
+def _first_error(validator: Any, node: Node, value: object) -> Any:
+    known = _first_errors.get()
+    if (node, id(value)) not in known:
+        known[node, id(value)] = next(validator.descend(value, node), None)
+    return known[node, id(value)]
+
+
+def _any_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Errors:
+    """Reports the branch that came nearest."""
+    if all(_first_error(validator, branch, value) for branch in branches):
+        errors = (_first_error(validator, branch, value) for branch in branches)
+        nearest = max(errors, key=lambda error: (error.validator not in ("type", "const", "enum"), len(error.path)))
+        yield ValidationError.create_from(nearest)
+
+
+def _one_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Errors:
+    holding = [branch.pointer for branch in branches if _first_error(validator, branch, value) is None]
+    if len(holding) > 1:
+        yield ValidationError(f"it fits both {holding[0]} and {holding[1]}")
+    yield from _any_of(validator, branches, value, node)
 
 
 def _pattern(validator: Any, pattern: Pattern, value: Any, node: Node) -> Errors:
@@ -68,7 +97,7 @@ def _applied(validator: Any, node: Node, value: dict[str, Any]) -> Iterator[Node
     """`node`, and the subschemas under it that apply to the same value and hold."""
 
     def holds(inner: Node) -> bool:
-        return next(validator.descend(value, inner), None) is None
+        return _first_error(validator, inner, value) is None
 
     inner = [part for keyword in ("allOf", "anyOf", "oneOf") for part in node.get(keyword, ())]
     inner += [part for keyword in DEPENDENCIES for key, part in node.get(keyword, {}).items() if key in value]
@@ -83,6 +112,8 @@ _Validator = extend(  # type: ignore[no-untyped-call]
     Draft202012Validator,
     dict.fromkeys(DEPENDENCIES, Draft202012Validator.VALIDATORS["dependentSchemas"])
     | {
+        "anyOf": _any_of,
+        "oneOf": _one_of,
         "pattern": _pattern,
         "format": _pattern,
         "multipleOf": _multiple_of,
