@@ -94,7 +94,7 @@ def test_check_reports_each_rule_with_no_model(run, tmp_path):
     (tmp_path / "s.json").write_text(json.dumps(wrapped, indent=2), encoding="utf-16", newline="\r\n")
     status, out, err = run("s.json", command=["check"])
     enforced, heading, rule, time, warning, *_ = out.splitlines()
-    assert (status, err, enforced) == (0, "", "Enforced by masks: type (2), properties")
+    assert (status, err, enforced) == (0, "", "Enforced by masks: properties, type (2)")
     assert (heading, rule) == ("Checked after the answer:", "  uniqueItems at /properties/\\u001b\\n/uniqueItems")
     assert time.startswith("Compile time: ")
     assert warning.endswith('"maxitems" is no keyword, so it is ignored; did you mean "maxItems"?')

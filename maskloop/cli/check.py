@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
         is_misnamed = kind is JsonSchema and not text.lstrip().startswith("{")
         hint = " (a grammar's name must end in .gbnf or .lark)" if is_misnamed else ""
         raise ConstraintError(f"{arguments.file}: {error}{hint}") from None
-    counts = Counter(rule.keyword for rule in report.enforced)
+    counts = Counter(sorted(rule.keyword for rule in report.enforced))
     enforced = ", ".join(keyword if count == 1 else f"{keyword} ({count})" for keyword, count in counts.items())
     lines = [
         f"Enforced by masks: {enforced or 'nothing'}",
