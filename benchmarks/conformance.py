@@ -106,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
-    parser.add_argument("--alone", action="store_true", help="skip the peers, which need the 'bench' extra")
+    parser.add_argument("--alone", action="store_true", help="skip the peers, so that llguidance isn't needed")
     arguments = parser.parse_args()
 
     engines, apart = {"maskloop": ours}, Apart()
