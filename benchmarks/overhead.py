@@ -13,17 +13,16 @@ import asyncio
 import random
 import statistics
 import time
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from itertools import pairwise
 
 from maskloop.engine.forward import Segment
-from maskloop.engine.loading import load
 from maskloop.grammar.workers.pool import Pool
-from maskloop.lane import Lane
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
+from maskloop.runtime.model import model_thread
 from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.threads import ThreadedEngine, run_on
 
@@ -86,8 +85,9 @@ async def main():
     parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
 
-    with closing(Lane("model")) as lane, closing(Pool()) as pool:
-        loaded = await run_on(lane, lambda: load(arguments.model))
+    async with AsyncExitStack() as stack:
+        pool = stack.enter_context(closing(Pool()))
+        loaded, lane = await stack.enter_async_context(model_thread(arguments.model, None, None))
         forward = loaded.engine._forward = TimedForward(loaded.engine._forward)
         engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         pool.start(loaded.tokenizer.vocabulary)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
+import anyio
+
 from maskloop.lane import Lane
 from maskloop.protocols import Change, Fault, Feed, Progress
 
@@ -23,6 +25,12 @@ async def run_apart(call: Callable[[], T]) -> T:
     """As `run_on`, on a new thread. A shared pool of them could be full of the program's own work."""
     with closing(Lane("call")) as lane:
         return await run_on(lane, call)
+
+
+async def finish(call: Callable[[], None], lane: Lane | None = None) -> None:
+    """No cancellation, of either kind, keeps the call from running."""
+    with anyio.CancelScope(shield=True), closing(Lane("close")) as spare:
+        await asyncio.shield(asyncio.wrap_future((lane or spare).submit(call)))
 
 
 class ThreadedEngine:

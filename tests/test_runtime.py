@@ -307,18 +307,7 @@ def test_the_blocking_generate_many_reads_its_source_on_the_callers_thread(folde
     assert [outcome.value.isdecimal() for outcome in outcomes.values()] == [True] * 49
 
 
-def test_importing_loads_nothing_heavy_and_a_script_that_never_closes_exits_despite_a_stuck_mask(folder):
-    script = f"""
-import sys, threading, maskloop
-maskloop.Runtime, maskloop.load
-assert not {{"mlx", "xgrammar", "torch"}} & sys.modules.keys()
-llm = maskloop.load({str(folder)!r})
-print(llm.generate("go", output=maskloop.Regex("ok")).value)
-
-stuck = threading.Event()
-sys.modules["maskloop.grammar.workers.remote"].RemoteMatcher.mask = lambda _: stuck.set() or threading.Event().wait()
-with llm.stream("go", output=maskloop.Regex("ok")):
-    stuck.wait()
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")
+def test_importing_loads_nothing_heavy():
+    script = "import sys, maskloop; maskloop.Runtime, maskloop.load; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"mlx", "xgrammar", "torch"} & set(done.stdout.split())

@@ -27,6 +27,12 @@ _WINDOW_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 
 
 @dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+
+
+@dataclass(frozen=True)
 class Loaded:
     engine: Engine
     tokenizer: Tokenizer
@@ -38,23 +44,23 @@ class Loaded:
     cache_bytes_per_token: int
 
 
-def load(
-    model: str | os.PathLike[str] | None,
-    revision: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-) -> Loaded:
-    """Call it on the thread that will run the engine. Raises `ModelError`."""
-    name = files.default_model() if model is None else model
-    folder = files.locate(name, revision)
+def find(model: str | os.PathLike[str] | None, revision: str | None = None) -> Source:
+    """Downloads what is missing. Raises `ModelError`."""
+    name = files.default_model() if model is None else os.fspath(model)
+    return Source(name, files.locate(name, revision))
+
+
+def load(source: Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
+    """Call it on the thread that will run the engine, and `leave_thread` at the end. Raises `ModelError`."""
     adapter_folder = None if adapter is None else str(Path(adapter).expanduser())
     try:
-        loaded: Any = mlx_lm.load(str(folder), adapter_path=adapter_folder, lazy=True, return_config=True)
+        loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True, return_config=True)
         network, inner_tokenizer, config = loaded
         weight_bytes = _place_weights(network)
         forward = Forward(network)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     except Exception as error:
-        raise _unloadable(name, error) from error
+        raise _unloadable(source.name, error) from error
     config = config | (config.get("text_config") or {})
     gpu = files.on_gpu()
     return Loaded(
@@ -68,6 +74,11 @@ def load(
     )
 
 
+def leave_thread() -> None:
+    """MLX aborts the process if the interpreter exits while a thread is inside it or holds its compiled functions."""
+    mx.clear_streams()
+
+
 def load_tokenizer(model: str) -> Tokenizer:
     """Downloads no weights. Raises `ModelError`."""
     folder = files.locate(model, weights=False)
@@ -78,9 +89,9 @@ def load_tokenizer(model: str) -> Tokenizer:
         raise _unloadable(model, error) from error
 
 
-def _unloadable(name: str | os.PathLike[str], error: Exception) -> ModelError:
+def _unloadable(name: str, error: Exception) -> ModelError:
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return ModelError(f"model {os.fspath(name)!r} can't be loaded: {reason}")
+    return ModelError(f"model {name!r} can't be loaded: {reason}")
 
 
 def _place_weights(network: Module) -> int:

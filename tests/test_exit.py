@@ -1,0 +1,89 @@
+"""However a runtime ends, its program exits cleanly. MLX aborts one whose threads hold its state at that point."""
+
+import subprocess
+import sys
+
+import pytest
+
+# The plain path compiles functions, which MLX keeps for each thread. Each thread lingers until the interpreter ends it,
+# and `Slow` gives it the time to.
+PRELUDE = """
+import asyncio, sys, threading, time, maskloop, mlx.core as mx
+from maskloop.engine import files, loading
+from maskloop.lane import Lane
+
+def linger():
+    while True:
+        time.sleep(0.001)
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+files.on_gpu = lambda: True
+Lane.close = lambda lane: lane.submit(linger)
+sys.slow = Slow()
+folder = sys.argv[1]
+"""
+
+ENDINGS = {
+    "closed": """
+with maskloop.load(folder) as llm:
+    print(llm.generate("go", output=maskloop.Regex("ok")).value)
+""",
+    "never closed, with a stuck mask": """
+llm = maskloop.load(folder)
+print(llm.generate("go", output=maskloop.Regex("ok")).value)
+stuck = threading.Event()
+sys.modules["maskloop.grammar.workers.remote"].RemoteMatcher.mask = lambda _: stuck.set() or threading.Event().wait()
+with llm.stream("go", output=maskloop.Regex("ok")):
+    stuck.wait()
+""",
+    "failed after the first pass": """
+loading.Tokenizer = None
+try:
+    maskloop.load(folder)
+except maskloop.ModelError:
+    print("ok")
+""",
+    "cancelled while the weights load": """
+async def main():
+    place, loop, task = loading._place_weights, asyncio.get_running_loop(), asyncio.current_task()
+
+    def place_until_exit(network):
+        loop.call_soon_threadsafe(task.cancel)
+        while threading.main_thread().is_alive():
+            mx.eval(mx.ones(9) + 1)
+        for _ in range(3000):
+            mx.eval(mx.ones(9) + 1)
+        return place(network)
+
+    loading._place_weights = place_until_exit
+    async with maskloop.Runtime.open(folder):
+        pass
+
+try:
+    asyncio.run(main())
+except asyncio.CancelledError:
+    print("ok")
+""",
+    "cancelled in a download that never ends": """
+async def main():
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    files.locate = lambda *_: loop.call_soon_threadsafe(task.cancel) and threading.Event().wait()
+    async with maskloop.Runtime.open(folder):
+        pass
+
+try:
+    asyncio.run(main())
+except asyncio.CancelledError:
+    print("ok")
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_program_exits_cleanly(folder, ending):
+    command = [sys.executable, "-c", PRELUDE + ENDINGS[ending], folder]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")
