@@ -352,7 +352,7 @@ async def test_without_xgrammar_plain_requests_work(folder, tmp_path, monkeypatc
 async def test_no_worker_outlives_a_parent_that_is_killed_even_if_a_fork_holds_its_sockets(tmp_path):
     (script := tmp_path / "unguarded.py").write_text(f"""
 import os, sys
-from maskloop.grammar.workers.messages import Build, Check
+from maskloop.grammar.workers.messages import Build, Check, Recipe
 from maskloop.grammar.workers.pool import Job, Pool
 from maskloop.protocols import GrammarSpec, Vocabulary
 from maskloop.grammar.constraint import resolve
@@ -360,7 +360,7 @@ from maskloop.grammar.constraint import resolve
 pool, spec = Pool(), resolve({doubling(40)}).spec
 pool.start(Vocabulary([b"1"], frozenset()))
 job = Job(pool, spec)
-recipe = job.call(lambda _: Build(spec), None)
+recipe = Recipe(spec, job.call(lambda _: Build(spec), None))
 if not (fork := os.fork()):
     os._exit(len(sys.stdin.read()))
 print(fork, flush=True)
@@ -370,7 +370,11 @@ job.call(lambda _: Check(recipe, "1"), None)
         fork = int(parent.stdout.readline())
         ours = [process for process in psutil.Process(parent.pid).children(recursive=True) if process.pid != fork]
         assert len(ours) == 2
+        worker = ours[-1]
+        idle = worker.cpu_times().user
+        await until(lambda: worker.cpu_times().user > idle + 0.2)  # It is deep in the check.
         parent.send_signal(signal.SIGKILL)
+        assert parent.wait() == -signal.SIGKILL
         await until(lambda: not any(map(is_alive, ours)))
 
 
