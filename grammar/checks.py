@@ -7,7 +7,6 @@ import re
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar.regular import pattern
-from maskloop.grammar.regular.tree import asserts
 from maskloop.grammar.schema import reading, validation
 from maskloop.protocols import GrammarSpec
 
@@ -35,7 +34,7 @@ def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:
         elif spec.kind == "regex":
             compiled = regex(spec)
             # A large regex that masks enforce could otherwise fail only by backtracking for too long.
-            if not (masked and compiled.exact and not asserts(compiled.tree)) and not compiled.matches(text):
+            if not (masked and compiled.exact_as_rules) and not compiled.matches(text):
                 raise AnswerError("the answer doesn't match the regex", text)
     except TimeoutError:
         problem = f"matching the answer against a pattern took over {limits.PATTERN_SECONDS:g} s; simplify the pattern"

@@ -8,7 +8,6 @@ from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar import checks, gbnf
 from maskloop.grammar.lowered import Lowered
-from maskloop.grammar.regular.tree import asserts
 from maskloop.grammar.regular.writing import Writer, wide_states
 from maskloop.grammar.rules import Rules
 from maskloop.grammar.schema import lowering
@@ -49,8 +48,8 @@ def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:
     """Its rule, whether that is exact, and why it is slow."""
     pattern = checks.regex(spec)
     if pattern.automaton is None:
-        exact = pattern.exact and not asserts(pattern.tree)
-        return writer.rules.rule(writer.tree(pattern.tree)), exact, "the regex is too large for an automaton"
+        root = writer.rules.rule(writer.tree(pattern.tree))
+        return root, pattern.exact_as_rules, "the regex is too large for an automaton"
     is_slow = wide_states(pattern.automaton) > limits.SLOW_STATES
     slow = "the regex counts many characters of free text" if is_slow else None
     return writer.automaton(pattern.automaton), pattern.exact, slow

@@ -70,6 +70,11 @@ class Matcher(Protocol):
         """Stop the work on a question in progress, and free what the matcher holds."""
 
 
+def mask_allows(mask: bytes | None, token: int) -> bool:
+    """Reads what `Matcher.mask` gives."""
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+
 class Grammar(Protocol):
     """A compiled constraint. Any number of rows and threads may share it."""
 

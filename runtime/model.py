@@ -1,4 +1,4 @@
-"""The model's thread, from loading to leaving. Only this imports MLX, and only when called."""
+"""The model's thread, from loading to leaving. MLX is imported only when a model is asked for."""
 
 import atexit
 import os

@@ -15,7 +15,7 @@ from maskloop.grammar.constraint import Constraint, resolve
 from maskloop.grammar.workers.messages import Admits, Check, Explain, Recipe, Request
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
-from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
+from maskloop.protocols import BYTES, GrammarSpec, Vocabulary, mask_allows
 from maskloop.types import Rule
 
 
@@ -75,7 +75,7 @@ class Report:
         tokens = self._bench.spell(text)
         with closing(self._grammar.matcher()) as matcher:
             for token in tokens or ():
-                if (mask := matcher.mask()) is not None and not mask[token // 8] >> token % 8 & 1:
+                if not mask_allows(matcher.mask(), token):
                     return False
                 matcher.accept(token)
             return tokens is not None and matcher.complete

@@ -20,6 +20,18 @@ class Slow:
     def __del__(self, sleep=time.sleep):
         sleep(0.2)
 
+def open_until_cancelled(hinder):
+    async def main():
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        hinder(lambda: loop.call_soon_threadsafe(task.cancel))
+        async with maskloop.Runtime.open(folder):
+            pass
+
+    try:
+        asyncio.run(main())
+    except asyncio.CancelledError:
+        print("ok")
+
 files.on_gpu = lambda: True
 Lane.close = lambda lane: lane.submit(linger)
 sys.slow = Slow()
@@ -47,11 +59,10 @@ except maskloop.ModelError:
     print("ok")
 """,
     "cancelled while the weights load": """
-async def main():
-    place, loop, task = loading._place_weights, asyncio.get_running_loop(), asyncio.current_task()
-
-    def place_until_exit(network):
-        loop.call_soon_threadsafe(task.cancel)
+@open_until_cancelled
+def hinder(cancel):
+    def place_until_exit(network, place=loading._place_weights):
+        cancel()
         while threading.main_thread().is_alive():
             mx.eval(mx.ones(9) + 1)
         for _ in range(3000):
@@ -59,25 +70,11 @@ async def main():
         return place(network)
 
     loading._place_weights = place_until_exit
-    async with maskloop.Runtime.open(folder):
-        pass
-
-try:
-    asyncio.run(main())
-except asyncio.CancelledError:
-    print("ok")
 """,
     "cancelled in a download that never ends": """
-async def main():
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    files.locate = lambda *_: loop.call_soon_threadsafe(task.cancel) and threading.Event().wait()
-    async with maskloop.Runtime.open(folder):
-        pass
-
-try:
-    asyncio.run(main())
-except asyncio.CancelledError:
-    print("ok")
+@open_until_cancelled
+def hinder(cancel):
+    files.locate = lambda *_: cancel() and threading.Event().wait()
 """,
 }
 

@@ -9,7 +9,7 @@ import regex
 from maskloop import limits
 from maskloop.grammar.regular import derivatives, dialects, parsing
 from maskloop.grammar.regular.automaton import Automaton, TooLargeError
-from maskloop.grammar.regular.tree import Tree, searched, unanchored
+from maskloop.grammar.regular.tree import Tree, asserts, searched, unanchored
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,11 @@ class Pattern:
             return derivatives.automaton(self.tree)
         except TooLargeError:
             return None
+
+    @property
+    def exact_as_rules(self) -> bool:
+        """Whether it stays exact with no automaton. Rules that are written from `tree` leave its assertions out."""
+        return self.exact and not asserts(self.tree)
 
     def matches(self, text: str) -> bool:
         """Linear in the text if there is an exact automaton. If not, it may raise `TimeoutError`."""

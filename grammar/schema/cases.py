@@ -96,7 +96,7 @@ class Cases:
         cases: list[Case] = [(_OTHER_KINDS,) if not own and not _FOR_SOME_KIND.isdisjoint(node) else ()]
         # In the order written, which gives keys theirs; but branches last, when most can be ruled out.
         for keyword in sorted(node, key=_BRANCHING.__contains__):
-            rule = claim.blame or node.rule(keyword)
+            rule = claim.rule(keyword)
             if keyword == "type":
                 cases = self._both(kind, cases, leaves.of_type(claim, kind))
             elif keyword in ("enum", "const"):
@@ -119,7 +119,7 @@ class Cases:
 
     def _forks(self, claim: Claim, keyword: str, kind: Kind, watched: bool) -> Iterator[list[Case]]:
         """Lists of cases, with one of each to hold."""
-        node, rule = claim.node, claim.blame or claim.node.rule(keyword)
+        node, rule = claim.node, claim.rule(keyword)
 
         def of(name: str) -> list[Case]:
             return self._of(claim.about(node[name]), kind, watched) if name in node else [()]
@@ -146,10 +146,10 @@ class Cases:
             cases += (_without(case, Intent, Evaluated) for case in self._ways_to_fail(claim, keyword, kind))
             if () in cases:
                 return [()]
-        return _forked(claim.blame or claim.node.rule("not"), cases)
+        return _forked(claim.rule("not"), cases)
 
     def _ways_to_fail(self, claim: Claim, keyword: str, kind: Kind) -> Iterable[Case]:
-        node, rule = claim.node, claim.blame or claim.node.rule(keyword)
+        node, rule = claim.node, claim.rule(keyword)
 
         def of(child: Node, *, holds: bool = False) -> list[Case]:
             return self._of(claim.about(child, holds=holds), kind)
@@ -184,7 +184,7 @@ class Cases:
                 yield from leaves.failing(claim, keyword)
 
     def _among(self, claim: Claim, keyword: str, kind: Kind) -> list[Case]:
-        node, rule = claim.node, claim.blame or claim.node.rule(keyword)
+        node, rule = claim.node, claim.rule(keyword)
         if (node, keyword) not in self._constants:
             self._constants[node, keyword] = by_kind = defaultdict(list)
             for value in node[keyword] if keyword == "enum" else [node[keyword]]:
@@ -202,7 +202,7 @@ class Cases:
 
     def _exactly_one(self, claim: Claim, kind: Kind, watched: bool, context: list[Case]) -> list[Case]:
         """Each branch, less the others. Most branches can be seen not to overlap, and then need no negation."""
-        rule, nodes = claim.blame or claim.node.rule("oneOf"), claim.node["oneOf"]
+        rule, nodes = claim.rule("oneOf"), claim.node["oneOf"]
         branches = [self._of(claim.about(node), kind, watched) for node in nodes]
         whole = _forked(rule, [case for cases in branches for case in cases])
         if len(context) > 1 and self._is_too_many(context, whole):

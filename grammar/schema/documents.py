@@ -9,10 +9,12 @@ from maskloop.errors import ConstraintError
 EXTENSION = "x-maskloop"
 """In a Python type's schema: keywords that replace those beside it, to say what Pydantic's own schema leaves out."""
 
-_HOLD_SCHEMAS = frozenset(
-    {"additionalItems", "additionalProperties", "allOf", "anyOf", "contains", "else", "if", "items", "not"}
-    | {"oneOf", "prefixItems", "propertyNames", "then", "unevaluatedItems", "unevaluatedProperties"}
+ONE_SCHEMA = frozenset(
+    {"not", "if", "then", "else", "contains", "propertyNames", "items", "additionalItems", "additionalProperties"}
+    | {"unevaluatedItems", "unevaluatedProperties"}
 )
+SCHEMA_LISTS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})
+_HOLD_SCHEMAS = ONE_SCHEMA | SCHEMA_LISTS
 _NAME_SCHEMAS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )

@@ -39,14 +39,14 @@ def of_type(claim: Claim, kind: Kind) -> list[Case]:
     if kind in types:
         return [(THIS_KIND,)] if claim.holds else []
     if kind == "number" and "integer" in types:
-        rule = claim.blame or claim.node.rule("type")
+        rule = claim.rule("type")
         return [(THIS_KIND, _INTEGER)] if claim.holds else [(Multiple(Fraction(1), False, rule),)]
     return [] if claim.holds else [()]
 
 
 def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
     """One case."""
-    node, value, rule = claim.node, claim.node[keyword], claim.blame or claim.node.rule(keyword)
+    node, value, rule = claim.node, claim.node[keyword], claim.rule(keyword)
     match keyword:
         case "properties":
             yield Members({name: claim.about(child) for name, child in value.items()})
@@ -80,7 +80,7 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
 
 
 def failing(claim: Claim, keyword: str) -> Iterator[Case]:
-    node, value, rule = claim.node, claim.node[keyword], claim.blame or claim.node.rule(keyword)
+    node, value, rule = claim.node, claim.node[keyword], claim.rule(keyword)
     match keyword:
         case "properties":
             for name, child in value.items():
@@ -111,7 +111,7 @@ def failing(claim: Claim, keyword: str) -> Iterator[Case]:
 def unevaluated(claim: Claim, keyword: str, case: Case) -> Case:
     """`case`, which holds all of the node's other facts, and then the keyword."""
     seen = [fact for fact in case if isinstance(fact, Evaluated)]
-    inner, rule = claim.about(claim.node[keyword]), claim.blame or claim.node.rule(keyword)
+    inner, rule = claim.about(claim.node[keyword]), claim.rule(keyword)
     if any(fact.everything for fact in seen):
         return case
     rest: Fact
@@ -126,14 +126,14 @@ def unevaluated(claim: Claim, keyword: str, case: Case) -> Case:
 
 
 def _others(claim: Claim, *, holds: bool) -> Keys:
-    node, rule = claim.node, claim.blame or claim.node.rule("additionalProperties")
+    node, rule = claim.node, claim.rule("additionalProperties")
     inner = claim.about(node["additionalProperties"], holds=holds)
     return Keys(None, node.get("properties", ()), node.get("patternProperties", ()), inner, holds, rule)
 
 
 def _measured(claim: Claim, keyword: str) -> Iterator[Fact]:
     """The keywords whose negation is one fact of the same form. Nothing is yielded for one that can't fail."""
-    value, holds, rule = claim.node[keyword], claim.holds, claim.blame or claim.node.rule(keyword)
+    value, holds, rule = claim.node[keyword], claim.holds, claim.rule(keyword)
     if keyword in ("pattern", "format"):
         yield Matches(value, holds, rule)
     elif keyword == "multipleOf":

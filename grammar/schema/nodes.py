@@ -55,6 +55,10 @@ class Claim(NamedTuple):
     def about(self, node: Node, *, holds: bool = True) -> "Claim":
         return Claim(node, holds, self.blame, self.is_condition)
 
+    def rule(self, keyword: str) -> Rule:
+        """What is broken if masks miss this keyword of the node."""
+        return self.blame or self.node.rule(keyword)
+
     def negated(self, rule: Rule) -> "Claim":
         return Claim(self.node, not self.holds, self.blame or rule)
 

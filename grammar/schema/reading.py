@@ -10,15 +10,11 @@ from typing import Any
 from maskloop.grammar.bounds import pointer
 from maskloop.grammar.regular import pattern
 from maskloop.grammar.schema import formats, keywords
-from maskloop.grammar.schema.documents import EXTENSION, located, refuse
+from maskloop.grammar.schema.documents import EXTENSION, ONE_SCHEMA, SCHEMA_LISTS, located, refuse
 from maskloop.grammar.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.schema.references import Document, Place, Scope
 
 _OLD_DRAFT = re.compile(r"https?://json-schema\.org/draft-0(\d)/(?:hyper-)?schema")
-_ONE_SCHEMA = frozenset(
-    {"not", "if", "then", "else", "contains", "propertyNames", "items", "additionalItems", "additionalProperties"}
-    | {"unevaluatedItems", "unevaluatedProperties"}
-)
 _IN_PLACE = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "then", "else", *DEPENDENCIES})
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 
@@ -85,11 +81,11 @@ class _Reader:
             if keyword in keywords.REFERENCES:
                 node.spelt.setdefault("allOf", "allOf" if "allOf" in rules else keyword)
                 node.setdefault("allOf", []).append(self._node(self._document.target(place, keyword, scope), scope))
-            elif keyword in ("allOf", "anyOf", "oneOf", "prefixItems") or (keyword == "items" and type(value) is list):
+            elif keyword in SCHEMA_LISTS or (keyword == "items" and type(value) is list):
                 name = "prefixItems" if keyword == "items" else keyword
                 node.setdefault(name, []).extend(child(keyword, index) for index in range(len(value)))
                 node.spelt[name] = keyword
-            elif keyword in _ONE_SCHEMA:
+            elif keyword in ONE_SCHEMA:
                 name = "items" if keyword == "additionalItems" else keyword
                 node[name], node.spelt[name] = child(keyword), keyword
             elif keyword == "patternProperties":

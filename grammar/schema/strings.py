@@ -8,7 +8,7 @@ from maskloop import limits
 from maskloop.grammar.regular import automaton, charsets
 from maskloop.grammar.regular.automaton import EVERYTHING, Automaton, TooLargeError
 from maskloop.grammar.regular.charsets import ALL, Charset
-from maskloop.grammar.regular.tree import Chars, Repeat, asserts, flattened
+from maskloop.grammar.regular.tree import Chars, Repeat, flattened
 from maskloop.grammar.regular.writing import is_intricate, is_wide, wide_states
 from maskloop.grammar.rules import Run
 from maskloop.grammar.schema.escapes import MUST_ESCAPE, QUOTE, StringWriter
@@ -91,7 +91,7 @@ class Strings:
         notes.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
         notes.unmasked += [among.rule for among in shape.all(Among)]
         notes.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
-        notes.unmasked += [fact.rule] if asserts(fact.pattern.tree) or not fact.pattern.exact else []
+        notes.unmasked += [] if fact.pattern.exact_as_rules else [fact.rule]
         notes.slow.append((fact.rule, "its pattern is too large for an automaton"))
         return (*self.writer.tree(fact.pattern.tree), *QUOTE)
 

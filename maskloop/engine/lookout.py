@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from maskloop import limits
 from maskloop.lane import Lane
-from maskloop.protocols import Matcher
+from maskloop.protocols import Matcher, mask_allows
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Position:
     complete: bool
 
     def allows(self, token: int) -> bool:
-        return self.mask is None or bool(self.mask[token // 8] >> token % 8 & 1)
+        return mask_allows(self.mask, token)
 
     def allows_only(self, tokens: frozenset[int]) -> bool:
         """Whether it forbids every token but these."""
