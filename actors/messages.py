@@ -6,6 +6,7 @@ from typing import Literal
 
 from maskloop.actors.mailbox import Mailbox
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Pause, Progress, RequestId, RowSpec
+from maskloop.sizing.cost import Budget
 
 Seat = Literal["ordinary", "slow"]
 
@@ -13,6 +14,9 @@ Seat = Literal["ordinary", "slow"]
 @dataclass(frozen=True)
 class Admitted:
     """There is room for the request, until its `Release`."""
+
+    max_tokens: int
+    """Fewer than it asked for, if a longer answer could never fit."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +62,25 @@ class Compile:
 
 @dataclass(frozen=True)
 class Admit:
-    """Answered with `Admitted`, once `tokens` fit and there is a seat in the batch."""
+    """Answered with `Admitted`, once there is room and a seat in the batch; or at once with `Fault`."""
 
     request: RequestId
-    tokens: int
+    spec: RowSpec
     awaits_grammar: bool
     reply: Mailbox[ToRequest]
 
 
 @dataclass(frozen=True)
-class Joined:
-    """The batch will hear of the row before anything that is sent to it from now on."""
-
+class Grew:
     request: RequestId
+    answered: int
+
+
+@dataclass(frozen=True)
+class Corrected:
+    """A step took more than was estimated. Rows cost this much from now on."""
+
+    budget: Budget
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,7 @@ class StepDone:
 
 
 ToCompile = Compile | Release | SlotDone
-ToSizing = Admit | Joined | HasGrammar | WantSeat | Release
+ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release
 ToBatch = Join | Attach | Pause | Resume | Release | StepDone
 
 

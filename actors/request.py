@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
@@ -19,9 +19,9 @@ from maskloop.actors.messages import (
     Compile,
     Compiled,
     Compiling,
+    Grew,
     HasGrammar,
     Join,
-    Joined,
     Queued,
     Release,
     Seat,
@@ -58,6 +58,7 @@ class RequestActor:
             deadline=math.inf if order.timeout is None else anyio.current_time() + order.timeout
         )
         self._seat: Seat | None = "ordinary"
+        self._reported = 0
 
     def cancel(self) -> None:
         """Synchronous, so it works from a task that is being cancelled. Does nothing once the request has ended."""
@@ -141,13 +142,12 @@ class RequestActor:
         grammar: Grammar | GrammarSpec | Unconstrained = job.grammar
         if isinstance(grammar, GrammarSpec):
             self._others.compile.send(Compile(self.id, grammar, self._inbox, self._order.patient))
-        tokens = len(job.row.prompt) + job.row.max_tokens
-        self._others.sizing.send(Admit(self.id, tokens, isinstance(grammar, GrammarSpec), self._inbox))
+        self._others.sizing.send(Admit(self.id, job.row, isinstance(grammar, GrammarSpec), self._inbox))
         while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
-                case Admitted():
-                    self._others.batch.send(Join(self.id, job.row, self._inbox, self._order.streamed))
-                    self._others.sizing.send(Joined(self.id))
+                case Admitted(max_tokens):
+                    row = replace(job.row, max_tokens=max_tokens)
+                    self._others.batch.send(Join(self.id, row, self._inbox, self._order.streamed))
                     self.journal.enter("prefill", leaving="admission")
                 case Queued():
                     self.journal.enter("queue")
@@ -180,6 +180,7 @@ class RequestActor:
                     slow = progress.slow
                     if progress.finish:
                         return progress, logprobs
+                    self._report_growth(progress.completion_tokens)
                     self._pause_if_unread()
                 case CaughtUp():
                     self.journal.enter("decode", leaving="paused")
@@ -189,6 +190,11 @@ class RequestActor:
             if seat != self._seat:
                 self._seat = seat
                 self._others.sizing.send(WantSeat(self.id, seat))
+
+    def _report_growth(self, answered: int) -> None:
+        if answered >= self._reported + limits.GROWTH_REPORT:
+            self._reported = answered
+            self._others.sizing.send(Grew(self.id, answered))
 
     def _pause_if_unread(self) -> None:
         if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and "decode" in self.journal.current:

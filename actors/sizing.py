@@ -1,11 +1,13 @@
-"""SizingActor: admits requests, first come first served, while their tokens fit the budget and a seat is free.
+"""SizingActor: admits requests, first come first served, while their bytes fit the budget and a seat is free.
+
+A request claims room for its tokens and the next few, not for its longest answer. When rows outgrow the budget, the
+batch evicts one, and nobody is admitted until all fit again. One that can't run has no claim against one that can.
 
 A request keeps its seat only while it can use it well: one whose reader has stopped has none, and those with slow
-masks take turns in a few. One that can't run keeps its tokens only until another needs them.
+masks take turns in a few.
 """
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import anyio
@@ -15,42 +17,52 @@ from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Admit,
     Admitted,
+    Corrected,
+    Grew,
     HasGrammar,
-    Joined,
     Release,
     Resume,
     Seat,
     ToBatch,
+    ToRequest,
     ToSizing,
     WantSeat,
 )
-from maskloop.protocols import Pause, RequestId
+from maskloop.errors import BudgetError
+from maskloop.protocols import Fault, Pause, RequestId
+from maskloop.sizing.cost import Budget, Cost
 
 
 @dataclass
 class _Claim:
-    """A request reserves its prompt and its longest answer, so a running row never runs out of room."""
-
-    tokens: int
+    prompt: int
+    max_tokens: int
+    awaits_grammar: bool
+    reply: Mailbox[ToRequest]
+    answered: int = 0
+    bytes: int = 0
     seat: Seat | None = "ordinary"
     seated_at: float = 0.0
     turn: float = 0.0
     """How long it may keep a slow seat from others. It doubles each time that the row has to make way."""
-    joined: bool = False
     paused: bool = False
-    evicted: bool = False
+
+    def price(self, cost: Cost) -> None:
+        """Until it has answered, it needs room for the peak of its prefill too."""
+        tokens = self.prompt + min(self.answered + limits.GROWTH_AHEAD, self.max_tokens)
+        prefill = 0 if self.answered else cost.peak(self.prompt, min(self.prompt, limits.LEAST_CHUNK))
+        self.bytes = max(cost.peak(tokens), prefill)
 
 
 class SizingActor:
-    def __init__(self, token_budget: int, max_rows: int, batch: Mailbox[ToBatch]) -> None:
-        self.inbox = Mailbox[ToSizing]()
-        self._token_budget = token_budget
+    def __init__(self, inbox: Mailbox[ToSizing], budget: Budget, max_rows: int, batch: Mailbox[ToBatch]) -> None:
+        self.inbox = inbox
+        self._budget = budget
         self._seats: dict[Seat, int] = {"ordinary": max_rows, "slow": limits.SLOW_ROWS}
         self._batch = batch
-        self._waiting: dict[RequestId, Admit] = {}
+        self._waiting: dict[RequestId, _Claim] = {}
         self._claims: dict[RequestId, _Claim] = {}
         self._moving: dict[RequestId, Seat | None] = {}
-        self._awaiting_grammar: set[RequestId] = set()
 
     @property
     def waiting(self) -> int:
@@ -68,21 +80,22 @@ class SizingActor:
                 for message in self.inbox.drain():
                     self._take(message)
                 self._end_turns()
-                if self._reseat():
-                    self._admit_in_order()
+                self._reseat()
+                self._admit_in_order()
 
     def _take(self, message: ToSizing) -> None:
         match message:
-            case Admit(request):
-                self._waiting[request] = message
-                if message.awaits_grammar:
-                    self._awaiting_grammar.add(request)
-            case Joined(request):
-                self._claims[request].joined = True
-            case HasGrammar(request):
-                self._awaiting_grammar.discard(request)
-                if request in self._claims and self._claims[request].evicted:
-                    self._moving[request] = "ordinary"
+            case Admit():
+                self._queue(message)
+            case HasGrammar(request) if claim := self._claims.get(request) or self._waiting.get(request):
+                claim.awaits_grammar = False
+            case Grew(request, answered):
+                self._claims[request].answered = answered
+                self._claims[request].price(self._budget.cost)
+            case Corrected(budget):
+                self._budget = budget
+                for claim in (self._claims | self._waiting).values():
+                    claim.price(budget.cost)
             case WantSeat(request, seat):
                 self._moving[request] = seat
                 if seat != "ordinary":  # A row that has sped up stays seated while it waits.
@@ -90,7 +103,18 @@ class SizingActor:
             case Release(request):
                 for table in (self._waiting, self._claims, self._moving):
                     table.pop(request, None)
-                self._awaiting_grammar.discard(request)
+
+    def _queue(self, ask: Admit) -> None:
+        """What could not run even alone is refused."""
+        prompt = len(ask.spec.prompt)
+        try:
+            room = self._budget.answer_room(prompt, ask.spec.max_tokens, promised=not ask.spec.open_ended)
+        except BudgetError as error:
+            ask.reply.send(Fault(ask.request, error))
+        else:
+            claim = _Claim(prompt, room, ask.awaits_grammar, ask.reply, turn=limits.SLOW_TURN_SECONDS)
+            claim.price(self._budget.cost)
+            self._waiting[ask.request] = claim
 
     def _end_turns(self) -> None:
         """A mask that is cut short starts again, so turns grow until it fits. The shortest turn goes first."""
@@ -105,17 +129,13 @@ class SizingActor:
                     self._moving[request] = "slow"
                     break
 
-    def _reseat(self) -> bool:
-        """Rows that have begun come before those that haven't. Returns False if one of them waits for tokens."""
-        taken, has_room = Counter(claim.seat for claim in self._claims.values()), True
+    def _reseat(self) -> None:
+        """Rows that have begun come before those that haven't."""
+        taken = Counter(claim.seat for claim in self._claims.values())
         # Slow seats last, as a row that moves to an ordinary one may free one.
         for request, seat in sorted(self._moving.items(), key=lambda m: (m[1] == "slow") * self._claims[m[0]].turn):
             claim = self._claims[request]
-            has_seat = seat is None or seat == claim.seat or taken[seat] < self._seats[seat]
-            if seat and has_seat and claim.evicted:
-                has_room = has_room and self._make_room(claim.tokens)
-                claim.evicted, has_seat = not has_room, has_room
-            if has_seat:
+            if seat is None or seat == claim.seat or taken[seat] < self._seats[seat]:
                 taken[claim.seat] -= 1
                 taken[seat] += 1
                 claim.seat, claim.seated_at = seat, anyio.current_time()
@@ -123,53 +143,32 @@ class SizingActor:
             if claim.paused != (claim.seat is None):
                 claim.paused = claim.seat is None
                 self._batch.send(Pause(request) if claim.paused else Resume(request))
-        return has_room
 
     def _admit_in_order(self) -> None:
         """Nobody passes a request that could run, or small ones could starve a large one.
 
-        Those that await a grammar get half the room at most, so that a slow compile never fills the batch.
+        Those that await a grammar take only what is unused, and half the room at most, so that a slow compile never
+        fills the batch.
         """
-        seats = self._seats["ordinary"] - sum(claim.seat == "ordinary" for claim in self._claims.values())
-        idle = [claim.tokens for request, claim in self._claims.items() if request in self._awaiting_grammar]
-        spare = self._spare()
-        admitted: list[Admit] = []
-        for ask in self._waiting.values():
+        claims, room = self._claims.values(), self._budget.shared
+        seats = self._seats["ordinary"] - sum(claim.seat == "ordinary" for claim in claims)
+        pending = [claim.bytes for claim in claims if claim.awaits_grammar]
+        running = sum(claim.bytes for claim in claims if claim.seat and not claim.awaits_grammar)
+        unused = room - sum(claim.bytes for claim in claims)
+        admitted: list[RequestId] = []
+        for request, claim in self._waiting.items():
             if len(admitted) >= seats:
                 break
-            if ask.request in self._awaiting_grammar:
-                if ask.tokens > spare or not self._fits_in_half(ask, idle):
+            if claim.awaits_grammar:
+                if len(pending) >= self._seats["ordinary"] // 2 or claim.bytes > min(unused, room // 2 - sum(pending)):
                     continue
-                idle.append(ask.tokens)
-            elif not self._make_room(ask.tokens):
+                pending.append(claim.bytes)
+            elif running and running + claim.bytes > room:
                 break
-            self._claims[ask.request] = _Claim(ask.tokens, turn=limits.SLOW_TURN_SECONDS)
-            spare = self._spare()
-            admitted.append(ask)
-        for ask in admitted:
-            del self._waiting[ask.request]
-            ask.reply.send(Admitted())
-
-    def _make_room(self, tokens: int) -> bool:
-        """Evicts rows that can't run, the youngest first, but only if that is enough."""
-        if (lacking := tokens - self._spare()) <= 0:
-            return True
-        idle = [
-            (request, claim)
-            for request, claim in self._claims.items()
-            if not claim.evicted and (claim.seat is None or (claim.joined and request in self._awaiting_grammar))
-        ]
-        if sum(claim.tokens for _, claim in idle) < lacking:
-            return False
-        while lacking > 0:
-            request, claim = idle.pop()
-            claim.seat, claim.paused, claim.evicted = None, True, True
-            self._batch.send(Pause(request, evict=True))
-            lacking -= claim.tokens
-        return True
-
-    def _spare(self) -> int:
-        return self._token_budget - sum(claim.tokens for claim in self._claims.values() if not claim.evicted)
-
-    def _fits_in_half(self, ask: Admit, beside: Collection[int]) -> bool:
-        return len(beside) < self._seats["ordinary"] // 2 and sum(beside) + ask.tokens <= self._token_budget // 2
+            else:
+                running += claim.bytes
+            unused -= claim.bytes
+            admitted.append(request)
+        for request in admitted:
+            claim = self._claims[request] = self._waiting.pop(request)
+            claim.reply.send(Admitted(claim.max_tokens))

@@ -87,12 +87,12 @@ async def main():
 
     async with AsyncExitStack() as stack:
         pool = stack.enter_context(closing(Pool()))
-        loaded, lane = await stack.enter_async_context(model_thread(arguments.model, None, None))
+        loaded, lane = await stack.enter_async_context(model_thread(arguments.model, None, None, None))
         forward = loaded.engine._forward = TimedForward(loaded.engine._forward)
         engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         pool.start(loaded.tokenizer.vocabulary)
         compiler = IsolatedCompiler(pool)
-        host = Host(engine, compiler, context=1024, token_budget=16_384, prefill_tokens=loaded.prefill_tokens)
+        host = Host(engine, compiler, context=1024, budget=loaded.budget, prefill_tokens=loaded.prefill_tokens)
 
         async def prepare(*request):
             return intake.prepare(*request)

@@ -1,6 +1,6 @@
 """Structured output from local language models, for many callers at once.
 
-The names here and in `maskloop.testing` are the whole public interface. Every other submodule is private.
+The names here, in `maskloop.sizing` and in `maskloop.testing` are the whole public interface. All else is private.
 """
 
 from importlib import import_module as _import_module
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from maskloop.errors import (
     AnswerError,
+    BudgetError,
     ConstraintError,
     ContextError,
     IncompleteError,
@@ -40,6 +41,7 @@ else:
 
 __all__ = [
     "AnswerError",
+    "BudgetError",
     "Choice",
     "ConstraintError",
     "ContextError",

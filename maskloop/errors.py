@@ -13,6 +13,10 @@ class ContextError(MaskloopError):
     """The prompt leaves no room for an answer, or the model can't have the context that was asked for."""
 
 
+class BudgetError(MaskloopError):
+    """The work can never fit in the memory budget."""
+
+
 class OverloadedError(MaskloopError):
     """The runtime holds as many requests as it will take. Try again later."""
 
@@ -39,6 +43,10 @@ class UnavailableError(MaskloopError):
 
 class ArgumentError(MaskloopError, ValueError):
     """A prompt or an option has a bad value. Callers catch it by either base."""
+
+
+class ModelTooLargeError(BudgetError, ModelError):
+    """The model's weights leave no room to run it. Callers catch it by either base."""
 
 
 class DeadlineError(MaskloopError, TimeoutError):

@@ -133,10 +133,51 @@ WATCHED_PREFILL_STEPS = 16
 each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
 DEFAULT_CONTEXT = 32_768
-"""The cap on a model's window when no context is given."""
+"""The cap on a model's window when what fits is unknown."""
+
+CONTEXT_FLOOR = 4096
+CONTEXT_STEP = 1024
+"""An automatic context is long enough to be of use, and doesn't move with each small change in memory."""
+
+OUTPUT_MARGIN = 256
+OUTPUT_FLOOR = 512
+"""Another server's template adds tokens that we can't count, and an answer needs some room however long the prompt."""
 
 MEMORY_SHARE = 0.85
-"""The part of the device's memory that weights and caches may fill."""
+FREE_SHARE = 0.9
+"""The part of the device's memory, and at most of what is free, that weights, caches and passes may fill."""
+
+ESTIMATE_TRUST = 0.8
+"""A model is refused before its download only if even this part of its estimated weights can't fit."""
+
+CACHE_BLOCK = 256
+"""Caches grow by this many tokens, as mlx-lm's own do. Each growth is a copy."""
+
+GROWTH_AHEAD = 128
+"""A row starts only if there is room for this much of its answer, so that most are never evicted."""
+
+GROWTH_REPORT = 32
+"""The tokens that a row gains before admission hears of them."""
+
+LEAST_CHUNK = 32
+"""Admission leaves room for a pass over this many tokens of a prompt. Smaller chunks are far slower."""
+
+FREED_SHARE = 1 / 32
+FREED_BYTES = 256 * MIB
+"""The part of the budget, and the most, that MLX may keep in freed buffers from one step to the next."""
+
+CORRECTION_MARGIN = 1.1
+MOST_CORRECTION = 8
+"""An estimate that a measurement passes is raised beyond it, since the next may be a little higher. But not without
+end: a measurement also counts whatever else the program does with MLX at that time."""
+
+CONFIG_BYTES = 32 * MIB
+MODEL_LAYERS = 10_000
+MODEL_LOOPS = 16
+"""Far past any model's config, table of tensors, or description from Ollama."""
+
+PROBE_SECONDS = 10.0
+"""For an answer from Ollama, or from the GPU's driver."""
 
 STOP_STRINGS = 64
 STOP_STRING_BYTES = 1 * KIB

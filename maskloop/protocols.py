@@ -120,6 +120,8 @@ class RowSpec:
     prompt: tuple[int, ...]
     max_tokens: int
     guide: Unconstrained | GrammarPending
+    open_ended: bool = False
+    """The caller set no limit, and `max_tokens` is the room left."""
     sampling: Sampling = Sampling()
     stop_strings: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
@@ -194,6 +196,9 @@ class Progress:
     finish: FinishReason | None = None
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
+    cache_bytes: int = field(default=0, compare=False)
+    work_bytes: int = field(default=0, compare=False)
+    """What the whole step took beyond weights and caches. 0 if it could not be measured."""
 
 
 @dataclass(frozen=True)

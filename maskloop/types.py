@@ -150,3 +150,6 @@ class Stats:
     context: int
     steps: int
     grammar_cache_bytes: int
+    budget_bytes: int
+    cache_bytes: int
+    evictions: int

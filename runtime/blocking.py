@@ -35,12 +35,13 @@ def load(
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    memory: int | str | None = None,
     context: int | None = None,
 ) -> "BlockingRuntime":
     """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
     with ExitStack() as stack:
         loop = Loop(stack.enter_context(start_blocking_portal()))
-        opening = Runtime.open(model, revision=revision, adapter=adapter, context=context)
+        opening = Runtime.open(model, revision=revision, adapter=adapter, memory=memory, context=context)
         runtime = stack.enter_context(loop.enter(opening))
         return BlockingRuntime(loop, runtime, stack.pop_all())
 

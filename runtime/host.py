@@ -12,12 +12,14 @@ from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
 from maskloop.actors.compile import CompileActor
 from maskloop.actors.journal import Journal, Observer
-from maskloop.actors.messages import Addresses
+from maskloop.actors.mailbox import Mailbox
+from maskloop.actors.messages import Addresses, ToSizing
 from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
 from maskloop.protocols import Compiler, Engine, RequestId
+from maskloop.sizing.cost import Budget
 from maskloop.types import Stats
 
 
@@ -28,7 +30,7 @@ class Host:
         compiler: Compiler,
         *,
         context: int,
-        token_budget: int,
+        budget: Budget,
         prefill_tokens: int,
         rows: int = limits.ROWS,
         observe: Observer | None = None,
@@ -37,8 +39,9 @@ class Host:
         self._context = context
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
-        self._batch = BatchStepActor(engine, prefill_tokens)
-        self._sizing = SizingActor(token_budget, rows, self._batch.inbox)
+        to_sizing = Mailbox[ToSizing]()
+        self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing)
+        self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox)
         self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)
         self._request_ended = anyio.Event()
@@ -102,6 +105,9 @@ class Host:
             context=self._context,
             steps=self._batch.steps,
             grammar_cache_bytes=self._compile.cache.nbytes,
+            budget_bytes=self._batch.budget.bytes,
+            cache_bytes=self._batch.cache_bytes if self.is_open else 0,
+            evictions=self._batch.evictions,
         )
 
     def _check_open(self) -> TaskGroup:

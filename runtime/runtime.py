@@ -35,14 +35,16 @@ class Runtime:
         *,
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
         context: int | None = None,
     ) -> AsyncIterator["Runtime"]:
         """Load `model`, a hub name or a folder, without blocking the event loop.
 
-        Raises `ModelError`, or `ContextError` if `context` is more than the model's window. Leaving the
-        block ends open requests with `UnavailableError`, and frees the model.
+        `memory`, in bytes or as "8GiB", stands in for the device's. Raises `ModelError`, which is also a
+        `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
+        Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with wire(model, revision, adapter, context) as (host, prepare), host.running():
+        async with wire(model, revision, adapter, memory, context) as (host, prepare), host.running():
             yield cls(host, prepare)
 
     @overload

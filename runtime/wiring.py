@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from maskloop.errors import ArgumentError
 from maskloop.grammar.workers.pool import Pool
+from maskloop.log import logger
 from maskloop.protocols import Job
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
@@ -13,7 +14,8 @@ from maskloop.runtime.lanes import IntakeLanes
 from maskloop.runtime.model import Location, model_thread
 from maskloop.runtime.options import Options
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart
-from maskloop.sizing.context import choose_context, token_budget
+from maskloop.sizing.plan import setting
+from maskloop.sizing.units import parse_bytes
 from maskloop.types import Prompt
 
 Prepare = Callable[[Prompt, object, Options], Awaitable[Job]]
@@ -21,23 +23,32 @@ Prepare = Callable[[Prompt, object, Options], Awaitable[Job]]
 
 @asynccontextmanager
 async def wire(
-    model: Location | None, revision: str | None, adapter: Location | None, context: int | None
+    model: Location | None,
+    revision: str | None,
+    adapter: Location | None,
+    memory: int | str | None,
+    context: int | None,
 ) -> AsyncIterator[tuple[Host, Prepare]]:
-    if context is not None and (not isinstance(context, int) or context < 2):
+    if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
+    setting()  # A bad one is refused before the model loads.
+    memory_bytes = None if memory is None else parse_bytes(memory)
     async with AsyncExitStack() as stack:
         pool = Pool()
         stack.push_async_callback(finish, pool.close)
-        loaded, model_lane = await stack.enter_async_context(model_thread(model, revision, adapter))
-        intake = Intake(loaded.tokenizer, choose_context(loaded.window, context))
+        loaded, model_lane = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes))
+        if memory_bytes and loaded.plan.memory and (total := loaded.plan.memory.total) < memory_bytes:
+            logger().warning("memory is more than the device has, so the device's is used", total_bytes=total)
+        chosen = loaded.plan.context(context)
+        assert chosen is not None, "a loaded model's cache and memory are known"
+        logger().info("context chosen", context=chosen.tokens, source=chosen.source, budget_bytes=loaded.budget.bytes)
+        intake = Intake(loaded.tokenizer, chosen.tokens)
         await run_apart(lambda: pool.start(loaded.tokenizer.vocabulary))
         host = Host(
             ThreadedEngine(loaded.engine, model_lane),
             IsolatedCompiler(pool),
             context=intake.context,
-            token_budget=token_budget(
-                intake.context, loaded.memory_bytes, loaded.weight_bytes, loaded.cache_bytes_per_token
-            ),
+            budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
         )
         yield host, stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0))).prepare

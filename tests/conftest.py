@@ -5,17 +5,17 @@ import pytest
 from hypothesis import settings
 
 import maskloop
-from maskloop.engine import files
 from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.protocols import Vocabulary
+from maskloop.sizing import device
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-HAS_KERNEL = sys.platform == "linux" and not files.on_gpu()
+HAS_KERNEL = sys.platform == "linux" and not device.on_gpu()
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel serves Linux CPUs")
 PATHS = [pytest.param("tuned", marks=needs_kernel), "plain"]
 
@@ -27,7 +27,7 @@ if HAS_KERNEL:
 def path(request, monkeypatch):
     """Runs a test on the tuned CPU path, and on the plain MLX path that GPUs take."""
     if request.param == "plain":
-        monkeypatch.setattr(files, "on_gpu", lambda: True)
+        monkeypatch.setattr(device, "on_gpu", lambda: True)
     return request.param
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -14,11 +15,17 @@ from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
 from maskloop.engine.tokenizer import Tokenizer
 from maskloop.grammar.compiler import Compiler
+from maskloop.protocols import Progress
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
+from maskloop.sizing.cost import Budget, Cost
 from tests import tiny
 
 settled = anyio.wait_all_tasks_blocked
+
+
+def in_tokens(count):
+    return Budget(count, Cost.in_tokens())
 
 
 class Gate:
@@ -33,7 +40,9 @@ class GatedEngine(Gate):
         await asyncio.sleep(0)
         await self.open.wait()
         self.log.append({feed.row: feed.tokens for feed in feeds})
-        return self.inner.step(changes, feeds)
+        reports = self.inner.step(changes, feeds)
+        # Budgets here count tokens, so real bytes would only mislead.
+        return [replace(r, cache_bytes=0, work_bytes=0) if isinstance(r, Progress) else r for r in reports]
 
     def fed(self, row=None):
         return sum(tokens for step in self.log for id_, tokens in step.items() if row in (None, id_))
@@ -68,7 +77,7 @@ def rig(intake, vocabulary):
         engine, compiler = GatedEngine(), GatedCompiler()
         engine.inner = Engine(Forward(tiny.model(architecture)), HostBackend(), vocabulary)
         compiler.inner = Compiler(vocabulary)
-        host = Host(engine, compiler, context=200, token_budget=token_budget, prefill_tokens=16)
+        host = Host(engine, compiler, context=200, budget=in_tokens(token_budget), prefill_tokens=16)
 
         async def prepare(*request):
             return intake.prepare(*request)
@@ -142,7 +151,8 @@ async def test_unread_streams_give_up_their_memory_and_go_on_unchanged(rig, monk
     async with rig(architecture, token_budget=70) as (runtime, engine, _), AsyncExitStack() as stack:
         streams = [await stack.enter_async_context(runtime.stream("hello", seed=n, **options)) for n in range(3)]
         expected = [(await runtime.generate("hello", seed=n, **options)).text for n in range(3)]
-        assert [engine.inner.rows[id_].cache.length for id_ in (1, 2, 3)] == [0, 0, 0]
+        # Only as many as had to: there is room for one beside the longest running row.
+        assert [engine.inner.rows[id_].cache.length for id_ in (1, 2, 3)].count(0) == 2
         assert ["".join([chunk.text async for chunk in stream]) for stream in streams] == expected
 
 
@@ -151,9 +161,9 @@ async def test_requests_that_wait_for_a_compile_give_up_their_memory(rig):
         compiler.open.clear()
         stuck = [start(runtime, output=Regex("1")) for _ in range(2)]
         await settled()
-        async with runtime.stream("hello") as stream:  # It reserves the whole context.
-            await anext(stream)
-            compiler.open.set()
+        await start(runtime, "x" * 196)
+        assert runtime.stats().evictions == 2
+        compiler.open.set()
         assert [result.value for result in await asyncio.gather(*stuck)] == ["1", "1"]
 
 
@@ -267,7 +277,7 @@ async def test_generate_many_reads_lazily_and_closing_it_cancels(rig):
 async def test_closing_the_runtime_ends_open_requests(intake):
     engine = GatedEngine()
     engine.open.clear()
-    host = Host(engine, GatedCompiler(), context=200, token_budget=200, prefill_tokens=16)
+    host = Host(engine, GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
     runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         requests = [start(runtime), asyncio.ensure_future(anext(runtime.generate_many({1: "a"})))]
@@ -290,7 +300,7 @@ async def test_if_the_engine_itself_raises_its_rows_end_and_the_next_is_served(r
 
 async def test_if_an_actor_fails_no_request_hangs(intake, monkeypatch):
     monkeypatch.setattr(batch, "schedule", None)
-    host = Host(GatedEngine(), GatedCompiler(), context=200, token_budget=200, prefill_tokens=16)
+    host = Host(GatedEngine(), GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
     runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         for _ in range(2):

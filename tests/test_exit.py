@@ -32,7 +32,7 @@ def open_until_cancelled(hinder):
     except asyncio.CancelledError:
         print("ok")
 
-files.on_gpu = lambda: True
+loading.device.on_gpu = lambda: True
 Lane.close = lambda lane: lane.submit(linger)
 sys.slow = Slow()
 folder = sys.argv[1]

@@ -6,6 +6,7 @@ import re
 import sys
 from collections import Counter
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -81,14 +82,15 @@ def test_a_cancel_at_any_await_point_leaves_nothing_behind():
 def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatch):
     monkeypatch.setattr(limits, "SLOW_TURN_SECONDS", 0.01)
     monkeypatch.setattr(limits, "SLOW_ROWS", 1)
-    monkeypatch.setattr(rig, "Host", lambda *given, **named: host.Host(*given, **named | {"token_budget": 100}))
+    monkeypatch.setattr(limits, "GROWTH_AHEAD", 2)
+    monkeypatch.setattr(limits, "GROWTH_REPORT", 2)
+    monkeypatch.setattr(rig, "BUDGET", replace(rig.BUDGET, bytes=24))
     real_step, evictions = doubles.Engine.step, []
 
     async def step(engine, changes, feeds):
         evictions.extend(change for change in changes if getattr(change, "evict", False))
         reports = await real_step(engine, changes, feeds)
-        holding = [row for row in engine.rows.values() if row.unfed < len(row.spec.prompt) + row.answered]
-        assert sum(len(row.spec.prompt) + row.spec.max_tokens for row in holding) <= 100
+        assert sum(len(row.spec.prompt) + row.answered - row.unfed for row in engine.rows.values()) <= 24
         return reports
 
     async def scenario(sim):
@@ -98,7 +100,7 @@ def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatc
                 assert "".join([chunk.text async for chunk in stream]) == prompt
 
         sim.script(lambda call: call.prompt)
-        for index, max_tokens in enumerate([10, 10, 90, 40, 10, 90]):
+        for index, max_tokens in enumerate([10, 10, None, 8, 10, None]):
             sim.start(read("1234" * 6, [DIGITS, Regex("[0-9]+"), None][index % 3], max_tokens, index % 2))
 
     monkeypatch.setattr(doubles.Engine, "step", step)

@@ -1,10 +1,7 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskloop import ContextError
 from maskloop.actors.scheduler import Demand, schedule
-from maskloop.sizing.context import answer_room, choose_context, token_budget
 
 
 def plan(tokens, budget):
@@ -34,19 +31,3 @@ def test_a_watched_step_takes_a_small_chunk_and_speculation_gets_only_spare_step
         ([doomed], {2: 128}),
     ]:
         assert {feed.row: feed.tokens for feed in schedule(demands, 128)} == expected
-
-
-def test_the_context_is_the_window_capped_unless_one_is_asked_for():
-    assert [choose_context(window, None) for window in (8192, 131_072, None)] == [8192, 32_768, 32_768]
-    assert choose_context(131_072, 65_536) == 65_536
-    with pytest.raises(ContextError, match="8,192"):
-        choose_context(8192, 8193)
-
-
-def test_the_budget_is_what_fits_beside_the_weights_and_at_least_one_context():
-    assert token_budget(10, 1000, 250, 6) == 100
-    assert token_budget(10, 1000, 900, 6) == 10
-
-
-def test_an_answer_gets_the_room_that_is_left():
-    assert [answer_room(100, 60, cap) for cap in (None, 10, 500)] == [40, 10, 40]

@@ -28,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=run)
     parser.add_argument("prompt", metavar="PROMPT", help="the prompt, or - to read it from standard input")
     parser.add_argument("--model", metavar="M", help="a Hugging Face name or a folder")
+    parser.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
+    parser.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
     shape = parser.add_argument_group("the shape of the answer").add_mutually_exclusive_group()
     shape.add_argument("--schema", metavar="FILE", help="JSON that fits this JSON Schema")
     shape.add_argument("--regex", metavar="R", help="text that matches this regex")
@@ -64,13 +66,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConstraintError(f"{file}: {error}" if file else str(error)) from None
     prompt = _prompt(arguments.prompt)
 
-    from maskloop.engine.files import default_model, locate
+    from maskloop.engine.files import find
+    from maskloop.sizing.units import parse_bytes
 
-    model = default_model() if arguments.model is None else arguments.model
-    folder = locate(model)
-    _progress(f"Loading {model} ...")
+    memory = None if arguments.memory is None else parse_bytes(arguments.memory)
+    source = find(arguments.model, memory=memory)
+    _progress(f"Loading {source.name} ...")
     started = time.monotonic()
-    with load(folder) as llm:
+    with load(source.folder, memory=memory, context=arguments.context) as llm:
         _progress(f"Loaded in {time.monotonic() - started:.1f} s.")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
         with llm.stream(prompt, output=output, **options) as stream:

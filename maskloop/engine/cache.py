@@ -7,10 +7,13 @@ and the row replays the tokens between.
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
+
+from maskloop import limits
+from maskloop.sizing.cache import Cache, Layer
 
 
 class RowCache:
@@ -52,10 +55,40 @@ class RowCache:
         twin.layers, twin._checkpoint = copy.deepcopy(self.layers), None
         return twin
 
-    def bytes_per_token(self) -> int:
-        """What one more token costs in the layers that grow, taking none to slide."""
-        grown = [part for part in self._parts() if isinstance(getattr(part, "keys", None), mx.array)]
-        return sum(part.nbytes // part.keys.shape[2] for part in grown)
+    def make_room(self, count: int) -> None:
+        """For `count` more tokens, in whole blocks, so that the bytes held depend on the length alone."""
+        slots = -(-(self.length + count) // limits.CACHE_BLOCK) * limits.CACHE_BLOCK
+        for part in self._parts():
+            part.step = slots - self.length  # What mlx-lm adds when a layer is full.
+            if type(part) is KVCache and part.keys is not None and part.offset + count > part.keys.shape[2]:
+                _resize(part, slots)
+
+    def compact(self) -> None:
+        """Gives back the blocks that a rewind has emptied."""
+        slots = (self.length // limits.CACHE_BLOCK + 1) * limits.CACHE_BLOCK
+        for part in self._parts():
+            if type(part) in (KVCache, RotatingKVCache) and part.keys is not None and part.keys.shape[2] > slots:
+                _resize(part, slots)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts())
+
+    def layout(self) -> Cache:
+        """How caches like this one grow. It must hold some tokens."""
+        layers, state = [], 0
+        for part in self._parts():
+            if isinstance(getattr(part, "keys", None), mx.array):
+                window = getattr(part, "max_size", None)
+                if isinstance(part, ChunkedKVCache):
+                    window = part.chunk_size + limits.CACHE_BLOCK
+                layers.append(Layer(part.nbytes // part.keys.shape[2], window))
+            elif isinstance(part, ArraysCache):
+                state += part.nbytes
+            elif part.nbytes:  # One model's own kind. It is taken to grow as it has so far.
+                layers.append(Layer(part.nbytes // limits.CACHE_BLOCK))
+                state += part.nbytes
+        return Cache(tuple(layers), state)
 
     def _cut(self, length: int, saved: dict[int, Any]) -> bool:
         count = self.length - length
@@ -84,3 +117,21 @@ class RowCache:
     def _parts(self) -> Iterator[Any]:
         for layer in self.layers:
             yield from layer.caches if isinstance(layer, CacheList) else (layer,)
+
+
+def settle(output: mx.array, part: ArraysCache) -> mx.array:
+    """A recurrent layer's output, made to wait for its new state. Left for later, every layer's state would keep
+    that layer's activations until the pass ended, and a slice of its input would keep all of it for longer."""
+    state: list[Any] = [None if array is None else mx.contiguous(array) for array in part.cache]
+    part.cache = state
+    waiting: Any = mx.depends([output], [array for array in state if array is not None])
+    return cast(mx.array, waiting[0])
+
+
+def _resize(part: Any, slots: int) -> None:
+    """One array at a time, and its old buffer is let go. Within a pass, the whole cache could exist twice."""
+    padding = [(0, 0), (0, 0), (0, slots - part.offset), (0, 0)]
+    for name in ("keys", "values"):
+        setattr(part, name, mx.pad(getattr(part, name)[..., : part.offset, :], padding))
+        mx.eval(getattr(part, name))
+        mx.clear_cache()

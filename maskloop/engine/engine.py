@@ -15,6 +15,7 @@ from maskloop import limits
 from maskloop.engine.arrays import Backend
 from maskloop.engine.forward import Forward, Segment
 from maskloop.engine.lookout import Outlook
+from maskloop.engine.measure import Meter
 from maskloop.engine.row import Row
 from maskloop.errors import step_fault
 from maskloop.protocols import (
@@ -37,7 +38,10 @@ T = TypeVar("T")
 class Engine:
     """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
 
-    def __init__(self, forward: Forward, backend: Backend, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, forward: Forward, backend: Backend, vocabulary: Vocabulary, freed_bytes: int = limits.FREED_BYTES
+    ) -> None:
+        self._meter = Meter(freed_bytes)
         self._forward = forward
         self._backend = backend
         self._vocabulary = vocabulary
@@ -48,20 +52,9 @@ class Engine:
         for change in changes:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
-        started = {row: masks for row, feed in fed.items() if (masks := _attempt(row, partial(row.start_masks, feed)))}
-        _wait([masks for row, masks in started.items() if row.answered and not row.slow], limits.MASK_LEAD_SECONDS)
-        segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed)))}
-        try:
-            self._run_pass(segments, overlap=bool(started))
-            # A late mask gets one grace period, and more only while the step has nothing else to do.
-            awaited = [row for row in started if not row.slow] if segments else fed
-            _wait([row.filling for row in awaited if row.filling], limits.MASK_GRACE_SECONDS)
-            self._sample(list(fed))
-            mx.eval([segment.cache.state() for segment in segments.values()])
-        except Exception as error:
-            for row in segments or fed:
-                row.end = step_fault(error)
-        return [row.report() for row in fed]
+        with self._meter.step():
+            self._advance(fed)
+        return [row.report(self._meter.work_bytes) for row in fed]
 
     def close(self) -> None:
         """Frees the model, whoever still holds the engine."""
@@ -85,6 +78,23 @@ class Engine:
                     self.rows[id_].evict(self._forward.new_cache())
             case Close(id_) if id_ in self.rows:
                 self.rows.pop(id_).close()
+
+    def _advance(self, fed: dict[Row, Feed]) -> None:
+        started = {row: masks for row, feed in fed.items() if (masks := _attempt(row, partial(row.start_masks, feed)))}
+        _wait([masks for row, masks in started.items() if row.answered and not row.slow], limits.MASK_LEAD_SECONDS)
+        segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed)))}
+        try:
+            self._run_pass(segments, overlap=bool(started))
+            # A late mask gets one grace period, and more only while the step has nothing else to do.
+            awaited = [row for row in started if not row.slow] if segments else fed
+            _wait([row.filling for row in awaited if row.filling], limits.MASK_GRACE_SECONDS)
+            self._sample(list(fed))
+            for row in segments:
+                row.keep_apart()
+            mx.eval([segment.cache.state() for segment in segments.values()])
+        except Exception as error:
+            for row in segments or fed:
+                row.end = step_fault(error)
 
     def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""

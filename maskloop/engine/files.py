@@ -1,35 +1,79 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. The Hub's client is slow to import."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
-
+from maskloop import limits
 from maskloop.errors import ModelError
+from maskloop.sizing import device
+from maskloop.sizing.device import Memory
+from maskloop.sizing.plan import Plan, plan_folder
+from maskloop.sizing.weights import FILES as WEIGHTS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-_WEIGHTS = "model*.safetensors"
-
-
-def on_gpu() -> bool:
-    return mx.default_device().type == mx.gpu
 
 
 def default_model() -> str:
-    return GPU_MODEL if on_gpu() else CPU_MODEL
+    return GPU_MODEL if device.on_gpu() else CPU_MODEL
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    plan: Plan
+
+
+def find(model: str | os.PathLike[str] | None, revision: str | None = None, memory: int | None = None) -> Source:
+    """A model that fits in `memory`, or else in the device's. One that clearly can't is not even downloaded.
+
+    Raises `ModelError`.
+    """
+    name, room = default_model() if model is None else os.fspath(model), device.model_memory()
+    if memory is not None and memory <= room.total:
+        room = Memory(memory, "given")
+    early = plan_folder(locate_config(name, revision), room)
+    if early.weights and early.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
+        early.check_fit(name)
+    folder = locate(name, revision)
+    plan = plan_folder(folder, room)
+    if plan.weights and not plan.weights.estimated:
+        plan.check_fit(name)
+    return Source(name, folder, plan)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder. Downloads what is missing, with progress bars on standard error."""
     name = os.fspath(model)
+    folder = _locate(name, revision, _SMALL_FILES + [WEIGHTS] * weights)
+    if weights and not any(folder.glob(WEIGHTS)):
+        raise ModelError(f"model {name!r} has no weights in model*.safetensors; GGUF and .bin files can't be read")
+    return folder
+
+
+def locate_config(name: str, revision: str | None = None) -> Path:
+    """A folder with the model's config.json. It asks the Hub only if that file is not on this disk."""
+    path = Path(name).expanduser()
+    if path.name == "config.json" and path.is_file():
+        return path.parent
+    if not os.path.lexists(path) and revision is None:
+        # The cache's layout is documented, and the Hub's own lookup takes half a second to import.
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+        with suppress(OSError):
+            if (cached := repository / "snapshots" / (repository / "refs/main").read_text() / "config.json").is_file():
+                return cached.parent
+    return _locate(name, revision, ["config.json"])
+
+
+def _locate(name: str, revision: str | None, needed: list[str]) -> Path:
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         if revision is not None:
@@ -37,15 +81,17 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
     elif folder.is_file():
         raise ModelError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
     else:
-        folder = _download(name, revision, _SMALL_FILES + [_WEIGHTS] * weights)
+        folder = _download(name, revision, needed)
     if not (folder / "config.json").is_file():
         raise ModelError(f"model {name!r} has no config.json")
-    if weights and not any(folder.glob(_WEIGHTS)):
-        raise ModelError(f"model {name!r} has no weights in model*.safetensors; GGUF and .bin files can't be read")
     return folder
 
 
 def _download(name: str, revision: str | None, needed: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
     bars = ExitStack()
 
     class Progress(tqdm):

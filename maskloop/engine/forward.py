@@ -34,7 +34,7 @@ class Forward:
         self.ragged = False
         alone, cache = self._probe()
         self.width = alone.shape[-1]
-        self.cache_bytes_per_token = cache.bytes_per_token()
+        self.layout = cache.layout()
         self.ragged = True
         try:
             together, _ = self._probe()
@@ -59,6 +59,7 @@ class Forward:
         wanted: list[int] = []
         end = 0
         for segment in segments:
+            segment.cache.make_room(len(segment.tokens))
             end += len(segment.tokens)
             wanted += range(end - segment.wanted, end)
         tokens, caches = (

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -18,60 +18,50 @@ from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
+from maskloop.engine.measure import estimate, layer_outputs
 from maskloop.engine.modules import Module
 from maskloop.engine.tokenizer import Tokenizer
 from maskloop.errors import ModelError
 from maskloop.log import logger
-
-_WINDOW_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    folder: Path
+from maskloop.sizing import device
+from maskloop.sizing.config import Config
+from maskloop.sizing.cost import Budget
+from maskloop.sizing.plan import Plan
+from maskloop.sizing.weights import Weights
 
 
 @dataclass(frozen=True)
 class Loaded:
     engine: Engine
     tokenizer: Tokenizer
-    window: int | None
-    """The most tokens that the model was made for, if its config says."""
+    plan: Plan
+    """With the weights and the cache as they were measured."""
+    budget: Budget
     prefill_tokens: int
-    memory_bytes: int
-    weight_bytes: int
-    cache_bytes_per_token: int
 
 
-def find(model: str | os.PathLike[str] | None, revision: str | None = None) -> Source:
-    """Downloads what is missing. Raises `ModelError`."""
-    name = files.default_model() if model is None else os.fspath(model)
-    return Source(name, files.locate(name, revision))
-
-
-def load(source: Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
+def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
     """Call it on the thread that will run the engine, and `leave_thread` at the end. Raises `ModelError`."""
     adapter_folder = None if adapter is None else str(Path(adapter).expanduser())
+    config, gpu = Config.read(source.folder), device.on_gpu()
     try:
-        loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True, return_config=True)
-        network, inner_tokenizer, config = loaded
-        weight_bytes = _place_weights(network)
+        loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True)
+        network, inner_tokenizer = loaded
+        outputs = layer_outputs(network, config)
+        packed = _place_weights(network)
         forward = Forward(network)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     except Exception as error:
         raise _unloadable(source.name, error) from error
-    config = config | (config.get("text_config") or {})
-    gpu = files.on_gpu()
-    return Loaded(
-        engine=Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary),
-        tokenizer=tokenizer,
-        window=next((config[key] for key in _WINDOW_KEYS if config.get(key)), None),
-        prefill_tokens=limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU,
-        memory_bytes=_memory_bytes(),
-        weight_bytes=weight_bytes,
-        cache_bytes_per_token=forward.cache_bytes_per_token,
-    )
+    unpacked: Any = tree_flatten(network.parameters())
+    weights = Weights(packed + sum(int(weight.nbytes) for _, weight in unpacked), estimated=False)
+    plan = replace(source.plan, weights=weights, cache=forward.layout)
+    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width, holds_scores=not packed)
+    spare = plan.budget or 0
+    budget = Budget(spare, cost, freed=min(int(spare * limits.FREED_SHARE), limits.FREED_BYTES))
+    plan.check_fit(source.name, least=cost.peak(2) + budget.freed)
+    engine = Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary, budget.freed)
+    return Loaded(engine, tokenizer, plan, budget, limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU)
 
 
 def leave_thread() -> None:
@@ -95,9 +85,9 @@ def _unloadable(name: str, error: Exception) -> ModelError:
 
 
 def _place_weights(network: Module) -> int:
-    """Read the weights into the form that is fastest here. Returns their bytes."""
+    """Read the weights into the form that is fastest here. Returns the bytes that the kernel holds, apart from MLX."""
     packed = 0
-    if sys.platform == "linux" and not files.on_gpu():
+    if sys.platform == "linux" and not device.on_gpu():
         if any(distributions(name="mlx-cuda-12")):
             logger().warning(
                 "MLX's CUDA build is installed but the model runs on the CPU; mlx-cpu may have overwritten it, "
@@ -117,11 +107,4 @@ def _place_weights(network: Module) -> int:
             packed = tune(network, kernel)
     mx.eval(network.parameters())
     mx.clear_cache()
-    weights: Any = tree_flatten(network.parameters())
-    return packed + sum(int(weight.nbytes) for _, weight in weights)
-
-
-def _memory_bytes() -> int:
-    device = mx.device_info() if files.on_gpu() else {}
-    known = device.get("max_recommended_working_set_size") or device.get("total_memory")
-    return int(known or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return packed

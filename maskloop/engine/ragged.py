@@ -16,7 +16,9 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.base import create_attention_mask
+from mlx_lm.models.cache import ArraysCache
 
+from maskloop.engine.cache import settle
 from maskloop.engine.modules import Module
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "wo", "c_proj", "dense")
@@ -113,7 +115,7 @@ class RaggedModel:
 
     def _mix(self, call: Callable[..., Any], mixer: Module, *args: Any, **kwargs: Any) -> Any:
         if not self._spans:
-            return call(mixer, *args, **kwargs)
+            return _settled(call(mixer, *args, **kwargs), *args, *kwargs.values())
         name = None if args else next(iter(kwargs))
         packed = args[0] if name is None else kwargs[name]
         mixing = self._mixing = _Mixing(packed, packed, slice(0))
@@ -132,7 +134,7 @@ class RaggedModel:
                 project, unprojected = mixing.deferred
                 if output is not unprojected:
                     raise TypeError(f"{type(mixer).__name__} goes on after its output projection")
-            outputs.append(output)
+            outputs.append(_settled(output, *map(own, (*args, *kwargs.values()))))
             extras.append(extra)
         self._mixing = None
         output = mx.concatenate(outputs, axis=1)
@@ -153,6 +155,13 @@ class RaggedModel:
             return call(layer, x)
         self._mixing.deferred = (lambda packed: call(layer, packed)), x
         return x
+
+
+def _settled(output: Any, *arguments: Any) -> Any:
+    for argument in arguments:
+        if isinstance(argument, ArraysCache) and isinstance(output, mx.array):
+            return settle(output, argument)
+    return output
 
 
 def _mixers(layer: Any) -> list[Module]:

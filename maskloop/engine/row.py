@@ -82,6 +82,7 @@ class Row:
         """Take over the work on the prompt that `twin` has done. The last token is fed again, for its logits."""
         self.cache = twin.cache.clone()
         self.cache.rewind(len(self._spec.prompt) - 1)
+        self.cache.compact()
         self._cached_tokens = self.cache.length
 
     def rewind(self, count: int) -> None:
@@ -138,6 +139,12 @@ class Row:
         self._logits.extend(logits[position] for position in range(len(logits)))
         self._pass_counted = False
 
+    def keep_apart(self) -> None:
+        """Logits that wait for another step are copied, or they would keep those of every row in this one."""
+        if self._logits:
+            self._logits = deque(logits + 0 for logits in self._logits)
+            self._backend.finish(*self._logits)
+
     def draw(self) -> Draw | None:
         """Choose at the next held position, if the row may."""
         if isinstance(self._sampler, GrammarPending) or not self._hear() or not self._logits:
@@ -173,7 +180,7 @@ class Row:
         if self.end or self._cuts or not guessed:
             self._drop_unused_positions()
 
-    def report(self) -> Progress | Fault:
+    def report(self, work_bytes: int) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
             return Fault(self.id, self.end)
         logprobs, self._logprobs = self._logprobs, []
@@ -187,6 +194,8 @@ class Row:
             forward_passes=self._forward_passes,
             finish=self.end,
             slow=self.slow,
+            cache_bytes=self.cache.nbytes,
+            work_bytes=work_bytes,
         )
 
     @property

@@ -13,7 +13,7 @@ from maskloop.runtime.options import Options, validate
 from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.stream import Stream
 from maskloop.testing.doubles import Work
-from maskloop.testing.rig import CONTEXT, Rig
+from maskloop.testing.rig import BUDGET, CONTEXT, Rig
 from maskloop.testing.script import Answers, Call, Reply, Script
 from maskloop.types import Prompt, Stats
 
@@ -67,6 +67,9 @@ class ScriptedRuntime(Runtime):
             context=CONTEXT,
             steps=self._steps + sum(stats.steps for stats in each),
             grammar_cache_bytes=0,
+            budget_bytes=BUDGET.bytes,
+            cache_bytes=0,
+            evictions=0,
         )
 
     def blocking(self) -> BlockingRuntime:

@@ -19,11 +19,13 @@ from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake, Job, snapshot
 from maskloop.runtime.options import Options
 from maskloop.runtime.runtime import Runtime
+from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles, judge
 from maskloop.testing.script import Call, CutOff, Reply, tokens
 from maskloop.types import FinishReason, Prompt
 
 CONTEXT = limits.DEFAULT_CONTEXT
+BUDGET = Budget(CONTEXT * limits.REQUESTS, Cost.in_tokens())
 _UNSCRIPTED = "This is an answer from the simulated model."
 
 
@@ -60,7 +62,7 @@ class Rig(Runtime):
             self.engine,
             doubles.Compiler(world),
             context=CONTEXT,
-            token_budget=CONTEXT * limits.REQUESTS,
+            budget=BUDGET,
             prefill_tokens=limits.PREFILL_TOKENS_CPU,
             rows=rows,
             observe=observe,

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
+from maskloop.sizing.device import KERNEL
 
 Floats = NDArray[np.float32]
 
@@ -30,7 +31,7 @@ class Kernel:
     """The library and its threads. One thread at a time may use it. Raises `OSError` if it wasn't built."""
 
     def __init__(self) -> None:
-        spec = importlib.util.find_spec("maskloop.engine.cpu._kernel")
+        spec = importlib.util.find_spec(KERNEL)
         if spec is None or spec.origin is None:
             raise OSError("it was not built when maskloop was installed")
         library = ctypes.CDLL(spec.origin)

@@ -1,0 +1,66 @@
+"""Which rows may hold memory in the next step, and how much of their prompts that step can take. Pure functions.
+
+A row is granted room for all the tokens that it has, so a prompt that starts can always be finished, and it asks again
+for each token that it gains. The oldest row that can run is always granted its room, so there is no deadlock.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from maskloop import limits
+from maskloop.protocols import Feed, RequestId
+from maskloop.sizing.cost import Budget
+
+
+@dataclass(frozen=True)
+class Tenant:
+    tokens: int
+    """Its prompt and its answer so far."""
+    most: int
+    """The tokens that it may come to have."""
+    cached: int = 0
+    excess: int = 0
+    """What its cache was measured to hold beyond the estimate for `cached` tokens."""
+    resident: bool = False
+    """It was granted room for the last step."""
+    idle: bool = False
+    """It waits for its reader or its grammar."""
+
+
+def grant(tenants: Mapping[RequestId, Tenant], budget: Budget) -> dict[RequestId, int]:
+    """The bytes set aside for each row that keeps or gains its room. `tenants` are oldest first.
+
+    So idle rows lose theirs first, and then the youngest. No row starts while one ahead of it waits.
+    """
+    granted: dict[RequestId, int] = {}
+    free, somebody_waits = budget.shared, False
+    for row, tenant in sorted(tenants.items(), key=lambda pair: pair[1].idle):
+        need = budget.cost.peak(tenant.tokens) + tenant.excess
+        if tenant.resident:
+            fits = need <= free
+        else:
+            fits = (
+                not somebody_waits and budget.cost.peak(min(tenant.tokens + limits.GROWTH_AHEAD, tenant.most)) <= free
+            )
+        if fits or not (granted or tenant.idle):
+            granted[row] = need
+            free -= need
+        else:
+            somebody_waits = True
+    return granted
+
+
+def shrink(
+    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], granted: Mapping[RequestId, int], budget: Budget
+) -> list[Feed]:
+    """Cuts each chunk of a prompt until its peak fits in the row's own room and what nobody was granted."""
+    free = budget.shared - sum(granted.values())
+    fitted = []
+    for feed in feeds:
+        if feed.tokens > 1:
+            tenant = tenants[feed.row]
+            own = granted[feed.row] - tenant.excess
+            feed = replace(feed, tokens=budget.cost.chunk(tenant.cached, feed.tokens, own + free))
+            free -= max(budget.cost.peak(tenant.cached + feed.tokens, feed.tokens) - own, 0)
+        fitted.append(feed)
+    return fitted

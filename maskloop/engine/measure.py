@@ -1,0 +1,70 @@
+"""What a loaded model's rows cost, read from its real layers and caches, and what a step really took."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from maskloop.engine.modules import Module
+from maskloop.sizing.cache import Cache
+from maskloop.sizing.config import Config
+from maskloop.sizing.cost import Cost
+
+_ACTIVATIONS = 4
+"""For each output of a layer's matrices, the float32 values alive at once. MLX runs ahead of what it has freed."""
+_SCAN_ACTIVATIONS = 16
+"""The same, where a layer is recurrent."""
+_SCORES = 3
+"""Copies of attention's scores, where no fused kernel serves the model: scaled, masked, and after the softmax."""
+_MASK_BYTES = 16
+_LOGITS = 10
+"""Copies of a row's logits, when every stage of the sampler is on."""
+_LAYER_COPIES = 1
+_SLIDING_COPIES = 4
+
+
+def layer_outputs(network: Module, config: Config) -> int:
+    """For one token, in the widest layer. Call it before the weights are packed."""
+    experts = config.number("num_experts_per_tok") or 8
+
+    def outputs(layer: Module) -> int:
+        weights: Any = tree_flatten(layer.parameters())
+        shapes = [weight.shape for name, weight in weights if name.endswith("weight") and weight.ndim > 1]
+        return sum(shape[-2] * (min(shape[0], experts) if len(shape) > 2 else 1) for shape in shapes)
+
+    return max(map(outputs, network.layers))
+
+
+def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, holds_scores: bool) -> Cost:
+    """The CPU kernel's attention holds no scores."""
+    heads = config.number("heads") or 64
+    scores = _SCORES * 4 * heads * holds_scores
+    expanded = heads * (config.number("qk_nope_head_dim") + config.number("v_head_dim"))
+    return Cost(
+        cache,
+        token_bytes=(_SCAN_ACTIVATIONS if cache.state_bytes else _ACTIVATIONS) * 4 * outputs,
+        seen_bytes=_ACTIVATIONS * 4 * expanded,
+        pair_bytes=scores + _MASK_BYTES if cache.layers else 0,
+        row_bytes=_LOGITS * 4 * logits + cache.state_bytes,
+        copies=_SLIDING_COPIES if any(layer.window for layer in cache.layers) else _LAYER_COPIES,
+    )
+
+
+class Meter:
+    """MLX's peak belongs to the whole program, so it is read and never reset. A step is measured if it sets a new
+    one, as any step must that is the first to pass the budget."""
+
+    def __init__(self, freed_bytes: int) -> None:
+        self.work_bytes = 0
+        self.freed_bytes = freed_bytes
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        peak, before = mx.get_peak_memory(), mx.get_active_memory()
+        yield
+        new_peak = mx.get_peak_memory()
+        self.work_bytes = new_peak - max(before, mx.get_active_memory()) if new_peak > peak else 0
+        if mx.get_cache_memory() > self.freed_bytes:
+            mx.clear_cache()

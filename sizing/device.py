@@ -1,0 +1,116 @@
+"""Probes for memory: Metal, CUDA, or the operating system and its control groups."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import psutil
+
+from maskloop import limits
+
+KERNEL = "maskloop.engine.cpu._kernel"
+
+_CGROUP_FILES = {
+    "": ("", ("memory.max", "memory.high"), "memory.current", ""),
+    "memory": ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+}
+"""For versions 2 and 1, by controller: the mount, the limits, the usage, and the prefix of a subtree's statistics."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    kind: Literal["Metal", "CUDA", "system", "cgroup", "given"]
+    free: int | None = None
+    """None where the system makes room, or the caller vouches for it."""
+
+    @property
+    def usable(self) -> int:
+        """For weights, caches and passes together."""
+        share = int(self.total * limits.MEMORY_SHARE)
+        return share if self.free is None else min(share, int(self.free * limits.FREE_SHARE))
+
+
+def on_gpu() -> bool:
+    """Whether MLX computes on one."""
+    try:
+        import mlx.core as mx
+    except ImportError:
+        return False
+    return mx.default_device().type == mx.gpu
+
+
+def has_kernel() -> bool:
+    return importlib.util.find_spec(KERNEL) is not None
+
+
+def model_memory() -> Memory:
+    """That of the device that MLX computes on. macOS pages other programs out to give Metal its working set."""
+    if on_gpu():
+        import mlx.core as mx
+
+        device: dict[str, Any] = mx.device_info()
+        if working_set := device.get("max_recommended_working_set_size"):
+            return Memory(working_set, "Metal", max(working_set - mx.get_active_memory(), 0))
+        if "free_memory" in device:
+            return Memory(device["total_memory"], "CUDA", device["free_memory"] + mx.get_cache_memory())
+    return host_memory()
+
+
+def host_memory(root: Path = Path("/")) -> Memory:
+    """The machine's, within the limit of each control group that this process is under."""
+    system = psutil.virtual_memory()
+    totals, frees = zip((system.total, system.available), *_cgroups(root), strict=True)
+    return Memory(min(totals), "system" if min(totals) == system.total else "cgroup", max(min(frees), 0))
+
+
+def other_programs_memory() -> Memory | None:
+    """The memory that another program here, such as Ollama, would run a model in. None for a GPU that we can't ask."""
+    if sys.platform == "darwin":
+        found = model_memory()
+        return Memory(found.total, found.kind)
+    if smi := shutil.which("nvidia-smi"):
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            query = [smi, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+            reply = subprocess.run(query, capture_output=True, check=True, timeout=limits.PROBE_SECONDS)
+            if total := sum(map(int, reply.stdout.split())):
+                return Memory(total * limits.MIB, "CUDA")
+    if any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd")):
+        return None
+    return system_memory()
+
+
+def system_memory() -> Memory:
+    return Memory(psutil.virtual_memory().total, "system")
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """Each limit, and what is free under it. The kernel gives up cached files before it ends a process.
+
+    A container sees its own group at the mount's top, whatever path it is told, so missing folders are passed over.
+    """
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            mount, limit_files, usage_file, prefix = _CGROUP_FILES[controller]
+            for group in (PurePosixPath(path), *PurePosixPath(path).parents):
+                folder = root / "sys/fs/cgroup" / mount / group.relative_to("/")
+                for name in limit_files:
+                    with suppress(OSError, ValueError):  # No limit is written "max".
+                        limit = int((folder / name).read_text())
+                        yield limit, limit - _in_use(folder / usage_file, prefix)
+
+
+def _in_use(usage: Path, prefix: str) -> int:
+    with suppress(OSError):
+        statistics = dict(line.split() for line in usage.with_name("memory.stat").read_text().splitlines())
+        files = sum(int(statistics.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+        return int(usage.read_text()) - files
+    return 0

@@ -1,0 +1,91 @@
+"""Memory, weights and cache, put together to choose one model's context."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from maskloop.errors import ArgumentError, ModelTooLargeError
+from maskloop.sizing import device
+from maskloop.sizing.cache import Cache, Dtype
+from maskloop.sizing.config import Config
+from maskloop.sizing.context import Context, choose_context
+from maskloop.sizing.device import Memory
+from maskloop.sizing.layers import cache_for
+from maskloop.sizing.units import show_bytes, spell_bytes
+from maskloop.sizing.weights import Form, Weights, weigh
+
+SETTING = "MASKLOOP_CONTEXT"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Any part may be unknown."""
+
+    memory: Memory | None
+    weights: Weights | None
+    cache: Cache | None
+    dtype: str
+    window: int | None
+    cloud: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def budget(self) -> int | None:
+        """The bytes that are left beside the weights."""
+        return max(self.memory.usable - self.weights.bytes, 0) if self.memory and self.weights else None
+
+    def context(self, override: int | None = None, cap: int | None = None) -> Context | None:
+        """Raises `ContextError` if `override` passes the window."""
+        fit = self.cache.fit(self.budget) if self.cache and self.budget is not None else None
+        return choose_context(
+            window=self.window, fit=fit, override=override, setting=setting(), cloud=self.cloud, cap=cap
+        )
+
+    def check_fit(self, name: str, least: int | None = None) -> None:
+        """Raises `ModelTooLargeError` unless `least` bytes, or else the smallest cache, fit beside the weights."""
+        if self.memory is None or self.weights is None:
+            return
+        least = least or (self.cache.bytes(1) if self.cache else 0)
+        if (needed := self.weights.bytes + least) > self.memory.usable:
+            raise ModelTooLargeError(
+                f"model {name!r} needs {'about ' * self.weights.estimated}{spell_bytes(needed)}, for "
+                f"{show_bytes(self.weights.bytes)} of weights and its shortest request, but "
+                f"{spell_bytes(self.memory.usable)} are free for it, of {show_bytes(self.memory.total)} of "
+                f"{self.memory.kind} memory; use a smaller model, or more memory"
+            )
+
+
+def setting() -> int | None:
+    """The context for all models, from the environment."""
+    text = os.environ.get(SETTING, "").strip()
+    try:
+        tokens = int(text or 0)
+    except ValueError:
+        tokens = -1
+    if tokens < 0 or tokens == 1:
+        raise ArgumentError(f"{SETTING} must be a number of tokens, 2 or more, or 0 for none, not {text!r:.40}")
+    return tokens
+
+
+def plan_folder(folder: Path, memory: Memory, dtype: str | None = None) -> Plan:
+    """For the model as it runs on this machine; or, given a `dtype`, on a device that runs it in that type.
+
+    Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.
+    """
+    config = Config.read(folder)
+    form: Form
+    if dtype is not None:
+        dtype = Dtype.named(dtype).name
+        form = "float32" if dtype == "float32" else "float16"
+    elif sys.platform == "linux" and not device.on_gpu():
+        dtype, form = "float32", "packed" if device.has_kernel() else "float32"
+    else:
+        dtype, form = config.dtype, "stored"
+    return Plan(
+        memory=memory,
+        weights=weigh(folder, config, form),
+        cache=cache_for(config, dtype),
+        dtype=dtype,
+        window=config.window,
+    )
