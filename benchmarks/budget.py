@@ -6,6 +6,7 @@ the allocator has yet to give back, and numpy's and Python's memory as well as M
 
 import argparse
 import asyncio
+import ctypes
 import random
 import re
 import sys
@@ -19,7 +20,7 @@ import maskloop
 from maskloop.engine.files import find
 
 MIB = 2**20
-WORDS = ["river", "stone", "market", "winter", "garden", "letter", "window", "engine", "forest", "harbor", "silver", "candle"]
+WORDS = ["river", "stone", "market", "winter", "garden", "letter", "window", "engine", "forest"]
 
 
 def status(field):
@@ -48,6 +49,7 @@ async def main():
     async with maskloop.Runtime.open(arguments.model, memory=arguments.memory) as runtime:
         budget = runtime.stats().budget_bytes
         await runtime.generate("warm up", output=maskloop.Regex("a"))
+        ctypes.CDLL(None).malloc_trim(0)  # Or what loading freed would hide some growth.
         Path("/proc/self/clear_refs").write_text("5")  # Starts the record of the peak again.  # noqa: ASYNC240
         resident, active, started = status("VmRSS"), mx.get_active_memory(), time.monotonic()
         mx.reset_peak_memory()

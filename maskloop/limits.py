@@ -162,9 +162,10 @@ GROWTH_REPORT = 32
 LEAST_CHUNK = 32
 """Admission leaves room for a pass over this many tokens of a prompt. Smaller chunks are far slower."""
 
-FREED_SHARE = 1 / 32
-FREED_BYTES = 256 * MIB
-"""The part of the budget, and the most, that MLX may keep in freed buffers from one step to the next."""
+SLACK_SHARE = 1 / 20
+SLACK_BYTES = 512 * MIB
+"""The part of the budget, and the most, that no row is given. Freed buffers may hold half of it, for reuse, and the
+rest is for the requests' own objects and threads."""
 
 CORRECTION_MARGIN = 1.1
 MOST_CORRECTION = 8

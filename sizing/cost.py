@@ -66,16 +66,16 @@ class Cost:
 
 @dataclass(frozen=True)
 class Budget:
-    """The memory beside the weights. MLX may keep `freed` bytes of it in buffers for reuse."""
+    """The memory beside the weights. No row is given the `slack`."""
 
     bytes: int
     cost: Cost
-    freed: int = 0
+    slack: int = 0
 
     @property
     def shared(self) -> int:
         """Among the rows."""
-        return self.bytes - self.freed
+        return self.bytes - self.slack
 
     def longest(self, limit: int) -> int:
         """The most tokens, up to `limit`, that a row can have alone."""
@@ -87,10 +87,10 @@ class Budget:
         room = self.longest(prompt + most) - prompt
         beyond = f"but the budget for all requests is {spell_bytes(self.bytes)}, which holds {prompt + room:,} tokens"
         if room < 1:
-            needed = spell_bytes(self.cost.peak(prompt + 1) + self.freed)
+            needed = spell_bytes(self.cost.peak(prompt + 1) + self.slack)
             raise BudgetError(f"the prompt of {prompt:,} tokens needs {needed}, {beyond}; shorten it, or add memory")
         if promised and room < most and self.cost.held(prompt + most) > self.bytes:
-            needed = spell_bytes(self.cost.peak(prompt + most) + self.freed)
+            needed = spell_bytes(self.cost.peak(prompt + most) + self.slack)
             raise BudgetError(
                 f"the prompt of {prompt:,} tokens and an answer of {most:,} need {needed}, {beyond}; "
                 f"lower max_tokens to {room:,}, or leave it out"

@@ -165,7 +165,7 @@ def _recurrence(config: Config) -> Mixer | None:
         inner = config.number("mamba_expand") * width or config.number("inner") or 2 * width
         return Mixer(3 * width * inner + inner * (width // 8 + 3 * state), state=inner * (past + state))
     if state:  # Mamba 2.
-        heads = config.number("mamba_n_heads") or config.number("mamba_num_heads") or config.number("heads")
+        heads = config.number("mamba_n_heads") or config.number("mamba_num_heads") or config.number("num_heads")
         size = config.number("mamba_d_head") or config.number("mamba_head_dim") or config.number("head_size")
         inner = config.number("mamba_d_ssm") or heads * size
         mixed = inner + 2 * state * (config.number("mamba_n_groups") or config.number("n_groups") or 1)

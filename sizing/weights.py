@@ -40,12 +40,16 @@ class _Tensor:
     dense: bool
     """It is a linear layer's or an embedding's matrix, and not an expert's."""
     bfloat16: bool
+    scale_bytes: float = 0
+    """That share, if the scales are 16-bit floats."""
 
     def loaded(self, form: Form) -> float:
         quantised = self.bytes < 2
         if form == "packed" and self.dense and (quantised or self.bfloat16):
             return 2 * self.elements
-        return self.elements * (self.bytes if quantised or form == "stored" else 2 if form == "float16" else 4)
+        if form == "stored" or (quantised and form == "float16"):
+            return self.elements * self.bytes
+        return self.elements * (self.bytes + self.scale_bytes if quantised else 2 if form == "float16" else 4)
 
 
 def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
@@ -107,8 +111,9 @@ def _estimated(config: Config) -> Iterator[_Tensor]:
     scale_bits = 32 if scheme.get("mode") in (None, "affine") and not scheme.get("quant_method") else 8
     quantised = (bits + scale_bits / (scheme.number("group_size") or 32)) / 8 if bits else plain
     experts_alone = scheme.get("quant_method") == "mxfp4" and not config.get("quantization")
-    yield _Tensor(dense, plain if experts_alone else quantised, dense=True, bfloat16=stored == "bfloat16")
-    yield _Tensor(routed, quantised, dense=False, bfloat16=stored == "bfloat16")
+    scales = quantised - bits / 8 if bits and scale_bits > 8 else 0
+    yield _Tensor(dense, plain if experts_alone else quantised, True, stored == "bfloat16", scales)
+    yield _Tensor(routed, quantised, False, stored == "bfloat16", scales)
 
 
 def _scheme(config: Config) -> Config:
@@ -133,7 +138,8 @@ def _stored(folder: Path, config: Config) -> Iterator[_Tensor]:
         elif leaf == "weight" and f"{stem}.scales" in tensors:
             parts = [tensors[key] for part in ("weight", "scales", "biases") if (key := f"{stem}.{part}") in tensors]
             elements = max(math.prod(parts[1]["shape"]) * group, 1)
-            yield _Tensor(elements, sum(map(_size, parts)) / elements, dense, bfloat16=False)
+            scales = sum(_size(part) for part in parts if part["dtype"] in ("F16", "BF16"))
+            yield _Tensor(elements, sum(map(_size, parts)) / elements, dense, False, scales / elements)
         else:
             yield _Tensor(_size(entry), 1, dense=False, bfloat16=False)
 

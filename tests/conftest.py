@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import mlx.core as mx
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import maskloop
+from maskloop.cli import main
 from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
@@ -65,3 +67,19 @@ async def runtime(folder):
 def scripted(tmp_path, path):
     """Opens a runtime on `tiny.save_scripted`."""
     return lambda *script, **options: maskloop.Runtime.open(tiny.save_scripted(tmp_path, script, **options))
+
+
+@pytest.fixture
+def run(folder, capsys, tmp_path, monkeypatch):
+    """Runs the command. Gives its status, its output and its errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments, command=("run", "--model", str(folder))):
+        try:
+            status = main([*command, *arguments])
+        except SystemExit as exit_:
+            status = exit_.code
+        return status, *capsys.readouterr()
+
+    return run

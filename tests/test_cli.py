@@ -1,29 +1,11 @@
 import io
 import json
-import signal
 import subprocess
 import sys
 
 import pytest
 
-from maskloop.cli import main
-
 SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"]}
-
-
-@pytest.fixture
-def run(folder, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*arguments, command=("run", "--model", str(folder))):
-        try:
-            status = main([*command, *arguments])
-        except SystemExit as exit_:
-            status = exit_.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_the_command_prints_the_answer_alone(folder, tmp_path):

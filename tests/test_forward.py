@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from mlx import nn
 
+from maskloop import limits
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
 from maskloop.engine.forward import Forward, Segment
@@ -24,7 +25,7 @@ def assert_close(logits, expected):
     np.testing.assert_allclose(np.array(logits), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mamba2", "nemotron_h", "lfm2"])
 def test_batched_logits_equal_single_row_logits(architecture, path):
     forward, oracle, rng = forward_for(architecture, path), tiny.model(architecture), random.Random(1)
     assert forward.ragged == (architecture != "gpt2")
@@ -74,6 +75,18 @@ def test_a_cloned_cache_shares_nothing_with_its_source(architecture, path):
     forward([Segment(first, [20], 0), Segment(second, [30], 0)])
     expected = [tiny.solo_logits(oracle, [*range(10), token, 5])[-1] for token in (20, 30)]
     assert_close(forward([Segment(first, [5], 1), Segment(second, [5], 1)]), expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_logits_are_unchanged_as_a_cache_grows_and_shrinks_by_blocks(architecture, path, monkeypatch):
+    monkeypatch.setattr(limits, "CACHE_BLOCK", 4)
+    forward, oracle, history = forward_for(architecture, path), tiny.model(architecture), []
+    cache = forward.new_cache()
+    for count in [1, 1, 1, 1, 1, 2, -5, 3, 1, 9, 1, 1, 1, 1, -12, 2, 1]:
+        history = history[:count] if count < 0 else [*history, *range(len(history), len(history) + count)]
+        cache.rewind(len(history) - 1)
+        cache.compact()
+        assert_close(forward([Segment(cache, history[cache.length :], 1)])[0], tiny.solo_logits(oracle, history)[-1])
 
 
 def test_each_weight_is_read_once_and_the_head_sees_only_wanted_positions(monkeypatch):

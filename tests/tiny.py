@@ -59,6 +59,35 @@ ARCHITECTURES = {
     "gpt2": {"n_ctx": 512, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512, "layer_norm_epsilon": 1e-5},
 }
 
+_LATENT = {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_LATENT |= {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_MAMBA = {"conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "layer_norm_epsilon": 1e-5, "n_groups": 2}
+OTHER_CACHES = {
+    "gemma2": {"sliding_window": 8},
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 8,
+        "sliding_window_pattern": 2,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": WIDTH,
+        "use_double_wide_mlp": True,
+    },
+    "cohere2": {"sliding_window": 8, "sliding_window_pattern": 2, "tie_word_embeddings": True},
+    "deepseek_v2": _LATENT | {"num_key_value_heads": 4, "rope_scaling": {"type": "yarn", "factor": 2}},
+    "deepseek_v3": _LATENT,
+    "mamba": _MAMBA | {"state_size": 16, "time_step_rank": "auto"},
+    "mamba2": _MAMBA | {"num_heads": 8, "state_size": 16, "time_step_limit": [0.0, 100.0], "time_step_rank": "auto"},
+    "nemotron_h": _MAMBA
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 32, "hybrid_override_pattern": "M-*-"}
+    | {"num_hidden_layers": 4, "attention_bias": False, "mamba_proj_bias": False, "mlp_bias": False},
+    "lfm2": {"norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64, "full_attn_idxs": [1]}
+    | {"block_multiple_of": 4, "block_ffn_dim_multiplier": 1, "block_auto_adjust_ff_dim": False}
+    | {"tie_word_embeddings": True},
+}
+"""More kinds of cache, for sizing."""
+
 
 def token(piece):
     """The id of a word or of a single byte, the same in both tokenizers."""
@@ -69,7 +98,7 @@ def token(piece):
 
 
 def config(architecture, **changes):
-    settings = _COMMON | ARCHITECTURES[architecture] | {"model_type": architecture} | changes
+    settings = _COMMON | (ARCHITECTURES | OTHER_CACHES)[architecture] | {"model_type": architecture} | changes
     if architecture == "gpt2":
         del settings["num_key_value_heads"]
     return settings

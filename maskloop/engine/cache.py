@@ -13,11 +13,13 @@ import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 
 from maskloop import limits
+from maskloop.engine.freed import Freed
 from maskloop.sizing.cache import Cache, Layer
 
 
 class RowCache:
-    def __init__(self, make_layers: Callable[[], list[Any]]) -> None:
+    def __init__(self, make_layers: Callable[[], list[Any]], freed: Freed) -> None:
+        self._freed = freed
         self._make_layers = make_layers
         self.layers = make_layers()
         self.length = 0
@@ -61,14 +63,14 @@ class RowCache:
         for part in self._parts():
             part.step = slots - self.length  # What mlx-lm adds when a layer is full.
             if type(part) is KVCache and part.keys is not None and part.offset + count > part.keys.shape[2]:
-                _resize(part, slots)
+                _resize(part, slots, self._freed)
 
     def compact(self) -> None:
         """Gives back the blocks that a rewind has emptied."""
         slots = (self.length // limits.CACHE_BLOCK + 1) * limits.CACHE_BLOCK
         for part in self._parts():
             if type(part) in (KVCache, RotatingKVCache) and part.keys is not None and part.keys.shape[2] > slots:
-                _resize(part, slots)
+                _resize(part, slots, self._freed)
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +90,7 @@ class RowCache:
             elif part.nbytes:  # One model's own kind. It is taken to grow as it has so far.
                 layers.append(Layer(part.nbytes // limits.CACHE_BLOCK))
                 state += part.nbytes
-        return Cache(tuple(layers), state)
+        return Cache(tuple(layers), state, limits.CACHE_BLOCK)
 
     def _cut(self, length: int, saved: dict[int, Any]) -> bool:
         count = self.length - length
@@ -128,10 +130,10 @@ def settle(output: mx.array, part: ArraysCache) -> mx.array:
     return cast(mx.array, waiting[0])
 
 
-def _resize(part: Any, slots: int) -> None:
+def _resize(part: Any, slots: int, freed: Freed) -> None:
     """One array at a time, and its old buffer is let go. Within a pass, the whole cache could exist twice."""
     padding = [(0, 0), (0, 0), (0, slots - part.offset), (0, 0)]
     for name in ("keys", "values"):
         setattr(part, name, mx.pad(getattr(part, name)[..., : part.offset, :], padding))
         mx.eval(getattr(part, name))
-        mx.clear_cache()
+        freed.give_back()

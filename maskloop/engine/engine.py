@@ -4,6 +4,7 @@ A row's fault is a value, so the batch goes on. Only a failure of the pass itsel
 """
 
 import gc
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -15,9 +16,9 @@ from maskloop import limits
 from maskloop.engine.arrays import Backend
 from maskloop.engine.forward import Forward, Segment
 from maskloop.engine.lookout import Outlook
-from maskloop.engine.measure import Meter
+from maskloop.engine.measure import work_of
 from maskloop.engine.row import Row
-from maskloop.errors import step_fault
+from maskloop.errors import MaskloopError, step_fault
 from maskloop.protocols import (
     Adopt,
     Attach,
@@ -38,10 +39,8 @@ T = TypeVar("T")
 class Engine:
     """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
 
-    def __init__(
-        self, forward: Forward, backend: Backend, vocabulary: Vocabulary, freed_bytes: int = limits.FREED_BYTES
-    ) -> None:
-        self._meter = Meter(freed_bytes)
+    def __init__(self, forward: Forward, backend: Backend, vocabulary: Vocabulary) -> None:
+        self._freed = forward.freed
         self._forward = forward
         self._backend = backend
         self._vocabulary = vocabulary
@@ -52,9 +51,11 @@ class Engine:
         for change in changes:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
-        with self._meter.step():
-            self._advance(fed)
-        return [row.report(self._meter.work_bytes) for row in fed]
+        if changes:
+            self._freed.give_back()
+        work_bytes = work_of(partial(self._advance, fed))
+        self._freed.give_back()
+        return [row.report(work_bytes) for row in fed]
 
     def close(self) -> None:
         """Frees the model, whoever still holds the engine."""
@@ -94,7 +95,7 @@ class Engine:
             mx.eval([segment.cache.state() for segment in segments.values()])
         except Exception as error:
             for row in segments or fed:
-                row.end = step_fault(error)
+                row.end = _fault(error)
 
     def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
@@ -124,8 +125,14 @@ def _attempt(row: Row, action: Callable[[], T]) -> T | None:
         try:
             return action()
         except Exception as error:
-            row.end = step_fault(error)
+            row.end = _fault(error)
     return None
+
+
+def _fault(error: Exception) -> MaskloopError:
+    """The caller may keep the error for long, and its frames hold the arrays of the pass."""
+    traceback.clear_frames(error.__traceback__)
+    return step_fault(error)
 
 
 def _wait(masks: list[Future[Outlook]], seconds: float) -> None:

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from maskloop.engine.cache import RowCache
+from maskloop.engine.freed import Freed
 from maskloop.engine.modules import Module
 from maskloop.engine.ragged import RaggedModel
 from maskloop.log import logger
@@ -31,6 +32,7 @@ class Forward:
     def __init__(self, model: Module) -> None:
         self._model = RaggedModel(model)
         self._make_layers = partial(make_prompt_cache, model)
+        self.freed = Freed()
         self.ragged = False
         alone, cache = self._probe()
         self.width = alone.shape[-1]
@@ -47,7 +49,7 @@ class Forward:
             logger().info("this model runs one row at a time", reason=str(error))
 
     def new_cache(self) -> RowCache:
-        return RowCache(self._make_layers)
+        return RowCache(self._make_layers, self.freed)
 
     def __call__(self, segments: Sequence[Segment]) -> mx.array:
         """Advances each cache. Returns the wanted logits of all the segments in order, `[wanted, vocab]`.

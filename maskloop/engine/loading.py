@@ -58,9 +58,10 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
     plan = replace(source.plan, weights=weights, cache=forward.layout)
     cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width, holds_scores=not packed)
     spare = plan.budget or 0
-    budget = Budget(spare, cost, freed=min(int(spare * limits.FREED_SHARE), limits.FREED_BYTES))
-    plan.check_fit(source.name, least=cost.peak(2) + budget.freed)
-    engine = Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary, budget.freed)
+    budget = Budget(spare, cost, slack=min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES))
+    plan.check_fit(source.name, least=cost.peak(2) + budget.slack)
+    forward.freed.allowance = budget.slack // 2
+    engine = Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary)
     return Loaded(engine, tokenizer, plan, budget, limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU)
 
 

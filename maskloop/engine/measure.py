@@ -1,7 +1,6 @@
 """What a loaded model's rows cost, read from its real layers and caches, and what a step really took."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -52,19 +51,13 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, holds_s
     )
 
 
-class Meter:
-    """MLX's peak belongs to the whole program, so it is read and never reset. A step is measured if it sets a new
-    one, as any step must that is the first to pass the budget."""
+def work_of(step: Callable[[], None]) -> int:
+    """Runs the step. Returns the bytes that it took and gave back, or 0 if that can't be told.
 
-    def __init__(self, freed_bytes: int) -> None:
-        self.work_bytes = 0
-        self.freed_bytes = freed_bytes
-
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        peak, before = mx.get_peak_memory(), mx.get_active_memory()
-        yield
-        new_peak = mx.get_peak_memory()
-        self.work_bytes = new_peak - max(before, mx.get_active_memory()) if new_peak > peak else 0
-        if mx.get_cache_memory() > self.freed_bytes:
-            mx.clear_cache()
+    MLX's peak belongs to the whole program, so it is read and never reset. A step is measured if it sets a new one,
+    as the first to pass the budget must.
+    """
+    peak, before = mx.get_peak_memory(), mx.get_active_memory()
+    step()
+    new_peak = mx.get_peak_memory()
+    return new_peak - max(before, mx.get_active_memory()) if new_peak > peak else 0

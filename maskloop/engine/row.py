@@ -58,13 +58,14 @@ class Row:
         self._pass_counted = False
 
     def close(self) -> None:
-        self._lookout.close()
-        if self._grammar and (stage := self._chain.grammar):
-            stage.matcher.close()
+        """Frees its arrays, whoever still holds the row."""
+        self._stop_looking()
+        self._logits.clear()
+        self.cache.layers.clear()
 
     def pause(self) -> None:
         """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
-        self.close()
+        self._stop_looking()
         if self._grammar and (stage := self._chain.grammar):
             stage.matcher = self._grammar.matcher(self._spec.stop_ids)
             for token in self.tokens[len(self._spec.prompt) :]:
@@ -222,6 +223,11 @@ class Row:
 
     def _new_sampler(self, matcher: Matcher | None) -> Sampler:
         return Sampler(self._backend, self._vocabulary, self._spec.sampling, self._spec.prompt, matcher)
+
+    def _stop_looking(self) -> None:
+        self._lookout.close()
+        if self._grammar and (stage := self._chain.grammar):
+            stage.matcher.close()
 
     def _usable(self, draft: tuple[int, ...]) -> deque[int]:
         """The draft, up to the token limit or the first token that has no text to follow it."""

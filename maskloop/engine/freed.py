@@ -1,0 +1,33 @@
+"""Freed buffers stay with MLX, and on a CPU with glibc, for reuse. A cache that grows never reuses its old ones."""
+
+import ctypes
+
+import mlx.core as mx
+import psutil
+
+from maskloop import limits
+
+
+class Freed:
+    """Keeps them under `allowance` bytes. Neither allocator's own settings change: those belong to the program."""
+
+    def __init__(self) -> None:
+        self.allowance = limits.SLACK_BYTES // 2
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if mx.default_device().type == mx.cpu else None
+        self._process = psutil.Process()
+        self._least = self._beside_arrays()
+
+    def give_back(self) -> None:
+        if self._trim is None:
+            if mx.get_cache_memory() > self.allowance:
+                mx.clear_cache()
+            return
+        beside = self._beside_arrays()
+        self._least = min(self._least, beside)
+        if beside - self._least > self.allowance:
+            mx.clear_cache()
+            self._trim(0)
+            self._least = self._beside_arrays()
+
+    def _beside_arrays(self) -> int:
+        return self._process.memory_info().rss - mx.get_active_memory()

@@ -1,0 +1,221 @@
+"""The runtime inside a small budget, with MLX's own count of its memory as the oracle."""
+
+import asyncio
+import gc
+import json
+import math
+from contextlib import asynccontextmanager
+
+import mlx.core as mx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
+from maskloop.actors.tenancy import Tenant, grant, shrink
+from maskloop.engine import files, loading, measure
+from maskloop.engine.forward import Forward
+from maskloop.protocols import Feed
+from maskloop.sizing.cache import Cache, Layer
+from maskloop.sizing.cost import Budget, Cost
+from tests import tiny
+
+MIB = 2**20
+SHAPE = {"num_hidden_layers": 8, "max_position_embeddings": 16_384, "head_dim": 32}
+TOKEN = 8 * 2 * 2 * 32 * 4
+ENDLESS = {"raw": True, "logit_bias": {tiny.EOS: -math.inf, tiny.END: -math.inf}}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("deep"), tiny.model("llama", **SHAPE), tiny.config("llama", **SHAPE))
+
+
+@asynccontextmanager
+async def within(folder, budget, **options):
+    """A runtime with this budget. Leaving it checks that MLX never held more."""
+    memory = math.ceil((files.find(folder).plan.weights.bytes + budget) / limits.MEMORY_SHARE)
+    async with Runtime.open(folder, memory=memory, **options) as runtime:
+        gc.collect()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        yield runtime
+        assert runtime.stats().budget_bytes == pytest.approx(budget, rel=0.1)
+        assert mx.get_peak_memory() - before <= runtime.stats().budget_bytes
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """The tokens of each row in each pass."""
+    passes, call = [], Forward.__call__
+
+    def watched(forward, segments):
+        passes.append([len(segment.tokens) for segment in segments])
+        return call(forward, segments)
+
+    monkeypatch.setattr(Forward, "__call__", watched)
+    return passes
+
+
+@pytest.mark.parametrize(
+    ("template", "added"),
+    [
+        (tiny.TEMPLATE, 9),
+        ("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}", 15),
+        ("<turn>Be brief.<end>{% for m in messages %}{{ m.content }}{% endfor %}", 11),
+    ],
+)
+async def test_b17_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_path, template, added):
+    async with Runtime.open(tiny.save(tmp_path, template=template), context=100) as runtime:
+        with pytest.raises(ContextError, match=r"has 101 tokens.* context of 100"):
+            await runtime.generate("x" * (101 - added))
+        usage = (await runtime.generate("x" * (99 - added))).usage
+        assert (usage.prompt_tokens, usage.completion_tokens) == (99, 1)
+
+
+async def test_b20_every_expert_counts_and_the_model_is_refused_before_it_loads(tmp_path, monkeypatch):
+    changes = {"num_local_experts": 64, "num_experts_per_tok": 1}
+    folder = tiny.save(tmp_path, tiny.model("mixtral", **changes), tiny.config("mixtral", **changes))
+    monkeypatch.setattr(loading.mlx_lm, "load", lambda *_, **__: pytest.fail("it began to load"))
+    with pytest.raises(BudgetError, match=r"needs 9,\d{3},\d{3} bytes.* 8,500,000 bytes .*are free") as refusal:
+        await Runtime.open(folder, memory="10MB").__aenter__()
+    assert isinstance(refusal.value, ModelError)
+
+
+async def test_a_model_that_clearly_cannot_fit_is_refused_before_its_download(tmp_path, monkeypatch):
+    def download(name, revision, needed):
+        assert needed == ["config.json"]
+        (tmp_path / "config.json").write_text(json.dumps(tiny.config("llama", hidden_size=2**20)))
+        return tmp_path
+
+    monkeypatch.setattr(files, "_download", download)
+    with pytest.raises(BudgetError, match="needs about"):
+        await Runtime.open("nobody/huge", memory="1GiB").__aenter__()
+
+
+async def test_b21_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks):
+    async with within(deep, 1400 * TOKEN) as runtime:
+        conversation = ""
+        while len(conversation) < 1000:
+            conversation += "x" * 250
+            await runtime.generate(conversation, max_tokens=5, **ENDLESS)
+        chunks.clear()
+        assert (await runtime.generate("z" * 1020, max_tokens=1, **ENDLESS)).usage.prompt_tokens == 1020
+    sizes = [size for (size,) in chunks]
+    assert sum(sizes) == 1020
+    assert 1 < sizes[-2] < sizes[0]
+
+
+async def test_work_that_can_never_fit_is_refused_at_once_with_the_numbers(deep, chunks):
+    async with within(deep, 700 * TOKEN) as runtime:
+        async with runtime.stream("a", **ENDLESS):
+            with pytest.raises(BudgetError, match=r"600 tokens needs [\d,]+ bytes.* is 2,[\d,]+ bytes.* 512 tokens"):
+                await runtime.generate("x" * 600, raw=True)
+            with pytest.raises(BudgetError, match="lower max_tokens to 412"):
+                await runtime.generate("x" * 100, raw=True, max_tokens=1000)
+        result = await runtime.generate("x" * 500, **ENDLESS)
+        assert (result.finish_reason, result.usage.completion_tokens) == ("length", 12)
+
+
+async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
+    call = Forward.__call__
+
+    def failing(forward, segments):
+        logits = call(forward, segments)
+        if any(ord("!") in segment.tokens for segment in segments):
+            raise MemoryError
+        return logits
+
+    monkeypatch.setattr(Forward, "__call__", failing)
+    async with within(deep, 1000 * TOKEN) as runtime:
+        idle = mx.get_active_memory()
+        prompts = ["a" * 600, "b" * 500 + "!" * 100, "c" * 600]
+        burst = (runtime.generate(prompt, raw=True, max_tokens=2) for prompt in prompts)
+        outcomes = await asyncio.gather(*burst, return_exceptions=True)
+        assert [isinstance(outcome, ModelError) for outcome in outcomes] == [False, True, False]
+        assert (await runtime.generate("d", max_tokens=2, **ENDLESS)).usage.completion_tokens == 2
+        assert runtime.stats().cache_bytes == 0
+        assert mx.get_active_memory() - idle < 300 * TOKEN  # The last row is closed by the step after it.
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
+async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_path, monkeypatch, chunks, architecture):
+    for name in ("CACHE_BLOCK", "GROWTH_AHEAD", "GROWTH_REPORT", "LEAST_CHUNK"):
+        monkeypatch.setattr(limits, name, 8)
+    shape = {"head_dim": 64, "num_key_value_heads": 4, "num_hidden_layers": 4}
+    folder = tiny.save(tmp_path, tiny.model(architecture, **shape), tiny.config(architecture, **shape))
+
+    def ask(runtime, seed):
+        output = Regex(r"\d{90}") if seed % 2 else None
+        return runtime.generate("abc" * 2 + "x" * (seed // 2), output=output, temperature=1, seed=seed, **ENDLESS)
+
+    async with Runtime.open(folder, context=100) as runtime:
+        expected = [(await ask(runtime, seed)).text for seed in range(6)]
+    chunks.clear()
+    async with within(folder, 2 * MIB, context=100) as runtime:
+        assert [result.text for result in await asyncio.gather(*(ask(runtime, seed) for seed in range(6)))] == expected
+        assert runtime.stats().evictions > 0
+    assert max(map(len, chunks)) >= 3
+
+
+async def test_a_measurement_corrects_an_estimate_that_was_too_low(deep, monkeypatch, chunks):
+    monkeypatch.setattr(loading.device, "on_gpu", lambda: True)
+    for name in ("_ACTIVATIONS", "_SCORES"):
+        monkeypatch.setattr(measure, name, getattr(measure, name) / 8)
+    async with within(deep, 1400 * TOKEN) as runtime:
+        estimated = runtime._host._batch.budget.cost.work(128, 128)
+        await runtime.generate("a" * 128, max_tokens=1, **ENDLESS)
+        assert runtime._host._batch.budget.cost.work(128, 128) > 1.2 * estimated
+        await runtime.generate("z" * 1020, max_tokens=1, **ENDLESS)
+
+
+async def test_a_cache_that_is_larger_than_its_estimate_admits_fewer_tokens(deep, monkeypatch):
+    estimate = measure.estimate
+    half = Cache((Layer(TOKEN // 16),) * 8)
+    monkeypatch.setattr(loading, "estimate", lambda _, *given, **named: estimate(half, *given, **named))
+    async with within(deep, 700 * TOKEN) as runtime:
+        await runtime.generate("a", max_tokens=1, **ENDLESS)
+        with pytest.raises(BudgetError):
+            await runtime.generate("x" * 800, max_tokens=1, **ENDLESS)
+
+
+@pytest.mark.parametrize(
+    ("memory", "setting", "options", "expected"),
+    [
+        (40 * MIB, "", {}, 8192),
+        ("40MiB", "0", {"context": 0}, 8192),
+        ("8MiB", "", {}, 4096),
+        ("1000TiB", "", {}, 16_384),
+        ("40MiB", "5000", {}, 5000),
+        ("40MiB", "5000", {"context": 300}, 300),
+    ],
+)
+async def test_the_runtime_chooses_its_context_as_sizing_does(deep, monkeypatch, memory, setting, options, expected):
+    monkeypatch.setenv("MASKLOOP_CONTEXT", setting)
+    async with Runtime.open(deep, memory=memory, **options) as runtime:
+        assert runtime.stats().context == expected
+
+
+COST = Cost(Cache((Layer(3), Layer(2, window=20)), state_bytes=7, block=4), token_bytes=9, pair_bytes=1, copies=1)
+
+
+@st.composite
+def tenants(draw):
+    tokens, resident = draw(st.integers(1, 100)), draw(st.booleans())
+    cached = draw(st.integers(0, tokens)) * resident
+    return Tenant(tokens, tokens + draw(st.integers(1, 200)), cached, 0, resident, idle=draw(st.booleans()))
+
+
+@given(st.lists(tenants(), max_size=8), st.integers(COST.peak(100), 5000))
+def test_the_oldest_row_runs_no_newcomer_jumps_the_queue_and_a_step_fits(listed, size):
+    rows, budget = dict(enumerate(listed)), Budget(size, COST)
+    granted = grant(rows, budget)
+    ready = [row for row, tenant in rows.items() if not tenant.idle]
+    assert set(ready[:1]) <= granted.keys()
+    for row in granted:
+        ahead = ready if rows[row].idle else ready[: ready.index(row)]
+        assert rows[row].resident or set(ahead) <= granted.keys()
+    wished = [Feed(row, rows[row].tokens - rows[row].cached) for row in granted]
+    feeds = shrink(wished, rows, granted, budget)
+    assert all(min(wish.tokens, 1) <= feed.tokens <= wish.tokens for wish, feed in zip(wished, feeds, strict=True))
+    assert sum(COST.peak(rows[feed.row].cached + feed.tokens, max(feed.tokens, 1)) for feed in feeds) <= size
