@@ -1,6 +1,6 @@
 """BatchStepActor: take messages, schedule, step, deliver. It waits on its inbox, and on nothing else."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import anyio
@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Corrected, Join, Release, Resume, StepDone, ToBatch, ToRequest, ToSizing
 from maskloop.actors.scheduler import Demand, schedule
-from maskloop.actors.tenancy import Tenant, grant, shrink
+from maskloop.actors.tenancy import Forecast, Tenant, grant, shrink
 from maskloop.errors import step_fault
 from maskloop.log import logger
 from maskloop.protocols import (
@@ -70,20 +70,6 @@ class Row:
         return Tenant(self.tokens, most, self.cached, excess, self.resident, idle=self.paused or self.awaits_grammar)
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """What a step should take at most: the cache of each row that it feeds, and the work space of all."""
-
-    held: Mapping[RequestId, int]
-    work: int
-
-    @classmethod
-    def of(cls, feeds: Sequence[Feed], rows: Mapping[RequestId, Row], cost: Cost) -> "Forecast":
-        passes = {f.row: (rows[f.row].cached + f.tokens, max(f.tokens, 1)) for f in feeds}
-        held = {id_: max(cost.held(*pass_), rows[id_].cache_bytes) for id_, pass_ in passes.items()}
-        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()))
-
-
 class BatchStepActor:
     def __init__(self, engine: Engine, budget: Budget, prefill_tokens: int, sizing: Mailbox[ToSizing]) -> None:
         self.inbox = Mailbox[ToBatch]()
@@ -137,17 +123,19 @@ class BatchStepActor:
                 self._deliver(reports)
 
     def _start_step(self, tasks: TaskGroup) -> None:
-        tenants = {
-            id_: row.tenant(self.budget.cost) for id_, row in self._rows.items() if row.resident or not row.paused
-        }
+        tenants = self._tenants()
         granted = grant(tenants, self.budget)
         self._house(granted)
-        self._share_prompts([id_ for id_ in granted if not tenants[id_].resident and not self._rows[id_].answered])
+        if self._share_prompts([id_ for id_ in granted if not tenants[id_].resident and not self._rows[id_].answered]):
+            tenants = self._tenants()
         feeds = shrink(schedule(self._demands(), self._prefill_tokens), tenants, granted, self.budget)
         if feeds or self._changes:
             changes, self._changes, self._stepping = self._changes, [], True
-            self._forecast = Forecast.of(feeds, self._rows, self.budget.cost)
+            self._forecast = Forecast.of(feeds, tenants, self.budget.cost)
             tasks.start_soon(self._step, changes, feeds, name="maskloop step")
+
+    def _tenants(self) -> dict[RequestId, Tenant]:
+        return {id_: row.tenant(self.budget.cost) for id_, row in self._rows.items() if row.resident or not row.paused}
 
     def _house(self, granted: Container[RequestId]) -> None:
         """A row that loses its room computes its tokens again later. If it was idle, it goes to the back as well, or a
@@ -178,9 +166,7 @@ class BatchStepActor:
         self.inbox.send(StepDone(reports))
 
     def _learn(self, reports: Sequence[Progress]) -> None:
-        held = max((r.cache_bytes / max(self._forecast.held[r.row], 1) for r in reports), default=0)
-        work = max((r.work_bytes for r in reports), default=0) / max(self._forecast.work, 1)
-        if max(held, work) > 1 and (cost := self.budget.cost.corrected(held, work)) != self.budget.cost:
+        if (cost := self._forecast.corrected(self.budget.cost, reports)) != self.budget.cost:
             self.budget = replace(self.budget, cost=cost)
             self._sizing.send(Corrected(self.budget))
             logger().info("memory use passed its estimate", cache_scale=cost.cache_scale, work_scale=cost.work_scale)
@@ -191,7 +177,9 @@ class BatchStepActor:
     def _most_held(self, row: Row) -> int:
         return self.budget.cost.held(row.tokens, self._prefill_tokens)
 
-    def _share_prompts(self, starting: Container[RequestId]) -> None:
+    def _share_prompts(self, starting: Container[RequestId]) -> bool:
+        """Returns whether any row took over another's cache."""
+        before = len(self._changes)
         for id_, row in self._rows.items():
             if row.twin is not None and (row.twin not in self._rows or not self._rows[row.twin].leads):
                 row.twin = self._leader(row.prompt)
@@ -200,6 +188,7 @@ class BatchStepActor:
             if row.twin is not None and (leader_row := self._rows[row.twin]).cached >= len(row.prompt) - 1:
                 self._changes.append(Adopt(id_, row.twin))
                 row.twin, row.unfed, row.cache_bytes = None, 1, min(leader_row.cache_bytes, self._most_held(row))
+        return len(self._changes) > before
 
     def _demands(self) -> list[Demand]:
         """A leader stops one token short, where any kind of cache can be copied as it is."""

@@ -108,7 +108,7 @@ class SizingActor:
         """What could not run even alone is refused."""
         prompt = len(ask.spec.prompt)
         try:
-            room = self._budget.answer_room(prompt, ask.spec.max_tokens, promised=not ask.spec.open_ended)
+            room = self._budget.answer_room(prompt, ask.spec.max_tokens, ask.spec.asked_tokens)
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from maskloop import limits
-from maskloop.protocols import Feed, RequestId
-from maskloop.sizing.cost import Budget
+from maskloop.protocols import Feed, Progress, RequestId
+from maskloop.sizing.cost import Budget, Cost
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,25 @@ class Tenant:
     """It waits for its reader or its grammar."""
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """What a step should take at most: the cache of each row that it feeds, and the work space of all."""
+
+    held: Mapping[RequestId, int]
+    work: int
+
+    @classmethod
+    def of(cls, feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost) -> "Forecast":
+        passes = {feed.row: (tenants[feed.row].cached + feed.tokens, max(feed.tokens, 1)) for feed in feeds}
+        held = {row: cost.held(*pass_) + tenants[row].excess for row, pass_ in passes.items()}
+        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()))
+
+    def corrected(self, cost: Cost, reports: Sequence[Progress]) -> Cost:
+        held = max((report.cache_bytes / max(self.held[report.row], 1) for report in reports), default=0)
+        work = max((report.work_bytes for report in reports), default=0) / max(self.work, 1)
+        return cost.corrected(held, work) if max(held, work) > 1 else cost
+
+
 def grant(tenants: Mapping[RequestId, Tenant], budget: Budget) -> dict[RequestId, int]:
     """The bytes set aside for each row that keeps or gains its room. `tenants` are oldest first.
 
@@ -35,7 +54,9 @@ def grant(tenants: Mapping[RequestId, Tenant], budget: Budget) -> dict[RequestId
     granted: dict[RequestId, int] = {}
     free, somebody_waits = budget.shared, False
     for row, tenant in sorted(tenants.items(), key=lambda pair: pair[1].idle):
-        need = budget.cost.peak(tenant.tokens) + tenant.excess
+        need = budget.cost.peak(tenant.tokens)
+        if tenant.excess:  # The last chunk, which a sliding layer drops as the rest comes.
+            need = max(need, budget.cost.peak(min(tenant.cached + 1, tenant.tokens)) + tenant.excess)
         if tenant.resident:
             fits = need <= free
         else:
@@ -61,6 +82,6 @@ def shrink(
             tenant = tenants[feed.row]
             own = granted[feed.row] - tenant.excess
             feed = replace(feed, tokens=budget.cost.chunk(tenant.cached, feed.tokens, own + free))
-            free -= max(budget.cost.peak(tenant.cached + feed.tokens, feed.tokens) - own, 0)
+            free -= max(budget.cost.peak(tenant.cached + feed.tokens + 1, feed.tokens) - own, 0)
         fitted.append(feed)
     return fitted

@@ -120,8 +120,8 @@ class RowSpec:
     prompt: tuple[int, ...]
     max_tokens: int
     guide: Unconstrained | GrammarPending
-    open_ended: bool = False
-    """The caller set no limit, and `max_tokens` is the room left."""
+    asked_tokens: int | None = None
+    """The caller's own limit, which `max_tokens` holds within the context."""
     sampling: Sampling = Sampling()
     stop_strings: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()

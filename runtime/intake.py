@@ -77,7 +77,7 @@ class Intake:
         row = RowSpec(
             prompt=tuple(tokens),
             max_tokens=answer_room(self.context, len(tokens), options.get("max_tokens")),
-            open_ended="max_tokens" not in options,
+            asked_tokens=options.get("max_tokens"),
             guide=Unconstrained() if free else GrammarPending(),
             sampling=self._sampling(options),
             stop_strings=tuple(stops),

@@ -52,6 +52,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt_bigcode": {"multi_query": True},
 }
 """Published configs leave these out."""
+_LLAMA = {"layers": 32, "width": 4096, "heads": 32, "inner": 11_008, "vocab_size": 32_000}
+"""So do those of vision models, for the Llama inside."""
 
 
 class Config:
@@ -67,7 +69,9 @@ class Config:
         self.nested = any(nest in settings for nest in _NESTS[:3])
         kind = str(self._settings.get("model_type") or settings.get("model_type"))
         self.family = _FAMILIES.get(kind, kind)
-        self._defaults = _DEFAULTS.get(self.family, {})
+        self._defaults = _LLAMA if self.nested and self.family == "llama" else _DEFAULTS.get(self.family, {})
+        if self._defaults is _LLAMA and kind == "mistral":
+            self._defaults = _LLAMA | {"kv_heads": 8, "inner": 14_336}
 
     @classmethod
     def read(cls, folder: Path) -> "Config":

@@ -21,7 +21,7 @@ class Context:
 
 def memory_budget(memory: int, weights: int) -> int:
     """The bytes that caches may fill, out of a device's `memory`. Never negative."""
-    return max(int(memory * limits.MEMORY_SHARE) - weights, 0)
+    return max(int(memory * limits.MEMORY_SHARE - weights), 0)
 
 
 def choose_context(
@@ -39,6 +39,8 @@ def choose_context(
     A `fit` of 0 is a full memory; any other 0 is unset. Raises `ContextError` if `override` passes the window.
     """
     check_counts(window=window, override=override, setting=setting, cap=cap)
+    if fit is not None and not fit >= 0:
+        raise ArgumentError(f"fit must be 0 or more, not {fit!r}")
     if override:
         if window and override > window:
             raise ContextError(f"context is {override:,}, but the model's window is {window:,} tokens; ask for less")
@@ -50,7 +52,7 @@ def choose_context(
     if setting:
         return Context(setting, "config", "it was set for all models")
     if fit is not None and min(fit, window or math.inf, cap or math.inf) < math.inf:
-        fitted = fit if fit == math.inf else _round_down(int(fit))
+        fitted = fit if fit == math.inf else _round_down(fit)
         return _bounded("auto", window, cap, fitted, "it is the most that fits in memory")
     if window:
         unknown = "the memory or the model's dimensions are unknown"
@@ -98,15 +100,16 @@ def answer_room(context: int, prompt_tokens: int, max_tokens: int | None) -> int
 
 def check_counts(**counts: object) -> None:
     for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or isinstance(count, bool) or count < 0):
-            raise ArgumentError(f"{name} must be a whole number, 0 or more, not {count!r:.40}")
+        if count is not None and (not isinstance(count, int) or isinstance(count, bool) or not 0 <= count < 2**64):
+            raise ArgumentError(f"{name} must be a whole number from 0 to 2^64, not {count!r:.40}")
 
 
 def _bounded(source: Source, window: int | None, cap: int | None, most: float, label: str, why: str = "") -> Context:
     bounds = [(window or math.inf, "it is the model's whole window"), (cap or math.inf, "it is the cap"), (most, label)]
     tokens, label = min(bounds, key=lambda bound: bound[0])
     if tokens < _floor(window):
-        tokens, label = _floor(window), "it is the least that is ever chosen"
+        passed = "the cap" if tokens == cap else "what fits"
+        tokens, label = _floor(window), f"it is the least that is ever chosen, though it passes {passed}"
     return Context(int(tokens), source, label + why)
 
 
@@ -114,5 +117,5 @@ def _floor(window: int | None) -> int:
     return min(window or limits.CONTEXT_FLOOR, limits.CONTEXT_FLOOR)
 
 
-def _round_down(tokens: int) -> int:
-    return tokens // limits.CONTEXT_STEP * limits.CONTEXT_STEP
+def _round_down(tokens: float) -> int:
+    return int(tokens // limits.CONTEXT_STEP) * limits.CONTEXT_STEP

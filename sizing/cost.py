@@ -23,8 +23,9 @@ class Cost:
     """For each token that a pass of several sees, where its keys and values are made again from a latent."""
     row_bytes: int = 0
     """Logits and the sampler's copies of them, and a recurrent layer's copies of its state."""
-    copies: float = 0
-    """Of one layer's cache, alive while it grows or slides."""
+    growing_copies: float = 0
+    sliding_copies: float = 0
+    """Of one layer's cache, alive while it grows, or while its window slides."""
     cache_scale: float = 1
     work_scale: float = 1
 
@@ -38,8 +39,8 @@ class Cost:
 
     def work(self, tokens: int, chunk: int = 1) -> int:
         """For a pass over the last `chunk` of `tokens`."""
-        layer = max((cost * self.cache.slots(tokens, window, chunk) for window, cost in self._largest), default=0)
-        work = self.row_bytes + chunk * (self.token_bytes + self.pair_bytes * tokens) + self.copies * layer
+        copies = max((cost * self.cache.slots(tokens, window, chunk) for window, cost in self._copied), default=0)
+        work = self.row_bytes + chunk * (self.token_bytes + self.pair_bytes * tokens) + copies
         work += self.seen_bytes * tokens * (chunk > 1)
         return int(self.work_scale * work)
 
@@ -47,8 +48,9 @@ class Cost:
         return self.held(tokens, chunk) + self.work(tokens, chunk)
 
     def chunk(self, cached: int, most: int, room: int) -> int:
-        """The most tokens that one pass can add to `cached` within `room` bytes, and at least one."""
-        return max(bisect.bisect(range(1, most + 1), room, key=lambda chunk: self.peak(cached + chunk, chunk)), 1)
+        """The most tokens that one pass can add to `cached` within `room` bytes, and at least one. It counts
+        the token after them too, so that what the pass leaves behind still fits at the next step."""
+        return max(bisect.bisect(range(1, most + 1), room, key=lambda chunk: self.peak(cached + chunk + 1, chunk)), 1)
 
     def corrected(self, held: float, work: float) -> "Cost":
         """Each is a measurement, as a multiple of this cost's estimate for it."""
@@ -59,9 +61,11 @@ class Cost:
         return replace(self, cache_scale=raised(self.cache_scale, held), work_scale=raised(self.work_scale, work))
 
     @cached_property
-    def _largest(self) -> list[tuple[int | None, int]]:
+    def _copied(self) -> list[tuple[int | None, float]]:
+        """For each token, by the largest layer with each window."""
         layers = sorted(self.cache.layers, key=lambda layer: layer.bytes_per_token)
-        return list({layer.window: layer.bytes_per_token for layer in layers}.items())
+        largest = {layer.window: layer.bytes_per_token for layer in layers}
+        return [(w, cost * (self.sliding_copies if w else self.growing_copies)) for w, cost in largest.items()]
 
 
 @dataclass(frozen=True)
@@ -81,15 +85,18 @@ class Budget:
         """The most tokens, up to `limit`, that a row can have alone."""
         return bisect.bisect(range(1, limit + 1), self.shared, key=self.cost.peak)
 
-    def answer_room(self, prompt: int, most: int, *, promised: bool) -> int:
-        """The tokens, up to `most`, that can follow the prompt. Raises `BudgetError` if that is none, or if the
-        caller was `promised` the most and its cache alone would pass the budget."""
+    def answer_room(self, prompt: int, most: int, asked: int | None) -> int:
+        """The tokens that can follow the prompt, up to the `most` that the context and the caller allow.
+
+        Raises `BudgetError` if that is none, or fewer than the caller `asked` for. One who asked for more than
+        the context holds gets what there is, if the context's cache fits: an automatic one leaves no work space.
+        """
         room = self.longest(prompt + most) - prompt
         beyond = f"but the budget for all requests is {spell_bytes(self.bytes)}, which holds {prompt + room:,} tokens"
         if room < 1:
             needed = spell_bytes(self.cost.peak(prompt + 1) + self.slack)
             raise BudgetError(f"the prompt of {prompt:,} tokens needs {needed}, {beyond}; shorten it, or add memory")
-        if promised and room < most and self.cost.held(prompt + most) > self.bytes:
+        if asked and room < most and (asked == most or self.cost.held(prompt + most) > self.bytes):
             needed = spell_bytes(self.cost.peak(prompt + most) + self.slack)
             raise BudgetError(
                 f"the prompt of {prompt:,} tokens and an answer of {most:,} need {needed}, {beyond}; "

@@ -1,7 +1,8 @@
 """A model's cache and weights in Ollama, from the GGUF metadata and tensors that /api/show gives."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maskloop import limits
@@ -13,6 +14,7 @@ from maskloop.sizing.weights import Weights
 PER_LAYER = (".attention.head_count", ".attention.head_count_kv", ".attention.sliding_window_pattern")
 """These may be arrays, which /api/show leaves empty unless it is asked to be verbose."""
 
+_KEYS = re.compile(r"^(?!.*(vision|visual|audio)).*k_proj\.weight$")
 _SLIDING_PERIODS = {"gemma3": 6, "gemma3n": 5, "gptoss": 2, "gpt-oss": 2, "cohere2": 4}
 """All layers but each last of this many slide, where the metadata has no pattern."""
 _BATCH = 512
@@ -23,16 +25,21 @@ _BITS = {
     **{"Q4_0": 4.5, "Q4_K": 4.5, "IQ4_NL": 4.5, "NVFP4": 4.5, "IQ4_XS": 4.25, "MXFP4": 4.25, "Q3_K": 3.4375},
     **{"IQ3_S": 3.4375, "IQ3_XXS": 3.0625, "Q2_K": 2.625, "IQ2_S": 2.5625, "IQ2_XS": 2.3125, "IQ2_XXS": 2.0625},
     **{"IQ1_M": 1.75, "IQ1_S": 1.5625},
+    **{"INT4": 4.5, "INT8": 8.5, "MXFP8": 8.25},
 }
-"""For each weight, by ggml's types."""
+"""For each weight, by ggml's types and MLX's."""
 _MIXED = 1.1
 """A file of a type such as Q4_K_M keeps some of its tensors in more bits."""
 
 
-def settings(info: Mapping[str, Any]) -> Config:
+def settings(info: Mapping[str, Any], tensors: Sequence[Mapping[str, Any]]) -> Config:
     """The language model's own metadata, without the architecture's name before each key."""
     prefix = f"{info.get('general.architecture')}."
     own = {key.removeprefix(prefix): value for key, value in info.items() if key.startswith(prefix)}
+    # For a safetensors model Ollama gives no head size, but the keys' projection shows it.
+    keys = max((tensor["shape"][0] for tensor in tensors if _KEYS.search(tensor.get("name", ""))), default=0)
+    if keys and (heads := Config(own).number("attention.head_count_kv") or Config(own).number("attention.head_count")):
+        own = dict.fromkeys(["attention.key_length", "attention.value_length"], keys // heads) | own
     return Config(own | {"model_type": prefix[:-1]})
 
 
@@ -52,7 +59,7 @@ def cache(model: Config, dtype: Dtype) -> Cache | None:
 
 
 def weights(shown: Mapping[str, Any], info: Mapping[str, Any], details: Mapping[str, Any]) -> Weights | None:
-    tensors = shown.get("tensors") or ()
+    tensors = [tensor | {"type": tensor["type"].upper()} for tensor in shown.get("tensors") or ()]
     if tensors and all(tensor["type"] in _BITS for tensor in tensors):
         bits = sum(math.prod(map(int, tensor["shape"])) * _BITS[tensor["type"]] for tensor in tensors)
         return Weights(math.ceil(bits / 8), estimated=False)
@@ -68,6 +75,8 @@ def _attention(model: Config, layer: int, dtype: Dtype) -> Layer | None:
     kv_heads = model.number("attention.head_count_kv", layer) if declared else heads
     if not (heads and kv_heads) or (layer + 1) % (model.number("full_attention_interval") or 1):
         return None
+    if model.number("attention.key_length_mla"):  # One latent serves as keys and as values.
+        return Layer(dtype.bytes(model.number("attention.kv_lora_rank") + model.number("rope.dimension_count")))
     window = model.number("attention.sliding_window") if _slides(model, layer) else 0
     key, value = (
         (window and model.number(f"attention.{name}_length_swa"))

@@ -49,7 +49,8 @@ def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Ca
     found = [mixer for layer in mixers(config if isinstance(config, Config) else Config(config)) for mixer in layer]
     if not any(mixer.per_token or mixer.state for mixer in found):
         return None
-    unquantised = Dtype("float16") if dtype.startswith("int") else element  # mlx-lm can't quantise a sliding cache.
+    # mlx-lm can't quantise a sliding cache.
+    unquantised = Dtype("float16") if element.name.startswith("int") else element
     return Cache(
         tuple(
             Layer((unquantised if mixer.window else element).bytes(mixer.per_token), mixer.window)
@@ -117,7 +118,8 @@ def _attention(config: Config, kind: Kind, layer: int) -> Mixer:
     width, heads = config.number("width"), config.number("heads", layer)
     if not heads:
         return Mixer()
-    one_head = config.get("multi_query") is True or config.family == "recurrent_gemma"
+    one_head = config.get("multi_query") is True and not config.get("new_decoder_architecture")
+    one_head = one_head or config.family == "recurrent_gemma"
     kv_heads = 1 if one_head else config.number("kv_heads", layer) or heads
     size = config.number("head_size") or width // heads
     value_size = config.number("v_head_dim") or size

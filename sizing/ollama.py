@@ -4,6 +4,7 @@ import http.client
 import ipaddress
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.error import HTTPError
@@ -43,6 +44,11 @@ class OllamaPlan(Plan):
         """With nothing on a GPU, Ollama runs on the CPU alone, and a shorter context would not change that."""
         return max(self.running.bytes - self.running.gpu_bytes, 0) if self.running and self.running.gpu_bytes else 0
 
+    def spills_at(self, tokens: int) -> bool:
+        if self.running is None or not self.running.context or self.offload or not self.spill:
+            return False
+        return (self.cache.bytes(self.running.context) - self.cache.bytes(tokens) if self.cache else 0) < self.spill
+
     def context(self, override: int | None = None, cap: int | None = None) -> Context | None:
         """An automatic context is cut until a spill that Ollama reports would fit."""
         chosen = super().context(override, cap)
@@ -59,7 +65,7 @@ class OllamaPlan(Plan):
             if is_automatic and loaded < chosen.tokens:
                 return Context(loaded, chosen.source, f"it is what is loaded now, and {seen}")
         elif smaller < chosen.tokens and is_automatic:
-            return Context(smaller, "auto", f"{seen}, and this much would fit")
+            return Context(smaller, "auto", f"{seen}, and this much would fit; keep it, with --context")
         elif smaller < chosen.tokens:
             self.warnings.append(f"{seen}; {smaller:,} would fit")
         return chosen
@@ -71,7 +77,7 @@ def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *
     try:
         shown = server.show(name)
         info, details = shown.get("model_info") or {}, shown.get("details") or {}
-        model = gguf.settings(info)
+        model = gguf.settings(info, shown.get("tensors") or ())
         cloud = bool(shown.get("remote_host")) or _is_cloud_name(name)
         cache, weights, running = None, None, None
         if not cloud:
@@ -81,7 +87,7 @@ def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *
                 server.running(name),
             )
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
-        raise UnavailableError(f"{server.url} does not answer as Ollama does: {error!r:.80}") from None
+        raise UnavailableError(f"{server.url} does not answer as Ollama does; is that its address?") from error
     plan = OllamaPlan(
         memory=None if cloud else memory,
         weights=weights,
@@ -124,10 +130,11 @@ class _Server:
 
     def show(self, name: str) -> Mapping[str, Any]:
         shown = self._ask("/api/show", {"model": name})
-        if any(
-            key.endswith(gguf.PER_LAYER) and value in (None, [])
-            for key, value in (shown.get("model_info") or {}).items()
-        ):
+        if not shown.keys() & {"model_info", "details", "remote_host"}:
+            raise LookupError
+        info = shown.get("model_info") or {}
+        is_abridged = any(key.endswith(gguf.PER_LAYER) and value in (None, []) for key, value in info.items())
+        if is_abridged or (shown.get("details") or {}).get("format") == "safetensors":
             return self._ask("/api/show", {"model": name, "verbose": True})
         return shown
 
@@ -144,7 +151,9 @@ class _Server:
             with self._opener.open(request, timeout=limits.PROBE_SECONDS) as response:
                 text = response.read(limits.CONFIG_BYTES + 1)
         except HTTPError as error:
-            reason = " ".join(error.read(200).decode(errors="replace").split())
+            reason = error.reason
+            with suppress(OSError, http.client.HTTPException):
+                reason = " ".join(error.read(200).decode(errors="replace").split()) or reason
             kind = ModelError if body and 400 <= error.code < 500 else UnavailableError
             raise kind(f"{self.url}{path} answered {error.code}: {reason}") from None
         except (OSError, http.client.HTTPException) as error:

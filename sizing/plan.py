@@ -42,6 +42,10 @@ class Plan:
             window=self.window, fit=fit, override=override, setting=setting(), cloud=self.cloud, cap=cap
         )
 
+    def spills_at(self, tokens: int) -> bool:
+        """Whether what was seen of the running model shows that this context won't fit."""
+        return False
+
     def check_fit(self, name: str, least: int | None = None) -> None:
         """Raises `ModelTooLargeError` unless `least` bytes, or else the smallest cache, fit beside the weights."""
         if self.memory is None or self.weights is None:
@@ -81,11 +85,15 @@ def plan_folder(folder: Path, memory: Memory, dtype: str | None = None) -> Plan:
     elif sys.platform == "linux" and not device.on_gpu():
         dtype, form = "float32", "packed" if device.has_kernel() else "float32"
     else:
-        dtype, form = config.dtype, "stored"
+        form = "stored"
+    weights = weigh(folder, config, form)
+    dtype = dtype or (weights and weights.dtype) or config.dtype
+    cache = cache_for(config, dtype)
     return Plan(
+        warnings=[] if cache else ["the config doesn't give the model's layers, heads and width, which size its cache"],
         memory=memory,
-        weights=weigh(folder, config, form),
-        cache=cache_for(config, dtype),
+        weights=weights,
+        cache=cache,
         dtype=dtype,
         window=config.window,
     )

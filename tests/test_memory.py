@@ -37,7 +37,6 @@ async def within(folder, budget, **options):
     memory = math.ceil((files.find(folder).plan.weights.bytes + budget) / limits.MEMORY_SHARE)
     async with Runtime.open(folder, memory=memory, **options) as runtime:
         gc.collect()
-        mx.reset_peak_memory()
         before = mx.get_active_memory()
         yield runtime
         assert runtime.stats().budget_bytes == pytest.approx(budget, rel=0.1)
@@ -115,6 +114,28 @@ async def test_work_that_can_never_fit_is_refused_at_once_with_the_numbers(deep,
                 await runtime.generate("x" * 100, raw=True, max_tokens=1000)
         result = await runtime.generate("x" * 500, **ENDLESS)
         assert (result.finish_reason, result.usage.completion_tokens) == ("length", 12)
+
+
+async def test_a_limit_is_met_or_refused_where_only_the_work_space_is_lacking(deep):
+    async with within(deep, 4170 * TOKEN) as runtime:
+        assert runtime.stats().context == 4096
+        with pytest.raises(BudgetError, match="lower max_tokens to 3,"):
+            await runtime.generate("x", raw=True, max_tokens=4090)
+        assert (await runtime.generate("x", output=Regex("a"), max_tokens=10**6)).value == "a"
+
+
+def test_a_sliding_model_can_use_most_of_its_automatic_context(tmp_path):
+    shape = {"num_hidden_layers": 12, "max_position_embeddings": 100_000, "head_dim": 256}
+    tiny.save(tmp_path, tiny.model("gemma3_text", **shape), tiny.config("gemma3_text", **shape))
+    loaded = loading.load(files.find(tmp_path, memory=256 * MIB))
+    assert loaded.budget.longest(100_000) > 0.85 * loaded.plan.context().tokens
+
+
+async def test_a_model_that_computes_its_own_attention_stays_inside_the_budget(tmp_path):
+    shape = {"num_attention_heads": 16, "max_position_embeddings": 2048}
+    tiny.save(tmp_path, tiny.model("gemma2", **shape), tiny.config("gemma2", **shape))
+    async with within(tmp_path, 6 * MIB) as runtime:
+        assert (await runtime.generate("x" * 700, raw=True, max_tokens=1)).usage.prompt_tokens == 700
 
 
 async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
@@ -196,7 +217,9 @@ async def test_the_runtime_chooses_its_context_as_sizing_does(deep, monkeypatch,
         assert runtime.stats().context == expected
 
 
-COST = Cost(Cache((Layer(3), Layer(2, window=20)), state_bytes=7, block=4), token_bytes=9, pair_bytes=1, copies=1)
+COST = Cost(
+    Cache((Layer(3), Layer(2, window=20)), state_bytes=7, block=4), token_bytes=9, pair_bytes=1, sliding_copies=1
+)
 
 
 @st.composite
@@ -219,3 +242,16 @@ def test_the_oldest_row_runs_no_newcomer_jumps_the_queue_and_a_step_fits(listed,
     feeds = shrink(wished, rows, granted, budget)
     assert all(min(wish.tokens, 1) <= feed.tokens <= wish.tokens for wish, feed in zip(wished, feeds, strict=True))
     assert sum(COST.peak(rows[feed.row].cached + feed.tokens, max(feed.tokens, 1)) for feed in feeds) <= size
+
+
+@given(st.integers(1, 200), st.integers(2, 64), st.integers(0, 3000))
+def test_a_chunk_never_leaves_a_row_too_large_to_stay(prompt, chunk, spare):
+    cost = Cost(Cache((Layer(30), Layer(200, window=8)), block=16), token_bytes=1)
+    budget, row = Budget(cost.peak(1) + cost.peak(prompt + 1) + spare, cost), Tenant(prompt, prompt, resident=True)
+    while row.cached < prompt:
+        rows = {0: Tenant(1, 1, 1, resident=True), 1: row}
+        granted = grant(rows, budget)
+        assert 1 in granted
+        (feed,) = shrink([Feed(1, min(chunk, prompt - row.cached))], rows, granted, budget)
+        cached = row.cached + feed.tokens
+        row = Tenant(prompt, prompt, cached, cost.held(cached, feed.tokens) - cost.held(cached), resident=True)

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from maskloop.sizing import device
+from tests.conftest import needs_kernel
 
 GIB = 2**30
 QWEN = {
@@ -54,6 +55,53 @@ def test_a_config_alone_is_sized(size, qwen, arguments, expected):
     assert bool(facts["warnings"]) != facts["fits"]
 
 
+@pytest.mark.parametrize(
+    ("scheme", "gigabytes"),
+    [
+        ({"quantization": {"bits": 4, "group_size": 64}}, 4.28),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}, 5.6),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": -1}}, 5.4),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}}, 6.26),
+        ({"quantization_config": {"quant_method": "fp8"}}, 15.2),
+    ],
+)
+def test_quantised_weights_are_estimated_as_they_are_held(size, tmp_path, scheme, gigabytes):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | scheme))
+    assert size("--model", ".", "--dtype", "float16")["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.02)
+
+
+def write_header(path, **tensors):
+    """As long as its table: nothing else is ever read."""
+    table = json.dumps(tensors).encode()
+    path.write_bytes(len(table).to_bytes(8, "little") + table)
+
+
+def test_headers_are_trusted_only_if_they_are_whole_and_sound(size, qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "on_gpu", lambda: True)
+    tensor = {"dtype": "F32", "shape": [10, 10], "data_offsets": [0, 400]}
+    shards = [tmp_path / f"model-0000{n}-of-00001.safetensors" for n in range(2)]
+    index = {"weight_map": {shard.stem: shard.name for shard in shards}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    write_header(shards[0], a=tensor, **{"vision_tower.a": tensor})
+    assert size("--model", qwen)["weights_estimated"]
+    for bad in ({"shape": ["4"]}, {"shape": [-4]}, {"data_offsets": [0, 1e999]}, {"dtype": 3}):
+        write_header(shards[1], b=tensor | bad)
+        assert size("--model", qwen)["weights_estimated"]
+    write_header(shards[1], b=tensor)
+    facts = size("--model", qwen)
+    assert (facts["weight_bytes"], facts["weights_estimated"], facts["dtype"]) == (800, False, "float32")
+
+
+@needs_kernel
+def test_the_cpu_widens_awq_weights(size, tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(QWEN | {"quantization_config": {"quant_method": "awq", "bits": 4}})
+    )
+    packed = {"dtype": "I32", "shape": [64, 8], "data_offsets": [0, 2048]}
+    write_header(tmp_path / "model.safetensors", **{"q_proj.qweight": packed})
+    assert size("--model", ".")["weight_bytes"] == 2 * 64 * 64
+
+
 def test_the_setting_for_all_models_and_the_fallback_name_themselves(size, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"max_position_embeddings": 100000}')
     facts = size("--model", "config.json")
@@ -88,6 +136,10 @@ async def test_it_agrees_with_the_runtime_and_imports_nothing_slow(folder, runti
         (json.dumps(QWEN), ["--context", "-1"], "--context must be"),
         (json.dumps(QWEN), ["--memory", "80"], "such as '8GiB'"),
         (json.dumps(QWEN), ["--dtype", "int3"], "dtype must be one of"),
+        (json.dumps(QWEN), ["--context", "9" * 400], "--context must be"),
+        (json.dumps(QWEN), ["--model", "~no such user/x"], "can't be looked for"),
+        (json.dumps(QWEN), ["--model", "x" * 300], "can't be looked for"),
+        (json.dumps(QWEN), ["--model", "qwen3:8b"], "add --ollama"),
         (json.dumps(QWEN), ["--offload"], "need --ollama"),
         (json.dumps(QWEN), ["--ollama", "file:///x"], "address must be like"),
     ],
@@ -155,6 +207,14 @@ def test_ollama_is_given_a_context_and_an_answers_length(size, ollama):
     assert size("--ollama", ollama.url, "--model", "m", "--memory", "8GiB", "--dtype", "q8_0")["num_ctx"] == 55_296
 
 
+def test_a_safetensors_models_head_size_is_read_from_its_tensors(size, ollama):
+    tensors = [{"name": "model.layers.0.self_attn.k_proj.weight", "type": "int4", "shape": [1024, 3584]}]
+    ollama.show = shown(INFO, tensors=tensors, details={"format": "safetensors"})
+    facts = size("--ollama", ollama.url, "--model", "m", "--memory", "1GiB", "--prompt-tokens", "9000")
+    assert (facts["kv_bytes_per_token"], facts["weight_bytes"]) == (2 * 57_344, 1024 * 3584 * 9 // 16)
+    assert "Ollama would cut it" in facts["warnings"][0]
+
+
 def test_weights_are_estimated_where_ollama_lists_no_tensors(size, ollama):
     ollama.show = shown(INFO, tensors=None, details={"quantization_level": "Q4_K_M"})
     ollama.show["model_info"]["general.parameter_count"] = 7_615_616_512
@@ -175,7 +235,7 @@ def test_weights_are_estimated_where_ollama_lists_no_tensors(size, ollama):
 def test_a_spill_that_ollama_reports_cuts_the_context(size, ollama, ps, arguments, expected, warning):
     ollama.ps = [{"name": "other:latest", "size": 9, "size_vram": 1}, *ps]
     facts = size("--ollama", ollama.url, "--model", "M", "--memory", "8GiB", *arguments)
-    assert facts["num_ctx"] == expected
+    assert (facts["num_ctx"], facts["fits"]) == (expected, warning is None)
     assert [warning in text for text in facts["warnings"]] == [True] * bool(warning)
 
 
@@ -202,6 +262,11 @@ def test_a_cloud_model_gets_its_window_whatever_the_setting(size, ollama, monkey
     ("architecture", "info", "expected"),
     [
         ("qwen3", {"attention.key_length": 64, "attention.value_length": 32}, (21_504, 21_504, 0)),
+        (
+            "deepseek2",
+            {"attention.key_length_mla": 192, "attention.kv_lora_rank": 512, "rope.dimension_count": 64},
+            (32_256, 32_256, 0),
+        ),
         ("gemma3", {"attention.sliding_window": 1024}, (57_344, 8192, 0)),
         (
             "olmo3",
@@ -223,6 +288,7 @@ def test_each_kind_of_layer_is_read_from_ollamas_metadata(size, ollama, architec
     [
         ("missing", None, 2, "model 'missing' not found"),
         ("m", b"<html>", 1, "is that Ollama's address?"),
+        ("m", b"{}", 1, "does not answer as Ollama does"),
         ("m", [], 1, "does not answer as Ollama does"),
         ("m", shown(INFO, tensors=[{}]), 1, "does not answer as Ollama does"),
     ],

@@ -3,6 +3,9 @@
 import argparse
 import json
 import math
+import os
+import re
+import signal
 import sys
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -37,16 +40,26 @@ def run(arguments: argparse.Namespace) -> None:
 
     counts = {"--context": arguments.context, "--max-context": arguments.max_context}
     check_counts(**counts, **{"--prompt-tokens": arguments.prompt_tokens})
+    if arguments.context == 1:
+        raise ArgumentError("--context must be 2 or more, for a prompt and an answer")
     name, plan = _plan(arguments)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The network's part is over.
     context = plan.context(arguments.context, arguments.max_context)
     facts = _facts(name, plan, context)
     if arguments.ollama is not None:
         facts["num_ctx"] = facts["context"]
         facts["num_predict"] = output_budget(facts["context"], arguments.prompt_tokens or 0)
+        if context and (arguments.prompt_tokens or 0) >= context.tokens:
+            facts["warnings"].append(
+                f"a prompt of {arguments.prompt_tokens:,} tokens doesn't fit, and Ollama would cut it"
+            )
     if arguments.json:
         print(json.dumps(facts, indent=2))
         return
-    for line in _table(facts, plan):
+    lines = _table(facts, plan)
+    if arguments.memory and not (arguments.dtype or arguments.ollama) and plan.dtype == "float32":
+        lines += ["", "This is as the model runs here. For a GPU elsewhere, add --dtype bfloat16."]
+    for line in lines:
         print(shown(line).replace("\n", "\\n"))
     for warning in facts["warnings"]:
         print(shown(f"Warning: {warning}"), file=sys.stderr)
@@ -70,6 +83,8 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
     from maskloop.engine.files import default_model, locate_config
     from maskloop.sizing.plan import plan_folder
 
+    if re.fullmatch(r"[\w./-]+:[\w.-]+", arguments.model or "") and not os.path.lexists(arguments.model):
+        raise ArgumentError(f"{arguments.model!r} looks like a model in Ollama; add --ollama http://localhost:11434")
     name = default_model() if arguments.model is None else arguments.model
     return name, plan_folder(locate_config(name), memory or device.model_memory(), arguments.dtype)
 
@@ -89,6 +104,8 @@ def _facts(name: str, plan: "Plan", context: "Context | None") -> dict[str, Any]
     except BudgetError as error:
         fits = False
         warnings.append(str(error))
+    if context and plan.spills_at(context.tokens):
+        fits = False
     return {
         "model": name,
         "context": context and context.tokens,
@@ -122,7 +139,8 @@ def _table(facts: dict[str, Any], plan: "Plan") -> list[str]:
         free = f", {show_bytes(memory.free)} free" if memory and memory.free is not None else ""
         rows["Memory"] = memory and f"{show_bytes(memory.total)} ({memory.kind}{free})"
         rows["Weights"] = weights and show_bytes(weights.bytes) + " (estimated)" * weights.estimated
-        rows["Budget"] = None if plan.budget is None else f"{show_bytes(plan.budget)} for caches"
+        share = memory and f"{memory.usable / memory.total:.0%} of the memory, less the weights"
+        rows["Budget"] = None if plan.budget is None else f"{show_bytes(plan.budget)} for caches: {share}"
         rows["A token"] = cache and f"{cache.bytes_per_token:,} bytes in {plan.dtype}"
     if cache and cache.growth(math.inf) < cache.bytes_per_token:
         rows["A token"] = f"{rows['A token']}; {cache.growth(math.inf):,} past the sliding window"

@@ -59,10 +59,10 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
 
 def locate_config(name: str, revision: str | None = None) -> Path:
     """A folder with the model's config.json. It asks the Hub only if that file is not on this disk."""
-    path = Path(name).expanduser()
+    path = _path(name)
     if path.name == "config.json" and path.is_file():
         return path.parent
-    if not os.path.lexists(path) and revision is None:
+    if not path.exists() and revision is None:
         # The cache's layout is documented, and the Hub's own lookup takes half a second to import.
         from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -74,7 +74,7 @@ def locate_config(name: str, revision: str | None = None) -> Path:
 
 
 def _locate(name: str, revision: str | None, needed: list[str]) -> Path:
-    folder = Path(name).expanduser()
+    folder = _path(name)
     if name and folder.is_dir():
         if revision is not None:
             raise ModelError(f"{name!r} is a folder, so it has no revision {revision!r}")
@@ -85,6 +85,15 @@ def _locate(name: str, revision: str | None, needed: list[str]) -> Path:
     if not (folder / "config.json").is_file():
         raise ModelError(f"model {name!r} has no config.json")
     return folder
+
+
+def _path(name: str) -> Path:
+    try:
+        path = Path(name).expanduser()
+        path.exists()
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"model {name!r:.80} can't be looked for: {getattr(error, 'strerror', error)}") from None
+    return path
 
 
 def _download(name: str, revision: str | None, needed: list[str]) -> Path:

@@ -56,12 +56,13 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
     unpacked: Any = tree_flatten(network.parameters())
     weights = Weights(packed + sum(int(weight.nbytes) for _, weight in unpacked), estimated=False)
     plan = replace(source.plan, weights=weights, cache=forward.layout)
-    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width, holds_scores=not packed)
+    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width)
     spare = plan.budget or 0
     budget = Budget(spare, cost, slack=min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES))
     plan.check_fit(source.name, least=cost.peak(2) + budget.slack)
     forward.freed.allowance = budget.slack // 2
     engine = Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary)
+    mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
     return Loaded(engine, tokenizer, plan, budget, limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU)
 
 

@@ -16,11 +16,10 @@ _ACTIVATIONS = 4
 _SCAN_ACTIVATIONS = 16
 """The same, where a layer is recurrent."""
 _SCORES = 3
-"""Copies of attention's scores, where no fused kernel serves the model: scaled, masked, and after the softmax."""
+"""Copies of attention's scores, as any model may compute them itself: scaled, masked, and after the softmax."""
 _MASK_BYTES = 16
 _LOGITS = 10
 """Copies of a row's logits, when every stage of the sampler is on."""
-_LAYER_COPIES = 1
 _SLIDING_COPIES = 4
 
 
@@ -36,10 +35,9 @@ def layer_outputs(network: Module, config: Config) -> int:
     return max(map(outputs, network.layers))
 
 
-def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, holds_scores: bool) -> Cost:
-    """The CPU kernel's attention holds no scores."""
+def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost:
     heads = config.number("heads") or 64
-    scores = _SCORES * 4 * heads * holds_scores
+    scores = _SCORES * 4 * heads
     expanded = heads * (config.number("qk_nope_head_dim") + config.number("v_head_dim"))
     return Cost(
         cache,
@@ -47,15 +45,16 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, holds_s
         seen_bytes=_ACTIVATIONS * 4 * expanded,
         pair_bytes=scores + _MASK_BYTES if cache.layers else 0,
         row_bytes=_LOGITS * 4 * logits + cache.state_bytes,
-        copies=_SLIDING_COPIES if any(layer.window for layer in cache.layers) else _LAYER_COPIES,
+        growing_copies=1 if config.number("kv_lora_rank") else 0.5,  # Keys, then values; but a latent is most of both.
+        sliding_copies=_SLIDING_COPIES,
     )
 
 
 def work_of(step: Callable[[], None]) -> int:
     """Runs the step. Returns the bytes that it took and gave back, or 0 if that can't be told.
 
-    MLX's peak belongs to the whole program, so it is read and never reset. A step is measured if it sets a new one,
-    as the first to pass the budget must.
+    MLX's peak belongs to the whole program, so only loading resets it. A step is measured if it sets a new one,
+    as the first to pass the budget must, unless the program's other work with MLX has set a higher.
     """
     peak, before = mx.get_peak_memory(), mx.get_active_memory()
     step()
