@@ -57,9 +57,13 @@ _LLAMA = {"layers": 32, "width": 4096, "heads": 32, "inner": 11_008, "vocab_size
 
 
 class Config:
-    """The language model's settings, under one name for each of those that have several spellings."""
+    """The language model's settings, under one name for each of those that have several spellings.
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    Unless it is `strict`, a bad number reads as unset: whether a model can load is for mlx-lm to say.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], *, strict: bool = True) -> None:
+        self._strict = strict
         if not isinstance(settings, Mapping):
             raise ModelError(f"a model's config must be a JSON object, not {settings!r:.40}")
         self._settings = _set(settings)
@@ -74,14 +78,14 @@ class Config:
             self._defaults = _LLAMA | {"kv_heads": 8, "inner": 14_336}
 
     @classmethod
-    def read(cls, folder: Path) -> "Config":
+    def read(cls, folder: Path, *, strict: bool) -> "Config":
         path = folder / "config.json"
         try:
             with path.open("rb") as file:
                 text = file.read(limits.CONFIG_BYTES + 1)
             if len(text) > limits.CONFIG_BYTES:
                 raise ValueError(f"it is over {limits.CONFIG_BYTES:,} bytes")
-            return cls(json.loads(text))
+            return cls(json.loads(text), strict=strict)
         except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"{path} can't be read as JSON: {error}") from None
 
@@ -96,6 +100,8 @@ class Config:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if value is not None and (type(value) is not int or not 0 <= value < 2**128):
+            if not self._strict:
+                return 0
             raise ModelError(f'"{key}" in the model\'s config must be a whole number, 0 or more, not {value!r:.40}')
         return value or 0
 

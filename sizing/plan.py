@@ -72,12 +72,12 @@ def setting() -> int | None:
     return tokens
 
 
-def plan_folder(folder: Path, memory: Memory, dtype: str | None = None) -> Plan:
+def plan_folder(folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False) -> Plan:
     """For the model as it runs on this machine; or, given a `dtype`, on a device that runs it in that type.
 
     Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.
     """
-    config = Config.read(folder)
+    config = Config.read(folder, strict=strict)
     form: Form
     if dtype is not None:
         dtype = Dtype.named(dtype).name

@@ -92,6 +92,11 @@ async def test_a_model_that_clearly_cannot_fit_is_refused_before_its_download(tm
         await Runtime.open("nobody/huge", memory="1GiB").__aenter__()
 
 
+async def test_a_setting_that_only_sizing_reads_never_stops_a_model_from_loading(tmp_path):
+    async with Runtime.open(tiny.save(tmp_path, settings=tiny.config("llama", num_experts=-1))) as runtime:
+        assert runtime.stats().context == 512
+
+
 async def test_b21_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks):
     async with within(deep, 1400 * TOKEN) as runtime:
         conversation = ""

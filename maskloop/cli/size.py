@@ -86,7 +86,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
     if re.fullmatch(r"[\w./-]+:[\w.-]+", arguments.model or "") and not os.path.lexists(arguments.model):
         raise ArgumentError(f"{arguments.model!r} looks like a model in Ollama; add --ollama http://localhost:11434")
     name = default_model() if arguments.model is None else arguments.model
-    return name, plan_folder(locate_config(name), memory or device.model_memory(), arguments.dtype)
+    return name, plan_folder(locate_config(name), memory or device.model_memory(), arguments.dtype, strict=True)
 
 
 def _facts(name: str, plan: "Plan", context: "Context | None") -> dict[str, Any]:

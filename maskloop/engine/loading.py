@@ -43,7 +43,7 @@ class Loaded:
 def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
     """Call it on the thread that will run the engine, and `leave_thread` at the end. Raises `ModelError`."""
     adapter_folder = None if adapter is None else str(Path(adapter).expanduser())
-    config, gpu = Config.read(source.folder), device.on_gpu()
+    config, gpu = Config.read(source.folder, strict=False), device.on_gpu()
     try:
         loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True)
         network, inner_tokenizer = loaded
