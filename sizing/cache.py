@@ -31,10 +31,6 @@ class Dtype:
         return cls(known)
 
     @property
-    def quantised(self) -> bool:
-        return self.name in _QUANTISED_BYTES
-
-    @property
     def float_bytes(self) -> int:
         """Of the values that the model computes. Beside a quantised cache they have 16 bits."""
         return _FLOAT_BYTES.get(self.name, 2)

@@ -125,5 +125,12 @@ class Config:
         return (keys[0], self._settings[keys[0]]) if keys else (name, self._defaults.get(name))
 
 
+def each_layer(count: int) -> range:
+    """Raises `ModelError` for more than any model has."""
+    if count > limits.MODEL_LAYERS:
+        raise ModelError(f"the model has {count:,} layers, and the limit is {limits.MODEL_LAYERS:,}")
+    return range(count)
+
+
 def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None and value != ""}

@@ -5,10 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from maskloop import limits
-from maskloop.errors import ModelError
 from maskloop.sizing.cache import Cache, Dtype, Layer
-from maskloop.sizing.config import Config
+from maskloop.sizing.config import Config, each_layer
 from maskloop.sizing.weights import Weights
 
 PER_LAYER = (".attention.head_count", ".attention.head_count_kv", ".attention.sliding_window_pattern")
@@ -46,9 +44,7 @@ def settings(info: Mapping[str, Any], tensors: Sequence[Mapping[str, Any]]) -> C
 def cache(model: Config, dtype: Dtype) -> Cache | None:
     """Ollama keeps recurrent state in float32, whatever the type of its cache."""
     count = model.number("block_count")
-    if count > limits.MODEL_LAYERS:
-        raise ModelError(f"the model has {count:,} layers, and the limit is {limits.MODEL_LAYERS:,}")
-    attention = [_attention(model, layer, dtype) for layer in range(count)]
+    attention = [_attention(model, layer, dtype) for layer in each_layer(count)]
     recurrent = sum(
         (layer is None or model.family == "falcon-h1") and not _is_only_feed_forward(model, index)
         for index, layer in enumerate(attention)

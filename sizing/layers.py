@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from maskloop import limits
-from maskloop.errors import ModelError
 from maskloop.sizing.cache import Cache, Dtype, Layer
-from maskloop.sizing.config import Config
+from maskloop.sizing.config import Config, each_layer
 
 Kind = Literal["full", "sliding", "chunked", "recurrent", "parallel", "mlp", "moe"]
 
@@ -68,12 +67,10 @@ def mixers(config: Config) -> list[list[Mixer]]:
 
 def kinds(config: Config) -> list[Kind]:
     named = config.items("hybrid_override_pattern", "layers_block_type", "layer_types", "block_types", "_block_types")
-    count = config.number("layers") or len(named)
-    if count > limits.MODEL_LAYERS:
-        raise ModelError(f"the model's config has {count:,} layers, and the limit is {limits.MODEL_LAYERS:,}")
+    layers = each_layer(config.number("layers") or len(named))
     if config.family in _SLIDE_BY_PATTERN:
         named = config.items("sliding_window_pattern")
-    return [_kind(config, layer, str(named[layer % len(named)]) if named else None) for layer in range(count)]
+    return [_kind(config, layer, str(named[layer % len(named)]) if named else None) for layer in layers]
 
 
 def _kind(config: Config, layer: int, name: str | None) -> Kind:

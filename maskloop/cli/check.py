@@ -4,7 +4,7 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from maskloop.cli.text import read, shown
+from maskloop.cli.text import print_lines, read
 from maskloop.errors import ConstraintError
 from maskloop.types import Gbnf, JsonSchema, Lark
 
@@ -37,5 +37,4 @@ def run(arguments: argparse.Namespace) -> None:
         f"Compile time: {report.compile_seconds * 1000:,.0f} ms to the first mask",
         *(f"Warning: {warning}" for warning in report.warnings),
     ]
-    for line in lines:
-        print(shown(line).replace("\n", "\\n"))
+    print_lines(lines)

@@ -10,7 +10,7 @@ import sys
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
-from maskloop.cli.text import shown
+from maskloop.cli.text import print_lines, shown
 from maskloop.errors import ArgumentError, BudgetError
 
 if TYPE_CHECKING:
@@ -59,8 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     lines = _table(facts, plan)
     if arguments.memory and not (arguments.dtype or arguments.ollama) and plan.dtype == "float32":
         lines += ["", "This is as the model runs here. For a GPU elsewhere, add --dtype bfloat16."]
-    for line in lines:
-        print(shown(line).replace("\n", "\\n"))
+    print_lines(lines)
     for warning in facts["warnings"]:
         print(shown(f"Warning: {warning}"), file=sys.stderr)
 

@@ -1,6 +1,7 @@
 """Text on its way in from a file, and out to a terminal."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from maskloop import limits
@@ -22,6 +23,12 @@ def read(name: str) -> str:
     if not text.strip():
         raise ArgumentError(f"the file {name} is empty")
     return text
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Each stays one line of text, whatever it quotes."""
+    for line in lines:
+        print(shown(line).replace("\n", "\\n"))
 
 
 def shown(text: str) -> str:

@@ -38,11 +38,13 @@ def find(model: str | os.PathLike[str] | None, revision: str | None = None, memo
     name, room = default_model() if model is None else os.fspath(model), device.model_memory()
     if memory is not None and memory <= room.total:
         room = Memory(memory, "given")
-    early = plan_folder(locate_config(name, revision), room)
-    if early.weights and early.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
-        early.check_fit(name)
+    seen = locate_config(name, revision)
+    plan = plan_folder(seen, room)
+    if plan.weights and plan.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
+        plan.check_fit(name)
     folder = locate(name, revision)
-    plan = plan_folder(folder, room)
+    if folder != seen or not plan.weights or plan.weights.estimated:  # The download may have brought more.
+        plan = plan_folder(folder, room)
     if plan.weights and not plan.weights.estimated:
         plan.check_fit(name)
     return Source(name, folder, plan)
