@@ -1,6 +1,7 @@
 """Text on its way in from a file, and out to a terminal."""
 
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,7 +29,16 @@ def read(name: str) -> str:
 def print_lines(lines: Iterable[str]) -> None:
     """Each stays one line of text, whatever it quotes."""
     for line in lines:
-        print(shown(line).replace("\n", "\\n"))
+        print(one_line(line))
+
+
+def say(message: str) -> None:
+    """One line on standard error."""
+    print(one_line(message), file=sys.stderr, flush=True)
+
+
+def one_line(text: str) -> str:
+    return shown(text).replace("\n", "\\n")
 
 
 def shown(text: str) -> str:

@@ -1,0 +1,56 @@
+"""Answer each line of a JSONL file. Run the same command again to resume."""
+
+import argparse
+import signal
+import sys
+from contextlib import suppress
+
+from maskloop.cli import flags
+from maskloop.cli.text import say
+from maskloop.errors import UnavailableError
+
+_FAILED_LINES, _UNFINISHED = 1, 3
+_RESUME = "run the same command again to resume"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=run)
+    parser.add_argument(
+        "source", metavar="IN", help='lines of {"id", "prompt" or "messages", ...}, or - for standard input'
+    )
+    parser.add_argument("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="this key of a line is your own; may be repeated"
+    )
+    parser.add_argument(
+        "--retry",
+        action="append",
+        default=[],
+        choices=["errors", "cut"],
+        help="redo the lines that have an error, or whose answer was cut off; may be repeated",
+    )
+    parser.add_argument("--prune", action="store_true", help="delete answers to lines that have changed or are gone")
+    flags.add_model(parser)
+    flags.add_request(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    signal.signal(signal.SIGINT, _interrupt)
+    # Imported here, so that --help is quick.
+    from maskloop.cli.batch.job import complete
+
+    try:
+        tally = complete(arguments)
+    except UnavailableError as error:
+        say(f"maskloop: {error}; {_RESUME}")
+        sys.exit(_UNFINISHED)
+    if tally.errors or tally.incomplete:
+        sys.exit(_FAILED_LINES)
+
+
+def _interrupt(number: int, _: object) -> None:
+    """Every record is already saved. Dying of the signal, rather than exiting, also stops a shell's loop."""
+    signal.signal(number, signal.SIG_DFL)
+    with suppress(OSError, RuntimeError):  # The signal may have come in the middle of another write.
+        print(f"\nmaskloop: interrupted; {_RESUME}", file=sys.stderr, flush=True)
+    signal.raise_signal(number)

@@ -1,0 +1,88 @@
+"""Which keys of a line are read, which are the user's own, and which look like a setting that would be lost."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from maskloop import limits
+from maskloop.cli.batch.progress import remark
+from maskloop.cli.flags import SHAPES
+from maskloop.errors import ArgumentError
+from maskloop.runtime.options import Options
+
+_READ = ("id", "prompt", "messages", *SHAPES, *Options.__annotations__)
+
+_SPELT_ELSEWHERE = {
+    'use "schema" or "json"': "response_format json_schema guided_json output_schema response_schema",
+    'use "schema", "regex" or "choice"': "structured_outputs guided_decoding",
+    'use "regex"': "guided_regex",
+    'use "choice"': "guided_choice",
+    'use "gbnf" or "lark"': "grammar guided_grammar ebnf",
+    'use "max_tokens"': "max_completion_tokens max_new_tokens max_output_tokens num_predict n_predict",
+    'use "stop"': "stop_sequences stop_strings stop_token_ids",
+    'use "system"': "system_prompt system_message instructions",
+    'use "temperature"': "temp do_sample",
+    'use "repetition_penalty"': "repeat_penalty",
+    'use "logprobs"': "top_logprobs",
+    'use "tools" and "tool_choice"': "functions function_call",
+    'use "think"': "reasoning_effort enable_thinking chat_template_kwargs",
+    "repeat the line with other seeds": "n best_of num_return_sequences",
+    "put what it holds at the top of the line": "body extra_body params sampling_params generation_config",
+    "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams images",
+}
+_ADVICE = {key: advice for advice, keys in _SPELT_ELSEWHERE.items() for key in keys.split()}
+
+_ADVICE_FOR_OBJECTS = {
+    "output": 'use "schema"',
+    "format": 'use "schema" or "json"',
+    "options": "put what it holds at the top of the line",
+}
+"""These are common names for columns too, which mostly hold something other than an object."""
+
+
+class Keys:
+    def __init__(self, ignored: Iterable[str], model: str | None) -> None:
+        self._ignored = frozenset(ignored)
+        self._model = model
+        self._named: set[str] = set()
+
+    def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The members that make the request. Raises `ArgumentError` for one that seems meant to, but wouldn't."""
+        members = {key: value for key, value in row.items() if value is not None and key not in self._ignored}
+        for key, value in members.items():
+            if key in _READ or (key, value) == ("model", self._model):
+                continue
+            if advice := _advice(key, value, members):
+                raise ArgumentError(
+                    f'the key "{key}" would have no effect; {advice}, or add --ignore {key} if it is your own'
+                )
+            if key[:60] not in self._named and len(self._named) < limits.BATCH_REMARKS:
+                self._named.add(key[:60])
+                remark(f'Note: the key "{key:.60}" is not part of a request, so it is ignored.')
+        return {key: value for key, value in members.items() if key in _READ}
+
+
+def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:
+    if key == "model":
+        return "a batch has one model, so give the same name to --model"
+    if key in _ADVICE_FOR_OBJECTS and (isinstance(value, dict) or (key, value) == ("format", "json")):
+        return _ADVICE_FOR_OBJECTS[key]
+    spelling = _spelling(key[:60])
+    if advice := _ADVICE.get(spelling):
+        return advice
+    meant = _meant(spelling)
+    return f'use "{meant}"' if meant and meant not in row else None
+
+
+def _spelling(key: str) -> str:
+    """In snake case."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]+", "_", key.strip()).lower()
+
+
+@lru_cache(1024)
+def _meant(spelling: str) -> str | None:
+    """The name that this is one slip away from. Longer kin, such as "schema_id" and "uid", are columns."""
+    near = [name for name in _READ if abs(len(name) - len(spelling)) <= (name != "id")]
+    return next(iter(difflib.get_close_matches(spelling, near, n=1, cutoff=0.8)), None)

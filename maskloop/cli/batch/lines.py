@@ -1,0 +1,165 @@
+"""From one line of input to a request, or to the reason that it is not one.
+
+Each line gets a digest, by which a later run knows its record wherever the line has moved. Records store it, so
+what goes into a request's digest must never change.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from maskloop import limits
+from maskloop.cli.batch import records
+from maskloop.cli.batch.keys import Keys
+from maskloop.cli.flags import SHAPES, Shape
+from maskloop.errors import ArgumentError, MaskloopError
+from maskloop.runtime.options import Options, validate
+from maskloop.types import Prompt, Result
+
+_ONLY_LIMITS = ("max_tokens", "timeout")
+"""An answer that finished is the same under higher ones, so they may be raised between runs."""
+
+_JSON_SHAPES = ("schema", "json")
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    digest: str
+    id: Any
+    prompt: Prompt
+    shape: Shape | None
+    options: Options
+
+    def record(self, outcome: Result[Any] | MaskloopError, model: str) -> bytes:
+        head = records.head(self.number, self.digest, self.id)
+        if isinstance(outcome, MaskloopError):
+            return records.of_error(head, outcome)
+        return records.of_result(head, outcome, model, is_json=bool(self.shape and self.shape.kind in _JSON_SHAPES))
+
+
+@dataclass(frozen=True)
+class Refusal:
+    number: int
+    digest: str
+    id: Any
+    error: ArgumentError
+    is_object: bool
+
+    def record(self) -> bytes:
+        return records.of_error(records.head(self.number, self.digest, self.id), self.error)
+
+
+Line = Request | Refusal
+
+
+class Reader:
+    """`options` and `shape` come from the flags, and serve a line that has none of its own."""
+
+    def __init__(self, options: Options, shape: Shape | None, keys: Keys) -> None:
+        self.shape = shape
+        self._options = options
+        self._keys = keys
+        self._defaults: dict[str, Any] = {}
+        if shape:  # The layout of a file may change between runs.
+            source = shape.source.replace("\r\n", "\n") if shape.kind in ("gbnf", "lark") else shape.source
+            self._defaults[shape.kind] = json.loads(source) if shape.kind == "schema" else source
+
+    def read(self, number: int, data: bytes) -> Line:
+        row = id_ = None
+        try:
+            row = _object(data)
+            id_ = _id(row)
+            return self._request(number, id_, self._keys.read(row))
+        except ArgumentError as error:
+            refused = error
+        except RecursionError:
+            refused = ArgumentError("the line is nested too deeply")
+        # No request's digest starts from these bytes, so the record lapses if other flags make the line valid.
+        digest = _digest(b"!" + data[: limits.BATCH_LINE_BYTES])
+        return Refusal(number, digest, id_, refused, is_object=row is not None)
+
+    def _request(self, number: int, id_: object, members: dict[str, Any]) -> Request:
+        prompt, own = _prompt(members), _shape(members)
+        given = {**self._options, **{name: members[name] for name in members if name in Options.__annotations__}}
+        try:
+            options = validate(given)
+        except ArgumentError as error:  # A column of data may have an option's name, as "context" often does.
+            raise ArgumentError(f"{error}; if the key is your own, name it with --ignore") from None
+        asked = {name: value for name, value in given.items() if name not in _ONLY_LIMITS}
+        asked |= {own.kind: own.source} if own else self._defaults
+        asked |= {"id": id_, "prompt": prompt}
+        # Keys keep their order below the top, since a schema's order is its answer's.
+        digest = _digest(json.dumps(dict(sorted(asked.items())), separators=(",", ":")).encode())
+        return Request(number, digest, id_, prompt, own or self.shape, options)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[: records.DIGEST_LENGTH]
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    if len(data) > limits.BATCH_LINE_BYTES:
+        raise ArgumentError(f"the line is longer than the limit of {limits.BATCH_LINE_BYTES:,} bytes; shorten it")
+    try:
+        row = json.loads(data.decode(), object_pairs_hook=_members)
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"the line is not valid UTF-8 at byte {error.start + 1}; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos : error.pos + 20]) if error.doc[error.pos :] else "the end of the line"
+        raise ArgumentError(
+            f"the line is not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1} ({found}); "
+            "write one whole object on each line"
+        ) from None
+    except ArgumentError:
+        raise
+    except ValueError:
+        raise ArgumentError("the line holds a number with too many digits") from None
+    if not isinstance(row, dict):
+        raise ArgumentError('the line is not a JSON object; write one such as {"id": 1, "prompt": "..."} on each line')
+    return row
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value:
+            raise ArgumentError(f'the line gives the key "{key:.60}" two values in one object; keep one')
+        members[key] = value
+    return members
+
+
+def _id(row: dict[str, Any]) -> Any:
+    try:
+        json.dumps(row.get("id"), allow_nan=False)
+    except ValueError:
+        raise ArgumentError(f'the "id" can\'t be {row["id"]!r:.60}, which JSON has no number for') from None
+    return row.get("id")
+
+
+def _prompt(members: dict[str, Any]) -> Prompt:
+    if ("prompt" in members) == ("messages" in members):
+        has = 'both "prompt" and' if "prompt" in members else 'neither "prompt" nor'
+        raise ArgumentError(f'the line has {has} "messages"; give one')
+    if not isinstance(members.get("messages", []), list):
+        raise ArgumentError('"messages" must be a list of {"role", "content"} objects; for a string, use "prompt"')
+    prompt = members.get("prompt", members.get("messages"))
+    if not isinstance(prompt, str | list):
+        raise ArgumentError(f'"prompt" must be a string, not {prompt!r:.60}')
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ArgumentError("the prompt is empty")
+    return prompt
+
+
+def _shape(members: dict[str, Any]) -> Shape | None:
+    if not isinstance(members.get("json", False), bool):
+        raise ArgumentError('"json" must be true or false; a JSON Schema goes in "schema"')
+    if not isinstance(members.get("schema", {}), dict | bool | str):
+        raise ArgumentError(f'"schema" must be a JSON Schema, not {members["schema"]!r:.60}')
+    if not isinstance(members.get("choice", []), list):
+        raise ArgumentError(f'"choice" must be a list of strings, not {members["choice"]!r:.60}')
+    kinds = [kind for kind in SHAPES if kind in members and (kind != "json" or members[kind])]
+    if len(kinds) > 1:
+        raise ArgumentError(f'the line has both "{kinds[0]}" and "{kinds[1]}"; give one constraint')
+    return Shape(kinds[0], members[kinds[0]]) if kinds else None

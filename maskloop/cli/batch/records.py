@@ -1,0 +1,125 @@
+"""The lines of the output file. This is a stored format: a later release must resume from what is written here.
+
+Every record opens in the same way, so that one which a kill cut short can be told from the end of another file.
+"""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import regex
+
+from maskloop import errors
+from maskloop.errors import AnswerError, MaskloopError
+from maskloop.types import Logprob, Result
+
+DIGEST_LENGTH = 24
+
+Ending = Literal["finished", "cut", "error"]
+
+_OPENING = regex.compile(rb'\{"line": (\d+), "digest": "[0-9a-f]{%d}", ' % DIGEST_LENGTH)
+_CONTROL_OR_BREAK = regex.compile(r"[\x7f-\x9f\u2028\u2029]")
+"""JSON allows these raw, but terminals obey some, and some readers end a line at the others."""
+
+_ERROR_TYPES = (
+    errors.ConstraintError,
+    errors.ContextError,
+    errors.BudgetError,
+    errors.AnswerError,
+    errors.ModelError,
+    TimeoutError,
+    ValueError,
+    MaskloopError,
+)
+"""The public names. Those of their subclasses may change."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """As much of one as resuming needs."""
+
+    line: int
+    digest: str
+    id: Any
+    ending: Ending
+    model: str | None
+
+
+def head(line: int, digest: str, id_: object) -> dict[str, Any]:
+    return {"line": line, "digest": digest, "id": id_}
+
+
+def of_error(head: dict[str, Any], error: MaskloopError) -> bytes:
+    fault = {"type": next(kind.__name__ for kind in _ERROR_TYPES if isinstance(error, kind)), "message": str(error)}
+    if isinstance(error, AnswerError):
+        fault["text"] = error.text
+    return _line(_written(head | {"error": fault}))
+
+
+def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json: bool) -> bytes:
+    members = {key: _written(value) for key, value in (head | {"text": result.text}).items()}
+    if result.finish_reason == "stop":
+        # The answer's own text, since a number that went through a float could lose digits.
+        members["value"] = result.text.replace("\r", " ").replace("\n", " ") if is_json else members["text"]
+    rest = {
+        "thinking": result.thinking,
+        "tool_calls": [_finite(asdict(call)) for call in result.tool_calls] or None,
+        "logprobs": None if result.logprobs is None else [_logprob(entry) for entry in result.logprobs],
+        "finish_reason": result.finish_reason,
+        "usage": asdict(result.usage),
+        "model": model,
+    }
+    members |= {key: _written(value) for key, value in rest.items() if value is not None}
+    return _line("{" + ", ".join(f'"{key}": {value}' for key, value in members.items()) + "}")
+
+
+def read(data: bytes) -> Record | None:
+    """None if this is no record. Keys that it doesn't know are allowed."""
+    try:
+        members = json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return None
+    match members:
+        case {"line": int(line), "digest": str(digest), "error": dict()} if 0 < line < 2**63:
+            return Record(line, digest, members.get("id"), "error", None)
+        case {"line": int(line), "digest": str(digest), "finish_reason": str(why)} if 0 < line < 2**63:
+            model = members.get("model")
+            ending: Ending = "cut" if why == "length" else "finished"
+            return Record(line, digest, members.get("id"), ending, model if isinstance(model, str) else None)
+    return None
+
+
+def could_open_one(data: bytes) -> bool:
+    """Whether these may be the first bytes of a record."""
+    return _OPENING.match(data, partial=True) is not None
+
+
+def renumbered(data: bytes, line: int) -> bytes:
+    if opening := _OPENING.match(data):
+        return b"%b%d%b" % (data[: opening.start(1)], line, data[opening.end(1) :])
+    return _line(_written(json.loads(data.decode("utf-8-sig")) | {"line": line}))  # Another tool has rewritten it.
+
+
+def _logprob(entry: Logprob) -> dict[str, Any]:
+    members = {"token": entry.token, "text": entry.text, "bytes": list(entry.bytes), "logprob": _finite(entry.logprob)}
+    return members | {"top": [_logprob(other) for other in entry.top]} if entry.top else members
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so that becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _written(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _line(text: str) -> bytes:
+    """Half a surrogate pair has no UTF-8, and Python's escape for it is also JSON's."""
+    escaped = _CONTROL_OR_BREAK.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return escaped.encode(errors="backslashreplace") + b"\n"

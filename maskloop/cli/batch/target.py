@@ -1,0 +1,149 @@
+"""The output file. It has one writer, and a kill at any moment leaves whole records and at most one torn one.
+
+Records are appended, unbuffered. Any other change is made in a copy, which then takes the file's name.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from maskloop import limits
+from maskloop.cli.batch import records
+from maskloop.cli.batch.records import Record
+from maskloop.cli.text import say
+from maskloop.errors import ArgumentError, UnavailableError
+
+DROP = 0
+"""In place of a line's number."""
+
+_FOR_APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
+
+
+class Target:
+    """Raises `ArgumentError` for a file that is not ours to write, and `UnavailableError` if the disk fails."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._torn_bytes = 0
+        try:
+            given = Path(name).expanduser()
+            self._is_new = not given.exists()
+            if name == "-" or not (self._is_new or given.is_file()):
+                raise ArgumentError(f"the output must be an ordinary file, so that a run can resume; {name} is not")
+            self._path = Path(os.path.realpath(given))
+            self._copy = self._path.with_name(f".{self._path.name}.maskloop-copy")
+            self._file = self._open()
+        except OSError as error:
+            raise ArgumentError(f"can't write {name}: {error.strerror}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            with self._disk():
+                if failure is None:
+                    os.fsync(self._file)
+                elif self._is_new and not os.fstat(self._file).st_size:
+                    self._path.unlink(missing_ok=True)
+        finally:
+            os.close(self._file)
+
+    def records(self) -> Iterator[Record]:
+        return (record for record, _ in self._read())
+
+    def mend(self) -> None:
+        """Makes the file end with a whole line. Call it after reading all the records, and before appending."""
+        with self._disk():
+            size = os.fstat(self._file).st_size - self._torn_bytes
+            if self._torn_bytes:
+                os.ftruncate(self._file, size)
+                self._torn_bytes = 0
+            if size and os.pread(self._file, 1, size - 1) != b"\n":
+                _write(self._file, b"\n")
+
+    def append(self, data: bytes) -> None:
+        with self._disk():
+            size = os.fstat(self._file).st_size
+            try:
+                _write(self._file, data)
+            except OSError:
+                os.ftruncate(self._file, size)  # Or a record that ends in the same moment would follow half of this.
+                raise
+
+    def rewrite(self, numbers: Sequence[int]) -> None:
+        """Gives the first records these line numbers, or drops them. The rest stay as they are."""
+        with self._disk():
+            self._copy.unlink(missing_ok=True)
+            copy = os.open(self._copy, _FOR_APPENDING | os.O_EXCL, 0o600)
+            try:
+                with suppress(OSError):  # A file system with no locks was reported when the file was opened.
+                    fcntl.flock(copy, fcntl.LOCK_EX)
+                with os.fdopen(copy, "ab", closefd=False) as out:
+                    for index, (record, data) in enumerate(self._read()):
+                        number = numbers[index] if index < len(numbers) else record.line
+                        if number != DROP:
+                            out.write(data if number == record.line else records.renumbered(data, number))
+                os.fchmod(copy, stat.S_IMODE(os.fstat(self._file).st_mode))
+                os.fsync(copy)
+                self._copy.replace(self._path)
+                self._file, copy = copy, self._file
+            except BaseException:
+                self._copy.unlink(missing_ok=True)
+                raise
+            finally:
+                os.close(copy)
+
+    def _open(self) -> int:
+        while True:
+            file = os.open(self._path, _FOR_APPENDING, 0o666)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(file)
+                raise ArgumentError(f"another run is writing {self.name}; wait for it, or name another file") from None
+            except OSError as error:
+                say(f"Warning: {self.name} can't be locked ({error.strerror}), so start no other run on it.")
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file), self._path.stat()):
+                    return file
+            os.close(file)  # The run that held the lock replaced the file.
+
+    def _read(self) -> Iterator[tuple[Record, bytes]]:
+        with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
+            file.seek(0)
+            has_records = False
+            for number, data in enumerate(iter(lambda: file.readline(limits.BATCH_LINE_BYTES), b""), 1):
+                if not data.endswith(b"\n") and (has_records or records.could_open_one(data)):
+                    data += file.readline()  # A record has no limit, but another kind of file is not read whole.
+                if record := records.read(data):
+                    has_records = True
+                    yield record, data
+                elif not data.endswith(b"\n") and _is_torn(data, has_records):
+                    self._torn_bytes = len(data)
+                elif data.strip():
+                    raise ArgumentError(
+                        f"line {number} of {self.name} is not a record of maskloop batch, so the file is left as it "
+                        "is; name another output file" + ", or delete that line" * has_records
+                    )
+
+    @contextmanager
+    def _disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UnavailableError(f"can't write {self.name}: {error.strerror}") from None
+
+
+def _is_torn(last: bytes, has_records: bool) -> bool:
+    """After a power cut, some file systems show the bytes that never reached the disk as zeros."""
+    return records.could_open_one(last.rstrip(b"\0") if has_records else last)
+
+
+def _write(file: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(file, data) :]

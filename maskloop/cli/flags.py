@@ -1,0 +1,122 @@
+"""The flags that commands share: the model, the shape of the answer, and the request's options."""
+
+import argparse
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from maskloop.cli.text import read, say
+from maskloop.errors import ArgumentError, ConstraintError
+from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
+
+if TYPE_CHECKING:
+    from maskloop.runtime.options import Options
+
+SHAPES: dict[str, Callable[[Any], object]] = {
+    "schema": JsonSchema,
+    "regex": Regex,
+    "choice": Choice,
+    "gbnf": Gbnf,
+    "lark": Lark,
+    "json": lambda _: Json(),
+    "structural_tag": StructuralTag,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A constraint as a flag or a line of a batch gives it: one of the `SHAPES`, and its JSON value."""
+
+    kind: str
+    source: Any
+
+    @property
+    def output(self) -> object:
+        return SHAPES[self.kind](self.source)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("the model")
+    model.add_argument("--model", metavar="M", help="a Hugging Face name or a folder")
+    model.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
+    model.add_argument("--adapter", metavar="FOLDER", help="an mlx-lm LoRA adapter")
+    model.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
+    model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    shape = parser.add_argument_group("the shape of the answer").add_mutually_exclusive_group()
+    shape.add_argument("--schema", metavar="FILE", help="JSON that fits this JSON Schema")
+    shape.add_argument("--regex", metavar="R", help="text that matches this regex")
+    shape.add_argument("--choice", metavar="A,B", help='one of these; put "double quotes" around one with a comma')
+    shape.add_argument("--gbnf", metavar="FILE", help="text in this GBNF grammar")
+    shape.add_argument("--lark", metavar="FILE", help="text in this Lark grammar")
+    shape.add_argument("--json", action="store_true", help="any JSON value")
+    # A flag that is named after one of `Options` sets it. Each defaults to None, which stands for "not given".
+    request = parser.add_argument_group("the request")
+    request.add_argument("--system", metavar="TEXT", help="a system prompt")
+    request.add_argument("--raw", action="store_true", default=None, help="skip the chat template")
+    request.add_argument("--max-tokens", type=int, metavar="N", help="default: the room left in the context")
+    request.add_argument("--temperature", type=float, metavar="T", help="default: 0, the likeliest token")
+    request.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    request.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest P of the mass")
+    request.add_argument("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
+    request.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    request.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    request.add_argument("--timeout", type=float, metavar="SECONDS", help="counted after the model has loaded")
+
+
+def memory(arguments: argparse.Namespace) -> int | None:
+    from maskloop.sizing.units import parse_bytes
+
+    return None if arguments.memory is None else parse_bytes(arguments.memory)
+
+
+def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load` or `Runtime.open`. Downloads the model if need be, and says that it is loading."""
+    from maskloop.engine.files import find
+
+    room = memory(arguments)
+    source = find(arguments.model, arguments.revision, room)
+    say(f"Loading {source.name} ...")
+    return {"model": source.folder, "adapter": arguments.adapter, "memory": room, "context": arguments.context}
+
+
+def options(arguments: argparse.Namespace) -> "Options":
+    from maskloop.runtime.options import Options, validate
+
+    if arguments.raw and arguments.system is not None:
+        raise ArgumentError("--raw skips the chat template, so it can't go with --system")
+    names = Options.__annotations__.keys() - {"context"}  # That flag is the runtime's, not a request's.
+    return validate({name: value for name, value in vars(arguments).items() if name in names})
+
+
+def shape(arguments: argparse.Namespace) -> Shape | None:
+    """Checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
+    from maskloop.grammar.workers.precheck import precheck
+
+    given = _shape(arguments)
+    try:
+        if given is not None:
+            precheck(given.output)
+    except ConstraintError as error:
+        raise in_its_file(error, arguments) from None
+    return given
+
+
+def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> ConstraintError:
+    file = arguments.schema or arguments.gbnf or arguments.lark
+    return ConstraintError(f"{file}: {error}" if file else str(error))
+
+
+def _shape(arguments: argparse.Namespace) -> Shape | None:
+    for kind in ("schema", "gbnf", "lark"):
+        if (file := getattr(arguments, kind)) is not None:
+            return Shape(kind, read(file))
+    if arguments.regex is not None:
+        return Shape("regex", arguments.regex)
+    if arguments.choice is not None:
+        rows = csv.reader(arguments.choice.splitlines(), skipinitialspace=True)
+        return Shape("choice", [option.strip() for row in rows for option in row if option.strip()])
+    return Shape("json", True) if arguments.json else None
