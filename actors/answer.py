@@ -11,7 +11,7 @@ import anyio
 
 from maskloop import limits
 from maskloop.errors import MaskloopError
-from maskloop.types import Result
+from maskloop.types import Chunk, Result
 
 Outcome = Result[Any] | MaskloopError
 
@@ -22,7 +22,7 @@ class Answer:
     def __init__(self) -> None:
         self.started = False
         """The request has been admitted, and has its grammar."""
-        self.pieces: list[str] = []
+        self.chunks: list[Chunk] = []
         self.outcome: Outcome | None = None
         self.on_end: Callable[[], None] | None = None
         self.on_catching_up: Callable[[], None] | None = None
@@ -31,15 +31,15 @@ class Answer:
 
     @property
     def unread(self) -> int:
-        return len(self.pieces) - self._read
+        return len(self.chunks) - self._read
 
     def start(self) -> None:
         self.started = True
         self._wake()
 
-    def write(self, text: str) -> None:
-        if text:
-            self.pieces.append(text)
+    def write(self, chunk: Chunk | None) -> None:
+        if chunk:
+            self.chunks.append(chunk)
             self._wake()
 
     def end(self, outcome: Outcome) -> None:
@@ -49,13 +49,13 @@ class Answer:
         if on_end:
             on_end()
 
-    def read(self) -> str:
-        """The next unread piece."""
+    def read(self) -> Chunk:
+        """The next unread chunk."""
         self._read += 1
         if self.on_catching_up and self.unread <= limits.UNREAD_CHUNKS // 2:
             self.on_catching_up()
             self.on_catching_up = None
-        return self.pieces[self._read - 1]
+        return self.chunks[self._read - 1]
 
     async def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Return once `until()` holds or the request has ended."""

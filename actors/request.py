@@ -28,9 +28,10 @@ from maskloop.actors.messages import (
     ToRequest,
     WantSeat,
 )
+from maskloop.actors.reply import Reply
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, Unconstrained
-from maskloop.types import Logprob, Result, Usage
+from maskloop.types import Result, Usage
 
 
 @dataclass(frozen=True)
@@ -115,26 +116,32 @@ class RequestActor:
         job = await self._order.prepare()
         grammar = await self._start(job)
         self.answer.start()
-        last, logprobs = await self._relay()
+        reply = Reply(job)
+        last, seconds = await self._relay(reply)
         assert last.finish is not None
         self._release()
         self.journal.leave("decode", "paused")
         self.journal.enter("delivery")
-        value = text = "".join(self.answer.pieces)
-        if last.finish == "stop" and not isinstance(grammar, Unconstrained):
-            await grammar.check(text)
-            value = await job.value(text)
+        finished = last.finish == "stop"
+        found = await grammar.check(reply.written) if finished and not isinstance(grammar, Unconstrained) else ()
+        chunk, calls = reply.finish(found)
+        value = await job.value(reply.text, calls) if finished else reply.text
+        self.answer.write(chunk)
         return Result(
-            text=text,
-            finish_reason=last.finish,
+            text=reply.text,
+            thinking=reply.thinking,
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls else last.finish,
             usage=Usage(
                 prompt_tokens=len(job.row.prompt),
                 completion_tokens=last.completion_tokens,
                 cached_tokens=last.cached_tokens,
                 forward_passes=last.forward_passes,
+                thinking_tokens=last.thinking_tokens,
             ),
-            logprobs=None if job.row.sampling.logprobs is None else tuple(logprobs),
+            logprobs=None if job.row.sampling.logprobs is None else tuple(reply.logprobs),
             _value=value,
+            _decode_seconds=seconds,
         )
 
     async def _start(self, job: Job) -> Grammar | Unconstrained:
@@ -167,19 +174,20 @@ class RequestActor:
             self.journal.enter("decode")
         return grammar
 
-    async def _relay(self) -> tuple[Progress, list[Logprob]]:
-        logprobs: list[Logprob] = []
-        slow = False
+    async def _relay(self, reply: Reply) -> tuple[Progress, float]:
+        """The last progress, and the seconds since the first token."""
+        slow, first_token = False, math.inf
         while True:
             match await self._inbox.receive():
                 case Progress() as progress:
                     if "prefill" in self.journal.current and (progress.completion_tokens or not progress.unfed):
                         self.journal.enter("decode", leaving="prefill")
-                    self.answer.write(progress.text)
-                    logprobs += progress.logprobs
+                    self.answer.write(reply.take(progress))
+                    if progress.completion_tokens:
+                        first_token = min(first_token, anyio.current_time())
                     slow = progress.slow
                     if progress.finish:
-                        return progress, logprobs
+                        return progress, max(anyio.current_time() - first_token, 0)
                     self._report_growth(progress.completion_tokens)
                     self._pause_if_unread()
                 case CaughtUp():

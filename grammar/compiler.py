@@ -13,11 +13,13 @@ import xgrammar
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import checks, embedded, lowering
+from maskloop.grammar.calls import parsing
+from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
-from maskloop.types import Rule
+from maskloop.types import Rule, ToolCall
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 
@@ -34,18 +36,22 @@ class Grammar:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
-        return Matcher(inner, self.vocabulary.tokens)
+        markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
+        return Matcher(inner, self.vocabulary.tokens, {token: name.encode() for name, token in markers.items()})
 
     def admits(self, text: str) -> bool:
         matcher = xgrammar.GrammarMatcher(self.compiled)
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
-    def check(self, text: str) -> None:
-        """For a text that the masks admitted. Raises `AnswerError`."""
+    def check(self, text: str) -> list[ToolCall]:
+        """For a text that the masks admitted. Gives the calls that it makes. Raises `AnswerError`."""
+        if self.spec.kind == "tools":
+            return parsing.check(self.spec, text)
         # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
         if "\ufffd" in text and self.spec.kind not in lowering.KINDS and not self.admits(text):
             raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
         checks.check(self.spec, text, masked=True)
+        return []
 
 
 class Compiler:

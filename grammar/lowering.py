@@ -7,6 +7,7 @@ from contextlib import suppress
 from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar import checks, gbnf
+from maskloop.grammar.calls import lowering as calls
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.regular.writing import Writer, wide_states
 from maskloop.grammar.rules import Rules
@@ -14,11 +15,13 @@ from maskloop.grammar.schema import lowering
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Rule
 
-KINDS = ("schema", "regex", "choice", "gbnf")
+KINDS = ("schema", "regex", "choice", "gbnf", "tools")
 
 
 def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
+    if spec.kind == "tools":
+        return calls.lower(spec)
     if spec.kind == "schema":
         spaces = limits.WHITESPACE_RUN if spec.whitespace == "flexible" else None
         return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, spaces=spaces)

@@ -1,6 +1,6 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xgrammar
@@ -9,7 +9,11 @@ import xgrammar
 class Matcher:
     """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
 
-    def __init__(self, inner: xgrammar.GrammarMatcher, token_bytes: Sequence[bytes]) -> None:
+    def __init__(
+        self, inner: xgrammar.GrammarMatcher, token_bytes: Sequence[bytes], markers: Mapping[int, bytes]
+    ) -> None:
+        """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
+        self._markers = markers
         self._inner = inner
         self._token_bytes = token_bytes
         self._words = np.zeros((1, -(-len(token_bytes) // 32)), np.int32)
@@ -31,11 +35,17 @@ class Matcher:
             return None
         if used := len(self._token_bytes) % 32:
             self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
-        return self._words.tobytes()
+        mask = bytearray(self._words.tobytes())
+        for token in self._markers:
+            if self.accept(token):
+                self.rollback(1)
+                mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
 
     def accept(self, token: int) -> bool:
         """Advance by `token`. If the grammar forbids it, change nothing and return False."""
-        accepted = self._inner.accept_token(token)
+        text = self._markers.get(token)
+        accepted = self._inner.accept_string(text) if text else self._inner.accept_token(token)
         if accepted:
             self.tokens.append(token)
         return accepted
@@ -53,7 +63,7 @@ class Matcher:
         start, tail = len(self.tokens), b""
         while len(tail) < count:
             start -= 1
-            tail = self._token_bytes[self.tokens[start]] + tail
+            tail = self._markers.get(self.tokens[start], self._token_bytes[self.tokens[start]]) + tail
         undone = self.tokens[start:]
         self.rollback(len(undone))
         if kept := tail[: len(tail) - count]:
@@ -72,7 +82,7 @@ class Matcher:
 
     def clone(self) -> "Matcher":
         """An independent matcher at the same position. Costs O(history)."""
-        twin = Matcher(self._inner.fork(), self._token_bytes)
+        twin = Matcher(self._inner.fork(), self._token_bytes, self._markers)
         twin.tokens = self.tokens.copy()
         return twin
 

@@ -31,7 +31,9 @@ def literal(text: str) -> Run:
 
 
 class Rules:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """Grammars with different prefixes can be joined. One calls another by the terminal `<prefix>root`."""
+        self._prefix = prefix
         self._bodies: list[tuple[Run, ...]] = []
         self._numbers: dict[Hashable, int] = {}
         self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
@@ -102,7 +104,7 @@ class Rules:
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return Finished(self._bodies, root)
+        return Finished(self._bodies, root, self._prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -121,12 +123,12 @@ class Rules:
 class Finished:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
-    def __init__(self, bodies: list[tuple[Run, ...]], root: int) -> None:
+    def __init__(self, bodies: list[tuple[Run, ...]], root: int, prefix: str) -> None:
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
         self.productive = productive = _productive(calls)
         self.used = {root} & productive
         # xgrammar gives wrong masks for a root rule that refers to itself.
-        lines = [f"root ::= r{root}"]
+        lines = [f"{prefix}root ::= {prefix}r{root}"]
         pending = list(self.used)
         while pending:
             number = pending.pop()
@@ -135,8 +137,8 @@ class Finished:
                 if called <= productive:
                     pending += called - self.used
                     self.used |= called
-                    written.append(" ".join([s if isinstance(s, str) else f"r{s}" for s in run]) or '""')
-            lines.append(f"r{number} ::= {' | '.join(written)}")
+                    written.append(" ".join([s if isinstance(s, str) else f"{prefix}r{s}" for s in run]) or '""')
+            lines.append(f"{prefix}r{number} ::= {' | '.join(written)}")
         self.text = "\n".join(lines)
 
 

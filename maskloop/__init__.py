@@ -17,7 +17,7 @@ from maskloop.errors import (
     OverloadedError,
     UnavailableError,
 )
-from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, StructuralTag
+from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, StructuralTag, ToolCall
 
 if TYPE_CHECKING:
     from maskloop.runtime.blocking import load
@@ -57,6 +57,7 @@ __all__ = [
     "Result",
     "Runtime",
     "StructuralTag",
+    "ToolCall",
     "UnavailableError",
     "check",
     "load",

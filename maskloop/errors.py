@@ -49,6 +49,10 @@ class ModelTooLargeError(BudgetError, ModelError):
     """The model's weights leave no room to run it. Callers catch it by either base."""
 
 
+class NoGrammarEngineError(UnavailableError):
+    """xgrammar can't be loaded, so trying again won't help."""
+
+
 class DeadlineError(MaskloopError, TimeoutError):
     """The request's `timeout` ran out. Callers catch it by either base."""
 

@@ -123,6 +123,14 @@ UNREAD_CHUNKS = 64
 READ_AHEAD = 2 * ROWS
 """Prompts that `generate_many` holds: a full batch, and the next one ready."""
 
+BATCH_LINE_BYTES = 16 * MIB
+"""One line of a batch: room for a million-token prompt and the largest constraint. READ_AHEAD of them are held."""
+
+BATCH_REMARKS = 100
+BATCH_REPORT_SECONDS = 30.0
+"""The failed lines, and the ignored keys, that a batch names on standard error; and how often it reports its
+progress to a log. A night's run leaves one that can still be read."""
+
 PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
 """Prompt tokens in one step. Running streams and cancellations wait for at most this much work."""
@@ -184,8 +192,40 @@ STOP_STRINGS = 64
 STOP_STRING_BYTES = 1 * KIB
 """Each stop string is searched for after each token, on the model's thread."""
 
+TOOLS = 512
+TOOL_CALLS = 32
+"""The tools of one request, and the calls in one reply: an end to a model that only wants to call."""
+
+THINKING_TOKENS = {"low": 512, "medium": 2048, "high": None}
+"""What a level means to a model whose template has no levels of its own."""
+
 TOP_LOGPROBS = 100
 """Alternatives kept for each token of an answer."""
 
 KERNEL_THREADS = 16
 """The CPU kernel is bound by memory bandwidth well before this."""
+
+BODY_BYTES = 4 * MIB
+"""About a million tokens. A body is parsed on the event loop, and can take fifty times its size as objects."""
+
+OPEN_REQUESTS = 1024
+CHOICES = 128
+"""HTTP requests in progress, and the answers that one may ask for, as OpenAI has it."""
+
+BACKLOG = 2048
+OPEN_FILES = 10_240
+"""Room for a burst of more clients than that, so that each is told to retry. macOS allows no more files."""
+
+RETRY_SECONDS = 1
+"""A full batch ends a request about this often."""
+
+BODY_SECONDS = 60.0
+UNREAD_SECONDS = 300.0
+"""How long a client that has stopped sending, or reading, may hold its place."""
+
+IDLE_CONNECTION_SECONDS = 120
+"""Longer than routers and clients keep one, or they would send on a connection that is closing."""
+
+GRACE_SECONDS = 30.0
+FAREWELL_SECONDS = 2.0
+"""After SIGTERM: for open requests to finish, and then for the errors of the rest to be sent."""

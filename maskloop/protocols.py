@@ -6,10 +6,11 @@ MLX or xgrammar.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NewType, Protocol
 
 from maskloop.errors import MaskloopError
-from maskloop.types import FinishReason, Logprob, Whitespace
+from maskloop.types import CallPiece, FinishReason, Logprob, ToolCall, Whitespace
 
 RequestId = NewType("RequestId", int)
 
@@ -24,6 +25,11 @@ class Vocabulary:
     padding_ids: Sequence[int] = ()
     """Ids that the logits cover and the tokenizer doesn't."""
 
+    @cached_property
+    def with_text(self) -> int:
+        """Bit `t` is set if token `t` has text."""
+        return int("".join("1" if piece else "0" for piece in reversed(self.tokens)), 2)
+
 
 BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({256}))
 """Stands in where there is no model."""
@@ -33,7 +39,7 @@ BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({25
 class GrammarSpec:
     """A constraint in canonical form, within the limits. Equal specs compile to equal grammars."""
 
-    kind: Literal["schema", "regex", "choice", "gbnf", "lark", "structural tag"]
+    kind: Literal["schema", "regex", "choice", "gbnf", "lark", "structural tag", "tools"]
     text: str
     extra_keys: bool = False
     whitespace: Whitespace = "fixed"
@@ -83,8 +89,8 @@ class Grammar(Protocol):
 
     def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
 
-    async def check(self, text: str) -> None:
-        """The final check. Raises `AnswerError`."""
+    async def check(self, text: str) -> Sequence[ToolCall]:
+        """The final check, which gives the calls that the text makes. Raises `AnswerError`."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +115,31 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None
     seed: int = 0
     logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a model's chat template knows of tools and of thinking."""
+
+    calls: str | None = None
+    """The name of its format for tool calls, if that is one of ours."""
+    arguments_as_text: bool = False
+    lists_tools: bool = False
+    thinks: bool = False
+    reads_effort: bool = False
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The tokens around a model's thinking. It chooses the first of each, and the rest follow by force."""
+
+    opening: tuple[int, ...]
+    """Empty if the prompt has opened it."""
+    closing: tuple[int, ...]
+    budget: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +157,9 @@ class RowSpec:
     """Beside the vocabulary's own."""
     drop_leading_space: bool = False
     """SentencePiece starts a reply with a space that is not part of it."""
+    thought: Thought | None = None
+    markers: Mapping[int, bytes] = field(default_factory=dict)
+    """The special tokens of a tool call's format. In this row, each has its name for text."""
 
 
 @dataclass(frozen=True)
@@ -184,13 +216,15 @@ class Feed:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What a step did for a row. The counts are totals; `text` and `logprobs` are new."""
+    """What a step did for a row. The counts are totals; `text`, `thinking` and `logprobs` are new."""
 
     row: RequestId
     unfed: int
     text: str = ""
+    thinking: str = ""
     logprobs: tuple[Logprob, ...] = ()
     completion_tokens: int = 0
+    thinking_tokens: int = 0
     cached_tokens: int = 0
     forward_passes: int = 0
     finish: FinishReason | None = None
@@ -219,6 +253,15 @@ class Compiler(Protocol):
         """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine. Cancelling stops it."""
 
 
+class CallReader(Protocol):
+    """Tells what a model says from the calls that it makes, as the text comes."""
+
+    def feed(self, text: str) -> tuple[str, Sequence[CallPiece]]: ...
+
+    def finish(self, calls: Sequence[ToolCall]) -> tuple[str, Sequence[CallPiece]]:
+        """What was held back, given the calls that the final check found."""
+
+
 class Job(Protocol):
     """A valid request, ready to run."""
 
@@ -228,5 +271,8 @@ class Job(Protocol):
     @property
     def grammar(self) -> GrammarSpec | Unconstrained: ...
 
-    async def value(self, text: str) -> Any:
+    def call_reader(self) -> CallReader | None:
+        """None if no tool may be called."""
+
+    async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
         """A finished answer that has passed its grammar's check, in the caller's type; or `AnswerError`."""

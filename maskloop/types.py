@@ -1,6 +1,7 @@
 """The plain values that callers give and get."""
 
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, TypeVar
@@ -10,7 +11,7 @@ from maskloop.errors import IncompleteError
 T_co = TypeVar("T_co", covariant=True)
 
 Prompt = str | Sequence[Mapping[str, Any]]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 Whitespace = Literal["fixed", "flexible"]
 
 
@@ -109,6 +110,31 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     forward_passes: int
+    thinking_tokens: int = 0
+    """The part of `completion_tokens` that came before the answer."""
+
+
+def call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model wants made. `arguments` fit the tool's schema."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=call_id, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallPiece:
+    """Part of the call at `index`. One call's `arguments` join into its JSON, which is checked only at the end."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +142,9 @@ class Chunk:
     """The next piece of a streamed answer, in whole characters."""
 
     text: str
+    thinking: str = ""
+    tool_calls: tuple[CallPiece, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,10 +156,16 @@ class Result(Generic[T_co]):
     usage: Usage
     logprobs: tuple[Logprob, ...] | None
     _value: T_co = field(repr=False)
+    thinking: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    _decode_seconds: float = field(default=0.0, repr=False, compare=False)
+    """From its first token to its last."""
 
     @property
     def value(self) -> T_co:
-        """The answer in the type that was asked for. Raises `IncompleteError` if it was cut off."""
+        """The answer in the type that was asked for. Raises `IncompleteError` if there is none."""
+        if self.finish_reason == "tool_calls":
+            raise IncompleteError("the model called a tool and has not answered yet; read .tool_calls")
         if self.finish_reason != "stop":
             raise IncompleteError(
                 f"the answer was cut off after {self.usage.completion_tokens} tokens, so it has no value; "

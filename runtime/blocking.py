@@ -19,7 +19,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
-from maskloop.runtime.intake import snapshot
+from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.many import KeyedPrompts, pairs
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.runtime import Runtime

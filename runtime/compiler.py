@@ -12,6 +12,7 @@ from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.protocols import GrammarSpec
 from maskloop.runtime.threads import run_apart
+from maskloop.types import ToolCall
 
 
 class IsolatedCompiler:
@@ -28,15 +29,14 @@ class IsolatedCompiler:
             raise compile_fault(spec.kind, error) from None
         return IsolatedGrammar(self, Recipe(spec, built))
 
-    async def check(self, recipe: Recipe, text: str) -> None:
+    async def check(self, recipe: Recipe, text: str) -> Any:
         """A check that proves slow starts again among its like, so that quick ones never wait behind it."""
         async with self._quick_checks:
             with suppress(RunawayError):
-                await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.QUICK_CHECK_SECONDS)
-                return
+                return await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.QUICK_CHECK_SECONDS)
         async with self._slow_checks:
             try:
-                await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.CHECK_SECONDS)
+                return await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.CHECK_SECONDS)
             except RunawayError as error:
                 raise AnswerError(f"checking the answer {error}; simplify the {recipe.spec.kind}", text) from None
 
@@ -46,8 +46,8 @@ class IsolatedGrammar(RemoteGrammar):
         super().__init__(compiler.pool, recipe)
         self._compiler = compiler
 
-    async def check(self, text: str) -> None:
-        await self._compiler.check(self.recipe, text)
+    async def check(self, text: str) -> list[ToolCall]:
+        return list(await self._compiler.check(self.recipe, text))
 
 
 async def _call(job: Job, request: Request, seconds: float | None) -> Any:

@@ -36,6 +36,7 @@ class Host:
         observe: Observer | None = None,
     ) -> None:
         self.requests: dict[RequestId, RequestActor] = {}
+        self.closed = anyio.Event()
         self._context = context
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
@@ -132,6 +133,7 @@ class Host:
             self._tasks = None
             while self.requests:  # A loop that is shutting down cancels tasks that have not begun.
                 self.requests.popitem()[1].close()
+            self.closed.set()
 
     async def _serve(self, request: RequestActor) -> None:
         try:

@@ -3,21 +3,22 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
-from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
-from maskloop import pace
-from maskloop.errors import ArgumentError, ContextError
+from maskloop import limits, pace
+from maskloop.errors import ArgumentError, ConstraintError, ContextError
+from maskloop.grammar.calls import history
+from maskloop.grammar.calls.formats import FORMATS, PLAIN, TAGGED
+from maskloop.grammar.calls.history import Message
+from maskloop.grammar.calls.offer import Offer, Tool, chosen, read_tools
 from maskloop.grammar.constraint import Constraint, resolve
-from maskloop.protocols import GrammarPending, GrammarSpec, RowSpec, Sampling, Unconstrained, Vocabulary
+from maskloop.protocols import Dialect, GrammarPending, RowSpec, Sampling, Thought, Unconstrained, Vocabulary
+from maskloop.runtime import conversation
+from maskloop.runtime.job import Job
 from maskloop.runtime.options import Options
-from maskloop.runtime.threads import run_apart
 from maskloop.sizing.context import answer_room
 from maskloop.types import Prompt
-
-Message = dict[str, Any]
 
 
 class Tokenizer(Protocol):
@@ -28,28 +29,16 @@ class Tokenizer(Protocol):
     drops_leading_space: bool
 
     @property
+    def dialect(self) -> Dialect: ...
+
+    @property
     def special_ids(self) -> Mapping[str, int]: ...
 
     def encode_raw(self, text: str) -> list[int]: ...
 
-    def encode_chat(self, messages: list[Message]) -> list[int]: ...
-
-
-@dataclass(frozen=True)
-class Job:
-    row: RowSpec
-    constraint: Constraint | Unconstrained
-
-    @property
-    def grammar(self) -> GrammarSpec | Unconstrained:
-        return self.constraint.spec if isinstance(self.constraint, Constraint) else self.constraint
-
-    async def value(self, text: str) -> Any:
-        assert isinstance(self.constraint, Constraint)
-        if self.constraint.adapter is None:
-            return self.constraint.value(text)
-        # The caller's own validators may block.
-        return await run_apart(partial(copy_context().run, self.constraint.value, text))
+    def encode_chat(
+        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+    ) -> tuple[list[int], Thought | None]: ...
 
 
 @dataclass(frozen=True)
@@ -60,12 +49,16 @@ class Intake:
     def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
         constraint = Unconstrained() if output is None else resolve(output)
+        tools = read_tools(options.get("tools") or ())
+        offer = self._offer(tools, constraint, options)
         raw, describe = options.get("raw", False), options.get("describe")
-        description = None
+        description, thought = None, None
         if isinstance(constraint, Constraint) and (describe or (describe is None and not raw)):
             description = constraint.description(always=bool(describe))
-        encode = self._encode_raw if raw else self._encode_chat
-        tokens = encode(prompt, options.get("system"), description)
+        if raw:
+            tokens = self._encode_raw(prompt, description, options)
+        else:
+            tokens, thought = self._encode_chat(prompt, description, tools, offer, options)
         if not tokens:
             raise ArgumentError("the prompt is empty")
         if max(tokens) >= self._width:
@@ -73,48 +66,98 @@ class Intake:
 
         # A special token has no text for a stop string to match, so it stops the answer by its id.
         stops, special = options.get("stop") or (), self.tokenizer.special_ids
-        free = isinstance(constraint, Unconstrained)
+        markers = {token: name.encode() for name, token in offer.markers.items()} if offer else {}
+        stop_ids = {special[stop] for stop in stops if special.get(stop, self._width) < self._width}
+        grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
+        free = isinstance(grammar, Unconstrained)
+        context = min(options.get("context") or self.context, self.context)
         row = RowSpec(
             prompt=tuple(tokens),
-            max_tokens=answer_room(self.context, len(tokens), options.get("max_tokens")),
+            max_tokens=answer_room(context, len(tokens), options.get("max_tokens")),
             asked_tokens=options.get("max_tokens"),
             guide=Unconstrained() if free else GrammarPending(),
             sampling=self._sampling(options),
             stop_strings=tuple(stops),
-            stop_ids=frozenset(special[stop] for stop in stops if special.get(stop, self._width) < self._width),
+            stop_ids=frozenset(stop_ids.difference(markers, thought.opening + thought.closing if thought else ())),
             drop_leading_space=free and not raw and self.tokenizer.drops_leading_space,
+            thought=thought,
+            markers=markers,
         )
-        return Job(row, constraint)
+        return Job(row, grammar, constraint, offer, tools)
 
     @property
     def _width(self) -> int:
         return len(self.tokenizer.vocabulary.tokens)
 
-    def _encode_raw(self, prompt: Prompt, system: str | None, description: str | None) -> list[int]:
-        if not isinstance(prompt, str) or system is not None:
-            raise ArgumentError("raw=True skips the chat template, so it takes one string and no system prompt")
+    def _offer(self, tools: dict[str, Tool], answer: Constraint | Unconstrained, options: Options) -> Offer | None:
+        """None if no tool may be called."""
+        callable_, required, named = chosen(tools, options.get("tool_choice", "auto"))
+        if not callable_:
+            return None
+        output = answer.spec if isinstance(answer, Constraint) else None
+        if output and output.kind != "schema":
+            raise ConstraintError(
+                f"tools can be offered beside a JSON Schema, but not beside a {output.kind}; drop one"
+            )
+        format_ = self.tokenizer.dialect.calls or PLAIN
+        if output and not required and FORMATS[format_].is_bare:
+            format_ = TAGGED
+        form, stop_ids = FORMATS[format_], self.tokenizer.vocabulary.stop_ids
+        sample = form.answer + form.write([("", {"a": "", "b": 0})])
+        special = self.tokenizer.special_ids.items()
+        return Offer(
+            format_,
+            {name: tool.parameters.spec for name, tool in callable_.items()},
+            required,
+            most=limits.TOOL_CALLS if options.get("parallel_tool_calls", not named) else 1,
+            output=output,
+            markers={name: i for name, i in special if name in sample and i not in stop_ids and i < self._width},
+        )
+
+    def _encode_raw(self, prompt: Prompt, description: str | None, options: Options) -> list[int]:
+        if not isinstance(prompt, str) or "system" in options or options.get("tools") or options.get("think"):
+            raise ArgumentError(
+                "raw=True skips the chat template, so it takes one string and no system prompt, tools or thinking"
+            )
         text = prompt if description is None else f"{description}\n\n{prompt}"
-        self._check_text([text])
+        self._check_text([text], 1)
         return self.tokenizer.encode_raw(text)
 
-    def _encode_chat(self, prompt: Prompt, system: str | None, description: str | None) -> list[int]:
-        messages = _messages(prompt)
-        if system is not None or description is not None:
-            if messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": ""})
-            messages[0]["content"] = "\n\n".join(filter(None, (system, messages[0]["content"], description)))
-        self._check_text([message["content"] for message in messages])
-        return self.tokenizer.encode_chat(messages)
+    def _encode_chat(
+        self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
+    ) -> tuple[list[int], Thought | None]:
+        dialect = self.tokenizer.dialect
+        turns = conversation.messages(prompt)
+        format_ = offer.format if offer else dialect.calls or PLAIN
+        if format_ == dialect.calls:
+            turns = history.native(turns, as_text=dialect.arguments_as_text)
+        else:
+            turns = history.spelt_out(turns, FORMATS[format_])
+        listed = [tool.declaration() for tool in tools.values()] if offer else None
+        if listed and not (format_ == dialect.calls and dialect.lists_tools):
+            description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
+            listed = []
+        conversation.add_to_system(turns, options.get("system"), description)
+        said = [value for turn in turns for key, value in turn.items() if key != "role"]
+        self._check_text(list(conversation.texts([said, listed])), len(turns))
 
-    def _check_text(self, texts: Sequence[str]) -> None:
+        think = options.get("think", False)
+        effort = think if isinstance(think, str) and dialect.reads_effort else None
+        tokens, thought = self.tokenizer.encode_chat(turns, listed, think=bool(think), effort=effort)
+        if thought and think is not True and not effort:
+            budget = limits.THINKING_TOKENS[think] if isinstance(think, str) else think
+            thought = dataclasses.replace(thought, budget=budget)
+        return tokens, thought
+
+    def _check_text(self, texts: Sequence[str], messages: int) -> None:
         """Refuses what can't fit before the tokenizer spends seconds on it."""
         size = sum(map(len, texts))
-        if max(size // self.tokenizer.longest_token, len(texts)) > self.context:
+        if max(size // self.tokenizer.longest_token, messages) > self.context:
             raise ContextError(
-                f"the prompt has {size:,} characters in {len(texts):,} message(s), far more than fit the "
+                f"the prompt has {size:,} characters in {messages:,} message(s), far more than fit the "
                 f"context of {self.context:,} tokens; shorten the prompt"
             )
-        pace.spend(size // 32 + 16 * len(texts))
+        pace.spend(size // 32 + 16 * messages)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -128,36 +171,3 @@ class Intake:
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
         return Sampling(**given)
-
-
-def snapshot(prompt: Prompt) -> Prompt:
-    """A copy to read later, on another thread, whatever the caller does with its messages meanwhile."""
-    if not isinstance(prompt, list | tuple):
-        return prompt
-    return [dict(message) if isinstance(message, Mapping) else message for message in prompt]
-
-
-def _messages(prompt: object) -> list[Message]:
-    """Copies, each with a role and one string of content."""
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, list | tuple) or not prompt:
-        raise ArgumentError(f"the prompt must be a string or a non-empty list of messages, not {prompt!r:.60}")
-    messages = []
-    for index, message in enumerate(prompt):
-        pace.spend()
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ArgumentError(f'message {index} must be a dict with a "role" and a "content"')
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise ArgumentError(f'the "content" of message {index} must be a string or a list of text parts')
-        messages.append({**message, "content": content})
-    return messages
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

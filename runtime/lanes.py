@@ -5,7 +5,8 @@ from functools import partial
 
 from maskloop import limits, pace
 from maskloop.lane import Lane
-from maskloop.runtime.intake import Intake, Job
+from maskloop.runtime.intake import Intake
+from maskloop.runtime.job import Job
 from maskloop.runtime.options import Options
 from maskloop.runtime.threads import run_on
 from maskloop.types import Prompt

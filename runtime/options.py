@@ -3,9 +3,9 @@
 import difflib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, StrictBool, StrictInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from maskloop import limits
@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     raw: bool | None
     describe: bool | None
     max_tokens: Annotated[int, Field(ge=1)] | None
+    context: Annotated[int, Field(ge=1)] | None
     timeout: Annotated[float, Field(ge=0)] | None
     temperature: Annotated[_Finite, Field(ge=0, le=1e6)] | None
     top_k: Annotated[int, Field(ge=0)] | None
@@ -44,9 +45,14 @@ class Options(TypedDict, total=False):
     repetition_penalty: Annotated[_Finite, Field(gt=0)] | None
     presence_penalty: _Finite | None
     frequency_penalty: _Finite | None
+    penalty_window: Annotated[int, Field(ge=0)] | None
     seed: int | None
     stop: Annotated[Sequence[_Stop], Field(max_length=limits.STOP_STRINGS)] | None
     logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None
+    tools: Annotated[Sequence[Any], Field(max_length=limits.TOOLS)] | None
+    tool_choice: Any
+    parallel_tool_calls: bool | None
+    think: Annotated[StrictInt, Field(ge=0)] | StrictBool | Literal["low", "medium", "high"] | None
 
 
 _ADAPTER = TypeAdapter(Options)
@@ -67,4 +73,6 @@ def validate(given: Mapping[str, Any]) -> Options:
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
+        if first["loc"][0] == "think":
+            reason = 'it must be True, False, a number of tokens, "low", "medium" or "high"'
         raise ArgumentError(f"{first['loc'][0]} can't be {first['input']!r:.60}: {reason}") from None

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import MaskloopError
+from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.host import Host
-from maskloop.runtime.intake import snapshot
 from maskloop.runtime.many import KeyedPrompts, Many
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.stream import Stream
@@ -44,8 +44,8 @@ class Runtime:
         `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with wire(model, revision, adapter, memory, context) as (host, prepare), host.running():
-            yield cls(host, prepare)
+        async with wire(model, revision, adapter, memory, context) as wired, wired.host.running():
+            yield cls(wired.host, wired.prepare)
 
     @overload
     async def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...

@@ -22,7 +22,7 @@ class Stream(Generic[T_co]):
     async def __anext__(self) -> Chunk:
         await self._answer.wait(lambda: self._answer.unread > 0)
         if self._answer.unread:
-            return Chunk(text=self._answer.read())
+            return self._answer.read()
         if isinstance(self._answer.outcome, MaskloopError):
             raise self._answer.outcome
         raise StopAsyncIteration

@@ -2,11 +2,14 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
 
 from maskloop.errors import ArgumentError
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
 from maskloop.protocols import Job
+from maskloop.runtime.about import About, describe
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
@@ -21,6 +24,13 @@ from maskloop.types import Prompt
 Prepare = Callable[[Prompt, object, Options], Awaitable[Job]]
 
 
+@dataclass(frozen=True)
+class Wired:
+    host: Host
+    prepare: Prepare
+    about: Callable[[], About]
+
+
 @asynccontextmanager
 async def wire(
     model: Location | None,
@@ -28,7 +38,7 @@ async def wire(
     adapter: Location | None,
     memory: int | str | None,
     context: int | None,
-) -> AsyncIterator[tuple[Host, Prepare]]:
+) -> AsyncIterator[Wired]:
     if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
     setting()  # A bad one is refused before the model loads.
@@ -51,4 +61,5 @@ async def wire(
             budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
         )
-        yield host, stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0))).prepare
+        lanes = stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0)))
+        yield Wired(host, lanes.prepare, partial(describe, loaded))

@@ -55,7 +55,7 @@ class LocalGrammar:
         self.matcher, self._check = inner.matcher, inner.check
 
     async def check(self, text):
-        self._check(text)
+        return self._check(text)
 
 
 class GatedCompiler(Gate):

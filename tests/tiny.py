@@ -15,6 +15,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["ab", "cd", " yes", "EN", "D!", "xEN", "tr", "ue", "  ", '"}']
 SPECIALS = ["<eos>", "<end>", "<turn>"]
 EOS, END, TURN = range(256 + len(WORDS), 256 + len(WORDS) + 3)
+EXTRA = TURN + 1
 WIDTH = 288
 """Wider than the tokenizer, whose ids end at TURN."""
 
@@ -119,28 +120,36 @@ def solo_logits(network, tokens):
     return np.array(network(mx.array([tokens]), cache=make_prompt_cache(network))[0].astype(mx.float32))
 
 
-def save(folder, network=None, settings=None, *, sentencepiece=False, template=TEMPLATE):
-    """A model folder. The config names END as the end of an answer, and the tokenizer names EOS."""
+def save(folder, network=None, settings=None, *, sentencepiece=False, template=TEMPLATE, added=(), special=()):
+    """A model folder. The config names END as the end of an answer, and the tokenizer names EOS.
+
+    `added` and then `special` are more tokens, with the ids from EXTRA on.
+    """
     folder.mkdir(exist_ok=True)
     network = network or model("llama")
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(network.parameters())))
     (folder / "config.json").write_text(json.dumps((settings or config("llama")) | {"eos_token_id": [END, 9999]}))
     inner = _sentencepiece() if sentencepiece else _byte_level()
     inner.add_special_tokens(SPECIALS)
+    inner.add_tokens(list(added))
+    inner.add_special_tokens(list(special))
     PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", chat_template=template).save_pretrained(folder)
     return folder
 
 
-def save_scripted(folder, script, *, logits=None, **options):
+def save_scripted(folder, script, *, logits=None, after=None, **options):
     """A real Llama whose logits depend only on the last token.
 
     After ">" it prefers the tokens of `script` in turn, and then EOS. `logits` are added at every position.
+    `after` has more logits, by the last token and the next.
     """
     table = np.zeros((WIDTH, WIDTH), np.float32)
     chain = [token(">"), *(step if isinstance(step, int) else token(step) for step in script)]
     assert len(set(chain)) == len(chain), "a token can have only one successor"
     if script:
         table[chain, [*chain[1:], EOS]] = 20
+    for pair, logit in (after or {}).items():
+        table[pair] = logit
     for favoured, logit in (logits or {}).items():
         table[:, favoured] += logit
     changes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "rms_norm_eps": 1e-12}

@@ -8,6 +8,7 @@ from functools import cached_property
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.writing import terminal
 from maskloop.grammar.rules import Rules, Run, literal
+from maskloop.grammar.schema.escapes import QUOTE
 from maskloop.grammar.schema.nodes import Goal
 
 
@@ -28,6 +29,18 @@ class Layout:
     def gap(self) -> Run:
         """Room for whitespace. No two may meet, or the run would be twice as long."""
         return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, self.spaces or 0)
+
+    @property
+    def braces(self) -> tuple[Run, Run]:
+        return literal("{"), literal("}")
+
+    @property
+    def key_start(self) -> Run:
+        return QUOTE
+
+    def key_spellings(self, key: str) -> list[str]:
+        """What follows `key_start`."""
+        return [text[1:] for text in self.spellings(key)]
 
     def member(self, value: int) -> Run:
         """All that lies between a key and the next comma."""

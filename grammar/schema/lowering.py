@@ -1,6 +1,6 @@
 """The last pass: a rule for each goal, whose alternatives are its shapes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 from maskloop import limits
@@ -28,15 +28,22 @@ _MOST_WARNINGS = 20
 _LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties"))]
 
 
-def lower(schema: Schema, *, extra_keys: bool, spaces: int | None) -> Lowered:
+Shapes = list[tuple[Kind, Shape]]
+Writing = Callable[[Rules, Cases, bool, int | None], "Lowering"]
+
+
+def lower(
+    schema: Schema, *, extra_keys: bool, spaces: int | None, writing: Writing | None = None, prefix: str = ""
+) -> Lowered:
     """Raises `ConstraintError` if no value can match."""
+    writing = writing or Lowering
     warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
     try:
-        lowering = _Lowering(cases, extra_keys, spaces)
+        lowering = writing(Rules(prefix), cases, extra_keys, spaces)
         finished = lowering.finish(root)
         if not finished.used and not extra_keys:
             warnings.append("no value fits the schema without undeclared keys or items, so they are allowed")
-            lowering = _Lowering(cases, True, spaces)
+            lowering = writing(Rules(prefix), cases, True, spaces)
             finished = lowering.finish(root)
     except RecursionError:
         refuse("", "its subschemas apply one another too deeply to follow; flatten its chains of references")
@@ -71,10 +78,12 @@ def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
             yield from (node.rule(keyword) for keyword in keywords if not is_unmasked(node, keyword))
 
 
-class _Lowering:
-    def __init__(self, cases: Cases, extra_keys: bool, spaces: int | None) -> None:
+class Lowering:
+    """Writes JSON."""
+
+    def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None) -> None:
         self._cases = cases
-        self._rules = Rules()
+        self._rules = rules
         self._plain = Writer(self._rules)
         self._layout = Layout(self._rules, self._value, spaces, extra_keys)
         self._strings = Strings(StringWriter(self._rules), self._value)
@@ -85,7 +94,7 @@ class _Lowering:
         """They count only if their rules are used."""
 
     def finish(self, root: Goal) -> Finished:
-        finished = self._rules.finish(self._value(root))
+        finished = self._rules.finish(self._root(root))
         lone = [each for each in self._goals if len(each) == 1 and each[0].holds and not each[0].blame]
         lost = (each for each in lone if self._value(each) not in finished.productive and not _forbids(each[0].node))
         for wanted in islice(lost, _MOST_WARNINGS if finished.used else 0):
@@ -115,14 +124,18 @@ class _Lowering:
         keywords = ", ".join(f'"{node.rule(keyword).keyword}"' for node in nodes for keyword in node if node[keyword])
         return place, f"no value can match{f' all of its rules ({keywords})' if keywords else ''}"
 
+    def _root(self, root: Goal) -> int:
+        return self._value(root)
+
     def _value(self, wanted: Goal) -> int:
         self._goals[wanted] = None
-        return self._rules.later(wanted, lambda: self._alternatives(wanted))
+        return self._rules.later(wanted, lambda: self._ways(self._shapes(wanted)))
 
-    def _alternatives(self, wanted: Goal) -> Iterator[Run]:
+    def _shapes(self, wanted: Goal) -> Shapes:
         shapes = [(kind, shape) for kind in KINDS for shape in self._cases.shapes(wanted, kind)]
-        if not self._layout.extra_keys:
-            shapes = self._intended(wanted, shapes)
+        return shapes if self._layout.extra_keys else self._intended(wanted, shapes)
+
+    def _ways(self, shapes: Shapes) -> Iterator[Run]:
         constants: list[tuple[str, Run]] = []
         is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
         for kind, shape in shapes:
@@ -139,7 +152,7 @@ class _Lowering:
         if constants:
             yield (self._rules.words(constants),)
 
-    def _intended(self, wanted: Goal, shapes: list[tuple[Kind, Shape]]) -> list[tuple[Kind, Shape]]:
+    def _intended(self, wanted: Goal, shapes: Shapes) -> Shapes:
         """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
         shapes = [(kind, shape) for kind, shape in shapes if not shape.is_stray] or shapes
         clean = [(kind, shape) for kind, shape in shapes if not _needs_junk(shape)]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.rules import Run, literal
-from maskloop.grammar.schema.escapes import QUOTE
 from maskloop.grammar.schema.facts import Keys
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.nodes import Goal, goal
@@ -63,16 +62,16 @@ class ObjectRules:
 
     def run(self) -> Run:
         start, rules = _State(0, 0, self._wanted), self._layout.rules
-        ways = [*self._ends(start), (*QUOTE, self._next(start))] if self._is_possible else []
-        return *literal("{"), *self._layout.gap, rules.rule(*ways)
+        ways = [*self._ends(start), (*self._layout.key_start, self._next(start))] if self._is_possible else []
+        return *self._layout.braces[0], *self._layout.gap, rules.rule(*ways)
 
     def _ends(self, state: _State) -> Iterator[Run]:
         if state.count >= self._low and not state.wanted and not (self._required and self._required[-1] >= state.index):
-            yield literal("}")
+            yield self._layout.braces[1]
 
     def _after(self, state: _State) -> int:
         def body() -> list[Run]:
-            return [*self._ends(state), (*self._layout.separator(","), *QUOTE, self._next(state))]
+            return [*self._ends(state), (*self._layout.separator(","), *self._layout.key_start, self._next(state))]
 
         return self._layout.rules.later((self, "after", state), body)
 
@@ -102,7 +101,7 @@ class ObjectRules:
             entries = []
             for index, key in enumerate(self._known[state.index : stop], state.index):
                 runs = list(self._values(key, state, index + 1))
-                entries += [(text[1:], run) for text in self._layout.spellings(key.spelling) for run in runs]
+                entries += [(text, run) for text in self._layout.key_spellings(str(key.spelling)) for run in runs]
                 if index in self._needed:
                     break
             else:

@@ -66,7 +66,7 @@ class Admits:
 
 @dataclass(frozen=True)
 class Check:
-    """The final check."""
+    """The final check. Answered with the calls that the text makes."""
 
     recipe: Recipe
     text: str

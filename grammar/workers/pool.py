@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from maskloop import limits
-from maskloop.errors import MaskloopError, UnavailableError
+from maskloop.errors import MaskloopError, NoGrammarEngineError, UnavailableError
 from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, NO_SIGNAL, TAKEN, Death, Request, receive, send
 from maskloop.log import logger
 from maskloop.protocols import GrammarSpec, Vocabulary
@@ -70,8 +70,10 @@ class Pool:
         raise UnavailableError("the grammar workers keep ending as soon as they start")
 
     def _ready(self) -> "_Supervisor":
-        if self._closed or self._unavailable:
-            raise UnavailableError(self._unavailable or "the runtime is closed")
+        if self._unavailable:
+            raise NoGrammarEngineError(self._unavailable)
+        if self._closed:
+            raise UnavailableError("the runtime is closed")
         self._supervisor = self._supervisor or self._launch()
         try:
             if self._closed:
@@ -84,6 +86,7 @@ class Pool:
             if not self._closed:
                 self._unavailable = str(error)
                 logger().warning("only plain requests will work", reason=self._unavailable)
+                raise NoGrammarEngineError(self._unavailable) from None
             raise
         self._has_worked = True
         return self._supervisor

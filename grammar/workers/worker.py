@@ -85,7 +85,7 @@ class _Job:
             case Admits(recipe, text):
                 return self._grammars.load(recipe).admits(text)
             case Check(recipe, text):
-                self._grammars.load(recipe).check(text)
+                return self._grammars.load(recipe).check(text)
             case Walk():
                 return self._walk(request)
         return None

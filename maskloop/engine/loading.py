@@ -32,6 +32,7 @@ from maskloop.sizing.weights import Weights
 
 @dataclass(frozen=True)
 class Loaded:
+    source: files.Source
     engine: Engine
     tokenizer: Tokenizer
     plan: Plan
@@ -63,7 +64,8 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
     forward.freed.allowance = budget.slack // 2
     engine = Engine(forward, DeviceBackend() if gpu else HostBackend(), tokenizer.vocabulary)
     mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
-    return Loaded(engine, tokenizer, plan, budget, limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU)
+    prefill_tokens = limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU
+    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens)
 
 
 def leave_thread() -> None:

@@ -9,7 +9,9 @@ from maskloop.engine.cache import RowCache
 from maskloop.engine.forward import Segment
 from maskloop.engine.lookout import Lookout, Outlook, look
 from maskloop.engine.sampler import Draw, Sampler
+from maskloop.engine.stages import GrammarStage
 from maskloop.engine.text import AnswerText
+from maskloop.engine.thinking import ThinkingMatcher
 from maskloop.errors import ConstraintError, MaskloopError
 from maskloop.protocols import (
     Fault,
@@ -44,11 +46,13 @@ class Row:
         self._backend = backend
         self._vocabulary = vocabulary
         self._stop_ids = vocabulary.stop_ids | spec.stop_ids
-        self._sampler = self._new_sampler(None) if isinstance(spec.guide, Unconstrained) else spec.guide
+        self._grammar: Grammar | None = None
+        self._sampler = self._new_sampler() if isinstance(spec.guide, Unconstrained) else spec.guide
         self._text = AnswerText(spec.stop_strings, drop_leading_space=spec.drop_leading_space)
+        self._thinking = AnswerText(())
+        self._thinking_tokens = 0
         self._draft: deque[int] = deque()
         self._logits: deque[Array] = deque()
-        self._grammar: Grammar | None = None
         self._lookout = Lookout()
         self._cuts: list[int] = []
         """Stop strings that the last token completed. Its text is held until the grammar says if one applies."""
@@ -66,8 +70,8 @@ class Row:
     def pause(self) -> None:
         """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
         self._stop_looking()
-        if self._grammar and (stage := self._chain.grammar):
-            stage.matcher = self._grammar.matcher(self._spec.stop_ids)
+        if (stage := self._stage) and (matcher := self._new_matcher()):
+            stage.matcher = matcher
             for token in self.tokens[len(self._spec.prompt) :]:
                 stage.matcher.accept(token)
 
@@ -76,8 +80,8 @@ class Row:
         self._drop_unused_positions()
 
     def attach(self, grammar: Grammar) -> None:
-        self._sampler = self._new_sampler(grammar.matcher(self._spec.stop_ids))
         self._grammar = grammar
+        self._sampler = self._new_sampler()
 
     def adopt(self, twin: "Row") -> None:
         """Take over the work on the prompt that `twin` has done. The last token is fed again, for its logits."""
@@ -93,7 +97,9 @@ class Row:
         if count:
             self._chain.rollback(count)
             self._text.rollback(count)
+            self._thinking.rollback(count)
             del self.tokens[-count:]
+            self._thinking_tokens = min(self._thinking_tokens, self.answered)
             self.end = None
             self._cuts = []
             self._drop_unused_positions()
@@ -164,9 +170,9 @@ class Row:
         self._forward_passes += not self._pass_counted
         self._pass_counted = True
         is_stop = token in self._stop_ids
-        if logprob and not is_stop:
+        cuts = self._write(b"" if is_stop else self._spec.markers.get(token, self._vocabulary.tokens[token]))
+        if logprob and not is_stop and self.answered > self._thinking_tokens:
             self._logprobs.append(logprob)
-        cuts = self._text.push(b"" if is_stop else self._vocabulary.tokens[token])
         guessed = bool(self._draft) and self._draft.popleft() == token
         free = self._chain.grammar is None
         if is_stop:
@@ -189,8 +195,10 @@ class Row:
             row=self.id,
             unfed=self._unfed,
             text="" if self._cuts else self._text.release(final=self.end is not None),
+            thinking=self._thinking.release(final=True),
             logprobs=tuple(logprobs),
             completion_tokens=self.answered,
+            thinking_tokens=self._thinking_tokens,
             cached_tokens=self._cached_tokens,
             forward_passes=self._forward_passes,
             finish=self.end,
@@ -221,12 +229,29 @@ class Row:
         assert isinstance(self._sampler, Sampler), "a row samples only once its grammar has arrived"
         return self._sampler
 
-    def _new_sampler(self, matcher: Matcher | None) -> Sampler:
-        return Sampler(self._backend, self._vocabulary, self._spec.sampling, self._spec.prompt, matcher)
+    @property
+    def _stage(self) -> GrammarStage | None:
+        return self._sampler.grammar if isinstance(self._sampler, Sampler) else None
+
+    def _new_sampler(self) -> Sampler:
+        return Sampler(self._backend, self._vocabulary, self._spec.sampling, self._spec.prompt, self._new_matcher())
+
+    def _new_matcher(self) -> Matcher | None:
+        matcher = self._grammar.matcher(self._spec.stop_ids) if self._grammar else None
+        thought = self._spec.thought
+        return ThinkingMatcher(thought, matcher, self._vocabulary, self._stop_ids) if thought else matcher
+
+    def _write(self, piece: bytes) -> list[int]:
+        """Adds the last token's bytes to the thinking or to the answer. See `AnswerText.push`."""
+        matcher = self._stage and self._stage.matcher
+        part = matcher.last_part if isinstance(matcher, ThinkingMatcher) else "answer"
+        self._thinking_tokens += part != "answer"
+        self._thinking.push(piece if part == "thinking" else b"")
+        return self._text.push(piece if part == "answer" else b"")
 
     def _stop_looking(self) -> None:
         self._lookout.close()
-        if self._grammar and (stage := self._chain.grammar):
+        if stage := self._stage:
             stage.matcher.close()
 
     def _usable(self, draft: tuple[int, ...]) -> deque[int]:
@@ -265,6 +290,6 @@ class Row:
     def _drop_unused_positions(self) -> None:
         self._draft.clear()
         self._logits.clear()
-        if self._grammar and (grammar := self._chain.grammar):
-            grammar.positions.clear()
+        if stage := self._stage:
+            stage.positions.clear()
         self.cache.rewind(len(self.tokens) - 1)

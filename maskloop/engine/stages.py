@@ -88,22 +88,31 @@ class Bias(Stage):
 
 
 class Penalties(Stage):
-    """Repetition counts the prompt and the answer; presence and frequency count the answer alone."""
+    """Repetition counts the prompt and the answer; presence and frequency count the answer alone.
+
+    With a window, all three count only that many of the last tokens, wherever they are.
+    """
 
     def __init__(self, xp: ModuleType, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._xp = xp
         self._sampling = sampling
         self._prompt = frozenset(prompt if sampling.repetition_penalty != 1 else ())
+        self._lead = list(prompt[max(len(prompt) - (sampling.penalty_window or 0), 0) :])
         self._answer: list[int] = []
         self._counts: Counter[int] = Counter()
 
     def apply(self, logits: Array) -> Array:
         xp, sampling = self._xp, self._sampling
-        seen = [*self._counts, *self._prompt.difference(self._counts)]
+        if (window := sampling.penalty_window) is None:
+            counted = self._counts
+            seen = [*counted, *self._prompt.difference(counted)]
+        else:
+            counted = Counter((self._lead + self._answer[-window:])[-window:] if window else ())
+            seen = list(counted)
         if not seen:
             return logits
         tokens = xp.array(seen)
-        counts = xp.array([*self._counts.values(), *[0] * (len(seen) - len(self._counts))], dtype=xp.float32)
+        counts = xp.array([*counted.values(), *[0] * (len(seen) - len(counted))], dtype=xp.float32)
         scores = logits[tokens]
         scores = xp.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
         logits = xp.array(logits)

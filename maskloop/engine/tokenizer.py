@@ -3,14 +3,14 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from jinja2 import TemplateError
-
-from maskloop.errors import ArgumentError, ModelError
-from maskloop.protocols import Vocabulary
+from maskloop.engine.template import Template
+from maskloop.errors import ModelError
+from maskloop.grammar.calls.history import Message
+from maskloop.protocols import Thought, Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -51,6 +51,8 @@ class Tokenizer:
         self.longest_token = max(*map(len, table.values()), *map(len, self.special_ids))
         spaced = next((i for i, piece in table.items() if piece[:1] == b" " and piece[1:].isalpha()), None)
         self.drops_leading_space = spaced is not None and not backend.decode([spaced]).startswith(" ")
+        self._template = Template(inner, {token.content for i, token in added.items() if i < width})
+        self.dialect = self._template.dialect
 
     def encode_raw(self, text: str) -> list[int]:
         """The caller wrote the whole prompt, so special tokens in it are special."""
@@ -61,7 +63,7 @@ class Tokenizer:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
         with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
-            own = list(self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+            own = self._encode(text, plain=True)
             if b"".join(table[token] for token in own) == wanted:
                 return own
         ids, tokens, start = {piece: token for token, piece in enumerate(table)}, [], 0
@@ -73,39 +75,36 @@ class Tokenizer:
             start += len(piece)
         return tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Under the chat template. A special token's name inside a message stays text, and ends no turn."""
-        if not self._inner.has_chat_template:
-            raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
+    def encode_chat(
+        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+    ) -> tuple[list[int], Thought | None]:
+        """Under the chat template, which lists the `tools`; they are None if the model may call none.
+
+        A special token's name inside a message or a tool stays text, and ends no turn.
+        """
         marker = secrets.token_hex(16)
         hidden: list[str] = []
 
-        def hide(name: re.Match[str]) -> str:
+        def stand_in(name: re.Match[str]) -> str:
             hidden.append(name[0])
             return f"{marker}{len(hidden) - 1}{marker}"
 
-        rendered = self._render([{**turn, "content": self._special.sub(hide, turn["content"])} for turn in messages])
-        tokens: list[int] = []
-        for index, part in enumerate(rendered.split(marker)):
-            text = hidden[int(part)] if index % 2 else part
-            tokens += self._inner.encode(
-                text, add_special_tokens=False, split_special_tokens=bool(index % 2), verbose=False
-            )
-        return tokens
+        def hide(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hide(key): hide(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(hide, value))
+            return self._special.sub(stand_in, value) if isinstance(value, str) else value
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        try:
-            return str(
-                self._inner.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-                )
-            )
-        except TemplateError as error:
-            if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
-                raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
-        # Some templates have no system role.
-        system, user, *rest = messages
-        return self._render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+        rendered = self._template.render(hide(messages), hide(tools), think=think, effort=effort)
+        added, opening, closing = self._template.ending(rendered, think=think, may_call=tools is not None)
+        tokens: list[int] = []
+        for index, part in enumerate((rendered + added).split(marker)):
+            tokens += self._encode(hidden[int(part)], plain=True) if index % 2 else self._encode(part)
+        return tokens, Thought(tuple(self._encode(opening)), tuple(self._encode(closing))) if closing else None
+
+    def _encode(self, text: str, *, plain: bool = False) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False))
 
 
 def _byte_level_alphabet() -> dict[str, int]:

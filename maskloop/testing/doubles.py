@@ -11,6 +11,7 @@ from maskloop.protocols import (
     Attach,
     Change,
     Close,
+    Dialect,
     Fault,
     Feed,
     GrammarSpec,
@@ -24,7 +25,7 @@ from maskloop.protocols import (
 )
 from maskloop.testing import judge
 from maskloop.testing.script import tokens
-from maskloop.types import FinishReason
+from maskloop.types import FinishReason, ToolCall
 
 Work = Literal["intake", "compile", "step", "mask", "check"]
 
@@ -45,6 +46,7 @@ class Tokenizer:
     vocabulary = Vocabulary([b""] * _WIDTH, frozenset())
     longest_token = 16
     drops_leading_space = False
+    dialect = Dialect()
 
     @property
     def special_ids(self) -> Mapping[str, int]:
@@ -53,8 +55,10 @@ class Tokenizer:
     def encode_raw(self, text: str) -> list[int]:
         return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages))
+    def encode_chat(
+        self, messages: list[dict[str, Any]], tools: object, *, think: bool, effort: str | None
+    ) -> tuple[list[int], None]:
+        return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages)), None
 
 
 @dataclass(frozen=True)
@@ -69,9 +73,9 @@ class Grammar:
     def matcher(self, stop_ids: frozenset[int]) -> NoReturn:
         raise AssertionError("the scripted engine fills no masks")
 
-    async def check(self, text: str) -> None:
+    async def check(self, text: str) -> list[ToolCall]:
         await self.world.do("check", self.spec)
-        judge.check(self.spec, text)
+        return judge.check(self.spec, text)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from maskloop.types import Prompt, Stats
 def scripted(answers: Answers) -> "ScriptedRuntime":
     """A `Runtime` that gives `answers`: a list, taken in order; a mapping from a part of the prompt; or a function.
 
-    An answer is text, a value to write as JSON, a `CutOff`, or an error. One that doesn't fit the call's `output`
-    raises `AnswerError`. A call that the script doesn't cover raises `AssertionError`.
+    An answer is text, a value to write as JSON, a `ToolCall` or a list of them, a `CutOff`, or an error. One that
+    doesn't fit the call's `output` or `tools` raises `AnswerError`. A call that the script doesn't cover raises
+    `AssertionError`.
     """
     return ScriptedRuntime(Script(answers))
 

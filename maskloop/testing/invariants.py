@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, OverloadedError
+from maskloop.grammar.calls.offer import Offer
+from maskloop.grammar.calls.reader import Speech
 from maskloop.protocols import GrammarSpec, RequestId
 from maskloop.testing import judge
 from maskloop.testing.rig import Record, Rig
@@ -32,8 +34,10 @@ def when_idle(rig: Rig, world: World, callers: Mapping[RequestId, "asyncio.Task[
 def at_end(record: Record, ending: str, world: World) -> Iterator[str]:
     """A survivor's answer is the scripted one, and a failure has a cause of its own."""
     id_, outcome, row = record.request.id, record.request.answer.outcome, record.row
-    text = "".join(record.request.answer.pieces)
+    text = "".join(chunk.text for chunk in record.request.answer.chunks)
     expected = "".join(row.pieces[: row.max_tokens]) if row else ""
+    if row and isinstance(row.constraint, GrammarSpec) and row.constraint.kind == "tools":
+        expected = Speech(Offer.of(row.constraint)).feed(expected, final=True)[0]
     if not (text == expected if isinstance(outcome, Result) else expected.startswith(text)):
         yield f"request {id_} got {text!r:.80}, where the model under its constraint gives {expected!r:.80}"
     if type(outcome) is MaskloopError and outcome.__cause__:

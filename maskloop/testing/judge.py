@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 from maskloop.errors import AnswerError
 from maskloop.grammar import checks, lowering
+from maskloop.grammar.calls import parsing
 from maskloop.grammar.constraint import Constraint
 from maskloop.protocols import BYTES, GrammarSpec
+from maskloop.types import ToolCall
 
 if TYPE_CHECKING:
     from maskloop.grammar.compiler import Grammar
@@ -33,13 +35,15 @@ def vet(spec: GrammarSpec) -> None:
         _grammar(spec)
 
 
-def check(spec: GrammarSpec, text: str) -> None:
-    """Raises `AnswerError` unless the constraint accepts `text`."""
+def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
+    """Raises `AnswerError` unless the constraint accepts `text`. Gives the calls that it makes."""
+    if spec.kind == "tools":
+        return parsing.check(spec, text)
     if spec.kind in ("schema", "regex"):
         checks.check(spec, text)
-        return
-    if not (text in json.loads(spec.text) if spec.kind == "choice" else _grammar(spec).admits(text)):
+    elif not (text in json.loads(spec.text) if spec.kind == "choice" else _grammar(spec).admits(text)):
         raise AnswerError(f"the scripted answer {text!r:.80} doesn't fit the {spec.kind}", text)
+    return []
 
 
 def example(constraint: Constraint) -> str:

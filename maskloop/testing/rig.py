@@ -1,6 +1,7 @@
 """A `Runtime` whose actors are real, and whose model is a script."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
@@ -15,14 +16,16 @@ from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelError
 from maskloop.grammar.constraint import Constraint
 from maskloop.protocols import GrammarSpec, RequestId, RowSpec, Unconstrained
+from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.host import Host
-from maskloop.runtime.intake import Intake, Job, snapshot
+from maskloop.runtime.intake import Intake
+from maskloop.runtime.job import Job
 from maskloop.runtime.options import Options
 from maskloop.runtime.runtime import Runtime
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles, judge
 from maskloop.testing.script import Call, CutOff, Reply, tokens
-from maskloop.types import FinishReason, Prompt
+from maskloop.types import FinishReason, Prompt, ToolCall
 
 CONTEXT = limits.DEFAULT_CONTEXT
 BUDGET = Budget(CONTEXT * limits.REQUESTS, Cost.in_tokens())
@@ -39,10 +42,9 @@ class Record:
 
 
 class _Job(Job):
-    async def value(self, text: str) -> Any:
+    async def _read(self, constraint: Constraint, text: str) -> Any:
         """With no thread, which would not follow virtual time."""
-        assert isinstance(self.constraint, Constraint)
-        return self.constraint.value(text)
+        return constraint.value(text)
 
 
 class Rig(Runtime):
@@ -92,7 +94,7 @@ class Rig(Runtime):
             await self._world.do("intake")
             job = self._intake.prepare(call.prompt, output, options)
             record.row = _row(job, reply)
-            return _Job(record.row, job.constraint)
+            return _Job(record.row, job.grammar, job.constraint, job.offer, job.tools)
 
         call = Call(snapshot(prompt), output, dict(options))
         order = Order(partial(prepare, self._reply(call)), options.get("timeout"), streamed, patient)
@@ -109,9 +111,15 @@ def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
         raise reply
     if reply is None:
         reply = _UNSCRIPTED
-        if isinstance(job.constraint, Constraint):
-            with suppress(ConstraintError):  # The compile will refuse it.
+        with suppress(ConstraintError):  # The compile will refuse it.
+            if job.offer and job.offer.required:
+                name = next(iter(job.offer.tools))
+                reply = [ToolCall(name, json.loads(judge.example(job.tools[name].parameters)))]
+            elif isinstance(job.constraint, Constraint):
                 reply = judge.example(job.constraint)
+    if isinstance(reply, list):
+        assert job.offer
+        reply = job.offer.form.write([(call.name, call.arguments) for call in reply])
     ending: FinishReason | MaskloopError
     text, ending = (reply.text, "length") if isinstance(reply, CutOff) else (reply, "stop")
     if isinstance(reply, CutOff) and isinstance(reply.error, MaskloopError):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from maskloop.errors import DeadlineError, MaskloopError
-from maskloop.types import Prompt
+from maskloop.types import Prompt, ToolCall
 
 TOKEN_CHARACTERS = 4
 
@@ -35,7 +35,7 @@ class CutOff:
 
 
 Answers = Iterable[object] | Mapping[str, object] | Callable[[Call], object]
-Reply = str | CutOff | MaskloopError
+Reply = str | CutOff | MaskloopError | list[ToolCall]
 
 
 class Script:
@@ -57,6 +57,10 @@ class Script:
             if not isinstance(error := _as_error(answer.error), MaskloopError):
                 raise AssertionError(f"a CutOff ends with a MaskloopError or a TimeoutError, not {answer.error!r}")
             return CutOff(answer.text, error)
+        if calls := [each for each in (answer if isinstance(answer, list) else [answer]) if isinstance(each, ToolCall)]:
+            if not call.options.get("tools") or call.options.get("tool_choice") == "none":
+                raise AssertionError(f"the script calls a tool, but none is offered for {call.prompt!r:.200}")
+            return calls
         if isinstance(answer, Enum) and call.output is type(answer):
             return _as_json(answer)
         if isinstance(answer, str | CutOff | MaskloopError):

@@ -1,0 +1,8 @@
+"""Tool calls, as one grammar for the whole reply.
+
+formats     how each family of models writes a call
+offer       the tools of a request, and what it allows: a `GrammarSpec` of the kind "tools"
+lowering    the offer as a grammar                                     in a worker
+parsing     the final check, which gives the calls                     in a worker
+reader      tells what the model says from its calls, as they come     in the caller's process
+"""

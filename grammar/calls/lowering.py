@@ -1,0 +1,65 @@
+"""An offer of tools as a grammar: the reply's frame, and one grammar for each schema in it."""
+
+from functools import partial
+
+from maskloop import limits
+from maskloop.errors import ConstraintError
+from maskloop.grammar import checks
+from maskloop.grammar.calls.formats import NUMBER
+from maskloop.grammar.calls.offer import Offer
+from maskloop.grammar.lowered import Lowered
+from maskloop.grammar.regular import automaton, charsets, derivatives
+from maskloop.grammar.regular.tree import ANYTHING, Chars, Repeat, one_of, sequence
+from maskloop.grammar.regular.writing import Writer, terminal
+from maskloop.grammar.rules import Rules, Run, literal
+from maskloop.grammar.schema import arguments, lowering
+from maskloop.protocols import GrammarSpec
+
+_DIGITS = 4
+
+
+def lower(spec: GrammarSpec) -> Lowered:
+    """Raises `ConstraintError`."""
+    offer, rules = Offer.of(spec), Rules()
+    parts: list[Lowered] = []
+
+    def part(schema: GrammarSpec, writing: lowering.Writing, what: str) -> Run:
+        prefix = f"p{len(parts)}_"
+        spaces = limits.WHITESPACE_RUN if schema.whitespace == "flexible" else None
+        try:
+            read = checks.schema(schema)
+            parts.append(
+                lowering.lower(read, extra_keys=schema.extra_keys, spaces=spaces, writing=writing, prefix=prefix)
+            )
+        except ConstraintError as error:
+            raise ConstraintError(f"{what}{error}") from None
+        return (f"{prefix}root",)
+
+    writing = partial(arguments.Arguments, notation=offer.form.notation)
+    tools = {name: part(schema, writing, f"tool {name!r}: ") for name, schema in offer.tools.items()}
+    answer = part(offer.output, lowering.Lowering, "") if offer.output else _free_text(offer, rules)
+    lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, 2)
+    ways = [(*lead, *_calls(offer, tools, rules))]
+    ways += [] if offer.required else [(*literal(offer.form.answer), *answer)]
+    text = "\n".join([rules.finish(rules.rule(*ways)).text, *(each.grammar for each in parts)])
+    return Lowered(text, (), tuple(rule for each in parts for rule in each.checked_after))
+
+
+def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
+    form = offer.form
+    after, *numbered = map(literal, form.after.split(NUMBER))
+    for rest in numbered:
+        after = (*after, *rules.repeat("[0-9]", 1, _DIGITS), *rest)
+    named = rules.words([(form.before + name, (*after, *run)) for name, run in tools.items()])
+    call = rules.rule((named, *literal(form.tail)))
+    more = () if form.between is None else rules.repeat(rules.rule((*literal(form.between), call)), 0, offer.most - 1)
+    # A model that starts a new line may mean to talk. It can still end there, rather than have to call again.
+    ending = literal(form.closing) or (rules.rule((), literal(form.between or "")),)
+    return *literal(form.opening), call, *more, *ending
+
+
+def _free_text(offer: Offer, rules: Rules) -> Run:
+    """Any text that would not be read as the start of a call."""
+    before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
+    calling = derivatives.automaton(sequence(before, *map(one_of, offer.form.trigger), ANYTHING))
+    return (Writer(rules).automaton(automaton.EVERYTHING - calling),)

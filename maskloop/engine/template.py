@@ -1,0 +1,121 @@
+"""The model's chat template. What it makes of thinking and of tools is learnt by trying it, not from its source."""
+
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+
+from maskloop.errors import ArgumentError
+from maskloop.grammar.calls.formats import FORMATS, recognise
+from maskloop.grammar.calls.history import Message, native
+from maskloop.protocols import Dialect
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What goes around a model's thinking: two tokens, and the text that follows each."""
+
+    opening: str
+    closing: str
+    after_opening: str = ""
+    after_closing: str = ""
+
+
+_MARKS = (
+    Marks("<think>", "</think>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("<seed:think>", "</seed:think>"),
+    Marks("<mm:think>", "</mm:think>"),
+    Marks("<longcat_think>", "</longcat_think>"),
+    Marks("<|channel>", "<channel|>", "thought\n"),
+)
+_HARMONY = Marks("<|channel|>", "<|end|>", "analysis<|message|>", "<|start|>assistant")
+
+_QUESTION = {"role": "user", "content": "Question"}
+_CALL = ("probe_called", {"key": "value"})
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+_TOOL = {"type": "function", "function": {"name": "probe_listed", "description": "A tool", "parameters": _PARAMETERS}}
+
+
+class Template:
+    def __init__(self, inner: Any, pieces: Container[str]) -> None:
+        """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
+        self._inner = inner
+        calls, as_text = self._call_format()
+        self._harmony = calls == "harmony"
+        known = (marks for marks in _MARKS if marks.opening in pieces and marks.closing in pieces)
+        self.marks = _HARMONY if self._harmony else next(known, None)
+        self._lead = ""
+        thinks = self._harmony or self._learn_thinking()
+        self.dialect = Dialect(
+            calls=calls,
+            arguments_as_text=as_text,
+            lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
+            thinks=thinks,
+            reads_effort=thinks and self._prompt(True, reasoning_effort="low") != self._prompt(True),
+        )
+
+    def render(
+        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+    ) -> str:
+        """Raises `ArgumentError`."""
+        if not self._inner.has_chat_template:
+            raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
+        settings: dict[str, Any] = {"tools": tools} if tools else {}
+        settings |= {"reasoning_effort": effort} if effort else {}
+        try:
+            return self._apply(messages, add_generation_prompt=True, enable_thinking=think, **settings)
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
+                raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
+        # Some templates have no system role.
+        system, user, *rest = messages
+        merged = {**user, "content": f"{system['content']}\n\n{user['content']}"}
+        return self.render([merged, *rest], tools, think=think, effort=effort)
+
+    def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
+        """What to add to a prompt; and, if the model is to think, what opens that (unless it is open) and closes it."""
+        marks = self.marks
+        if marks is None:
+            return "", "", ""
+        opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
+        if self._harmony:  # Its answers open as its thinking does, so the model can't be left to choose.
+            answer = "" if may_call else FORMATS["harmony"].answer
+            return (opening, "", closing + answer) if think else (answer, "", "")
+        if prompt.rstrip().endswith(opening.rstrip()):
+            return ("", "", closing) if think else (closing, "", "")
+        return (self._lead, opening, closing) if think else ("", "", "")
+
+    def _call_format(self) -> tuple[str | None, bool]:
+        for as_text in (False, True):
+            call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
+            turns = native([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], as_text=as_text)
+            if found := recognise(self._probe(turns, tools=[_TOOL]), _CALL):
+                return found, as_text
+        return None, False
+
+    def _learn_thinking(self) -> bool:
+        """Finds the whitespace around the marks. Returns whether the template knows of thinking at all."""
+        if (marks := self.marks) is None:
+            return False
+        reply = {"role": "assistant", "content": "Answer", "reasoning": "Thought"}
+        asked, unasked = self._prompt(True), self._prompt(False)
+        turn = self._probe(native([_QUESTION, reply], as_text=False), enable_thinking=True)
+        if not (lead := turn.removeprefix(asked).partition(marks.opening)[0]).strip():
+            self._lead = lead
+        gaps = [text.partition(marks.closing)[2].partition("Answer")[0] for text in (turn, unasked)]
+        self.marks = Marks(marks.opening, marks.closing, marks.after_opening, next(filter(str.isspace, gaps), ""))
+        return asked != unasked or marks.opening in asked + turn or marks.closing in str(self._inner.chat_template)
+
+    def _prompt(self, think: bool, **settings: Any) -> str:
+        return self._probe([_QUESTION], add_generation_prompt=True, enable_thinking=think, **settings)
+
+    def _probe(self, messages: list[Message], **settings: Any) -> str:
+        with suppress(Exception):  # A template is a program, and may fail in any way.
+            return self._apply(messages, **settings)
+        return ""
+
+    def _apply(self, messages: list[Message], **settings: Any) -> str:
+        return str(self._inner.apply_chat_template(messages, tokenize=False, **settings))

@@ -1,0 +1,109 @@
+"""A model thinks freely, and then answers under its grammar. That takes no grammar of its own, nor a worker."""
+
+import copy
+from collections.abc import Iterable
+from typing import Literal
+
+from maskloop.protocols import Matcher, Thought, Vocabulary
+
+Part = Literal["marker", "thinking", "answer"]
+
+
+class ThinkingMatcher:
+    """A `Matcher`. `inner` sees each token of the answer once, and no other; it is None for free text."""
+
+    def __init__(
+        self, thought: Thought, inner: Matcher | None, vocabulary: Vocabulary, stop_ids: frozenset[int]
+    ) -> None:
+        self._thought = thought
+        self._inner = inner
+        self._width = len(vocabulary.tokens)
+        self._while_thinking = self._mask([thought.closing[0]], vocabulary.with_text)
+        self._free = self._mask(stop_ids, vocabulary.with_text)
+        self._tokens: list[int] = []
+        self._closed_at: int | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.complete_without(0)
+
+    @property
+    def last_part(self) -> Part:
+        """What the last token belongs to."""
+        at, start = len(self._tokens) - 1, self._answer_start
+        if start is not None and at >= start:
+            return "answer"
+        return "marker" if at < len(self._thought.opening) or self._closed_at is not None else "thinking"
+
+    def mask(self) -> bytes | None:
+        if forced := self._forced():
+            return self._mask(forced)
+        if not self._may_answer:
+            return self._while_thinking
+        mask = self._inner.mask() if self._inner else self._free
+        if mask is None or self._tokens:
+            return mask
+        return self._mask(self._thought.opening[:1], int.from_bytes(mask, "little"))
+
+    def accept(self, token: int) -> bool:
+        opens = not self._tokens and token in self._thought.opening[:1]
+        if self._may_answer and not opens:
+            if self._inner and not self._inner.accept(token):
+                return False
+        elif self._closed_at is None and token == self._thought.closing[0]:
+            self._closed_at = len(self._tokens)
+        self._tokens.append(token)
+        return True
+
+    def rollback(self, count: int) -> None:
+        if not 0 <= count <= len(self._tokens):
+            raise ValueError(f"can't roll back {count} tokens of {len(self._tokens)}")
+        if self._inner and (start := self._answer_start) is not None:
+            self._inner.rollback(min(count, max(len(self._tokens) - start, 0)))
+        del self._tokens[len(self._tokens) - count :]
+        if self._closed_at is not None and self._closed_at >= len(self._tokens):
+            self._closed_at = None
+
+    def complete_without(self, count: int) -> bool:
+        if not self._may_answer or self._inner is None:
+            return self._may_answer
+        return self._inner.complete_without(count) if count else self._inner.complete
+
+    def reset(self) -> None:
+        self.rollback(len(self._tokens))
+
+    def clone(self) -> "ThinkingMatcher":
+        twin = copy.copy(self)
+        twin._tokens, twin._inner = self._tokens.copy(), self._inner and self._inner.clone()
+        return twin
+
+    def close(self) -> None:
+        if self._inner:
+            self._inner.close()
+
+    @property
+    def _answer_start(self) -> int | None:
+        """None while the model thinks. One that doesn't begin with the opening has chosen not to."""
+        if self._thought.opening and tuple(self._tokens[:1]) != self._thought.opening[:1]:
+            return 0
+        return None if self._closed_at is None else self._closed_at + len(self._thought.closing)
+
+    @property
+    def _may_answer(self) -> bool:
+        return (start := self._answer_start) is not None and len(self._tokens) >= start
+
+    def _forced(self) -> tuple[int, ...]:
+        """The next token, if there is no choice."""
+        at, thought = len(self._tokens), self._thought
+        if self._may_answer:
+            return ()
+        if self._closed_at is not None:
+            return (thought.closing[at - self._closed_at],)
+        if thought.budget is not None and at - len(thought.opening) >= thought.budget:
+            return thought.closing[:1]
+        return thought.opening[at : at + 1]
+
+    def _mask(self, tokens: Iterable[int], bits: int = 0) -> bytes:
+        for token in tokens:
+            bits |= 1 << token
+        return bits.to_bytes(-(-self._width // 32) * 4, "little")

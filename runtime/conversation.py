@@ -1,0 +1,68 @@
+"""A caller's prompt, as a list of messages that a chat template can take."""
+
+from collections.abc import Iterator, Mapping
+
+from maskloop import limits, pace
+from maskloop.errors import ArgumentError
+from maskloop.grammar.calls.history import Message
+from maskloop.types import Prompt
+
+_ROLES = ("system", "user", "assistant", "tool")
+_LONGEST_ROLE = 256
+
+
+def snapshot(prompt: Prompt) -> Prompt:
+    """A copy to read later, on another thread, whatever the caller does with its messages meanwhile."""
+    if not isinstance(prompt, list | tuple):
+        return prompt
+    return [dict(message) if isinstance(message, Mapping) else message for message in prompt]
+
+
+def messages(prompt: object) -> list[Message]:
+    """Copies, each with a role and one string of content."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise ArgumentError(f"the prompt must be a string or a non-empty list of messages, not {prompt!r:.60}")
+    turns = []
+    for index, message in enumerate(prompt):
+        pace.spend()
+        if not isinstance(message, Mapping) or not _is_role(message.get("role")):
+            raise ArgumentError(f'message {index} must be a dict with a "role" and a "content"')
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise ArgumentError(f'the "content" of message {index} must be a string or a list of text parts')
+        role = message["role"].strip().lower()
+        turns.append({**message, "role": role if role in _ROLES else message["role"], "content": content})
+    return turns
+
+
+def add_to_system(turns: list[Message], before: str | None, after: str | None) -> None:
+    if before is not None or after is not None:
+        if turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": ""})
+        turns[0]["content"] = "\n\n".join(filter(None, (before, turns[0]["content"], after)))
+
+
+def texts(value: object, depth: int = 0) -> Iterator[str]:
+    """Every string in it, keys too."""
+    pace.spend()
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        if depth > 2 * limits.CONSTRAINT_DEPTH:
+            raise ArgumentError(f"a message is nested deeper than the limit of {limits.CONSTRAINT_DEPTH} levels")
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from texts(item, depth + 1)
+
+
+def _is_role(role: object) -> bool:
+    return isinstance(role, str) and len(role) <= _LONGEST_ROLE and role.isprintable()
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
