@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from maskloop.cli import batch, check, run, size
+from maskloop.cli import batch, check, run, serve, size
 from maskloop.cli.text import shown
 from maskloop.errors import AnswerError, IncompleteError, MaskloopError, UnavailableError
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="maskloop", description="Structured output from local language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"run": run, "batch": batch, "size": size, "check": check}.items():
+    for name, module in {"run": run, "serve": serve, "batch": batch, "size": size, "check": check}.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     arguments = parser.parse_args(argv)
     # There is nothing to save, so Ctrl-C ends the command at once, as it ends any other.

@@ -6,7 +6,7 @@ import time
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from maskloop import limits
 from maskloop.cli.batch.records import Ending
@@ -41,7 +41,7 @@ class Tally:
         return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "finished")
 
 
-class Bar(tqdm):  # type: ignore[misc]
+class Bar(tqdm):  # type: ignore[type-arg]  # It takes no argument at run time.
     monitor_interval = 0  # Or tqdm leaves a thread behind.
 
 
@@ -89,7 +89,7 @@ class Progress:
         elif (now := time.monotonic()) >= self._reported + limits.BATCH_REPORT_SECONDS:
             self._reported = now
             done, elapsed = self._earlier + self.tally.total, now - self._started
-            remark(Bar.format_meter(done, self._total, elapsed, ncols=0, unit="line", initial=self._before_start))
+            remark(Bar.format_meter(done, self._total or 0, elapsed, ncols=0, unit="line", initial=self._before_start))
 
     def close(self) -> None:
         if self._bar is not None:

@@ -1,0 +1,71 @@
+"""What the bodies of all requests share. Unknown fields pass, unless they are known to change an answer."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from maskloop.server.faults import HttpError, invalid
+
+T = TypeVar("T")
+
+Json = dict[str, Any]
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""Or a body of a million bad items would cost a million errors."""
+
+Unsupported = Mapping[str, tuple[object, ...]]
+"""Fields, each with the values, beside null, that leave an answer as it is. Routers and clients send those."""
+
+OFF: tuple[object, ...] = (False, "", [], {})
+"""Zero equals False."""
+
+OTHER_WEIGHTS: Unsupported = dict.fromkeys(
+    ("adapter", "adapters", "adapter_path", "draft_model", "lora", "lora_path", "lora_request"), OFF
+)
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    unsupported: ClassVar[Unsupported] = {}
+
+    def refuse_unsupported(self, place: str = "") -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value is not None and value not in self.unsupported[name]:
+                message = f'"{place}{name}": {json.dumps(value):.80} is not supported; leave it out'
+                raise HttpError(400, "unsupported_parameter", message, place + name)
+
+
+class Body(Part):
+    model: str | None = None
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        """Whatever its Content-Type, as `curl -d` calls JSON a form. Raises `HttpError`."""
+        try:
+            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as error:
+            raise _explained(error) from None
+        body.refuse_unsupported()
+        return body
+
+
+def _explained(error: ValidationError) -> HttpError:
+    """Of a union's branches, it reports the one that came nearest."""
+    faults = error.errors(include_url=False, include_context=False, include_input=False)
+    first = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(first, key=lambda each: len(each["loc"]))
+    if not fault["loc"]:
+        return HttpError(400, "invalid_json", f"the body must be a JSON object in UTF-8: {fault['msg']}")
+    place = ".".join(f"{key!s:.60}" for key in fault["loc"] if not _names_a_branch(key))
+    return invalid(place, "is required" if fault["type"] == "missing" else f"is not valid: {fault['msg']}")
+
+
+def _names_a_branch(key: str | int) -> bool:
+    return isinstance(key, str) and ("[" in key or key in ("str", "int", "bool") or key.startswith("constrained-"))
+
+
+def given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

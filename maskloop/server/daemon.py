@@ -1,0 +1,141 @@
+"""The daemon's life: bind, load, serve, drain, exit."""
+
+import asyncio
+import gc
+import ipaddress
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+import anyio
+import uvicorn
+from prometheus_client import disable_created_metrics
+
+from maskloop import limits
+from maskloop.errors import ArgumentError, UnavailableError
+from maskloop.log import logger
+from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.wiring import wire
+from maskloop.server import app, logs
+from maskloop.server.service import Service
+from maskloop.server.settings import Settings
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close the port at once, and end streams with no word."""
+        yield
+
+
+def serve(settings: Settings) -> None:
+    """Returns after SIGTERM or SIGINT. Raises `MaskloopError` if it can't start, or if the runtime fails."""
+    logs.configure(settings.log_level)
+    _allow_more_files()
+    with _bind(settings) as port:
+        _prepare_libraries()
+        asyncio.run(_serve(settings, port))
+
+
+async def _serve(settings: Settings, port: socket.socket) -> None:
+    log = logger()
+    log.info("loading", model=settings.model)
+    async with AsyncExitStack() as model:
+        wired = await model.enter_async_context(
+            wire(settings.model, settings.revision, settings.adapter, settings.memory, settings.context)
+        )
+        await model.enter_async_context(wired.host.running())
+        service = Service(Runtime(wired.host, wired.prepare), wired.about(), settings)
+        address, number = port.getsockname()[:2]
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        if not on_loopback and not settings.api_key:
+            log.warning("anyone who can reach this address can use the model; set MASKLOOP_API_KEY")
+        server = _server(service, on_loopback=on_loopback)
+        with _refusing(settings):
+            port.listen(limits.BACKLOG)
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            serving = asyncio.create_task(server.serve([port]))
+            url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
+            log.info("listening", url=url, model=service.names[0])
+            await _first(anext(signals), wired.host.closed.wait(), asyncio.shield(serving))
+            failed = not wired.host.is_open or serving.done()
+            log.info("draining", requests=service.open_requests, grace_seconds=settings.grace)
+            service.drain()
+            await _first(service.drained.wait(), anext(signals), anyio.sleep(settings.grace))
+            server.should_exit = True
+            await model.aclose()  # What is still open ends with an error.
+            await asyncio.wait([serving], timeout=limits.FAREWELL_SECONDS)
+    if failed:
+        raise UnavailableError("the daemon stopped because a part of it failed; its log has the cause")
+    log.info("stopped")
+
+
+async def _first(*waits: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+def _server(service: Service, *, on_loopback: bool) -> _Server:
+    config = uvicorn.Config(
+        app.build(service, on_loopback=on_loopback),
+        http="h11",  # It bounds a request's headers.
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=limits.BACKLOG,
+        timeout_keep_alive=limits.IDLE_CONNECTION_SECONDS,
+    )
+    return _Server(config)
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once. Until it listens, callers are refused."""
+    with _refusing(settings):
+        found = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        port = socket.socket(family, kind, protocol)
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        port.bind(address)
+        return port
+
+
+@contextmanager
+def _refusing(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        problem = f"can't listen on {settings.host!r}, port {settings.port}: {reason}; change --host or --port"
+        raise ArgumentError(problem) from None
+
+
+def _allow_more_files() -> None:
+    """Each client takes one, and macOS starts a process with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = limits.OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, limits.OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _prepare_libraries() -> None:
+    """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
+    with suppress(ImportError):  # Loading the model reports it.
+        import mlx_lm  # noqa: F401
+    logs.adopt_library_logs()
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    if not sys.stderr.isatty():
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+    gc.freeze()

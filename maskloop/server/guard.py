@@ -1,0 +1,75 @@
+"""Who may ask. A web page can reach a port on loopback: from its own origin, or by pointing its own name there."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from maskloop.server.faults import HttpError
+from maskloop.server.settings import Settings
+
+_APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
+"""Desktop programs send these origins, and no web page can."""
+_OPEN_PATHS = ("/", "/health")
+
+
+class Guard(CORSMiddleware):
+    """`on_loopback` says where the socket is bound."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, *, on_loopback: bool) -> None:
+        super().__init__(
+            self._with_key,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-request-id"],
+            allow_private_network=True,
+        )
+        self._inner = app
+        self._key = settings.api_key and settings.api_key.encode()
+        self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origins}
+        self._hosts = {_hostname(f"//{host}") for host in (*settings.allow_hosts, settings.host)} - {""}
+        # Elsewhere it has names that we can't know, and a page under a borrowed name still shows its Origin.
+        self._any_host = "*" in settings.allow_hosts or not (on_loopback or settings.allow_hosts)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        if not (self._any_host or (name := _hostname(f"//{host}")) in self._hosts or _is_local(name)):
+            refusal = f"the Host {host!r:.100} is not this server's; if it should be, add --allow-host"
+        elif origin is not None and not self.is_allowed_origin(origin):
+            refusal = f"pages from {origin!r:.100} may not use this server; if they should, add --allow-origin"
+        else:
+            return await super().__call__(scope, receive, send)
+        return await HttpError(403, "forbidden", refusal).response(scope["path"])(scope, receive, send)
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        named = self._origins & {origin.lower(), "*", origin.partition("://")[0] + "://*"}
+        return bool(named) or origin.partition("://")[0] in _APP_SCHEMES or _is_local(_hostname(origin))
+
+    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._inner
+        if self._key and scope["path"] not in _OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(key.strip().encode("latin-1"), self._key):
+                problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+                app = HttpError(401, "invalid_api_key", problem).response(scope["path"])
+        await app(scope, receive, send)
+
+
+def _hostname(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        return "" if "@" in parts.netloc or parts.path else (parts.hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _is_local(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,80 @@
+"""What Ollama's clients ask about models."""
+
+from datetime import UTC, datetime, timedelta
+
+from maskloop.server.bodies import Body, Json
+from maskloop.server.service import Service
+
+_API_VERSION = "0.24.0"
+"""Clients choose features by it, so it is that of the Ollama whose API this follows."""
+_PRECISIONS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_DIMENSIONS = {
+    "layers": "block_count",
+    "width": "embedding_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_size": "attention.key_length",
+}
+
+
+class OllamaModelRequest(Body):
+    name: str | None = None
+
+
+def version(service: Service) -> Json:
+    """The version of Ollama's API."""
+    return {"version": _API_VERSION}
+
+
+def tags(service: Service) -> Json:
+    """The model, once for each of its names."""
+    return {"models": [_entry(service, name) for name in service.names]}
+
+
+def running(service: Service) -> Json:
+    """The model, which is always loaded."""
+    state = {
+        "expires_at": (datetime.now(UTC) + timedelta(days=100 * 365)).isoformat(),
+        "size_vram": service.about.weight_bytes * service.about.on_gpu,
+        "context_length": service.runtime.stats().context,
+    }
+    return {"models": [_entry(service, name) | state for name in service.names]}
+
+
+def show(request: OllamaModelRequest, service: Service) -> Json:
+    """The model's dimensions and capabilities."""
+    about, entry = service.about, _entry(service, service.name(request.model or request.name))
+    # Clients size their prompts by the context's length, so it is the one that is served, not the model's window.
+    numbers = {"context_length": service.runtime.stats().context}
+    numbers |= {name: number for key, name in _DIMENSIONS.items() if (number := about.dimensions[key])}
+    info: Json = {"general.architecture": about.architecture, "general.parameter_count": about.parameters}
+    info |= {f"{about.architecture}.{name}": number for name, number in numbers.items()}
+    texts = {"modelfile": "", "parameters": "", "template": "{{ .Prompt }}"}
+    return {key: entry[key] for key in ("details", "capabilities", "modified_at")} | texts | {"model_info": info}
+
+
+def pull(request: OllamaModelRequest, service: Service) -> Json:
+    """Succeeds for the model that is loaded, since programs often pull it first. It downloads nothing."""
+    service.name(request.model or request.name)
+    return {"status": "success"}
+
+
+def _entry(service: Service, name: str) -> Json:
+    about, tagged = service.about, name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    count = about.parameters
+    return {
+        "name": tagged,
+        "model": tagged,
+        "modified_at": datetime.fromtimestamp(about.modified, UTC).isoformat(),
+        "size": about.weight_bytes,
+        "digest": about.digest,
+        "details": {
+            "parent_model": "",
+            "format": "safetensors",
+            "family": about.architecture,
+            "families": [about.architecture],
+            "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
+            "quantization_level": _PRECISIONS.get(about.precision, about.precision),
+        },
+        "capabilities": ["completion", "tools", *["thinking"] * about.thinks],
+    }

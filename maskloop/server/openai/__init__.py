@@ -1,0 +1,1 @@
+"""OpenAI's API, with the fields that llama.cpp and vLLM add to it."""

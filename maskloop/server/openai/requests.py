@@ -1,0 +1,156 @@
+"""The fields that chat, completions and responses share."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from maskloop import limits
+from maskloop.server.bodies import OFF, OTHER_WEIGHTS, Body, Items, Json, Part, Unsupported, given
+from maskloop.server.faults import invalid
+from maskloop.server.openai.shapes import Shaped
+from maskloop.server.service import Service
+from maskloop.server.translation import Ask
+from maskloop.types import Logprob, Prompt, ToolCall
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Count = Annotated[int, Field(ge=0)]
+Limit = Annotated[int, Field(ge=-1)]
+"""llama.cpp's clients send -1 for none."""
+
+_LEVELS: dict[str, bool | str] = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
+_CHANGE_THE_ANSWER = """
+    allowed_token_ids audio background bad_words chat_template continue_final_message conversation
+    custom_logit_processor documents dry_multiplier dynatemp_range ebnf echo grammar_lazy guided_whitespace_pattern
+    ignore_eos include_stop_str_in_output length_penalty logits_processors min_new_tokens min_tokens mirostat moderation
+    no_repeat_ngram_size no_stop_trim previous_response_id prompt prompt_embeds regex samplers stop_regex stop_token_ids
+    structural_tag suffix top_a truncate_prompt_tokens use_beam_search xtc_probability
+"""
+_UNSUPPORTED: Unsupported = {
+    **dict.fromkeys(_CHANGE_THE_ANSWER.split(), OFF),
+    **OTHER_WEIGHTS,
+    **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
+    **dict.fromkeys(("add_generation_prompt", "separate_reasoning", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("prompt_logprobs", "web_search_options"), ()),
+    **dict.fromkeys(("n_predict", "top_n_sigma"), (-1,)),
+    "modalities": (["text"],),
+}
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+
+
+class Request(Body, Shaped):
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Limit | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
+    repeat_last_n: Limit | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | Items[str] | None = None
+
+    def asks(self, prompts: Sequence[Prompt], output: object, limit: tuple[str, int | None], **more: Any) -> list[Ask]:
+        """`n` for each prompt. `limit` is the field that bounds an answer, and its value."""
+        if limit[1] == 0:
+            raise invalid(limit[0], "is 0, which leaves no room for an answer; for no limit, leave it out")
+        if len(prompts) * (n := self.n or 1) > limits.CHOICES:
+            raise invalid("n", f"times the number of prompts must be at most {limits.CHOICES}")
+        options = given(
+            max_tokens=None if limit[1] == -1 else limit[1],
+            temperature=1.0 if self.temperature is None else self.temperature,
+            top_p=self.top_p,
+            top_k=max(self.top_k or 0, 0),
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            penalty_window=None if self.repeat_last_n == -1 else self.repeat_last_n,
+            logit_bias=self.logit_bias,
+            stop=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop],
+            **more,
+        )
+        seeds = [None if self.seed is None else self.seed + index for index in range(n)]
+        return [Ask(prompt, output, options | given(seed=seed)) for prompt in prompts for seed in seeds]
+
+
+class Reasoning(Part):
+    effort: Effort | None = None
+    max_tokens: Count | None = None
+    enabled: bool | None = None
+
+
+class Conversing(Request):
+    """A request that goes through the chat template."""
+
+    tools: Items[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    thinking_token_budget: Count | None = None
+    chat_template_kwargs: Json | None = None
+
+    def think(self, service: Service) -> bool | int | str:
+        """A model that thinks does so by default, as OpenAI's do."""
+        template, reasoning = self.chat_template_kwargs or {}, self.reasoning or Reasoning()
+        if other := next((key for key in template if key not in ("enable_thinking", "thinking")), None):
+            raise invalid(f"chat_template_kwargs.{other:.60}", 'is not supported; only "enable_thinking" is')
+        switches = [each for each in (*template.values(), reasoning.enabled) if each is not None]
+        effort = self.reasoning_effort or reasoning.effort
+        if not all(switches) or effort == "none":
+            return False
+        for budget in (self.thinking_token_budget, reasoning.max_tokens):
+            if budget is not None:
+                return budget
+        return _LEVELS.get(effort, effort) if effort else bool(switches) or service.about.thinks
+
+    def tool_options(self) -> Json:
+        tools, choice = self.tools, self.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            inner = choice.get("allowed_tools", choice)
+            if not isinstance(inner, dict) or not isinstance(allowed := inner.get("tools"), list):
+                raise invalid("tool_choice", 'of the type "allowed_tools" needs a list of "tools"')
+            names = {_name(tool) for tool in allowed}
+            tools, choice = [tool for tool in tools or () if _name(tool) in names], inner.get("mode")
+        one_at_most = (
+            False if self.parallel_tool_calls is False else None
+        )  # A named tool is called once, whatever it says.
+        return given(tools=tools, tool_choice=choice, parallel_tool_calls=one_at_most)
+
+
+def _name(tool: object) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return str(function.get("name") if isinstance(function, dict) else None)
+
+
+def text_of(content: str | list[Json] | None, place: str, kinds: Sequence[str] = ("text",)) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for index, part in enumerate(content):
+        if part.get("type") not in kinds or not isinstance(part.get("text"), str):
+            problem = f"is of the type {part.get('type')!r:.40}, but only text is supported"
+            raise invalid(f"{place}.{index}", f'{problem}: {{"type": "{kinds[0]}", "text": ...}}')
+    return "".join(part["text"] for part in content)
+
+
+def logprob(entry: Logprob, *, nested: bool = False) -> Json:
+    """Ollama's are the same."""
+    own = {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
+    return own if nested else own | {"top_logprobs": [logprob(other, nested=True) for other in entry.top]}
+
+
+def arguments_of(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)

@@ -1,0 +1,64 @@
+"""What all requests share: the runtime, the model's names, and the count of open requests."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import anyio
+
+from maskloop.runtime.about import About
+from maskloop.runtime.runtime import Runtime
+from maskloop.server.faults import HttpError
+from maskloop.server.metrics import Metrics
+from maskloop.server.settings import Settings
+
+
+class Service:
+    def __init__(self, runtime: Runtime, about: About, settings: Settings) -> None:
+        self.runtime = runtime
+        self.about = about
+        self.settings = settings
+        self.names = list(dict.fromkeys([about.name, *settings.aliases]))
+        self.started = int(time.time())
+        self.metrics = Metrics(runtime.stats, lambda: self.open_requests)
+        self.open_requests = 0
+        self.draining = False
+        self.drained = anyio.Event()
+        self._known = {_plain(name) for name in (*self.names, Path(about.name).name)}
+
+    def name(self, asked: str | None) -> str:
+        """The name to answer under. A request can only name the model that is loaded."""
+        if asked and _plain(asked) not in self._known:
+            message = f"model {asked!r:.200} not found; this server has {', '.join(map(repr, self.names))}"
+            raise HttpError(404, "model_not_found", f"{message}, and takes more names with --alias", "model")
+        return asked or self.names[0]
+
+    def check_serving(self) -> None:
+        if self.draining:
+            raise HttpError(503, "shutting_down", "the server is shutting down; try again, or try another")
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        """Counts a request from before its body is read, so that bodies are bounded too."""
+        self.check_serving()
+        if self.open_requests >= (most := self.settings.max_requests):
+            raise HttpError(429, "overloaded", f"the server holds its limit of {most:,} requests; try again later")
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+            if self.draining:
+                self.drain()
+
+    def drain(self) -> None:
+        """Refuse new requests, and set `drained` once none is open."""
+        self.draining = True
+        if not self.open_requests:
+            self.drained.set()
+
+
+def _plain(name: str) -> str:
+    """Ollama's names ignore case, and have a default tag."""
+    return name.lower().removesuffix(":latest")

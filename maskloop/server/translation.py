@@ -1,0 +1,60 @@
+"""What an API makes of one request. It does no I/O: `maskloop.server.exchange` runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
+
+from maskloop.server.bodies import Json
+from maskloop.server.faults import HttpError
+from maskloop.types import Chunk, Prompt, Result
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One call of the runtime."""
+
+    prompt: Prompt
+    output: object
+    options: Json
+
+
+class Translation(ABC):
+    """The defaults suit server-sent events."""
+
+    media_type: ClassVar[str] = "text/event-stream"
+    last_word: ClassVar[bytes] = b""
+
+    def __init__(self, asks: Sequence[Ask], *, streamed: bool) -> None:
+        self.asks = asks
+        self.streamed = streamed
+
+    @abstractmethod
+    def whole(self, results: Sequence[Result[Any]]) -> Json:
+        """The body of an answer that is not streamed."""
+
+    def opening(self) -> Iterator[Json]:
+        return iter(())
+
+    @abstractmethod
+    def chunk(self, index: int, chunk: Chunk) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def result(self, index: int, result: Result[Any]) -> Iterator[Json]: ...
+
+    def closing(self, results: Sequence[Result[Any]]) -> Iterator[Json]:
+        return iter(())
+
+    def failure(self, error: HttpError) -> Iterator[Json]:
+        """For a stream that has begun."""
+        yield error.for_openai()
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %s\n\n" % one_line(event)
+
+
+def one_line(event: Json) -> bytes:
+    """In ASCII, since clients also split lines at U+2028 and U+0085."""
+    return to_json(event, ensure_ascii=True)
