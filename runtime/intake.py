@@ -132,7 +132,10 @@ class Intake:
         if format_ == dialect.calls:
             turns = history.native(turns, as_text=dialect.arguments_as_text)
         else:
+            has_results = turns[-1]["role"] == "tool"
             turns = history.spelt_out(turns, FORMATS[format_])
+            if has_results and offer and not (offer.required or offer.output):
+                turns[-1]["content"] += history.AFTER_RESULTS
         listed = [tool.declaration() for tool in tools.values()] if offer else None
         if listed and not (format_ == dialect.calls and dialect.lists_tools):
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))

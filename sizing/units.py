@@ -9,14 +9,14 @@ _LEAST = 2**20
 """Anything less is a number whose unit was left out."""
 
 
-def parse_bytes(size: int | str) -> int:
+def parse_bytes(size: int | str, least: int = _LEAST) -> int:
     """A count of bytes, or text such as "8GiB" or "5.6 GB". A bare "8G" is binary, as Docker and systemd read it."""
     count = size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
         decimal = size.strip().lower().endswith("b") and not binary
         count = int(float(number) * (1000 if decimal else 1024) ** " kmgt".index((prefix or " ").lower()))
-    if isinstance(count, bool) or not isinstance(count, int | float) or not _LEAST <= count < 2**64:
+    if isinstance(count, bool) or not isinstance(count, int | float) or not least <= count < 2**64:
         raise ArgumentError(f"memory must be a size of 1 MiB or more, such as '8GiB' or '500MB', not {size!r:.40}")
     return int(count)
 

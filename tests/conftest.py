@@ -12,7 +12,7 @@ from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.protocols import Vocabulary
 from maskloop.sizing import device
-from tests import tiny
+from tests import daemons, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -83,3 +83,15 @@ def run(folder, capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """See `daemons.save_model`."""
+    return daemons.save_model(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def daemon(talker):
+    with daemons.running(talker, "--alias", "tiny,other:7b", "--max-body", "1MiB") as running:
+        yield running

@@ -44,6 +44,7 @@ def save_model(folder, context=2048):
     after = {pair: 30 for chain in ids for pair in itertools.pairwise(chain)}
     after |= {(token("\n"), END_CALL): 20, (token("\n"), CALL): 28, (END_CALL, token("\n")): 30, (END_CALL, EOS): 35}
     closers = {token('"'): 6, token("}"): 5, token("]"): 5, token("tr"): 4, token("7"): 3, END_CALL: 1, EOS: 1}
+    closers[token("{")] = 0.5
     added = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
     tiny.save_scripted(folder, [], logits=closers, after=after, template=TEMPLATE, added=added)
     settings = json.loads((folder / "config.json").read_text())

@@ -77,3 +77,13 @@ def test_the_example_runs(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["extract.py", tiny.REAL_MODEL])
     runpy.run_path(str(ROOT / "examples" / "extract.py"), run_name="__main__")
     assert capsys.readouterr().out.count("Order(item=") == 3
+
+
+async def test_it_calls_a_tool_and_then_answers_from_the_result(real):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}]
+    turns = [{"role": "user", "content": "What is the weather in Paris?"}]
+    called = await real.generate(turns, tools=tools, tool_choice="get_weather")
+    assert called.tool_calls == (maskloop.ToolCall("get_weather", {"city": "Paris"}),)
+    turns += [{"role": "assistant", "tool_calls": called.tool_calls}, {"role": "tool", "content": "18 degrees"}]
+    assert "Paris" in (await real.generate(turns, tools=tools, max_tokens=12)).text

@@ -13,6 +13,9 @@ from maskloop.types import ToolCall
 
 Message = dict[str, Any]
 
+AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in plain words."
+"""Without it, a model that was not trained on tools answers a result with the same call, for ever."""
+
 _THINKING = ("thinking", "reasoning", "reasoning_content")
 """Callers and templates each use one of these names."""
 
@@ -66,9 +69,10 @@ def instructions(declarations: Sequence[Message], form: Format) -> str:
     """For the system prompt, where the template lists no tools."""
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     example = form.write([("tool name", {"key": "value"})])
+    shape = "be one line of JSON, in the form" if form.is_bare else "have the form"
     return (
         f"You have these tools:\n{listed}\n\n"
-        f"If one of them helps, call it. Your answer must then start with {form.trigger} and have the form {example}"
+        f"If one of them helps, call it. Your answer must then start with {form.trigger} and {shape} {example}"
     )
 
 

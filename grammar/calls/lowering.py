@@ -16,6 +16,7 @@ from maskloop.grammar.schema import arguments, lowering
 from maskloop.protocols import GrammarSpec
 
 _DIGITS = 4
+_LEADING_SPACES = 2
 
 
 def lower(spec: GrammarSpec) -> Lowered:
@@ -38,7 +39,9 @@ def lower(spec: GrammarSpec) -> Lowered:
     writing = partial(arguments.Arguments, notation=offer.form.notation)
     tools = {name: part(schema, writing, f"tool {name!r}: ") for name, schema in offer.tools.items()}
     answer = part(offer.output, lowering.Lowering, "") if offer.output else _free_text(offer, rules)
-    lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, 2)
+    # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
+    spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
+    lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
     ways = [(*lead, *_calls(offer, tools, rules))]
     ways += [] if offer.required else [(*literal(offer.form.answer), *answer)]
     text = "\n".join([rules.finish(rules.rule(*ways)).text, *(each.grammar for each in parts)])

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from maskloop import limits
@@ -18,7 +19,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 _LISTS = {"aliases": "alias", "allow_hosts": "allow_host", "allow_origins": "allow_origin"}
 _READERS: dict[str, tuple[Callable[[str], Any], Callable[[Any], bool], str]] = {
     "port": (int, range(65536).__contains__, "a number from 0 to 65535"),
-    "max_body": (parse_bytes, bool, "a size, such as 16MiB"),
+    "max_body": (partial(parse_bytes, least=1), bool, "a size, such as 16MiB"),
     "max_requests": (int, range(1, limits.REQUESTS + 1).__contains__, f"a number from 1 to {limits.REQUESTS}"),
     "timeout": (float, lambda value: value > 0, "a number of seconds above 0"),
     "grace": (float, lambda value: 0 <= value < math.inf, "a number of seconds"),

@@ -33,9 +33,9 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT. Raises `MaskloopError` if it can't start, or if the runtime fails."""
-    logs.configure(settings.log_level)
-    _allow_more_files()
     with _bind(settings) as port:
+        logs.configure(settings.log_level)
+        _allow_more_files()
         _prepare_libraries()
         asyncio.run(_serve(settings, port))
 
