@@ -126,6 +126,7 @@ class Dialect:
 
     calls: str | None = None
     """The name of its format for tool calls, if that is one of ours."""
+    shows_calls: bool = False
     arguments_as_text: bool = False
     lists_tools: bool = False
     thinks: bool = False

@@ -129,7 +129,8 @@ class Intake:
         dialect = self.tokenizer.dialect
         turns = conversation.messages(prompt)
         format_ = offer.format if offer else dialect.calls or PLAIN
-        if format_ == dialect.calls:
+        has_calls = any(turn.get("tool_calls") for turn in turns)
+        if format_ == dialect.calls or not (offer or (has_calls and not dialect.shows_calls)):
             turns = history.native(turns, as_text=dialect.arguments_as_text)
         else:
             has_results = turns[-1]["role"] == "tool"
@@ -141,7 +142,7 @@ class Intake:
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
             listed = []
         conversation.add_to_system(turns, options.get("system"), description)
-        said = [value for turn in turns for key, value in turn.items() if key != "role"]
+        said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
         self._check_text(list(conversation.texts([said, listed])), len(turns))
 
         think = options.get("think", False)

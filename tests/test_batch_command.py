@@ -449,3 +449,13 @@ def test_a_record_holds_thinking_tool_calls_and_every_digit():
     assert record["tool_calls"] == [{"id": "call_1", "name": "f", "arguments": {"x": 1}}]
     data = records.of_result(head, result("[\n0.12345678901234567890123, 1e999]"), "m", is_json=True)
     assert b'"value": [ 0.12345678901234567890123, 1e999], ' in records.renumbered(data, 2)
+
+
+def test_a_call_that_is_cut_off_is_no_answer_and_an_id_too_deep_to_write_fails_its_line_alone(batch, out):
+    call = {"prompt": "go", "tools": [{"name": "f"}], "tool_choice": "f"}
+    assert batch([call | {"max_tokens": 3}])[0] == 1
+    out.unlink()
+    assert batch([call, b'{"prompt": "go", "id": ' + b"[" * 900 + b"]" * 900 + b"}"])[0] == 1
+    called, refused = saved(out)
+    assert [(each["name"], each["arguments"]) for each in called["tool_calls"]] == [("f", {})]
+    assert '"id"' in refused["error"]["message"]

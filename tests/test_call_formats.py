@@ -194,3 +194,53 @@ def test_a_rule_that_masks_cannot_express_is_checked_after(compiler):
 def test_a_bad_schema_is_refused_with_its_tool_and_its_place(compiler, format_, schema, words):
     with pytest.raises(ConstraintError, match=f"tool 'f': .*{words}"):
         compiler.compile(offer(format_, {"f": schema}).spec())
+
+
+def an_object(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+@pytest.mark.parametrize("format_", ["qwen_3_5", "glm_4_7", "deepseek_v4", "gemma_4"])
+@pytest.mark.parametrize("longest", [9, 255, 1000, 4000])
+@pytest.mark.parametrize("more", [{}, {"minLength": 3}, {"pattern": "^[^!]*$"}], ids=str)
+def test_a_string_with_a_length_may_hold_markup_and_still_ends_at_its_tag(compiler, format_, longest, more):
+    schema = an_object(a={"type": "string", "maxLength": longest} | more, b={"type": "integer"})
+    grammar, write = compiler.compile(offer(format_, {"f": schema}, most=1).spec()), FORMATS[format_].write
+    for text in ("<b>x</b>", "a\nb\n", "x" * min(longest - 1, 300)):
+        assert grammar.admits(written := write([("f", {"a": text, "b": 1})]))
+        assert grammar.check(written) == [ToolCall("f", {"a": text, "b": 1})]
+    assert not grammar.admits(write([("f", {"a": "xyz", "ab": "zz", "b": 1})]))
+    assert not grammar.admits(write([("f", {"a": "xyz"})]) + " So")
+    assert "pattern" in more or not grammar.admits(write([("f", {"a": "x" * (longest + 1), "b": 1})]))
+    with pytest.raises(AnswerError, match="maxLength"):
+        grammar.check(write([("f", {"a": "<" * (longest + 1), "b": 1})]))
+
+
+def test_many_tools_with_lengths_make_a_small_grammar(compiler):
+    schema = an_object(**{f"a{size}": {"type": "string", "maxLength": size} for size in (100, 255, 500)})
+    assert len(compiler.build(offer("qwen_3_5", {f"f{n}": schema for n in range(40)}).spec()).grammar) < 500_000
+
+
+@pytest.mark.parametrize(
+    ("format_", "schema", "arguments"),
+    [
+        ("qwen_3_5", an_object(a={"type": ["string", "array"], "items": {"type": "integer"}}), {"a": '["x"]'}),
+        ("qwen_3_5", an_object(a={"type": ["string", "array"], "items": {"type": "integer"}}), {"a": [1]}),
+        ("qwen_3_5", an_object(a={"type": "string"}), {"a": "[" * 2000}),
+        ("glm_4_7", an_object(a={"type": "array", "items": {"type": "string"}}), {"a": ["</arg_value>"]}),
+        (
+            "qwen_3_5",
+            {"anyOf": [an_object(k={"const": kind}, v={"type": kind}) for kind in ("integer", "string")]},
+            {"k": "string", "v": "42"},
+        ),
+        (
+            "gemma_4",
+            an_object(**{"filter[a,b]": {}, "dc:title": {}, "B": {}}),
+            {"B": [], "dc:title": {}, "filter[a,b]": 1},
+        ),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_read_in_the_one_that_fits(compiler, format_, schema, arguments):
+    grammar, text = compiler.compile(offer(format_, {"f": schema}).spec()), FORMATS[format_].write([("f", arguments)])
+    assert grammar.admits(text)
+    assert grammar.check(text) == [ToolCall("f", arguments)]

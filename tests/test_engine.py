@@ -1,7 +1,9 @@
 """The step itself: drafts, rewinds, late masks and faults."""
 
 import random
+import re
 import threading
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -12,7 +14,18 @@ from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import Forward
 from maskloop.grammar.matcher import Matcher
-from maskloop.protocols import Attach, Fault, Feed, GrammarPending, Open, Pause, RowSpec, Sampling, Unconstrained
+from maskloop.protocols import (
+    Attach,
+    Fault,
+    Feed,
+    GrammarPending,
+    Open,
+    Pause,
+    RowSpec,
+    Sampling,
+    Thought,
+    Unconstrained,
+)
 from tests import tiny
 
 PROMPT = tuple(range(40, 52))
@@ -28,9 +41,10 @@ def engine_for(vocabulary, monkeypatch):
     )
 
 
-def opening(row, grammar=None, max_tokens=24, stop=(), **sampling):
+def opening(row, grammar=None, max_tokens=24, stop=(), thought=None, **sampling):
     guide = Unconstrained() if grammar is None else GrammarPending()
     spec = RowSpec(prompt=PROMPT, max_tokens=max_tokens, guide=guide, sampling=Sampling(**sampling), stop_strings=stop)
+    spec = replace(spec, thought=thought)
     return [Open(row, spec), *([Attach(row, grammar)] if grammar else [])]
 
 
@@ -153,3 +167,20 @@ def test_a_step_of_plain_rows_does_no_mask_work_and_is_one_graph(engine_for, mon
     reports = engine.step(opening(0) + opening(1, temperature=1), [Feed(0, 99), Feed(1, 99)])
     assert [report.completion_tokens for report in reports] == [1, 1]
     assert graphs == [[()] * 4]
+
+
+@pytest.mark.parametrize("opens", [(), (tiny.TURN, 10)])
+def test_b34_a_draft_may_cross_the_end_of_the_thinking(engine_for, compile_, vocabulary, opens):
+    engine, thought = engine_for(), Thought(opens, (tiny.TURN, 10, 10), budget=5)
+    options = {"grammar": compile_(PATTERN), "thought": thought, "max_tokens": 40, "temperature": 1, "seed": 2}
+    options["logit_bias"] = {tiny.TURN: 20} if opens else {tiny.TURN: -20}
+    expected, plain = finish(engine, 0, opening(0, **options))
+    assert expected[plain.thinking_tokens - 3 : plain.thinking_tokens] == [tiny.TURN, 10, 10]
+    assert re.fullmatch(
+        PATTERN.pattern, b"".join(vocabulary.tokens[t] for t in expected[plain.thinking_tokens :]).decode()
+    )
+    for row, flaw in enumerate([None, *range(3, 12)], 1):
+        guesses = [token if at != flaw else ord("{") for at, token in enumerate(expected)]
+        tokens, drafted = finish(engine, row, opening(row, **options), lambda done, g=guesses: g[done : done + 7])
+        assert (tokens, drafted.thinking_tokens, drafted.finish) == (expected, plain.thinking_tokens, "stop")
+        assert drafted.forward_passes < plain.forward_passes / 2

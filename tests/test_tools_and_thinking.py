@@ -118,6 +118,7 @@ async def test_a_class_is_a_tool_and_its_validators_run(qwen):
         ({"tool_choice": "required"}, ValueError, "there are no tools"),
         ({"tools": TOOLS * 2}, ValueError, "two tools are named 'flag'"),
         ({"tools": [{"type": "web_search"}]}, ValueError, 'tool 0 must be .* "function"'),
+        ({"tools": [{"name": "f", "schema": FLAG}]}, ValueError, 'goes in "parameters"'),
         ({"tools": [{"name": 'a"b'}]}, ValueError, '"name" of tool 0'),
         ({"tools": [{"name": "f", "parameters": {"type": "odd"}}]}, ConstraintError, "tool 'f': schema at /type"),
         ({"tools": [{"name": "f", "description": "x" * 3000}]}, ContextError, "context of 2,048"),
@@ -280,3 +281,13 @@ async def test_a_script_can_call_tools_and_is_held_to_their_schemas():
         await runtime.generate("go", tools=TOOLS)
     with pytest.raises(AnswerError, match="calls no tool"):
         await runtime.generate("go", tools=TOOLS, tool_choice="required")
+
+
+def test_a_callers_own_keys_in_a_message_are_left_alone(folder):
+    turn = {"role": "user", "content": "Q", "source": "x" * 2_000_000, "file": "\udcff"}
+    assert prompt_of(folder, [turn]) == prompt_of(folder, "Q")
+
+
+def test_with_no_tools_on_offer_a_template_with_a_format_of_its_own_keeps_it(tmp_path):
+    template = tiny.TEMPLATE.replace("<end>", "{% for c in m.tool_calls %}[{{ c.function.name }}()]{% endfor %}<end>")
+    assert "assistant:[flag()]<end><turn>tool:done" in prompt_of(tiny.save(tmp_path, template=template), HISTORY)

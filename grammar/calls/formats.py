@@ -64,7 +64,9 @@ def _written(value: Any, notation: Notation) -> str:
         case Quotes(mark), str():
             return f"{mark}{value}{mark}"
         case Quotes(), dict():
-            return "{" + ",".join(f"{key}:{_written(value[key], notation)}" for key in sorted(value)) + "}"
+            return (
+                "{" + ",".join(f"{key}:{_written(value[key], notation)}" for key in sorted(value, key=str.lower)) + "}"
+            )
         case Quotes(), list():
             return "[" + ",".join(_written(item, notation) for item in value) + "]"
     return json.dumps(value, ensure_ascii=False)

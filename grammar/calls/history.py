@@ -19,6 +19,9 @@ AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in plain words."
 _THINKING = ("thinking", "reasoning", "reasoning_content")
 """Callers and templates each use one of these names."""
 
+SHOWN = ("role", "content", "name", "tool_calls", "tool_call_id", *_THINKING)
+"""The keys of a message that reach a prompt. Callers keep their own data in others."""
+
 
 def native(messages: Sequence[Message], *, as_text: bool) -> list[Message]:
     """Calls get the ids that Kimi's models expect, which others ignore. Raises `ArgumentError`."""

@@ -15,6 +15,8 @@ from maskloop.grammar.schema import documents
 from maskloop.protocols import GrammarSpec
 from maskloop.types import JsonSchema
 
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_NEAR_MISSES = ("schema", "json_schema", "properties", "params", "parameter", "arguments", "args", "args_schema")
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
@@ -117,7 +119,9 @@ def _tool(index: int, given: object) -> Tool:
         )
     if not isinstance(description, str):
         raise ArgumentError(f'the "description" of the tool {name!r} must be a string')
-    schemas = (function.get(key) for key in ("parameters", "input_schema", "inputSchema"))
+    if not function.keys() & _SCHEMA_KEYS and (near := next((key for key in _NEAR_MISSES if key in function), None)):
+        raise ArgumentError(f'the tool {name!r} has "{near}", which is not read; its schema goes in "parameters"')
+    schemas = (function.get(key) for key in _SCHEMA_KEYS)
     schema = next((each for each in schemas if each is not None and each != {}), _NO_ARGUMENTS)
     try:
         parameters = resolve(schema if isinstance(schema, JsonSchema) else JsonSchema(schema))

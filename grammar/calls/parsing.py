@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from itertools import islice, product
 from typing import Any
 
 from maskloop.errors import AnswerError
@@ -10,12 +11,13 @@ from maskloop.grammar import checks
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.calls.reader import Speech
 from maskloop.grammar.schema.cases import Cases
-from maskloop.grammar.schema.nodes import Claim, goal, kind_of
+from maskloop.grammar.schema.nodes import Claim, Kind, goal, kind_of
 from maskloop.grammar.schema.notations import Notation, Quotes, Tags
-from maskloop.grammar.schema.shapes import Object
+from maskloop.grammar.schema.shapes import Object, Shape
 from maskloop.protocols import GrammarSpec
 from maskloop.types import ToolCall
 
+_MOST_READINGS = 64
 _read_json = json.JSONDecoder().raw_decode
 
 
@@ -72,36 +74,70 @@ def _arguments(notation: Notation, schema: GrammarSpec, text: str, at: int) -> t
 
 
 def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[str, Any], int]:
-    """Where the tags don't say which it is, a value is JSON if its schema allows that value, and else a string."""
     start = re.compile(f"{re.escape(tags.key)}(.*?)({re.escape(tags.json)}|{re.escape(tags.text)})", re.DOTALL)
-    arguments: dict[str, Any] = {}
-    cases = Cases()
-    objects = cases.shapes(goal([Claim(checks.schema(schema).root)]), "object")
-
-    def allows(key: str, value: object) -> bool:
-        kind = kind_of(value)
-        shapes = [each for one in objects if isinstance(one, Object) for each in cases.shapes(one.member(key), kind)]
-        return kind != "string" and any(kind in ("object", "array") or each.admits(value) for each in shapes)
-
+    closing = tags.end.lstrip()
+    readings: dict[str, list[Any]] = {}
+    kinds = _Kinds(schema)
     while opened := start.match(text, at):
-        key, end = opened[1], text.index(tags.end, opened.end())
-        arguments[key] = text[opened.end() : end]
+        key, end = opened[1], text.index(closing, opened.end())
+        string, at = text[opened.end() : end].removesuffix(tags.end.removesuffix(closing)), end + len(closing)
+        readings[key] = [string]
         if opened[2] == tags.json:
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 value, after = _read_json(text, opened.end())
                 json.dumps(value, allow_nan=False)
-                if text.startswith(tags.end, after) and (tags.json != tags.text or allows(key, value)):
-                    arguments[key], end = value, after
-        at = end + len(tags.end)
-    return arguments, at
+                if text.startswith(tags.end, after) and (tags.json != tags.text or kinds.allow_json(key, value)):
+                    either = tags.json == tags.text and after + len(tags.end) == at and kinds.allow_strings(key)
+                    readings[key], at = [value, string] if either else [value], after + len(tags.end)
+    return _first_that_fits(schema, readings), at
+
+
+class _Kinds:
+    """Most tags don't say whether a value is a string, so the schema must."""
+
+    def __init__(self, schema: GrammarSpec) -> None:
+        self._cases = Cases()
+        self._objects = self._cases.shapes(goal([Claim(checks.schema(schema).root)]), "object")
+
+    def allow_json(self, key: str, value: object) -> bool:
+        kind = kind_of(value)
+        return kind != "string" and any(kind in ("object", "array") or s.admits(value) for s in self._shapes(key, kind))
+
+    def allow_strings(self, key: str) -> bool:
+        return bool(self._shapes(key, "string"))
+
+    def _shapes(self, key: str, kind: Kind) -> list[Shape]:
+        members = (each.member(key) for each in self._objects if isinstance(each, Object))
+        return [shape for member in members for shape in self._cases.shapes(member, kind)]
+
+
+def _first_that_fits(schema: GrammarSpec, readings: dict[str, list[Any]]) -> dict[str, Any]:
+    """Or the first of all, whose fault is then reported."""
+    each = islice(product(*readings.values()), _MOST_READINGS)
+    candidates = [dict(zip(readings, values, strict=True)) for values in each]
+    for arguments in candidates if len(candidates) > 1 else ():
+        with suppress(AnswerError):
+            checks.check(schema, json.dumps(arguments))
+            return arguments
+    return candidates[0]
 
 
 def _quoted(mark: str, text: str, at: int) -> tuple[Any, int]:
-    token = re.compile(rf"{mark}(?P<string>.*?){mark}|(?P<key>[^<{{}}\[\],]*):|[{{}}\[\],]|[\w.+-]+", re.DOTALL)
-    pieces, depth = [], 0
-    while part := token.match(text, at):
-        at, depth = part.end(), depth + (part[0] in "{[") - (part[0] in "]}")
-        pieces.append(json.dumps(part[part.lastgroup]) + ":" * (part.lastgroup == "key") if part.lastgroup else part[0])
-        if not depth:
+    """A key may hold anything, so it ends at the colon that a value follows."""
+    key = re.compile(rf"(?!}})(.*?):(?={mark}|[{{\[]|(?:true|false|null|-?\d[\d.eE+-]*)[,}}])", re.DOTALL)
+    token = re.compile(rf"{mark}(.*?){mark}|[{{}}\[\],]|[\w.+-]+", re.DOTALL)
+    pieces: list[str] = []
+    around: list[str] = []
+    while around or not pieces:
+        if around[-1:] == ["{"] and pieces[-1] in ("{", ",") and (named := key.match(text, at)):
+            pieces += json.dumps(named[1]), ":"
+            at = named.end()
+        if not (part := token.match(text, at)):
             break
+        pieces.append(part[0] if part[1] is None else json.dumps(part[1]))
+        at = part.end()
+        if part[0] in ("{", "["):
+            around.append(part[0])
+        elif part[0] in ("}", "]"):
+            del around[-1:]
     return json.loads("".join(pieces)), at

@@ -1,28 +1,23 @@
 """A tool's arguments: an object, in JSON or in a model's own notation."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 
-from maskloop.grammar.regular import charsets, derivatives
-from maskloop.grammar.regular.automaton import Automaton, TooLargeError
-from maskloop.grammar.regular.charsets import ALL, Charset
-from maskloop.grammar.regular.tree import ANYTHING, one_of, sequence
-from maskloop.grammar.regular.writing import Writer
+from maskloop.grammar.regular import charsets
+from maskloop.grammar.regular.charsets import ALL
 from maskloop.grammar.rules import Rules, Run, literal
+from maskloop.grammar.schema.bare import BareStrings, BareWriter
 from maskloop.grammar.schema.cases import Cases
 from maskloop.grammar.schema.documents import refuse
-from maskloop.grammar.schema.escapes import StringWriter
-from maskloop.grammar.schema.facts import Numeral, Unmasked
+from maskloop.grammar.schema.facts import Unmasked
 from maskloop.grammar.schema.keys import KeySpace
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.lowering import Lowering, Shapes
-from maskloop.grammar.schema.nodes import Goal, goal
+from maskloop.grammar.schema.nodes import Goal
 from maskloop.grammar.schema.notations import Notation, Quotes, Tags
 from maskloop.grammar.schema.objects import ObjectRules
 from maskloop.grammar.schema.shapes import Object, Shape, String
-from maskloop.grammar.schema.strings import Notes, Strings
+from maskloop.grammar.schema.strings import Notes
 
 _IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
 
@@ -31,10 +26,10 @@ class Arguments(Lowering):
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
         super().__init__(rules, cases, extra_keys, None if notation else spaces)
         self._notation = notation
-        self._keys = _BareStrings(_BareWriter(rules, "", _IN_BARE_KEY), self._value)
+        self._keys = BareStrings(BareWriter(rules, "", _IN_BARE_KEY), self._value)
         if notation:
             end = notation.mark if isinstance(notation, Quotes) else notation.end
-            self._texts = _BareStrings(_BareWriter(rules, end, ALL), self._value)
+            self._texts = BareStrings(BareWriter(rules, end, ALL), self._value)
         if isinstance(notation, Quotes):
             self._layout = _QuotesLayout(rules, self._value, None, extra_keys)
 
@@ -88,42 +83,6 @@ class Arguments(Lowering):
 
     def _notes(self, shape: Shape) -> Notes:
         return Notes([fact.rule for fact in shape.all(Unmasked)])
-
-
-class _BareWriter(StringWriter):
-    """Characters stand for themselves."""
-
-    def __init__(self, rules: Rules, ending: str, allowed: Charset) -> None:
-        super().__init__(rules)
-        self.ending, self.end = ending, literal(ending)
-        self._allowed = allowed
-
-    def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
-        return Writer.spellings(self, charset & self._allowed, copied=copied) or (self.rules.rule(),)
-
-
-class _BareStrings(Strings):
-    """With no escapes, a string can't hold the tag that ends it."""
-
-    writer: _BareWriter
-
-    def body(self, shape: String, notes: Notes) -> Run:
-        writer, tag = self.writer, self.writer.ending.strip()
-        if numerals := shape.all(Numeral):
-            return self._value(goal(fact.claim for fact in numerals)), *writer.end
-        if shape.values is not None:
-            return (writer.rules.words([(text, writer.end) for text in shape.values if not (tag and tag in text)]),)
-        language = self.language(shape, notes)
-        # Each counted character takes a state for each character of the tag, so a long count bans its start alone.
-        for banned in (tag, tag[:2]) if tag else ():
-            with suppress(TooLargeError):
-                return (writer.automaton(language - _holding(banned)),)
-        return (writer.automaton(language),)
-
-
-@cache
-def _holding(text: str) -> Automaton:
-    return derivatives.automaton(sequence(ANYTHING, *map(one_of, text), ANYTHING))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ class Template:
     def __init__(self, inner: Any, pieces: Container[str]) -> None:
         """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
         self._inner = inner
-        calls, as_text = self._call_format()
+        written, as_text = self._sample_call()
+        calls = recognise(written, _CALL)
         self._harmony = calls == "harmony"
         known = (marks for marks in _MARKS if marks.opening in pieces and marks.closing in pieces)
         self.marks = _HARMONY if self._harmony else next(known, None)
@@ -51,6 +52,7 @@ class Template:
         thinks = self._harmony or self._learn_thinking()
         self.dialect = Dialect(
             calls=calls,
+            shows_calls=bool(written),
             arguments_as_text=as_text,
             lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
             thinks=thinks,
@@ -88,13 +90,15 @@ class Template:
             return ("", "", closing) if think else (closing, "", "")
         return (self._lead, opening, closing) if think else ("", "", "")
 
-    def _call_format(self) -> tuple[str | None, bool]:
+    def _sample_call(self) -> tuple[str, bool]:
+        """How it writes a call, if it does, and whether it needs the arguments as JSON text for that."""
         for as_text in (False, True):
             call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
             turns = native([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], as_text=as_text)
-            if found := recognise(self._probe(turns, tools=[_TOOL]), _CALL):
-                return found, as_text
-        return None, False
+            written = self._probe(turns, tools=[_TOOL])
+            if _CALL[0] in written and repr(_CALL[1]) not in written:  # A template that wants text prints a dict so.
+                return written, as_text
+        return "", False
 
     def _learn_thinking(self) -> bool:
         """Finds the whitespace around the marks. Returns whether the template knows of thinking at all."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from maskloop.engine.template import Template
 from maskloop.errors import ModelError
-from maskloop.grammar.calls.history import Message
+from maskloop.grammar.calls.history import SHOWN, Message
 from maskloop.protocols import Thought, Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -96,7 +96,8 @@ class Tokenizer:
                 return list(map(hide, value))
             return self._special.sub(stand_in, value) if isinstance(value, str) else value
 
-        rendered = self._template.render(hide(messages), hide(tools), think=think, effort=effort)
+        turns = [turn | {key: hide(turn[key]) for key in SHOWN if key in turn} for turn in messages]
+        rendered = self._template.render(turns, hide(tools), think=think, effort=effort)
         added, opening, closing = self._template.ending(rendered, think=think, may_call=tools is not None)
         tokens: list[int] = []
         for index, part in enumerate((rendered + added).split(marker)):

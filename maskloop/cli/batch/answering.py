@@ -81,5 +81,5 @@ class _Answering:
 
     def _save(self, line: Line, outcome: Result[Any] | MaskloopError) -> None:
         self._target.append(line.record() if isinstance(line, Refusal) else line.record(outcome, self._model))
-        constrained = isinstance(line, Request) and line.shape is not None
+        constrained = isinstance(line, Request) and line.constrained
         self._progress.add(line.number, line.id, outcome, constrained=constrained)

@@ -27,7 +27,7 @@ _SPELT_ELSEWHERE = {
     'use "repetition_penalty"': "repeat_penalty",
     'use "logprobs"': "top_logprobs",
     'use "tools" and "tool_choice"': "functions function_call",
-    'use "think"': "reasoning_effort enable_thinking chat_template_kwargs",
+    'use "think"': "reasoning_effort enable_thinking thinking_budget chat_template_kwargs",
     "repeat the line with other seeds": "n best_of num_return_sequences",
     "put what it holds at the top of the line": "body extra_body params sampling_params generation_config",
     "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams images",
@@ -37,6 +37,8 @@ _ADVICE = {key: advice for advice, keys in _SPELT_ELSEWHERE.items() for key in k
 _ADVICE_FOR_OBJECTS = {
     "output": 'use "schema"',
     "format": 'use "schema" or "json"',
+    "reasoning": 'use "think"',
+    "thinking": 'use "think"',
     "options": "put what it holds at the top of the line",
 }
 """These are common names for columns too, which mostly hold something other than an object."""
@@ -67,7 +69,7 @@ class Keys:
 def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:
     if key == "model":
         return "a batch has one model, so give the same name to --model"
-    if key in _ADVICE_FOR_OBJECTS and (isinstance(value, dict) or (key, value) == ("format", "json")):
+    if key in _ADVICE_FOR_OBJECTS and (isinstance(value, dict) or value is True or (key, value) == ("format", "json")):
         return _ADVICE_FOR_OBJECTS[key]
     spelling = _spelling(key[:60])
     if advice := _ADVICE.get(spelling):

@@ -40,7 +40,7 @@ class Ledger:
             return False
         index = equals.pop()
         self._move(index, line.number)
-        self.tally.count(self._endings[index], constrained=isinstance(line, Request) and line.shape is not None)
+        self.tally.count(self._endings[index], constrained=isinstance(line, Request) and line.constrained)
         return True
 
     def orphans(self) -> list[int]:

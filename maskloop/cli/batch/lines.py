@@ -32,6 +32,11 @@ class Request:
     shape: Shape | None
     options: Options
 
+    @property
+    def constrained(self) -> bool:
+        """Whether an answer that is cut off is of no use. One that thinks may not have begun."""
+        return bool(self.shape or self.options.get("tools") or self.options.get("think"))
+
     def record(self, outcome: Result[Any] | MaskloopError, model: str) -> bytes:
         head = records.head(self.number, self.digest, self.id)
         if isinstance(outcome, MaskloopError):
@@ -132,9 +137,11 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _id(row: dict[str, Any]) -> Any:
     try:
-        json.dumps(row.get("id"), allow_nan=False)
+        text = json.dumps(row.get("id"), allow_nan=False)
     except ValueError:
         raise ArgumentError(f'the "id" can\'t be {row["id"]!r:.60}, which JSON has no number for') from None
+    if isinstance(row.get("id"), list | dict) and text.count("[") + text.count("{") > limits.CONSTRAINT_DEPTH:
+        raise ArgumentError(f'the "id" holds more than {limits.CONSTRAINT_DEPTH} lists and objects; use a simpler one')
     return row.get("id")
 
 

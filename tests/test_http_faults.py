@@ -1,0 +1,70 @@
+"""Failures that a real model can't be made to have at will. The application is real, and its runtime is scripted."""
+
+import json
+
+import anyio
+import httpx
+import pytest
+
+from maskloop import BudgetError, ModelError, OverloadedError, UnavailableError, limits
+from maskloop.runtime.about import About
+from maskloop.server import app
+from maskloop.server.service import Service
+from maskloop.server.settings import Settings
+from maskloop.testing import CutOff, scripted
+from tests.test_daemon import ROUTES, body, message_of
+
+ABOUT = About(
+    name="m",
+    digest="0" * 64,
+    modified=0,
+    architecture="llama",
+    dimensions={},
+    parameters=0,
+    precision="float32",
+    weight_bytes=0,
+    on_gpu=False,
+    thinks=False,
+)
+
+
+def client_of(*answers):
+    application = app.build(Service(scripted(answers), ABOUT, Settings()), on_loopback=True)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_b06_a_step_that_fails_ends_a_stream_with_an_error_event(route):
+    failing = CutOff("Hello", ModelError("the step failed"))
+    async with client_of(failing, failing, "Fine") as client:
+        streamed = await client.post(route, json=body(route, "Hi", stream=True))
+        events = [json.loads(line.removeprefix("data: ")) for line in streamed.text.splitlines() if "{" in line]
+        assert ("Hell" in streamed.text, "[DONE]" in streamed.text) == (True, False)
+        assert "the step failed" in str(next(event["error"] for event in events if "error" in event))
+        assert message_of(await client.post(route, json=body(route, "Hi")), 500) == "the step failed"
+        assert "Fine" in (await client.post(route, json=body(route, "Hi"))).text
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("error", "status"), [(BudgetError, 400), (OverloadedError, 429), (UnavailableError, 503), (TimeoutError, 504)]
+)
+async def test_a_refusal_is_a_status_even_for_a_stream(route, error, status):
+    async with client_of(error("because")) as client:
+        refusal = await client.post(route, json=body(route, "Hi", stream=True))
+    assert (message_of(refusal, status), "retry-after" in refusal.headers) == ("because", status in (429, 503))
+
+
+async def test_an_unexpected_error_tells_the_client_nothing_of_the_server():
+    async with client_of(KeyError("/secret/path")) as client:
+        assert "secret" not in message_of(await client.post(ROUTES[0], json=body(ROUTES[0], "Hi")), 500)
+
+
+async def test_a_body_that_never_ends_is_given_up(monkeypatch):
+    async def stalled():
+        yield b"{"
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0)
+    async with client_of() as client:
+        assert "did not arrive" in message_of(await client.post(ROUTES[3], content=stalled()), 408)
