@@ -1,0 +1,47 @@
+"""The frameworks' examples, run as a user runs them, against a daemon on the tiny model."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests import daemons
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+THEIR_SETTINGS = ("OPENAI_", "OLLAMA_", "LANGCHAIN_", "LANGSMITH_")
+needs_instructor = pytest.mark.skipif(not find_spec("instructor"), reason="instructor is not installed")
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    with daemons.running(daemons.save_model(tmp_path_factory.mktemp("model"))) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("name", "routes"),
+    [
+        pytest.param("instructor", ["/v1/chat/completions"], marks=needs_instructor),
+        ("pydantic_ai", ["/v1/responses"]),
+        ("langchain", ["/v1/chat/completions", "/api/chat"]),
+    ],
+)
+def test_a_framework_gets_its_type_from_one_request(daemon, name, routes):
+    def posts():
+        counts = {key[1:]: count for key, count in daemon.metrics().items() if key[0] == "maskloop_http_requests_total"}
+        return Counter({key: count for key, count in counts.items() if key[0] not in ("/metrics", "/v1/models")})
+
+    env = {key: value for key, value in os.environ.items() if not key.startswith(THEIR_SETTINGS)}
+    env |= {"OPENAI_BASE_URL": f"{daemon.url}/v1", "OLLAMA_HOST": daemon.url}
+    before = posts()
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / f"with_{name}.py"], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.fullmatch(r"(Order\(item=.+, quantity=-?\d+\)\n)" * len(routes), done.stdout)
+    assert posts() - before == {(route, "200"): 1 for route in routes}
