@@ -206,11 +206,14 @@ KERNEL_THREADS = 16
 """The CPU kernel is bound by memory bandwidth well before this."""
 
 BODY_BYTES = 4 * MIB
-"""About a million tokens. A body is parsed on the event loop, and can take fifty times its size as objects."""
+BODY_VALUES = 250_000
+MESSAGES = 10_000
+BIASES = 10_000
+"""About a million tokens of text. A body is parsed on the event loop, where each value takes time and memory."""
 
 OPEN_REQUESTS = 1024
 CHOICES = 128
-"""HTTP requests in progress, and the answers that one may ask for, as OpenAI has it."""
+"""Answers in progress over HTTP, and those that one request may ask for, as OpenAI has it."""
 
 BACKLOG = 2048
 OPEN_FILES = 10_240
@@ -220,11 +223,11 @@ RETRY_SECONDS = 1
 """A full batch ends a request about this often."""
 
 BODY_SECONDS = 60.0
-UNREAD_SECONDS = 300.0
-"""How long a client that has stopped sending, or reading, may hold its place."""
+"""How long a client that has stopped sending may hold its place."""
 
 IDLE_CONNECTION_SECONDS = 120
-"""Longer than routers and clients keep one, or they would send on a connection that is closing."""
+"""Longer than routers and clients keep one, or they would send on a connection that is closing. A client
+that reads nothing for this long is dropped too."""
 
 GRACE_SECONDS = 30.0
 FAREWELL_SECONDS = 2.0

@@ -8,11 +8,11 @@ from functools import partial
 from maskloop.errors import ArgumentError
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
-from maskloop.protocols import Job
 from maskloop.runtime.about import About, describe
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake import Intake
+from maskloop.runtime.job import Job
 from maskloop.runtime.lanes import IntakeLanes
 from maskloop.runtime.model import Location, model_thread
 from maskloop.runtime.options import Options

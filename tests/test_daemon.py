@@ -57,25 +57,24 @@ def guarded(endless):
 def test_b04_a_client_that_leaves_cancels_its_request(guarded, route, stream):
     with send(guarded, route, body(route, ENDLESS, stream=stream)):
         request = guarded.wait_for("phase began", phase="decode")["request"]
+    # Each round trip is some turns of the daemon's loop, and cancelling takes a fixed number of those.
+    *_, before, after = (guarded.metrics(headers=KEY) for _ in range(5))
+    assert [before[f"maskloop_{name}"] for name in ("requests", "rows", "cache_bytes", "http_open_requests")] == [0] * 4
+    assert after["maskloop_steps_total"] <= before["maskloop_steps_total"] + 1
     guarded.wait_for("request ended", request=request, outcome="cancelled")
     guarded.wait_for("http", route=route, status=499)
-    before, after = (guarded.metrics(headers=KEY) for _ in range(2))
-    assert after["maskloop_steps_total"] <= before["maskloop_steps_total"] + 1
-    assert [after[f"maskloop_{name}"] for name in ("requests", "rows", "cache_bytes", "http_open_requests")] == [0] * 4
 
 
 def test_overload_is_a_429_with_retry_after_and_passes(guarded):
     with ExitStack() as held:
-        for _ in range(2):
-            held.enter_context(send(guarded, ROUTES[0], body(ROUTES[0], ENDLESS)))
-            guarded.wait_for("phase began", phase="decode")
+        held.enter_context(send(guarded, ROUTES[0], body(ROUTES[0], ENDLESS, n=2)))
+        guarded.wait_for("phase began", phase="decode")
         for route in ROUTES:
             refusal = httpx.post(guarded.url + route, json=body(route, PROSE, stream=True), headers=KEY)
             assert ("limit of 2" in message_of(refusal, 429), refusal.headers["retry-after"]) == (True, "1")
         assert httpx.get(f"{guarded.url}/health").status_code == 200
-    for _ in range(2):
-        guarded.wait_for("http", status=499)
-    assert httpx.post(guarded.url + ROUTES[0], json=body(ROUTES[0], PROSE), headers=KEY).status_code == 200
+    guarded.wait_for("http", status=499)
+    assert httpx.post(guarded.url + ROUTES[0], json=body(ROUTES[0], PROSE, n=3), headers=KEY).status_code == 200
     guarded.wait_for("http", status=200, route=ROUTES[0])
 
 
@@ -117,8 +116,38 @@ def test_a_bad_body_is_refused_in_the_shape_of_its_api(daemon, route):
     assert "1,048,576 bytes" in message_of(post(iter([large])), 413)
     for content in (b"", b"[]", b"{", b'{"model": "\xff"}', b'{"model": "\\ud800"}', b'{"a": ' + b"[" * 100_000):
         assert "JSON object" in message_of(post(content), 400)
+    assert "250,000 JSON values" in message_of(post(json.dumps({"other": [0] * 250_001})), 413)
+    assert post(json.dumps(body(route, PROSE, other=",[{" * 100_000))).is_success
     assert "no GET" in message_of(httpx.get(daemon.url + route), 405)
     assert post(b"\xef\xbb\xbf" + json.dumps(body(route, PROSE), indent=1).replace("\n", "\r\n").encode()).is_success
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_constraint_in_any_apis_spelling_is_enforced_or_refused(daemon, route):
+    as_flag = {"type": "json_schema", "schema": FLAG}
+    spellings = {"format": FLAG, "json_schema": FLAG, "guided_json": FLAG, "structured_outputs": {"json": FLAG}}
+    spellings |= {"response_format": as_flag, "text": {"format": as_flag}, "extra_body": {"guided_json": FLAG}}
+    calling = {"tools": [{"type": "function", "function": {"name": "ok"}}], "tool_choice": "required"}
+    for fields in [calling, *({name: value} for name, value in spellings.items())]:
+        reply = httpx.post(daemon.url + route, json=body(route, PROSE, **fields))
+        assert "abcd" not in reply.text if reply.is_success else "not supported" in message_of(reply, 400)
+
+
+@pytest.mark.parametrize("route", ROUTES[:3])
+def test_a_token_limit_in_any_spelling_counts(daemon, route):
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"):
+        assert '"zz"' in httpx.post(daemon.url + route, json=body(route, ENDLESS, **{name: 2})).text
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_number_gives_a_500_or_a_reply_that_is_not_json(daemon, route):
+    for name in ("frequency_penalty", "presence_penalty", "repeat_penalty", "temperature"):
+        for number in ("-1e38", "1e-38", "1e999", "-1e6", "1e6"):
+            fields = {name: "@", "max_tokens": 3, "num_predict": 3, "text": {"format": {"type": "text"}}}
+            content = json.dumps(body(route, ENDLESS, **fields, options=fields)).replace('"@"', number)
+            assert httpx.post(daemon.url + route, content=content).status_code in (200, 400)
+    echoed = '{"input": "1", "temperature": 0, "text": {"format": {"type": "text", "x": 1e999}}}'
+    assert '"x":null' in httpx.post(daemon.url + ROUTES[2], content=echoed).text
 
 
 def test_a_base_url_with_no_v1_gets_a_hint(daemon):
@@ -148,14 +177,16 @@ def test_requests_are_counted_and_logged_without_their_text(daemon):
 
 
 def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_with_an_error(endless):
-    with daemons.running(endless, "--grace", "3") as daemon, ExitStack() as stack:
+    with daemons.running(endless, "--grace", "4") as daemon, ExitStack() as stack:
 
         def lines(route, **fields):
             content = body(route, ENDLESS, stream=True, **fields)
             return stack.enter_context(httpx.stream("POST", daemon.url + route, json=content, timeout=60)).iter_lines()
 
-        cut, short = [lines(route) for route in ROUTES], lines(ROUTES[0], max_tokens=60)
+        cut, short = [lines(route) for route in ROUTES], lines(ROUTES[0], max_tokens=40)
         waiting = stack.enter_context(send(daemon, ROUTES[3], body(ROUTES[3], ENDLESS)))
+        half = stack.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port)))
+        half.sendall(b"POST /api/chat HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert httpx.post(daemon.url + ROUTES[4], json=body(ROUTES[4], PROSE)).is_success
         daemon.process.send_signal(signal.SIGTERM)
         daemon.wait_for("draining")
@@ -166,6 +197,7 @@ def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_w
             assert "closed before the answer ended" in [line for line in stream if line][-1]
         assert waiting.getresponse().status == 503
         assert daemon.process.wait(30) == 0
+    assert {json.loads(line)["level"] for line in daemon.log} == {"info"}
 
 
 def test_b09_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_says_so(talker, tmp_path):
@@ -197,7 +229,16 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("PORT", "http"), ("PORT", "70000"), ("GRACE", "nan"), ("API_KEY", " "), ("MAX_BODY", "big")]
+    ("name", "value"),
+    [
+        ("PORT", "http"),
+        ("PORT", "70000"),
+        ("GRACE", "nan"),
+        ("API_KEY", " "),
+        ("MAX_BODY", "big"),
+        ("ALLOW_ORIGIN", "app.example"),
+        ("ALLOW_HOST", "*.corp"),
+    ],
 )
 def test_a_bad_setting_is_named(run, monkeypatch, name, value):
     monkeypatch.setenv(f"MASKLOOP_{name}", value)

@@ -5,28 +5,18 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests import daemons
-
 EXAMPLES = Path(__file__).parent.parent / "examples"
 THEIR_SETTINGS = ("OPENAI_", "OLLAMA_", "LANGCHAIN_", "LANGSMITH_")
-needs_instructor = pytest.mark.skipif(not find_spec("instructor"), reason="instructor is not installed")
-
-
-@pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
-    with daemons.running(daemons.save_model(tmp_path_factory.mktemp("model"))) as running:
-        yield running
 
 
 @pytest.mark.parametrize(
     ("name", "routes"),
     [
-        pytest.param("instructor", ["/v1/chat/completions"], marks=needs_instructor),
+        ("instructor", ["/v1/chat/completions"]),
         ("pydantic_ai", ["/v1/responses"]),
         ("langchain", ["/v1/chat/completions", "/api/chat"]),
     ],

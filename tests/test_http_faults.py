@@ -1,14 +1,18 @@
 """Failures that a real model can't be made to have at will. The application is real, and its runtime is scripted."""
 
+import asyncio
 import json
+import socket
 
 import anyio
 import httpx
 import pytest
+import uvicorn
 
 from maskloop import BudgetError, ModelError, OverloadedError, UnavailableError, limits
 from maskloop.runtime.about import About
 from maskloop.server import app
+from maskloop.server.connection import Connection
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 from maskloop.testing import CutOff, scripted
@@ -68,3 +72,24 @@ async def test_a_body_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0)
     async with client_of() as client:
         assert "did not arrive" in message_of(await client.post(ROUTES[3], content=stalled()), 408)
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HTTP/1.1\r\nHo", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+async def test_a_client_that_sends_no_request_or_reads_no_reply_is_dropped(monkeypatch, sent):
+    async def flood(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(2**25)})
+
+    class Watched(Connection):
+        def connection_lost(self, exc):
+            super().connection_lost(exc)
+            lost.set()
+
+    monkeypatch.setattr(limits, "IDLE_CONNECTION_SECONDS", 0.05)
+    config, lost = uvicorn.Config(flood, log_config=None), asyncio.Event()
+    loop, state = asyncio.get_running_loop(), uvicorn.Server(config).server_state
+    async with await loop.create_server(lambda: Watched(config, state, {}), "127.0.0.1") as server:
+        with socket.create_connection(server.sockets[0].getsockname()) as client:
+            client.sendall(sent)
+            await asyncio.wait_for(lost.wait(), 60)
+    assert not state.connections

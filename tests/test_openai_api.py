@@ -99,6 +99,7 @@ def test_the_older_form_of_structural_tag_is_enforced(client):
     [
         ({"response_format": {"type": "json_schema"}}, "has no schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "has no schema"),
+        ({"response_format": FLAG | {"type": "json_object"}}, "response_format.properties"),
         ({"response_format": FLAG}, "response_format.type"),
         ({"response_format": {"type": "text", "schema": FLAG}}, "response_format.type"),
         ({"response_format": {"type": "json_schema", "schema": {"pattern": "("}}}, "schema at /pattern"),
@@ -121,6 +122,9 @@ def test_the_older_form_of_structural_tag_is_enforced(client):
         ({"draft_model": "/models/other"}, "draft_model"),
         ({"adapters": "org/adapter"}, "adapters"),
         ({"messages": []}, "messages"),
+        ({"messages": user("x") * 10_001}, "at most 10000"),
+        ({"messages": user(None)}, "messages.0.content"),
+        ({"logit_bias": dict.fromkeys(range(10_001), 0)}, "10,000 tokens at most"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "only text"),
         ({"messages": user("x" * 2040)}, "context of 2,048"),
@@ -150,6 +154,7 @@ def test_b26_thinking_goes_out_as_reasoning(client, stream):
 
     assert thought() == thought(reasoning_effort="high") == ("xEND!", 4)
     assert thought(reasoning_effort="none") == thought(chat_template_kwargs={"enable_thinking": False}) == (None, 0)
+    assert thought(think=False) == thought(thinking={"type": "disabled"}) == (None, 0)
     assert thought(thinking_token_budget=1) == thought(reasoning={"max_tokens": 1}) == ("xEN", 3)
 
 
@@ -259,6 +264,8 @@ def test_n_answers_differ_and_a_seed_repeats_them(client, stream):
     first = texts(1)
     assert len(set(first)) == 20
     assert texts(1) == first
+    assert texts(2)[0] == first[1]
+    assert texts(-1) != texts(-1)
 
 
 @both_ways

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,12 +18,19 @@ from maskloop.sizing.units import parse_bytes
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LISTS = {"aliases": "alias", "allow_hosts": "allow_host", "allow_origins": "allow_origin"}
-_READERS: dict[str, tuple[Callable[[str], Any], Callable[[Any], bool], str]] = {
+_HOST = r"[\w.:\[\]-]+"
+_READERS: dict[str, tuple[Callable[[str], Any], Callable[[Any], object], str]] = {
     "port": (int, range(65536).__contains__, "a number from 0 to 65535"),
     "max_body": (partial(parse_bytes, least=1), bool, "a size, such as 16MiB"),
     "max_requests": (int, range(1, limits.REQUESTS + 1).__contains__, f"a number from 1 to {limits.REQUESTS}"),
     "timeout": (float, lambda value: value > 0, "a number of seconds above 0"),
     "grace": (float, lambda value: 0 <= value < math.inf, "a number of seconds"),
+    "allow_hosts": (str, re.compile(rf"\*|{_HOST}").fullmatch, "a host's name or address, or *"),
+    "allow_origins": (
+        str,
+        re.compile(rf"\*|null|[\w+.-]+://(\*|{_HOST}/?)").fullmatch,
+        "like https://app.example:8443, chrome-extension://* or *",
+    ),
     "log_level": (str.lower, _LEVELS.__contains__, f"one of {', '.join(_LEVELS)}"),
 }
 
@@ -64,7 +72,7 @@ def settings(arguments: argparse.Namespace) -> Settings:
             continue
         if name in _LISTS:
             parts = (text if isinstance(text, str) else ",".join(text)).split(",")
-            values[name] = tuple(filter(None, map(str.strip, parts)))
+            values[name] = tuple(_read(name, part, source) for part in map(str.strip, parts) if part)
         elif text.strip():
             values[name] = _read(name, text.strip(), source)
         elif name == "api_key":  # Most likely a secret that failed to arrive.

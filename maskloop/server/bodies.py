@@ -2,11 +2,14 @@
 
 import codecs
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from maskloop import limits
+from maskloop.grammar.bounds import QUOTED_STRING
 from maskloop.server.faults import HttpError, invalid
 
 T = TypeVar("T")
@@ -21,13 +24,29 @@ Unsupported = Mapping[str, tuple[object, ...]]
 OFF: tuple[object, ...] = (False, "", [], {})
 """Zero equals False."""
 
-OTHER_WEIGHTS: Unsupported = dict.fromkeys(
-    ("adapter", "adapters", "adapter_path", "draft_model", "lora", "lora_path", "lora_request"), OFF
-)
+_OTHER_WEIGHTS = "adapter adapters adapter_path draft_model lora lora_path lora_request"
+_CONSTRAINTS = """
+    ebnf extra_body format functions grammar guided_choice guided_grammar guided_json guided_regex json_schema regex
+    schema structural_tag structured_outputs tools
+"""
+EVERYWHERE: Unsupported = {
+    **dict.fromkeys(f"images {_OTHER_WEIGHTS} {_CONSTRAINTS}".split(), OFF),
+    "response_format": (*OFF, {"type": "text"}),
+    "text": (*OFF, {"format": {"type": "text"}}),
+    "tool_choice": ("auto", "none"),
+}
+"""A route refuses those of these that it doesn't declare. A constraint from another API must not pass unenforced."""
+
+Penalty = Annotated[float, Field(ge=-1e6, le=1e6)]
+Divisor = Annotated[float, Field(ge=1e-6, le=1e6)]
+"""Past these, logits overflow."""
+Stops = str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)]
+
+_STRING = re.compile(QUOTED_STRING.encode(), re.DOTALL)
 
 
 class Part(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     unsupported: ClassVar[Unsupported] = {}
 
@@ -44,6 +63,8 @@ class Body(Part):
     @classmethod
     def read(cls, data: bytes) -> Self:
         """Whatever its Content-Type, as `curl -d` calls JSON a form. Raises `HttpError`."""
+        if _values(data) > limits.BODY_VALUES and _values(_STRING.sub(b"", data)) > limits.BODY_VALUES:
+            raise HttpError(413, "request_too_large", f"the body holds over {limits.BODY_VALUES:,} JSON values")
         try:
             body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
@@ -52,11 +73,16 @@ class Body(Part):
         return body
 
 
+def _values(data: bytes) -> int:
+    """No fewer than it holds."""
+    return sum(map(data.count, b",[{"))
+
+
 def _explained(error: ValidationError) -> HttpError:
     """Of a union's branches, it reports the one that came nearest."""
     faults = error.errors(include_url=False, include_context=False, include_input=False)
     first = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
-    fault = max(first, key=lambda each: len(each["loc"]))
+    fault = max(first, key=lambda each: (len(each["loc"]), each["type"] in ("literal_error", "too_long")))
     if not fault["loc"]:
         return HttpError(400, "invalid_json", f"the body must be a JSON object in UTF-8: {fault['msg']}")
     place = ".".join(f"{key!s:.60}" for key in fault["loc"] if not _names_a_branch(key))
@@ -65,6 +91,10 @@ def _explained(error: ValidationError) -> HttpError:
 
 def _names_a_branch(key: str | int) -> bool:
     return isinstance(key, str) and ("[" in key or key in ("str", "int", "bool") or key.startswith("constrained-"))
+
+
+def stop_strings(stop: str | list[str] | None) -> list[str]:
+    return list(filter(None, [stop] if isinstance(stop, str) else stop or ()))
 
 
 def given(**fields: Any) -> Json:

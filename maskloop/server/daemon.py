@@ -20,6 +20,7 @@ from maskloop.log import logger
 from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.wiring import wire
 from maskloop.server import app, logs
+from maskloop.server.connection import Connection
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 
@@ -64,13 +65,23 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
             failed = not wired.host.is_open or serving.done()
             log.info("draining", requests=service.open_requests, grace_seconds=settings.grace)
             service.drain()
-            await _first(service.drained.wait(), anext(signals), anyio.sleep(settings.grace))
+            await _first(_finish(service, server, serving), anext(signals), anyio.sleep(settings.grace))
             server.should_exit = True
             await model.aclose()  # What is still open ends with an error.
+            await asyncio.wait([serving], timeout=limits.FAREWELL_SECONDS)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
             await asyncio.wait([serving], timeout=limits.FAREWELL_SECONDS)
     if failed:
         raise UnavailableError("the daemon stopped because a part of it failed; its log has the cause")
     log.info("stopped")
+
+
+async def _finish(service: Service, server: _Server, serving: asyncio.Task[None]) -> None:
+    """An answer that has ended may still be on its way to a slow reader, for which uvicorn waits."""
+    await service.drained.wait()
+    server.should_exit = True
+    await asyncio.wait([serving])
 
 
 async def _first(*waits: Awaitable[object]) -> None:
@@ -84,7 +95,7 @@ async def _first(*waits: Awaitable[object]) -> None:
 def _server(service: Service, *, on_loopback: bool) -> _Server:
     config = uvicorn.Config(
         app.build(service, on_loopback=on_loopback),
-        http="h11",  # It bounds a request's headers.
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

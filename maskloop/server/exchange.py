@@ -1,23 +1,26 @@
 """One POST: reads its body, runs what its API makes of that, and cancels it all if the client leaves."""
 
+import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from maskloop import limits
 from maskloop.log import logger
+from maskloop.runtime.options import validate
+from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.samples import sampling
 from maskloop.server.accounts import CLIENT_LEFT, OUTCOME
 from maskloop.server.bodies import Body, Json
 from maskloop.server.faults import HttpError
 from maskloop.server.service import Service
-from maskloop.server.translation import Ask, Translation
+from maskloop.server.translation import Translation, one_line
 from maskloop.types import Result
 
 Translate = Callable[[Any, Service], Translation | Json]
@@ -33,14 +36,15 @@ class Exchange:
         self._error: Exception | None = None
         self._work = anyio.CancelScope()
         self._results: dict[int, Result[Any]] = {}
-        self._entered = 0
+        self._entered: set[int] = set()
         self._all_entered = anyio.Event()
 
     async def run(self, kind: type[Body], translate: Translate) -> None:
         try:
-            with self._service.one_more():
+            self._service.check_serving()
+            with self._service.holding(1):  # From before its body is read, so that bodies are bounded too.
                 reply = translate(kind.read(await self._body()), self._service)
-                await (self._generate(reply) if isinstance(reply, Translation) else self._respond(JSONResponse(reply)))
+                await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))
         except ClientDisconnect:
             self._request.scope[OUTCOME] = CLIENT_LEFT
         except Exception as error:
@@ -64,18 +68,19 @@ class Exchange:
 
     async def _generate(self, translation: Translation) -> None:
         """The first error ends all of the request's answers."""
-        with self._work:
+        answers = list(self._answers(translation))
+        with self._service.holding(len(answers) - 1, held=1), self._work:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._attempt, self._watch_client)
-                for index, ask in enumerate(translation.asks):
-                    tasks.start_soon(self._attempt, partial(self._answer, translation, index, ask))
+                for answer in answers:
+                    tasks.start_soon(self._attempt, answer)
         if self._error:
             raise self._error
-        results = [self._results[index] for index in range(len(translation.asks))]
+        results = [self._results[index] for index in range(translation.count)]
         if translation.streamed:
             await self._emit(translation, translation.closing(results), last=True)
         else:
-            await self._respond(JSONResponse(translation.whole(results)))
+            await self._respond(translation.whole(results))
 
     async def _attempt(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -89,26 +94,36 @@ class Exchange:
             pass
         raise ClientDisconnect
 
-    async def _answer(self, translation: Translation, index: int, ask: Ask) -> None:
-        runtime, started = self._service.runtime, time.monotonic()
-        options: Json = {"describe": False, "timeout": self._service.settings.timeout, **ask.options}
+    def _answers(self, translation: Translation) -> Iterator[Callable[[], Awaitable[None]]]:
+        numbers, timeout = itertools.count(), self._service.settings.timeout
+        for place, ask in enumerate(translation.asks):
+            runtime, prompt, options = self._service.runtime, ask.prompt, {"describe": False, **ask.options}
+            if len(ask.seeds) > 1:
+                runtime, prompt, options = sampling(runtime, prompt, ask.output, validate(options)), "", {}
+            for seed in ask.seeds:
+                call = {"prompt": prompt, "output": ask.output, "seed": seed, "timeout": timeout, **options}
+                yield partial(self._answer, translation, place, next(numbers), runtime, call)
+
+    async def _answer(self, translation: Translation, place: int, index: int, runtime: Runtime, call: Json) -> None:
+        started = time.monotonic()
         if translation.streamed:
-            async with runtime.stream(ask.prompt, output=ask.output, **options) as stream:
-                await self._enter(translation)
+            async with runtime.stream(**call) as stream:
+                await self._enter(translation, place)
                 async for chunk in stream:
                     await self._emit(translation, translation.chunk(index, chunk))
             await self._emit(translation, translation.result(index, result := stream.result))
         else:
-            result = await runtime.generate(ask.prompt, output=ask.output, **options)
+            result = await runtime.generate(**call)
         self._service.metrics.answered(result, time.monotonic() - started)
         self._results[index] = result
-        if len(self._results) == len(translation.asks):
+        if len(self._results) == translation.count:
             self._work.cancel()
 
-    async def _enter(self, translation: Translation) -> None:
-        """The stream starts once none of its answers can be refused."""
-        self._entered += 1
-        if self._entered == len(translation.asks):
+    async def _enter(self, translation: Translation, place: int) -> None:
+        """The stream starts once none of its prompts can be refused."""
+        is_last = place not in self._entered and len(self._entered) + 1 == len(translation.asks)
+        self._entered.add(place)
+        if is_last:
             kind = f"{translation.media_type}; charset=utf-8".encode()
             headers = [(b"content-type", kind), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -120,12 +135,10 @@ class Exchange:
     async def _emit(self, translation: Translation, events: Iterable[Json], *, last: bool = False) -> None:
         body = b"".join(map(translation.frame, events)) + translation.last_word * (last and not self._error)
         if body or last:
-            with anyio.move_on_after(limits.UNREAD_SECONDS) as unread:
-                await self._send({"type": "http.response.body", "body": body, "more_body": not last})
-            if unread.cancelled_caught:
-                raise ClientDisconnect
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    async def _respond(self, response: JSONResponse) -> None:
+    async def _respond(self, reply: Json | Response) -> None:
+        response = reply if isinstance(reply, Response) else Response(one_line(reply), media_type="application/json")
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _fail(self, error: Exception) -> None:
@@ -136,5 +149,4 @@ class Exchange:
             await self._respond(fault.response(self._request.scope["path"]))
             return
         self._request.scope[OUTCOME] = fault.status
-        with suppress(ClientDisconnect):
-            await self._emit(self._streaming, self._streaming.failure(fault), last=True)
+        await self._emit(self._streaming, self._streaming.failure(fault), last=True)

@@ -30,7 +30,10 @@ class Guard(CORSMiddleware):
         self._inner = app
         self._key = settings.api_key and settings.api_key.encode()
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origins}
-        self._hosts = {_hostname(f"//{host}") for host in (*settings.allow_hosts, settings.host)} - {""}
+        self._hosts = {
+            _hostname(f"//[{host}]" if host.count(":") > 1 and "[" not in host else f"//{host}")
+            for host in (*settings.allow_hosts, settings.host)
+        } - {""}
         # Elsewhere it has names that we can't know, and a page under a borrowed name still shows its Origin.
         self._any_host = "*" in settings.allow_hosts or not (on_loopback or settings.allow_hosts)
 

@@ -6,6 +6,8 @@ import sys
 import structlog
 from structlog.typing import Processor
 
+_UPGRADES = ("Unsupported upgrade request", "No supported WebSocket library")
+
 
 def configure(level: str) -> None:
     shared: list[Processor] = [
@@ -29,6 +31,8 @@ def configure(level: str) -> None:
         )
     )
     logging.basicConfig(handlers=[foreign], level=max(logging.WARNING, logging.getLevelName(level.upper())), force=True)
+    # Java's client offers HTTP/2 with every request, and declining it is no cause for a warning.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADES))
     logging.captureWarnings(capture=True)
 
 

@@ -39,16 +39,16 @@ class Service:
             raise HttpError(503, "shutting_down", "the server is shutting down; try again, or try another")
 
     @contextmanager
-    def one_more(self) -> Iterator[None]:
-        """Counts a request from before its body is read, so that bodies are bounded too."""
-        self.check_serving()
-        if self.open_requests >= (most := self.settings.max_requests):
+    def holding(self, count: int, *, held: int = 0) -> Iterator[None]:
+        """More places for a request that has `held`. One that needs more than there are may still run alone."""
+        most = self.settings.max_requests
+        if count and self.open_requests + count > most and self.open_requests > held:
             raise HttpError(429, "overloaded", f"the server holds its limit of {most:,} requests; try again later")
-        self.open_requests += 1
+        self.open_requests += count
         try:
             yield
         finally:
-            self.open_requests -= 1
+            self.open_requests -= count
             if self.draining:
                 self.drain()
 

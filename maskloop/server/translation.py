@@ -14,11 +14,12 @@ from maskloop.types import Chunk, Prompt, Result
 
 @dataclass(frozen=True)
 class Ask:
-    """One call of the runtime."""
+    """One prompt. It gets an answer for each seed, and the answers of all asks are numbered in order."""
 
     prompt: Prompt
     output: object
     options: Json
+    seeds: Sequence[int | None]
 
 
 class Translation(ABC):
@@ -29,6 +30,7 @@ class Translation(ABC):
 
     def __init__(self, asks: Sequence[Ask], *, streamed: bool) -> None:
         self.asks = asks
+        self.count = sum(len(ask.seeds) for ask in asks)
         self.streamed = streamed
 
     @abstractmethod
@@ -57,4 +59,4 @@ class Translation(ABC):
 
 def one_line(event: Json) -> bytes:
     """In ASCII, since clients also split lines at U+2028 and U+0085."""
-    return to_json(event, ensure_ascii=True)
+    return to_json(event, ensure_ascii=True, inf_nan_mode="null")

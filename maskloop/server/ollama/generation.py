@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from maskloop import limits
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.ollama.requests import Request, repair
@@ -18,6 +19,8 @@ from maskloop.server.service import Service
 from maskloop.server.translation import Ask, Translation, one_line
 from maskloop.types import Chunk, Logprob, Result, ToolCall
 
+_PACKED = 3
+"""Bytes in each number of a context, which some clients keep in 32 bits."""
 _NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
 
 
@@ -44,7 +47,7 @@ class OllamaMessage(Part):
 
 
 class OllamaChatRequest(Request):
-    messages: Items[OllamaMessage] | None = None
+    messages: Annotated[Items[OllamaMessage], Field(max_length=limits.MESSAGES)] | None = None
     tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
 
@@ -53,7 +56,7 @@ class OllamaGenerateRequest(Request):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None
-    context: Items[Annotated[int, Field(ge=0, le=0x10FFFF)]] | None = None
+    context: Items[Annotated[int, Field(ge=0, lt=256**_PACKED)]] | None = None
 
 
 Say = Callable[[str, str | None, Sequence[ToolCall]], Json]
@@ -86,10 +89,15 @@ def generate(request: OllamaGenerateRequest, service: Service) -> Translation | 
     return _Lines(request, name, request.ask(turns, service, system=request.system or None), _response, said)
 
 
+def _context(said: list[str]) -> list[int]:
+    """Clients only hand a context back. Ours is what was said so far, as a JSON list."""
+    data = json.dumps(said, ensure_ascii=False).encode()
+    return [int.from_bytes(data[at : at + _PACKED].ljust(_PACKED)) for at in range(0, len(data), _PACKED)]
+
+
 def _recall(context: list[int]) -> list[str]:
-    """Clients only hand a context back. Ours is what was said so far, as the code points of a JSON list."""
     with suppress(ValueError, RecursionError):
-        said = json.loads("".join(map(chr, context)) or "[]")
+        said = json.loads(b"".join(number.to_bytes(_PACKED) for number in context) or b"[]")
         if isinstance(said, list) and len(said) % 2 == 0 and all(isinstance(text, str) for text in said):
             return said
     raise invalid("context", "is not one that this server gave; leave it out to start afresh")
@@ -154,7 +162,7 @@ class _Lines(Translation):
         return given(
             done=True,
             done_reason="length" if result.finish_reason == "length" else "stop",
-            context=self._said and list(map(ord, json.dumps([*self._said, result.text], ensure_ascii=False))),
+            context=self._said and _context([*self._said, result.text]),
             total_duration=total,
             load_duration=0,
             prompt_eval_count=result.usage.prompt_tokens,

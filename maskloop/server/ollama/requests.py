@@ -3,24 +3,34 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StrictBool, StrictInt
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.schema import documents
-from maskloop.server.bodies import OFF, OTHER_WEIGHTS, Body, Items, Json, Part, Unsupported, given
+from maskloop.server.bodies import (
+    EVERYWHERE,
+    OFF,
+    Body,
+    Divisor,
+    Json,
+    Part,
+    Penalty,
+    Stops,
+    Unsupported,
+    given,
+    stop_strings,
+)
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import AN_OBJECT
 from maskloop.server.service import Service
 from maskloop.server.translation import Ask
 from maskloop.types import JsonSchema, Prompt
 
-_ELSEWHERE = ("grammar", "response_format", "structured_outputs")
-"""Constraints of other APIs. Ollama ignores them, which would leave an answer unconstrained."""
-_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1, "seed": -1}
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1}
 
 
 class OllamaOptions(Part):
-    unsupported: ClassVar[Unsupported] = {"typical_p": (1,), "tfs_z": (1,), "mirostat": OFF, "grammar": OFF}
+    unsupported: ClassVar[Unsupported] = {"typical_p": (1,), "tfs_z": (1,), "mirostat": OFF, **EVERYWHERE}
 
     num_ctx: int | None = None
     num_predict: int | None = None
@@ -30,10 +40,10 @@ class OllamaOptions(Part):
     top_p: Annotated[float, Field(ge=0)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repeat_last_n: int | None = None
-    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    stop: str | Items[str] | None = None
+    repeat_penalty: Divisor | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    stop: Stops | None = None
 
     def translated(self, context: int) -> Json:
         self.refuse_unsupported("options.")
@@ -43,7 +53,6 @@ class OllamaOptions(Part):
         return given(
             context=max(self.num_ctx or 0, 0) or None,
             max_tokens=max(own["num_predict"], 0) or None,
-            seed=None if own["seed"] == -1 else own["seed"],
             temperature=max(own["temperature"], 0),
             top_k=max(own["top_k"], 0),
             top_p=min(own["top_p"], 1),
@@ -52,19 +61,20 @@ class OllamaOptions(Part):
             repetition_penalty=self.repeat_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            stop=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop],
+            stop=stop_strings(self.stop),
         )
 
 
 class Request(Body):
     unsupported: ClassVar[Unsupported] = {
-        **dict.fromkeys(("images", "suffix", "template", "_debug_render_only", *_ELSEWHERE), OFF),
-        **OTHER_WEIGHTS,
+        **dict.fromkeys(("suffix", "template", "_debug_render_only"), OFF),
+        **EVERYWHERE,
     }
 
     stream: bool | None = None
     format: str | Json | None = None
-    options: OllamaOptions | None = None
+    options: Annotated[OllamaOptions | None, BeforeValidator(lambda value: value or None)] = None
+    """PHP writes an empty object as []."""
     think: StrictBool | Literal["low", "medium", "high", "max"] | Annotated[StrictInt, Field(ge=0)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
@@ -76,13 +86,14 @@ class Request(Body):
             raise invalid("format", f'must be "json" or a JSON Schema as an object, not {json.dumps(self.format):.60}')
         output = JsonSchema(self.format) if isinstance(self.format, dict) else AN_OBJECT if self.format else None
         think = "high" if self.think == "max" else self.think
-        options = (self.options or OllamaOptions()).translated(service.runtime.stats().context) | given(
+        own = self.options or OllamaOptions()
+        options = own.translated(service.runtime.stats().context) | given(
             raw=raw,
             think=service.about.thinks and not raw if think is None else think,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
             **more,
         )
-        return Ask(prompt, output, options)
+        return Ask(prompt, output, options, [None if own.seed == -1 else own.seed])
 
 
 def repair(tool: Json) -> Json:

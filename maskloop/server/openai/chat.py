@@ -1,14 +1,15 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from maskloop.server.bodies import Items, Json, Part, given
+from maskloop import limits
+from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.choices import Choices
-from maskloop.server.openai.requests import Conversing, Limit, arguments_of, logprob, text_of
+from maskloop.server.openai.requests import Conversing, arguments_of, logprob, text_of
 from maskloop.server.service import Service
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
@@ -16,6 +17,8 @@ _ROLES = {"developer": "system", "function": "tool"}
 
 
 class ChatMessage(Part):
+    unsupported: ClassVar[Unsupported] = {"images": OFF}
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[Json] | None = None
     name: str | None = None
@@ -26,6 +29,9 @@ class ChatMessage(Part):
     function_call: Json | None = None
 
     def turn(self, index: int) -> Json:
+        self.refuse_unsupported(f"messages.{index}.")
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise invalid(f"messages.{index}.content", "is required")
         return given(
             role=_ROLES.get(self.role, self.role),
             content=text_of(self.content, f"messages.{index}.content"),
@@ -37,9 +43,7 @@ class ChatMessage(Part):
 
 
 class ChatRequest(Conversing):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
     logprobs: bool | None = None
     functions: Items[Json] | None = None
     function_call: Literal["auto", "none"] | Json | None = None
@@ -58,11 +62,9 @@ class Chat(Choices):
             raise invalid("functions", 'is the older form of "tools"; give only one of them')
         self._older = bool(request.functions)
         older = {"tools": request.functions, "tool_choice": request.function_call, "parallel_tool_calls": False}
-        limit = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
         asks = request.asks(
             [[message.turn(index) for index, message in enumerate(request.messages)]],
             request.output(),
-            (limit, getattr(request, limit)),
             logprobs=request.top_logprobs or 0 if request.logprobs else None,
             think=request.think(service),
             **(older if self._older else request.tool_options()),
@@ -74,7 +76,7 @@ class Chat(Choices):
         return self._with_usage([self._choice(index, result) for index, result in enumerate(results)], results)
 
     def opening(self) -> Iterator[Json]:
-        return (self._event(index, delta={"role": "assistant", "content": ""}) for index in range(len(self.asks)))
+        return (self._event(index, delta={"role": "assistant", "content": ""}) for index in range(self.count))
 
     def chunk(self, index: int, chunk: Chunk) -> Iterator[Json]:
         delta = given(content=chunk.text or None, reasoning=chunk.thinking or None)

@@ -15,7 +15,7 @@ from maskloop.types import Chunk, Logprob, Result
 
 
 class CompletionRequest(Request):
-    prompt: str | Annotated[Items[str], Field(min_length=1)]
+    prompt: str | Annotated[Items[str], Field(min_length=1, max_length=limits.CHOICES)]
     max_tokens: Limit | None = 16
     logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
     echo: bool | None = None
@@ -34,11 +34,10 @@ class Completion(Choices):
         if (request.best_of or 1) not in (1, request.n):
             raise invalid("best_of", 'is not supported unless it equals "n"; leave it out')
         prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-        limit = ("max_tokens", request.max_tokens)
-        asks = request.asks(prompts, request.output(), limit, raw=True, logprobs=request.logprobs)
+        asks = request.asks(prompts, request.output(), raw=True, logprobs=request.logprobs)
         super().__init__(request, service, asks)
-        self._echoes = [str(ask.prompt) if request.echo else "" for ask in asks]
-        self._offsets = [len(ask.prompt) for ask in asks]
+        self._echoes = [str(ask.prompt) if request.echo else "" for ask in asks for _ in ask.seeds]
+        self._offsets = [len(ask.prompt) for ask in asks for _ in ask.seeds]
 
     def whole(self, results: Sequence[Result[Any]]) -> Json:
         choices = [

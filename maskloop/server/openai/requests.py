@@ -4,10 +4,23 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from maskloop import limits
-from maskloop.server.bodies import OFF, OTHER_WEIGHTS, Body, Items, Json, Part, Unsupported, given
+from maskloop.server.bodies import (
+    EVERYWHERE,
+    OFF,
+    Body,
+    Divisor,
+    Items,
+    Json,
+    Part,
+    Penalty,
+    Stops,
+    Unsupported,
+    given,
+    stop_strings,
+)
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import Shaped
 from maskloop.server.service import Service
@@ -20,22 +33,29 @@ Limit = Annotated[int, Field(ge=-1)]
 """llama.cpp's clients send -1 for none."""
 
 _LEVELS: dict[str, bool | str] = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
+_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _CHANGE_THE_ANSWER = """
     allowed_token_ids audio background bad_words chat_template continue_final_message conversation
-    custom_logit_processor documents dry_multiplier dynatemp_range ebnf echo grammar_lazy guided_whitespace_pattern
+    custom_logit_processor documents dry_multiplier dynatemp_range echo grammar_lazy guided_whitespace_pattern
     ignore_eos include_stop_str_in_output length_penalty logits_processors min_new_tokens min_tokens mirostat moderation
-    no_repeat_ngram_size no_stop_trim previous_response_id prompt prompt_embeds regex samplers stop_regex stop_token_ids
-    structural_tag suffix top_a truncate_prompt_tokens use_beam_search xtc_probability
+    no_repeat_ngram_size no_stop_trim previous_response_id prompt prompt_embeds samplers stop_regex stop_token_ids
+    suffix top_a truncate_prompt_tokens use_beam_search xtc_probability
 """
 _UNSUPPORTED: Unsupported = {
     **dict.fromkeys(_CHANGE_THE_ANSWER.split(), OFF),
-    **OTHER_WEIGHTS,
+    **EVERYWHERE,
     **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "separate_reasoning", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("prompt_logprobs", "web_search_options"), ()),
-    **dict.fromkeys(("n_predict", "top_n_sigma"), (-1,)),
+    "top_n_sigma": (-1, 0),
     "modalities": (["text"],),
 }
+
+
+def _few_biases(biases: object) -> object:
+    if isinstance(biases, dict) and len(biases) > limits.BIASES:
+        raise ValueError(f"it may name {limits.BIASES:,} tokens at most")
+    return biases
 
 
 class StreamOptions(Part):
@@ -48,27 +68,36 @@ class Request(Body, Shaped):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
+    max_completion_tokens: Limit | None = None
+    max_output_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    max_new_tokens: Limit | None = None
+    n_predict: Limit | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Limit | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Divisor | None = None
+    repeat_penalty: Divisor | None = None
     repeat_last_n: Limit | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
     seed: int | None = None
-    stop: str | Items[str] | None = None
+    stop: Stops | None = None
 
-    def asks(self, prompts: Sequence[Prompt], output: object, limit: tuple[str, int | None], **more: Any) -> list[Ask]:
-        """`n` for each prompt. `limit` is the field that bounds an answer, and its value."""
-        if limit[1] == 0:
-            raise invalid(limit[0], "is 0, which leaves no room for an answer; for no limit, leave it out")
+    def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[Ask]:
+        """Every route takes every spelling of the token limit."""
+        field = next(
+            (name for name in _LIMITS if name in self.model_fields_set and getattr(self, name) is not None),
+            "max_tokens",
+        )
+        if (limit := getattr(self, field)) == 0:
+            raise invalid(field, "is 0, which leaves no room for an answer; for no limit, leave it out")
         if len(prompts) * (n := self.n or 1) > limits.CHOICES:
             raise invalid("n", f"times the number of prompts must be at most {limits.CHOICES}")
         options = given(
-            max_tokens=None if limit[1] == -1 else limit[1],
+            max_tokens=None if limit == -1 else limit,
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p,
             top_k=max(self.top_k or 0, 0),
@@ -78,17 +107,27 @@ class Request(Body, Shaped):
             repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             penalty_window=None if self.repeat_last_n == -1 else self.repeat_last_n,
             logit_bias=self.logit_bias,
-            stop=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop],
+            stop=stop_strings(self.stop),
             **more,
         )
-        seeds = [None if self.seed is None else self.seed + index for index in range(n)]
-        return [Ask(prompt, output, options | given(seed=seed)) for prompt in prompts for seed in seeds]
+        seeds = [None if self.seed is None or self.seed == -1 else self.seed + index for index in range(n)]
+        return [Ask(prompt, output, options, seeds) for prompt in prompts]
 
 
 class Reasoning(Part):
     effort: Effort | None = None
     max_tokens: Count | None = None
     enabled: bool | None = None
+
+
+class Thinking(Part):
+    type: str | None = None
+    budget_tokens: Count | None = None
+
+
+class TemplateSettings(Part):
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
 
 
 class Conversing(Request):
@@ -101,18 +140,23 @@ class Conversing(Request):
     reasoning_effort: Effort | None = None
     reasoning: Reasoning | None = None
     thinking_token_budget: Count | None = None
-    chat_template_kwargs: Json | None = None
+    thinking: Thinking | None = None
+    think_: bool | Effort | None = Field(None, alias="think")
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateSettings | None = None
 
     def think(self, service: Service) -> bool | int | str:
         """A model that thinks does so by default, as OpenAI's do."""
-        template, reasoning = self.chat_template_kwargs or {}, self.reasoning or Reasoning()
-        if other := next((key for key in template if key not in ("enable_thinking", "thinking")), None):
+        template, reasoning = self.chat_template_kwargs or TemplateSettings(), self.reasoning or Reasoning()
+        if other := next(iter(template.model_extra or ()), None):
             raise invalid(f"chat_template_kwargs.{other:.60}", 'is not supported; only "enable_thinking" is')
-        switches = [each for each in (*template.values(), reasoning.enabled) if each is not None]
-        effort = self.reasoning_effort or reasoning.effort
+        spellings = [template.enable_thinking, template.thinking, reasoning.enabled, self.enable_thinking, self.think_]
+        spellings.append(self.thinking.type != "disabled" if self.thinking else None)
+        switches = [each for each in spellings if each is not None]
+        effort = self.reasoning_effort or reasoning.effort or (self.think_ if isinstance(self.think_, str) else None)
         if not all(switches) or effort == "none":
             return False
-        for budget in (self.thinking_token_budget, reasoning.max_tokens):
+        for budget in (self.thinking_token_budget, reasoning.max_tokens, (self.thinking or Thinking()).budget_tokens):
             if budget is not None:
                 return budget
         return _LEVELS.get(effort, effort) if effort else bool(switches) or service.about.thinks

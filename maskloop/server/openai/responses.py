@@ -5,12 +5,15 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from maskloop import limits
 from maskloop.server.bodies import Items, Json, Part
 from maskloop.server.faults import HttpError
 from maskloop.server.openai.items import InputItem, Kind, OutputItem, messages
-from maskloop.server.openai.requests import Conversing, Count, arguments_of, logprob
+from maskloop.server.openai.requests import Conversing, arguments_of, logprob
 from maskloop.server.service import Service
 from maskloop.server.translation import Translation, one_line
 from maskloop.types import CallPiece, Chunk, Logprob, Result
@@ -28,9 +31,8 @@ class Text(Part):
 
 
 class ResponseRequest(Conversing):
-    input: str | Items[InputItem]
+    input: str | Annotated[Items[InputItem], Field(max_length=limits.MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
     text: Text | None = None
     include: Items[str] | None = None
     metadata: dict[str, str] | None = None
@@ -46,7 +48,6 @@ class Response(Translation):
         asks = request.asks(
             [request.input if isinstance(request.input, str) else messages(request.input)],
             request.output(**{"text.format": wanted}),
-            ("max_output_tokens", request.max_output_tokens),
             system=request.instructions or None,
             logprobs=request.top_logprobs or 0 if has_logprobs else None,
             think=request.think(service),

@@ -100,12 +100,14 @@ def _format(place: str, wanted: Json) -> object:
     """The schema may be nested, as OpenAI's chat has it, or beside the type, as its responses and llama.cpp do."""
     kind, holder = wanted.get("type"), wanted.get("json_schema")
     schemas = [each["schema"] for each in (wanted, holder) if isinstance(each, dict) and each.get("schema") is not None]
-    if isinstance(holder, dict) and "schema" not in holder and holder.keys() & RULES:
+    if isinstance(holder, dict) and not holder.keys() & {"schema", "parameters"} and holder.keys() & RULES:
         schemas.append(holder)
+    if kind in ("json_object", "json_schema") and (stray := sorted(wanted.keys() & RULES - {"type"})):
+        raise invalid(f"{place}.{stray[0]}", 'is part of a schema, which goes in "schema"')
     if len(schemas) > 1 and schemas[0] != schemas[1]:
         raise invalid(place, "has two different schemas; keep one")
     if kind in ("json_schema", "json_object") and schemas:
-        return JsonSchema(schemas[0])
+        return AN_OBJECT if kind == "json_object" and schemas[0] in ({}, True) else JsonSchema(schemas[0])
     if kind == "json_schema" or (kind == "json_object" and holder):
         raise invalid(place, 'has no schema; give {"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}')
     if kind == "json_object":
