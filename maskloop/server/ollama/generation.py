@@ -48,7 +48,7 @@ class OllamaMessage(Part):
 
 class OllamaChatRequest(Request):
     messages: Annotated[Items[OllamaMessage], Field(max_length=limits.MESSAGES)] | None = None
-    tools: Items[Json] | None = None
+    tools: Annotated[Items[Json], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: str | Json | None = None
 
 

@@ -133,7 +133,7 @@ class TemplateSettings(Part):
 class Conversing(Request):
     """A request that goes through the chat template."""
 
-    tools: Items[Json] | None = None
+    tools: Annotated[Items[Json], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None

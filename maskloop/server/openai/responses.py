@@ -35,7 +35,7 @@ class ResponseRequest(Conversing):
     instructions: str | None = None
     text: Text | None = None
     include: Items[str] | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Json | None = None
     n: Literal[1] | None = None
 
 
