@@ -90,7 +90,7 @@ def test_a_pattern_follows_ecma_262_on_the_decoded_string(compile_, source, good
 
     def accepts(text):
         try:
-            return allows(grammar, text) and grammar.check(text) is None
+            return allows(grammar, text) and grammar.check(text) == []
         except AnswerError:
             return False
 
