@@ -1,4 +1,4 @@
-"""Requests that schemathesis makes from the daemon's own OpenAPI document. Set EXAMPLES to try more of them."""
+"""Requests that schemathesis makes from the daemon's own OpenAPI document. Set EXAMPLES or PHASES to try more."""
 
 import os
 import subprocess
@@ -14,6 +14,7 @@ def test_no_request_gets_a_500_or_a_reply_that_the_document_does_not_admit(tmp_p
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{daemon.url}/openapi.json", "--checks", checks]
         command += ["--phases", os.environ.get("PHASES", "fuzzing"), "--seed", "1", "--generation-database", "none"]
         command += ["--max-examples", os.environ.get("EXAMPLES", "25"), "--suppress-health-check", "all"]
+        command += ["--request-timeout", "90"]  # It asks for 128 answers at once.
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-6000:] + run.stderr
         counts = daemon.metrics()
