@@ -9,7 +9,7 @@ from maskloop.grammar.calls.formats import NUMBER
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.regular import automaton, charsets, derivatives
-from maskloop.grammar.regular.tree import ANYTHING, Chars, Repeat, one_of, sequence
+from maskloop.grammar.regular.tree import ANYTHING, Chars, Repeat
 from maskloop.grammar.regular.writing import Writer, terminal
 from maskloop.grammar.rules import Rules, Run, literal
 from maskloop.grammar.schema import arguments, lowering
@@ -64,5 +64,5 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
 def _free_text(offer: Offer, rules: Rules) -> Run:
     """Any text that would not be read as the start of a call."""
     before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-    calling = derivatives.automaton(sequence(before, *map(one_of, offer.form.trigger), ANYTHING))
+    calling = derivatives.holding(offer.form.trigger, before)
     return (Writer(rules).automaton(automaton.EVERYTHING - calling),)

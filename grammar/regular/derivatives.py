@@ -13,7 +13,19 @@ from dataclasses import dataclass
 from maskloop import limits
 from maskloop.grammar.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.regular.charsets import ALL, Charset
-from maskloop.grammar.regular.tree import ANYTHING, EMPTY, Ahead, Behind, Chars, Either, Repeat, Sequence, Tree
+from maskloop.grammar.regular.tree import (
+    ANYTHING,
+    EMPTY,
+    Ahead,
+    Behind,
+    Chars,
+    Either,
+    Repeat,
+    Sequence,
+    Tree,
+    one_of,
+    sequence,
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -54,6 +66,11 @@ def automaton(tree: Tree) -> Automaton:
         return _Deriver(tree).run()
     except RecursionError:
         raise TooLargeError from None
+
+
+def holding(text: str, after: Tree = ANYTHING) -> Automaton:
+    """The texts that have `text` straight after a match of `after`."""
+    return automaton(sequence(after, *map(one_of, text), ANYTHING))
 
 
 class _Deriver:

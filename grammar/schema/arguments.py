@@ -9,7 +9,6 @@ from maskloop.grammar.rules import Rules, Run, literal
 from maskloop.grammar.schema.bare import BareStrings, BareWriter
 from maskloop.grammar.schema.cases import Cases
 from maskloop.grammar.schema.documents import refuse
-from maskloop.grammar.schema.facts import Unmasked
 from maskloop.grammar.schema.keys import KeySpace
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.lowering import Lowering, Shapes
@@ -35,8 +34,9 @@ class Arguments(Lowering):
 
     def _root(self, root: Goal) -> int:
         self._value(root)  # A refusal is explained from these rules.
-        objects = [pair for pair in self._shapes(root) if pair[0] == "object"]
-        if not objects and self._shapes(root):
+        shapes = self._shapes(root)
+        objects = [pair for pair in shapes if pair[0] == "object"]
+        if shapes and not objects:
             refuse("", 'a call\'s arguments are an object; wrap the value in {"type": "object", "properties": ...}')
         if not isinstance(tags := self._notation, Tags):
             return self._rules.later(object(), lambda: self._ways(objects))
@@ -80,9 +80,6 @@ class Arguments(Lowering):
             if isinstance(shape, String):
                 notes = self._notes(shape)
                 yield self._noted(self._texts.body(shape, notes), notes)
-
-    def _notes(self, shape: Shape) -> Notes:
-        return Notes([fact.rule for fact in shape.all(Unmasked)])
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cache
 from maskloop.grammar.regular import charsets, derivatives
 from maskloop.grammar.regular.automaton import EVERYTHING, Automaton, TooLargeError
 from maskloop.grammar.regular.charsets import Charset
-from maskloop.grammar.regular.tree import ANYTHING, one_of, sequence
+from maskloop.grammar.regular.tree import EMPTY
 from maskloop.grammar.regular.writing import Writer
 from maskloop.grammar.rules import Rules, Run, literal
 from maskloop.grammar.schema.escapes import StringWriter
@@ -76,11 +76,9 @@ class BareStrings(Strings):
         return self.writer.rules.rule(ended, (f"{others}{{0,{high - 1}}}", *literal(_OPENER), onward))
 
 
-@cache
-def _holding(text: str) -> Automaton:
-    return derivatives.automaton(sequence(ANYTHING, *map(one_of, text), ANYTHING))
+_holding = cache(derivatives.holding)
 
 
 @cache
 def _after_opener(tag: str) -> Automaton:
-    return EVERYTHING - _holding(tag) - derivatives.automaton(sequence(*map(one_of, tag[1:]), ANYTHING))
+    return EVERYTHING - _holding(tag) - _holding(tag[1:], EMPTY)

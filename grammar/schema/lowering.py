@@ -139,7 +139,7 @@ class Lowering:
         constants: list[tuple[str, Run]] = []
         is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
         for kind, shape in shapes:
-            notes = Notes([fact.rule for fact in shape.all(Unmasked)])
+            notes = self._notes(shape)
             if is_crowded:
                 notes.slow += [(fork.rule, "they follow its many branches at once") for fork in shape.all(Fork)[-1:]]
             if kind in _CONSTANTS or shape.values is not None:
@@ -162,6 +162,9 @@ class Lowering:
         problem = 'its branches overlap, so every value needs a key that is there only to break one; add "required"'
         self.warnings.append(located(wanted[0].node.pointer, problem))
         return shapes
+
+    def _notes(self, shape: Shape) -> Notes:
+        return Notes([fact.rule for fact in shape.all(Unmasked)])
 
     def _noted(self, run: Run, notes: Notes) -> Run:
         if not (notes.unmasked or notes.slow):

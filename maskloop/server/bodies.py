@@ -40,7 +40,6 @@ EVERYWHERE: Unsupported = {
 Penalty = Annotated[float, Field(ge=-1e6, le=1e6)]
 Divisor = Annotated[float, Field(ge=1e-6, le=1e6)]
 """Past these, logits overflow."""
-Stops = str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)]
 
 _STRING = re.compile(QUOTED_STRING.encode(), re.DOTALL)
 
@@ -55,6 +54,30 @@ class Part(BaseModel):
             if name in self.unsupported and value is not None and value not in self.unsupported[name]:
                 message = f'"{place}{name}": {json.dumps(value):.80} is not supported; leave it out'
                 raise HttpError(400, "unsupported_parameter", message, place + name)
+
+
+class Sampled(Part):
+    """The sampling fields that mean the same in both APIs."""
+
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repeat_penalty: Divisor | None = None
+    seed: int | None = None
+    stop: str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)] | None = None
+
+    def sampling(self) -> Json:
+        return given(
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repeat_penalty,
+            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
+        )
+
+    def seeds(self, count: int) -> list[int | None]:
+        """-1 is a random one."""
+        return [None if self.seed is None or self.seed == -1 else self.seed + index for index in range(count)]
 
 
 class Body(Part):
@@ -91,10 +114,6 @@ def _explained(error: ValidationError) -> HttpError:
 
 def _names_a_branch(key: str | int) -> bool:
     return isinstance(key, str) and ("[" in key or key in ("str", "int", "bool") or key.startswith("constrained-"))
-
-
-def stop_strings(stop: str | list[str] | None) -> list[str]:
-    return list(filter(None, [stop] if isinstance(stop, str) else stop or ()))
 
 
 def given(**fields: Any) -> Json:

@@ -7,19 +7,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.schema import documents
-from maskloop.server.bodies import (
-    EVERYWHERE,
-    OFF,
-    Body,
-    Divisor,
-    Json,
-    Part,
-    Penalty,
-    Stops,
-    Unsupported,
-    given,
-    stop_strings,
-)
+from maskloop.server.bodies import EVERYWHERE, OFF, Body, Json, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import AN_OBJECT
 from maskloop.server.service import Service
@@ -29,39 +17,28 @@ from maskloop.types import JsonSchema, Prompt
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1}
 
 
-class OllamaOptions(Part):
+class OllamaOptions(Sampled):
     unsupported: ClassVar[Unsupported] = {"typical_p": (1,), "tfs_z": (1,), "mirostat": OFF, **EVERYWHERE}
 
     num_ctx: int | None = None
     num_predict: int | None = None
-    seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: Annotated[float, Field(ge=0)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repeat_last_n: int | None = None
-    repeat_penalty: Divisor | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    stop: Stops | None = None
 
     def translated(self, context: int) -> Json:
         self.refuse_unsupported("options.")
         own: Json = _DEFAULTS | given(**{name: getattr(self, name) for name in _DEFAULTS})
         if own["num_predict"] == 0:
             raise invalid("options.num_predict", "is 0, which leaves no room for an answer; for no limit, give -1")
-        return given(
+        return self.sampling() | given(
             context=max(self.num_ctx or 0, 0) or None,
             max_tokens=max(own["num_predict"], 0) or None,
             temperature=max(own["temperature"], 0),
             top_k=max(own["top_k"], 0),
             top_p=min(own["top_p"], 1),
-            min_p=self.min_p,
             penalty_window=context if own["repeat_last_n"] < 0 else own["repeat_last_n"],
-            repetition_penalty=self.repeat_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            stop=stop_strings(self.stop),
         )
 
 
@@ -93,15 +70,14 @@ class Request(Body):
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
             **more,
         )
-        return Ask(prompt, output, options, [None if own.seed == -1 else own.seed])
+        return Ask(prompt, output, options, own.seeds(1))
 
 
 def repair(tool: Json) -> Json:
     """Ollama's clients write a tool's schema loosely: nulls for what is absent, and "string, integer" for a union."""
     function = tool.get("function")
-    if not isinstance(function, dict) or not isinstance(root := function.get("parameters"), dict):
-        return tool | {"type": tool.get("type") or "function"}
-    if "defs" in root:
+    root = function.get("parameters") if isinstance(function, dict) else None
+    if isinstance(root, dict) and "defs" in root:
         root.setdefault("$defs", root.pop("defs"))
     for schema in documents.walk(root):
         if isinstance(kinds := schema.get("type"), str) and (not kinds or "," in kinds):

@@ -7,20 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from maskloop import limits
-from maskloop.server.bodies import (
-    EVERYWHERE,
-    OFF,
-    Body,
-    Divisor,
-    Items,
-    Json,
-    Part,
-    Penalty,
-    Stops,
-    Unsupported,
-    given,
-    stop_strings,
-)
+from maskloop.server.bodies import EVERYWHERE, OFF, Body, Divisor, Items, Json, Part, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import Shaped
 from maskloop.server.service import Service
@@ -32,12 +19,12 @@ Count = Annotated[int, Field(ge=0)]
 Limit = Annotated[int, Field(ge=-1)]
 """llama.cpp's clients send -1 for none."""
 
-_LEVELS: dict[str, bool | str] = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
+_LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _CHANGE_THE_ANSWER = """
     allowed_token_ids audio background bad_words chat_template continue_final_message conversation
     custom_logit_processor documents dry_multiplier dynatemp_range echo grammar_lazy guided_whitespace_pattern
-    ignore_eos include_stop_str_in_output length_penalty logits_processors min_new_tokens min_tokens mirostat moderation
+    ignore_eos include_stop_str_in_output logits_processors min_new_tokens min_tokens mirostat moderation
     no_repeat_ngram_size no_stop_trim previous_response_id prompt prompt_embeds samplers stop_regex stop_token_ids
     suffix top_a truncate_prompt_tokens use_beam_search xtc_probability
 """
@@ -62,7 +49,7 @@ class StreamOptions(Part):
     include_usage: bool | None = None
 
 
-class Request(Body, Shaped):
+class Request(Body, Shaped, Sampled):
     unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     stream: bool | None = None
@@ -76,15 +63,9 @@ class Request(Body, Shaped):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Limit | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
     repetition_penalty: Divisor | None = None
-    repeat_penalty: Divisor | None = None
     repeat_last_n: Limit | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
-    seed: int | None = None
-    stop: Stops | None = None
 
     def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[Ask]:
         """Every route takes every spelling of the token limit."""
@@ -96,22 +77,17 @@ class Request(Body, Shaped):
             raise invalid(field, "is 0, which leaves no room for an answer; for no limit, leave it out")
         if len(prompts) * (n := self.n or 1) > limits.CHOICES:
             raise invalid("n", f"times the number of prompts must be at most {limits.CHOICES}")
-        options = given(
+        options = self.sampling() | given(
             max_tokens=None if limit == -1 else limit,
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p,
             top_k=max(self.top_k or 0, 0),
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            repetition_penalty=self.repetition_penalty,
             penalty_window=None if self.repeat_last_n == -1 else self.repeat_last_n,
             logit_bias=self.logit_bias,
-            stop=stop_strings(self.stop),
             **more,
         )
-        seeds = [None if self.seed is None or self.seed == -1 else self.seed + index for index in range(n)]
-        return [Ask(prompt, output, options, seeds) for prompt in prompts]
+        return [Ask(prompt, output, options, self.seeds(n)) for prompt in prompts]
 
 
 class Reasoning(Part):
@@ -169,9 +145,8 @@ class Conversing(Request):
                 raise invalid("tool_choice", 'of the type "allowed_tools" needs a list of "tools"')
             names = {_name(tool) for tool in allowed}
             tools, choice = [tool for tool in tools or () if _name(tool) in names], inner.get("mode")
-        one_at_most = (
-            False if self.parallel_tool_calls is False else None
-        )  # A named tool is called once, whatever it says.
+        # True is left out, so that a named tool is still called once.
+        one_at_most = False if self.parallel_tool_calls is False else None
         return given(tools=tools, tool_choice=choice, parallel_tool_calls=one_at_most)
 
 
