@@ -12,7 +12,7 @@ from maskloop import ConstraintError, ModelError, OverloadedError, Regex, Runtim
 from maskloop.actors import batch
 from maskloop.engine.arrays import HostBackend
 from maskloop.engine.engine import Engine
-from maskloop.engine.forward import Forward
+from maskloop.engine.forward import MlxForward
 from maskloop.engine.tokenizer import Tokenizer
 from maskloop.grammar.compiler import Compiler
 from maskloop.protocols import Progress
@@ -75,7 +75,7 @@ def rig(intake, vocabulary):
     @asynccontextmanager
     async def rig(architecture="llama", token_budget=10_000):
         engine, compiler = GatedEngine(), GatedCompiler()
-        engine.inner = Engine(Forward(tiny.model(architecture)), HostBackend(), vocabulary)
+        engine.inner = Engine(MlxForward(tiny.model(architecture)), HostBackend(), vocabulary)
         compiler.inner = Compiler(vocabulary)
         host = Host(engine, compiler, context=200, budget=in_tokens(token_budget), prefill_tokens=16)
 

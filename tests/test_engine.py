@@ -12,7 +12,7 @@ from maskloop import ModelError, Regex, limits
 from maskloop.engine import engine as engine_module
 from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.engine import Engine
-from maskloop.engine.forward import Forward
+from maskloop.engine.forward import MlxForward
 from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import (
     Attach,
@@ -37,7 +37,7 @@ def engine_for(vocabulary, monkeypatch):
     for wait in ("MASK_LEAD_SECONDS", "MASK_GRACE_SECONDS"):  # No mask is late unless a test makes it so.
         monkeypatch.setattr(limits, wait, 60)
     return lambda architecture="llama", backend=HostBackend: Engine(
-        Forward(tiny.model(architecture)), backend(), vocabulary
+        MlxForward(tiny.model(architecture)), backend(), vocabulary
     )
 
 

@@ -7,7 +7,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from maskloop.engine import files, loading
-from maskloop.engine.forward import Forward, Segment
+from maskloop.engine.forward import MlxForward
+from maskloop.engine.passes import Segment
 from maskloop.sizing import cache_for
 from maskloop.sizing.config import Config
 from maskloop.sizing.weights import weigh
@@ -46,7 +47,7 @@ def test_b19_the_estimate_is_just_above_the_real_cache_below_and_above_the_windo
 def test_b19_the_runtimes_cache_keeps_to_the_estimate_in_whatever_chunks_it_is_fed(architecture):
     changes = changes_for(architecture) | {"n_positions": 1024}
     estimate = cache_for(tiny.config(architecture, **changes), "float32")
-    forward = Forward(tiny.model(architecture, **changes))
+    forward = MlxForward(tiny.model(architecture, **changes))
     assert [forward.layout.bytes(tokens) for tokens in (1, 5000)] == [estimate.bytes(tokens) for tokens in (1, 5000)]
     ours = forward.new_cache()
     for chunk in (7, 128, 120, 1, 1, 42, 1, 1, 128, 99):

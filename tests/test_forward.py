@@ -10,7 +10,8 @@ from mlx import nn
 from maskloop import limits
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
-from maskloop.engine.forward import Forward, Segment
+from maskloop.engine.forward import MlxForward
+from maskloop.engine.passes import Segment
 from tests import tiny
 
 
@@ -18,7 +19,7 @@ def forward_for(architecture, path):
     network = tiny.model(architecture)
     if path == "tuned":
         tune(network, Kernel())
-    return Forward(network)
+    return MlxForward(network)
 
 
 def assert_close(logits, expected):
@@ -103,4 +104,4 @@ def test_a_model_that_mixes_rows_in_silence_is_run_a_row_at_a_time():
 
     network = tiny.model("llama")
     network.model.embed_tokens = Positional(tiny.WIDTH, 64)
-    assert not Forward(network).ragged
+    assert not MlxForward(network).ragged

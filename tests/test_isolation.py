@@ -35,7 +35,7 @@ from maskloop import (
 )
 from maskloop.engine.arrays import DeviceBackend
 from maskloop.engine.engine import Engine
-from maskloop.engine.forward import Forward
+from maskloop.engine.forward import MlxForward
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.workers.messages import Build, Recipe
 from maskloop.grammar.workers.pool import Job, Pool
@@ -398,7 +398,7 @@ def test_b23_pending_operations_do_not_grow_with_the_answer(vocabulary):
         )
         return graph.getvalue().count("->")
 
-    engine = Engine(Forward(tiny.model("qwen3_5", num_hidden_layers=8)), DeviceBackend(), vocabulary)
+    engine = Engine(MlxForward(tiny.model("qwen3_5", num_hidden_layers=8)), DeviceBackend(), vocabulary)
     endless = Sampling(logit_bias={tiny.EOS: -99, tiny.END: -99})
     engine.step(
         [Open(0, RowSpec(prompt=(1, 2), max_tokens=999, guide=Unconstrained(), sampling=endless))], [Feed(0, 2)]

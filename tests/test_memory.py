@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
 from maskloop.actors.tenancy import Tenant, grant, shrink
 from maskloop.engine import files, loading, measure
-from maskloop.engine.forward import Forward
+from maskloop.engine.forward import MlxForward
 from maskloop.protocols import Feed
 from maskloop.sizing.cache import Cache, Layer
 from maskloop.sizing.cost import Budget, Cost
@@ -46,13 +46,13 @@ async def within(folder, budget, **options):
 @pytest.fixture
 def chunks(monkeypatch):
     """The tokens of each row in each pass."""
-    passes, call = [], Forward.__call__
+    passes, call = [], MlxForward.__call__
 
     def watched(forward, segments):
         passes.append([len(segment.tokens) for segment in segments])
         return call(forward, segments)
 
-    monkeypatch.setattr(Forward, "__call__", watched)
+    monkeypatch.setattr(MlxForward, "__call__", watched)
     return passes
 
 
@@ -144,7 +144,7 @@ async def test_a_model_that_computes_its_own_attention_stays_inside_the_budget(t
 
 
 async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
-    call = Forward.__call__
+    call = MlxForward.__call__
 
     def failing(forward, segments):
         logits = call(forward, segments)
@@ -152,7 +152,7 @@ async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, pa
             raise MemoryError
         return logits
 
-    monkeypatch.setattr(Forward, "__call__", failing)
+    monkeypatch.setattr(MlxForward, "__call__", failing)
     async with within(deep, 1000 * TOKEN) as runtime:
         idle = mx.get_active_memory()
         prompts = ["a" * 600, "b" * 500 + "!" * 100, "c" * 600]

@@ -18,7 +18,7 @@ Array = Any
 class Backend(Protocol):
     xp: ModuleType
 
-    def take(self, logits: mx.array) -> Array:
+    def take(self, logits: Array) -> Array:
         """The model's logits, as float32."""
 
     def allow(self, logits: Array, mask: bytes) -> Array:
@@ -56,8 +56,8 @@ class DeviceBackend:
 class HostBackend:
     xp: ModuleType = np
 
-    def take(self, logits: mx.array) -> Array:
-        return np.asarray(logits.astype(mx.float32))
+    def take(self, logits: Array) -> Array:
+        return np.asarray(logits.astype(mx.float32)) if isinstance(logits, mx.array) else logits
 
     def allow(self, logits: Array, mask: bytes) -> Array:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.size, bitorder="little")

@@ -17,7 +17,9 @@ from maskloop.engine.freed import Freed
 from maskloop.sizing.cache import Cache, Layer
 
 
-class RowCache:
+class LayerCaches:
+    """See `maskloop.engine.passes.RowCache`."""
+
     def __init__(self, make_layers: Callable[[], list[Any]], freed: Freed) -> None:
         self._freed = freed
         self._make_layers = make_layers
@@ -32,11 +34,21 @@ class RowCache:
         self._last_step = count
 
     def state(self) -> list[Any]:
-        """A tree of arrays. Evaluate it after every step, or unevaluated state piles up a graph."""
+        """A tree of arrays."""
         return [part.state for part in self._parts()]
 
+    def settle(self) -> None:
+        """Call it after every step, or unevaluated state piles up a graph."""
+        mx.eval(self.state())
+
+    def close(self) -> None:
+        self.layers.clear()
+
+    @property
+    def trims(self) -> bool:
+        return all(type(part) in (KVCache, RotatingKVCache) and part.is_trimmable() for part in self._parts())
+
     def checkpoint(self) -> None:
-        """Save the state that can't be cut, so that a rewind to here or later needn't start again."""
         parts = list(self._parts())
         saved = {}
         if any(type(part) not in (KVCache, RotatingKVCache) for part in parts):
@@ -44,14 +56,13 @@ class RowCache:
         self._checkpoint = self.length, saved
 
     def rewind(self, length: int) -> None:
-        """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
         if length >= self.length or self._cut(length, {}):
             return
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is None or checkpoint[0] > length or not self._cut(*checkpoint):
             self.layers, self.length, self._last_step = self._make_layers(), 0, 0
 
-    def clone(self) -> "RowCache":
+    def clone(self) -> "LayerCaches":
         """MLX copies an array's memory only when one of the two caches writes to it."""
         twin = copy.copy(self)
         twin.layers, twin._checkpoint = copy.deepcopy(self.layers), None
@@ -66,7 +77,6 @@ class RowCache:
                 _resize(part, slots, self._freed)
 
     def compact(self) -> None:
-        """Gives back the blocks that a rewind has emptied."""
         slots = (self.length // limits.CACHE_BLOCK + 1) * limits.CACHE_BLOCK
         for part in self._parts():
             if type(part) in (KVCache, RotatingKVCache) and part.keys is not None and part.keys.shape[2] > slots:

@@ -8,15 +8,15 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from maskloop import limits
 from maskloop.engine.arrays import Backend
-from maskloop.engine.forward import Forward, Segment
 from maskloop.engine.lookout import Outlook
 from maskloop.engine.measure import work_of
+from maskloop.engine.passes import Forward, Segment
 from maskloop.engine.row import Row
 from maskloop.errors import MaskloopError, step_fault
 from maskloop.protocols import (
@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Engine:
     """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
 
-    def __init__(self, forward: Forward, backend: Backend, vocabulary: Vocabulary) -> None:
+    def __init__(self, forward: Forward[Any], backend: Backend, vocabulary: Vocabulary) -> None:
         self._freed = forward.freed
         self._forward = forward
         self._backend = backend
@@ -92,12 +92,12 @@ class Engine:
             self._sample(list(fed))
             for row in segments:
                 row.keep_apart()
-            mx.eval([segment.cache.state() for segment in segments.values()])
+                row.cache.settle()
         except Exception as error:
             for row in segments or fed:
                 row.end = _fault(error)
 
-    def _run_pass(self, segments: dict[Row, Segment], *, overlap: bool) -> None:
+    def _run_pass(self, segments: dict[Row, Segment[Any]], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
         if not segments:
             return

@@ -1,15 +1,15 @@
 """One forward pass over several rows: ragged where the model allows it, else a row at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from maskloop.engine.cache import RowCache
+from maskloop.engine.cache import LayerCaches
 from maskloop.engine.freed import Freed
 from maskloop.engine.modules import Module
+from maskloop.engine.passes import Segment
 from maskloop.engine.ragged import RaggedModel
 from maskloop.log import logger
 
@@ -17,22 +17,14 @@ _PROBE = (([3, 1, 4], [5]), ([2, 7], [6, 8]))
 """Two rows, two steps each. The lengths differ, so a position or a mask that leaks between rows shows."""
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A row's part of a pass. Its last `wanted` positions need logits."""
-
-    cache: RowCache
-    tokens: Sequence[int]
-    wanted: int
-
-
-class Forward:
+class MlxForward:
     """Takes the model over, and probes it to learn its width and whether it can run ragged."""
 
     def __init__(self, model: Module) -> None:
         self._model = RaggedModel(model)
         self._make_layers = partial(make_prompt_cache, model)
         self.freed = Freed()
+        self.few = 0
         self.ragged = False
         alone, cache = self._probe()
         self.width = alone.shape[-1]
@@ -48,14 +40,10 @@ class Forward:
             self.ragged = False
             logger().info("this model runs one row at a time", reason=str(error))
 
-    def new_cache(self) -> RowCache:
-        return RowCache(self._make_layers, self.freed)
+    def new_cache(self) -> LayerCaches:
+        return LayerCaches(self._make_layers, self.freed)
 
-    def __call__(self, segments: Sequence[Segment]) -> mx.array:
-        """Advances each cache. Returns the wanted logits of all the segments in order, `[wanted, vocab]`.
-
-        If it raises, the caches are half advanced and no longer of use.
-        """
+    def __call__(self, segments: Sequence[Segment[LayerCaches]]) -> mx.array:
         if len(segments) > 1 and not self.ragged:
             return mx.concatenate([self([segment]) for segment in segments])
         wanted: list[int] = []
@@ -74,7 +62,7 @@ class Forward:
         # A new array, so that MLX never runs the output head for a pass that wants nothing from it.
         return logits if wanted else mx.zeros((0, logits.shape[-1]), logits.dtype)
 
-    def _probe(self) -> tuple[mx.array, RowCache]:
+    def _probe(self) -> tuple[mx.array, LayerCaches]:
         caches = [self.new_cache() for _ in _PROBE]
         steps = zip(*_PROBE, strict=True)
         logits = mx.concatenate(

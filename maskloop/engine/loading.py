@@ -17,7 +17,7 @@ from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
 from maskloop.engine.engine import Engine
-from maskloop.engine.forward import Forward
+from maskloop.engine.forward import MlxForward
 from maskloop.engine.measure import estimate, layer_outputs
 from maskloop.engine.modules import Module
 from maskloop.engine.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
         network, inner_tokenizer = loaded
         outputs = layer_outputs(network, config)
         packed = _place_weights(network)
-        forward = Forward(network)
+        forward = MlxForward(network)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     except Exception as error:
         raise _unloadable(source.name, error) from error

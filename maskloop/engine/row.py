@@ -5,9 +5,8 @@ from concurrent.futures import Future
 from functools import partial
 
 from maskloop.engine.arrays import Array, Backend
-from maskloop.engine.cache import RowCache
-from maskloop.engine.forward import Segment
 from maskloop.engine.lookout import Lookout, Outlook, look
+from maskloop.engine.passes import RowCache, Segment
 from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.stages import GrammarStage
 from maskloop.engine.text import AnswerText
@@ -65,7 +64,7 @@ class Row:
         """Frees its arrays, whoever still holds the row."""
         self._stop_looking()
         self._logits.clear()
-        self.cache.layers.clear()
+        self.cache.close()
 
     def pause(self) -> None:
         """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
@@ -126,7 +125,7 @@ class Row:
     def slow(self) -> bool:
         return self._lookout.slow
 
-    def segment(self, feed: Feed) -> Segment | None:
+    def segment(self, feed: Feed) -> Segment[RowCache] | None:
         """The row's part of this step's pass, if it has one."""
         if self._logits or not feed.tokens:
             return None

@@ -1,0 +1,76 @@
+"""What the engine asks of a model: caches that can be copied and cut, and one pass over several rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskloop.engine.arrays import Array
+from maskloop.engine.freed import Freed
+from maskloop.sizing.cache import Cache
+
+TokenIds = NDArray[np.intp]
+
+
+class RowCache(Protocol):
+    """What a model remembers of one row's first `length` tokens."""
+
+    length: int
+
+    @property
+    def nbytes(self) -> int:
+        """Memory that it shares with a clone counts for both."""
+
+    @property
+    def trims(self) -> bool:
+        """Whether a clone could be rewound to any length exactly."""
+
+    def checkpoint(self) -> None:
+        """Save the state that can't be cut, so that a rewind to here or later needn't start again."""
+
+    def rewind(self, length: int) -> None:
+        """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
+
+    def clone(self) -> Self:
+        """It takes no memory until one of the two is written to, and neither sees the other's writes."""
+
+    def compact(self) -> None:
+        """Give back the blocks that a rewind has emptied."""
+
+    def settle(self) -> None:
+        """Finish any work that a pass left for later."""
+
+    def close(self) -> None:
+        """Free its memory, whoever still holds it."""
+
+
+C = TypeVar("C", bound=RowCache)
+
+
+@dataclass(frozen=True)
+class Segment(Generic[C]):
+    """A row's part of a pass. Its last `wanted` positions need logits."""
+
+    cache: C
+    tokens: Sequence[int]
+    wanted: int
+    only: Sequence[TokenIds | None] = ()
+    """For each of those, if its mask is known and allows few tokens: their rising ids. No other logit is read."""
+
+
+class Forward(Protocol[C]):
+    width: int
+    layout: Cache
+    freed: Freed
+    few: int
+    """The most tokens for which `Segment.only` saves time."""
+
+    def new_cache(self) -> C: ...
+
+    def __call__(self, segments: Sequence[Segment[C]]) -> Array:
+        """Advances each cache. Returns the wanted logits of all the segments in order, `[wanted, vocab]`.
+
+        If it raises, the caches are half advanced and no longer of use.
+        """
