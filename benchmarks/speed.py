@@ -1,106 +1,119 @@
-"""maskloop against stock mlx-lm with an xgrammar logits processor, one request at a time.
+"""maskloop against stock mlx-lm with xgrammar and against llama-server, in turns on the same requests.
 
-The two take turns on each request, so a machine whose speed drifts treats them alike. Both get the same
-prompt tokens and the same JSON layout, and both pay for their compile.
+Tables go to standard output and progress to standard error. docs/benchmarks.md gives the method.
 """
 
 import argparse
 import json
-import statistics
-import time
+import math
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import jsonschema
-import mlx.core as mx
-import mlx_lm
-import numpy as np
-import xgrammar
-from xgrammar.kernels.apply_token_bitmask_mlx import apply_token_bitmask_mlx
-
-import maskloop
+from comparison import machine, report, turns, workloads
+from comparison.contenders import Maskloop, Stock
+from comparison.llama import Llama
+from comparison.process import Process
+from comparison.records import LLAMA, OURS, STOCK, UNDRAFTED, UnfairError
 
 
-class Stock:
-    def __init__(self, name):
-        self.model, self.tokenizer, config = mlx_lm.load(name, return_config=True)
-        self.width = config["vocab_size"]
-        info = xgrammar.TokenizerInfo.from_huggingface(self.tokenizer._tokenizer, vocab_size=self.width)
-        self.compiler = xgrammar.GrammarCompiler(info)
-
-    def answer(self, prompt, schema, max_tokens):
-        matcher = xgrammar.GrammarMatcher(self.compiler.compile_json_schema(schema, any_whitespace=False))
-        mask = np.zeros((1, -(-self.width // 32)), np.int32)
-        first = True
-
-        def constrain(tokens, logits):
-            nonlocal first
-            if not first:
-                matcher.accept_token(tokens[-1].item())
-            first = False
-            if matcher.is_terminated():
-                return logits
-            matcher.fill_next_token_bitmask(mask)
-            return apply_token_bitmask_mlx(mx.array(mask), logits, self.width)
-
-        tokens = self.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
-        parts = list(
-            mlx_lm.stream_generate(
-                self.model, self.tokenizer, tokens, max_tokens=max_tokens, logits_processors=[constrain]
-            )
-        )
-        return "".join(part.text for part in parts), parts[-1].generation_tokens
-
-
-def tuned_answer(llm, prompt, schema, max_tokens):
-    with llm.stream(prompt, output=schema, describe=False, max_tokens=max_tokens) as stream:
-        pieces = []
-        try:
-            pieces.extend(chunk.text for chunk in stream)
-        except maskloop.AnswerError as error:
-            print(f"  refused by the final check: {error}")
-            return error.text, len(pieces)
-    return stream.result.text, stream.result.usage.completion_tokens
+def parse():
+    names = list(workloads.REQUESTS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", nargs="?", type=Path, help='for extraction: JSON lines, each with a "prompt" and a "schema"')
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--llama", metavar="URL", help="a llama-server with the same model, such as http://127.0.0.1:8080")
+    add("--llama-classification", metavar="URL", help="another for that workload, where other flags are faster")
+    add("--out", type=Path, default=Path("speed.json"), help="the raw results, written again after each cell")
+    add("--report", type=Path, metavar="FILE", help="print the tables of an earlier run, and run nothing")
+    add("--workloads", nargs="*", choices=names, default=names)
+    add("--clients", nargs="+", type=int, choices=(1, 4, 16), default=(1, 4, 16))
+    add("--contenders", nargs="+", choices=turns.ORDER, help="default: all, but llama-server only with --llama")
+    add("--scale", type=float, default=1, help="multiplies the requests in each cell, but for the file at one client")
+    add("--requests", type=int, help="in each cell, in place of its own number")
+    add("--max-tokens", type=int, help="in place of each workload's own limit")
+    add("--stock", type=int, default=6, metavar="N", help="extraction requests for stock; it gets one of each other")
+    add("--stock-workloads", nargs="+", choices=names, default=names)
+    add("--shared-rounds", type=int, default=3, help="of a cold and a second request under a long prompt")
+    add("--no-stream", action="store_true", help="wait for whole answers, which leaves out the first token's time")
+    arguments = parser.parse_args()
+    arguments.contenders = arguments.contenders or [name for name in turns.ORDER if name != LLAMA or arguments.llama]
+    if LLAMA in arguments.contenders and not (arguments.llama or "").startswith("http://"):
+        parser.error("llama-server needs --llama http://HOST:PORT")
+    if "extraction" in arguments.workloads and not (arguments.report or (arguments.data and arguments.data.is_file())):
+        parser.error("extraction needs its file; give it, or leave that out of --workloads")
+    if any(size is not None and size <= 0 for size in (arguments.scale, arguments.requests, arguments.max_tokens)):
+        parser.error("--scale, --requests and --max-tokens must be above 0")
+    return arguments
 
 
-def is_valid(text, schema):
-    try:
-        return jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
-    except json.JSONDecodeError:
-        return False
+def model_files(model):
+    """The tokenizer, and the size of the weights. The contenders' processes import this module, and need neither."""
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    weights = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+    return AutoTokenizer.from_pretrained(folder), weights
+
+
+def makers(arguments):
+    streamed = not arguments.no_stream
+    every = {
+        LLAMA: partial(Llama, arguments.llama, streamed),
+        OURS: partial(Maskloop, arguments.model, streamed),
+        UNDRAFTED: partial(Maskloop, arguments.model, streamed, drafts=False),
+        STOCK: partial(Stock, arguments.model),
+    }
+    return {name: make for name, make in every.items() if name in arguments.contenders}
+
+
+def start(stack, name, make, primer):
+    print(f"starting {name}", file=sys.stderr)
+    process = stack.enter_context(closing(Process(name, make)))
+    process.prepare(primer, [], 1)
+    process.turn([primer], 1)
+    return process
+
+
+def measure(arguments):
+    tokenizer, weight_bytes = model_files(arguments.model)
+    run = {"model": arguments.model, "weight_bytes": weight_bytes, "threads": machine.threads()}
+    run |= {"streamed": not arguments.no_stream, "command": sys.argv[1:], "cells": [], "shared_prompt": []}
+    primer = workloads.build("text", tokenizer, None).primer()
+    with ExitStack() as stack:
+        contenders = {name: start(stack, name, make, primer) for name, make in makers(arguments).items()}
+        classifiers = dict(contenders)
+        if LLAMA in contenders and (url := arguments.llama_classification):
+            classifiers[LLAMA] = start(stack, LLAMA, partial(Llama, url, run["streamed"]), primer)
+        for name in dict.fromkeys(arguments.workloads):
+            workload = workloads.build(name, tokenizer, arguments.data)
+            workload = replace(workload, max_tokens=arguments.max_tokens or workload.max_tokens)
+            stock_count = (arguments.stock if name == "extraction" else 1) if name in arguments.stock_workloads else 0
+            present = classifiers if name == "classification" else contenders
+            for clients in sorted(set(arguments.clients)):
+                print(f"{name}, {clients} at a time", file=sys.stderr)
+                usual = workloads.REQUESTS[name][clients]
+                count = arguments.requests or (math.ceil(usual * arguments.scale) if usual else len(workload.tasks))
+                cell = {"workload": name, "clients": clients, "bandwidth": machine.read_bandwidth()}
+                run["cells"].append(cell | turns.cell(present, workload, clients, count, stock_count))
+                arguments.out.write_text(json.dumps(run))
+        if run["streamed"]:
+            workload = workloads.build("classification", tokenizer, None)
+            run["shared_prompt"] = turns.shared_prompt(contenders, workload, primer, arguments.shared_rounds)
+    arguments.out.write_text(json.dumps(run))
+    return run
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help='JSON lines, each with a "prompt" and a "schema"')
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--limit", type=int, help="use only the first requests")
-    parser.add_argument("--max-tokens", type=int, default=256)
-    arguments = parser.parse_args()
-    rows = [json.loads(line) for line in arguments.data.read_text().splitlines()][: arguments.limit]
-
-    with maskloop.load(arguments.model) as llm:
-        sides = {"maskloop": lambda *request: tuned_answer(llm, *request), "stock": Stock(arguments.model).answer}
-        for answer in sides.values():
-            answer("Warm up.", {"type": "boolean"}, 4)
-        runs = {name: [] for name in sides}
-        for index, row in enumerate(rows):
-            for name in sorted(sides, reverse=index % 2):
-                started = time.perf_counter()
-                text, tokens = sides[name](row["prompt"], row["schema"], arguments.max_tokens)
-                runs[name].append({"seconds": time.perf_counter() - started, "text": text, "tokens": tokens})
-            print(index, *(f"{name} {run[-1]['seconds']:.1f} s" for name, run in runs.items()), sep="  ", flush=True)
-
-    for name, run in runs.items():
-        seconds, tokens = (sum(request[key] for request in run) for key in ("seconds", "tokens"))
-        valid = sum(is_valid(request["text"], row["schema"]) for request, row in zip(run, rows, strict=True))
-        print(f"{name}: {seconds / len(rows):.2f} s a request, {tokens} tokens, {valid} of {len(rows)} valid")
-    pairs = list(zip(runs["maskloop"], runs["stock"], strict=True))
-    ratios = [stock["seconds"] / ours["seconds"] for ours, stock in pairs]
-    total = sum(stock["seconds"] for _, stock in pairs) / sum(ours["seconds"] for ours, _ in pairs)
-    print(f"same text: {sum(ours['text'] == stock['text'] for ours, stock in pairs)} of {len(rows)}")
-    print(
-        f"speed-up: {total:.2f} in total (target 3.5); median {statistics.median(ratios):.2f}, least {min(ratios):.2f}"
-    )
+    arguments = parse()
+    try:
+        print(report.render(json.loads(arguments.report.read_text()) if arguments.report else measure(arguments)))
+    except UnfairError as error:
+        raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":

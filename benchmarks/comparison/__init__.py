@@ -1,0 +1,1 @@
+"""The parts of `speed.py` and `chart.py`."""
