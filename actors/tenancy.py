@@ -1,4 +1,4 @@
-"""Which rows may hold memory in the next step, and how much of their prompts that step can take. Pure functions.
+"""Which rows may hold memory in the next step, and how many of their tokens that step can take. Pure functions.
 
 A row is granted room for all the tokens that it has, so a prompt that starts can always be finished, and it asks again
 for each token that it gains. The oldest row that can run is always granted its room, so there is no deadlock.
@@ -36,9 +36,10 @@ class Forecast:
 
     @classmethod
     def of(cls, feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost) -> "Forecast":
-        passes = {feed.row: (tenants[feed.row].cached + feed.tokens, max(feed.tokens, 1)) for feed in feeds}
+        passes = {feed.row: _pass(feed, tenants[feed.row]) for feed in feeds}
         held = {row: cost.held(*pass_) + tenants[row].excess for row, pass_ in passes.items()}
-        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()))
+        logits = sum(cost.logits(feed.draft) for feed in feeds)
+        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()) + logits)
 
     def corrected(self, cost: Cost, reports: Sequence[Progress]) -> Cost:
         held = max((report.cache_bytes / max(self.held[report.row], 1) for report in reports), default=0)
@@ -82,6 +83,41 @@ def shrink(
             tenant = tenants[feed.row]
             own = granted[feed.row] - tenant.excess
             feed = replace(feed, tokens=budget.cost.chunk(tenant.cached, feed.tokens, own + free))
-            free -= max(budget.cost.peak(tenant.cached + feed.tokens + 1, feed.tokens) - own, 0)
+            free -= _beyond_room(feed, tenant, granted[feed.row], budget.cost)
         fitted.append(feed)
     return fitted
+
+
+def unused(
+    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], granted: Mapping[RequestId, int], budget: Budget
+) -> int:
+    """The bytes that a step leaves for prefixes, and then for drafts."""
+    chunks = (_beyond_room(f, tenants[f.row], granted[f.row], budget.cost) for f in feeds if f.tokens > 1)
+    return budget.shared - sum(granted.values()) - sum(chunks)
+
+
+def allow_drafts(feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int) -> list[Feed]:
+    """Gives each row that will sample the longest draft that fits in `free` bytes. Drafts evict nothing."""
+    allowed = []
+    for feed in feeds:
+        tenant = tenants[feed.row]
+        finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not tenant.idle
+        draft = min(limits.DRAFT_TOKENS, tenant.most - tenant.tokens - 1) if finishes else 0
+        while draft > 0:
+            wider = Feed(feed.row, feed.tokens, draft)
+            extra = cost.peak(*_pass(wider, tenant)) - cost.peak(*_pass(feed, tenant)) + cost.logits(draft)
+            if extra <= free:
+                feed, free = wider, free - extra
+                break
+            draft //= 2
+        allowed.append(feed)
+    return allowed
+
+
+def _pass(feed: Feed, tenant: Tenant) -> tuple[int, int]:
+    """The tokens that its cache will hold, and how many of them are new."""
+    return tenant.cached + feed.tokens + feed.draft, max(feed.tokens + feed.draft, 1)
+
+
+def _beyond_room(feed: Feed, tenant: Tenant, granted: int, cost: Cost) -> int:
+    return max(cost.peak(tenant.cached + feed.tokens + 1, feed.tokens) - granted + tenant.excess, 0)

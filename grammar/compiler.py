@@ -37,7 +37,7 @@ class Grammar:
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
-        return Matcher(inner, self.vocabulary.tokens, {token: name.encode() for name, token in markers.items()})
+        return Matcher(inner, self.vocabulary, {token: name.encode() for name, token in markers.items()})
 
     def admits(self, text: str) -> bool:
         matcher = xgrammar.GrammarMatcher(self.compiled)
@@ -59,6 +59,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        _ = vocabulary.ids  # Once, before workers fork.
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
         )

@@ -1,22 +1,24 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import xgrammar
+
+from maskloop.grammar.guessing import look_ahead
+from maskloop.protocols import DraftPlan, Outlook, Position, Vocabulary
 
 
 class Matcher:
     """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
 
-    def __init__(
-        self, inner: xgrammar.GrammarMatcher, token_bytes: Sequence[bytes], markers: Mapping[int, bytes]
-    ) -> None:
+    def __init__(self, inner: xgrammar.GrammarMatcher, vocabulary: Vocabulary, markers: Mapping[int, bytes]) -> None:
         """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
         self._markers = markers
         self._inner = inner
-        self._token_bytes = token_bytes
-        self._words = np.zeros((1, -(-len(token_bytes) // 32)), np.int32)
+        self._vocabulary = vocabulary
+        self._token_bytes = vocabulary.tokens
+        self._words = np.zeros((1, -(-len(vocabulary.tokens) // 32)), np.int32)
         self.tokens: list[int] = []
 
     @property
@@ -41,6 +43,9 @@ class Matcher:
                 self.rollback(1)
                 mask[token // 8] |= 1 << token % 8
         return bytes(mask)
+
+    def ahead(self, plan: DraftPlan, first: Position | None = None) -> Outlook:
+        return look_ahead(self, first or Position(self.mask(), self.complete), plan, self._vocabulary, self._forced)
 
     def accept(self, token: int) -> bool:
         """Advance by `token`. If the grammar forbids it, change nothing and return False."""
@@ -82,9 +87,12 @@ class Matcher:
 
     def clone(self) -> "Matcher":
         """An independent matcher at the same position. Costs O(history)."""
-        twin = Matcher(self._inner.fork(), self._token_bytes, self._markers)
+        twin = Matcher(self._inner.fork(), self._vocabulary, self._markers)
         twin.tokens = self.tokens.copy()
         return twin
 
     def close(self) -> None:
         """It holds only memory, and nothing can stop its work but the end of its process."""
+
+    def _forced(self) -> bytes:
+        return self._inner.find_jump_forward_string().encode()

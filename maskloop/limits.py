@@ -140,6 +140,28 @@ WATCHED_PREFILL_STEPS = 16
 """A stream's reader sees every gap. So while streams decode, a step takes only this share of those tokens for
 each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
+DRAFT_TOKENS = 24
+"""The longest draft: a long key and its value. Few guesses hold for longer."""
+
+DRAFT_SOURCE_BYTES = 256 * KIB
+"""Guesses are looked up in this much of the latest text, so that a lookup's time has a bound."""
+
+DRAFT_SECONDS = 0.02
+DRAFT_DEADLINE_SECONDS = 1.0
+"""A draft stops growing once its masks have taken this long, since any of them may go unused. One that passes the
+deadline is given up, and its grammar has none for REFUSAL_SECONDS."""
+
+DRAFT_LEAD_SHARE = 0.5
+"""The part of its own time that a pass waits for drafts. A row whose last was later isn't waited for."""
+
+PREFIXES = 32
+PREFIX_SHARE = 1 / 4
+"""The caches that are kept after their requests, and their part of the budget: few programs want all their memory
+spent on guesses. The most useful one may be larger, as a long conversation's is."""
+
+LEAST_PREFIX = 16
+"""Fewer tokens are computed sooner than a cache is copied. Half of a shorter prompt is enough."""
+
 DEFAULT_CONTEXT = 32_768
 """The cap on a model's window when what fits is unknown."""
 

@@ -7,7 +7,7 @@ MLX or xgrammar.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NewType, Protocol
+from typing import Any, Literal, NamedTuple, NewType, Protocol
 
 from maskloop.errors import MaskloopError
 from maskloop.types import CallPiece, FinishReason, Logprob, ToolCall, Whitespace
@@ -30,6 +30,11 @@ class Vocabulary:
         """Bit `t` is set if token `t` has text."""
         return int("".join("1" if piece else "0" for piece in reversed(self.tokens)), 2)
 
+    @cached_property
+    def ids(self) -> Mapping[bytes, int]:
+        """Of two tokens with the same text, the later: SentencePiece lists its fallback bytes first."""
+        return {piece: token for token, piece in enumerate(self.tokens) if piece}
+
 
 BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({256}))
 """Stands in where there is no model."""
@@ -47,11 +52,55 @@ class GrammarSpec:
     """The schema was made from a Python type."""
 
 
-class Matcher(Protocol):
-    """One answer's position in a grammar. One thread at a time may use it, but for `close`.
+class Position(NamedTuple):
+    """What a grammar says of one place in an answer."""
 
-    Its three questions, `complete`, `mask` and `complete_without`, may be slow: keep them off the model's thread.
-    """
+    mask: bytes | None
+    """See `Walker.mask`."""
+    complete: bool
+
+    def allows(self, token: int) -> bool:
+        return mask_allows(self.mask, token)
+
+    def allows_only(self, tokens: frozenset[int]) -> bool:
+        """Whether it forbids every token but these."""
+        if self.mask is None:
+            return False
+        others = bytearray(self.mask)
+        for token in tokens:
+            others[token // 8] &= ~(1 << token % 8)
+        return others == bytes(len(others))
+
+
+class Guess(NamedTuple):
+    token: int
+    kind: int
+    drafted: bool
+    """It is worth a place in the pass, and the position after it has a mask."""
+
+
+class DraftPlan(NamedTuple):
+    """Draft up to `most` tokens, while the chance that all hold is `least` or more."""
+
+    text: bytes
+    """The prompt and the answer so far, or the end of them."""
+    rates: tuple[float, ...]
+    """How often each kind of guess holds."""
+    least: float
+    most: int
+
+
+class Outlook(NamedTuple):
+    """The next position and those along a draft, with the guess at each."""
+
+    positions: Sequence[Position] = ()
+    guesses: Sequence[Guess] = ()
+    cut: int | None = None
+    """The answer ends at a stop string, this many bytes back."""
+
+
+class Walker(Protocol):
+    """The part of a `Matcher` that a draft walks."""
 
     @property
     def complete(self) -> bool:
@@ -65,6 +114,16 @@ class Matcher(Protocol):
 
     def rollback(self, count: int) -> None: ...
 
+
+class Matcher(Walker, Protocol):
+    """One answer's position in a grammar. One thread at a time may use it, but for `close`.
+
+    Its questions, `complete`, `mask`, `ahead` and `complete_without`, may be slow: keep them off the model's thread.
+    """
+
+    def ahead(self, plan: DraftPlan) -> Outlook:
+        """See `maskloop.grammar.guessing`. It ends where it began."""
+
     def complete_without(self, count: int) -> bool:
         """Whether the answer would be complete with its last `count` bytes taken off."""
 
@@ -77,7 +136,7 @@ class Matcher(Protocol):
 
 
 def mask_allows(mask: bytes | None, token: int) -> bool:
-    """Reads what `Matcher.mask` gives."""
+    """Reads what `Walker.mask` gives."""
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 
@@ -176,11 +235,40 @@ class Attach:
 
 
 @dataclass(frozen=True)
-class Adopt:
-    """Start `row` from a copy of the cache of `twin`, which has the same prompt."""
+class Prefix:
+    """Names a cache that belongs to no row."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Keep the first `tokens` of the row's cache, until a `Forget`."""
 
     row: RequestId
-    twin: RequestId
+    prefix: Prefix
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Safe for a prefix that isn't kept."""
+
+    prefix: Prefix
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Start `row` from the first `tokens` of another cache, which are the same as its own.
+
+    If the cache can't be cut there, the row computes them again.
+    """
+
+    row: RequestId
+    source: RequestId | Prefix
+    tokens: int
+    move: bool = False
+    """The source is a prefix, and is forgotten rather than copied."""
 
 
 @dataclass(frozen=True)
@@ -199,28 +287,29 @@ class Close:
     row: RequestId
 
 
-Change = Open | Attach | Adopt | Pause | Close
+Change = Open | Attach | Adopt | Keep | Forget | Pause | Close
 
 
 @dataclass(frozen=True)
 class Feed:
     """Run up to `tokens` of the row's unfed tokens, and sample if that leaves none and the row may.
 
-    A `draft` guesses the tokens that follow. It runs in the same pass, and the row keeps as much of it as
-    it would have chosen anyway.
+    There is room for a `draft` of this many more: guesses at the tokens that follow. They run in the same pass, and
+    the row keeps as many as it would have chosen anyway.
     """
 
     row: RequestId
     tokens: int
-    draft: tuple[int, ...] = ()
+    draft: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What a step did for a row. The counts are totals; `text`, `thinking` and `logprobs` are new."""
+    """What a step did for a row. The counts are totals; `tokens`, `text`, `thinking` and `logprobs` are new."""
 
     row: RequestId
     unfed: int
+    tokens: tuple[int, ...] = ()
     text: str = ""
     thinking: str = ""
     logprobs: tuple[Logprob, ...] = ()
@@ -231,6 +320,8 @@ class Progress:
     finish: FinishReason | None = None
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
+    trims: bool = field(default=True, compare=False)
+    """Its cache could be cut back to any earlier token."""
     cache_bytes: int = field(default=0, compare=False)
     work_bytes: int = field(default=0, compare=False)
     """What the whole step took beyond weights and caches. 0 if it could not be measured."""

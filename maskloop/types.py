@@ -188,3 +188,4 @@ class Stats:
     budget_bytes: int
     cache_bytes: int
     evictions: int
+    prefix_cache_bytes: int = 0

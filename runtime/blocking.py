@@ -37,11 +37,12 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     memory: int | str | None = None,
     context: int | None = None,
+    drafts: bool = True,
 ) -> "BlockingRuntime":
     """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
     with ExitStack() as stack:
         loop = Loop(stack.enter_context(start_blocking_portal()))
-        opening = Runtime.open(model, revision=revision, adapter=adapter, memory=memory, context=context)
+        opening = Runtime.open(model, revision=revision, adapter=adapter, memory=memory, context=context, drafts=drafts)
         runtime = stack.enter_context(loop.enter(opening))
         return BlockingRuntime(loop, runtime, stack.pop_all())
 

@@ -33,6 +33,7 @@ class Host:
         budget: Budget,
         prefill_tokens: int,
         rows: int = limits.ROWS,
+        drafts: bool = True,
         observe: Observer | None = None,
     ) -> None:
         self.requests: dict[RequestId, RequestActor] = {}
@@ -41,7 +42,7 @@ class Host:
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
-        self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing)
+        self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing, drafts=drafts)
         self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox)
         self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)
@@ -108,6 +109,7 @@ class Host:
             grammar_cache_bytes=self._compile.cache.nbytes,
             budget_bytes=self._batch.budget.bytes,
             cache_bytes=self._batch.cache_bytes if self.is_open else 0,
+            prefix_cache_bytes=self._batch.prefix_bytes if self.is_open else 0,
             evictions=self._batch.evictions,
         )
 

@@ -37,14 +37,16 @@ class Runtime:
         adapter: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         context: int | None = None,
+        drafts: bool = True,
     ) -> AsyncIterator["Runtime"]:
         """Load `model`, a hub name or a folder, without blocking the event loop.
 
         `memory`, in bytes or as "8GiB", stands in for the device's. Raises `ModelError`, which is also a
         `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
+        `drafts=False` makes one token a pass, with the same answers.
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with wire(model, revision, adapter, memory, context) as wired, wired.host.running():
+        async with wire(model, revision, adapter, memory, context, drafts) as wired, wired.host.running():
             yield cls(wired.host, wired.prepare)
 
     @overload

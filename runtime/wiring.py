@@ -38,9 +38,12 @@ async def wire(
     adapter: Location | None,
     memory: int | str | None,
     context: int | None,
+    drafts: bool = True,
 ) -> AsyncIterator[Wired]:
     if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
+    if not isinstance(drafts, bool):
+        raise ArgumentError(f"drafts must be True or False, not {drafts!r:.40}")
     setting()  # A bad one is refused before the model loads.
     memory_bytes = None if memory is None else parse_bytes(memory)
     async with AsyncExitStack() as stack:
@@ -60,6 +63,7 @@ async def wire(
             context=intake.context,
             budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
+            drafts=drafts,
         )
         lanes = stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0)))
         yield Wired(host, lanes.prepare, partial(describe, loaded))

@@ -23,6 +23,8 @@ class Cost:
     """For each token that a pass of several sees, where its keys and values are made again from a latent."""
     row_bytes: int = 0
     """Logits and the sampler's copies of them, and a recurrent layer's copies of its state."""
+    logit_bytes: int = 0
+    """For each position of a draft, whose logits wait for the sampler."""
     growing_copies: float = 0
     sliding_copies: float = 0
     """Of one layer's cache, alive while it grows, or while its window slides."""
@@ -43,6 +45,9 @@ class Cost:
         work = self.row_bytes + chunk * (self.token_bytes + self.pair_bytes * tokens) + copies
         work += self.seen_bytes * tokens * (chunk > 1)
         return int(self.work_scale * work)
+
+    def logits(self, draft: int) -> int:
+        return int(self.work_scale * self.logit_bytes * draft)
 
     def peak(self, tokens: int, chunk: int = 1) -> int:
         return self.held(tokens, chunk) + self.work(tokens, chunk)

@@ -13,6 +13,7 @@ from maskloop.grammar.constraint import resolve
 from maskloop.protocols import Vocabulary
 from maskloop.sizing import device
 from tests import daemons, tiny
+from tests.gated import intake, rig  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -7,12 +7,18 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
+from mlx import nn
 
 from maskloop import ModelError, Regex, limits
+from maskloop.engine import drafts
 from maskloop.engine import engine as engine_module
 from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine.cpu.kernel import Kernel
+from maskloop.engine.cpu.layers import tune
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import MlxForward
+from maskloop.engine.head import Head
+from maskloop.grammar import guessing
 from maskloop.grammar.matcher import Matcher
 from maskloop.protocols import (
     Attach,
@@ -27,6 +33,7 @@ from maskloop.protocols import (
     Unconstrained,
 )
 from tests import tiny
+from tests.conftest import HAS_KERNEL
 
 PROMPT = tuple(range(40, 52))
 PATTERN = Regex(r"(\d[a-f]-){6}")
@@ -41,6 +48,27 @@ def engine_for(vocabulary, monkeypatch):
     )
 
 
+GUESSES = []
+
+
+@pytest.fixture(autouse=True)
+def given_guesses(monkeypatch):
+    """Rows guess what a test puts in GUESSES, as far as their masks allow, and draft all of it."""
+
+    def guess(text, forced, position, vocabulary):
+        usable = GUESSES and GUESSES[0] not in vocabulary.stop_ids and position.allows(GUESSES[0])
+        return (GUESSES.pop(0), guessing.FORCED) if usable else None
+
+    monkeypatch.setattr(guessing, "_guess", guess)
+    monkeypatch.setattr(drafts, "_MARGIN", 0)
+    GUESSES.clear()
+
+
+def step_with(engine, row, draft, changes=()):
+    GUESSES[:] = draft
+    return engine.step(changes, [Feed(row, 99, len(draft))])[0]
+
+
 def opening(row, grammar=None, max_tokens=24, stop=(), thought=None, **sampling):
     guide = Unconstrained() if grammar is None else GrammarPending()
     spec = RowSpec(prompt=PROMPT, max_tokens=max_tokens, guide=guide, sampling=Sampling(**sampling), stop_strings=stop)
@@ -52,7 +80,7 @@ def finish(engine, row, changes=(), draft=lambda answered: ()):
     """Returns the answer's tokens and the last report."""
     while True:
         answered = len(engine.rows[row].tokens) - len(PROMPT) if row in engine.rows else 0
-        (report,) = engine.step(changes, [Feed(row, 99, tuple(draft(answered)))])
+        report = step_with(engine, row, draft(answered), changes)
         changes = ()
         if isinstance(report, Fault) or report.finish:
             return engine.rows[row].tokens[len(PROMPT) :], report
@@ -61,31 +89,31 @@ def finish(engine, row, changes=(), draft=lambda answered: ()):
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
 @pytest.mark.parametrize("output", [None, PATTERN, Regex(r"\d{4,}")])
 @pytest.mark.parametrize("backend", [HostBackend, DeviceBackend])
-def test_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_, architecture, output, backend):
+def test_b35_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_, architecture, output, backend):
     engine, rng = engine_for(architecture, backend), random.Random(3)
     options = {"grammar": output and compile_(output), "temperature": 1, "frequency_penalty": 0.5, "seed": 5}
     expected, plain = finish(engine, 0, opening(0, **options))
 
     def flawed(answered):
         guesses = [*expected, 48, 48, 48][answered : answered + 4]
-        return [rng.choice([48, 97, tiny.EOS, 10**6]) if rng.random() < 0.25 else token for token in guesses]
+        return [rng.choice([48, 97, 45]) if rng.random() < 0.25 else token for token in guesses]
 
     tokens, drafted = finish(engine, 1, opening(1, **options), flawed)
     assert (tokens, drafted.finish) == (expected, plain.finish)
     assert drafted.forward_passes < plain.forward_passes == len(expected)
 
 
-def test_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
+def test_b34_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
     engine = engine_for()
     engine.step(opening(0, compile_(Regex("1-2-3-4"))), [Feed(0, 99)])
-    (report,) = engine.step([], [Feed(0, 1, tuple(b"-2x3"))])
+    report = step_with(engine, 0, b"-2x3")
     assert (report.text, report.forward_passes) == ("-2-", 2)
 
 
-def test_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
+def test_b36_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
     engine = engine_for()
     engine.step(opening(0, compile_(Regex("1(-2(-3-4)?)?")), stop=("-3",), logit_bias={45: 99}), [Feed(0, 99)])
-    held, last = (engine.step([], [Feed(0, 1, tuple(b"-2-3-4"))])[0] for _ in range(2))
+    held, last = (step_with(engine, 0, b"-2-3-4") for _ in range(2))
     assert (held.text + last.text, last.finish, last.completion_tokens, last.forward_passes) == ("-2", "stop", 5, 2)
 
 
@@ -96,6 +124,44 @@ def test_a_rewound_row_answers_as_it_did_before(engine_for, compile_, architectu
     for count in (1, 7, len(expected)):
         engine.rows[0].rewind(count)
         assert finish(engine, 0)[0] == expected
+
+
+def test_a_draft_that_the_step_has_no_room_for_is_cut(engine_for, compile_):
+    engine, GUESSES[:] = engine_for(), b"1-2-3-4"
+    (report,) = engine.step(opening(0, compile_(Regex("1-2-3-4"))), [Feed(0, 99, 2)])
+    assert (report.text, engine.rows[0].cache.length) == ("1-2", len(PROMPT) + 2)
+
+
+def test_b36_an_empty_mask_is_fatal_only_where_it_is_reached(engine_for, compile_, monkeypatch):
+    fill = Matcher.mask
+    monkeypatch.setattr(Matcher, "mask", lambda self: bytes(36) if self.tokens[-1:] == [ord("b")] else fill(self))
+    engine, grammar = engine_for(), compile_(Regex("1[ab]2"))
+    for row, (favoured, ending) in enumerate([("a", "stop"), ("b", "allows no token after the answer's first 2")]):
+        changes = opening(row, grammar, logit_bias={ord(favoured): 99})
+        _, report = finish(engine, row, changes, lambda answered: b"1b2"[answered:])
+        assert ending in str(report.error if isinstance(report, Fault) else report.finish)
+
+
+@pytest.mark.parametrize("kind", ["untied", "tied", "4-bit", "capped", "tuned"])
+def test_the_head_runs_only_for_the_few_tokens_that_masks_allow(vocabulary, compile_, monkeypatch, kind):
+    monkeypatch.setattr(limits, "MASK_LEAD_SECONDS", 60)
+    monkeypatch.setattr(Head, "seconds", lambda _, hidden, ids: 9 if ids is None else 1)
+    network = tiny.model({"tied": "qwen2", "4-bit": "qwen2", "capped": "gemma2"}.get(kind, "llama"))
+    if kind == "4-bit":
+        nn.quantize(network, 32, 4)
+    if kind == "tuned" and HAS_KERNEL:
+        tune(network, Kernel())
+    forward, narrowed, only = MlxForward(network), [], Head.only
+    monkeypatch.setattr(Head, "only", lambda head, ids: narrowed.append(len(ids)) or only(head, ids))
+    engine, answers = Engine(forward, DeviceBackend(), vocabulary), []
+    assert forward.few == 256
+    for row, forward.few in enumerate([0, 12]):
+        changes = opening(row, compile_(Regex(r"\d-[a-z]\d")), temperature=1, logprobs=3)
+        reports = [step_with(engine, row, [45], changes), *(step_with(engine, row, []) for _ in range(3))]
+        answers.append([top for report in reports for step in report.logprobs for top in step.top])
+    assert narrowed == [10, 1, 10]
+    assert [top.token for top in answers[0]] == [top.token for top in answers[1]]
+    assert [top.logprob for top in answers[0]] == pytest.approx([top.logprob for top in answers[1]], abs=1e-4)
 
 
 def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for, compile_):
@@ -111,7 +177,7 @@ def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for,
 def stuck_masks(monkeypatch):
     gate, fill = threading.Event(), Matcher.mask
     monkeypatch.setattr(Matcher, "mask", lambda matcher: gate.wait() and fill(matcher))
-    monkeypatch.setattr(engine_module, "_wait", lambda masks, seconds: None)
+    monkeypatch.setattr(engine_module, "_wait", lambda masks, seconds: 0)
     yield gate
     gate.set()
 
@@ -170,7 +236,7 @@ def test_a_step_of_plain_rows_does_no_mask_work_and_is_one_graph(engine_for, mon
 
 
 @pytest.mark.parametrize("opens", [(), (tiny.TURN, 10)])
-def test_b34_a_draft_may_cross_the_end_of_the_thinking(engine_for, compile_, vocabulary, opens):
+def test_b34_the_grammar_starts_after_the_thinking_whatever_a_draft_holds(engine_for, compile_, vocabulary, opens):
     engine, thought = engine_for(), Thought(opens, (tiny.TURN, 10, 10), budget=5)
     options = {"grammar": compile_(PATTERN), "thought": thought, "max_tokens": 40, "temperature": 1, "seed": 2}
     options["logit_bias"] = {tiny.TURN: 20} if opens else {tiny.TURN: -20}

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
-from maskloop.protocols import GrammarSpec
+from maskloop.protocols import DraftPlan, GrammarSpec
 
 NEW_JOB = struct.Struct("16s?")
 """To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
@@ -82,14 +82,24 @@ class Start:
 class Walk:
     """Move the line's matcher: back to its first `keep` tokens, then along `tokens`.
 
-    Answered with the next mask and whether the answer is complete; or, given a `cut`, with no mask and whether
-    it would be complete with that many bytes taken off.
+    Answered with the next `Position`; or, given a `cut`, with one that has no mask, and says whether the answer
+    would be complete with that many bytes taken off. Given a `plan`, that is an `Interim`, and an `Outlook` follows.
     """
 
     start: Start | None
     keep: int
     tokens: list[int]
     cut: int | None
+    plan: DraftPlan | None = None
+    known: int = 0
+    """The plan's text goes after this many bytes of the last plan's."""
+
+
+@dataclass(frozen=True)
+class Interim:
+    """The part of a reply that is needed. The rest is a gain, and is given up if it is slow or fatal."""
+
+    reply: object
 
 
 Request = Verify | Build | Explain | Admits | Check | Walk

@@ -15,7 +15,17 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, NoGrammarEngineError, UnavailableError
-from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, NO_SIGNAL, TAKEN, Death, Request, receive, send
+from maskloop.grammar.workers.messages import (
+    ABANDONED,
+    NEW_JOB,
+    NO_SIGNAL,
+    TAKEN,
+    Death,
+    Interim,
+    Request,
+    receive,
+    send,
+)
 from maskloop.log import logger
 from maskloop.protocols import GrammarSpec, Vocabulary
 
@@ -191,6 +201,7 @@ class Job:
         """`request` is told whether the line is new. Raises `RunawayError`, or the worker's `MaskloopError`.
 
         If the worker dies and this job may not be the cause, it runs once more, in a worker of its own.
+        If all that came was an `Interim`, that is returned, and the worker's work is stopped.
         """
         try:
             reply = self._exchange(request, seconds, alone=False)
@@ -235,7 +246,9 @@ class Job:
         answered = False
         try:
             reply = _ask(*ends, message, seconds)
-            answered = not isinstance(reply, Death)
+            answered = not isinstance(reply, Death | Interim)
+            if isinstance(reply, Interim) and self._closed:
+                raise UnavailableError("the job was closed")
             return reply
         finally:
             with self._lock:
@@ -266,7 +279,13 @@ def _ask(line: socket.socket, leash: socket.socket, request: Request, seconds: f
     line.settimeout(seconds)
     with suppress(EOFError, ConnectionError), line.makefile("rb") as source:
         send(line, request)
-        return receive(source)
+        if not isinstance(reply := receive(source), Interim):
+            return reply
+        line.settimeout(limits.DRAFT_DEADLINE_SECONDS)
+        with suppress(EOFError, TimeoutError):
+            if not isinstance(rest := receive(source), MaskloopError):
+                return rest
+        return reply
     leash.settimeout(limits.WORKER_START_SECONDS)
     with suppress(EOFError), leash.makefile("rb") as source:
         return receive(source)

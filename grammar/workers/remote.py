@@ -3,11 +3,13 @@
 import sys
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.workers.messages import Recipe, Start, Walk
+from maskloop.grammar.workers.messages import Interim, Recipe, Start, Walk
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.protocols import DraftPlan, Outlook, Position
 
 _ENTRY_BYTES = 1024
 """Roughly what the objects around a cached recipe take."""
@@ -27,6 +29,7 @@ class RemoteGrammar:
         self.pool = pool
         self.recipe = recipe
         self.fatal: _Fatal | None = None
+        self.no_drafts_until = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +48,7 @@ class RemoteMatcher:
         self._stop_ids = stop_ids
         self._job = Job(grammar.pool, grammar.recipe.spec)
         self._sent = 0
+        self._text_sent = b""
         self._complete: bool | None = None
 
     @property
@@ -52,11 +56,23 @@ class RemoteMatcher:
         return self.complete_without(0) if self._complete is None else self._complete
 
     def mask(self) -> bytes | None:
-        mask, self._complete = self._ask(cut=None)
-        return mask
+        position: Position = self._ask()
+        self._complete = position.complete
+        return position.mask
+
+    def ahead(self, plan: DraftPlan) -> Outlook:
+        """A position that may never be reached can't fail the answer."""
+        reply = self._ask(plan=plan if time.monotonic() >= self._grammar.no_drafts_until else None)
+        if isinstance(reply, Interim):
+            self._grammar.no_drafts_until = time.monotonic() + limits.REFUSAL_SECONDS
+            reply = reply.reply
+        outlook = reply if isinstance(reply, Outlook) else Outlook([reply])
+        self._complete = outlook.positions[0].complete
+        return outlook
 
     def complete_without(self, count: int) -> bool:
-        return self._ask(cut=count)[1]
+        position: Position = self._ask(cut=count)
+        return position.complete
 
     def accept(self, token: int) -> bool:
         """If the grammar forbids the token, the next question raises `ConstraintError`."""
@@ -83,21 +99,25 @@ class RemoteMatcher:
     def close(self) -> None:
         self._job.close()
 
-    def _ask(self, cut: int | None) -> tuple[bytes | None, bool]:
+    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None) -> Any:
         def walk(new_line: bool) -> Walk:
             if new_line:
-                return Walk(Start(self._grammar.recipe, self._stop_ids), 0, self.tokens, cut)
-            return Walk(None, self._sent, self.tokens[self._sent :], cut)
+                self._text_sent = b""
+                return Walk(Start(self._grammar.recipe, self._stop_ids), 0, self.tokens, cut, plan)
+            known = len(self._text_sent) if plan and plan.text.startswith(self._text_sent) else 0
+            news = plan and plan._replace(text=plan.text[known:])
+            return Walk(None, self._sent, self.tokens[self._sent :], cut, news, known)
 
         fatal = self._grammar.fatal
         is_there = fatal and len(fatal.tokens) == len(self.tokens) and fatal.tokens == tuple(self.tokens)
         if fatal and is_there and cut is None and time.monotonic() < fatal.until:
             raise ConstraintError(fatal.message)
         try:
-            reply: tuple[bytes | None, bool] = self._job.call(walk, limits.MASK_SECONDS)
+            reply = self._job.call(walk, limits.MASK_SECONDS)
         except RunawayError as error:
             message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
             self._grammar.fatal = _Fatal(tuple(self.tokens), message, time.monotonic() + limits.REFUSAL_SECONDS)
             raise ConstraintError(message) from None
         self._sent = len(self.tokens)
+        self._text_sent = plan.text if plan else self._text_sent
         return reply

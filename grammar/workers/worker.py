@@ -16,6 +16,7 @@ from maskloop.grammar.workers.messages import (
     Build,
     Check,
     Explain,
+    Interim,
     Recipe,
     Request,
     Verify,
@@ -23,7 +24,7 @@ from maskloop.grammar.workers.messages import (
     receive,
     send,
 )
-from maskloop.protocols import GrammarSpec
+from maskloop.protocols import GrammarSpec, Outlook, Position
 
 
 def work(supervisor: socket.socket, compiler: Compiler) -> None:
@@ -61,20 +62,21 @@ class _Job:
     def __init__(self, grammars: _Grammars) -> None:
         self._grammars = grammars
         self._matcher: Matcher
+        self._text = b""
 
     def serve(self, line: socket.socket) -> None:
         with line, line.makefile("rb") as source, suppress(EOFError, ConnectionError):
             while True:
                 request = receive(source)
                 try:
-                    reply = self._answer(request)
+                    reply = self._answer(request, line)
                 except MaskloopError as error:
                     reply = error
                 except Exception as error:
                     reply = ConstraintError(f"the constraint can't be used: {type(error).__name__}: {error!s:.500}")
                 send(line, reply)
 
-    def _answer(self, request: Request) -> object:
+    def _answer(self, request: Request, line: socket.socket) -> object:
         match request:
             case Verify(spec):
                 lowering.vet(spec)
@@ -87,10 +89,10 @@ class _Job:
             case Check(recipe, text):
                 return self._grammars.load(recipe).check(text)
             case Walk():
-                return self._walk(request)
+                return self._walk(request, line)
         return None
 
-    def _walk(self, walk: Walk) -> tuple[bytes | None, bool]:
+    def _walk(self, walk: Walk, line: socket.socket) -> Position | Outlook:
         if walk.start:
             self._matcher = self._grammars.load(walk.start.recipe).matcher(walk.start.stop_ids)
         matcher = self._matcher
@@ -98,6 +100,11 @@ class _Job:
         for token in walk.tokens:
             if not matcher.accept(token):
                 raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
-        if walk.cut is None:
-            return matcher.mask(), matcher.complete
-        return None, matcher.complete_without(walk.cut)
+        if walk.cut is not None:
+            return Position(None, matcher.complete_without(walk.cut))
+        first = Position(matcher.mask(), matcher.complete)
+        if walk.plan is None:
+            return first
+        send(line, Interim(first))
+        self._text = self._text[: walk.known] + walk.plan.text
+        return matcher.ahead(walk.plan._replace(text=self._text), first)

@@ -10,9 +10,24 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 Array = Any
 """An `mx.array` or a numpy array, by the backend."""
+
+TokenIds = NDArray[np.intp]
+
+
+def few_tokens(mask: bytes | None, most: int) -> TokenIds | None:
+    """The ids that a packed mask allows, if there are some, and no more than `most`."""
+    if mask is None:
+        return None
+    packed = np.frombuffer(mask, np.uint8)
+    if not 0 < np.count_nonzero(packed) <= most:
+        return None
+    (places,) = packed.nonzero()
+    rows, bits = np.unpackbits(packed[places, None], axis=1, bitorder="little").nonzero()
+    return places[rows] * 8 + bits if len(bits) <= most else None
 
 
 class Backend(Protocol):

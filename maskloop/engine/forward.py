@@ -1,13 +1,18 @@
 """One forward pass over several rows: ragged where the model allows it, else a row at a time."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from maskloop.engine.arrays import TokenIds
 from maskloop.engine.cache import LayerCaches
 from maskloop.engine.freed import Freed
+from maskloop.engine.head import Head
 from maskloop.engine.modules import Module
 from maskloop.engine.passes import Segment
 from maskloop.engine.ragged import RaggedModel
@@ -16,9 +21,13 @@ from maskloop.log import logger
 _PROBE = (([3, 1, 4], [5]), ([2, 7], [6, 8]))
 """Two rows, two steps each. The lengths differ, so a position or a mask that leaks between rows shows."""
 
+_FEW = (1024, 256, 32)
+_LEAST_GAIN = 2
+"""The head is narrowed up to the first of those numbers of tokens at which it measures this many times as fast."""
+
 
 class MlxForward:
-    """Takes the model over, and probes it to learn its width and whether it can run ragged."""
+    """Takes the model over, and probes it to learn its width, and whether it can run ragged and narrowed."""
 
     def __init__(self, model: Module) -> None:
         self._model = RaggedModel(model)
@@ -32,13 +41,13 @@ class MlxForward:
         self.ragged = True
         try:
             together, _ = self._probe()
-            error = mx.linalg.norm((together - alone).astype(mx.float32)) / mx.linalg.norm(alone.astype(mx.float32))
-            # In 16 bits, a different shape alone changes the rounding by a percent or two.
-            if not float(error) <= (1e-4 if alone.dtype == mx.float32 else 0.05):
-                raise ValueError(f"logits differ by {float(error):.2%}")
+            _check_close(together, alone)
         except Exception as error:
             self.ragged = False
             logger().info("this model runs one row at a time", reason=str(error))
+        self._head = Head(model, self.width)
+        with suppress(Exception):  # Then it runs its whole head.
+            self.few = self._probe_head()
 
     def new_cache(self) -> LayerCaches:
         return LayerCaches(self._make_layers, self.freed)
@@ -56,11 +65,43 @@ class MlxForward:
             [segment.tokens for segment in segments],
             [segment.cache.layers for segment in segments],
         )
-        logits = self._model(tokens, caches, wanted or [0])
+        ids = self._narrowed(segments)
+        logits = self._run(tokens, caches, wanted or [0], ids)
+        if ids is not None:
+            logits, some = mx.zeros((len(wanted), self.width), logits.dtype), logits
+            logits[:, mx.array(ids)] = some
         for segment in segments:
             segment.cache.advance(len(segment.tokens))
         # A new array, so that MLX never runs the output head for a pass that wants nothing from it.
         return logits if wanted else mx.zeros((0, logits.shape[-1]), logits.dtype)
+
+    def _run(
+        self, tokens: Sequence[Sequence[int]], caches: Sequence[list[Any]], wanted: list[int], ids: TokenIds | None
+    ) -> mx.array:
+        if ids is None:
+            return self._model(tokens, caches, wanted)
+        with ExitStack() as stack:
+            return self._model(tokens, caches, wanted, lambda _: stack.enter_context(self._head.only(ids)))
+
+    def _narrowed(self, segments: Sequence[Segment[LayerCaches]]) -> TokenIds | None:
+        """The head reads its whole matrix for one position as for many, so all must do with few tokens."""
+        known = [ids for segment in segments for ids in segment.only if ids is not None]
+        if not known or len(known) < sum(segment.wanted for segment in segments):
+            return None
+        ids = np.unique(np.concatenate(known))
+        return ids if len(ids) <= self.few else None
+
+    def _probe_head(self) -> int:
+        hidden: list[mx.array] = []
+        whole = self._model([[1]], [self._make_layers()], [0], hidden.append)
+        mx.eval(whole, hidden)
+        seconds = self._head.seconds(hidden[0], None)
+        for count in (count for count in _FEW if count < self.width):
+            ids = np.linspace(0, self.width - 1, count).astype(np.intp)
+            if self._head.seconds(hidden[0], ids) * _LEAST_GAIN < seconds:
+                _check_close(self._run([[1]], [self._make_layers()], [0], ids), whole[:, mx.array(ids)])
+                return count
+        return 0
 
     def _probe(self) -> tuple[mx.array, LayerCaches]:
         caches = [self.new_cache() for _ in _PROBE]
@@ -70,3 +111,10 @@ class MlxForward:
         )
         mx.eval(logits)
         return logits, caches[0]
+
+
+def _check_close(logits: mx.array, expected: mx.array) -> None:
+    error = mx.linalg.norm((logits - expected).astype(mx.float32)) / mx.linalg.norm(expected.astype(mx.float32))
+    # In 16 bits, a different shape alone changes the rounding by a percent or two.
+    if not float(error) <= (1e-4 if expected.dtype == mx.float32 else 0.05):
+        raise ValueError(f"logits differ by {float(error):.2%}")

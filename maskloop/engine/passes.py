@@ -4,14 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from maskloop.engine.arrays import Array
+from maskloop.engine.arrays import TokenIds as TokenIds
 from maskloop.engine.freed import Freed
 from maskloop.sizing.cache import Cache
-
-TokenIds = NDArray[np.intp]
 
 
 class RowCache(Protocol):

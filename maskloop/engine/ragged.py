@@ -68,6 +68,7 @@ class RaggedModel:
         self.model: Any = model
         self._spans: list[slice] = []
         self._wanted: mx.array | None = None
+        self._before_head: Callable[[mx.array], object] | None = None
         self._mixing: _Mixing | None = None
         self._subclasses: dict[tuple[type, Any], type] = {}
 
@@ -80,8 +81,18 @@ class RaggedModel:
         holders = (module for module in model.modules() if _holds(module, layers[0]))
         self._wrap(next(holders, model), self._gather)
 
-    def __call__(self, tokens: Sequence[Sequence[int]], caches: Sequence[list[Any]], wanted: list[int]) -> mx.array:
-        """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens."""
+    def __call__(
+        self,
+        tokens: Sequence[Sequence[int]],
+        caches: Sequence[list[Any]],
+        wanted: list[int],
+        before_head: Callable[[mx.array], object] | None = None,
+    ) -> mx.array:
+        """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens.
+
+        `before_head` is given the last layer's output.
+        """
+        self._before_head = before_head
         lengths = [len(row) for row in tokens]
         cache = caches[0]
         if len(tokens) > 1:
@@ -92,7 +103,7 @@ class RaggedModel:
             logits: mx.array = self.model(mx.array([[token for row in tokens for token in row]]), cache=cache)
             return logits[0] if self._wanted is None else logits[0, self._wanted]
         finally:
-            self._spans, self._wanted, self._mixing = [], None, None
+            self._spans, self._wanted, self._mixing, self._before_head = [], None, None, None
 
     def _wrap(self, module: Module, around: Callable[..., Any]) -> None:
         kind: Any = type(module)
@@ -111,6 +122,8 @@ class RaggedModel:
         hidden = call(trunk, *args, **kwargs)
         if self._wanted is not None and isinstance(hidden, mx.array):
             hidden, self._wanted = hidden[:, self._wanted], None
+        if self._before_head:
+            self._before_head(hidden)
         return hidden
 
     def _mix(self, call: Callable[..., Any], mixer: Module, *args: Any, **kwargs: Any) -> Any:

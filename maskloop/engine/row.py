@@ -3,21 +3,28 @@
 from collections import deque
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice, takewhile
 
-from maskloop.engine.arrays import Array, Backend
-from maskloop.engine.lookout import Lookout, Outlook, look
+from maskloop.engine.arrays import Array, Backend, few_tokens
+from maskloop.engine.drafts import Drafter
+from maskloop.engine.lookout import Lookout, look
 from maskloop.engine.passes import RowCache, Segment
 from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.stages import GrammarStage
 from maskloop.engine.text import AnswerText
 from maskloop.engine.thinking import ThinkingMatcher
 from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.grammar.guessing import FreeText, look_ahead
 from maskloop.protocols import (
+    DraftPlan,
     Fault,
     Feed,
     Grammar,
     GrammarPending,
+    Guess,
     Matcher,
+    Outlook,
+    Position,
     Progress,
     RequestId,
     RowSpec,
@@ -30,12 +37,12 @@ from maskloop.types import FinishReason, Logprob
 class Row:
     """`tokens` is the prompt and the answer so far. The cache holds a prefix of it, and the rest is unfed.
 
-    Between a pass and its sampling the row holds logits, and the cache holds the draft too. It can stay so
-    over many steps, while it waits for its grammar or for a mask.
+    Between a pass and its sampling the row holds logits. It can stay so over many steps, while it waits for its
+    grammar or for a mask. A draft comes with its masks, so it is settled in the step that runs it.
     """
 
     def __init__(
-        self, id_: RequestId, spec: RowSpec, cache: RowCache, backend: Backend, vocabulary: Vocabulary
+        self, id_: RequestId, spec: RowSpec, cache: RowCache, drafter: Drafter, backend: Backend, vocabulary: Vocabulary
     ) -> None:
         self.id = id_
         self.cache = cache
@@ -50,7 +57,9 @@ class Row:
         self._text = AnswerText(spec.stop_strings, drop_leading_space=spec.drop_leading_space)
         self._thinking = AnswerText(())
         self._thinking_tokens = 0
-        self._draft: deque[int] = deque()
+        self._drafter = drafter
+        self._guesses: deque[Guess] = deque()
+        self._reported = len(self.tokens)
         self._logits: deque[Array] = deque()
         self._lookout = Lookout()
         self._cuts: list[int] = []
@@ -58,7 +67,8 @@ class Row:
         self._logprobs: list[Logprob] = []
         self._cached_tokens = 0
         self._forward_passes = 0
-        self._pass_counted = False
+        self._pass = (0, 0)
+        """The positions of the last pass, and the tokens that it has given."""
 
     def close(self) -> None:
         """Frees its arrays, whoever still holds the row."""
@@ -82,12 +92,14 @@ class Row:
         self._grammar = grammar
         self._sampler = self._new_sampler()
 
-    def adopt(self, twin: "Row") -> None:
-        """Take over the work on the prompt that `twin` has done. The last token is fed again, for its logits."""
-        self.cache = twin.cache.clone()
-        self.cache.rewind(len(self._spec.prompt) - 1)
-        self.cache.compact()
-        self._cached_tokens = self.cache.length
+    def adopt(self, cache: RowCache, tokens: int) -> None:
+        """Take over a cache whose first `tokens` are the row's own. The last token is always fed, for its logits."""
+        self.cache.close()
+        self.cache = cache
+        cache.rewind(min(tokens, len(self.tokens) - 1))
+        cache.compact()
+        if not self.answered:
+            self._cached_tokens = cache.length
 
     def rewind(self, count: int) -> None:
         """Take back the last `count` tokens of the answer, even a stop token. No mask may be filling."""
@@ -98,24 +110,38 @@ class Row:
             self._text.rollback(count)
             self._thinking.rollback(count)
             del self.tokens[-count:]
+            self._reported = min(self._reported, len(self.tokens))
+            self._drafter.forget()
             self._thinking_tokens = min(self._thinking_tokens, self.answered)
             self.end = None
             self._cuts = []
             self._drop_unused_positions()
 
-    def start_masks(self, feed: Feed) -> Future[Outlook] | None:
-        """Take the feed's draft if it can be used, and start on the masks that this step needs."""
-        if isinstance(self._sampler, GrammarPending) or self.filling:
+    def plan(self, feed: Feed, overhead: float) -> DraftPlan | None:
+        """For this step's draft, if the row can use one and has none."""
+        if isinstance(self._sampler, GrammarPending) or self.filling or self._positions or self._logits:
+            return None
+        # A rejection sends a recurrent row back to the start of the pass, which must not be a long way.
+        if feed.tokens < self._unfed or self._must_hear or (self._drafter.replays and self._unfed > 1):
+            return None
+        return self._drafter.plan(self.tokens, self._draft_room(feed), overhead)
+
+    def start_masks(self, feed: Feed, plan: DraftPlan | None) -> Future[Outlook] | None:
+        """Start on the draft and the masks that this step needs."""
+        if isinstance(self._sampler, GrammarPending) or self.filling or self._positions:
             return None
         if feed.tokens < self._unfed and not self._must_hear:
             return None
-        grammar = self._sampler.grammar
-        # A row that is replaying takes no draft: another rejection would send it back again.
-        if self._unfed == 1 and not (grammar and grammar.positions):
-            self._draft = self._usable(feed.draft)
-        if grammar is None or grammar.positions:
-            return None
-        return self._lookout.start(partial(look, grammar.matcher, tuple(self._draft), self._cuts, last=self._at_limit))
+        if grammar := self._stage:
+            return self._lookout.start(partial(look, grammar.matcher, plan, self._cuts, last=self._at_limit))
+        if plan:
+            self._guesses = deque(look_ahead(FreeText(), Position(None, False), plan, self._vocabulary).guesses)
+        return None
+
+    @property
+    def mask_seconds(self) -> float:
+        """What its last masks took."""
+        return self._lookout.last_seconds
 
     @property
     def filling(self) -> Future[Outlook] | None:
@@ -125,25 +151,27 @@ class Row:
     def slow(self) -> bool:
         return self._lookout.slow
 
-    def segment(self, feed: Feed) -> Segment[RowCache] | None:
-        """The row's part of this step's pass, if it has one."""
+    def segment(self, feed: Feed, few: int) -> Segment[RowCache] | None:
+        """The row's part of this step's pass, if it has one. See `Forward.few`."""
         if self._logits or not feed.tokens:
             return None
-        if self.answered:
+        if not isinstance(self._sampler, GrammarPending):
             self._hear()
             if self.end or self._must_hear:
                 return None
         start = self.cache.length
         if feed.tokens < self._unfed:
             return Segment(self.cache, self.tokens[start : start + feed.tokens], 0)
-        if self._draft:
+        draft = self._draft(feed)
+        if draft:
             self.cache.checkpoint()
-        return Segment(self.cache, [*self.tokens[start:], *self._draft], 1 + len(self._draft))
+        only = [few_tokens(position.mask, few) for position in islice(self._positions, 1 + len(draft))]
+        return Segment(self.cache, [*self.tokens[start:], *draft], 1 + len(draft), only)
 
     def hold(self, logits: Array) -> None:
         """Keep `[positions, vocab]` logits until the row may sample."""
         self._logits.extend(logits[position] for position in range(len(logits)))
-        self._pass_counted = False
+        self._pass = len(logits), 0
 
     def keep_apart(self) -> None:
         """Logits that wait for another step are copied, or they would keep those of every row in this one."""
@@ -166,13 +194,13 @@ class Row:
         self._chain.accept(token)
         self._logits.popleft()
         self.tokens.append(token)
-        self._forward_passes += not self._pass_counted
-        self._pass_counted = True
+        self._forward_passes += not self._pass[1]
+        self._pass = self._pass[0], self._pass[1] + 1
         is_stop = token in self._stop_ids
         cuts = self._write(b"" if is_stop else self._spec.markers.get(token, self._vocabulary.tokens[token]))
         if logprob and not is_stop and self.answered > self._thinking_tokens:
             self._logprobs.append(logprob)
-        guessed = bool(self._draft) and self._draft.popleft() == token
+        guessed = bool(self._guesses) and self._drafter.judge(self._guesses.popleft(), token)
         free = self._chain.grammar is None
         if is_stop:
             self.end = "stop"
@@ -181,18 +209,22 @@ class Row:
             self.end = "stop"
         elif cuts:
             self._cuts = cuts
-        elif free or guessed:
+        elif free or (guessed and self._positions):
             self._end_if_over()
         if self.end or self._cuts or not guessed:
             self._drop_unused_positions()
+        if not self._logits:
+            self._drafter.passed(self._pass[1], self._pass[0])
 
     def report(self, work_bytes: int) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
             return Fault(self.id, self.end)
         logprobs, self._logprobs = self._logprobs, []
+        tokens, self._reported = tuple(self.tokens[self._reported :]), len(self.tokens)
         return Progress(
             row=self.id,
             unfed=self._unfed,
+            tokens=tokens,
             text="" if self._cuts else self._text.release(final=self.end is not None),
             thinking=self._thinking.release(final=True),
             logprobs=tuple(logprobs),
@@ -202,6 +234,7 @@ class Row:
             forward_passes=self._forward_passes,
             finish=self.end,
             slow=self.slow,
+            trims=self.cache.trims,
             cache_bytes=self.cache.nbytes,
             work_bytes=work_bytes,
         )
@@ -232,6 +265,10 @@ class Row:
     def _stage(self) -> GrammarStage | None:
         return self._sampler.grammar if isinstance(self._sampler, Sampler) else None
 
+    @property
+    def _positions(self) -> deque[Position]:
+        return self._stage.positions if self._stage else deque()
+
     def _new_sampler(self) -> Sampler:
         return Sampler(self._backend, self._vocabulary, self._spec.sampling, self._spec.prompt, self._new_matcher())
 
@@ -253,14 +290,14 @@ class Row:
         if stage := self._stage:
             stage.matcher.close()
 
-    def _usable(self, draft: tuple[int, ...]) -> deque[int]:
-        """The draft, up to the token limit or the first token that has no text to follow it."""
-        usable: deque[int] = deque()
-        for token in draft[: max(self._spec.max_tokens - self.answered - 1, 0)]:
-            if token in self._stop_ids or not 0 <= token < len(self._vocabulary.tokens):
-                break
-            usable.append(token)
-        return usable
+    def _draft_room(self, feed: Feed) -> int:
+        return max(min(feed.draft, self._spec.max_tokens - self.answered - 1), 0)
+
+    def _draft(self, feed: Feed) -> list[int]:
+        """A guess that would end the answer needs no place in the pass: nothing is sampled after it."""
+        guesses = islice(takewhile(lambda guess: guess.drafted, self._guesses), self._draft_room(feed))
+        draft = [guess.token for guess in guesses]
+        return draft[:-1] if draft and self._positions and self._is_end(self._positions[len(draft)]) else draft
 
     def _hear(self) -> bool:
         """Take in what the grammar has said, which may end the row. Returns whether it may sample."""
@@ -269,7 +306,7 @@ class Row:
             return True
         if outlook := self._lookout.take():
             self._cuts = []
-            grammar.positions = deque(outlook.positions)
+            grammar.positions, self._guesses = deque(outlook.positions), deque(outlook.guesses)
             if outlook.cut is not None:
                 self._text.cut(outlook.cut)
                 self.end = "stop"
@@ -279,16 +316,16 @@ class Row:
 
     def _end_if_over(self) -> None:
         """An answer that only a stop token can follow ends without one, even at its limit."""
-        grammar = self._chain.grammar
-        next_ = grammar.positions[0] if grammar and grammar.positions else None
-        if self.answered and next_ and next_.complete and next_.allows_only(self._stop_ids):
+        if self.answered and self._positions and self._is_end(self._positions[0]):
             self.end = "stop"
         elif self._at_limit:
             self.end = "length"
 
+    def _is_end(self, position: Position) -> bool:
+        return position.complete and position.allows_only(self._stop_ids)
+
     def _drop_unused_positions(self) -> None:
-        self._draft.clear()
+        self._guesses.clear()
         self._logits.clear()
-        if stage := self._stage:
-            stage.positions.clear()
+        self._positions.clear()
         self.cache.rewind(len(self.tokens) - 1)

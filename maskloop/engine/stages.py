@@ -8,9 +8,8 @@ from types import ModuleType
 from typing import Self
 
 from maskloop.engine.arrays import Array, Backend
-from maskloop.engine.lookout import Position
 from maskloop.errors import ConstraintError
-from maskloop.protocols import Matcher, Sampling
+from maskloop.protocols import Matcher, Position, Sampling
 
 
 class Stage:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Iterable
 from typing import Literal
 
-from maskloop.protocols import Matcher, Thought, Vocabulary
+from maskloop.grammar.guessing import look_ahead
+from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Thought, Vocabulary
 
 Part = Literal["marker", "thinking", "answer"]
 
@@ -17,6 +18,7 @@ class ThinkingMatcher:
     ) -> None:
         self._thought = thought
         self._inner = inner
+        self._vocabulary = vocabulary
         self._width = len(vocabulary.tokens)
         self._while_thinking = self._mask([thought.closing[0]], vocabulary.with_text)
         self._free = self._mask(stop_ids, vocabulary.with_text)
@@ -26,6 +28,11 @@ class ThinkingMatcher:
     @property
     def complete(self) -> bool:
         return self.complete_without(0)
+
+    @property
+    def in_grammar(self) -> bool:
+        """Whether the next mask is the inner matcher's alone."""
+        return bool(self._inner and self._tokens and self._may_answer)
 
     @property
     def last_part(self) -> Part:
@@ -44,6 +51,11 @@ class ThinkingMatcher:
         if mask is None or self._tokens:
             return mask
         return self._mask(self._thought.opening[:1], int.from_bytes(mask, "little"))
+
+    def ahead(self, plan: DraftPlan) -> Outlook:
+        if self._inner and self.in_grammar:
+            return self._inner.ahead(plan)
+        return look_ahead(_UpToGrammar(self), Position(self.mask(), self.complete), plan, self._vocabulary)
 
     def accept(self, token: int) -> bool:
         opens = not self._tokens and token in self._thought.opening[:1]
@@ -107,3 +119,22 @@ class ThinkingMatcher:
         for token in tokens:
             bits |= 1 << token
         return bits.to_bytes(-(-self._width // 32) * 4, "little")
+
+
+class _UpToGrammar:
+    """A `Walker` that stops where the answer's grammar would begin, since that can guard only its own drafts."""
+
+    def __init__(self, matcher: ThinkingMatcher) -> None:
+        self._matcher = matcher
+        self.mask, self.rollback = matcher.mask, matcher.rollback
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.complete
+
+    def accept(self, token: int) -> bool:
+        accepted = self._matcher.accept(token)
+        if accepted and self._matcher.in_grammar:
+            self.rollback(1)
+            return False
+        return accepted

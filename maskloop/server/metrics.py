@@ -17,6 +17,7 @@ _GAUGES = {
     "context": "The most tokens in a prompt and its answer",
     "budget_bytes": "Memory for caches and passes",
     "cache_bytes": "Memory that requests' caches hold",
+    "prefix_cache_bytes": "Memory that is kept for prompts which may come again",
     "grammar_cache_bytes": "Memory that compiled grammars hold",
 }
 _COUNTERS = {"steps": "Steps of the model", "evictions": "Caches that were dropped for want of memory"}

@@ -105,6 +105,10 @@ class _Row:
     answered: int = 0
     cached: int = 0
 
+    def adopt(self, tokens: int) -> None:
+        self.unfed = len(self.spec.prompt) + self.answered - tokens
+        self.cached = self.cached if self.answered else tokens
+
 
 class Engine:
     """Like a real model, it keeps to a constraint only under that constraint's grammar."""
@@ -120,8 +124,8 @@ class Engine:
                     self.rows[row] = _Row(spec, len(spec.prompt), isinstance(spec.guide, Unconstrained))
                 case Attach(row, grammar):
                     self.rows[row].may_sample, self.rows[row].grammar = True, grammar
-                case Adopt(row):
-                    self.rows[row].cached, self.rows[row].unfed = self.rows[row].unfed - 1, 1
+                case Adopt(row, _, tokens):
+                    self.rows[row].adopt(tokens)
                 case Pause(row, evict=True):
                     self.rows[row].unfed = len(self.rows[row].spec.prompt) + self.rows[row].answered
                 case Close(row):
@@ -142,7 +146,7 @@ class Engine:
     def _advance(self, feed: Feed, row: _Row) -> Progress:
         spec, constraint = row.spec, row.spec.constraint
         row.unfed = max(row.unfed - feed.tokens, 0)
-        text, finish, late = "", None, False
+        text, finish, late, before = "", None, False, row.answered
         if row.may_sample and not row.unfed:
             late = isinstance(constraint, GrammarSpec) and self._world.mask_is_late(feed.row, constraint)
             if not late:
@@ -150,6 +154,7 @@ class Engine:
         return Progress(
             row=feed.row,
             unfed=row.unfed,
+            tokens=(_WIDTH,) * (row.answered - before),  # In no prompt.
             text=text,
             completion_tokens=row.answered,
             cached_tokens=row.cached,

@@ -1,0 +1,111 @@
+"""The prefix cache: which caches to keep once their rows have gone, and which to give up first. No I/O.
+
+The engine holds the caches. This is the list of them.
+"""
+
+import bisect
+import itertools
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from maskloop import limits
+from maskloop.protocols import Prefix
+
+_WIDTH = array("I").itemsize
+
+
+class History:
+    """Tokens, packed so that long runs compare at the speed of memory."""
+
+    def __init__(self, tokens: Iterable[int] = ()) -> None:
+        self._packed = bytearray(array("I", tokens))
+
+    def __len__(self) -> int:
+        return len(self._packed) // _WIDTH
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._packed += array("I", tokens)
+
+    def shared(self, other: "History", most: int) -> int:
+        """How many tokens, up to `most`, both begin with."""
+        with memoryview(self._packed) as own:
+            lengths = range(1, min(len(self), most) + 1)
+            return bisect.bisect(lengths, False, key=lambda n: not other._packed.startswith(own[: n * _WIDTH]))
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A cache that holds the first `length` tokens of `history`."""
+
+    history: History
+    length: int
+    nbytes: int
+    trims: bool
+
+    def shared(self, other: History, most: int) -> int:
+        return self.history.shared(other, min(self.length, most))
+
+    def usable(self, shared: int) -> int:
+        """Of so many tokens, those that a copy can start from. A cache that can't be cut gives all or nothing."""
+        return shared if self.trims or shared == self.length else 0
+
+
+@dataclass
+class _Entry:
+    computed: Computed
+    used: int
+    covered: int = 0
+    """The tokens that a later entry gives as well."""
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._entries: dict[Prefix, _Entry] = {}
+        self._names = map(Prefix, itertools.count())
+        self._clock = 0
+
+    @property
+    def kept(self) -> dict[Prefix, Computed]:
+        return {prefix: entry.computed for prefix, entry in self._entries.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.computed.nbytes for entry in self._entries.values())
+
+    def keep(self, computed: Computed) -> Prefix | None:
+        """None if an entry gives all of these tokens already."""
+        self._clock += 1
+        shared = {prefix: old.shared(computed.history, computed.length) for prefix, old in self.kept.items()}
+        for prefix, entry in self._entries.items():
+            if entry.computed.usable(shared[prefix]) == computed.length:
+                self.touch(prefix)
+                return None
+        for prefix, entry in self._entries.items():
+            if computed.trims:
+                entry.covered = max(entry.covered, shared[prefix])
+        self._entries[name := next(self._names)] = _Entry(computed, self._clock)
+        return name
+
+    def touch(self, prefix: Prefix) -> None:
+        self._entries[prefix].used = self._clock
+
+    def shed(self, room: int, allowance: int) -> dict[Prefix, Computed]:
+        """Removes entries until all fit in `room` bytes, and all but the most useful in `allowance`.
+
+        An entry is worth the tokens that it alone gives, over the time since its last use. So a run of requests under
+        one system prompt doesn't push out another's.
+        """
+        order = sorted(self._entries, key=self._worth)
+        held, shed = self.nbytes, {}
+        for prefix in order:
+            crowded = len(self._entries) > limits.PREFIXES or (held > allowance and prefix != order[-1])
+            if held <= room and not crowded and self._worth(prefix):
+                break
+            shed[prefix] = self._entries.pop(prefix).computed
+            held -= shed[prefix].nbytes
+        return shed
+
+    def _worth(self, prefix: Prefix) -> float:
+        entry = self._entries[prefix]
+        return (entry.computed.length - entry.covered) / (self._clock - entry.used + 1)

@@ -1,0 +1,138 @@
+"""Drafts: guesses at an answer's next tokens, from the text that its grammar forces and from text seen before.
+
+Both sources give bytes, not tokens, since a word that the prompt has after a space is spelt differently after a
+quote. Each guess passes the mask of its position, and the next starts from it, so the sources chain freely.
+A guess has a *kind*, by which the engine counts how often such guesses hold.
+"""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+
+from maskloop import limits
+from maskloop.protocols import DraftPlan, Guess, Outlook, Position, Vocabulary, Walker
+
+_MATCHES = (1, 2, 3, 5, 8, 12, 24)
+"""Bytes at the end of the text that are looked for earlier in it."""
+_TRIES = 3
+"""For each of those, the latest places that are tried against the mask."""
+
+FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, COPIED = range(5)
+PRIORS = (0.85, 0.85, 0.85, 0.6, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
+"""For each kind, until it is measured. From COPIED on, each match has two: before punctuation, and before a word."""
+
+_WORD_BYTES = 24
+_WORD = re.compile(rb"\s*\S+\n*|\s+")
+_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
+_WORDY = re.compile(rb"\s*[\w\x80-\xff]")
+
+
+class FreeText:
+    """A `Walker` that allows anything."""
+
+    complete = False
+
+    def mask(self) -> None:
+        return None
+
+    def accept(self, token: int) -> bool:
+        return True
+
+    def rollback(self, count: int) -> None:
+        """It has no state."""
+
+
+def look_ahead(
+    matcher: Walker, first: Position, plan: DraftPlan, vocabulary: Vocabulary, forced: Callable[[], bytes] = bytes
+) -> Outlook:
+    """From the matcher's position, which is `first`, along a draft; and back.
+
+    The first guess that isn't worth its place is given too, so that rates are learnt without drafting.
+    """
+    guesses: list[Guess] = []
+    positions, text, chance = [first], bytearray(plan.text), 1.0
+    deadline, ahead = time.thread_time() + limits.DRAFT_SECONDS, b""
+    while found := _guess(text, ahead := ahead or forced(), positions[-1], vocabulary):
+        token, kind = found
+        chance *= plan.rates[kind]
+        worth = chance >= plan.least and len(guesses) < plan.most and time.thread_time() < deadline
+        guesses.append(Guess(token, kind, drafted=worth and matcher.accept(token)))
+        if not guesses[-1].drafted:
+            break
+        piece = vocabulary.tokens[token]
+        text += piece
+        ahead = ahead[len(piece) :]
+        positions.append(Position(matcher.mask(), matcher.complete))
+    matcher.rollback(len(positions) - 1)
+    return Outlook(positions, guesses)
+
+
+def _guess(text: bytearray, forced: bytes, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
+    token = _first_token(forced, position, vocabulary.ids)
+    if token is not None and len(vocabulary.tokens[token]) < len(forced):
+        return token, FORCED
+    copied = _copied(text, position, vocabulary)
+    if token is None:
+        return copied
+    # The last of the forced text may well share a token with what follows it.
+    if copied and vocabulary.tokens[copied[0]].startswith(forced):
+        return copied[0], FORCED_AND_COPIED if copied[0] == token else FORCED_THEN_COPIED
+    return token, FORCED_TO_ITS_END
+
+
+def _copied(text: bytearray, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
+    for match, start in _sequels(text):
+        token = _first_token(bytes(text[start : start + _WORD_BYTES]), position, vocabulary.ids)
+        if token is not None:
+            return token, COPIED + 2 * match + bool(_WORDY.match(vocabulary.tokens[token]))
+    return None
+
+
+def _sequels(text: bytearray) -> Iterator[tuple[int, int]]:
+    """Where the text went on when it last ended as it does now, longest match first: the match's index, and the place.
+
+    A longer match can't be later than a shorter one, so finding them all reads the text once.
+    """
+    ends, end = [], len(text) - 1
+    for size in _MATCHES:
+        if size >= len(text) or (at := text.rfind(text[-size:], 0, end)) < 0:
+            break
+        ends.append(end := at + size)
+    tried = set()
+    for match, end in reversed(list(enumerate(ends))):
+        size = _MATCHES[match]
+        for _ in range(_TRIES):
+            if end not in tried:
+                tried.add(end)
+                yield match, end
+            if (end := text.rfind(text[-size:], 0, end - 1) + size) < size:
+                break
+
+
+def _first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
+    """The token that a tokenizer would begin the text with; or, if that is masked, the longest that isn't."""
+    if not (word := _WORD.match(text, 0, _WORD_BYTES)):
+        return None
+    for piece in (_first_piece(word[0], ids), *(word[0][:size] for size in range(len(word[0]), 0, -1))):
+        if (token := ids.get(piece)) is not None and position.allows(token):
+            return token
+    return None
+
+
+def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:
+    """By byte-pair encoding. Vocabularies list tokens in the order of their merges, so ids serve as ranks."""
+    if word in ids:
+        return word
+    pieces: list[bytes] = []
+    for character in _CHARACTER.findall(word):
+        pieces += [character] if character in ids else [bytes([byte]) for byte in character]
+    ranks = [ids.get(left + right, math.inf) for left, right in pairwise(pieces)]
+    while (best := min(ranks, default=math.inf)) < math.inf:
+        at = ranks.index(best)
+        pieces[at] += pieces.pop(at + 1)
+        del ranks[at]
+        for pair in range(max(at - 1, 0), min(at + 1, len(ranks))):
+            ranks[pair] = ids.get(pieces[pair] + pieces[pair + 1], math.inf)
+    return pieces[0]
