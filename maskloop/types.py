@@ -104,12 +104,15 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a request cost. `cached_tokens` are the prompt tokens that it did not compute itself."""
+    """What a request cost. `cached_tokens` are the prompt tokens that it did not compute itself.
+
+    Those and `forward_passes` depend on what else has run, so `==` leaves them out: equal answers stay equal.
+    """
 
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
-    forward_passes: int
+    cached_tokens: int = field(compare=False)
+    forward_passes: int = field(compare=False)
     thinking_tokens: int = 0
     """The part of `completion_tokens` that came before the answer."""
 

@@ -142,7 +142,8 @@ async def test_a_misspelt_argument_is_an_error(runtime):
 
 
 async def test_generate_many_yields_in_order_of_completion_and_outlives_a_failure(runtime):
-    prompts = {"long": "x" * 400, "bad": "x" * 600, "short": "x"}
+    await runtime.generate("x", output=Regex(r"\d"))  # Or both could be waiting for the compile.
+    prompts = {"long": "long" * 100, "bad": "x" * 600, "short": "x"}
     outcomes = {key: outcome async for key, outcome in runtime.generate_many(prompts, output=Regex(r"\d"))}
     assert list(outcomes) == ["bad", "short", "long"]
     assert isinstance(outcomes["bad"], ContextError)

@@ -162,7 +162,8 @@ async def test_a_model_thinks_and_then_calls(qwen):
     assert (result.thinking, result.tool_calls) == ("xEND!", (FLAGGED,))
 
 
-async def test_a_stream_that_pauses_in_its_thinking_goes_on_unchanged(qwen):
+async def test_a_stream_that_pauses_in_its_thinking_goes_on_unchanged(qwen, monkeypatch):
+    monkeypatch.setattr("maskloop.limits.UNREAD_CHUNKS", 2)
     options = {"think": 150, "logit_bias": {END_THINK: -90}, "output": FLAG}
     async with qwen.stream(THINKS, **options) as stream:
         alone = await qwen.generate(THINKS, **options)
