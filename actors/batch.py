@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Corrected, Join, Release, Resume, StepDone, ToBatch, ToSizing
 from maskloop.actors.row import Row
-from maskloop.actors.scheduler import Demand, schedule
+from maskloop.actors.scheduler import Demand, longest_draft, schedule
 from maskloop.actors.sharing import Sharing
 from maskloop.actors.tenancy import Forecast, Tenant, allow_drafts, grant, shrink, unused
 from maskloop.errors import step_fault
@@ -89,10 +89,12 @@ class BatchStepActor:
         self._changes += self._sharing.start(starting, self.budget)
         if self._changes:
             tenants = self._tenants()
-        feeds = shrink(schedule(self._demands(), self._prefill_tokens), tenants, granted, self.budget)
+        demands = self._demands()
+        feeds = shrink(schedule(demands, self._prefill_tokens), tenants, granted, self.budget)
         self._changes += self._sharing.make_room(room := unused(feeds, tenants, granted, self.budget), self.budget)
         if self._drafts:
-            feeds = allow_drafts(feeds, tenants, self.budget.cost, room - self.prefix_bytes)
+            most = longest_draft(demands, self._prefill_tokens)
+            feeds = allow_drafts(feeds, tenants, self.budget.cost, room - self.prefix_bytes, most)
         if feeds or self._changes:
             changes, self._changes, self._stepping = self._changes, [], True
             self._forecast = Forecast.of(feeds, tenants, self.budget.cost)

@@ -46,6 +46,11 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
     return [Feed(row, tokens) for row, tokens in granted.items()]
 
 
+def longest_draft(demands: Sequence[Demand], prefill_tokens: int) -> int:
+    """Drafts together make a step no wider than a chunk of prompt does."""
+    return min(limits.DRAFT_TOKENS, prefill_tokens // max(sum(demand.tokens == 1 for demand in demands), 1))
+
+
 def _gently(prompts: list[Demand], readers: int, prefill_tokens: int) -> tuple[list[Demand], int]:
     """The prompts and the tokens for a step that readers watch, so that newcomers barely lengthen it.
 

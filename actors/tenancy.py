@@ -96,13 +96,15 @@ def unused(
     return budget.shared - sum(granted.values()) - sum(chunks)
 
 
-def allow_drafts(feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int) -> list[Feed]:
-    """Gives each row that will sample the longest draft that fits in `free` bytes. Drafts evict nothing."""
+def allow_drafts(
+    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int, most: int
+) -> list[Feed]:
+    """Gives each row that will sample the longest draft, up to `most`, that fits in `free` bytes."""
     allowed = []
     for feed in feeds:
         tenant = tenants[feed.row]
         finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not tenant.idle
-        draft = min(limits.DRAFT_TOKENS, tenant.most - tenant.tokens - 1) if finishes else 0
+        draft = min(most, tenant.most - tenant.tokens - 1) if finishes else 0
         while draft > 0:
             wider = Feed(feed.row, feed.tokens, draft)
             extra = cost.peak(*_pass(wider, tenant)) - cost.peak(*_pass(feed, tenant)) + cost.logits(draft)

@@ -102,14 +102,12 @@ def test_guesses_that_fail_stop_being_drafted_and_start_again_when_they_hold():
         assert drafted()[0] is expected
 
 
-@given(
-    st.lists(st.tuples(st.integers(1, 60), st.integers(0, 60), st.integers(1, 40)), max_size=6), st.integers(0, 999)
-)
+@given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 60), st.integers(1, 40)), max_size=6), st.integers(0, 999))
 def test_drafts_take_only_free_memory_and_stay_within_the_token_limit(rows, free):
     cost = Cost(Cache((Layer(3), Layer(2, window=20)), block=4), token_bytes=9, pair_bytes=1, logit_bytes=20)
     tenants = {i: Tenant(cached + fed, cached + fed + left, cached) for i, (fed, cached, left) in enumerate(rows)}
     feeds = [Feed(i, fed) for i, (fed, _, _) in enumerate(rows)]
-    wider = allow_drafts(feeds, tenants, cost, free)
+    wider = allow_drafts(feeds, tenants, cost, free, 24)
     before, after = (sum(f.held.values()) + f.work for f in (Forecast.of(w, tenants, cost) for w in (feeds, wider)))
     assert after - before <= free
     assert all(feed.draft < left for feed, (_, _, left) in zip(wider, rows, strict=True))

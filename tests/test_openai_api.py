@@ -203,7 +203,7 @@ def test_b30_a_stream_has_one_usage_chunk_just_before_its_end(client, daemon):
     assert (done, last["choices"], {event["usage"] for event in events}) == ("data: [DONE]", [], {None})
     assert [usage.prompt_tokens for usage in whole] == [last["usage"]["prompt_tokens"]] * 2 == [10, 10]
     assert (last["usage"]["completion_tokens"], last["usage"]["total_tokens"]) == (3, 13)
-    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == whole[1].prompt_tokens_details.cached_tokens
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == whole[1].prompt_tokens_details.cached_tokens == 9
 
 
 def test_b30_a_prompt_that_another_request_has_computed_is_reported_as_cached(client):
