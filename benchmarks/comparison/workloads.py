@@ -93,7 +93,7 @@ def build(name, tokenizer, data):
     if name == "text":
         return Workload(tokenizer, [(form.format(topic), None) for topic, form in _mixed(TOPICS, FORMS)], 64)
     asks = [f"Invent a character for a {genre} set in a {place}, as JSON." for genre, place in _mixed(GENRES, PLACES)]
-    return Workload(tokenizer, [(ask, CHARACTER) for ask in asks], 64)
+    return Workload(tokenizer, [(ask, CHARACTER) for ask in asks], 96)
 
 
 def _classification(tokenizer):
