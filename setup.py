@@ -20,6 +20,7 @@ kernel = Extension(
     depends=[str(header) for header in Path("maskloop/engine/cpu").glob("*.h")],
     extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
     extra_link_args=["-pthread"],
+    libraries=["m"],
     optional=True,
 )
 

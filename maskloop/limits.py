@@ -205,6 +205,13 @@ TOP_LOGPROBS = 100
 KERNEL_THREADS = 16
 """The CPU kernel is bound by memory bandwidth well before this."""
 
+KERNEL_BITS = (4, 8)
+KERNEL_GROUPS = (32, 64, 128)
+"""The affine quantisations that the kernel runs as they are: no weight straddles a word. It widens the others."""
+
+KERNEL_SLAB_BYTES = 256 * MIB
+"""Address space that packed matrices share. Only what they fill takes memory, to the next huge page."""
+
 BODY_BYTES = 4 * MIB
 BODY_VALUES = 250_000
 MESSAGES = 10_000

@@ -19,7 +19,8 @@ _NOT_LOADED = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 Form = Literal["stored", "packed", "float32", "float16"]
-"""How a device holds weights. The CPU kernel packs dense matrices: in bfloat16 if they were quantised or are that."""
+"""How a device holds weights. The CPU kernel packs dense matrices as they are, or in bfloat16 if it doesn't run their
+quantisation. All other floats there are float32."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class _Tensor:
     """None if it is quantised."""
     quantised_bytes: float = 0
     float_scales: float = 0
+    native: bool = False
+    """The CPU kernel runs its quantisation."""
 
     def loaded(self, form: Form) -> float:
-        if form == "packed" and self.dense and self.dtype in (None, "bfloat16"):
-            return 2 * self.elements
+        if form == "packed" and self.dense:
+            return self.loaded("stored") if self.dtype or self.native else 2 * self.elements
         wide = form in ("packed", "float32") or (form == "stored" and self.dtype == "float32")
         return self.quantised_bytes + (self.elements if self.dtype else self.float_scales) * (4 if wide else 2)
 
@@ -56,6 +59,9 @@ class _Scheme:
     affine: bool = False
     """A group has a float for its scale and one for its bias, rather than one byte."""
     covers: tuple[str, ...] = ("layers", "experts")
+
+    def is_native(self, bits: float) -> bool:
+        return self.affine and bits in limits.KERNEL_BITS and self.group in limits.KERNEL_GROUPS
 
     @classmethod
     def of(cls, config: Config) -> "_Scheme":
@@ -77,7 +83,7 @@ class _Scheme:
                 return cls(4, affine=given.get("format") == "pack-quantized")
             case "bitnet":
                 return cls(2, math.inf)
-        return cls(bits, group or math.inf, affine=True)
+        return cls(bits, group or (math.inf if "group_size" in given else 128), affine=True)
 
 
 def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
@@ -100,7 +106,7 @@ def _estimated(config: Config, scheme: _Scheme) -> Iterator[_Tensor]:
         if not (scheme.bits and part in scheme.covers):
             yield _Tensor(count, dense, config.dtype)
         elif scheme.affine:
-            yield _Tensor(count, dense, None, count * scheme.bits / 8, 2 * groups)
+            yield _Tensor(count, dense, None, count * scheme.bits / 8, 2 * groups, scheme.is_native(scheme.bits))
         else:
             yield _Tensor(count, dense, None, count * scheme.bits / 8 + groups)
 
@@ -119,10 +125,11 @@ def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
             # MLX's own form, whose layers may differ in their bits.
             groups, floats = _elements(scales), scales["dtype"] in _FLOATS
             elements = groups * scheme.group if scheme.group < math.inf else size * 2
-            yield _Tensor(elements, dense, None, size + groups * (not floats), 2 * groups * floats)
+            native = floats and scheme.is_native(8 * size / (elements or 1))
+            yield _Tensor(elements, dense, None, size + groups * (not floats), 2 * groups * floats, native)
         else:
             is_matrix = dense and leaf in ("weight", "qweight", "weight_packed")
-            yield _Tensor(size * 8 / (scheme.bits or 8), is_matrix, None, size)
+            yield _Tensor(size * 8 / (scheme.bits or 8), is_matrix, None, size, native=scheme.is_native(scheme.bits))
 
 
 def _headers(folder: Path) -> dict[str, Any]:

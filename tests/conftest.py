@@ -8,6 +8,7 @@ from hypothesis import settings
 import maskloop
 from maskloop.cli import main
 from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine.cpu.kernel import Kernel
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.protocols import Vocabulary
@@ -31,6 +32,16 @@ def path(request, monkeypatch):
     if request.param == "plain":
         monkeypatch.setattr(device, "on_gpu", lambda: True)
     return request.param
+
+
+@pytest.fixture(scope="module", params=[4, 8, 16])
+def kernel(request):
+    """The kernel, on each instruction set in turn."""
+    kernel = Kernel()
+    if request.param > kernel.lanes:
+        pytest.skip(f"this CPU has no vectors of {request.param} floats")
+    kernel.lanes = request.param
+    return kernel
 
 
 @pytest.fixture(scope="session", params=[HostBackend, DeviceBackend])

@@ -67,9 +67,10 @@ def test_a_quantised_cache_is_counted_with_its_scales(bits):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt_oss", "qwen3_5", "deepseek_v3", "mamba2"])
-def test_no_pass_takes_more_than_its_estimate(tmp_path, path, architecture):
+def test_no_pass_takes_more_than_its_estimate(tmp_path, path, architecture, monkeypatch):
     changes = changes_for(architecture) | {"num_hidden_layers": 8}
     folder = tiny.save(tmp_path, tiny.model(architecture, **changes), tiny.config(architecture, **changes))
+    monkeypatch.setattr(loading.family, "serves", lambda _: False)  # MLX counts none of the decoder's memory.
     loaded = loading.load(files.find(folder))
     forward, cost = loaded.engine._forward, loaded.budget.cost
     cache, before = forward.new_cache(), mx.get_active_memory()
@@ -93,14 +94,14 @@ def test_a_config_alone_gives_the_weights_to_within_a_tenth(tmp_path, architectu
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
-@pytest.mark.parametrize("stored", ["bfloat16", "float16", "4 bits"])
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "4 bits", "6 bits", "8 bits"])
 def test_the_headers_give_the_weights_as_this_machine_holds_them(tmp_path, architecture, stored):
     changes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": 512}
     network, settings = tiny.model(architecture, **changes), tiny.config(architecture, **changes)
     network.set_dtype(mx.float16 if stored == "float16" else mx.bfloat16)
     settings["torch_dtype"] = "float16" if stored == "float16" else "bfloat16"
-    if stored == "4 bits":
-        settings["quantization"] = {"group_size": 32, "bits": 4}
+    if stored.endswith("bits"):
+        settings["quantization"] = {"group_size": 32, "bits": int(stored[0])}
         nn.quantize(network, **settings["quantization"])
     source = files.find(tiny.save(tmp_path, network, settings))
     assert not source.plan.weights.estimated

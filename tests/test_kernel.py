@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from mlx import nn
 
 from maskloop.engine.cpu import ops
-from maskloop.engine.cpu.kernel import Kernel, PackedMatrix
+from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
+from maskloop.engine.cpu.matrix import PackedMatrix
 from tests import tiny
 from tests.conftest import needs_kernel
 
@@ -20,15 +21,6 @@ def normal(*shape):
 
 def assert_close(ours, theirs):
     np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=1e-4, atol=1e-4)
-
-
-@pytest.fixture(scope="module", params=[4, 8, 16])
-def kernel(request):
-    kernel = Kernel()
-    if request.param > kernel.lanes:
-        pytest.skip(f"this CPU has no vectors of {request.param} floats")
-    kernel.lanes = request.param
-    return kernel
 
 
 @given(

@@ -1,10 +1,12 @@
-"""The runtime inside a small budget, with MLX's own count of its memory as the oracle."""
+"""The runtime inside a small budget, with MLX's own count of its memory, and the decoder's mappings, as oracles."""
 
 import asyncio
 import gc
 import json
 import math
+import weakref
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -14,11 +16,14 @@ from hypothesis import strategies as st
 from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
 from maskloop.actors.tenancy import Tenant, grant, shrink
 from maskloop.engine import files, loading, measure
+from maskloop.engine.cpu import blocks, pages
+from maskloop.engine.cpu.decoder import Decoder
 from maskloop.engine.forward import MlxForward
 from maskloop.protocols import Feed
 from maskloop.sizing.cache import Cache, Layer
 from maskloop.sizing.cost import Budget, Cost
 from tests import tiny
+from tests.conftest import needs_kernel
 
 MIB = 2**20
 SHAPE = {"num_hidden_layers": 8, "max_position_embeddings": 16_384, "head_dim": 32}
@@ -31,28 +36,57 @@ def deep(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("deep"), tiny.model("llama", **SHAPE), tiny.config("llama", **SHAPE))
 
 
+class Mapped:
+    """Counts the bytes of the decoder's cache blocks, from when each is mapped until it is unmapped."""
+
+    def __init__(self):
+        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+
+    @property
+    def now(self):
+        return sum(self.live.values())
+
+    def __call__(self, size):
+        memory = mapping = pages.pages(size)
+        while not isinstance(mapping, memoryview):
+            mapping = mapping.base
+        self.live[mapping.obj] = size
+        self.peak = max(self.peak, self.now)
+        return memory
+
+
+def held():
+    return mx.get_active_memory() + blocks.pages.now
+
+
+def around_passes(monkeypatch, around):
+    for kind in (MlxForward, Decoder):
+        monkeypatch.setattr(kind, "__call__", lambda *given, call=kind.__call__: around(call, *given))
+
+
 @asynccontextmanager
 async def within(folder, budget, **options):
-    """A runtime with this budget. Leaving it checks that MLX never held more."""
+    """A runtime with this budget. Leaving it checks that it never held more."""
     memory = math.ceil((files.find(folder).plan.weights.bytes + budget) / limits.MEMORY_SHARE)
     async with Runtime.open(folder, memory=memory, **options) as runtime:
         gc.collect()
         before = mx.get_active_memory()
-        yield runtime
+        with mock.patch.object(blocks, "pages", Mapped()) as mapped:
+            yield runtime
         assert runtime.stats().budget_bytes == pytest.approx(budget, rel=0.1)
-        assert mx.get_peak_memory() - before <= runtime.stats().budget_bytes
+        assert mx.get_peak_memory() - before + mapped.peak <= runtime.stats().budget_bytes
 
 
 @pytest.fixture
 def chunks(monkeypatch):
     """The tokens of each row in each pass."""
-    passes, call = [], MlxForward.__call__
+    passes = []
 
-    def watched(forward, segments):
+    def watched(call, forward, segments):
         passes.append([len(segment.tokens) for segment in segments])
         return call(forward, segments)
 
-    monkeypatch.setattr(MlxForward, "__call__", watched)
+    around_passes(monkeypatch, watched)
     return passes
 
 
@@ -97,8 +131,14 @@ async def test_a_setting_that_only_sizing_reads_never_stops_a_model_from_loading
         assert runtime.stats().context == 512
 
 
-async def test_b21_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks):
-    async with within(deep, 1400 * TOKEN) as runtime:
+@pytest.mark.parametrize(
+    ("path", "decoder"),
+    [("plain", False), *(pytest.param("tuned", decoder, marks=needs_kernel) for decoder in (False, True))],
+    indirect=["path"],
+)
+async def test_b21_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, decoder):
+    monkeypatch.setattr(loading.family, "serves", lambda _: decoder)
+    async with within(deep, (1130 if decoder else 1400) * TOKEN) as runtime:
         conversation = ""
         while len(conversation) < 1000:
             conversation += "x" * 250
@@ -144,24 +184,22 @@ async def test_a_model_that_computes_its_own_attention_stays_inside_the_budget(t
 
 
 async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
-    call = MlxForward.__call__
-
-    def failing(forward, segments):
+    def failing(call, forward, segments):
         logits = call(forward, segments)
         if any(ord("!") in segment.tokens for segment in segments):
             raise MemoryError
         return logits
 
-    monkeypatch.setattr(MlxForward, "__call__", failing)
+    around_passes(monkeypatch, failing)
     async with within(deep, 1000 * TOKEN) as runtime:
-        idle = mx.get_active_memory()
+        idle = held()
         prompts = ["a" * 600, "b" * 500 + "!" * 100, "c" * 600]
         burst = (runtime.generate(prompt, raw=True, max_tokens=2) for prompt in prompts)
         outcomes = await asyncio.gather(*burst, return_exceptions=True)
         assert [isinstance(outcome, ModelError) for outcome in outcomes] == [False, True, False]
         assert (await runtime.generate("d", max_tokens=2, **ENDLESS)).usage.completion_tokens == 2
         assert runtime.stats().cache_bytes == 0
-        assert mx.get_active_memory() - idle < 300 * TOKEN  # The last row is closed by the step after it.
+        assert held() - idle < 300 * TOKEN  # The last row is closed by the step after it.
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
@@ -196,9 +234,9 @@ async def test_a_measurement_corrects_an_estimate_that_was_too_low(deep, monkeyp
 
 
 async def test_a_cache_that_is_larger_than_its_estimate_admits_fewer_tokens(deep, monkeypatch):
-    estimate = measure.estimate
     half = Cache((Layer(TOKEN // 16),) * 8)
-    monkeypatch.setattr(loading, "estimate", lambda _, *given, **named: estimate(half, *given, **named))
+    for estimate in (measure.estimate, measure.estimate_decoder):
+        monkeypatch.setattr(loading, estimate.__name__, lambda _, *given, f=estimate, **named: f(half, *given, **named))
     async with within(deep, 700 * TOKEN) as runtime:
         await runtime.generate("a", max_tokens=1, **ENDLESS)
         with pytest.raises(BudgetError):

@@ -93,13 +93,14 @@ def test_headers_are_trusted_only_if_they_are_whole_and_sound(size, qwen, tmp_pa
 
 
 @needs_kernel
-def test_the_cpu_widens_awq_weights(size, tmp_path):
+@pytest.mark.parametrize(("group", "held"), [({}, 2048), ({"group_size": 64}, 2048), ({"group_size": 16}, 2 * 64 * 64)])
+def test_the_cpu_widens_awq_weights_only_in_groups_that_its_kernel_lacks(size, tmp_path, group, held):
     (tmp_path / "config.json").write_text(
-        json.dumps(QWEN | {"quantization_config": {"quant_method": "awq", "bits": 4}})
+        json.dumps(QWEN | {"quantization_config": {"quant_method": "awq", "bits": 4} | group})
     )
     packed = {"dtype": "I32", "shape": [64, 8], "data_offsets": [0, 2048]}
     write_header(tmp_path / "model.safetensors", **{"q_proj.qweight": packed})
-    assert size("--model", ".")["weight_bytes"] == 2 * 64 * 64
+    assert size("--model", ".")["weight_bytes"] == held
 
 
 def test_the_setting_for_all_models_and_the_fallback_name_themselves(size, tmp_path, monkeypatch):

@@ -9,15 +9,21 @@ from maskloop import limits
 
 
 class Freed:
-    """Keeps them under `allowance` bytes. Neither allocator's own settings change: those belong to the program."""
+    """Keeps them under `allowance` bytes. Neither allocator's own settings change: those belong to the program.
 
-    def __init__(self) -> None:
+    A pass that makes no MLX arrays, and whose caches go straight back to the system, needs no `watching`.
+    """
+
+    def __init__(self, *, watching: bool = True) -> None:
+        self._watching = watching
         self.allowance = limits.SLACK_BYTES // 2
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if mx.default_device().type == mx.cpu else None
         self._process = psutil.Process()
         self._least = self._beside_arrays()
 
     def give_back(self) -> None:
+        if not self._watching:
+            return
         if self._trim is None:
             if mx.get_cache_memory() > self.allowance:
                 mx.clear_cache()

@@ -14,18 +14,21 @@ from mlx.utils import tree_flatten
 from maskloop import limits
 from maskloop.engine import files
 from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine.cpu import family
+from maskloop.engine.cpu.decoder import Decoder
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import MlxForward
-from maskloop.engine.measure import estimate, layer_outputs
+from maskloop.engine.measure import estimate, estimate_decoder, layer_outputs
 from maskloop.engine.modules import Module
+from maskloop.engine.passes import Forward
 from maskloop.engine.tokenizer import Tokenizer
 from maskloop.errors import ModelError
 from maskloop.log import logger
 from maskloop.sizing import device
 from maskloop.sizing.config import Config
-from maskloop.sizing.cost import Budget
+from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.plan import Plan
 from maskloop.sizing.weights import Weights
 
@@ -48,16 +51,11 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
     try:
         loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True)
         network, inner_tokenizer = loaded
-        outputs = layer_outputs(network, config)
-        packed = _place_weights(network)
-        forward = MlxForward(network)
+        forward, weight_bytes, cost = _prepare(network, config)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     except Exception as error:
         raise _unloadable(source.name, error) from error
-    unpacked: Any = tree_flatten(network.parameters())
-    weights = Weights(packed + sum(int(weight.nbytes) for _, weight in unpacked), estimated=False)
-    plan = replace(source.plan, weights=weights, cache=forward.layout)
-    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width)
+    plan = replace(source.plan, weights=Weights(weight_bytes, estimated=False), cache=forward.layout)
     spare = plan.budget or 0
     budget = Budget(spare, cost, slack=min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES))
     plan.check_fit(source.name, least=cost.peak(2) + budget.slack)
@@ -88,27 +86,40 @@ def _unloadable(name: str, error: Exception) -> ModelError:
     return ModelError(f"model {name!r} can't be loaded: {reason}")
 
 
-def _place_weights(network: Module) -> int:
-    """Read the weights into the form that is fastest here. Returns the bytes that the kernel holds, apart from MLX."""
-    packed = 0
-    if sys.platform == "linux" and not device.on_gpu():
-        if any(distributions(name="mlx-cuda-12")):
-            logger().warning(
-                "MLX's CUDA build is installed but the model runs on the CPU; mlx-cpu may have overwritten it, "
-                "so try `pip install --force-reinstall --no-deps mlx-cuda-12`"
-            )
-        try:
-            kernel = Kernel()
-        except OSError as error:
-            logger().warning(
-                "the CPU kernel is missing, so the model runs several times slower; "
-                "install a C compiler, then reinstall maskloop",
-                reason=str(error),
-            )
-            # MLX's CPU runs mixture-of-experts layers only in float32, and all others faster.
-            network.set_dtype(mx.float32)
-        else:
-            packed = tune(network, kernel)
+def _prepare(network: Module, config: Config) -> tuple[Forward[Any], int, Cost]:
+    """Read the weights into the form that is fastest here. Returns the pass, the weights' bytes, and a row's cost."""
+    on_linux_cpu = sys.platform == "linux" and not device.on_gpu()
+    kernel = _open_kernel() if on_linux_cpu else None
+    if kernel and family.serves(network):
+        decoder = Decoder(network, kernel)
+        mx.clear_cache()
+        cost = estimate_decoder(decoder.layout, token_bytes=decoder.token_bytes, logits=decoder.width)
+        return decoder, decoder.weight_bytes, cost
+    outputs = layer_outputs(network, config)
+    packed = tune(network, kernel) if kernel else 0
+    if on_linux_cpu and not kernel:
+        # MLX's CPU runs mixture-of-experts layers only in float32, and all others faster.
+        network.set_dtype(mx.float32)
     mx.eval(network.parameters())
     mx.clear_cache()
-    return packed
+    forward = MlxForward(network)
+    unpacked: Any = tree_flatten(network.parameters())
+    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width)
+    return forward, packed + sum(int(weight.nbytes) for _, weight in unpacked), cost
+
+
+def _open_kernel() -> Kernel | None:
+    if any(distributions(name="mlx-cuda-12")):
+        logger().warning(
+            "MLX's CUDA build is installed but the model runs on the CPU; mlx-cpu may have overwritten it, "
+            "so try `pip install --force-reinstall --no-deps mlx-cuda-12`"
+        )
+    try:
+        return Kernel()
+    except OSError as error:
+        logger().warning(
+            "the CPU kernel is missing, so the model runs several times slower; "
+            "install a C compiler, then reinstall maskloop",
+            reason=str(error),
+        )
+        return None

@@ -50,6 +50,11 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost
     )
 
 
+def estimate_decoder(cache: Cache, *, token_bytes: int, logits: int) -> Cost:
+    """The decoder keeps no scores and grows without a copy. Any token of a pass may want logits, as a draft's do."""
+    return Cost(cache, token_bytes=token_bytes + 4 * logits, row_bytes=_LOGITS * 4 * logits)
+
+
 def work_of(step: Callable[[], None]) -> int:
     """Runs the step. Returns the bytes that it took and gave back, or 0 if that can't be told.
 

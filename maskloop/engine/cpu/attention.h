@@ -1,81 +1,113 @@
 /* Attention for one instruction set. See kernel.c for the macros.
  *
- * A vector holds one number for each of LANES queries that share a key head, so nothing is ever summed across
- * a vector and any head size works. Keys go by in chunks under a running softmax: no matrix of scores exists,
- * and a query's result is the same to the bit whichever queries run beside it. */
+ * Keys go by in chunks under a running softmax, so no matrix of scores exists. Both products run on linear.h's
+ * tiles, with the queries that share a key head as rows: one query fills the vectors as well as many do, and
+ * its result is the same to the bit whichever queries run beside it. */
 
-/* `then` in the lanes where `test` holds, else `otherwise`. */
-#define SELECT(test, then, otherwise) \
-    ((FLOATS)(((WORDS)(test) & (WORDS)(then)) | (~(WORDS)(test) & (WORDS)(otherwise))))
+struct NAME(softmax) {
+    long rows, key_size, value_size, width; /* `width` is the value size in whole panels. */
+    float *queries;                         /* Chunked, and scaled. */
+    float *out;                             /* [rows, width] */
+    long visible[QUERIES];                  /* The keys that each query sees. Never falls. */
+    const float *bias[QUERIES];             /* For each key, or NULL. */
+    float peak[QUERIES];
+    FLOATS total[QUERIES];
+};
 
-/* For x <= 0, as 2^n e^r with |r| <= ln 2 / 2. Gives 0 long before the slow subnormals. */
-TARGET INLINE FLOATS NAME(exp)(FLOATS x) {
-    const float rounder = 0x1.8p23f;
-    const FLOATS shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    const FLOATS r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const FLOATS series = 1 + r * (1 + r * (.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return SELECT(x < -60, (FLOATS){0}, series * (FLOATS)(((WORDS)shifted + 127) << 23));
+/* Declares `s`, with its arrays on the stack. */
+#define SOFTMAX(s, count, keys, values) \
+    struct NAME(softmax) s = {.rows = count, .key_size = keys, .value_size = values, .width = WHOLE(values, PANEL)}; \
+    float s##_queries[s.rows * WHOLE(keys, CHUNK)] ALIGNED, s##_out[s.rows * s.width] ALIGNED; \
+    s.queries = s##_queries, s.out = memset(s##_out, 0, sizeof s##_out)
+
+TARGET INLINE void NAME(ask)(struct NAME(softmax) *s, long row, const float *query, float scale, long visible) {
+    put_chunked(s->queries, s->rows, row, 0, query, s->key_size, scale, NULL);
+    s->visible[row] = visible, s->peak[row] = -FLT_MAX;
 }
 
-/* sums[i] += the sum over j < terms of numbers[i * across + j * along] * vectors[j], for i < count. */
-TARGET INLINE void NAME(weigh)(FLOATS *sums, long count, const float *numbers, long across, long along,
-                               const FLOATS *vectors, long terms) {
-    long i = 0;
-    for (; i + 8 <= count; i += 8) {
-        FLOATS held[8];
-        UNROLL for (int k = 0; k < 8; k++) held[k] = sums[i + k];
-        for (long j = 0; j < terms; j++) {
-            UNROLL for (int k = 0; k < 8; k++) held[k] += numbers[(i + k) * across + j * along] * vectors[j];
-        }
-        UNROLL for (int k = 0; k < 8; k++) sums[i + k] = held[k];
-    }
-    for (; i < count; i++)
-        for (long j = 0; j < terms; j++) sums[i] += numbers[i * across + j * along] * vectors[j];
+/* Keys are held as panels, [slots / PANEL, size, PANEL]; or as one narrow panel, if there are fewer slots. */
+TARGET INLINE void NAME(put_key)(float *keys, long slots, long slot, const float *key, long size) {
+    float *target = keys + slot / PANEL * PANEL * size + slot % PANEL;
+    for (long d = 0; d < size; d++) target[d * MIN(slots, PANEL)] = key[d];
 }
 
-TARGET static void NAME(attend)(const void *job, int task) {
-    const struct attention *a = job;
-    const long sharing = a->heads / a->groups, queries = sharing * a->positions;
-    const long group = task % a->groups, first = task / a->groups * LANES, lanes = MIN(LANES, queries - first);
-    const float *keys = a->keys + group * a->key_stride, *values = a->values + group * a->value_stride;
+/* Turns one query's scores into weights, and fades what it has summed if they hold a new peak. */
+TARGET INLINE void NAME(soften)(struct NAME(softmax) *s, long row, FLOATS *scores, long start, long count) {
     const FLOATS zero = {0}, lowest = zero - FLT_MAX;
+    for (long j = 0; s->bias[row] && j < count; j++) ((float *)scores)[j] += s->bias[row][start + j];
+    for (long j = MAX(0, MIN(count, s->visible[row] - start)); j < CHUNK; j++) ((float *)scores)[j] = -INFINITY;
+    FLOATS peaks = lowest;
+    UNROLL for (int j = 0; j < CHUNK / LANES; j++) peaks = SELECT(scores[j] > peaks, scores[j], peaks);
+    const float peak = NAME(largest)(peaks);
+    if (peak > s->peak[row]) {
+        const FLOATS fade = NAME(exp)(zero + (s->peak[row] - peak));
+        for (long d = 0; d < s->width; d += LANES) *(FLOATS *)(s->out + row * s->width + d) *= fade;
+        s->total[row] *= fade;
+        s->peak[row] = peak;
+    }
+    const float shift = s->peak[row];
+    FLOATS total = zero;
+    for (int j = 0; j < CHUNK / LANES; j++) total += scores[j] = NAME(exp)(scores[j] - shift);
+    s->total[row] += total;
+}
 
-    long head[LANES], position[LANES];
-    FLOATS q[a->key_size], out[a->value_size], last_key = zero, peak = lowest, total = zero;
-    for (long d = 0; d < a->value_size; d++) out[d] = zero;
-    for (long lane = 0; lane < LANES; lane++) {
-        const long query = first + MIN(lane, lanes - 1);
-        head[lane] = group * sharing + query % sharing;
-        position[lane] = query / sharing;
-        const float *source = a->queries + (head[lane] * a->positions + position[lane]) * a->key_size;
-        for (long d = 0; d < a->key_size; d++) q[d][lane] = source[d] * a->scale;
-        last_key[lane] = a->causal ? a->seen - a->positions + position[lane] : a->seen - 1;
-        if (a->sinks) peak[lane] = a->sinks[head[lane]], total[lane] = 1;
+/* Takes in `count` keys from `start` on. Values are [count, value_size]. Up to a panel past the end of either is
+ * read and ignored. Meanwhile it fetches as many bytes from `ahead`, unless that is NULL. */
+TARGET static void NAME(absorb)(struct NAME(softmax) *s, const float *keys, const float *values, long slots,
+                                long start, long count, const void *ahead) {
+    float scores[QUERIES][CHUNK] ALIGNED;
+    memset(scores, 0, s->rows * sizeof *scores);
+    const long pace = ahead ? CEIL(STEP * sizeof(float[PANEL]), CEIL(s->rows, TILE_ROWS)) : 0;
+    struct tile t = {.ahead = ahead, .pace = pace, .x_stride = s->rows * CHUNK};
+
+    t.stride = MIN(slots, PANEL) * sizeof(float), t.last = s->key_size, t.y_stride = CHUNK;
+    for (long key = 0; key < count; key += PANEL) {
+        t.weights = (const char *)(keys + key * s->key_size), t.x = s->queries, t.y = *scores + key;
+        NAME(tiles)(&t, s->rows);
+    }
+    for (long row = 0; row < s->rows; row++) NAME(soften)(s, row, (FLOATS *)scores[row], start, count);
+
+    t.stride = s->value_size * sizeof(float), t.last = count, t.y_stride = s->width;
+    for (long d = 0; d < s->width; d += PANEL) {
+        t.weights = (const char *)(values + d), t.x = *scores, t.y = s->out + d;
+        NAME(tiles)(&t, s->rows);
+    }
+}
+
+/* The tasks for the queries that share a key head. More than a tile make at least two, for the threads to share. */
+static long NAME(count_parts)(long queries) { return queries <= TILE_ROWS ? queries > 0 : MAX(2, CEIL(queries, QUERIES)); }
+
+/* Attention over MLX's arrays. Each chunk is first copied into the form that the decoder's cache has already. */
+TARGET static void NAME(attend)(const void *job, long task) {
+    const struct split_attention *split = job;
+    const struct attention *a = split->attention;
+    const long sharing = a->heads / a->groups, queries = sharing * a->positions;
+    const long group = task / split->parts, part = task % split->parts, first = queries * part / split->parts;
+
+    SOFTMAX(s, queries * (part + 1) / split->parts - first, a->key_size, a->value_size);
+    float *targets[QUERIES];
+    for (long row = 0; row < s.rows; row++) {
+        const long head = group * sharing + (first + row) % sharing, position = (first + row) / sharing;
+        const long index = head * a->positions + position;
+        const long visible = a->causal ? a->seen - a->positions + position + 1 : a->seen;
+        NAME(ask)(&s, row, a->queries + index * a->key_size, a->scale, visible);
+        if (a->bias) s.bias[row] = a->bias + head * a->bias_stride + position * a->seen;
+        if (a->sinks) s.peak[row] = a->sinks[head], s.total[row][0] = 1;
+        targets[row] = a->out + index * a->value_size;
     }
 
-    const long end = (long)last_key[LANES - 1] + 1;
-    for (long start = 0; start < end; start += KEY_CHUNK) {
-        const long count = MIN(KEY_CHUNK, end - start);
-        FLOATS scores[KEY_CHUNK] = {0}, new_peak = peak;
-        NAME(weigh)(scores, count, keys + start * a->key_size, a->key_size, 1, q, a->key_size);
-        for (long lane = 0; a->bias && lane < lanes; lane++) {
-            const float *bias = a->bias + head[lane] * a->bias_stride + position[lane] * a->seen + start;
-            for (long j = 0; j < count; j++) scores[j][lane] += bias[j];
-        }
-        for (long j = 0; j < count; j++) {
-            scores[j] = SELECT(last_key < (float)(start + j), lowest, scores[j]);
-            new_peak = SELECT(scores[j] > new_peak, scores[j], new_peak);
-        }
-        const FLOATS fade = NAME(exp)(peak - new_peak);
-        peak = new_peak;
-        total *= fade;
-        for (long d = 0; d < a->value_size; d++) out[d] *= fade;
-        for (long j = 0; j < count; j++) total += scores[j] = NAME(exp)(scores[j] - peak);
-        NAME(weigh)(out, a->value_size, values + start * a->value_size, 1, a->value_size, scores, count);
+    float keys[CHUNK * a->key_size] ALIGNED, values[CHUNK * a->value_size + PANEL] ALIGNED;
+    memset(keys, 0, sizeof keys);
+    memset(values, 0, sizeof values);
+    for (long start = 0, count; (count = MIN(CHUNK, s.visible[s.rows - 1] - start)); start += count) {
+        const float *source = a->keys + group * a->key_stride + start * a->key_size;
+        for (long key = 0; key < count; key++) NAME(put_key)(keys, CHUNK, key, source + key * a->key_size, a->key_size);
+        memcpy(values, a->values + group * a->value_stride + start * a->value_size, count * a->value_size * sizeof(float));
+        NAME(absorb)(&s, keys, values, CHUNK, start, count, NULL);
     }
 
-    for (long lane = 0; lane < lanes; lane++) {
-        float *target = a->out + (head[lane] * a->positions + position[lane]) * a->value_size;
-        for (long d = 0; d < a->value_size; d++) target[d] = out[d][lane] / total[lane];
+    for (long row = 0; row < s.rows; row++) {
+        const float share = 1 / NAME(sum)(s.total[row]);
+        for (long d = 0; d < a->value_size; d++) targets[row][d] = s.out[row * s.width + d] * share;
     }
 }

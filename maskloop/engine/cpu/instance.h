@@ -1,10 +1,12 @@
-/* Both kernels for the instruction set that kernel.c has just described. */
+/* All the kernels for the instruction set that kernel.c has just described. */
 
-typedef float FLOATS __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t WORDS __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#include "vectors.h"
+
+#include "linear.h"
 
 #include "attention.h"
-#include "linear.h"
+
+#include "decoder.h"
 
 #undef NAME
 #undef TARGET

@@ -17,21 +17,22 @@ from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 
 from maskloop.engine.cpu import ops
-from maskloop.engine.cpu.kernel import Kernel, PackedMatrix
+from maskloop.engine.cpu.kernel import Kernel
+from maskloop.engine.cpu.matrix import PackedMatrix
 from maskloop.engine.modules import Module
+from maskloop.engine.passes import TokenIds
 
 
 class _Packed(Module):
+    only: TokenIds | None
+    """While it is set, `as_linear` gives just these outputs."""
+
     def __init__(self, kernel: Kernel, layer: Any) -> None:
         Module.__init__(self)
-        weight = layer.weight
-        if "scales" in layer:
-            weight = mx.dequantize(
-                weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode
-            ).astype(mx.bfloat16)
-        self.matrix = PackedMatrix(kernel, weight)
+        self.matrix = PackedMatrix.of(kernel, layer)
+        self.only = None
         if "bias" in layer:
-            self.bias = layer.bias
+            self.bias = layer.bias  # The matrix adds it. This is for a model that reads it.
 
     @property
     def weight(self) -> mx.array:
@@ -39,10 +40,7 @@ class _Packed(Module):
         return mx.array(self.matrix.rows(np.arange(self.matrix.outputs)))
 
     def as_linear(self, x: mx.array) -> mx.array:
-        y = self.matrix.apply(ops.host(x))
-        if "bias" in self:
-            y += ops.host(self["bias"])
-        return mx.array(y)
+        return mx.array(self.matrix.apply(ops.host(x), self.only))
 
 
 class PackedLinear(_Packed):
