@@ -20,6 +20,8 @@ _SCORES = 3
 _MASK_BYTES = 16
 _LOGITS = 10
 """Copies of a row's logits, when every stage of the sampler is on."""
+_DRAFT_LOGITS = 3
+"""Copies of those that wait for it: as the head gives them, capped or scaled, and widened."""
 _SLIDING_COPIES = 4
 
 
@@ -45,6 +47,7 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost
         seen_bytes=_ACTIVATIONS * 4 * expanded,
         pair_bytes=scores + _MASK_BYTES if cache.layers else 0,
         row_bytes=_LOGITS * 4 * logits + cache.state_bytes,
+        logit_bytes=_DRAFT_LOGITS * 4 * logits,
         growing_copies=1 if config.number("kv_lora_rank") else 0.5,  # Keys, then values; but a latent is most of both.
         sliding_copies=_SLIDING_COPIES,
     )
