@@ -64,14 +64,12 @@ class Prefixes:
         self._entries: dict[Prefix, _Entry] = {}
         self._names = map(Prefix, itertools.count())
         self._clock = 0
+        self._tidy = True
+        self.nbytes = 0
 
     @property
     def kept(self) -> dict[Prefix, Computed]:
         return {prefix: entry.computed for prefix, entry in self._entries.items()}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.computed.nbytes for entry in self._entries.values())
 
     def keep(self, computed: Computed) -> Prefix | None:
         """None if an entry gives all of these tokens already."""
@@ -85,6 +83,7 @@ class Prefixes:
             if computed.trims:
                 entry.covered = max(entry.covered, shared[prefix])
         self._entries[name := next(self._names)] = _Entry(computed, self._clock)
+        self.nbytes, self._tidy = self.nbytes + computed.nbytes, False
         return name
 
     def touch(self, prefix: Prefix) -> None:
@@ -96,14 +95,16 @@ class Prefixes:
         An entry is worth the tokens that it alone gives, over the time since its last use. So a run of requests under
         one system prompt doesn't push out another's.
         """
-        order = sorted(self._entries, key=self._worth)
-        held, shed = self.nbytes, {}
+        shed: dict[Prefix, Computed] = {}
+        if self._tidy and self.nbytes <= room:
+            return shed
+        order, self._tidy = sorted(self._entries, key=self._worth), True
         for prefix in order:
-            crowded = len(self._entries) > limits.PREFIXES or (held > allowance and prefix != order[-1])
-            if held <= room and not crowded and self._worth(prefix):
+            crowded = len(self._entries) > limits.PREFIXES or (self.nbytes > allowance and prefix != order[-1])
+            if self.nbytes <= room and not crowded and self._worth(prefix):
                 break
             shed[prefix] = self._entries.pop(prefix).computed
-            held -= shed[prefix].nbytes
+            self.nbytes -= shed[prefix].nbytes
         return shed
 
     def _worth(self, prefix: Prefix) -> float:

@@ -10,8 +10,7 @@ import pytest
 from mlx import nn
 
 from maskloop import ModelError, Regex, limits
-from maskloop.engine import drafts
-from maskloop.engine import engine as engine_module
+from maskloop.engine import drafts, looks
 from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
@@ -61,6 +60,7 @@ def given_guesses(monkeypatch):
 
     monkeypatch.setattr(guessing, "_guess", guess)
     monkeypatch.setattr(drafts, "_MARGIN", 0)
+    monkeypatch.setattr(looks.Looks, "after_sampling", lambda *_: None)  # That is before the test has guessed.
     GUESSES.clear()
 
 
@@ -177,7 +177,7 @@ def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for,
 def stuck_masks(monkeypatch):
     gate, fill = threading.Event(), Matcher.mask
     monkeypatch.setattr(Matcher, "mask", lambda matcher: gate.wait() and fill(matcher))
-    monkeypatch.setattr(engine_module, "_wait", lambda masks, seconds: 0)
+    monkeypatch.setattr(looks, "wait", lambda masks, seconds: None)
     yield gate
     gate.set()
 

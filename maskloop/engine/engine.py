@@ -5,22 +5,21 @@ A row's fault is a value, so the batch goes on. Only a failure of the pass itsel
 
 import gc
 import time
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 
 from maskloop import limits
 from maskloop.engine.arrays import Backend
-from maskloop.engine.drafts import Drafter, Record, StepTime
+from maskloop.engine.drafts import Drafter, Record
+from maskloop.engine.looks import Looks, wait_for
 from maskloop.engine.measure import work_of
 from maskloop.engine.passes import Forward, RowCache, Segment
 from maskloop.engine.row import Row
-from maskloop.errors import MaskloopError, step_fault
+from maskloop.errors import MaskloopError
 from maskloop.protocols import (
     Adopt,
     Attach,
@@ -31,7 +30,6 @@ from maskloop.protocols import (
     Forget,
     Keep,
     Open,
-    Outlook,
     Pause,
     Prefix,
     Progress,
@@ -40,8 +38,6 @@ from maskloop.protocols import (
     Unconstrained,
     Vocabulary,
 )
-
-T = TypeVar("T")
 
 
 class Engine:
@@ -54,7 +50,7 @@ class Engine:
         self._vocabulary = vocabulary
         self.rows: dict[RequestId, Row] = {}
         self.prefixes: dict[Prefix, RowCache] = {}
-        self._time = StepTime()
+        self._looks = Looks()
         self._records = defaultdict[tuple[bool, bool], Record](Record)
         """For free text or not, and sampled or not."""
         _ = vocabulary.ids  # Now, rather than in the first step.
@@ -84,16 +80,16 @@ class Engine:
             case Open(id_, spec):
                 self.rows[id_] = self._new_row(id_, spec)
             case Attach(id_, grammar):
-                _attempt(self.rows[id_], partial(self.rows[id_].attach, grammar))
+                self.rows[id_].attempt(partial(self.rows[id_].attach, grammar))
             case Adopt(id_):
-                _attempt(self.rows[id_], partial(self._adopt, change))
+                self.rows[id_].attempt(partial(self._adopt, change))
             case Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].end, MaskloopError):
                 self.prefixes[prefix] = self.rows[id_].cache.clone()
                 self.prefixes[prefix].rewind(tokens)
             case Forget(prefix) if prefix in self.prefixes:
                 self.prefixes.pop(prefix).close()
             case Pause(id_, evict):
-                _attempt(self.rows[id_], self.rows[id_].pause)
+                self.rows[id_].attempt(self.rows[id_].pause)
                 if evict:
                     self.rows[id_].evict(self._forward.new_cache())
             case Close(id_) if id_ in self.rows:
@@ -116,42 +112,25 @@ class Engine:
 
     def _advance(self, fed: dict[Row, Feed]) -> None:
         began = time.perf_counter()
-        started = self._look_ahead(fed)
+        started = self._looks.before_pass(fed)
         few = self._forward.few
-        segments = {row: part for row, feed in fed.items() if (part := _attempt(row, partial(row.segment, feed, few)))}
+        segments = {row: part for row, feed in fed.items() if (part := row.attempt(partial(row.segment, feed, few)))}
         try:
             self._run_pass(segments, overlap=any(row.filling for row in started))
             # A late mask gets one grace period, and more only while the step has nothing else to do.
             awaited = [row for row in started if not row.slow] if segments else fed
-            began += _wait([row.filling for row in awaited if row.filling], limits.MASK_GRACE_SECONDS)
+            began += wait_for(awaited, limits.MASK_GRACE_SECONDS)
             self._sample(list(fed))
             for row in segments:
                 row.keep_apart()
                 row.cache.settle()
         except Exception as error:
             for row in segments or fed:
-                row.end = _fault(error)
+                row.fail(error)
         else:
             if positions := sum(len(segment.tokens) for segment in segments.values()):
-                self._time.learn(len(segments), positions, time.perf_counter() - began)
-
-    def _look_ahead(self, fed: dict[Row, Feed]) -> list[Row]:
-        """Starts the masks, and returns their rows. A draft that misses the pass is left for the next.
-
-        Waiting holds up the other rows, so it is brief, and a row whose last masks were slow makes no draft.
-        """
-        overhead = self._time.overhead(max(len(fed), 1))
-        lead = limits.DRAFT_LEAD_SHARE * self._time.expected(len(fed), len(fed))
-        lead = max(lead, limits.DRAFT_SECONDS if len(fed) == 1 else 0, limits.MASK_LEAD_SECONDS)
-        drafts: dict[Row, Future[Outlook]] = {}
-        masks: dict[Row, Future[Outlook]] = {}
-        for row, feed in fed.items():
-            plan = _attempt(row, partial(row.plan, feed, overhead)) if row.mask_seconds <= 2 * lead else None
-            if future := _attempt(row, partial(row.start_masks, feed, plan)):
-                (drafts if plan else masks)[row] = future
-        _wait(list(drafts.values()), lead)
-        _wait([future for row, future in masks.items() if row.answered and not row.slow], limits.MASK_LEAD_SECONDS)
-        return [*drafts, *masks]
+                self._looks.time.learn(len(segments), positions, time.perf_counter() - began)
+            self._looks.after_sampling(fed)
 
     def _run_pass(self, segments: dict[Row, Segment[Any]], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
@@ -168,32 +147,8 @@ class Engine:
 
     def _sample(self, rows: list[Row]) -> None:
         """One round for each position: a row stays in for as long as its draft holds."""
-        while draws := {row: draw for row in rows if (draw := _attempt(row, row.draw))}:
+        while draws := {row: draw for row in rows if (draw := row.attempt(row.draw))}:
             self._backend.finish(*(array for draw in draws.values() for array in draw.arrays))
             for row, draw in draws.items():
-                _attempt(row, partial(row.commit, draw))
+                row.attempt(partial(row.commit, draw))
             rows = list(draws)
-
-
-def _attempt(row: Row, action: Callable[[], T]) -> T | None:
-    """Act on a row that has not ended. If that fails, the row ends with the fault."""
-    if row.end is None:
-        try:
-            return action()
-        except Exception as error:
-            row.end = _fault(error)
-    return None
-
-
-def _fault(error: Exception) -> MaskloopError:
-    """The caller may keep the error for long, and its frames hold the arrays of the pass."""
-    traceback.clear_frames(error.__traceback__)
-    return step_fault(error)
-
-
-def _wait(masks: list[Future[Outlook]], seconds: float) -> float:
-    """Returns the time that it took."""
-    began = time.perf_counter()
-    if not all(mask.done() for mask in masks):
-        wait(masks, seconds)
-    return time.perf_counter() - began

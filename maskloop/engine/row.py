@@ -1,9 +1,12 @@
 """All of one request's state in the engine."""
 
+import traceback
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice, takewhile
+from typing import TypeVar
 
 from maskloop.engine.arrays import Array, Backend, few_tokens
 from maskloop.engine.drafts import Drafter
@@ -13,7 +16,7 @@ from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.stages import GrammarStage
 from maskloop.engine.text import AnswerText
 from maskloop.engine.thinking import ThinkingMatcher
-from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.errors import ConstraintError, MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead
 from maskloop.protocols import (
     DraftPlan,
@@ -32,6 +35,8 @@ from maskloop.protocols import (
     Vocabulary,
 )
 from maskloop.types import FinishReason, Logprob
+
+T = TypeVar("T")
 
 
 class Row:
@@ -69,6 +74,20 @@ class Row:
         self._forward_passes = 0
         self._pass = (0, 0)
         """The positions of the last pass, and the tokens that it has given."""
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        """Act, unless the row has ended. If that fails, it ends with the fault."""
+        if self.end is None:
+            try:
+                return action()
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def fail(self, error: Exception) -> None:
+        """The caller may keep the error for long, and its frames hold the arrays of the pass."""
+        traceback.clear_frames(error.__traceback__)
+        self.end = step_fault(error)
 
     def close(self) -> None:
         """Frees its arrays, whoever still holds the row."""
@@ -137,6 +156,10 @@ class Row:
         if plan:
             self._guesses = deque(look_ahead(FreeText(), Position(None, False), plan, self._vocabulary).guesses)
         return None
+
+    @property
+    def guided(self) -> bool:
+        return self._stage is not None
 
     @property
     def mask_seconds(self) -> float:

@@ -1,0 +1,66 @@
+"""When rows ask for their drafts and masks, and how long a step waits for them.
+
+A draft must be there before its pass. So it is asked for as soon as the last pass has been sampled, and is made while
+the actors take their turn. Waiting holds up every row, so it is brief. A draft that misses its pass serves the next,
+and a row whose last masks were slow asks for none. A mask alone needn't come before the pass, and fills beside it.
+"""
+
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
+from functools import partial
+
+from maskloop import limits
+from maskloop.engine.drafts import StepTime
+from maskloop.engine.row import Row
+from maskloop.protocols import DraftPlan, Feed, Outlook
+
+
+class Looks:
+    def __init__(self) -> None:
+        self.time = StepTime()
+        self._early: set[Future[Outlook]] = set()
+
+    def before_pass(self, fed: Mapping[Row, Feed]) -> list[Row]:
+        """Returns the rows whose masks are new to this step."""
+        lead = self._lead(len(fed))
+        drafting: list[Row] = []
+        masking: list[Row] = []
+        for row, feed in fed.items():
+            if row.filling in self._early:
+                drafting.append(row)
+                continue
+            plan = self._plan(row, feed, len(fed), lead)
+            if row.attempt(partial(row.start_masks, feed, plan)):
+                (drafting if plan else masking).append(row)
+        self._early.clear()
+        wait_for(drafting, lead)
+        wait_for((row for row in masking if row.answered and not row.slow), limits.MASK_LEAD_SECONDS)
+        return drafting + masking
+
+    def after_sampling(self, fed: Mapping[Row, Feed]) -> None:
+        """The next step will most likely have the same room for drafts."""
+        lead = self._lead(len(fed))
+        for row, last in fed.items():
+            feed = Feed(row.id, 1, last.draft)
+            plan = self._plan(row, feed, len(fed), lead) if row.answered and row.guided else None
+            if plan and (future := row.attempt(partial(row.start_masks, feed, plan))):
+                self._early.add(future)
+
+    def _lead(self, rows: int) -> float:
+        """A lone row holds up nobody."""
+        share = limits.DRAFT_LEAD_SHARE * self.time.expected(rows, rows)
+        return max(share, limits.DRAFT_SECONDS if rows == 1 else 0, limits.MASK_LEAD_SECONDS)
+
+    def _plan(self, row: Row, feed: Feed, rows: int, lead: float) -> DraftPlan | None:
+        if not feed.draft or row.mask_seconds > 2 * lead:
+            return None
+        return row.attempt(partial(row.plan, feed, self.time.overhead(rows)))
+
+
+def wait_for(rows: Iterable[Row], seconds: float) -> float:
+    """For their masks. Returns the time that it took."""
+    began = time.perf_counter()
+    if pending := [future for row in rows if (future := row.filling) and not future.done()]:
+        wait(pending, seconds)
+    return time.perf_counter() - began
