@@ -84,7 +84,7 @@ class BatchStepActor:
         granted = grant(tenants, self.budget)
         self._house(granted)
         starting = [id_ for id_ in granted if not tenants[id_].resident]
-        self._changes += self._sharing.pass_forks()
+        self._changes += self._sharing.pass_forks(self.budget)
         self._changes += self._sharing.make_room(unused([], tenants, granted, self.budget), self.budget, starting)
         self._changes += self._sharing.start(starting, self.budget)
         if self._changes:
@@ -95,6 +95,7 @@ class BatchStepActor:
         if self._drafts:
             most = longest_draft(demands, self._prefill_tokens)
             feeds = allow_drafts(feeds, tenants, self.budget.cost, room - self.prefix_bytes, most)
+            feeds = [replace(feed, draft=0) if self._rows[feed.row].forks else feed for feed in feeds]
         if feeds or self._changes:
             changes, self._changes, self._stepping = self._changes, [], True
             self._forecast = Forecast.of(feeds, tenants, self.budget.cost)

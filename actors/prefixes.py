@@ -55,8 +55,10 @@ class Computed:
 class _Entry:
     computed: Computed
     used: int
-    covered: int = 0
-    """The tokens that a later entry gives as well."""
+    fork: bool
+    """Several prompts have been seen to go on from its end."""
+    covered: int
+    """The tokens that another entry gives as well."""
 
 
 class Prefixes:
@@ -71,7 +73,7 @@ class Prefixes:
     def kept(self) -> dict[Prefix, Computed]:
         return {prefix: entry.computed for prefix, entry in self._entries.items()}
 
-    def keep(self, computed: Computed) -> Prefix | None:
+    def keep(self, computed: Computed, *, fork: bool = False) -> Prefix | None:
         """None if an entry gives all of these tokens already."""
         self._clock += 1
         shared = {prefix: old.shared(computed.history, computed.length) for prefix, old in self.kept.items()}
@@ -82,7 +84,10 @@ class Prefixes:
         for prefix, entry in self._entries.items():
             if computed.trims:
                 entry.covered = max(entry.covered, shared[prefix])
-        self._entries[name := next(self._names)] = _Entry(computed, self._clock)
+        # A cache that can't be cut serves only its own conversation, so it mustn't outweigh the fork that it began at.
+        forks = [entry.computed.usable(shared[prefix]) for prefix, entry in self._entries.items() if entry.fork]
+        covered = 0 if fork or computed.trims else max(forks, default=0)
+        self._entries[name := next(self._names)] = _Entry(computed, self._clock, fork, covered)
         self.nbytes, self._tidy = self.nbytes + computed.nbytes, False
         return name
 

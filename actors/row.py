@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from maskloop import limits
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Join, ToRequest
 from maskloop.actors.prefixes import Computed, History
@@ -52,8 +53,8 @@ class Row:
 
     @property
     def decoding(self) -> bool:
-        """Not while it recomputes a cache that was evicted."""
-        return self.answered > 0 and self.unfed <= 1
+        """Not while it recomputes a cache that was evicted; but a recurrent row may replay a draft's worth."""
+        return self.answered > 0 and self.unfed <= limits.DRAFT_TOKENS + 1
 
     @property
     def leads(self) -> bool:

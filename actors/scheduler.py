@@ -31,7 +31,7 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
     """
     demands = [demand for demand in demands if not demand.speculative] or demands
     readers = sum(demand.watched for demand in demands)
-    prompts = [demand for demand in demands if demand.tokens > (0 if readers and demand.prompt else 1)]
+    prompts = [d for d in demands if not d.watched and d.tokens > (0 if readers and d.prompt else 1)]
     granted = {demand.row: demand.tokens for demand in demands if demand not in prompts}
     left = prefill_tokens
     if prompts and readers:

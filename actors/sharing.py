@@ -17,15 +17,15 @@ class Sharing:
         self._rows = rows
         self._prefill_tokens = prefill_tokens
 
-    def keep(self, id_: RequestId, row: Row) -> Iterator[Change]:
-        if row.cached and (prefix := self.prefixes.keep(row.computed)):
+    def keep(self, id_: RequestId, row: Row, *, fork: bool = False) -> Iterator[Change]:
+        if row.cached and (prefix := self.prefixes.keep(row.computed, fork=fork)):
             yield Keep(id_, prefix, row.cached)
 
-    def pass_forks(self) -> Iterator[Change]:
-        """A cache that can't be cut back to a fork later is kept as it is there."""
+    def pass_forks(self, budget: Budget) -> Iterator[Change]:
+        """A cache that later may not be cut back to a fork is kept as it is there."""
         for id_, row in self._rows.items():
-            if row.cached in row.forks and not row.trims:
-                yield from self.keep(id_, row)
+            if row.cached in row.forks and not (row.trims and budget.cost.cache.keeps_all):
+                yield from self.keep(id_, row, fork=True)
             row.forks = {fork for fork in row.forks if fork > row.cached}
 
     def make_room(self, room: int, budget: Budget, starting: Collection[RequestId] = ()) -> Iterator[Change]:

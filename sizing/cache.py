@@ -61,6 +61,11 @@ class Cache:
         """While no sliding window is full."""
         return self.growth(0)
 
+    @property
+    def keeps_all(self) -> bool:
+        """Whether every layer keeps every token."""
+        return not self.state_bytes and all(window is None for window, _ in self._by_window)
+
     def growth(self, tokens: float) -> int:
         """What one more token costs after this many."""
         return sum(cost for window, cost in self._by_window if window is None or window > tokens)

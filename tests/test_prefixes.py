@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import maskloop
 from maskloop import Regex, limits
 from maskloop.actors.prefixes import Computed, History, Prefixes
+from maskloop.engine import drafts
 from tests import tiny
 from tests.gated import settled, start
 
@@ -79,6 +80,22 @@ async def test_b37_requests_that_arrive_together_compute_each_shared_part_once(r
         results = await asyncio.gather(*(start(runtime, prompt, max_tokens=1) for prompt in prompts))
         assert [result.usage.cached_tokens for result in results] == [0, 60, 121, 60]
         assert engine.fed() == 60 + 7 + 63 + 2 + 1
+
+
+@pytest.mark.parametrize("window", [8, 80])
+async def test_a_sliding_model_shares_a_system_prompt_even_with_room_for_one_prefix(tmp_path, monkeypatch, window):
+    monkeypatch.setattr(limits, "PREFIX_SHARE", 0)
+    shape = {"architecture": "gemma3_text", "sliding_window": window}
+    async with maskloop.Runtime.open(tiny.save(tmp_path, tiny.model(**shape), tiny.config(**shape))) as runtime:
+        results = [await runtime.generate(SYSTEM + digit * 20, **ASK) for digit in "1234"]
+    assert [result.usage.cached_tokens for result in results] == [0, 0, 60, 60]
+
+
+async def test_no_draft_takes_a_leader_past_the_place_that_others_wait_for(rig, monkeypatch):
+    monkeypatch.setattr(drafts, "_MARGIN", 0)
+    async with rig("gemma3_text") as (runtime, _, _):
+        results = await asyncio.gather(start(runtime, SYSTEM), start(runtime, SYSTEM + " and more"))
+    assert [result.usage.cached_tokens for result in results] == [0, 60]
 
 
 async def test_a_short_request_never_waits_for_the_rest_of_a_long_one(rig):

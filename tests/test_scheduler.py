@@ -28,6 +28,7 @@ def test_a_watched_step_takes_a_small_chunk_and_speculation_gets_only_spare_step
         ([reader, Demand(1, 1, 32), Demand(3, 1, 32), Demand(4, 0, 32)], {0: 1, 1: 1, 4: 0}),
         ([reader, Demand(1, 5000, 5000), Demand(3, 10, 10)], {0: 1, 1: 54, 3: 10}),
         ([doomed, Demand(0, 1)], {0: 1}),
+        ([Demand(0, 9, watched=True), Demand(1, 32, 32)], {0: 9, 1: 6}),
         ([doomed], {2: 128}),
     ]:
         assert {feed.row: feed.tokens for feed in schedule(demands, 128)} == expected

@@ -97,8 +97,9 @@ class Engine:
 
     def _new_row(self, id_: RequestId, spec: RowSpec) -> Row:
         record = self._records[isinstance(spec.guide, Unconstrained), spec.sampling.temperature > 0]
-        drafter = Drafter(record, self._vocabulary, replays=self._forward.layout.state_bytes > 0)
-        return Row(id_, spec, self._forward.new_cache(), drafter, self._backend, self._vocabulary)
+        cache = self._forward.new_cache()
+        drafter = Drafter(record, self._vocabulary, replays=not cache.trims)
+        return Row(id_, spec, cache, drafter, self._backend, self._vocabulary)
 
     def _adopt(self, change: Adopt) -> None:
         source = change.source

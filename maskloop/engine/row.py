@@ -105,6 +105,7 @@ class Row:
 
     def evict(self, empty: RowCache) -> None:
         self.cache = empty
+        self._cached_tokens *= self.answered > 0
         self._drop_unused_positions()
 
     def attach(self, grammar: Grammar) -> None:
