@@ -18,7 +18,7 @@ kernel = Extension(
     "maskloop.engine.cpu._kernel",
     sources=["maskloop/engine/cpu/kernel.c", "maskloop/engine/cpu/pool.c"],
     depends=[str(header) for header in Path("maskloop/engine/cpu").glob("*.h")],
-    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
+    extra_compile_args=["-O2", "-ftree-vectorize", "-g0", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["m"],
     optional=True,

@@ -29,7 +29,7 @@ class Decoder:
         self.width: int = model.head.outputs
         self.layout = Cache((Layer(2 * 4 * model.groups * model.head_size),) * model.job.depth, 0, limits.CACHE_BLOCK)
         self.freed = Freed(watching=False)
-        self.few: int = model.head.panels
+        self.few: int = model.head.panels // 2  # With more, a draft's positions need nearly every panel between them.
         self.weight_bytes = model.nbytes
         self.token_bytes: int = kernel.library.token_bytes(self._lanes, model.job)
         """The work space of a pass, for each token, apart from logits."""
@@ -50,7 +50,7 @@ class Decoder:
         for index, segment in enumerate(segments):
             cache, count = segment.cache, len(segment.tokens)
             sizes = cache.block_tokens, cache.page_tokens, cache.length, count, segment.wanted
-            rows[index] = jobs.address(blocks[index]), *sizes
+            rows[index] = jobs.Segment(jobs.address(blocks[index]), *sizes)
         job = jobs.Pass(
             ctypes.addressof(rows), *map(jobs.address, (tokens, needed, logits)), len(rows), len(tokens), wanted
         )

@@ -21,7 +21,7 @@
 #define BITS(format) ((format) == FLOAT32 ? 32 : (format) == BITS8 ? 8 : (format) == BITS4 ? 4 : 16)
 
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
@@ -35,14 +35,10 @@
     HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
 
 #define PANEL (2 * LANES)
-/* How far ahead of a tile its weights are fetched, and the inputs between two rounds of that. */
-#ifndef PREFETCH_BYTES
+/* How far ahead of a tile its weights are fetched. */
 #define PREFETCH_BYTES 4096
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
-#define STEP 8
+/* Stands in for a scale of zero, which an offset can't be divided by. It adds less than 1e-15 to a weight. */
+#define LEAST_SCALE 0x1p-60f
 /* Rows that pass over a panel together. Their sums are on the stack. */
 #define BLOCK_ROWS (16 * TILE_ROWS)
 /* The most queries that pass over a chunk of keys together. */
@@ -53,10 +49,12 @@
 /* y += x W^T for inputs `first` to `last` of a panel, and a few rows. Strides are in floats, unless they say. */
 struct tile {
     const char *weights;
-    const float *x;    /* At the first row, in the chunk of the first input. */
-    float *y, *kept;   /* `kept` is [CHUNK, PANEL], for a tile that keeps its widened weights. */
-    const char *ahead; /* What to fetch next, `pace` bytes in each step. */
-    long first, last, x_stride, y_stride, pace, format, group, scale_format;
+    const float *x;    /* Chunked, at the first row. */
+    float *y;
+    float *scales;     /* [PANEL], which multiply the sums. A quantised tile writes each group's there. */
+    float *kept;       /* [run, PANEL], for a tile that keeps its widened weights. */
+    const char *ahead; /* What to fetch next, `pace` bytes for each chunk of inputs. */
+    long first, last, run, x_stride, y_stride, pace, format, group, scale_format;
     long stride;       /* Bytes from one input to the next, in float32. */
 };
 

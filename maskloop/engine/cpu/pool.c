@@ -73,7 +73,7 @@ static void drain(struct pool *pool, int self) {
         struct share *share = &pool->shares[(self + i) % pool->threads];
         for (long task; (task = claim(share, i == 0)) >= 0; finished++) pool->fn(pool->job, task);
     }
-    if (finished && (pool->unfinished -= finished) == 0) announce(pool, &pool->done);
+    if (finished && atomic_fetch_sub(&pool->unfinished, finished) == finished) announce(pool, &pool->done);
 }
 
 static long long now_ns(void) {
@@ -91,7 +91,7 @@ static void await(struct share *self, struct signal *signal, atomic_long *count,
         if ((*count == value) == equal) return;
         if (!expected || fetched == EXPECTED_BYTES) continue;
         for (long end = fetched + FETCH_BYTES; fetched < end; fetched += LINE_BYTES)
-            __builtin_prefetch(expected + fetched, 0, 2);
+            __builtin_prefetch(expected + fetched, 0, SECOND_LEVEL);
     }
     pthread_mutex_lock(&pool->lock);
     signal->sleepers++;

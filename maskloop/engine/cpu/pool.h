@@ -7,6 +7,8 @@
 #pragma once
 
 #define LINE_BYTES 64
+/* The cache to prefetch into. The first level has too few misses in flight for a stream from memory. */
+#define SECOND_LEVEL 2
 
 struct pool;
 typedef void (*task_fn)(const void *job, long task);

@@ -1,0 +1,124 @@
+"""Milliseconds for one forward pass on a Linux CPU: the decoder against mlx-lm's model on the kernel ("layers").
+
+Everything that is compared takes turns in one run, since a machine's speed drifts by more than most differences.
+Shapes are rows x positions, after 32 tokens of context. A prompt's chunk wants one position's logits; the others
+want all. The quantised models are made from the 16-bit one, in groups of 64.
+
+The second table asks whether a short row pays for a neighbour's context. It shouldn't: joining a long row
+should add no more than joining another short one.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import mlx.core as mx
+import mlx_lm
+from mlx import nn
+from mlx_lm.models import llama
+
+from maskloop.engine.cpu.decoder import Decoder
+from maskloop.engine.cpu.kernel import Kernel
+from maskloop.engine.cpu.layers import tune
+from maskloop.engine.forward import MlxForward
+from maskloop.engine.passes import Segment
+
+SHAPES = [(1, 1), (1, 6), (4, 1), (4, 6), (1, 96)]
+SHORT, LONG, CHUNK = 32, 4000, 128
+
+
+def network(name, bits):
+    model, _ = mlx_lm.load(name)
+    if bits < 16:
+        nn.quantize(model, 64, bits)
+    return model
+
+
+def layers(model, kernel):
+    tune(model, kernel)
+    return MlxForward(model)
+
+
+def small():
+    """Plain MLX would take many minutes over a real model's long prompt."""
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return llama.Model(llama.ModelArgs("llama", num_hidden_layers=2, rms_norm_eps=1e-5, vocab_size=1024, **shape))
+
+
+def run(forward, caches, positions, wanted):
+    logits = forward([Segment(cache, range(100, 100 + positions), wanted) for cache in caches])
+    if isinstance(logits, mx.array):
+        mx.eval(logits)
+    for cache in caches:
+        cache.settle()
+
+
+def filled(forward, tokens):
+    cache = forward.new_cache()
+    while cache.length < tokens:
+        run(forward, [cache], min(CHUNK, tokens - cache.length), 0)
+    return cache
+
+
+def timed(forward, caches, positions=1):
+    """Leaves the caches as they were."""
+    started = time.perf_counter()
+    run(forward, caches, positions, positions if positions < SHORT else 1)
+    elapsed = time.perf_counter() - started
+    for cache in caches:
+        cache.rewind(cache.length - positions)
+    return elapsed * 1e3
+
+
+def medians(trials, rounds):
+    """The first round only warms up."""
+    times = [[trial() for trial in trials.values()] for _ in range(rounds + 1)][1:]
+    return dict(zip(trials, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def show(label, cells):
+    print(f"{label:28}", *(f"{cell:>14}" if isinstance(cell, str) else f"{cell:14.2f}" for cell in cells))
+
+
+def table_of_shapes(name, kernel, rounds):
+    paths = {"layers": layers, "decoder": Decoder}
+    forwards = {(path, bits): paths[path](network(name, bits), kernel) for path in paths for bits in (16, 8, 4)}
+    caches = {key: [filled(forward, SHORT) for _ in range(4)] for key, forward in forwards.items()}
+    columns = [
+        medians({key: partial(timed, forwards[key], caches[key][:rows], positions) for key in forwards}, rounds)
+        for rows, positions in SHAPES
+    ]
+    show("", [f"{rows} x {positions}" for rows, positions in SHAPES])
+    for path, bits in forwards:
+        show(f"{path}, {bits} bits", [times[path, bits] for times in columns])
+    for bits in (16, 8, 4):
+        show(f"layers / decoder, {bits} bits", [times["layers", bits] / times["decoder", bits] for times in columns])
+    for path, bits in forwards:
+        if bits < 16:
+            show(f"{path}, {bits} bits / 16", [times[path, bits] / times[path, 16] for times in columns])
+
+
+def table_of_neighbours(name, kernel, rounds):
+    show("", ["short", "short + short", "long", "long + short", "added to short", "added to long"])
+    forwards = {"decoder": Decoder(network(name, 16), kernel), "plain MLX, a small model": MlxForward(small())}
+    for label, forward in forwards.items():
+        short, other, long = (filled(forward, tokens) for tokens in (SHORT, SHORT, LONG))
+        steps = [[other], [other, short], [long], [long, short]]
+        times = medians({i: partial(timed, forward, caches) for i, caches in enumerate(steps)}, 10 * rounds)
+        show(label, [*times.values(), times[1] - times[0], times[3] - times[2]])
+
+
+def main():
+    tables = {"shapes": table_of_shapes, "neighbours": table_of_neighbours}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--table", choices=tables, help="default: both")
+    arguments = parser.parse_args()
+    for table in [arguments.table] if arguments.table else tables:
+        tables[table](arguments.model, Kernel(), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
