@@ -15,7 +15,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from maskloop import limits
 from maskloop.engine import files, loading
-from maskloop.engine.cpu import family
+from maskloop.engine.cpu import family, pages
 from maskloop.engine.cpu.blocks import BlockCache
 from maskloop.engine.cpu.decoder import Decoder
 from maskloop.engine.cpu.kernel import Kernel
@@ -214,13 +214,18 @@ def test_whatever_it_would_not_compute_exactly_is_left_to_mlx_lm():
 
 
 @pytest.mark.parametrize(("architecture", "kind"), [("qwen2", Decoder), ("gemma3_text", MlxForward)])
-def test_loading_picks_the_pass_and_closing_frees_its_weights(tmp_path, architecture, kind):
+def test_loading_picks_the_pass_and_closing_frees_its_weights(tmp_path, monkeypatch, architecture, kind):
+    slabs, take = [], pages.pages
+
+    def watched(size):
+        slab = take(size)
+        slabs.append(weakref.ref(slab.base))
+        return slab
+
+    monkeypatch.setattr(pages, "pages", watched)
     loaded = loading.load(files.find(tiny.save(tmp_path, tiny.model(architecture), tiny.config(architecture))))
     assert type(loaded.engine._forward) is kind
-    slabs = [
-        weakref.ref(each.arena._rest.base)
-        for each in gc.get_objects()
-        if type(each) is Kernel and each.arena._rest.size
-    ]
+    (slab,) = slabs
+    assert slab() is not None
     loaded.engine.close()
-    assert any(slab() is None for slab in slabs)
+    assert slab() is None

@@ -7,7 +7,7 @@ from mlx import nn
 
 from maskloop.engine.cpu import ops
 from maskloop.engine.cpu.kernel import Kernel
-from maskloop.engine.cpu.layers import tune
+from maskloop.engine.cpu.layers import PackedLinear, tune
 from maskloop.engine.cpu.matrix import PackedMatrix
 from tests import tiny
 from tests.conftest import needs_kernel
@@ -33,11 +33,71 @@ def test_the_kernel_multiplies_as_mlx_does(kernel, rows, inputs, outputs, dtype)
     assert np.array_equal(matrix.rows(np.arange(outputs)), np.array(weight.astype(mx.float32)))
 
 
-def test_a_row_is_the_same_to_the_bit_in_any_batch(kernel):
-    matrix, x = PackedMatrix(kernel, normal(200, 96).astype(mx.bfloat16)), np.array(normal(23, 96))
+def quantised(inputs, outputs, dtype, **scheme):
+    """A layer, and its weights in float32."""
+    layer = nn.Linear(inputs, outputs)
+    layer.set_dtype(dtype)
+    layer = layer.to_quantized(**scheme)
+    if scheme.get("mode", "affine") == "affine":
+        layer.scales[1, 0] = 0
+        floats = [layer.scales.astype(mx.float32), layer.biases.astype(mx.float32)]
+    else:
+        floats = [layer.scales]
+    return layer, mx.dequantize(layer.weight, *floats, **scheme).astype(mx.float32)
+
+
+@pytest.mark.parametrize(("group", "dtype"), [(32, mx.float16), (64, mx.bfloat16), (128, mx.float32)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_weights_are_run_as_they_are_stored(kernel, bits, group, dtype):
+    layer, weight = quantised(3 * group, 96, dtype, bits=bits, group_size=group)
+    matrix, x = PackedMatrix.of(kernel, layer), normal(30, 3 * group)
+    assert matrix.nbytes == layer.weight.nbytes + 2 * layer.scales.nbytes + 4 * 96
+    assert_close(matrix.apply(np.array(x)), x @ weight.T + layer.bias)
+    np.testing.assert_allclose(matrix.rows(np.arange(96)), np.array(weight), atol=1e-6)
+
+
+@pytest.mark.parametrize("scheme", [{"bits": 3}, {"bits": 6}, {"bits": 4, "mode": "mxfp4"}])
+def test_other_quantisations_are_widened(scheme):
+    layer, weight = quantised(64, 96, mx.bfloat16, group_size=32, **scheme)
+    np.testing.assert_allclose(PackedMatrix.of(Kernel(), layer).rows(np.arange(96)), np.array(weight), atol=2e-3)
+
+
+@pytest.mark.parametrize("stored", [mx.float32, mx.bfloat16, mx.float16, 4, 8])
+def test_a_row_is_the_same_to_the_bit_in_any_batch(kernel, stored):
+    if isinstance(stored, int):
+        matrix = PackedMatrix.of(kernel, quantised(96, 70, mx.float16, bits=stored, group_size=32)[0])
+    else:
+        matrix = PackedMatrix(kernel, normal(70, 96).astype(stored))
+    x = np.array(normal(200, 96))
     alone = np.stack([matrix.apply(row) for row in x])
-    for rows in range(1, 24):
+    for rows in [*range(1, 27), 200]:
         assert np.array_equal(matrix.apply(x[:rows]), alone[:rows])
+
+
+@pytest.mark.parametrize("columns", [[], [0], [5, 6, 100, 202]])
+def test_a_layer_can_give_only_some_of_its_outputs(kernel, columns):
+    plain, x = nn.Linear(40, 203), normal(2, 3, 40)
+    layer = PackedLinear(kernel, plain)
+    every = np.array(layer(x))
+    assert_close(every, plain(x))
+    layer.only = np.array(columns, np.intp)
+    assert np.array_equal(np.array(layer(x)), every[..., columns])
+
+
+@pytest.mark.parametrize("stray", [-1, 8])
+def test_an_id_outside_the_matrix_never_reaches_the_c_code(stray):
+    matrix, ids = PackedMatrix(Kernel(), normal(8, 8)), np.array([0, stray])
+    with pytest.raises(ValueError, match=f"id {stray} is outside"):
+        matrix.rows(ids)
+    with pytest.raises(ValueError, match=f"id {stray} is outside"):
+        matrix.apply(np.zeros(8, np.float32), ids)
+
+
+def test_scales_that_disagree_with_their_weights_are_refused():
+    layer, _ = quantised(64, 8, mx.float16, bits=4, group_size=32)
+    layer.group_size = 64
+    with pytest.raises(ValueError, match="can't have"):
+        PackedMatrix.of(Kernel(), layer)
 
 
 def test_input_of_the_wrong_width_never_reaches_the_c_code():
@@ -57,9 +117,9 @@ def test_attention_agrees_with_mlx(kernel, positions, seen, mask, sinks):
 
 
 def test_a_query_is_the_same_to_the_bit_in_a_chunk_and_alone(kernel):
-    q, k, v = normal(1, 6, 50, 16) * 9, normal(1, 2, 50, 16), normal(1, 2, 50, 24)
+    q, k, v = normal(1, 6, 80, 16) * 9, normal(1, 2, 80, 16), normal(1, 2, 80, 24)
     chunk = ops.attention(kernel, q, k, v, mask="causal")
-    for end in range(1, 51):
+    for end in range(1, 81):
         alone = ops.attention(kernel, q[:, :, end - 1 : end], k[:, :, :end], v[:, :, :end])
         assert mx.array_equal(alone, chunk[:, :, end - 1 : end])
 
@@ -85,7 +145,7 @@ def test_a_quantised_model_runs_on_the_kernel(bits):
     for network in (plain, tuned):
         nn.quantize(network, 32, bits)
     assert tune(tuned, Kernel()) > 0
-    np.testing.assert_allclose(tiny.solo_logits(tuned, [1, 2, 3]), tiny.solo_logits(plain, [1, 2, 3]), atol=0.03)
+    np.testing.assert_allclose(tiny.solo_logits(tuned, [1, 2, 3]), tiny.solo_logits(plain, [1, 2, 3]), atol=1e-4)
 
 
 def test_tuning_one_model_leaves_the_others_alone():

@@ -11,8 +11,13 @@ import pydantic
 import pytest
 
 import maskloop
+from maskloop.engine import files
+from maskloop.engine.cpu.decoder import Decoder
+from maskloop.engine.cpu.kernel import Kernel
+from maskloop.engine.passes import Segment
 from maskloop.engine.tokenizer import Tokenizer
 from tests import tiny
+from tests.conftest import needs_kernel
 
 ROOT = Path(__file__).parent.parent
 
@@ -64,6 +69,15 @@ async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
     assert (result.text, chosen) == (" 4,", logits.argmax(axis=-1).tolist())
     # The mask takes a little mass away, and the plain path runs in 16 bits.
     assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "tuned" else 0.25)
+
+
+@needs_kernel
+def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock):
+    network, tokenizer = stock
+    tokens = tokenizer.encode("Paris is the")
+    decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.REAL_MODEL), lazy=True)[0], Kernel())
+    logits = decoder([Segment(decoder.new_cache(), tokens, len(tokens))])
+    np.testing.assert_allclose(logits, tiny.solo_logits(network, tokens), atol=2e-3)
 
 
 def test_the_table_of_token_bytes_agrees_with_the_tokenizer(stock):

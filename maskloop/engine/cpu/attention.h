@@ -76,7 +76,9 @@ TARGET static void NAME(absorb)(struct NAME(softmax) *s, const float *keys, cons
 }
 
 /* The tasks for the queries that share a key head. More than a tile make at least two, for the threads to share. */
-static long NAME(count_parts)(long queries) { return queries <= TILE_ROWS ? queries > 0 : MAX(2, CEIL(queries, QUERIES)); }
+static long NAME(count_parts)(long queries) {
+    return queries <= TILE_ROWS ? queries > 0 : MAX(2, CEIL(queries, QUERIES));
+}
 
 /* Attention over MLX's arrays. Each chunk is first copied into the form that the decoder's cache has already. */
 TARGET static void NAME(attend)(const void *job, long task) {
@@ -103,7 +105,8 @@ TARGET static void NAME(attend)(const void *job, long task) {
     for (long start = 0, count; (count = MIN(CHUNK, s.visible[s.rows - 1] - start)); start += count) {
         const float *source = a->keys + group * a->key_stride + start * a->key_size;
         for (long key = 0; key < count; key++) NAME(put_key)(keys, CHUNK, key, source + key * a->key_size, a->key_size);
-        memcpy(values, a->values + group * a->value_stride + start * a->value_size, count * a->value_size * sizeof(float));
+        source = a->values + group * a->value_stride + start * a->value_size;
+        memcpy(values, source, count * a->value_size * sizeof(float));
         NAME(absorb)(&s, keys, values, CHUNK, start, count, NULL);
     }
 

@@ -73,7 +73,8 @@ TARGET static void NAME(normalise)(const void *job, long task) {
     const long width = s->model->embedding.inputs;
     for (long row = task * NORM_ROWS; row < MIN(s->rows, (task + 1) * NORM_ROWS); row++) {
         const float *hidden = s->hidden + row * s->widths.hidden;
-        put_chunked(s->normed, s->rows, row, 0, hidden, width, NAME(norm_factor)(s->norm, hidden, width), s->norm->weight);
+        const float factor = NAME(norm_factor)(s->norm, hidden, width);
+        put_chunked(s->normed, s->rows, row, 0, hidden, width, factor, s->norm->weight);
     }
 }
 
@@ -134,14 +135,15 @@ TARGET static void NAME(attend_cached)(const void *job, long task) {
     const struct NAME(state) *s = job;
     const struct model *m = s->model;
     const struct segment *segment = s->pass->segments;
-    long source = 0, target = 0;
+    long source = 0, target = 0; /* The segment's first row among the queries, and in the output. */
     /* Groups come first, so that every thread's share has some of each row, long or short. */
     const long group = task / s->attention_parts;
     long part = task % s->attention_parts;
     for (; part >= NAME(parts)(s, segment); segment++)
         part -= NAME(parts)(s, segment), source += segment->count, target += NAME(asking)(s, segment);
     const long skipped = segment->count - NAME(asking)(s, segment), size = m->head_size, sharing = m->heads / m->groups;
-    const long queries = NAME(asking)(s, segment) * sharing, parts = NAME(parts)(s, segment), first = queries * part / parts;
+    const long queries = NAME(asking)(s, segment) * sharing, parts = NAME(parts)(s, segment);
+    const long first = queries * part / parts;
 
     SOFTMAX(soft, queries * (part + 1) / parts - first, size, size);
     for (long row = 0; row < soft.rows; row++) {
@@ -247,7 +249,8 @@ TARGET static void NAME(decode)(struct pool *pool, const struct model *m, const 
     }
     NAME(apply_norm)(pool, &s, &m->norm);
     pool_expect(pool, NULL, 0, 0);
-    const struct product head = {.matrix = &m->head, .x = s.normed, .rows = s.rows, .y = pass->logits,
-                                 .y_stride = m->head.panels * PANEL, .needed = pass->needed, .needed_stride = m->head.panels};
+    const struct product head = {
+        .matrix = &m->head, .x = s.normed, .rows = s.rows, .y = pass->logits, .y_stride = m->head.panels * PANEL,
+        .needed = pass->needed, .needed_stride = m->head.panels};
     if (s.rows) pool_run(pool, NAME(multiply), &head, m->head.panels);
 }

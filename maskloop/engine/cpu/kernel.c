@@ -32,7 +32,8 @@
 #define WORDS NAME(words)
 #define HALVES NAME(halves)
 #define EACH_HEIGHT \
-    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) \
+    HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
 
 #define PANEL (2 * LANES)
 /* How far ahead of a tile its weights are fetched. */
@@ -140,7 +141,8 @@ bool linear(struct pool *pool, int lanes, const struct matrix *m, const float *x
     float *chunked = allocate(rows * WHOLE(m->inputs, CHUNK) * sizeof(float));
     if (!chunked) return false;
     for (long row = 0; row < rows; row++) put_chunked(chunked, rows, row, 0, x + row * m->inputs, m->inputs, 1, NULL);
-    const struct product p = {.matrix = m, .x = chunked, .rows = rows, .y = y, .y_stride = m->panels * 2 * lanes, .needed = needed};
+    const struct product p = {
+        .matrix = m, .x = chunked, .rows = rows, .y = y, .y_stride = m->panels * 2 * lanes, .needed = needed};
     pool_run(pool, FOR_LANES(multiply, lanes), &p, m->panels);
     free(chunked);
     return true;

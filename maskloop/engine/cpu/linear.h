@@ -22,7 +22,8 @@ TARGET INLINE FLOATS NAME(widen)(WORDS words, const int index, const int format,
 }
 
 /* Reads the group that holds input `start`. Returns where that input's words are. */
-TARGET INLINE const char *NAME(open_group)(const struct tile *t, long start, const int bits, FLOATS *scales, FLOATS *zeros) {
+TARGET INLINE const char *NAME(open_group)(const struct tile *t, long start, const int bits, FLOATS *scales,
+                                           FLOATS *zeros) {
     const long header = 2 * PANEL * BITS(t->scale_format) / 8, group = start >> __builtin_ctzl(t->group);
     const char *floats = t->weights + group * (header + t->group * PANEL * bits / 8);
     UNROLL for (int j = 0; j < 2; j++) {
@@ -118,7 +119,8 @@ TARGET INLINE struct tile NAME(tile_for)(const struct matrix *m, long panel, FLO
 }
 
 /* One panel's outputs, for `rows` of the `all` rows of x. */
-TARGET static void NAME(panel)(const struct matrix *m, long panel, const float *x, long all, long rows, FLOATS sums[][2]) {
+TARGET static void NAME(panel)(const struct matrix *m, long panel, const float *x, long all, long rows,
+                               FLOATS sums[][2]) {
     for (long i = 0; i < rows; i++)
         for (int j = 0; j < 2; j++) sums[i][j] = m->bias ? ((const FLOATS *)m->bias)[2 * panel + j] : (FLOATS){0};
 
@@ -131,7 +133,8 @@ TARGET static void NAME(panel)(const struct matrix *m, long panel, const float *
 
     /* The first tile keeps the floats that it makes of a run, for the others. */
     FLOATS kept[CHUNK][2] ALIGNED;
-    struct tile rest = {.weights = (const char *)kept, .stride = sizeof *kept, .scales = t.scales, .pace = t.pace, .y_stride = PANEL};
+    struct tile rest = {
+        .weights = (const char *)kept, .stride = sizeof *kept, .scales = t.scales, .pace = t.pace, .y_stride = PANEL};
     for (t.kept = (float *)kept; t.first < m->inputs; t.first += t.run) {
         t.last = MIN(t.first + t.run, m->inputs);
         NAME(tile_of_format)(&t, TILE_ROWS, true);

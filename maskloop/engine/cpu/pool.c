@@ -1,6 +1,8 @@
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,6 +17,10 @@
 
 /* A thread that is this late may have lost its core. Sleeping offers it ours. */
 #define STRAGGLER_NS 200000
+
+/* While other work has a core, the system may wake a worker on the caller's, where its spinning holds the caller up.
+ * It stands aside for this long, and then wakes on a free core if there is one. */
+#define ASIDE_NS 1000000
 
 /* How much of the coming loop's memory an idle thread fetches, and how much between two looks for work. */
 #define EXPECTED_BYTES (128 * 1024)
@@ -45,6 +51,7 @@ struct pool {
     APART task_fn fn;
     const void *job;
     atomic_long loops, unfinished;
+    atomic_int callers_core;
     struct share shares[];
 };
 
@@ -107,7 +114,9 @@ static void *work(void *argument) {
         await(self, &pool->wake, &pool->loops, seen, false);
         seen = pool->loops;
         if (pool->closing) return NULL;
-        drain(pool, self - pool->shares);
+        const int core = sched_getcpu();
+        if (core >= 0 && core == pool->callers_core) nanosleep(&(struct timespec){.tv_nsec = ASIDE_NS}, NULL);
+        else drain(pool, self - pool->shares);
     }
 }
 
@@ -150,6 +159,7 @@ void pool_run(struct pool *pool, task_fn fn, const void *job, long tasks) {
     if (tasks <= 1) return;
     pool->fn = fn;
     pool->job = job;
+    atomic_store_explicit(&pool->callers_core, sched_getcpu(), RELAXED);
     atomic_store_explicit(&pool->unfinished, tasks, RELAXED);
     for (int i = 0; i < pool->threads; i++) {
         const uint64_t share = first_task(pool, i, tasks) | first_task(pool, i + 1, tasks) << 32;
