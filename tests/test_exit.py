@@ -61,15 +61,15 @@ except maskloop.ModelError:
     "cancelled while the weights load": """
 @open_until_cancelled
 def hinder(cancel):
-    def place_until_exit(network, place=loading._place_weights):
+    def place_until_exit(*given, place=loading._prepare):
         cancel()
         while threading.main_thread().is_alive():
             mx.eval(mx.ones(9) + 1)
         for _ in range(3000):
             mx.eval(mx.ones(9) + 1)
-        return place(network)
+        return place(*given)
 
-    loading._place_weights = place_until_exit
+    loading._prepare = place_until_exit
 """,
     "cancelled in a download that never ends": """
 @open_until_cancelled

@@ -41,11 +41,11 @@ TARGET INLINE void NAME(tile)(struct tile *t, const int rows, const int format, 
     /* Enough to cover a round's words. A tall tile of floats shares the work with others, and is short of slots. */
     const int fetches = quantised ? 1 + CEIL(LANES, 8) : halves || LANES < 16 || (packed == 1 && rows > 6) ? 1 : 2;
     const long stride = format == FLOAT32 ? t->stride : halves ? 2 * PANEL : 4 * PANEL;
-    const long pace = CEIL((unsigned long)t->pace * packed, CHUNK * fetches), run = quantised ? t->run : CHUNK;
+    const long pace = CEIL(t->pace * packed, CHUNK * fetches), run = quantised ? t->run : CHUNK;
     const char *ahead = t->ahead;
     FLOATS *kept = (FLOATS *)t->kept;
 
-    for (unsigned long start = t->first; start < t->last; start += run) {
+    for (long start = t->first; start < t->last; start += run) {
         const float *x = t->x + start / CHUNK * t->x_stride + start % CHUNK, *end = x + MIN(run, t->last - start);
         const char *w = t->weights + start / packed * stride;
         FLOATS sums[TILE_ROWS][2], zeros[2] = {0}, *scales = (FLOATS *)t->scales;
