@@ -21,7 +21,7 @@
 #define BITS(format) ((format) == FLOAT32 ? 32 : (format) == BITS8 ? 8 : (format) == BITS4 ? 4 : 16)
 
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
@@ -32,17 +32,14 @@
 #define WORDS NAME(words)
 #define HALVES NAME(halves)
 #define EACH_HEIGHT \
-    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) \
+    HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
 
 #define PANEL (2 * LANES)
-/* How far ahead of a tile its weights are fetched, and the inputs between two rounds of that. */
-#ifndef PREFETCH_BYTES
+/* How far ahead of a tile its weights are fetched. */
 #define PREFETCH_BYTES 4096
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
-#define STEP 8
+/* Stands in for a scale of zero, which an offset can't be divided by. It adds less than 1e-15 to a weight. */
+#define LEAST_SCALE 0x1p-60f
 /* Rows that pass over a panel together. Their sums are on the stack. */
 #define BLOCK_ROWS (16 * TILE_ROWS)
 /* The most queries that pass over a chunk of keys together. */
@@ -53,10 +50,12 @@
 /* y += x W^T for inputs `first` to `last` of a panel, and a few rows. Strides are in floats, unless they say. */
 struct tile {
     const char *weights;
-    const float *x;    /* At the first row, in the chunk of the first input. */
-    float *y, *kept;   /* `kept` is [CHUNK, PANEL], for a tile that keeps its widened weights. */
-    const char *ahead; /* What to fetch next, `pace` bytes in each step. */
-    long first, last, x_stride, y_stride, pace, format, group, scale_format;
+    const float *x;    /* Chunked, at the first row. */
+    float *y;
+    float *scales;     /* [PANEL], which multiply the sums. A quantised tile writes each group's there. */
+    float *kept;       /* [run, PANEL], for a tile that keeps its widened weights. */
+    const char *ahead; /* What to fetch next, `pace` bytes for each chunk of inputs. */
+    long first, last, run, x_stride, y_stride, pace, format, group, scale_format;
     long stride;       /* Bytes from one input to the next, in float32. */
 };
 
@@ -142,7 +141,8 @@ bool linear(struct pool *pool, int lanes, const struct matrix *m, const float *x
     float *chunked = allocate(rows * WHOLE(m->inputs, CHUNK) * sizeof(float));
     if (!chunked) return false;
     for (long row = 0; row < rows; row++) put_chunked(chunked, rows, row, 0, x + row * m->inputs, m->inputs, 1, NULL);
-    const struct product p = {.matrix = m, .x = chunked, .rows = rows, .y = y, .y_stride = m->panels * 2 * lanes, .needed = needed};
+    const struct product p = {
+        .matrix = m, .x = chunked, .rows = rows, .y = y, .y_stride = m->panels * 2 * lanes, .needed = needed};
     pool_run(pool, FOR_LANES(multiply, lanes), &p, m->panels);
     free(chunked);
     return true;
