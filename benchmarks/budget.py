@@ -14,8 +14,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import mlx.core as mx
-
 import maskloop
 from maskloop.engine.files import find
 
@@ -51,8 +49,7 @@ async def main():
         await runtime.generate("warm up", output=maskloop.Regex("a"))
         ctypes.CDLL(None).malloc_trim(0)  # Or what loading freed would hide some growth.
         Path("/proc/self/clear_refs").write_text("5")  # Starts the record of the peak again.  # noqa: ASYNC240
-        resident, active, started = status("VmRSS"), mx.get_active_memory(), time.monotonic()
-        mx.reset_peak_memory()
+        resident, started = status("VmRSS"), time.monotonic()
         work = requests(int(arguments.times * budget / cache.bytes_per_token), cache.fit(budget))
         outcomes = await asyncio.gather(
             *(runtime.generate(p, **options) for p, options in work), return_exceptions=True
@@ -66,8 +63,7 @@ async def main():
     print(f"work done       {offered:,} tokens, {offered * cache.bytes_per_token / budget:.1f} times the budget")
     print(f"endings         {dict(endings)}, in {time.monotonic() - started:.0f} s")
     print(f"steps           {stats.steps:,}, with {stats.evictions} evictions")
-    for name, used in [("peak of MLX", mx.get_peak_memory() - active), ("peak resident", peak)]:
-        print(f"{name:16}{used / MIB:.1f} MiB, {used / budget:.2f} of the budget")
+    print(f"peak resident   {peak / MIB:.1f} MiB, {peak / budget:.2f} of the budget")
     sys.exit(peak > budget or len(results) < len(outcomes))
 
 

@@ -17,7 +17,7 @@ from contextlib import AsyncExitStack, closing
 from functools import partial
 from itertools import pairwise
 
-from maskloop.engine.forward import Segment
+from maskloop.engine.passes import Segment
 from maskloop.grammar.workers.pool import Pool
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
@@ -55,7 +55,7 @@ class TimedForward:
     """Logs each pass: its start, its length, and its tokens for each row."""
 
     def __init__(self, forward):
-        self.new_cache = forward.new_cache
+        self.new_cache, self.few = forward.new_cache, 0  # A bare step runs the whole head too.
         self._forward = forward
         self.log = []
 
@@ -92,7 +92,8 @@ async def main():
         engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         pool.start(loaded.tokenizer.vocabulary)
         compiler = IsolatedCompiler(pool)
-        host = Host(engine, compiler, context=1024, budget=loaded.budget, prefill_tokens=loaded.prefill_tokens)
+        sizes = {"context": 1024, "budget": loaded.budget, "prefill_tokens": loaded.prefill_tokens}
+        host = Host(engine, compiler, drafts=False, **sizes)
 
         async def prepare(*request):
             return intake.prepare(*request)

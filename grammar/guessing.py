@@ -19,13 +19,15 @@ _MATCHES = (1, 2, 3, 5, 8, 12, 24)
 _TRIES = 3
 """For each of those, the latest places that are tried against the mask."""
 
-FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, COPIED = range(5)
-PRIORS = (0.85, 0.85, 0.85, 0.6, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
+FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, CLOSING, COPIED = range(6)
+PRIORS = (0.85, 0.85, 0.85, 0.6, 0.6, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
 """For each kind, until it is measured. From COPIED on, each match has two: before punctuation, and before a word."""
 
 _WORD_BYTES = 24
 _WORD = re.compile(rb"\s*\S+\n*|\s+")
 _CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
+_SENTENCE_END = re.compile(rb"[.;!?]\s|\r?\n")
+_CLOSERS = (b'",', b'"}', b'"]', b",", b"}")
 _WORDY = re.compile(rb"\s*[\w\x80-\xff]")
 
 
@@ -84,10 +86,19 @@ def _guess(text: bytearray, forced: bytes, position: Position, vocabulary: Vocab
 
 def _copied(text: bytearray, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
     for match, start in _sequels(text):
-        token = _first_token(bytes(text[start : start + _WORD_BYTES]), position, vocabulary.ids)
-        if token is not None:
+        sequel = bytes(text[start : start + _WORD_BYTES])
+        if _SENTENCE_END.match(sequel) and (token := _closer(position, vocabulary.ids)) is not None:
+            return token, CLOSING
+        if (token := _first_token(sequel, position, vocabulary.ids)) is not None:
             return token, COPIED + 2 * match + bool(_WORDY.match(vocabulary.tokens[token]))
     return None
+
+
+def _closer(position: Position, ids: Mapping[bytes, int]) -> int | None:
+    """A JSON value that is copied from prose mostly ends with its sentence. Where a line may break, it isn't one."""
+    if b"\n" not in ids or position.allows(ids[b"\n"]):
+        return None
+    return next((ids[closer] for closer in _CLOSERS if closer in ids and position.allows(ids[closer])), None)
 
 
 def _sequels(text: bytearray) -> Iterator[tuple[int, int]]:

@@ -22,7 +22,7 @@ from maskloop.sizing.cost import Cost
 from tests import tiny
 
 SURE = (1.0,) * len(guessing.PRIORS)
-MERGES = [b"Lo", b"on", b"don", b"Lon", b" Lon", b"nd", b'":', b' "', b"ci", b"ty", b"city", b'{"', b"Lond"]
+MERGES = [b"Lo", b"on", b"don", b"Lon", b" Lon", b"nd", b'":', b' "', b"ci", b"ty", b"city", b'{"', b"Lond", b'",']
 WORDY = Vocabulary([*BYTES.tokens, *MERGES], BYTES.stop_ids)
 
 
@@ -58,6 +58,13 @@ def test_the_longest_match_wins_unless_the_grammar_forbids_what_follows_it():
     assert draft(Regex(r"key=[0-9a-z]{2}"), seen, b"key=") == [b"1", b"2"]
     assert draft(Regex(r"key=[a-z]{2}"), seen, b"key=") == [b"a", b"b"]
     assert draft(Regex(r"key=[A-Z]{2}"), seen, b"key=") == []
+
+
+@pytest.mark.parametrize(("source", "value"), [(b"Rome. Then", b"Rome"), (b"R 2.5\nNext", b"R 2.5")])
+def test_a_value_that_is_copied_from_prose_is_closed_at_the_end_of_its_sentence(source, value):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"const": 1}}, "required": ["a", "b"]}
+    assert b"".join(draft(schema, b"in " + source, b'{"a": "R')) == value[1:] + b'", "b": 1}'
+    assert b"".join(draft(Regex(r"[\s\S]{10}"), b"in " + source, b"R")) == source[1:]
 
 
 def test_a_draft_ends_where_the_chance_of_reaching_it_is_too_low_or_at_its_limit():

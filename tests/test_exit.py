@@ -47,7 +47,8 @@ with maskloop.load(folder) as llm:
 llm = maskloop.load(folder)
 print(llm.generate("go", output=maskloop.Regex("ok")).value)
 stuck = threading.Event()
-sys.modules["maskloop.grammar.workers.remote"].RemoteMatcher.mask = lambda _: stuck.set() or threading.Event().wait()
+remote = sys.modules["maskloop.grammar.workers.remote"]
+remote.RemoteMatcher._ask = lambda *_, **__: stuck.set() or threading.Event().wait()
 with llm.stream("go", output=maskloop.Regex("ok")):
     stuck.wait()
 """,

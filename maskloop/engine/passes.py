@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
-from maskloop.engine.arrays import Array
-from maskloop.engine.arrays import TokenIds as TokenIds
+from maskloop.engine.arrays import Array, TokenIds
 from maskloop.engine.freed import Freed
 from maskloop.sizing.cache import Cache
 

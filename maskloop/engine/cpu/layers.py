@@ -16,11 +16,11 @@ from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 
+from maskloop.engine.arrays import TokenIds
 from maskloop.engine.cpu import ops
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.matrix import PackedMatrix
 from maskloop.engine.modules import Module
-from maskloop.engine.passes import TokenIds
 
 
 class _Packed(Module):
