@@ -101,13 +101,16 @@ def allow_drafts(
 ) -> list[Feed]:
     """Gives each row that will sample the longest draft, up to `most`, that fits in `free` bytes."""
     allowed = []
+    longest = max((tenants[feed.row].tokens for feed in feeds), default=0) + most
+    widest = max((feed.tokens for feed in feeds), default=0) + most
+    ample = len(feeds) * (cost.peak(longest, widest) + cost.logits(most)) <= free  # Mostly so, and far quicker.
     for feed in feeds:
         tenant = tenants[feed.row]
         finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not tenant.idle
         draft = min(most, tenant.most - tenant.tokens - 1) if finishes else 0
         while draft > 0:
             wider = Feed(feed.row, feed.tokens, draft)
-            extra = cost.peak(*_pass(wider, tenant)) - cost.peak(*_pass(feed, tenant)) + cost.logits(draft)
+            extra = 0 if ample else _bytes(wider, tenant, cost) - _bytes(feed, tenant, cost)
             if extra <= free:
                 feed, free = wider, free - extra
                 break
@@ -119,6 +122,10 @@ def allow_drafts(
 def _pass(feed: Feed, tenant: Tenant) -> tuple[int, int]:
     """The tokens that its cache will hold, and how many of them are new."""
     return tenant.cached + feed.tokens + feed.draft, max(feed.tokens + feed.draft, 1)
+
+
+def _bytes(feed: Feed, tenant: Tenant, cost: Cost) -> int:
+    return cost.peak(*_pass(feed, tenant)) + cost.logits(feed.draft)
 
 
 def _beyond_room(feed: Feed, tenant: Tenant, granted: int, cost: Cost) -> int:

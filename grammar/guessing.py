@@ -46,6 +46,12 @@ class FreeText:
         """It has no state."""
 
 
+def may_repeat(plan: DraftPlan) -> bool:
+    """A quick test, that most steps of free text fail: whether any match is long enough to be worth a draft."""
+    kind = next((kind for kind in range(COPIED, len(PRIORS)) if plan.rates[kind] >= plan.least), len(PRIORS) - 1)
+    return plan.text.rfind(plan.text[-_MATCHES[(kind - COPIED) // 2] :], 0, -1) >= 0
+
+
 def look_ahead(
     matcher: Walker, first: Position, plan: DraftPlan, vocabulary: Vocabulary, forced: Callable[[], bytes] = bytes
 ) -> Outlook:

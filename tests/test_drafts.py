@@ -12,7 +12,8 @@ import maskloop
 from maskloop import Gbnf, Regex, limits
 from maskloop.actors.tenancy import Forecast, Tenant, allow_drafts
 from maskloop.engine import drafts
-from maskloop.engine.drafts import Drafter, Record, StepTime
+from maskloop.engine.drafts import Drafter, Record
+from maskloop.engine.timing import StepTime
 from maskloop.grammar import guessing
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
@@ -81,28 +82,40 @@ def test_free_text_is_continued_as_it_went_before(piece):
     assert copied.startswith(text[2 : 2 + 20]) or text[:2] in piece
 
 
-@pytest.mark.parametrize("parts", [(0.009, 0.0005, 0.001), (0.006, 0.0001, 0.00005), (0.02, 0.001, 0.1)])
-def test_the_cost_of_a_wider_step_is_learnt_through_noise_and_stalls(parts):
+def test_free_text_is_looked_up_only_where_a_match_could_be_worth_a_draft():
+    plans = [DraftPlan(text, guessing.PRIORS, 0.45, 9) for text in (b"a big cat, the cat", b"a big cat, the hat")]
+    assert [guessing.may_repeat(plan) for plan in plans] == [False, False]
+    assert [guessing.may_repeat(plan._replace(least=0.35)) for plan in plans] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("weights", "position", "logits", "row"), [(9.5, 1.4, 0.5, 0.3), (6, 0.02, 0.05, 0.1), (20, 100, 25, 1)]
+)
+def test_the_price_of_a_position_is_learnt_through_noise_and_stalls(weights, position, logits, row):
+    def seconds(rows, positions, wanted):
+        return (max(weights, position * positions) + logits * wanted + row * rows) / 1000
+
     time, rng = StepTime(), random.Random(0)
-    for _ in range(600):
+    for _ in range(1000):
         rows = rng.choice([1, 1, 1, 4, 16])
-        positions = rng.choice([rows, rows * 3, rows * 6, 128])
-        seconds = parts[0] + parts[1] * rows + parts[2] * positions
-        time.learn(rows, positions, seconds * rng.uniform(0.8, 1.2) + (rng.random() < 0.02))
-    assert time.overhead(1) == pytest.approx((parts[0] + parts[1]) / parts[2], rel=0.4, abs=0.2)
+        wanted = rows * rng.choice([1, 3, 6])
+        step = rows, wanted + rng.choice([0, 0, 0, 128]), wanted
+        time.learn(*step, seconds(*step) * rng.uniform(0.8, 1.2) + (rng.random() < 0.02))
+    for rows in (1, 16):
+        narrow, wide = (seconds(rows, width, width) for width in (rows, rows + 1))
+        assert time.price(rows, 1) == pytest.approx((wide - narrow) * rows / narrow, rel=0.2, abs=0.06)
 
 
 def test_guesses_that_fail_stop_being_drafted_and_start_again_when_they_hold():
-    drafter = Drafter(Record(), BYTES, replays=False)
+    drafter = Drafter(Record(), BYTES, guided=False, replays=False)
 
-    def drafted(overhead=10):
-        plan = drafter.plan(b"abcdefgh abcd", 8, overhead)
+    def drafted(rows=1):
+        plan = drafter.plan(b"abcdefgh abcd", 8, StepTime(), rows)
         outlook = plan and guessing.look_ahead(guessing.FreeText(), Position(None, False), plan, BYTES)
         return [guess.drafted for guess in outlook.guesses] if outlook else None
 
     assert drafted()[0]
-    assert drafted(overhead=0.5) == [False]  # A full batch.
-    assert drafted(overhead=0.01) is None
+    assert drafted(rows=16) is None
     for token, expected in [(1, False), (0, True)]:
         for kind in list(range(len(SURE))) * 40:
             drafter.judge(Guess(0, kind, drafted=False), token)

@@ -52,7 +52,7 @@ class Engine:
         self.prefixes: dict[Prefix, RowCache] = {}
         self._looks = Looks()
         self._records = defaultdict[tuple[bool, bool], Record](Record)
-        """For free text or not, and sampled or not."""
+        """For a constraint or none, and sampled or not."""
         _ = vocabulary.ids  # Now, rather than in the first step.
 
     def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
@@ -96,9 +96,10 @@ class Engine:
                 self.rows.pop(id_).close()
 
     def _new_row(self, id_: RequestId, spec: RowSpec) -> Row:
-        record = self._records[isinstance(spec.guide, Unconstrained), spec.sampling.temperature > 0]
+        guided = not isinstance(spec.guide, Unconstrained)
+        record = self._records[guided, spec.sampling.temperature > 0]
         cache = self._forward.new_cache()
-        drafter = Drafter(record, self._vocabulary, replays=not cache.trims)
+        drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
         return Row(id_, spec, cache, drafter, self._backend, self._vocabulary)
 
     def _adopt(self, change: Adopt) -> None:
@@ -130,7 +131,8 @@ class Engine:
                 row.fail(error)
         else:
             if positions := sum(len(segment.tokens) for segment in segments.values()):
-                self._looks.time.learn(len(segments), positions, time.perf_counter() - began)
+                wanted = sum(segment.wanted for segment in segments.values())
+                self._looks.time.learn(len(segments), positions, wanted, time.perf_counter() - began)
             self._looks.after_sampling(fed)
 
     def _run_pass(self, segments: dict[Row, Segment[Any]], *, overlap: bool) -> None:

@@ -11,8 +11,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from maskloop import limits
-from maskloop.engine.drafts import StepTime
 from maskloop.engine.row import Row
+from maskloop.engine.timing import StepTime
 from maskloop.protocols import DraftPlan, Feed, Outlook
 
 
@@ -49,13 +49,13 @@ class Looks:
 
     def _lead(self, rows: int) -> float:
         """A lone row holds up nobody."""
-        share = limits.DRAFT_LEAD_SHARE * self.time.expected(rows, rows)
+        share = limits.DRAFT_LEAD_SHARE * self.time.seconds(rows, rows) if rows and self.time.known else 0
         return max(share, limits.DRAFT_SECONDS if rows == 1 else 0, limits.MASK_LEAD_SECONDS)
 
     def _plan(self, row: Row, feed: Feed, rows: int, lead: float) -> DraftPlan | None:
         if not feed.draft or row.mask_seconds > 2 * lead:
             return None
-        return row.attempt(partial(row.plan, feed, self.time.overhead(rows)))
+        return row.attempt(partial(row.plan, feed, self.time, rows))
 
 
 def wait_for(rows: Iterable[Row], seconds: float) -> float:
