@@ -13,7 +13,7 @@ from maskloop import Gbnf, Regex, limits
 from maskloop.actors.tenancy import Forecast, Tenant, allow_drafts
 from maskloop.engine import drafts
 from maskloop.engine.drafts import Drafter, Record
-from maskloop.engine.timing import StepTime
+from maskloop.engine.timing import Load, StepTime
 from maskloop.grammar import guessing
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
@@ -31,6 +31,7 @@ WORDY = Vocabulary([*BYTES.tokens, *MERGES], BYTES.stop_ids)
 def eager(monkeypatch):
     """Every guess is drafted, and none is late."""
     monkeypatch.setattr(drafts, "_MARGIN", 0)
+    monkeypatch.setattr(drafts, "_LEAST_IN_COMPANY", 0)
     monkeypatch.setattr(limits, "MASK_LEAD_SECONDS", 60)
 
 
@@ -103,19 +104,20 @@ def test_the_price_of_a_position_is_learnt_through_noise_and_stalls(weights, pos
         time.learn(*step, seconds(*step) * rng.uniform(0.8, 1.2) + (rng.random() < 0.02))
     for rows in (1, 16):
         narrow, wide = (seconds(rows, width, width) for width in (rows, rows + 1))
-        assert time.price(rows, 1) == pytest.approx((wide - narrow) * rows / narrow, rel=0.2, abs=0.06)
+        assert time.price(Load(rows), 1) == pytest.approx((wide - narrow) * rows / narrow, rel=0.2, abs=0.06)
 
 
 def test_guesses_that_fail_stop_being_drafted_and_start_again_when_they_hold():
     drafter = Drafter(Record(), BYTES, guided=False, replays=False)
 
     def drafted(rows=1):
-        plan = drafter.plan(b"abcdefgh abcd", 8, StepTime(), rows)
+        plan = drafter.plan(b"abcdefgh abcd", 8, StepTime(), Load(rows))
         outlook = plan and guessing.look_ahead(guessing.FreeText(), Position(None, False), plan, BYTES)
         return [guess.drafted for guess in outlook.guesses] if outlook else None
 
     assert drafted()[0]
     assert drafted(rows=16) is None
+    assert StepTime().price(Load(4, prompt=30), 1) > 1.5 * StepTime().price(Load(4), 1)
     for token, expected in [(1, False), (0, True)]:
         for kind in list(range(len(SURE))) * 40:
             drafter.judge(Guess(0, kind, drafted=False), token)

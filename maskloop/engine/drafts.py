@@ -7,7 +7,7 @@ chance that it is reached, and right, is more than the ratio of the two.
 from collections.abc import Sequence
 
 from maskloop import limits
-from maskloop.engine.timing import StepTime
+from maskloop.engine.timing import Load, StepTime
 from maskloop.grammar.guessing import COPIED, PRIORS
 from maskloop.protocols import DraftPlan, Guess, Vocabulary
 
@@ -57,11 +57,11 @@ class Drafter:
         self._text = b""
         self._read = 0
 
-    def plan(self, tokens: Sequence[int], most: int, time: StepTime, rows: int) -> DraftPlan | None:
+    def plan(self, tokens: Sequence[int], most: int, time: StepTime, load: Load) -> DraftPlan | None:
         """None if guessing wouldn't pay. `tokens` may only have grown since the last call, or `forget`."""
         record = self._records[0]
-        least = _MARGIN * (2 if self.replays else 1) * record.tokens * time.price(rows, record.positions)
-        if rows > 1 and not self._guided:
+        least = _MARGIN * (2 if self.replays else 1) * record.tokens * time.price(load, record.positions)
+        if load.rows > 1 and not self._guided:
             least = max(least, _LEAST_IN_COMPANY)
         if most < 1 or least + _LEAST_EDGE > max(_HOPE, *record.rates[0 if self._guided else COPIED :]):
             return None

@@ -12,7 +12,7 @@ from functools import partial
 
 from maskloop import limits
 from maskloop.engine.row import Row
-from maskloop.engine.timing import StepTime
+from maskloop.engine.timing import Load, StepTime
 from maskloop.protocols import DraftPlan, Feed, Outlook
 
 
@@ -23,27 +23,28 @@ class Looks:
 
     def before_pass(self, fed: Mapping[Row, Feed]) -> list[Row]:
         """Returns the rows whose masks are new to this step."""
-        lead = self._lead(len(fed))
+        lead, load = self._lead(len(fed)), _load(fed)
         drafting: list[Row] = []
         masking: list[Row] = []
         for row, feed in fed.items():
             if row.filling in self._early:
                 drafting.append(row)
                 continue
-            plan = self._plan(row, feed, len(fed), lead)
+            plan = self._plan(row, feed, load, lead)
             if row.attempt(partial(row.start_masks, feed, plan)):
                 (drafting if plan else masking).append(row)
         self._early.clear()
-        wait_for(drafting, lead)
+        # A row's first look opens its line to a worker, which is too slow for others to wait for.
+        wait_for((row for row in drafting if row.answered or len(fed) == 1), lead)
         wait_for((row for row in masking if row.answered and not row.slow), limits.MASK_LEAD_SECONDS)
         return drafting + masking
 
     def after_sampling(self, fed: Mapping[Row, Feed]) -> None:
         """The next step will most likely have the same room for drafts."""
-        lead = self._lead(len(fed))
+        lead, load = self._lead(len(fed)), _load(fed)
         for row, last in fed.items():
             feed = Feed(row.id, 1, last.draft)
-            plan = self._plan(row, feed, len(fed), lead) if row.answered and row.guided else None
+            plan = self._plan(row, feed, load, lead) if row.answered and row.guided else None
             if plan and (future := row.attempt(partial(row.start_masks, feed, plan))):
                 self._early.add(future)
 
@@ -52,10 +53,15 @@ class Looks:
         share = limits.DRAFT_LEAD_SHARE * self.time.seconds(rows, rows) if rows and self.time.known else 0
         return max(share, limits.DRAFT_SECONDS if rows == 1 else 0, limits.MASK_LEAD_SECONDS)
 
-    def _plan(self, row: Row, feed: Feed, rows: int, lead: float) -> DraftPlan | None:
+    def _plan(self, row: Row, feed: Feed, load: Load, lead: float) -> DraftPlan | None:
         if not feed.draft or row.mask_seconds > 2 * lead:
             return None
-        return row.attempt(partial(row.plan, feed, self.time, rows))
+        return row.attempt(partial(row.plan, feed, self.time, load))
+
+
+def _load(fed: Mapping[Row, Feed]) -> Load:
+    """A lone row's prompt ends in the pass that it drafts for, so that is no guide to its later ones."""
+    return Load(len(fed), sum(max(feed.tokens - 1, 0) for feed in fed.values()) if len(fed) > 1 else 0)
 
 
 def wait_for(rows: Iterable[Row], seconds: float) -> float:

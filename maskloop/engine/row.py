@@ -16,7 +16,7 @@ from maskloop.engine.sampler import Draw, Sampler
 from maskloop.engine.stages import GrammarStage
 from maskloop.engine.text import AnswerText
 from maskloop.engine.thinking import ThinkingMatcher
-from maskloop.engine.timing import StepTime
+from maskloop.engine.timing import Load, StepTime
 from maskloop.errors import ConstraintError, MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead, may_repeat
 from maskloop.protocols import (
@@ -138,14 +138,14 @@ class Row:
             self._cuts = []
             self._drop_unused_positions()
 
-    def plan(self, feed: Feed, time: StepTime, rows: int) -> DraftPlan | None:
+    def plan(self, feed: Feed, time: StepTime, load: Load) -> DraftPlan | None:
         """For this step's draft, if the row can use one and has none."""
         if isinstance(self._sampler, GrammarPending) or self.filling or self._positions or self._logits:
             return None
         # A rejection sends a recurrent row back to the start of the pass, which must not be a long way.
         if feed.tokens < self._unfed or self._must_hear or (self._drafter.replays and self._unfed > 1):
             return None
-        return self._drafter.plan(self.tokens, self._draft_room(feed), time, rows)
+        return self._drafter.plan(self.tokens, self._draft_room(feed), time, load)
 
     def start_masks(self, feed: Feed, plan: DraftPlan | None) -> Future[Outlook] | None:
         """Start on the draft and the masks that this step needs."""

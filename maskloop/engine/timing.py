@@ -24,6 +24,14 @@ class Parts(NamedTuple):
     row: float
 
 
+class Load(NamedTuple):
+    """A step without its drafts."""
+
+    rows: int
+    prompt: int = 0
+    """The tokens beyond one for each row."""
+
+
 class StepTime:
     def __init__(self) -> None:
         self.known = False
@@ -34,11 +42,11 @@ class StepTime:
         """For a step whose positions all want logits."""
         return sum(self._shares(rows, positions, positions))
 
-    def price(self, rows: int, each: float) -> float:
-        """What one more position adds to a step of `each` for each row, over one row's part of that step."""
-        positions = rows * each
-        seconds = self.seconds(rows, positions)
-        return (self.seconds(rows, positions + 1) - seconds) * rows / seconds
+    def price(self, load: Load, each: float) -> float:
+        """What one more position adds to a step with `each` for each row, over a row's part of one with no prompts."""
+        rows, positions = load.rows, load.rows * each
+        added = self.seconds(rows, positions + load.prompt + 1) - self.seconds(rows, positions + load.prompt)
+        return added * rows / self.seconds(rows, positions)
 
     def learn(self, rows: int, positions: int, wanted: int, seconds: float) -> None:
         """Each part takes the blame for the error in proportion to its share of the forecast."""
