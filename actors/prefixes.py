@@ -77,16 +77,17 @@ class Prefixes:
         """None if an entry gives all of these tokens already."""
         self._clock += 1
         shared = {prefix: old.shared(computed.history, computed.length) for prefix, old in self.kept.items()}
-        for prefix, entry in self._entries.items():
-            if entry.computed.usable(shared[prefix]) == computed.length:
+        usable = {prefix: entry.computed.usable(shared[prefix]) for prefix, entry in self._entries.items()}
+        for prefix, tokens in usable.items():
+            if tokens == computed.length:
                 self.touch(prefix)
                 return None
-        for prefix, entry in self._entries.items():
-            if computed.trims:
+        covered = 0
+        if computed.trims:
+            for prefix, entry in self._entries.items():
                 entry.covered = max(entry.covered, shared[prefix])
-        # A cache that can't be cut serves only its own conversation, so it mustn't outweigh the fork that it began at.
-        forks = [entry.computed.usable(shared[prefix]) for prefix, entry in self._entries.items() if entry.fork]
-        covered = 0 if fork or computed.trims else max(forks, default=0)
+        elif not fork:  # It serves only its own conversation, so it mustn't outweigh the fork that it began at.
+            covered = max((usable[prefix] for prefix, entry in self._entries.items() if entry.fork), default=0)
         self._entries[name := next(self._names)] = _Entry(computed, self._clock, fork, covered)
         self.nbytes, self._tidy = self.nbytes + computed.nbytes, False
         return name

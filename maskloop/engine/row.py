@@ -73,7 +73,7 @@ class Row:
         self._logprobs: list[Logprob] = []
         self._cached_tokens = 0
         self._forward_passes = 0
-        self._pass = (0, 0)
+        self._pass_positions = self._pass_tokens = 0
         """The positions of the last pass, and the tokens that it has given."""
 
     def attempt(self, action: Callable[[], T]) -> T | None:
@@ -106,7 +106,8 @@ class Row:
 
     def evict(self, empty: RowCache) -> None:
         self.cache = empty
-        self._cached_tokens *= self.answered > 0
+        if not self.answered:
+            self._cached_tokens = 0
         self._drop_unused_positions()
 
     def attach(self, grammar: Grammar) -> None:
@@ -196,7 +197,7 @@ class Row:
     def hold(self, logits: Array) -> None:
         """Keep `[positions, vocab]` logits until the row may sample."""
         self._logits.extend(logits[position] for position in range(len(logits)))
-        self._pass = len(logits), 0
+        self._pass_positions, self._pass_tokens = len(logits), 0
 
     def keep_apart(self) -> None:
         """Logits that wait for another step are copied, or they would keep those of every row in this one."""
@@ -219,8 +220,8 @@ class Row:
         self._chain.accept(token)
         self._logits.popleft()
         self.tokens.append(token)
-        self._forward_passes += not self._pass[1]
-        self._pass = self._pass[0], self._pass[1] + 1
+        self._forward_passes += not self._pass_tokens
+        self._pass_tokens += 1
         is_stop = token in self._stop_ids
         cuts = self._write(b"" if is_stop else self._spec.markers.get(token, self._vocabulary.tokens[token]))
         if logprob and not is_stop and self.answered > self._thinking_tokens:
@@ -239,7 +240,7 @@ class Row:
         if self.end or self._cuts or not guessed:
             self._drop_unused_positions()
         if not self._logits:
-            self._drafter.passed(self._pass[1], self._pass[0])
+            self._drafter.passed(self._pass_tokens, self._pass_positions)
 
     def report(self, work_bytes: int) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
