@@ -14,6 +14,8 @@ Prompt = str | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Whitespace = Literal["fixed", "flexible"]
 
+_DOUBTFUL_BELOW = 0.5
+
 
 @dataclass(frozen=True)
 class JsonSchema:
@@ -103,6 +105,21 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Confidence:
+    """What the model made of one value of its answer."""
+
+    probability: float
+    """That it would write this value here, of those that the masks allowed."""
+    masked: float
+    """The part of its probability that the masks removed along the value."""
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether it is worth a second look."""
+        return self.probability < _DOUBTFUL_BELOW
+
+
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """What a request cost. `cached_tokens` are the prompt tokens that it did not compute itself.
 
@@ -161,6 +178,12 @@ class Result(Generic[T_co]):
     _value: T_co = field(repr=False)
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
+    closed_early: bool = False
+    """It is whole and valid, but `on_limit="close"` ended it before the model would have."""
+    confidence: dict[str, Confidence] | None = field(default=None, hash=False)
+    """By JSON pointer, if it was asked for."""
+    probabilities: dict[str, float] | None = field(default=None, hash=False)
+    """Of each option of a choice, if confidence was asked for."""
     _decode_seconds: float = field(default=0.0, repr=False, compare=False)
     """From its first token to its last."""
 
