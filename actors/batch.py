@@ -95,7 +95,6 @@ class BatchStepActor:
         if self._drafts:
             most = longest_draft(demands, self._prefill_tokens)
             feeds = allow_drafts(feeds, tenants, self.budget.cost, room - self.prefix_bytes, most)
-            feeds = [replace(feed, draft=0) if self._rows[feed.row].forks else feed for feed in feeds]
         if feeds or self._changes:
             changes, self._changes, self._stepping = self._changes, [], True
             self._forecast = Forecast.of(feeds, tenants, self.budget.cost)

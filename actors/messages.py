@@ -103,7 +103,6 @@ class Join:
     request: RequestId
     spec: RowSpec
     reply: Mailbox[ToRequest]
-    streamed: bool
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ class History:
     def extend(self, tokens: Iterable[int]) -> None:
         self._packed += array("I", tokens)
 
+    def first(self, count: int) -> "History":
+        start = History()
+        start._packed = self._packed[: count * _WIDTH]
+        return start
+
     def shared(self, other: "History", most: int) -> int:
         """How many tokens, up to `most`, both begin with."""
         with memoryview(self._packed) as own:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from maskloop.protocols import Job, Progress, Unconstrained
-from maskloop.types import CallPiece, Chunk, Logprob, ToolCall
+from maskloop.types import CallPiece, Chunk, Logprob, ToolCall, with_partial
 
 
 class Reply:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, streamed: bool) -> None:
         self.logprobs: list[Logprob] = []
         self._reader = job.call_reader()
+        self._partial = job.partials() if streamed else None
         self._trims = job.row.thought is not None and isinstance(job.grammar, Unconstrained)
         self._written: list[str] = []
         self._text: list[str] = []
@@ -60,4 +61,5 @@ class Reply:
         self._thinking += [thinking] * bool(thinking)
         self._ids |= {piece.index: piece.id for piece in pieces}
         logprobs, self._sent_logprobs = self.logprobs[self._sent_logprobs :], len(self.logprobs)
-        return Chunk(text=text, thinking=thinking, tool_calls=tuple(pieces), logprobs=tuple(logprobs))
+        chunk = Chunk(text=text, thinking=thinking, tool_calls=tuple(pieces), logprobs=tuple(logprobs))
+        return with_partial(chunk, self._partial(text)) if self._partial else chunk

@@ -29,8 +29,8 @@ from maskloop.actors.messages import (
     WantSeat,
 )
 from maskloop.actors.reply import Reply
-from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError
-from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, Unconstrained
+from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, TooFewTokensError, UnavailableError
+from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, RowSpec, Unconstrained
 from maskloop.types import Result, Usage
 
 
@@ -116,7 +116,7 @@ class RequestActor:
         job = await self._order.prepare()
         grammar = await self._start(job)
         self.answer.start()
-        reply = Reply(job)
+        reply = Reply(job, streamed=self._order.streamed)
         last, seconds = await self._relay(reply)
         assert last.finish is not None
         self._release()
@@ -126,6 +126,7 @@ class RequestActor:
         found = await grammar.check(reply.written) if finished and not isinstance(grammar, Unconstrained) else ()
         chunk, calls = reply.finish(found)
         value = await job.value(reply.text, calls) if finished else reply.text
+        confidence = await job.confidence(reply.written, last) if job.row.sampling.confidence else (None, None)
         self.answer.write(chunk)
         return Result(
             text=reply.text,
@@ -140,6 +141,9 @@ class RequestActor:
                 thinking_tokens=last.thinking_tokens,
             ),
             logprobs=None if job.row.sampling.logprobs is None else tuple(reply.logprobs),
+            closed_early=last.closed_early,
+            confidence=confidence[0],
+            probabilities=confidence[1],
             _value=value,
             _decode_seconds=seconds,
         )
@@ -153,8 +157,8 @@ class RequestActor:
         while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
                 case Admitted(max_tokens):
-                    row = replace(job.row, max_tokens=max_tokens)
-                    self._others.batch.send(Join(self.id, row, self._inbox, self._order.streamed))
+                    row = replace(job.row, max_tokens=max_tokens, streamed=self._order.streamed)
+                    self._others.batch.send(Join(self.id, row, self._inbox))
                     self.journal.enter("prefill", leaving="admission")
                 case Queued():
                     self.journal.enter("queue")
@@ -169,7 +173,7 @@ class RequestActor:
                 case Fault(_, error):
                     raise error
         if not isinstance(grammar, Unconstrained):
-            self._others.batch.send(Attach(self.id, grammar))
+            self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
         if "prefill" not in self.journal.current:
             self.journal.enter("decode")
         return grammar
@@ -208,3 +212,16 @@ class RequestActor:
         if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and "decode" in self.journal.current:
             self.journal.enter("paused", leaving="decode")
             self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
+
+
+async def _shortest(row: RowSpec, grammar: Grammar) -> int:
+    """Raises `BudgetError` if the row could not be closed in time."""
+    marks = len(row.thought.opening + row.thought.closing) if row.thought else 0
+    shortest = await grammar.shortest(row.max_tokens - marks)
+    if shortest + marks <= row.max_tokens:
+        return shortest
+    if row.asked_tokens == row.max_tokens:
+        limit = f"max_tokens is {row.max_tokens}; raise it"
+    else:
+        limit = f"the prompt leaves room for {row.max_tokens}; shorten it"
+    raise TooFewTokensError(f"the shortest valid answer needs {shortest + marks} tokens, but {limit}, or ask for less")

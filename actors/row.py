@@ -36,7 +36,13 @@ class Row:
     def of(cls, join: Join) -> "Row":
         spec = join.spec
         pending = isinstance(spec.guide, GrammarPending)
-        return cls(History(spec.prompt), len(spec.prompt) + spec.max_tokens, join.reply, join.streamed, pending)
+        return cls(
+            History(spec.prompt),
+            len(spec.prompt) + spec.max_tokens + spec.longest_option,
+            join.reply,
+            spec.streamed,
+            pending,
+        )
 
     @property
     def tokens(self) -> int:
@@ -66,9 +72,12 @@ class Row:
 
     def tenant(self, cost: Cost) -> Tenant:
         excess, idle = max(self.cache_bytes - cost.held(self.cached), 0), self.paused or self.awaits_grammar
-        return Tenant(self.tokens, self.most, self.cached, excess, self.resident, idle)
+        return Tenant(self.tokens, self.most, self.cached, excess, self.resident, idle, forks=bool(self.forks))
 
     def advance(self, report: Progress) -> None:
+        if report.taken_back:  # A copy, since kept prefixes share the old one.
+            self.history = self.history.first(self.tokens - report.taken_back)
+            self.forks = {fork for fork in self.forks if fork <= self.tokens}
         self.history.extend(report.tokens)
         self.cached, self.cache_bytes, self.trims = self.tokens - report.unfed, report.cache_bytes, report.trims
         self.answered, self.last_report = report.completion_tokens, report

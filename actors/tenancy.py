@@ -25,6 +25,8 @@ class Tenant:
     """It was granted room for the last step."""
     idle: bool = False
     """It waits for its reader or its grammar."""
+    forks: bool = False
+    """Another row will copy its cache, which a draft would take past the place where they part."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def allow_drafts(
     ample = len(feeds) * (cost.peak(longest, widest) + cost.logits(most)) <= free  # Mostly so, and far quicker.
     for feed in feeds:
         tenant = tenants[feed.row]
-        finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not tenant.idle
+        finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not (tenant.idle or tenant.forks)
         draft = min(most, tenant.most - tenant.tokens - 1) if finishes else 0
         while draft > 0:
             wider = Feed(feed.row, feed.tokens, draft)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import xgrammar
 
@@ -18,6 +19,9 @@ from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
+from maskloop.grammar.steering.network import Network
+from maskloop.grammar.steering.pilot import Pilot
+from maskloop.grammar.steering.spelling import Spelling
 from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
 from maskloop.types import Rule, ToolCall
 
@@ -31,13 +35,30 @@ class Grammar:
     spec: GrammarSpec
     compiled: xgrammar.CompiledGrammar
     vocabulary: Vocabulary
+    repairable: bool
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.compiled.grammar, self.vocabulary.tokens)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.vocabulary, self._markers)
+
+    @cached_property
+    def _markers(self) -> dict[int, bytes]:
+        markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
+        return {token: name.encode() for name, token in markers.items()}
 
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
-        markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
-        return Matcher(inner, self.vocabulary, {token: name.encode() for name, token in markers.items()})
+        return Matcher(inner, self.vocabulary, self._markers, lambda tokens: Pilot(self, tokens, stops))
+
+    def shortest(self, room: int) -> int:
+        """See `maskloop.protocols.Grammar`."""
+        return Pilot(self, (), ()).shortest(room)
 
     def admits(self, text: str) -> bool:
         matcher = xgrammar.GrammarMatcher(self.compiled)
@@ -70,7 +91,8 @@ class Compiler:
         )
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        return self.load(spec, self.build(spec).grammar)
+        lowered = self.build(spec)
+        return self.load(spec, lowered.grammar, repairable=lowered.repairable)
 
     def build(self, spec: GrammarSpec) -> Lowered:
         """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
@@ -84,10 +106,10 @@ class Compiler:
             )
         return Lowered(built, (Rule("", spec.kind),))
 
-    def load(self, spec: GrammarSpec, built: str) -> Grammar:
+    def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
         with _refusing(spec):
-            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary)
+            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary, repairable)
 
     def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
         if spec.kind == "structural tag":

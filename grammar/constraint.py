@@ -13,6 +13,7 @@ from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import bounds, decimals, pytypes
 from maskloop.grammar.schema import documents, wrappers
+from maskloop.grammar.schema.keywords import RULES
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
 
@@ -41,6 +42,20 @@ class Constraint:
             return self.adapter.validate_json(exact)
         except Exception as error:  # Pydantic lets a validator's TypeError, and the like, through.
             raise AnswerError(f"Pydantic rejects the answer: {error}", text) from error
+
+    def options(self) -> dict[str, str]:
+        """If it is a choice, or a schema that is one among strings: each option, by its text in an answer."""
+        if self.spec.kind == "choice":
+            return {option: option for option in json.loads(self.spec.text)}
+        root = json.loads(self.spec.text) if self.spec.kind == "schema" else None
+        if (
+            not isinstance(root, dict)
+            or root.keys() & RULES - {"enum", "type"}
+            or not isinstance(root.get("enum"), list)
+        ):
+            return {}
+        are_strings = all(isinstance(option, str) for option in root["enum"])
+        return {json.dumps(option, ensure_ascii=False): option for option in root["enum"]} if are_strings else {}
 
     def description(self, *, always: bool) -> str | None:
         """Words for the prompt. Unless `always`, only where masks hide something: descriptions or labels."""

@@ -1,18 +1,25 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xgrammar
 
 from maskloop.grammar.guessing import look_ahead
-from maskloop.protocols import DraftPlan, Outlook, Position, Vocabulary
+from maskloop.grammar.steering.pilot import Pilot
+from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Vocabulary
 
 
 class Matcher:
     """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
 
-    def __init__(self, inner: xgrammar.GrammarMatcher, vocabulary: Vocabulary, markers: Mapping[int, bytes]) -> None:
+    def __init__(
+        self,
+        inner: xgrammar.GrammarMatcher,
+        vocabulary: Vocabulary,
+        markers: Mapping[int, bytes],
+        new_pilot: Callable[[Sequence[int]], Pilot],
+    ) -> None:
         """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
         self._markers = markers
         self._inner = inner
@@ -20,6 +27,8 @@ class Matcher:
         self._token_bytes = vocabulary.tokens
         self._words = np.zeros((1, -(-len(vocabulary.tokens) // 32)), np.int32)
         self.tokens: list[int] = []
+        self._new_pilot = new_pilot
+        self._pilot: Pilot | None = None
 
     @property
     def complete(self) -> bool:
@@ -33,16 +42,16 @@ class Matcher:
 
     def mask(self) -> bytes | None:
         """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
-        if not self._inner.fill_next_token_bitmask(self._words):
-            return None
-        if used := len(self._token_bytes) % 32:
-            self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
-        mask = bytearray(self._words.tobytes())
-        for token in self._markers:
-            if self.accept(token):
-                self.rollback(1)
-                mask[token // 8] |= 1 << token % 8
-        return bytes(mask)
+        return self._pilot.narrow(self._own_mask()) if self._pilot else self._own_mask()
+
+    def follow(self, course: Course, room: int) -> Pilot:
+        """Steer from here on, as a review would have it. The whole answer may take `room` tokens."""
+        self._pilot = self._pilot or self._new_pilot(self.tokens)
+        self._pilot.follow(course, room)
+        return self._pilot
+
+    def review(self, query: Query) -> Review:
+        return self.follow(query.course, len(self.tokens) + query.left).review(query, complete=self.complete)
 
     def ahead(self, plan: DraftPlan, first: Position | None = None) -> Outlook:
         return look_ahead(self, first or Position(self.mask(), self.complete), plan, self._vocabulary, self._forced)
@@ -62,6 +71,8 @@ class Matcher:
         if count:
             self._inner.rollback(count)
             del self.tokens[-count:]
+            if self._pilot:
+                self._pilot.rolled_back()
 
     def complete_without(self, count: int) -> bool:
         """Whether the answer would be complete with its last `count` bytes taken off, even in mid-token."""
@@ -81,18 +92,20 @@ class Matcher:
             self.accept(token)
         return complete
 
-    def reset(self) -> None:
-        self._inner.reset()
-        self.tokens.clear()
-
-    def clone(self) -> "Matcher":
-        """An independent matcher at the same position. Costs O(history)."""
-        twin = Matcher(self._inner.fork(), self._vocabulary, self._markers)
-        twin.tokens = self.tokens.copy()
-        return twin
-
     def close(self) -> None:
         """It holds only memory, and nothing can stop its work but the end of its process."""
+
+    def _own_mask(self) -> bytes | None:
+        if not self._inner.fill_next_token_bitmask(self._words):
+            return None
+        if used := len(self._token_bytes) % 32:
+            self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
+        mask = bytearray(self._words.tobytes())
+        for token in self._markers:
+            if self.accept(token):
+                self.rollback(1)
+                mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
 
     def _forced(self) -> bytes:
         return self._inner.find_jump_forward_string().encode()

@@ -14,7 +14,7 @@ class ContextError(MaskloopError):
 
 
 class BudgetError(MaskloopError):
-    """The work can never fit in the memory budget."""
+    """The work can never fit in the memory budget, or an answer that must be whole can't fit in its tokens."""
 
 
 class OverloadedError(MaskloopError):
@@ -47,6 +47,10 @@ class ArgumentError(MaskloopError, ValueError):
 
 class ModelTooLargeError(BudgetError, ModelError):
     """The model's weights leave no room to run it. Callers catch it by either base."""
+
+
+class TooFewTokensError(BudgetError):
+    """Even the shortest valid answer is longer than the request allows."""
 
 
 class NoGrammarEngineError(UnavailableError):

@@ -154,6 +154,26 @@ deadline is given up, and its grammar has none for REFUSAL_SECONDS."""
 DRAFT_LEAD_SHARE = 0.5
 """The part of its own time that a pass waits for drafts. A row whose last was later isn't waited for."""
 
+REPAIRS = 100
+REPAIR_TOKENS = 2048
+"""The times that one answer may be sent back, and the tokens that it may lose by that, before it is left to fail."""
+
+CLOSING_BYTES = 32 * KIB
+"""A longer ending is taken to need a token for each byte, since counting its tokens takes a state for each."""
+
+CLOSING_BEAM = 4
+CLOSING_WALKS = 256
+CLOSING_STATES = 20_000
+"""The search for an answer with fewer tokens than the shortest in bytes: its width, and its work, a second or two."""
+
+WITNESS_BYTES = 40
+WITNESS_WORK = 20_000
+"""The search for an ending that passes the rules that are checked after: the bytes that it tries at one place, and
+in all."""
+
+AMPLE_ROOM = 16
+"""With this many tokens for each byte of the shortest ending, a stream doesn't wait for that search."""
+
 PREFIXES = 32
 PREFIX_SHARE = 1 / 4
 """The caches that are kept after their requests, and their part of the budget: few programs want all their memory

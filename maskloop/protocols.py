@@ -4,13 +4,13 @@ Everything here is a plain value or a small protocol, so that either side can be
 MLX or xgrammar.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
 from maskloop.errors import MaskloopError
-from maskloop.types import CallPiece, FinishReason, Logprob, ToolCall, Whitespace
+from maskloop.types import CallPiece, Confidence, FinishReason, Logprob, ToolCall, Whitespace
 
 RequestId = NewType("RequestId", int)
 
@@ -90,6 +90,47 @@ class DraftPlan(NamedTuple):
     most: int
 
 
+class Course(NamedTuple):
+    """How an answer is steered. The row sets the first four fields, and then keeps whatever each review gives it."""
+
+    closes: bool = False
+    streamed: bool = False
+    repairs: int = 0
+    spare: int = 0
+    """The repairs that are left, and the tokens that they may take back."""
+    start: int = 0
+    """The position that it was last sent back to."""
+    kept: tuple[bytes, ...] = ()
+    dead: frozenset[bytes] = frozenset()
+    """From there, its text must begin with one of `kept`, and with none of `dead`."""
+    closing: bool = False
+    """Only tokens that leave room for an ending are allowed."""
+    ending: tuple[int, ...] | None = None
+    """Only these are."""
+    judging: bool = True
+
+
+class Query(NamedTuple):
+    """The answer has room for `left` more tokens, and its last `unsettled` may be taken back."""
+
+    course: Course
+    left: int
+    unsettled: int
+    final: bool
+    """It means to end here."""
+
+
+class Review(NamedTuple):
+    course: Course
+    back: int = 0
+    """The tokens to take back."""
+    blamed: int = 0
+    """So many of the first of those led to a breach."""
+    settled: bool = False
+    """No token so far will be taken back."""
+    complete: bool = False
+
+
 class Outlook(NamedTuple):
     """The next position and those along a draft, with the guess at each."""
 
@@ -97,6 +138,7 @@ class Outlook(NamedTuple):
     guesses: Sequence[Guess] = ()
     cut: int | None = None
     """The answer ends at a stop string, this many bytes back."""
+    review: Review | None = None
 
 
 class Walker(Protocol):
@@ -118,7 +160,7 @@ class Walker(Protocol):
 class Matcher(Walker, Protocol):
     """One answer's position in a grammar. One thread at a time may use it, but for `close`.
 
-    Its questions, `complete`, `mask`, `ahead` and `complete_without`, may be slow: keep them off the model's thread.
+    All but `accept`, `rollback` and `close` may be slow: keep them off the model's thread.
     """
 
     def ahead(self, plan: DraftPlan) -> Outlook:
@@ -127,9 +169,8 @@ class Matcher(Walker, Protocol):
     def complete_without(self, count: int) -> bool:
         """Whether the answer would be complete with its last `count` bytes taken off."""
 
-    def reset(self) -> None: ...
-
-    def clone(self) -> "Matcher": ...
+    def review(self, query: Query) -> Review:
+        """See `maskloop.grammar.steering`. Masks follow the review's course from then on."""
 
     def close(self) -> None:
         """Stop the work on a question in progress, and free what the matcher holds."""
@@ -146,7 +187,14 @@ class Grammar(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def repairable(self) -> bool:
+        """Whether `check` has rules that masks don't enforce."""
+
     def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
+
+    async def shortest(self, room: int) -> int:
+        """The tokens that it takes to close an answer from its start. It looks harder if that seems over `room`."""
 
     async def check(self, text: str) -> Sequence[ToolCall]:
         """The final check, which gives the calls that the text makes. Raises `AnswerError`."""
@@ -177,6 +225,16 @@ class Sampling:
     penalty_window: int | None = None
     seed: int = 0
     logprobs: int | None = None
+    confidence: bool = False
+
+
+class Weight(NamedTuple):
+    """Of one token, as logarithms: its probability among the allowed tokens, and that of them all with no mask."""
+
+    chosen: float
+    allowed: float
+    size: int = 0
+    """In bytes."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +278,16 @@ class RowSpec:
     thought: Thought | None = None
     markers: Mapping[int, bytes] = field(default_factory=dict)
     """The special tokens of a tool call's format. In this row, each has its name for text."""
+    closes: bool = False
+    """The answer must be whole within `max_tokens`."""
+    streamed: bool = False
+    """Somebody reads the answer as it comes."""
+    options: tuple[tuple[int, ...], ...] = ()
+    """Answers to score, beside the one that it gives."""
+
+    @property
+    def longest_option(self) -> int:
+        return max(map(len, self.options), default=0)
 
 
 @dataclass(frozen=True)
@@ -232,6 +300,8 @@ class Open:
 class Attach:
     row: RequestId
     grammar: Grammar
+    shortest: int = 0
+    """See `Grammar.shortest`. Only a row that closes needs it."""
 
 
 @dataclass(frozen=True)
@@ -309,6 +379,8 @@ class Progress:
 
     row: RequestId
     unfed: int
+    taken_back: int = 0
+    """Of the tokens in earlier reports, before `tokens` are added. Text is never taken back."""
     tokens: tuple[int, ...] = ()
     text: str = ""
     thinking: str = ""
@@ -318,6 +390,10 @@ class Progress:
     cached_tokens: int = 0
     forward_passes: int = 0
     finish: FinishReason | None = None
+    closed_early: bool = False
+    weights: tuple[Weight, ...] = ()
+    scores: tuple[float, ...] = ()
+    """With the finish, if they were asked for: of the answer's tokens, and the log-probabilities of the options."""
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
     trims: bool = field(default=True, compare=False)
@@ -368,3 +444,9 @@ class Job(Protocol):
 
     async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
         """A finished answer that has passed its grammar's check, in the caller's type; or `AnswerError`."""
+
+    def partials(self) -> Callable[[str], Callable[[], Any]]:
+        """For one stream. Takes each chunk's text, and gives what makes its `partial`."""
+
+    async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
+        """In each value of the text that the grammar saw, and each option's probability."""

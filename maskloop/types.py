@@ -2,8 +2,9 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
 from maskloop.errors import IncompleteError
@@ -165,6 +166,26 @@ class Chunk:
     thinking: str = ""
     tool_calls: tuple[CallPiece, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
+
+    @cached_property
+    def partial(self) -> Any:
+        """The answer up to the end of this chunk: parsed, if it is JSON, and otherwise its text.
+
+        Open strings, arrays and objects are there as far as they have come. Any other member appears once it is
+        whole. Parts that have ended are shared with later chunks, so copy one before you change it.
+        """
+        return vars(self).get("_make_partial", lambda: None)()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_make_partial"} | {
+            "partial": self.partial
+        }
+
+
+def with_partial(chunk: Chunk, make: Callable[[], Any]) -> Chunk:
+    """It is no field, so that a chunk stays a plain value to compare, print or convert."""
+    vars(chunk)["_make_partial"] = make
+    return chunk
 
 
 @dataclass(frozen=True, kw_only=True)

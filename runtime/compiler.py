@@ -6,8 +6,8 @@ from typing import Any
 import anyio
 
 from maskloop import limits
-from maskloop.errors import AnswerError, compile_fault
-from maskloop.grammar.workers.messages import Build, Check, Recipe, Request
+from maskloop.errors import AnswerError, ConstraintError, compile_fault
+from maskloop.grammar.workers.messages import Build, Check, Recipe, Request, Shortest
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.protocols import GrammarSpec
@@ -24,21 +24,19 @@ class IsolatedCompiler:
     async def compile(self, spec: GrammarSpec) -> "IsolatedGrammar":
         """CompileActor keeps the deadline."""
         try:
-            built = await _call(Job(self.pool, spec, compiles=True), Build(spec), None)
+            recipe = await _call(Job(self.pool, spec, compiles=True), Build(spec), None)
         except RunawayError as error:
             raise compile_fault(spec.kind, error) from None
-        return IsolatedGrammar(self, Recipe(spec, built))
+        return IsolatedGrammar(self, recipe)
 
-    async def check(self, recipe: Recipe, text: str) -> Any:
-        """A check that proves slow starts again among its like, so that quick ones never wait behind it."""
+    async def ask(self, request: Check | Shortest) -> Any:
+        """One that proves slow starts again among its like, so that quick ones never wait behind it."""
+        spec = request.recipe.spec
         async with self._quick_checks:
             with suppress(RunawayError):
-                return await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.QUICK_CHECK_SECONDS)
+                return await _call(Job(self.pool, spec), request, limits.QUICK_CHECK_SECONDS)
         async with self._slow_checks:
-            try:
-                return await _call(Job(self.pool, recipe.spec), Check(recipe, text), limits.CHECK_SECONDS)
-            except RunawayError as error:
-                raise AnswerError(f"checking the answer {error}; simplify the {recipe.spec.kind}", text) from None
+            return await _call(Job(self.pool, spec), request, limits.CHECK_SECONDS)
 
 
 class IsolatedGrammar(RemoteGrammar):
@@ -47,7 +45,18 @@ class IsolatedGrammar(RemoteGrammar):
         self._compiler = compiler
 
     async def check(self, text: str) -> list[ToolCall]:
-        return list(await self._compiler.check(self.recipe, text))
+        try:
+            return list(await self._compiler.ask(Check(self.recipe, text)))
+        except RunawayError as error:
+            raise AnswerError(f"checking the answer {error}; simplify the {self.recipe.spec.kind}", text) from None
+
+    async def shortest(self, room: int) -> int:
+        try:
+            return int(await self._compiler.ask(Shortest(self.recipe, room)))
+        except RunawayError as error:
+            raise ConstraintError(
+                f"finding the shortest answer {error}; simplify the {self.recipe.spec.kind}"
+            ) from None
 
 
 async def _call(job: Job, request: Request, seconds: float | None) -> Any:

@@ -36,6 +36,8 @@ class Tokenizer(Protocol):
 
     def encode_raw(self, text: str) -> list[int]: ...
 
+    def spell(self, text: str) -> list[int] | None: ...
+
     def encode_chat(
         self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
     ) -> tuple[list[int], Thought | None]: ...
@@ -71,6 +73,11 @@ class Intake:
         grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
         free = isinstance(grammar, Unconstrained)
         context = min(options.get("context") or self.context, self.context)
+        scored = (
+            constraint.options()
+            if options.get("confidence") and isinstance(constraint, Constraint) and not offer
+            else {}
+        )
         row = RowSpec(
             prompt=tuple(tokens),
             max_tokens=answer_room(context, len(tokens), options.get("max_tokens")),
@@ -82,8 +89,22 @@ class Intake:
             drop_leading_space=free and not raw and self.tokenizer.drops_leading_space,
             thought=thought,
             markers=markers,
+            closes=not free and options.get("on_limit") == "close",
+            options=tuple(self._spell(text, context - len(tokens)) for text in scored),
         )
-        return Job(row, grammar, constraint, offer, tools)
+        return Job(row, grammar, constraint, offer, tools, scored)
+
+    def _spell(self, option: str, room: int) -> tuple[int, ...]:
+        pace.spend(8 + len(option) // 32)
+        tokens = self.tokenizer.spell(option)
+        if tokens is None:
+            raise ConstraintError(f"the model's tokens can't spell the option {option!r:.80}, so it can't be scored")
+        if len(tokens) > room:
+            raise ContextError(
+                f"scoring the option {option!r:.80} takes {len(tokens):,} tokens, but the prompt leaves room for "
+                f"{room:,}; shorten one of them"
+            )
+        return tuple(tokens)
 
     @property
     def _width(self) -> int:

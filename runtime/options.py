@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     raw: bool | None
     describe: bool | None
     max_tokens: Annotated[int, Field(ge=1)] | None
+    on_limit: Literal["cut", "close"] | None
     context: Annotated[int, Field(ge=1)] | None
     timeout: Annotated[float, Field(ge=0)] | None
     temperature: Annotated[_Finite, Field(ge=0, le=1e6)] | None
@@ -49,6 +50,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: Annotated[Sequence[_Stop], Field(max_length=limits.STOP_STRINGS)] | None
     logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None
+    confidence: bool | None
     tools: Annotated[Sequence[Any], Field(max_length=limits.TOOLS)] | None
     tool_choice: Any
     parallel_tool_calls: bool | None

@@ -116,7 +116,7 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
         lowered = bench.call(spec, Explain(spec), limits.COMPILE_SECONDS)
     except RunawayError as error:
         raise compile_fault(spec.kind, error) from None
-    grammar = RemoteGrammar(bench.pool, Recipe(spec, lowered.grammar))
+    grammar = RemoteGrammar(bench.pool, Recipe(spec, lowered.grammar, lowered.repairable))
     with closing(grammar.matcher()) as matcher:
         matcher.mask()
     seconds = time.perf_counter() - started

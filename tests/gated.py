@@ -54,10 +54,13 @@ class LocalGrammar:
     nbytes = 1
 
     def __init__(self, inner):
-        self.matcher, self._check = inner.matcher, inner.check
+        self.matcher, self.repairable, self._inner = inner.matcher, inner.repairable, inner
 
     async def check(self, text):
-        return self._check(text)
+        return self._inner.check(text)
+
+    async def shortest(self, room):
+        return self._inner.shortest(room)
 
 
 class GatedCompiler(Gate):

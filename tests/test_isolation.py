@@ -37,7 +37,7 @@ from maskloop.engine.arrays import DeviceBackend
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import MlxForward
 from maskloop.grammar.constraint import resolve
-from maskloop.grammar.workers.messages import Build, Recipe
+from maskloop.grammar.workers.messages import Build
 from maskloop.grammar.workers.pool import Job, Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.protocols import Feed, Open, RowSpec, Sampling, Unconstrained
@@ -127,7 +127,7 @@ def pool(vocabulary):
 def remote(pool, output):
     spec = resolve(output).spec
     with closing(Job(pool, spec)) as job:
-        return RemoteGrammar(pool, Recipe(spec, job.call(lambda _: Build(spec), None)))
+        return RemoteGrammar(pool, job.call(lambda _: Build(spec), None))
 
 
 async def beside_a_stream(runtime, action):
@@ -140,9 +140,7 @@ async def beside_a_stream(runtime, action):
     assert stream.result.value == (await runtime.generate("go", **options)).value
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["accept", "accept", "rollback", "clone"]), st.integers(0, 999)), max_size=12)
-)
+@given(st.lists(st.tuples(st.sampled_from(["accept", "accept", "rollback"]), st.integers(0, 999)), max_size=12))
 def test_a_remote_matcher_agrees_with_a_local_one(pool, compile_, moves):
     output = Regex("(ab|cd)+(, (ab)+)?")
     local, far = compile_(output).matcher(), remote(pool, output).matcher()
@@ -150,10 +148,6 @@ def test_a_remote_matcher_agrees_with_a_local_one(pool, compile_, moves):
         mask = local.mask()
         assert (far.mask(), far.complete) == (mask, local.complete)
         allowed = [token for token in range(tiny.EOS) if mask[token // 8] >> token % 8 & 1]
-        if move == "clone":
-            far, old = far.clone(), far
-            old.close()
-            continue
         argument = allowed[number % len(allowed)] if move == "accept" else number % (len(local.tokens) + 1)
         getattr(local, move)(argument)
         getattr(far, move)(argument)
@@ -352,7 +346,7 @@ async def test_without_xgrammar_plain_requests_work(folder, tmp_path, monkeypatc
 async def test_no_worker_outlives_a_parent_that_is_killed_even_if_a_fork_holds_its_sockets(tmp_path):
     (script := tmp_path / "unguarded.py").write_text(f"""
 import os, sys
-from maskloop.grammar.workers.messages import Build, Check, Recipe
+from maskloop.grammar.workers.messages import Build, Check
 from maskloop.grammar.workers.pool import Job, Pool
 from maskloop.protocols import GrammarSpec, Vocabulary
 from maskloop.grammar.constraint import resolve
@@ -360,7 +354,7 @@ from maskloop.grammar.constraint import resolve
 pool, spec = Pool(), resolve({doubling(40)}).spec
 pool.start(Vocabulary([b"1"], frozenset()))
 job = Job(pool, spec)
-recipe = Recipe(spec, job.call(lambda _: Build(spec), None))
+recipe = job.call(lambda _: Build(spec), None)
 if not (fork := os.fork()):
     os._exit(len(sys.stdin.read()))
 print(fork, flush=True)

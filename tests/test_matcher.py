@@ -73,15 +73,6 @@ def test_a_mask_that_forbids_nothing_is_none():
     assert matcher_for(Regex("[abc]*")).mask() is None
 
 
-def test_a_clone_goes_its_own_way_and_reset_starts_again():
-    matcher = matcher_for(Regex("a(b|cc)"), A)
-    clone = matcher.clone()
-    assert clone.accept(C)
-    assert (allowed(matcher), allowed(clone)) == ({B, C}, {C})
-    clone.reset()
-    assert (clone.tokens, allowed(clone), matcher.tokens) == ([], {A, AB}, [A])
-
-
 def test_a_root_rule_that_refers_to_itself_has_right_masks():
     assert allowed(matcher_for(Gbnf('root ::= "a" root? "b"'), A)) == {A, B, AB}
     assert allowed(matcher_for(Gbnf('root ::= "a" root? "b"'), A, AB)) == {B}

@@ -99,7 +99,7 @@ def test_penalties_follow_their_formulas(make, choose):
 
 
 @given(st.integers(0, 2**64 - 1), st.integers(0, 6))
-def test_every_stage_can_be_cloned_rolled_back_and_reset(make, choose, seed, back):
+def test_every_stage_can_be_rolled_back(make, choose, seed, back):
     sampler = make(Regex("([a-f][0-9])*"), temperature=1, frequency_penalty=2, seed=seed)
     logits = logits_of(dict.fromkeys(range(256), 0))
 
@@ -107,12 +107,10 @@ def test_every_stage_can_be_cloned_rolled_back_and_reset(make, choose, seed, bac
         return [choose(source, logits) for _ in range(count)]
 
     head = take(sampler, 3)
-    clone, other = sampler.clone(), sampler.clone(seed ^ 1)
     tail = take(sampler, 12)
-    assert take(clone, 12) == tail != take(other, 12)
     sampler.rollback(back)
     assert take(sampler, back) == tail[12 - back :]
-    sampler.reset()
+    sampler.rollback(15)
     assert take(sampler, 15) == head + tail
 
 

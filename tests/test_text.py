@@ -28,11 +28,11 @@ def test_text_that_no_stop_string_can_claim_is_released_at_once():
     assert answer.release(final=False) == "xEy"
 
 
-def test_a_rollback_into_a_character_keeps_its_first_bytes():
+def test_tokens_that_are_held_back_can_be_rolled_back_even_into_a_character():
     answer = AnswerText([])
     for piece in (b"a\xc3", b"\xa9"):
         answer.push(piece)
-    assert answer.release(final=False) == "aé"
+    assert answer.release(final=False, tokens=1) == "a"
     answer.rollback(1)
     answer.push(b"\xa8")
     assert answer.release(final=False) == "è"

@@ -1,9 +1,9 @@
 """The final check of a value against nodes. It shares only their patterns with the masks."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import extend
@@ -18,20 +18,63 @@ _first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_error
 """For one check. jsonschema finds every error in every branch, which is exponential in a recursive union."""
 
 
+class Fault(NamedTuple):
+    path: tuple[str | int, ...]
+    """Of the part of the value to change."""
+    nearness: tuple[bool, int]
+    """Of several alternatives, the value was most likely meant for the one where this is greatest."""
+
+
 def breach(root: Node, value: object) -> str | None:
     """What is wrong with the value, if anything. Raises `TimeoutError` if a pattern backtracks for too long."""
-    fresh = _first_errors.set({})
-    try:
-        error = _first_error(_Validator(root), root, value)
-    finally:
-        _first_errors.reset(fresh)
-    if error is None:
+    if (error := _error(root, value)) is None:
         return None
     place, node = pointer("", *error.absolute_path) or "the root", error.schema
     if node.get("type") == []:
         return f"answer at {place} is not allowed by {node!r}"
     rule = node.rule(error.validator)
     return f'answer at {place} breaks "{rule.keyword}" (at {rule.pointer} in the schema): {error.message[:300]}'
+
+
+def fault(node: Node, value: object) -> Fault | None:
+    """As `breach`, for a program."""
+    if (error := _error(node, value)) is None:
+        return None
+    repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
+    return Fault((*error.absolute_path, *repeat), _nearness(error))
+
+
+def identity(value: object) -> Hashable:
+    """Equal for the values that JSON Schema calls equal: 1 and 1.0 are, but true is neither."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(member)) for key, member in value.items())
+    if isinstance(value, list):
+        return tuple(map(identity, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
+def _error(root: Node, value: object) -> Any:
+    fresh = _first_errors.set({})
+    try:
+        return _first_error(_Validator(root), root, value)
+    finally:
+        _first_errors.reset(fresh)
+
+
+def _nearness(error: Any) -> tuple[bool, int]:
+    return error.validator not in ("type", "const", "enum"), len(error.path)
+
+
+def _first_repeat(items: list[Any]) -> list[int]:
+    """Its index, if there is one."""
+    places: dict[Hashable, int] = {}
+    return next(([at] for at, item in enumerate(items) if places.setdefault(identity(item), at) != at), [])
+
+
+def _unique_items(validator: Any, wanted: bool, value: Any, node: Node) -> Errors:
+    """jsonschema's own compares every pair of objects."""
+    if wanted and isinstance(value, list) and _first_repeat(value):
+        yield ValidationError(f"{value!r:.200} has non-unique elements")
 
 
 def _first_error(validator: Any, node: Node, value: object) -> Any:
@@ -45,8 +88,7 @@ def _any_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Err
     """Reports the branch that came nearest."""
     if all(_first_error(validator, branch, value) for branch in branches):
         errors = (_first_error(validator, branch, value) for branch in branches)
-        nearest = max(errors, key=lambda error: (error.validator not in ("type", "const", "enum"), len(error.path)))
-        yield ValidationError.create_from(nearest)
+        yield ValidationError.create_from(max(errors, key=_nearness))
 
 
 def _one_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Errors:
@@ -117,6 +159,7 @@ _Validator = extend(  # type: ignore[no-untyped-call]
         "pattern": _pattern,
         "format": _pattern,
         "multipleOf": _multiple_of,
+        "uniqueItems": _unique_items,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
         "unevaluatedProperties": _unevaluated_properties,

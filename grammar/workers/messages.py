@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
-from maskloop.protocols import DraftPlan, GrammarSpec
+from maskloop.protocols import Course, DraftPlan, GrammarSpec, Query
 
 NEW_JOB = struct.Struct("16s?")
 """To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
@@ -33,6 +33,7 @@ class Recipe:
 
     spec: GrammarSpec
     grammar: str
+    repairable: bool
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Verify:
 
 @dataclass(frozen=True)
 class Build:
-    """Answered with the `grammar` of its `Recipe`."""
+    """Answered with its `Recipe`."""
 
     spec: GrammarSpec
 
@@ -73,9 +74,19 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Shortest:
+    """See `maskloop.protocols.Grammar`."""
+
+    recipe: Recipe
+    room: int
+
+
+@dataclass(frozen=True)
 class Start:
     recipe: Recipe
     stop_ids: frozenset[int]
+    steering: tuple[Course, int] | None = None
+    """See `Matcher.follow`."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +95,14 @@ class Walk:
 
     Answered with the next `Position`; or, given a `cut`, with one that has no mask, and says whether the answer
     would be complete with that many bytes taken off. Given a `plan`, that is an `Interim`, and an `Outlook` follows.
+    Given a `query`, the answer is a `Review` alone.
     """
 
     start: Start | None
     keep: int
     tokens: list[int]
     cut: int | None
+    query: Query | None = None
     plan: DraftPlan | None = None
     known: int = 0
     """The plan's text goes after this many bytes of the last plan's."""
@@ -102,7 +115,7 @@ class Interim:
     reply: object
 
 
-Request = Verify | Build | Explain | Admits | Check | Walk
+Request = Verify | Build | Explain | Admits | Check | Shortest | Walk
 """Any of them may be answered with a `MaskloopError`."""
 
 

@@ -9,7 +9,7 @@ from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar.workers.messages import Interim, Recipe, Start, Walk
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
-from maskloop.protocols import DraftPlan, Outlook, Position
+from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review
 
 _ENTRY_BYTES = 1024
 """Roughly what the objects around a cached recipe take."""
@@ -35,12 +35,16 @@ class RemoteGrammar:
     def nbytes(self) -> int:
         return sys.getsizeof(self.recipe.grammar) + sys.getsizeof(self.recipe.spec.text) + _ENTRY_BYTES
 
+    @property
+    def repairable(self) -> bool:
+        return self.recipe.repairable
+
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> "RemoteMatcher":
         return RemoteMatcher(self, stop_ids)
 
 
 class RemoteMatcher:
-    """Its whole state is `tokens`. Each question brings the worker up to date, so any worker can take over."""
+    """Its whole state is `tokens` and its course. Each question brings the worker up to date, so any can take over."""
 
     def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int]) -> None:
         self.tokens: list[int] = []
@@ -50,6 +54,7 @@ class RemoteMatcher:
         self._sent = 0
         self._text_sent = b""
         self._complete: bool | None = None
+        self._steering: tuple[Course, int] | None = None
 
     @property
     def complete(self) -> bool:
@@ -74,6 +79,11 @@ class RemoteMatcher:
         position: Position = self._ask(cut=count)
         return position.complete
 
+    def review(self, query: Query) -> Review:
+        review: Review = self._ask(query=query)
+        self._steering = review.course, len(self.tokens) + query.left
+        return review
+
     def accept(self, token: int) -> bool:
         """If the grammar forbids the token, the next question raises `ConstraintError`."""
         self.tokens.append(token)
@@ -88,25 +98,19 @@ class RemoteMatcher:
             self._sent = min(self._sent, len(self.tokens))
             self._complete = None
 
-    def reset(self) -> None:
-        self.rollback(len(self.tokens))
-
-    def clone(self) -> "RemoteMatcher":
-        twin = RemoteMatcher(self._grammar, self._stop_ids)
-        twin.tokens = self.tokens.copy()
-        return twin
-
     def close(self) -> None:
         self._job.close()
 
-    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None) -> Any:
+    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None, query: Query | None = None) -> Any:
         def walk(new_line: bool) -> Walk:
             if new_line:
                 self._text_sent = b""
-                return Walk(Start(self._grammar.recipe, self._stop_ids), 0, self.tokens, cut, plan)
+                return Walk(
+                    Start(self._grammar.recipe, self._stop_ids, self._steering), 0, self.tokens, cut, query, plan
+                )
             known = len(self._text_sent) if plan and plan.text.startswith(self._text_sent) else 0
             news = plan and plan._replace(text=plan.text[known:])
-            return Walk(None, self._sent, self.tokens[self._sent :], cut, news, known)
+            return Walk(None, self._sent, self.tokens[self._sent :], cut, query, news, known)
 
         fatal = self._grammar.fatal
         is_there = fatal and len(fatal.tokens) == len(self.tokens) and fatal.tokens == tuple(self.tokens)
@@ -116,7 +120,8 @@ class RemoteMatcher:
             reply = self._job.call(walk, limits.MASK_SECONDS)
         except RunawayError as error:
             message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
-            self._grammar.fatal = _Fatal(tuple(self.tokens), message, time.monotonic() + limits.REFUSAL_SECONDS)
+            if not (query or self._steering):  # Steering may be the cause, and others may do without it.
+                self._grammar.fatal = _Fatal(tuple(self.tokens), message, time.monotonic() + limits.REFUSAL_SECONDS)
             raise ConstraintError(message) from None
         self._sent = len(self.tokens)
         self._text_sent = plan.text if plan else self._text_sent

@@ -19,12 +19,13 @@ from maskloop.grammar.workers.messages import (
     Interim,
     Recipe,
     Request,
+    Shortest,
     Verify,
     Walk,
     receive,
     send,
 )
-from maskloop.protocols import GrammarSpec, Outlook, Position
+from maskloop.protocols import GrammarSpec, Outlook, Position, Review
 
 
 def work(supervisor: socket.socket, compiler: Compiler) -> None:
@@ -43,15 +44,17 @@ class _Grammars:
         self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
-    def build(self, spec: GrammarSpec) -> Lowered:
+    def build(self, spec: GrammarSpec) -> tuple[Recipe, Lowered]:
         """The trial: what is returned has compiled once."""
         lowered = self._compiler.build(spec)
-        self.load(Recipe(spec, lowered.grammar))
-        return lowered
+        self.load(recipe := Recipe(spec, lowered.grammar, lowered.repairable))
+        return recipe, lowered
 
     def load(self, recipe: Recipe) -> Grammar:
         with self._lock:
-            grammar = self._recent.pop(recipe.spec, None) or self._compiler.load(recipe.spec, recipe.grammar)
+            grammar = self._recent.pop(recipe.spec, None) or self._compiler.load(
+                recipe.spec, recipe.grammar, repairable=recipe.repairable
+            )
             self._recent[recipe.spec] = grammar
             if len(self._recent) > limits.WORKER_GRAMMARS:
                 self._recent.popitem(last=False)
@@ -81,25 +84,31 @@ class _Job:
             case Verify(spec):
                 lowering.vet(spec)
             case Build(spec):
-                return self._grammars.build(spec).grammar
+                return self._grammars.build(spec)[0]
             case Explain(spec):
-                return self._grammars.build(spec)
+                return self._grammars.build(spec)[1]
             case Admits(recipe, text):
                 return self._grammars.load(recipe).admits(text)
             case Check(recipe, text):
                 return self._grammars.load(recipe).check(text)
+            case Shortest(recipe, room):
+                return self._grammars.load(recipe).shortest(room)
             case Walk():
                 return self._walk(request, line)
         return None
 
-    def _walk(self, walk: Walk, line: socket.socket) -> Position | Outlook:
+    def _walk(self, walk: Walk, line: socket.socket) -> Position | Outlook | Review:
         if walk.start:
             self._matcher = self._grammars.load(walk.start.recipe).matcher(walk.start.stop_ids)
+            if walk.start.steering:
+                self._matcher.follow(*walk.start.steering)
         matcher = self._matcher
         matcher.rollback(len(matcher.tokens) - walk.keep)
         for token in walk.tokens:
             if not matcher.accept(token):
                 raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
+        if walk.query:
+            return matcher.review(walk.query)
         if walk.cut is not None:
             return Position(None, matcher.complete_without(walk.cut))
         first = Position(matcher.mask(), matcher.complete)

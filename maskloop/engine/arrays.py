@@ -30,6 +30,12 @@ def few_tokens(mask: bytes | None, most: int) -> TokenIds | None:
     return places[rows] * 8 + bits if len(bits) <= most else None
 
 
+def log_total(xp: ModuleType, logits: Array) -> Array:
+    """The logarithm of the sum of their exponentials."""
+    peak = logits.max()
+    return peak + xp.log(xp.exp(logits - peak).sum())
+
+
 class Backend(Protocol):
     xp: ModuleType
 

@@ -48,10 +48,10 @@ class LayerCaches:
     def trims(self) -> bool:
         return all(type(part) in (KVCache, RotatingKVCache) and part.is_trimmable() for part in self._parts())
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, *, lasting: bool = False) -> None:
         parts = list(self._parts())
         saved = {}
-        if any(type(part) not in (KVCache, RotatingKVCache) for part in parts):
+        if lasting or any(type(part) not in (KVCache, RotatingKVCache) for part in parts):
             saved = {i: copy.deepcopy(part) for i, part in enumerate(parts) if type(part) is not KVCache}
         self._checkpoint = self.length, saved
 

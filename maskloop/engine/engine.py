@@ -79,8 +79,8 @@ class Engine:
         match change:
             case Open(id_, spec):
                 self.rows[id_] = self._new_row(id_, spec)
-            case Attach(id_, grammar):
-                self.rows[id_].attempt(partial(self.rows[id_].attach, grammar))
+            case Attach(id_):
+                self.rows[id_].attempt(partial(self.rows[id_].attach, change))
             case Adopt(id_):
                 self.rows[id_].attempt(partial(self._adopt, change))
             case Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].end, MaskloopError):
@@ -145,7 +145,7 @@ class Engine:
         start = 0
         for row, segment in segments.items():
             if segment.wanted:
-                row.hold(logits[start : start + segment.wanted])
+                row.attempt(partial(row.hold, logits[start : start + segment.wanted]))
                 start += segment.wanted
 
     def _sample(self, rows: list[Row]) -> None:

@@ -6,12 +6,23 @@ from concurrent.futures import Future
 
 from maskloop import limits
 from maskloop.lane import Lane
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Position
+from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query
 
 
-def look(matcher: Matcher, plan: DraftPlan | None = None, cuts: Sequence[int] = (), *, last: bool = False) -> Outlook:
+def look(
+    matcher: Matcher,
+    plan: DraftPlan | None = None,
+    cuts: Sequence[int] = (),
+    query: Query | None = None,
+    *,
+    last: bool = False,
+) -> Outlook:
     """The first of `cuts` that leaves a complete answer; or else the next position, and those along a draft.
-    After the `last` token, a mask matters only if the answer is complete."""
+    After the `last` token, a mask matters only if the answer is complete. A review comes before all that."""
+    if query:
+        review = matcher.review(query)
+        outlook = Outlook() if review.back or query.final else look(matcher, plan, cuts, last=last)
+        return outlook._replace(review=review)
     for cut in cuts:
         if matcher.complete_without(cut):
             return Outlook(cut=cut)

@@ -22,8 +22,11 @@ class RowCache(Protocol):
     def trims(self) -> bool:
         """Whether a clone could be rewound to any length exactly."""
 
-    def checkpoint(self) -> None:
-        """Save the state that can't be cut, so that a rewind to here or later needn't start again."""
+    def checkpoint(self, *, lasting: bool = False) -> None:
+        """Save the state that can't be cut, so that a rewind to here or later needn't start again.
+
+        Unless it is `lasting`, it is sure to serve only a rewind into the next pass.
+        """
 
     def rewind(self, length: int) -> None:
         """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""

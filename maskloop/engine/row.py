@@ -13,13 +13,17 @@ from maskloop.engine.drafts import Drafter
 from maskloop.engine.lookout import Lookout, look
 from maskloop.engine.passes import RowCache, Segment
 from maskloop.engine.sampler import Draw, Sampler
+from maskloop.engine.scoring import Scorer
 from maskloop.engine.stages import GrammarStage
-from maskloop.engine.text import AnswerText
-from maskloop.engine.thinking import ThinkingMatcher
+from maskloop.engine.tape import Tape
+from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.engine.timing import Load, StepTime
+from maskloop.engine.transcript import Transcript
+from maskloop.engine.watch import Watch
 from maskloop.errors import ConstraintError, MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead, may_repeat
 from maskloop.protocols import (
+    Attach,
     DraftPlan,
     Fault,
     Feed,
@@ -31,17 +35,18 @@ from maskloop.protocols import (
     Position,
     Progress,
     RequestId,
+    Review,
     RowSpec,
     Unconstrained,
     Vocabulary,
 )
-from maskloop.types import FinishReason, Logprob
+from maskloop.types import FinishReason
 
 T = TypeVar("T")
 
 
 class Row:
-    """`tokens` is the prompt and the answer so far. The cache holds a prefix of it, and the rest is unfed.
+    """Its tape has the prompt and the answer so far, but for while a scorer has borrowed it.
 
     Between a pass and its sampling the row holds logits. It can stay so over many steps, while it waits for its
     grammar or for a mask. A draft comes with its masks, so it is settled in the step that runs it.
@@ -51,30 +56,38 @@ class Row:
         self, id_: RequestId, spec: RowSpec, cache: RowCache, drafter: Drafter, backend: Backend, vocabulary: Vocabulary
     ) -> None:
         self.id = id_
-        self.cache = cache
-        self.tokens = list(spec.prompt)
+        self._tape = Tape(spec.prompt, cache)
+        self._written = Transcript(spec)
         self.end: FinishReason | MaskloopError | None = None
         self._spec = spec
         self._backend = backend
         self._vocabulary = vocabulary
         self._stop_ids = vocabulary.stop_ids | spec.stop_ids
         self._grammar: Grammar | None = None
+        self._watch: Watch | None = None
         self._sampler = self._new_sampler() if isinstance(spec.guide, Unconstrained) else spec.guide
-        self._text = AnswerText(spec.stop_strings, drop_leading_space=spec.drop_leading_space)
-        self._thinking = AnswerText(())
-        self._thinking_tokens = 0
         self._drafter = drafter
         self._guesses: deque[Guess] = deque()
-        self._reported = len(self.tokens)
         self._logits: deque[Array] = deque()
         self._lookout = Lookout()
         self._cuts: list[int] = []
         """Stop strings that the last token completed. Its text is held until the grammar says if one applies."""
-        self._logprobs: list[Logprob] = []
         self._cached_tokens = 0
         self._forward_passes = 0
         self._pass_positions = self._pass_tokens = 0
         """The positions of the last pass, and the tokens that it has given."""
+        self._scores: tuple[float, ...] = ()
+        self._scorer = self._new_scorer() if spec.options and not spec.thought else None
+        self._end_after_scoring: FinishReason | None = None
+        """Options follow the thinking, so a row that thinks scores them last."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tape.tokens
+
+    @property
+    def cache(self) -> RowCache:
+        return self._tape.cache
 
     def attempt(self, action: Callable[[], T]) -> T | None:
         """Act, unless the row has ended. If that fails, it ends with the fault."""
@@ -94,6 +107,7 @@ class Row:
         """Frees its arrays, whoever still holds the row."""
         self._stop_looking()
         self._logits.clear()
+        self._scorer = None
         self.cache.close()
 
     def pause(self) -> None:
@@ -101,27 +115,28 @@ class Row:
         self._stop_looking()
         if (stage := self._stage) and (matcher := self._new_matcher()):
             stage.matcher = matcher
-            for token in self.tokens[len(self._spec.prompt) :]:
+            for token in self._written.tokens:
                 stage.matcher.accept(token)
 
     def evict(self, empty: RowCache) -> None:
-        self.cache = empty
+        self._tape.cache = empty
         if not self.answered:
             self._cached_tokens = 0
         self._drop_unused_positions()
 
-    def attach(self, grammar: Grammar) -> None:
-        self._grammar = grammar
+    def attach(self, attach: Attach) -> None:
+        self._grammar, watch = attach.grammar, Watch(self._spec, attach)
+        self._watch = watch if watch.needed else None
         self._sampler = self._new_sampler()
 
     def adopt(self, cache: RowCache, tokens: int) -> None:
         """Take over a cache whose first `tokens` are the row's own. The last token is always fed, for its logits."""
         self.cache.close()
-        self.cache = cache
+        self._tape.cache = cache
         cache.rewind(min(tokens, len(self.tokens) - 1))
         cache.compact()
         if not self.answered:
-            self._cached_tokens = cache.length
+            self._cached_tokens = min(cache.length, len(self._spec.prompt))
 
     def rewind(self, count: int) -> None:
         """Take back the last `count` tokens of the answer, even a stop token. No mask may be filling."""
@@ -129,19 +144,16 @@ class Row:
             raise ValueError(f"can't rewind {count} tokens of {self.answered} now")
         if count:
             self._chain.rollback(count)
-            self._text.rollback(count)
-            self._thinking.rollback(count)
-            del self.tokens[-count:]
-            self._reported = min(self._reported, len(self.tokens))
+            self._written.rollback(count)
+            self._tape.cut(len(self.tokens) - count)
             self._drafter.forget()
-            self._thinking_tokens = min(self._thinking_tokens, self.answered)
             self.end = None
             self._cuts = []
             self._drop_unused_positions()
 
     def plan(self, feed: Feed, time: StepTime, load: Load) -> DraftPlan | None:
         """For this step's draft, if the row can use one and has none."""
-        if isinstance(self._sampler, GrammarPending) or self.filling or self._positions or self._logits:
+        if not self._may_look or self._logits:
             return None
         # A rejection sends a recurrent row back to the start of the pass, which must not be a long way.
         if feed.tokens < self._unfed or self._must_hear or (self._drafter.replays and self._unfed > 1):
@@ -150,12 +162,13 @@ class Row:
 
     def start_masks(self, feed: Feed, plan: DraftPlan | None) -> Future[Outlook] | None:
         """Start on the draft and the masks that this step needs."""
-        if isinstance(self._sampler, GrammarPending) or self.filling or self._positions:
+        if not self._may_look:
             return None
         if feed.tokens < self._unfed and not self._must_hear:
             return None
         if grammar := self._stage:
-            return self._lookout.start(partial(look, grammar.matcher, plan, self._cuts, last=self._at_limit))
+            query = self._watch.query(self.answered) if self._watch else None
+            return self._lookout.start(partial(look, grammar.matcher, plan, self._cuts, query, last=self._at_limit))
         if plan and may_repeat(plan):
             self._guesses = deque(look_ahead(FreeText(), Position(None, False), plan, self._vocabulary).guesses)
         return None
@@ -181,21 +194,32 @@ class Row:
         """The row's part of this step's pass, if it has one. See `Forward.few`."""
         if self._logits or not feed.tokens:
             return None
-        if not isinstance(self._sampler, GrammarPending):
+        if not (isinstance(self._sampler, GrammarPending) or self._scorer):
             self._hear()
-            if self.end or self._must_hear:
-                return None
+        if self._scorer:
+            return self._scorer.segment(feed)
+        if self.end or self._must_hear:
+            return None
         start = self.cache.length
         if feed.tokens < self._unfed:
             return Segment(self.cache, self.tokens[start : start + feed.tokens], 0)
         draft = self._draft(feed)
         if draft:
             self.cache.checkpoint()
-        only = [few_tokens(position.mask, few) for position in islice(self._positions, 1 + len(draft))]
+        narrowed = 0 if self._spec.sampling.confidence else 1 + len(draft)  # That reads the masked logits too.
+        only = [few_tokens(position.mask, few) for position in islice(self._positions, narrowed)]
         return Segment(self.cache, [*self.tokens[start:], *draft], 1 + len(draft), only)
 
     def hold(self, logits: Array) -> None:
         """Keep `[positions, vocab]` logits until the row may sample."""
+        if scorer := self._scorer:
+            scorer.take(logits)
+            if scorer.scores is None:
+                return
+            self._scores, self._scorer, self.end = scorer.scores, None, self._end_after_scoring
+            if self.end or self._unfed:
+                return
+            logits = scorer.first_logits
         self._logits.extend(logits[position] for position in range(len(logits)))
         self._pass_positions, self._pass_tokens = len(logits), 0
 
@@ -207,7 +231,7 @@ class Row:
 
     def draw(self) -> Draw | None:
         """Choose at the next held position, if the row may."""
-        if isinstance(self._sampler, GrammarPending) or not self._hear() or not self._logits:
+        if isinstance(self._sampler, GrammarPending) or self._scorer or not self._hear() or not self._logits:
             return None
         grammar = self._sampler.grammar
         if grammar and grammar.positions[0].allows_only(frozenset()):
@@ -216,28 +240,26 @@ class Row:
 
     def commit(self, draw: Draw) -> None:
         """Add the drawn token. The next held position stays of use only if the draft guessed this one."""
-        token, logprob = self._chain.settle(draw)
-        self._chain.accept(token)
+        token, logprob, weight = self._chain.commit(draw)
         self._logits.popleft()
         self.tokens.append(token)
         self._forward_passes += not self._pass_tokens
         self._pass_tokens += 1
         is_stop = token in self._stop_ids
-        cuts = self._write(b"" if is_stop else self._spec.markers.get(token, self._vocabulary.tokens[token]))
-        if logprob and not is_stop and self.answered > self._thinking_tokens:
-            self._logprobs.append(logprob)
+        piece = b"" if is_stop else self._spec.markers.get(token, self._vocabulary.tokens[token])
+        cuts = self._written.add(token, piece, self._last_part, None if is_stop else logprob, weight)
         guessed = bool(self._guesses) and self._drafter.judge(self._guesses.popleft(), token)
         free = self._chain.grammar is None
         if is_stop:
-            self.end = "stop"
+            self._propose("stop")
         elif cuts and free:
-            self._text.cut(cuts[0])
-            self.end = "stop"
+            self._written.text.cut(cuts[0])
+            self._finish("stop")
         elif cuts:
             self._cuts = cuts
         elif free or (guessed and self._positions):
             self._end_if_over()
-        if self.end or self._cuts or not guessed:
+        if self.end or self._cuts or self._proposed or not guessed:
             self._drop_unused_positions()
         if not self._logits:
             self._drafter.passed(self._pass_tokens, self._pass_positions)
@@ -245,20 +267,25 @@ class Row:
     def report(self, work_bytes: int) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
             return Fault(self.id, self.end)
-        logprobs, self._logprobs = self._logprobs, []
-        tokens, self._reported = tuple(self.tokens[self._reported :]), len(self.tokens)
+        written, watch, is_over = self._written, self._watch, self.end is not None
+        settled = watch.settled if watch and not is_over else self.answered
+        taken_back, tokens = self._tape.news()
         return Progress(
             row=self.id,
             unfed=self._unfed,
+            taken_back=taken_back,
             tokens=tokens,
-            text="" if self._cuts else self._text.release(final=self.end is not None),
-            thinking=self._thinking.release(final=True),
-            logprobs=tuple(logprobs),
+            text="" if self._cuts else written.text.release(final=is_over, tokens=settled),
+            thinking=written.thinking.release(final=True),
+            logprobs=written.release_logprobs(settled),
             completion_tokens=self.answered,
-            thinking_tokens=self._thinking_tokens,
+            thinking_tokens=written.thinking_tokens,
             cached_tokens=self._cached_tokens,
             forward_passes=self._forward_passes,
             finish=self.end,
+            closed_early=self.end == "stop" and watch is not None and watch.closed_early(written.thinking_tokens),
+            weights=written.weights if is_over else (),
+            scores=self._scores if is_over else (),
             slow=self.slow,
             trims=self.cache.trims,
             cache_bytes=self.cache.nbytes,
@@ -267,7 +294,7 @@ class Row:
 
     @property
     def answered(self) -> int:
-        return len(self.tokens) - len(self._spec.prompt)
+        return len(self._written.tokens)
 
     @property
     def _at_limit(self) -> bool:
@@ -276,11 +303,19 @@ class Row:
     @property
     def _must_hear(self) -> bool:
         """The answer may well be over, and the grammar has yet to say how. Another pass would be wasted."""
-        return bool(self._cuts) or self._at_limit
+        return bool(self._cuts) or self._at_limit or self._proposed
+
+    @property
+    def _proposed(self) -> bool:
+        return self._watch is not None and self._watch.proposed is not None
+
+    @property
+    def _may_look(self) -> bool:
+        return not (isinstance(self._sampler, GrammarPending) or self._scorer or self.filling or self._positions)
 
     @property
     def _unfed(self) -> int:
-        return max(len(self.tokens) - self.cache.length, 0)
+        return self._tape.unfed
 
     @property
     def _chain(self) -> Sampler:
@@ -296,20 +331,24 @@ class Row:
         return self._stage.positions if self._stage else deque()
 
     def _new_sampler(self) -> Sampler:
-        return Sampler(self._backend, self._vocabulary, self._spec.sampling, self._spec.prompt, self._new_matcher())
+        spec, repairs = self._spec, self._watch is not None and self._watch.course.repairs > 0
+        return Sampler(
+            self._backend, self._vocabulary, spec.sampling, spec.prompt, self._new_matcher(), repairs=repairs
+        )
+
+    def _new_scorer(self) -> Scorer:
+        context = len(self._spec.prompt) + self._written.thinking_tokens
+        return Scorer(self._tape, context, self._spec.options, self._stop_ids, self._backend.xp)
 
     def _new_matcher(self) -> Matcher | None:
         matcher = self._grammar.matcher(self._spec.stop_ids) if self._grammar else None
-        thought = self._spec.thought
+        thought = self._watch.thought if self._watch else self._spec.thought
         return ThinkingMatcher(thought, matcher, self._vocabulary, self._stop_ids) if thought else matcher
 
-    def _write(self, piece: bytes) -> list[int]:
-        """Adds the last token's bytes to the thinking or to the answer. See `AnswerText.push`."""
+    @property
+    def _last_part(self) -> Part:
         matcher = self._stage and self._stage.matcher
-        part = matcher.last_part if isinstance(matcher, ThinkingMatcher) else "answer"
-        self._thinking_tokens += part != "answer"
-        self._thinking.push(piece if part == "thinking" else b"")
-        return self._text.push(piece if part == "answer" else b"")
+        return matcher.last_part if isinstance(matcher, ThinkingMatcher) else "answer"
 
     def _stop_looking(self) -> None:
         self._lookout.close()
@@ -333,19 +372,45 @@ class Row:
         if outlook := self._lookout.take():
             self._cuts = []
             grammar.positions, self._guesses = deque(outlook.positions), deque(outlook.guesses)
+            if outlook.review and self._heed(outlook.review):
+                return False
             if outlook.cut is not None:
-                self._text.cut(outlook.cut)
-                self.end = "stop"
+                self._written.text.cut(outlook.cut)
+                self._finish("stop")
             else:
                 self._end_if_over()
         return self.end is None and bool(grammar.positions)
 
+    def _heed(self, review: Review) -> bool:
+        """Returns whether it sent the row back, or ended it."""
+        assert self._watch is not None
+        if ending := self._watch.hear(review, self.answered):
+            self._finish(ending)
+        if review.blamed and self._chain.discount:
+            self._chain.discount.blame(review.back, review.blamed)
+        self.rewind(review.back)
+        return bool(ending or review.back)
+
+    def _propose(self, ending: FinishReason) -> None:
+        if self._watch is None:
+            self._finish(ending)
+        else:
+            self._watch.proposed = ending
+            self._drop_unused_positions()
+
+    def _finish(self, ending: FinishReason) -> None:
+        if self._spec.options and not self._scores and self.answered > self._written.thinking_tokens:
+            self._drop_unused_positions()
+            self._scorer, self._end_after_scoring = self._new_scorer(), ending
+        else:
+            self.end = ending
+
     def _end_if_over(self) -> None:
         """An answer that only a stop token can follow ends without one, even at its limit."""
         if self.answered and self._positions and self._is_end(self._positions[0]):
-            self.end = "stop"
+            self._propose("stop")
         elif self._at_limit:
-            self.end = "length"
+            self._propose("length")
 
     def _is_end(self, position: Position) -> bool:
         return position.complete and position.allows_only(self._stop_ids)

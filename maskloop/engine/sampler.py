@@ -1,6 +1,5 @@
 """One row's chain of stages: grammar, logit bias, penalties, temperature, top-k, top-p, min-p."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskloop.engine import stages
-from maskloop.engine.arrays import Array, Backend
+from maskloop.engine.arrays import Array, Backend, log_total
 from maskloop.errors import ModelError
-from maskloop.protocols import Matcher, Sampling, Vocabulary
+from maskloop.protocols import Matcher, Sampling, Vocabulary, Weight
 from maskloop.types import Logprob
 
 _GREEDY_BELOW = 1e-5
@@ -26,10 +25,13 @@ class Draw:
     """The best logit that the grammar and the bias leave."""
     logprobs: tuple[Array, ...] = ()
     """The token's log-probability, then the likeliest ids and theirs."""
+    weight: tuple[Array, ...] = ()
+    share: tuple[Array, ...] = ()
+    """The token's log-probability after the discount."""
 
     @property
     def arrays(self) -> list[Array]:
-        return [self.token, self.peak, *self.logprobs]
+        return [self.token, self.peak, *self.logprobs, *self.weight, *self.share]
 
 
 class Sampler:
@@ -42,10 +44,13 @@ class Sampler:
         sampling: Sampling,
         prompt: Sequence[int],
         matcher: Matcher | None,
+        *,
+        repairs: bool = False,
     ) -> None:
         xp = self._xp = backend.xp
         self._token_bytes = vocabulary.tokens
         self._top = sampling.logprobs
+        self._weighs = sampling.confidence
 
         self._scoring: list[stages.Stage] = []
         if matcher is not None:
@@ -57,6 +62,7 @@ class Sampler:
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             self._scoring.append(stages.Penalties(xp, sampling, prompt))
 
+        self.discount = stages.Discount(xp) if repairs else None
         self._drawing: list[stages.Stage] = []
         if sampling.temperature >= _GREEDY_BELOW:
             self._drawing.append(stages.Temperature(sampling.temperature))
@@ -67,6 +73,7 @@ class Sampler:
             if sampling.min_p:
                 self._drawing.append(stages.MinP(xp, sampling.min_p))
             self._drawing.append(stages.Noise(backend, sampling.seed))
+        self._stages = [*self._scoring, *filter(None, [self.discount]), *self._drawing]
 
     @property
     def grammar(self) -> stages.GrammarStage | None:
@@ -76,18 +83,32 @@ class Sampler:
     def draw(self, logits: Array) -> Draw:
         """Choose from `[vocab]` logits. Changes no state."""
         with np.errstate(all="ignore"):  # `settle` reports logits that aren't finite.
+            xp, raw = self._xp, logits
             for stage in self._scoring:
                 logits = stage.apply(logits)
             scores, peak = logits, logits.max()
+            discounted = logits = self.discount.apply(logits) if self.discount else logits
             for stage in self._drawing:
                 logits = stage.apply(logits)
             token = logits.argmax()
+            share = (discounted[token] - log_total(xp, discounted),) if self.discount else ()
+            if self._top is None and not self._weighs:
+                return Draw(token, peak, share=share)
+            logprobs = scores - peak - xp.log(xp.exp(scores - peak).sum())
+            weight = (logprobs[token], self._allowed(raw)) if self._weighs else ()
             if self._top is None:
-                return Draw(token, peak)
-            logprobs = scores - peak - self._xp.log(self._xp.exp(scores - peak).sum())
+                return Draw(token, peak, (), weight, share)
             count = min(self._top, scores.size)
-            best = self._xp.argpartition(-logprobs, max(count - 1, 0))[:count]
-            return Draw(token, peak, (logprobs[token], best, logprobs[best]))
+            best = xp.argpartition(-logprobs, max(count - 1, 0))[:count]
+            return Draw(token, peak, (logprobs[token], best, logprobs[best]), weight, share)
+
+    def commit(self, draw: Draw) -> tuple[int, Logprob | None, Weight | None]:
+        """Accept a draw. Gives what `settle` does, and its weight if that was asked for."""
+        token, logprob = self.settle(draw)
+        self.accept(token)
+        if self.discount:
+            self.discount.note(math.exp(draw.share[0].item()))
+        return token, logprob, Weight(*(array.item() for array in draw.weight)) if draw.weight else None
 
     def settle(self, draw: Draw) -> tuple[int, Logprob | None]:
         """The token of a draw, and its logprob if that was asked for."""
@@ -105,23 +126,13 @@ class Sampler:
         return token, Logprob(token=token, bytes=self._token_bytes[token], logprob=own, top=top)
 
     def accept(self, token: int) -> None:
-        for stage in self._scoring + self._drawing:
+        for stage in self._stages:
             stage.accept(token)
 
     def rollback(self, count: int) -> None:
-        for stage in self._scoring + self._drawing:
+        for stage in self._stages:
             stage.rollback(count)
 
-    def reset(self) -> None:
-        for stage in self._scoring + self._drawing:
-            stage.reset()
-
-    def clone(self, seed: int | None = None) -> "Sampler":
-        """A sampler in the same state, on the same compiled grammar. With a `seed`, it draws differently."""
-        twin = copy.copy(self)
-        twin._scoring = [stage.clone() for stage in self._scoring]
-        twin._drawing = [stage.clone() for stage in self._drawing]
-        for stage in twin._drawing:
-            if seed is not None and isinstance(stage, stages.Noise):
-                stage.seed = seed
-        return twin
+    def _allowed(self, logits: Array) -> Array:
+        masked = self.grammar.apply(logits) if self.grammar else logits
+        return log_total(self._xp, masked) - log_total(self._xp, logits)

@@ -1,15 +1,16 @@
 """The stages of the sampler. Each maps `[vocab]` logits to new logits, and leaves its input as it was."""
 
-import copy
 import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Self
 
 from maskloop.engine.arrays import Array, Backend
 from maskloop.errors import ConstraintError
 from maskloop.protocols import Matcher, Position, Sampling
+
+_LEAST_LEFT = 1e-6
+"""Float32 can't tell a smaller remainder from none, and only a mask may rule a token out."""
 
 
 class Stage:
@@ -23,13 +24,6 @@ class Stage:
 
     def rollback(self, count: int) -> None:
         """Forget the last `count` tokens."""
-
-    def reset(self) -> None:
-        """Forget every token."""
-
-    def clone(self) -> Self:
-        """A stage in the same state, that shares nothing mutable with this one."""
-        return self
 
 
 class GrammarStage(Stage):
@@ -52,15 +46,6 @@ class GrammarStage(Stage):
     def rollback(self, count: int) -> None:
         self.matcher.rollback(count)
         self.positions.clear()
-
-    def reset(self) -> None:
-        self.matcher.reset()
-        self.positions.clear()
-
-    def clone(self) -> Self:
-        twin = copy.copy(self)
-        twin.matcher, twin.positions = self.matcher.clone(), self.positions.copy()
-        return twin
 
 
 class Ban(Stage):
@@ -131,13 +116,47 @@ class Penalties(Stage):
             if not self._counts[token]:
                 del self._counts[token]
 
-    def reset(self) -> None:
-        self.rollback(len(self._answer))
 
-    def clone(self) -> Self:
-        twin = copy.copy(self)
-        twin._answer, twin._counts = self._answer.copy(), self._counts.copy()
-        return twin
+class _Path:
+    """The tokens up to some position."""
+
+    def __init__(self) -> None:
+        self.onward: dict[int, _Path] = {}
+        self.share = 1.0
+        """The probability of its last token, when that was last chosen."""
+        self.discount = 0.0
+
+
+class Discount(Stage):
+    """Takes from each token the probability that went through it to a value which was then forbidden.
+
+    With a ban alone, the model would start the same value again, and be forced to garble its end.
+    """
+
+    def __init__(self, xp: ModuleType) -> None:
+        self._xp = xp
+        self._paths = [_Path()]
+
+    def apply(self, logits: Array) -> Array:
+        discounts = {token: path.discount for token, path in self._paths[-1].onward.items() if path.discount}
+        return Bias(self._xp, discounts).apply(logits) if discounts else logits
+
+    def accept(self, token: int) -> None:
+        self._paths.append(self._paths[-1].onward.setdefault(token, _Path()))
+
+    def rollback(self, count: int) -> None:
+        del self._paths[len(self._paths) - count :]
+
+    def note(self, share: float) -> None:
+        """Of the last token."""
+        self._paths[-1].share = share
+
+    def blame(self, back: int, count: int) -> None:
+        """The first `count` of the last `back` tokens led to a breach."""
+        lost = 1.0
+        for path in reversed(self._paths[-back:][:count]):
+            path.discount += math.log(max(1 - lost, _LEAST_LEFT))
+            lost *= path.share
 
 
 class Temperature(Stage):
@@ -206,12 +225,6 @@ class Noise(Stage):
 
     def rollback(self, count: int) -> None:
         self._position -= count
-
-    def reset(self) -> None:
-        self._position = 0
-
-    def clone(self) -> Self:
-        return copy.copy(self)
 
 
 def _keep_best(xp: ModuleType, logits: Array, count: Array, least: Array) -> Array:

@@ -31,23 +31,20 @@ class AnswerText:
     def cut(self, count: int) -> None:
         del self._bytes[-count:]
 
-    def release(self, *, final: bool) -> str:
-        """The text that is newly safe to send. A character that the answer's end cuts in two is left out."""
+    def release(self, *, final: bool, tokens: int | None = None) -> str:
+        """What is newly safe to send, of so many `tokens`. A character that the end cuts in two is left out."""
         end = len(self._bytes) if final else min(map(self._earliest_start, self._stops), default=len(self._bytes))
+        if tokens is not None and tokens < len(self._token_starts):
+            end = min(end, self._token_starts[tokens])
         text = self._decoder.decode(self._bytes[self._released : end])
         self._released = max(self._released, end)
         return text
 
     def rollback(self, count: int) -> None:
-        """Forget the last `count` tokens. Whoever took released text must cut their copy too."""
-        if not count:
-            return
-        del self._bytes[self._token_starts[-count] :]
-        del self._token_starts[-count:]
-        if self._released > len(self._bytes):
-            self._released = len(self._bytes)
-            self._decoder.reset()
-            self._decoder.decode(self._bytes[-3:])
+        """Forget the last `count` tokens, whose text must not have been released."""
+        if count:
+            del self._bytes[self._token_starts[-count] :]
+            del self._token_starts[-count:]
 
     def _earliest_start(self, stop: bytes) -> int:
         """Where a match of `stop` that later bytes complete could begin."""

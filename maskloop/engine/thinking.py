@@ -1,11 +1,10 @@
 """A model thinks freely, and then answers under its grammar. That takes no grammar of its own, nor a worker."""
 
-import copy
 from collections.abc import Iterable
 from typing import Literal
 
 from maskloop.grammar.guessing import look_ahead
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Thought, Vocabulary
+from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query, Review, Thought, Vocabulary
 
 Part = Literal["marker", "thinking", "answer"]
 
@@ -81,13 +80,8 @@ class ThinkingMatcher:
             return self._may_answer
         return self._inner.complete_without(count) if count else self._inner.complete
 
-    def reset(self) -> None:
-        self.rollback(len(self._tokens))
-
-    def clone(self) -> "ThinkingMatcher":
-        twin = copy.copy(self)
-        twin._tokens, twin._inner = self._tokens.copy(), self._inner and self._inner.clone()
-        return twin
+    def review(self, query: Query) -> Review:
+        return self._inner.review(query) if self._inner and self._may_answer else Review(query.course, settled=True)
 
     def close(self) -> None:
         if self._inner:

@@ -66,7 +66,7 @@ class Tokenizer:
             own = self._encode(text, plain=True)
             if b"".join(table[token] for token in own) == wanted:
                 return own
-        ids, tokens, start = {piece: token for token, piece in enumerate(table)}, [], 0
+        ids, tokens, start = self.vocabulary.ids, [], 0
         while start < len(wanted):
             pieces = (wanted[start : start + size] for size in range(self.longest_token, 0, -1))
             if (piece := next(filter(ids.__contains__, pieces), None)) is None:

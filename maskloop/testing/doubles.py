@@ -55,6 +55,9 @@ class Tokenizer:
     def encode_raw(self, text: str) -> list[int]:
         return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
 
+    def spell(self, text: str) -> list[int]:
+        return self.encode_raw(text)
+
     def encode_chat(
         self, messages: list[dict[str, Any]], tools: object, *, think: bool, effort: str | None
     ) -> tuple[list[int], None]:
@@ -65,6 +68,7 @@ class Tokenizer:
 class Grammar:
     spec: GrammarSpec
     world: World
+    repairable = False
 
     @property
     def nbytes(self) -> int:
@@ -72,6 +76,10 @@ class Grammar:
 
     def matcher(self, stop_ids: frozenset[int]) -> NoReturn:
         raise AssertionError("the scripted engine fills no masks")
+
+    async def shortest(self, room: int) -> int:
+        await self.world.do("check", self.spec)
+        return 0
 
     async def check(self, text: str) -> list[ToolCall]:
         await self.world.do("check", self.spec)
@@ -94,6 +102,12 @@ class ScriptedRow(RowSpec):
     """The answer, a token at a time."""
     ending: FinishReason | MaskloopError
     constraint: GrammarSpec | Unconstrained
+    scores: tuple[float, ...] = ()
+
+    @property
+    def is_closed_early(self) -> bool:
+        """Nothing here can shorten an answer, so the scripted one stands for what closing would make of it."""
+        return self.closes and self.ending == "stop" and len(self.pieces) > self.max_tokens
 
 
 @dataclass
@@ -151,6 +165,7 @@ class Engine:
             late = isinstance(constraint, GrammarSpec) and self._world.mask_is_late(feed.row, constraint)
             if not late:
                 text, finish = self._sample(row)
+        finish = finish or ("length" if row.answered >= spec.max_tokens else None)
         return Progress(
             row=feed.row,
             unfed=row.unfed,
@@ -159,7 +174,9 @@ class Engine:
             completion_tokens=row.answered,
             cached_tokens=row.cached,
             forward_passes=row.answered,
-            finish=finish or ("length" if row.answered >= spec.max_tokens else None),
+            finish=finish,
+            closed_early=finish == "stop" and spec.is_closed_early,
+            scores=spec.scores if finish and 0 in spec.scores else (),
             slow=late,
         )
 
@@ -170,6 +187,8 @@ class Engine:
             return "Sure! Here is some free text.", "stop"
         text = spec.pieces[row.answered] if row.answered < len(spec.pieces) else ""
         row.answered, row.unfed = row.answered + 1, 1
+        if spec.is_closed_early and row.answered == spec.max_tokens:
+            return "".join(spec.pieces[row.answered - 1 :]), "stop"
         if not isinstance(spec.ending, MaskloopError):
             return text, spec.ending if row.answered >= len(spec.pieces) else None
         if not text:

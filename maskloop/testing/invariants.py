@@ -35,7 +35,7 @@ def at_end(record: Record, ending: str, world: World) -> Iterator[str]:
     """A survivor's answer is the scripted one, and a failure has a cause of its own."""
     id_, outcome, row = record.request.id, record.request.answer.outcome, record.row
     text = "".join(chunk.text for chunk in record.request.answer.chunks)
-    expected = "".join(row.pieces[: row.max_tokens]) if row else ""
+    expected = "".join(row.pieces[: None if row.is_closed_early else row.max_tokens]) if row else ""
     if row and isinstance(row.constraint, GrammarSpec) and row.constraint.kind == "tools":
         expected = Speech(Offer.of(row.constraint)).feed(expected, final=True)[0]
     if not (text == expected if isinstance(outcome, Result) else expected.startswith(text)):

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from maskloop import limits
 from maskloop.actors.journal import Observer
@@ -27,6 +28,8 @@ from maskloop.testing import doubles, judge
 from maskloop.testing.script import Call, CutOff, Reply, tokens
 from maskloop.types import FinishReason, Prompt, ToolCall
 
+T = TypeVar("T")
+
 CONTEXT = limits.DEFAULT_CONTEXT
 BUDGET = Budget(CONTEXT * limits.REQUESTS, Cost.in_tokens())
 _UNSCRIPTED = "This is an answer from the simulated model."
@@ -42,9 +45,9 @@ class Record:
 
 
 class _Job(Job):
-    async def _read(self, constraint: Constraint, text: str) -> Any:
+    async def _apart(self, call: Callable[[], T]) -> T:
         """With no thread, which would not follow virtual time."""
-        return constraint.value(text)
+        return call()
 
 
 class Rig(Runtime):
@@ -94,7 +97,7 @@ class Rig(Runtime):
             await self._world.do("intake")
             job = self._intake.prepare(call.prompt, output, options)
             record.row = _row(job, reply)
-            return _Job(record.row, job.grammar, job.constraint, job.offer, job.tools)
+            return _Job(record.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
 
         call = Call(snapshot(prompt), output, dict(options))
         order = Order(partial(prepare, self._reply(call)), options.get("timeout"), streamed, patient)
@@ -128,4 +131,5 @@ def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
     if stops and isinstance(job.grammar, Unconstrained):
         text, ending = text[: min(stops)], "stop"
     real = {field.name: getattr(job.row, field.name) for field in fields(RowSpec)}
-    return doubles.ScriptedRow(**real, pieces=tokens(text), ending=ending, constraint=job.grammar)
+    scores = tuple(0.0 if option == text else -math.inf for option in job.options)
+    return doubles.ScriptedRow(**real, pieces=tokens(text), ending=ending, constraint=job.grammar, scores=scores)

@@ -40,7 +40,7 @@ class BlockCache:
     def nbytes(self) -> int:
         return len(self._blocks) * self.block_tokens * self.token_bytes
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, *, lasting: bool = False) -> None:
         """Any length can be gone back to."""
 
     def settle(self) -> None:

@@ -1,0 +1,38 @@
+"""Where the JSON documents of an answer begin: the answer itself, or the arguments of each call that it makes."""
+
+import re
+from typing import NamedTuple
+
+from maskloop.grammar.answers.scanning import Text
+from maskloop.grammar.calls.formats import NUMBER
+from maskloop.grammar.calls.offer import Offer
+from maskloop.protocols import GrammarSpec
+
+
+class Document(NamedTuple):
+    start: int
+    schema: GrammarSpec
+    is_call: bool = False
+
+
+class Documents:
+    def __init__(self, spec: GrammarSpec) -> None:
+        self._spec = spec
+        self._offer = offer = Offer.of(spec) if spec.kind == "tools" else None
+        if offer:
+            names = "|".join(map(re.escape, offer.tools))
+            after = r"\d+".join(map(re.escape, offer.form.after.split(NUMBER)))
+            self._head = re.compile(f"{re.escape(offer.form.before)}({names}){after}".encode())
+
+    def find(self, text: Text, end: int, after: int) -> Document | None:
+        """The next one, if it begins within `text[:end]`. `after` is the end of the last."""
+        offer = self._offer
+        if offer is None:
+            return Document(0, self._spec) if self._spec.kind == "schema" and not after else None
+        trigger, answer = offer.form.trigger.encode(), offer.form.answer.encode()
+        calls = text.find(trigger, 0, end)
+        if calls < 0 or (not offer.talks_first and text[:calls].strip(b" \n")):
+            is_answer = text.startswith(answer, 0, end) and not trigger.startswith(text[: min(len(trigger), end)])
+            return Document(len(answer), offer.output) if offer.output and is_answer and not after else None
+        head = None if offer.form.notation else self._head.search(text, max(after, calls), end)
+        return head and Document(head.end(), offer.tools[head[1].decode()], is_call=True)

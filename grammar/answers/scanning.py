@@ -1,0 +1,124 @@
+"""Finds the values in JSON that is still growing. Each byte is read once.
+
+A cursor never changes, so a reader can go back to any that it has kept. Text that isn't JSON gives nonsense, but no
+error.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+Step = str | int | None
+"""A value's key or index. The root has neither."""
+
+Text = bytes | bytearray
+
+_LEXEME = re.compile(rb'[\s,:]*+(?:([][{}"]|true|false|null)|([^][{}\s,:"]++))?')
+_WHOLE_CHARACTERS = re.compile(
+    rb'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..(?:\\u....|(?=[^\\]|\\[^u]))|\\u(?![dD][89abAB])....)*+', re.DOTALL
+)
+
+
+class Container(NamedTuple):
+    start: int
+    step: Step
+    member: Step
+    """The step of the value that is next, or in progress. None in an object, until its key has been read."""
+    outer: "Container | None"
+
+
+class Cursor(NamedTuple):
+    at: int = 0
+    inside: Container | None = None
+    quote: int | None = None
+    """The start of a string that is open. `at` is then past its last whole escape."""
+    done: bool = False
+
+    @property
+    def step(self) -> Step:
+        return self.inside and self.inside.member
+
+    @property
+    def awaits_key(self) -> bool:
+        return self.inside is not None and self.inside.member is None
+
+
+class Opened(NamedTuple):
+    """An array or an object has begun."""
+
+    start: int
+    step: Step
+
+
+class Closed(NamedTuple):
+    """A value has ended."""
+
+    start: int
+    end: int
+    step: Step
+    is_container: bool = False
+
+
+def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[Cursor, list[Opened | Closed]]:
+    """Reads on, up to `end` or the root's own. A number ends only with what follows it, or with the `final` text."""
+    at, inside, quote, done = cursor
+    events: list[Opened | Closed] = []
+    while not done:
+        step = inside and inside.member
+        if quote is not None:
+            at = _matched(_WHOLE_CHARACTERS, text, at, end).end()
+            if at == end or text[at] != ord('"'):
+                break
+            start, quote, at = quote, None, at + 1
+            if inside and step is None:
+                inside = inside._replace(member=str(parsed(text[start:at])))
+                continue
+            events.append(Closed(start, at, step))
+        else:
+            found = _matched(_LEXEME, text, at, end)
+            if not found.lastindex or (found[2] and found.end() == end and not final):
+                break
+            start, at = found.span(found.lastindex)
+            if found[1] == b'"':
+                quote = start
+                continue
+            if found[1] in (b"{", b"["):
+                inside = Container(start, step, 0 if found[1] == b"[" else None, inside)
+                events.append(Opened(start, step))
+                continue
+            if inside and found[1] in (b"}", b"]"):
+                events.append(Closed(inside.start, at, inside.step, is_container=True))
+                inside = inside.outer
+            else:
+                events.append(Closed(start, at, step))
+        if inside:
+            inside = inside._replace(member=inside.member + 1 if isinstance(inside.member, int) else None)
+        done = inside is None
+    return Cursor(at, inside, quote, done), events
+
+
+def spans(text: Text, start: int = 0, *, final: bool = True) -> Iterator[tuple[tuple[str | int, ...], Closed]]:
+    """Each whole value of the document at `start`, with its path. A container comes after its members."""
+    path: list[Step] = []
+    for event in scan(Cursor(start), text, len(text), final=final)[1]:
+        if isinstance(event, Opened):
+            path.append(event.step)
+            continue
+        if event.is_container:
+            path.pop()
+        yield tuple(step for step in (*path, event.step) if step is not None), event
+
+
+def parsed(text: Text) -> object:
+    """None if it isn't JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text.decode(errors="replace"))
+    return None
+
+
+def _matched(pattern: re.Pattern[bytes], text: Text, at: int, end: int) -> re.Match[bytes]:
+    found = pattern.match(text, at, end)
+    assert found, "both patterns match the empty text"
+    return found

@@ -1,0 +1,200 @@
+"""Holds each value of an answer to its schema as soon as it ends, so that a breach is found near its cause.
+
+A container that is still open is subject to several subschemas, of which some are only alternatives. Each member that
+ends may rule some out. The answer is in breach once no alternative is left, at any level.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from maskloop.errors import AnswerError
+from maskloop.grammar import checks
+from maskloop.grammar.answers.documents import Documents
+from maskloop.grammar.answers.scanning import Closed, Cursor, Opened, Step, Text, parsed, scan, spans
+from maskloop.grammar.schema import validation
+from maskloop.grammar.schema.nodes import Node
+from maskloop.protocols import GrammarSpec
+
+Span = tuple[int, int]
+
+
+class Breach(NamedTuple):
+    """The value to blame."""
+
+    start: int
+    end: int
+    earlier: tuple[Span, ...] = ()
+    """If it repeats an item of its array: all the items before it."""
+    whole: bool = False
+    """It is the whole answer, which need not be JSON."""
+
+
+class _Items(NamedTuple):
+    span: Span
+    before: "_Items | None"
+
+
+class _Open(NamedTuple):
+    step: Step
+    wanted: tuple[Node, ...]
+    """What the containers around it ask of it, whether for certain or as an alternative."""
+    broken: frozenset[Node]
+    outer: "_Open | None"
+    seen: int = 0
+    """Where items must be unique: a bit for each one so far."""
+    items: _Items | None = None
+
+
+class Verdict(NamedTuple):
+    """On a text so far. It never changes, so the text may go on from it in several ways."""
+
+    cursor: Cursor = Cursor(done=True)
+    root: Node | None = None
+    inside: _Open | None = None
+    breach: Breach | None = None
+
+
+class Judge:
+    """For one answer. `check` is the final check, for a constraint that has more to it than JSON."""
+
+    def __init__(self, spec: GrammarSpec, check: Callable[[str], object]) -> None:
+        self._documents = Documents(spec)
+        self._check = None if spec.kind == "schema" else check
+        self._bits: dict[Hashable, int] = {}
+        self._gives_up = False
+
+    def read(self, verdict: Verdict, text: Text, end: int, *, final: bool = False) -> Verdict:
+        """`verdict` is on a start of `text[:end]`. A rule that is too costly to judge is left to the final check."""
+        if verdict.breach or self._gives_up:
+            return verdict
+        try:
+            verdict = self._read(verdict, text, end, final)
+        except (TimeoutError, RecursionError):
+            self._gives_up = True
+        if final and self._check and not verdict.breach:
+            try:
+                self._check(text[:end].decode(errors="replace"))
+            except AnswerError:
+                return verdict._replace(breach=Breach(0, end, whole=True))
+        return verdict
+
+    def _read(self, verdict: Verdict, text: Text, end: int, final: bool) -> Verdict:
+        cursor, root, inside, _ = verdict
+        while True:
+            if cursor.done:
+                if not (document := self._documents.find(text, end, cursor.at)):
+                    return Verdict(cursor)
+                cursor, root = Cursor(document.start), checks.schema(document.schema).root
+            assert root is not None
+            cursor, events = scan(cursor, text, end, final=final)
+            for event in events:
+                if isinstance(event, Opened):
+                    inside = _opened(event, text, inside, root)
+                    continue
+                if event.is_container and inside:
+                    inside = inside.outer
+                inside, breach = self._closed(event, text, inside, root)
+                if breach:
+                    return Verdict(breach=breach)
+            if not cursor.done:
+                return Verdict(cursor, root, inside)
+
+    def _closed(
+        self, event: Closed, text: Text, inside: _Open | None, root: Node
+    ) -> tuple[_Open | None, Breach | None]:
+        value = parsed(text[event.start : event.end])
+        if inside is None:
+            fault = validation.fault(root, value)
+            return None, None if fault is None else _blame(event, text, fault)
+        live = [node for node in _applied(inside.wanted) if node not in inside.broken]
+        faults = {
+            node: fault
+            for node in live
+            for rule in _members(node, event.step)
+            if (fault := validation.fault(rule, value)) is not None
+        }
+        repeats, items = [], inside.items
+        if isinstance(event.step, int) and (unique := [node for node in live if node.get("uniqueItems")]):
+            bit = 1 << self._bits.setdefault(validation.identity(value), len(self._bits))
+            repeats = unique if inside.seen & bit else []
+            inside = inside._replace(seen=inside.seen | bit, items=_Items((event.start, event.end), items))
+        if not (faults or repeats):
+            return inside, None
+        inside = inside._replace(broken=inside.broken.union(faults, repeats))
+        if not _is_doomed(inside):
+            return inside, None
+        if repeats:
+            return inside, Breach(event.start, event.end, tuple(_listed(items))[::-1])
+        return inside, _blame(event, text, max(faults.values(), key=lambda fault: fault.nearness))
+
+
+def _opened(event: Opened, text: Text, outer: _Open | None, root: Node) -> _Open:
+    kind = "object" if text[event.start] == ord("{") else "array"
+    wanted: tuple[Node, ...] = (root,)
+    if outer:
+        live = (node for node in _applied(outer.wanted) if node not in outer.broken)
+        wanted = tuple(dict.fromkeys(rule for node in live for rule in _members(node, event.step)))
+    broken = frozenset(node for node in _applied(wanted) if kind not in node.get("type", [kind]))
+    return _Open(event.step, wanted, broken, outer)
+
+
+def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
+    found = dict(spans(text[event.start : event.end])) if fault.path else {}
+    if value := found.get(fault.path):
+        return Breach(event.start + value.start, event.start + value.end)
+    return Breach(event.start, event.end)
+
+
+def _is_doomed(inside: _Open) -> bool:
+    broken = inside.broken
+    while True:
+        known: dict[Node, bool] = {}
+        failed = {node for node in inside.wanted if not _may_hold(node, broken, known)}
+        if not failed or inside.outer is None:
+            return bool(failed)
+        step, inside = inside.step, inside.outer
+        broken = inside.broken.union(node for node in _applied(inside.wanted) if failed & set(_members(node, step)))
+
+
+def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> bool:
+    """Whether a condition holds is known only at the container's end, so either outcome counts as an alternative."""
+    if node not in known:
+        known[node] = True
+        either = [node[keyword] for keyword in ("anyOf", "oneOf") if keyword in node]
+        either += [[node["then"], node["else"]]] if {"if", "then", "else"} <= node.keys() else []
+        known[node] = (
+            node not in broken
+            and all(_may_hold(part, broken, known) for part in node.get("allOf", ()))
+            and all(any(_may_hold(branch, broken, known) for branch in branches) for branches in either)
+        )
+    return known[node]
+
+
+def _applied(wanted: tuple[Node, ...]) -> list[Node]:
+    """These, and the subschemas under them that are about the same value."""
+    nodes, seen = list(wanted), set(wanted)
+    for node in nodes:
+        for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
+            fresh = [part for part in (node.under(keyword) if keyword in node else ()) if part not in seen]
+            nodes += fresh
+            seen.update(fresh)
+    return nodes
+
+
+def _members(node: Node, step: Step) -> list[Node]:
+    """What a node asks of one key's value, or of one item."""
+    if isinstance(step, int):
+        rules, rest = node.get("prefixItems", [])[step : step + 1], "items"
+    else:
+        rules, rest = (
+            [rule for p, rule in node.get("patternProperties", {}).items() if p.matches(step)],
+            "additionalProperties",
+        )
+        rules += [node["properties"][step]] if step in node.get("properties", ()) else []
+    return rules or ([node[rest]] if rest in node else [])
+
+
+def _listed(items: _Items | None) -> Iterator[Span]:
+    while items:
+        yield items.span
+        items = items.before

@@ -1,0 +1,30 @@
+"""The tokens that a row feeds to the model, and the cache that holds the first of them."""
+
+from collections.abc import Sequence
+
+from maskloop.engine.passes import RowCache
+
+
+class Tape:
+    """The actors keep a copy of `tokens`, which `news` brings up to date."""
+
+    def __init__(self, prompt: Sequence[int], cache: RowCache) -> None:
+        self.tokens = list(prompt)
+        self.cache = cache
+        self._reported = self._unchanged = len(prompt)
+
+    @property
+    def unfed(self) -> int:
+        return max(len(self.tokens) - self.cache.length, 0)
+
+    def cut(self, length: int) -> None:
+        """The cache may have to go further back than the tokens."""
+        del self.tokens[length:]
+        self._unchanged = min(self._unchanged, length)
+        self.cache.rewind(length)
+
+    def news(self) -> tuple[int, tuple[int, ...]]:
+        """Since the last call: how many tokens were taken back, and those that follow."""
+        news = self._reported - self._unchanged, tuple(self.tokens[self._unchanged :])
+        self._reported = self._unchanged = len(self.tokens)
+        return news
