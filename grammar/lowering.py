@@ -40,11 +40,12 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     return Lowered(finished.text, whole if exact else (), () if exact else whole, warnings)
 
 
-def vet(spec: GrammarSpec) -> None:
-    """Raises `ConstraintError` for the faults that can be found with no model and no xgrammar."""
+def vet(spec: GrammarSpec) -> bool:
+    """Whether it is repairable. Raises `ConstraintError` for the faults that need no model or xgrammar to find."""
     if spec.kind in KINDS:
         with suppress(gbnf.NeedsModelError):
-            lower(spec)
+            return lower(spec).repairable
+    return False
 
 
 def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:

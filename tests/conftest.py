@@ -103,6 +103,12 @@ def talker(tmp_path_factory):
     return daemons.save_model(tmp_path_factory.mktemp("talker"))
 
 
+@pytest.fixture(scope="module")
+async def qwen(talker):
+    async with maskloop.Runtime.open(talker) as opened:
+        yield opened
+
+
 @pytest.fixture(scope="session")
 def daemon(talker):
     with daemons.running(talker, "--alias", "tiny,other:7b", "--max-body", "1MiB") as running:

@@ -22,12 +22,6 @@ TOOLS = [{"name": "flag", "parameters": FLAG}, {"type": "function", "function": 
 FLAGGED = ToolCall("flag", {"ok": True})
 
 
-@pytest.fixture(scope="module")
-async def qwen(talker):
-    async with Runtime.open(talker) as opened:
-        yield opened
-
-
 async def both_ways(runtime, prompt, **options):
     """The result, having checked that the chunks of a stream join into the same."""
     async with runtime.stream(prompt, **options) as stream:

@@ -21,6 +21,7 @@ _first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_error
 class Fault(NamedTuple):
     path: tuple[str | int, ...]
     """Of the part of the value to change."""
+    keyword: str
     nearness: tuple[bool, int]
     """Of several alternatives, the value was most likely meant for the one where this is greatest."""
 
@@ -41,7 +42,7 @@ def fault(node: Node, value: object) -> Fault | None:
     if (error := _error(node, value)) is None:
         return None
     repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
-    return Fault((*error.absolute_path, *repeat), _nearness(error))
+    return Fault((*error.absolute_path, *repeat), error.validator, _nearness(error))
 
 
 def identity(value: object) -> Hashable:

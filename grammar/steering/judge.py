@@ -139,10 +139,17 @@ def _opened(event: Opened, text: Text, outer: _Open | None, root: Node) -> _Open
 
 
 def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
-    found = dict(spans(text[event.start : event.end])) if fault.path else {}
-    if value := found.get(fault.path):
-        return Breach(event.start + value.start, event.start + value.end)
-    return Breach(event.start, event.end)
+    """An object that has too few keys may have had one twice, and then that key is to blame."""
+    values = list(spans(text[: event.end], event.start)) if event.is_container else []
+    value = dict(values).get(fault.path, event)
+    keys, end = set(), value.start
+    for path, member in values if fault.keyword == "minProperties" else ():
+        if path and path[:-1] == fault.path and value.start < member.start < value.end:
+            if member.step in keys:
+                return Breach(text.index(b'"', end), text.rindex(b'"', end, member.start) + 1)
+            keys.add(member.step)
+            end = member.end
+    return Breach(value.start, value.end)
 
 
 def _is_doomed(inside: _Open) -> bool:

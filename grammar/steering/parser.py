@@ -120,7 +120,7 @@ class State:
         named = [item for tokens, item in self.named if token in tokens]
         return self._parser.state([*spelt._kernel, *named]) if named else spelt
 
-    @property
+    @cached_property
     def next_bytes(self) -> list[int]:
         """The plainest first."""
         live = (range(low, high + 1) for low, high, item in self._reads if self._parser.cost(item) < NEVER)

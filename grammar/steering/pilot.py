@@ -134,7 +134,7 @@ class Pilot:
                 if ending is not None and position + len(ending) <= self._room:
                     course = self._course._replace(start=position, closing=True, ending=tuple(ending), judging=False)
                     return Review(course, len(self._tokens) - position)
-                stride *= 2 if ending is None else 1.05
+                stride *= 4 if ending is None else 1.05
             position = max(position - int(stride), floor) if position > floor else -1
         self._course = self._course._replace(judging=False)
         return None

@@ -2,12 +2,16 @@
 
 import heapq
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.answers.scanning import Text
-from maskloop.grammar.steering.judge import Judge, Verdict
+from maskloop.grammar.steering.judge import Breach, Judge, Verdict
 from maskloop.grammar.steering.parser import State
+
+_FORKS_A_BYTE = 4
+"""A container has many forks, and they count as work too."""
 
 
 class _Point(NamedTuple):
@@ -16,30 +20,71 @@ class _Point(NamedTuple):
     verdict: Verdict
 
 
+class _Fork(NamedTuple):
+    """Another byte at a point of an ending that was `tried`. The latest value comes first, and then the shortest."""
+
+    lateness: int
+    repeats: int
+    length: int
+    order: int
+    point: _Point
+    tried: bytes
+    byte: int
+    in_container: bool
+
+
 def witness(judge: Judge, text: Text, state: State, verdict: Verdict) -> bytes | None:
     """What to add to `text`, which `state` and `verdict` are about. None if a bounded search finds nothing.
 
     It takes the shortest ending until a value is in breach, and then tries the cheapest other bytes in that value.
     """
-    start, text, order = len(text), bytearray(text), itertools.count()
-    point, work = _Point(start, state, verdict), 0
-    others: list[tuple[int, int, int, _Point, bytes, int]] = []
+    start, text, forks = len(text), bytearray(text), _Forks()
+    point, work = _Point(start, state, verdict), limits.WITNESS_WORK + 2 * state.cost
     while True:
         trail = _follow(judge, text, point)
         if not (breach := trail[-1].verdict.breach):
             return None if trail[-1].state.cost else bytes(text[start:])
-        tried = bytes(text[start:])
-        for fork in (fork for fork in trail if breach.start <= fork.at <= breach.end and not fork.verdict.breach):
-            for byte in fork.state.next_bytes[: limits.WITNESS_BYTES]:
-                if byte != fork.state.cheapest or not fork.state.cost:
-                    length = fork.at + fork.state.after(byte).cost
-                    heapq.heappush(others, (-breach.start, length, next(order), fork, tried, byte))
-        work += len(trail)
-        if not others or work > limits.WITNESS_WORK + 2 * state.cost:
+        in_container = text[breach.start : breach.start + 1] in (b"[", b"{") and not breach.earlier
+        added = forks.add(trail, breach, bytes(text[start:]), in_container=in_container)
+        work -= len(trail) + in_container * added // _FORKS_A_BYTE
+        if work < 0 or (fork := forks.take()) is None:
             return None
-        *_, fork, tried, byte = heapq.heappop(others)
-        text[start:] = tried[: fork.at - start]
-        point = _step(judge, text, fork, byte)
+        text[start:] = fork.tried[: fork.point.at - start]
+        point = _step(judge, text, fork.point, fork.byte)
+
+
+class _Forks:
+    """A container mostly needs another shape, not other letters. So in one, moves that are new come before the rest."""
+
+    def __init__(self) -> None:
+        self._heap: list[_Fork] = []
+        self._order = itertools.count()
+        self._moves: Counter[tuple[State, State]] = Counter()
+
+    def add(self, trail: list[_Point], breach: Breach, tried: bytes, *, in_container: bool) -> int:
+        """Gives their number."""
+        before = len(self._heap)
+        for point in trail:
+            state, cursor = point.state, point.verdict.cursor
+            if point.verdict.breach or not breach.start <= point.at <= breach.end:
+                continue
+            spaces = b" \t\r\n" if cursor.quote is None and not breach.whole else b""
+            for byte in state.next_bytes[: limits.WITNESS_BYTES]:
+                if (byte != state.cheapest or not state.cost) and byte not in spaces:
+                    length = point.at + state.after(byte).cost
+                    fork = _Fork(-breach.start, 0, length, next(self._order), point, tried, byte, in_container)
+                    heapq.heappush(self._heap, fork)
+        return len(self._heap) - before
+
+    def take(self) -> _Fork | None:
+        while self._heap:
+            fork = heapq.heappop(self._heap)
+            move = fork.point.state, fork.point.state.after(fork.byte)
+            if not fork.in_container or fork.repeats == self._moves[move].bit_length():
+                self._moves[move] += fork.in_container
+                return fork
+            heapq.heappush(self._heap, fork._replace(repeats=self._moves[move].bit_length()))
+        return None
 
 
 def _follow(judge: Judge, text: bytearray, point: _Point) -> list[_Point]:

@@ -82,7 +82,7 @@ class _Job:
     def _answer(self, request: Request, line: socket.socket) -> object:
         match request:
             case Verify(spec):
-                lowering.vet(spec)
+                return lowering.vet(spec)
             case Build(spec):
                 return self._grammars.build(spec)[0]
             case Explain(spec):
@@ -95,7 +95,6 @@ class _Job:
                 return self._grammars.load(recipe).shortest(room)
             case Walk():
                 return self._walk(request, line)
-        return None
 
     def _walk(self, walk: Walk, line: socket.socket) -> Position | Outlook | Review:
         if walk.start:

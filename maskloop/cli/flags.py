@@ -3,7 +3,7 @@
 import argparse
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from maskloop.cli.text import read, say
@@ -30,6 +30,8 @@ class Shape:
 
     kind: str
     source: Any
+    repairable: bool = False
+    """Known only for a flag's."""
 
     @property
     def output(self) -> object:
@@ -58,6 +60,8 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     request.add_argument("--system", metavar="TEXT", help="a system prompt")
     request.add_argument("--raw", action="store_true", default=None, help="skip the chat template")
     request.add_argument("--max-tokens", type=int, metavar="N", help="default: the room left in the context")
+    request.add_argument("--on-limit", choices=["cut", "close"], help="close: finish the document within the limit")
+    request.add_argument("--confidence", action="store_true", default=None, help="say how likely each value was")
     request.add_argument("--temperature", type=float, metavar="T", help="default: 0, the likeliest token")
     request.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     request.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest P of the mass")
@@ -98,11 +102,9 @@ def shape(arguments: argparse.Namespace) -> Shape | None:
 
     given = _shape(arguments)
     try:
-        if given is not None:
-            precheck(given.output)
+        return given and replace(given, repairable=precheck(given.output))
     except ConstraintError as error:
         raise in_its_file(error, arguments) from None
-    return given
 
 
 def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> ConstraintError:

@@ -1,13 +1,20 @@
 """Answer one prompt, streaming to standard output."""
 
 import argparse
+import os
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING, Any
 
-from maskloop.cli import flags
+from maskloop.cli import doubts, flags
 from maskloop.cli.text import say, shown
-from maskloop.errors import ArgumentError, IncompleteError
+from maskloop.errors import AnswerError, ArgumentError, IncompleteError
+from maskloop.types import Result
+
+if TYPE_CHECKING:
+    from maskloop.runtime.blocking import BlockingRuntime
+    from maskloop.runtime.options import Options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,17 +36,43 @@ def run(arguments: argparse.Namespace) -> None:
     with load(**model) as llm:
         say(f"Loaded in {time.monotonic() - started:.1f} s.")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
-        with llm.stream(prompt, output=output, **options) as stream:
-            try:
-                for chunk in stream:
-                    _write(chunk.text)
-            finally:
-                _write("\n")
-    if stream.result.finish_reason == "length":
-        cut = f"the answer was cut off after {stream.result.usage.completion_tokens} tokens"
+        # A repair takes text back, and a value's colour is known only at its end.
+        is_whole = options.get("confidence") or (shape and shape.repairable)
+        result = (_whole if is_whole else _streamed)(llm, prompt, output, options)
+    for line in doubts.table(result.confidence, result.probabilities) if result.confidence else ():
+        say(line)
+    tokens = result.usage.completion_tokens
+    if result.closed_early:
+        say(f"Note: the answer was closed early, after {tokens} tokens.")
+    elif result.finish_reason == "length":
+        cut = f"the answer was cut off after {tokens} tokens"
         if output is not None:
-            raise IncompleteError(f"{cut}, so it is not complete; raise --max-tokens or shorten the prompt")
+            raise IncompleteError(f"{cut}, so it is not complete; raise --max-tokens, or add --on-limit close")
         say(f"Note: {cut}.")
+
+
+def _streamed(llm: "BlockingRuntime", prompt: str, output: object, options: "Options") -> Result[Any]:
+    with llm.stream(prompt, output=output, **options) as stream:
+        try:
+            for chunk in stream:
+                _write(chunk.text)
+        finally:
+            _write("\n")
+    return stream.result
+
+
+def _whole(llm: "BlockingRuntime", prompt: str, output: object, options: "Options") -> Result[Any]:
+    try:
+        result = llm.generate(prompt, output=output, **options)
+    except AnswerError as error:
+        _write(f"{error.text}\n")
+        raise
+    if result.confidence and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        sys.stdout.buffer.write(doubts.coloured(result.text, result.confidence).encode())
+    else:
+        _write(result.text)
+    _write("\n")
+    return result
 
 
 def _prompt(argument: str) -> str:

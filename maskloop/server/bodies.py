@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -56,7 +56,17 @@ class Part(BaseModel):
                 raise HttpError(400, "unsupported_parameter", message, place + name)
 
 
-class Sampled(Part):
+class Extended(Part):
+    """Our own fields."""
+
+    on_limit: Literal["cut", "close"] | None = None
+    confidence: bool | None = None
+
+    def extensions(self) -> Json:
+        return given(on_limit=self.on_limit, confidence=self.confidence)
+
+
+class Sampled(Extended):
     """The sampling fields that mean the same in both APIs."""
 
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -67,7 +77,7 @@ class Sampled(Part):
     stop: str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)] | None = None
 
     def sampling(self) -> Json:
-        return given(
+        return self.extensions() | given(
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,

@@ -9,6 +9,7 @@ from maskloop import errors, limits
 _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.ConstraintError: (400, "invalid_constraint"),
     errors.ContextError: (400, "context_length_exceeded"),
+    errors.TooFewTokensError: (400, "too_few_tokens"),
     errors.BudgetError: (400, "memory_budget_exceeded"),
     errors.ArgumentError: (400, "invalid_value"),
     # Not a 5xx, which clients repeat and routers hold against the replica.

@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from maskloop.server.translation import finish_reason
 from maskloop.types import Result, Stats
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -48,7 +49,7 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def answered(self, result: Result[Any], seconds: float) -> None:
-        self._answers.labels(result.finish_reason).inc()
+        self._answers.labels(finish_reason(result)).inc()
         self._first.observe(seconds - result._decode_seconds)
         for kind in ("prompt", "cached", "completion", "thinking"):
             self._tokens.labels(kind).inc(getattr(result.usage, f"{kind}_tokens"))

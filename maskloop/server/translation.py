@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from maskloop.server.bodies import Json
 from maskloop.server.faults import HttpError
-from maskloop.types import Chunk, Prompt, Result
+from maskloop.types import Chunk, FinishReason, Prompt, Result
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,11 @@ class Translation(ABC):
 
     def frame(self, event: Json) -> bytes:
         return b"data: %s\n\n" % one_line(event)
+
+
+def finish_reason(result: Result[Any]) -> FinishReason:
+    """Clients know no other way to hear that an answer met its limit."""
+    return "length" if result.closed_early else result.finish_reason
 
 
 def one_line(event: Json) -> bytes:

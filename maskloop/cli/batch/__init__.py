@@ -26,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--retry",
         action="append",
         default=[],
-        choices=["errors", "cut"],
-        help="redo the lines that have an error, or whose answer was cut off; may be repeated",
+        choices=["errors", "cut", "closed"],
+        help="redo the lines that have an error, or whose answer was cut off or closed early; may be repeated",
     )
     parser.add_argument("--prune", action="store_true", help="delete answers to lines that have changed or are gone")
     flags.add_model(parser)

@@ -21,7 +21,7 @@ from maskloop.engine.files import default_model
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.runtime.runtime import Runtime
 
-_RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut"}
+_RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut", "closed": "closed"}
 
 
 def complete(arguments: argparse.Namespace) -> Tally:

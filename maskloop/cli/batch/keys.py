@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,13 @@ from maskloop.cli.flags import SHAPES
 from maskloop.errors import ArgumentError
 from maskloop.runtime.options import Options
 
-_READ = ("id", "prompt", "messages", *SHAPES, *Options.__annotations__)
+_READ_IF: dict[str, Callable[[object], bool]] = {
+    "confidence": lambda value: isinstance(value, bool),
+    "on_limit": lambda value: value in ("cut", "close"),
+}
+"""With any other value these are the user's own columns, and so are names that are near them."""
+
+_READ = ("id", "prompt", "messages", *SHAPES, *(name for name in Options.__annotations__ if name not in _READ_IF))
 
 _SPELT_ELSEWHERE = {
     'use "schema" or "json"': "response_format json_schema guided_json output_schema response_schema",
@@ -54,7 +60,7 @@ class Keys:
         """The members that make the request. Raises `ArgumentError` for one that seems meant to, but wouldn't."""
         members = {key: value for key, value in row.items() if value is not None and key not in self._ignored}
         for key, value in members.items():
-            if key in _READ or (key, value) == ("model", self._model):
+            if _is_read(key, value) or (key, value) == ("model", self._model):
                 continue
             if advice := _advice(key, value, members):
                 raise ArgumentError(
@@ -63,7 +69,11 @@ class Keys:
             if key[:60] not in self._named and len(self._named) < limits.BATCH_REMARKS:
                 self._named.add(key[:60])
                 remark(f'Note: the key "{key:.60}" is not part of a request, so it is ignored.')
-        return {key: value for key, value in members.items() if key in _READ}
+        return {key: value for key, value in members.items() if _is_read(key, value)}
+
+
+def _is_read(key: str, value: object) -> bool:
+    return _READ_IF[key](value) if key in _READ_IF else key in _READ
 
 
 def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,7 @@ from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.runtime.options import Options, validate
 from maskloop.types import Prompt, Result
 
-_ONLY_LIMITS = ("max_tokens", "timeout")
+_ONLY_LIMITS = ("max_tokens", "timeout", "on_limit")
 """An answer that finished is the same under higher ones, so they may be raised between runs."""
 
 _JSON_SHAPES = ("schema", "json")
@@ -92,7 +92,9 @@ class Reader:
             options = validate(given)
         except ArgumentError as error:  # A column of data may have an option's name, as "context" often does.
             raise ArgumentError(f"{error}; if the key is your own, name it with --ignore") from None
-        asked = {name: value for name, value in given.items() if name not in _ONLY_LIMITS}
+        asked = {name: value for name, value in given.items() if name not in (*_ONLY_LIMITS, "confidence")}
+        if self._options.get("confidence"):  # A line's own key may be a column, in records that must stay valid.
+            asked["confidence"] = True
         asked |= {own.kind: own.source} if own else self._defaults
         asked |= {"id": id_, "prompt": prompt}
         # Keys keep their order below the top, since a schema's order is its answer's.

@@ -18,6 +18,7 @@ from maskloop.types import Result
 @dataclass
 class Tally:
     finished: int = 0
+    closed: int = 0
     cut: int = 0
     incomplete: int = 0
     """Cut off under a constraint, which makes an answer of no use."""
@@ -29,6 +30,7 @@ class Tally:
 
     def count(self, ending: Ending, *, constrained: bool) -> None:
         self.finished += ending == "finished"
+        self.closed += ending == "closed"
         self.cut += ending == "cut" and not constrained
         self.incomplete += ending == "cut" and constrained
         self.errors += ending == "error"
@@ -37,7 +39,8 @@ class Tally:
         return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     def __str__(self) -> str:
-        counts = {"finished": self.finished, "cut off": self.cut + self.incomplete, "failed": self.errors}
+        counts = {"finished": self.finished, "closed early": self.closed}
+        counts |= {"cut off": self.cut + self.incomplete, "failed": self.errors}
         return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "finished")
 
 
@@ -81,6 +84,8 @@ class Progress:
         if isinstance(outcome, MaskloopError):
             self.tally.count("error", constrained=constrained)
             self._name(number, id_, outcome)
+        elif outcome.closed_early:
+            self.tally.count("closed", constrained=constrained)
         else:
             self.tally.count("cut" if outcome.finish_reason == "length" else "finished", constrained=constrained)
         if self._bar is not None:

@@ -12,11 +12,12 @@ import regex
 
 from maskloop import errors
 from maskloop.errors import AnswerError, MaskloopError
+from maskloop.runtime.findings import findings
 from maskloop.types import Logprob, Result
 
 DIGEST_LENGTH = 24
 
-Ending = Literal["finished", "cut", "error"]
+Ending = Literal["finished", "closed", "cut", "error"]
 
 _OPENING = regex.compile(rb'\{"line": (\d+), "digest": "[0-9a-f]{%d}", ' % DIGEST_LENGTH)
 _CONTROL_OR_BREAK = regex.compile(r"[\x7f-\x9f\u2028\u2029]")
@@ -67,6 +68,7 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
         "tool_calls": [_finite(asdict(call)) for call in result.tool_calls] or None,
         "logprobs": None if result.logprobs is None else [_logprob(entry) for entry in result.logprobs],
         "finish_reason": result.finish_reason,
+        **findings(result),
         "usage": asdict(result.usage),
         "model": model,
     }
@@ -85,7 +87,7 @@ def read(data: bytes) -> Record | None:
             return Record(line, digest, members.get("id"), "error", None)
         case {"line": int(line), "digest": str(digest), "finish_reason": str(why)} if 0 < line < 2**63:
             model = members.get("model")
-            ending: Ending = "cut" if why == "length" else "finished"
+            ending: Ending = "cut" if why == "length" else "closed" if members.get("closed_early") else "finished"
             return Record(line, digest, members.get("id"), ending, model if isinstance(model, str) else None)
     return None
 

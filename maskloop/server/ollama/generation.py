@@ -11,12 +11,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from maskloop import limits
+from maskloop.runtime.findings import findings
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.ollama.requests import Request, repair
 from maskloop.server.openai.requests import logprob
 from maskloop.server.service import Service
-from maskloop.server.translation import Ask, Translation, one_line
+from maskloop.server.translation import Ask, Translation, finish_reason, one_line
 from maskloop.types import Chunk, Logprob, Result, ToolCall
 
 _PACKED = 3
@@ -161,7 +162,7 @@ class _Lines(Translation):
         total, decode = int((time.monotonic() - self._started) * 1e9), int(result._decode_seconds * 1e9)
         return given(
             done=True,
-            done_reason="length" if result.finish_reason == "length" else "stop",
+            done_reason="length" if finish_reason(result) == "length" else "stop",
             context=self._said and _context([*self._said, result.text]),
             total_duration=total,
             load_duration=0,
@@ -169,4 +170,5 @@ class _Lines(Translation):
             prompt_eval_duration=max(total - decode, 1),
             eval_count=result.usage.completion_tokens,
             eval_duration=max(decode, 1),
+            **findings(result),
         )

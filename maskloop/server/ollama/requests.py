@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.schema import documents
-from maskloop.server.bodies import EVERYWHERE, OFF, Body, Json, Sampled, Unsupported, given
+from maskloop.server.bodies import EVERYWHERE, OFF, Body, Extended, Json, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import AN_OBJECT
 from maskloop.server.service import Service
@@ -42,7 +42,7 @@ class OllamaOptions(Sampled):
         )
 
 
-class Request(Body):
+class Request(Body, Extended):
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("suffix", "template", "_debug_render_only"), OFF),
         **EVERYWHERE,
@@ -68,6 +68,7 @@ class Request(Body):
             raw=raw,
             think=service.about.thinks and not raw if think is None else think,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            **self.extensions(),
             **more,
         )
         return Ask(prompt, output, options, own.seeds(1))

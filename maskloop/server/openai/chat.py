@@ -6,11 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from maskloop import limits
+from maskloop.runtime.findings import findings
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.choices import Choices
 from maskloop.server.openai.requests import Conversing, arguments_of, logprob, text_of
 from maskloop.server.service import Service
+from maskloop.server.translation import finish_reason
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -86,7 +88,7 @@ class Chat(Choices):
             yield self._event(index, delta=self._calls([self._piece(piece)]))
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
-        yield self._event(index, delta={}, finish_reason=self._finish(result))
+        yield self._event(index, delta={}, finish_reason=self._finish(result), **findings(result))
 
     def _choice(self, index: int, result: Result[Any]) -> Json:
         calls = [
@@ -100,6 +102,7 @@ class Chat(Choices):
             "message": message,
             "logprobs": _logprobs(result.logprobs),
             "finish_reason": self._finish(result),
+            **findings(result),
         }
 
     def _piece(self, piece: CallPiece) -> Json:
@@ -114,7 +117,8 @@ class Chat(Choices):
         return {"function_call": calls[0]["function"]} if self._older else {"tool_calls": calls}
 
     def _finish(self, result: Result[Any]) -> str:
-        return "function_call" if self._older and result.tool_calls else result.finish_reason
+        reason = finish_reason(result)
+        return "function_call" if self._older and reason == "tool_calls" else reason
 
 
 def _logprobs(entries: Sequence[Logprob] | None) -> Json | None:

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from maskloop import limits
+from maskloop.runtime.findings import findings
 from maskloop.server.bodies import Items, Json
 from maskloop.server.faults import invalid
 from maskloop.server.openai.choices import Choices
 from maskloop.server.openai.requests import Limit, Request
 from maskloop.server.service import Service
+from maskloop.server.translation import finish_reason
 from maskloop.types import Chunk, Logprob, Result
 
 
@@ -45,7 +47,8 @@ class Completion(Choices):
                 "index": index,
                 "text": self._echoes[index] + result.text,
                 "logprobs": self._logprobs(index, result.logprobs),
-                "finish_reason": result.finish_reason,
+                "finish_reason": finish_reason(result),
+                **findings(result),
             }
             for index, result in enumerate(results)
         ]
@@ -58,7 +61,7 @@ class Completion(Choices):
         yield self._event(index, text=chunk.text, logprobs=self._logprobs(index, chunk.logprobs or None))
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
-        yield self._event(index, text="", finish_reason=result.finish_reason)
+        yield self._event(index, text="", finish_reason=finish_reason(result), **findings(result))
 
     def _logprobs(self, index: int, entries: Sequence[Logprob] | None) -> Json | None:
         if entries is None:

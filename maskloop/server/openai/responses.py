@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from maskloop import limits
+from maskloop.runtime.findings import findings
 from maskloop.server.bodies import Items, Json, Part
 from maskloop.server.faults import HttpError
 from maskloop.server.openai.items import InputItem, Kind, OutputItem, messages
 from maskloop.server.openai.requests import Conversing, arguments_of, logprob
 from maskloop.server.service import Service
-from maskloop.server.translation import Translation, one_line
+from maskloop.server.translation import Translation, finish_reason, one_line
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
 _PREFIXES: dict[Kind, str] = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
@@ -99,11 +100,11 @@ class Response(Translation):
             yield from self._add("function_call", piece.arguments, name=piece.name, call_id=piece.id)
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
-        status, usage = "incomplete" if result.finish_reason == "length" else "completed", result.usage
+        status, usage = "incomplete" if finish_reason(result) == "length" else "completed", result.usage
         if status == "completed" and not (result.text or result.tool_calls):
             yield from self._add("message", "")
         yield from self._close(status)
-        self._response["status"] = status
+        self._response |= {"status": status, **findings(result)}
         self._response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
