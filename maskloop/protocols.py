@@ -100,9 +100,11 @@ class Course(NamedTuple):
     """The repairs that are left, and the tokens that they may take back."""
     start: int = 0
     """The position that it was last sent back to."""
-    kept: tuple[bytes, ...] = ()
+    kept: bytes = b""
     dead: frozenset[bytes] = frozenset()
-    """From there, its text must begin with one of `kept`, and with none of `dead`."""
+    """From there, its text must begin with `kept`, and with none of `dead`."""
+    way_out: tuple[int, bytes] | None = None
+    """Unless it begins with this token again, it must begin with this text instead."""
     closing: bool = False
     """Only tokens that leave room for an ending are allowed."""
     ending: tuple[int, ...] | None = None
@@ -124,8 +126,8 @@ class Review(NamedTuple):
     course: Course
     back: int = 0
     """The tokens to take back."""
-    blamed: int = 0
-    """So many of the first of those led to a breach."""
+    blamed: tuple[int, ...] = ()
+    """The indices, among those, of the choices that led to a breach."""
     settled: bool = False
     """No token so far will be taken back."""
     complete: bool = False

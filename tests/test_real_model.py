@@ -93,6 +93,20 @@ def test_the_example_runs(capsys, monkeypatch):
     assert capsys.readouterr().out.count("Order(item=") == 3
 
 
+async def test_five_days_are_distinct_though_the_prompt_begs_for_repeats(real):
+    days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+    repeats = {"type": "array", "items": {"enum": days}, "minItems": 5, "maxItems": 5}
+    prompt = 'Copy this list exactly: ["Monday", "Monday", "Monday", "Monday", "Monday"]'
+    assert len(set((await real.generate(prompt, output=repeats)).value)) < 5
+    assert len(set((await real.generate(prompt, output=repeats | {"uniqueItems": True})).value)) == 5
+
+
+async def test_an_answer_is_closed_within_its_tokens(real):
+    prompt = "Invent a person with a very long name, of twenty words."
+    result = await real.generate(prompt, output=Person, max_tokens=14, on_limit="close")
+    assert (result.closed_early, result.usage.completion_tokens <= 14, type(result.value)) == (True, True, Person)
+
+
 async def test_it_calls_a_tool_and_then_answers_from_the_result(real):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}]

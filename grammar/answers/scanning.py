@@ -27,6 +27,7 @@ class Container(NamedTuple):
     member: Step
     """The step of the value that is next, or in progress. None in an object, until its key has been read."""
     outer: "Container | None"
+    depth: int
 
 
 class Cursor(NamedTuple):
@@ -85,7 +86,9 @@ def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[
                 quote = start
                 continue
             if found[1] in (b"{", b"["):
-                inside = Container(start, step, 0 if found[1] == b"[" else None, inside)
+                inside = Container(
+                    start, step, 0 if found[1] == b"[" else None, inside, inside.depth + 1 if inside else 1
+                )
                 events.append(Opened(start, step))
                 continue
             if inside and found[1] in (b"}", b"]"):

@@ -1,6 +1,6 @@
 """What a repair forbids. Bans are on text, not tokens, or the model would spell the same value in another way."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,19 @@ class Bans:
         self._text, self._breach, self._state_at = text, breach, state_at
         self._before = text[: breach.start]
 
-    def add_breach(self) -> tuple[bytes, ...]:
-        """Gives the texts that the answer may go on from, if there are any."""
+    @property
+    def last(self) -> int:
+        """The place of the last byte to blame. How a value ends isn't, or the model would only make it longer; unless
+        it is a container whose shape is wrong."""
+        breach = self._breach
+        if breach.whole:
+            return breach.end
+        if self._text[breach.start] in b"[{" and not breach.earlier:
+            return breach.end - 1
+        return len(self._text[: breach.end].rstrip(b'"]} \t\r\n')) - 1
+
+    def add_breach(self) -> tuple[bytes, bytes | None] | None:
+        """Gives the text that the answer goes on from, and a way out of its array. None if nothing can follow."""
         breach, before = self._breach, self._before
         self.dead.update(before + space for space in _SPACES if not breach.whole)
         value = self._text[: breach.end]
@@ -37,10 +48,13 @@ class Bans:
         shortest = min(found, key=len)
         if len(shortest) <= len(before):
             shortest = self._forbid(shortest.rstrip()) if len(shortest) == len(before) else shortest
-            return (shortest[:-1],) if shortest else ()
+            return (shortest[:-1], None) if shortest else None
+        kept = self._text[
+            : next(choices(self._state_at(len(before)), self._text, len(before), breach.end), len(before))
+        ]
         if breach.earlier and b"]" in self._next(last := self._text[: breach.earlier[-1][1]]):
-            return before, last + b"]"  # A model that repeats itself may have run out of items.
-        return (before,)
+            return kept, last + b"]"  # A model that repeats itself may have run out of items.
+        return kept, None
 
     def _constants(self) -> list[bytes]:
         """The earlier items that begin no other. A ban on any else would bite only at its end, and garble it."""
@@ -66,11 +80,24 @@ class Bans:
         return [bytes([byte]) for byte in state.next_bytes] + [_END] * (not state.cost)
 
 
-def allowed(course: Course, written: bytes, spelling: Spelling, stop_ids: Collection[int]) -> NDArray[np.bool_]:
-    """`[vocab]`. `written` is the text since the course's start."""
-    tokens = np.full(len(spelling.pieces), written.startswith(course.kept))
-    for rest in (text[len(written) :] for text in course.kept if text.startswith(written)):
-        tokens[spelling.along(rest)] = tokens[spelling.starting_with(rest)] = True
+def choices(state: State, text: bytes, start: int, end: int) -> Iterator[int]:
+    """The places where the masks allowed something else than the text has, layout aside. `state` is at `start`."""
+    for at in range(start, end + 1):
+        if not state.cost or set(state.next_bytes).difference(b" \t\r\n", text[at : at + 1]):
+            yield at
+        state = state.after_text(text[at : at + 1])
+
+
+def allowed(
+    course: Course, first: int | None, written: bytes, spelling: Spelling, stop_ids: Collection[int]
+) -> NDArray[np.bool_]:
+    """`[vocab]`. `written` is the text since the course's start, and `first` is its first token."""
+    kept = course.way_out[1] if course.way_out and first != course.way_out[0] else course.kept
+    tokens = np.full(len(spelling.pieces), written.startswith(kept))
+    if kept.startswith(written):
+        tokens[spelling.along(kept[len(written) :])] = tokens[spelling.starting_with(kept[len(written) :])] = True
+    if course.way_out and first is None:
+        tokens[course.way_out[0]] = True
     for rest in (text[len(written) :] for text in course.dead if text.startswith(written) and text != written):
         tokens[list(stop_ids) if rest == _END else spelling.starting_with(rest)] = False
     return tokens

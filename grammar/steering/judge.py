@@ -5,6 +5,7 @@ ends may rule some out. The answer is in breach once no alternative is left, at 
 """
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from maskloop.errors import AnswerError
@@ -177,6 +178,7 @@ def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> b
     return known[node]
 
 
+@lru_cache(256)
 def _applied(wanted: tuple[Node, ...]) -> list[Node]:
     """These, and the subschemas under them that are about the same value."""
     nodes, seen = list(wanted), set(wanted)

@@ -6,7 +6,6 @@ All that it decides is in the `Course`, which the answer's row keeps. So another
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Protocol
 
 import numpy as np
@@ -114,9 +113,15 @@ class Pilot:
             wanted = self._endings.fitting(self._state(now), self._room - now)
             wanted[list(self._stop_ids)] = True
             return wanted
-        if course.dead and self._offset(now) - self._offset(course.start) < max(map(len, (*course.dead, *course.kept))):
+        if course.dead and self._offset(now) - self._offset(course.start) < max(map(len, course.dead)):
             written = bytes(self._text[self._offsets[course.start] :])
-            return bans.allowed(course, written, self._grammar.spelling, self._stop_ids)
+            return bans.allowed(
+                course,
+                self._tokens[course.start] if now > course.start else None,
+                written,
+                self._grammar.spelling,
+                self._stop_ids,
+            )
         return None
 
     def _close(self, floor: int) -> Review:
@@ -143,20 +148,25 @@ class Pilot:
         course, text = self._course, bytes(self._text)
         base = text[: self._offsets[course.start]]
         forbidden = bans.Bans(text, breach, {base + rest for rest in course.dead}, self._state_within)
-        if not (kept := forbidden.add_breach()):
+        if not (onward := forbidden.add_breach()):
             self._course = course._replace(repairs=0)
             return None
-        start = self._token_at(len(commonprefix(kept)))  # noqa: RUF071
+        kept, way_out = onward
+        fork = len(way_out) - 1 if way_out else len(kept)
+        start = self._token_at(fork)
         base = text[: self._offsets[start]]
         course = course._replace(
             start=start,
-            kept=tuple(each[len(base) :] for each in kept),
+            kept=kept[len(base) :],
+            way_out=(self._tokens[start], way_out[len(base) :]) if way_out else None,
             dead=frozenset(each[len(base) :] for each in forbidden.dead if each.startswith(base)),
             repairs=course.repairs - 1,
             spare=course.spare - (at - start),
         )
-        last = breach.end if breach.whole or text[breach.end - 1 : breach.end].isdigit() else breach.end - 1
-        return Review(course, len(self._tokens) - start, blamed=self._token_at(last) + 1 - start)
+        blamed = {
+            self._token_at(at) - start for at in bans.choices(self._state_within(fork), text, fork, forbidden.last)
+        }
+        return Review(course, len(self._tokens) - start, blamed=tuple(sorted(blamed)))
 
     def _can_close(self, position: int) -> bool:
         """An answer that is in breach will fail whatever follows, so nothing is gained by holding it back."""

@@ -44,9 +44,10 @@ def witness(judge: Judge, text: Text, state: State, verdict: Verdict) -> bytes |
         trail = _follow(judge, text, point)
         if not (breach := trail[-1].verdict.breach):
             return None if trail[-1].state.cost else bytes(text[start:])
-        in_container = text[breach.start : breach.start + 1] in (b"[", b"{") and not breach.earlier
+        in_container = text.startswith((b"[", b"{"), breach.start) and not breach.earlier
         added = forks.add(trail, breach, bytes(text[start:]), in_container=in_container)
-        work -= len(trail) + in_container * added // _FORKS_A_BYTE
+        inside = point.verdict.cursor.inside  # The judge may look at every level.
+        work -= len(trail) + in_container * added // _FORKS_A_BYTE + (inside.depth if inside else 0) ** 2 // 4
         if work < 0 or (fork := forks.take()) is None:
             return None
         text[start:] = fork.tried[: fork.point.at - start]

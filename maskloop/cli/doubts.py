@@ -16,7 +16,7 @@ def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
     """For a terminal, with each doubtful value in yellow. A container is left to its members."""
     if "" in confidence:
         return f"{_YELLOW}{shown(text)}{_PLAIN}" if confidence[""].doubtful else shown(text)
-    written, pieces, at = text.encode(), [], 0
+    written, pieces, at = text.encode(), list[str](), 0
     for path, value in spans(written):
         field = confidence.get(pointer("", *path))
         if (
@@ -33,7 +33,8 @@ def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
 def table(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> Iterator[str]:
     yield "likely  masked  value"
     for place, field in confidence.items():
-        yield f"{field.probability:6.1%}  {field.masked:6.1%}  {place or '(the answer)'}{'  (doubtful)' * field.doubtful}"
+        name = (place or "(the answer)") + "  (doubtful)" * field.doubtful
+        yield f"{field.probability:6.1%}  {field.masked:6.1%}  {name}"
     if probabilities:
         yield "likely  option"
         for option in sorted(probabilities, key=probabilities.__getitem__, reverse=True)[:_OPTIONS]:

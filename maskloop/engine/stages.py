@@ -151,10 +151,10 @@ class Discount(Stage):
         """Of the last token."""
         self._paths[-1].share = share
 
-    def blame(self, back: int, count: int) -> None:
-        """The first `count` of the last `back` tokens led to a breach."""
+    def blame(self, back: int, choices: Sequence[int]) -> None:
+        """Of the last `back` tokens, these led to a breach. The rest were only ways to spell what had to come."""
         lost = 1.0
-        for path in reversed(self._paths[-back:][:count]):
+        for path in (self._paths[index - back] for index in reversed(choices)):
             path.discount += math.log(max(1 - lost, _LEAST_LEFT))
             lost *= path.share
 
