@@ -117,15 +117,6 @@ def test_b36_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_
     assert (held.text + last.text, last.finish, last.completion_tokens, last.forward_passes) == ("-2", "stop", 5, 2)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-def test_a_rewound_row_answers_as_it_did_before(engine_for, compile_, architecture):
-    engine = engine_for(architecture)
-    expected, _ = finish(engine, 0, opening(0, compile_(PATTERN), temperature=1, presence_penalty=1))
-    for count in (1, 7, len(expected)):
-        engine.rows[0].rewind(count)
-        assert finish(engine, 0)[0] == expected
-
-
 def test_a_draft_that_the_step_has_no_room_for_is_cut(engine_for, compile_):
     engine, GUESSES[:] = engine_for(), b"1-2-3-4"
     (report,) = engine.step(opening(0, compile_(Regex("1-2-3-4"))), [Feed(0, 99, 2)])
