@@ -4,7 +4,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from maskloop import limits, pace
@@ -57,20 +58,25 @@ def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
         _check_depth(depth, what)
 
 
+def unique_members(clash: Callable[[str], Exception], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would keep the last of a key's two values in silence. `clash` makes the error."""
+    pace.spend(len(pairs))
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value:
+            raise clash(key)
+        members[key] = value
+    return members
+
+
 def _parse(text: str, what: str) -> Any:
     check_nesting(_STRING_OR_BRACKET, text, what)
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        pace.spend(len(pairs))
-        members: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in members and members[key] != value:
-                raise ConstraintError(f"the {what} gives the key {key!r} two values in one object; keep one")
-            members[key] = value
-        return members
+    def clash(key: str) -> ConstraintError:
+        return ConstraintError(f"the {what} gives the key {key!r} two values in one object; keep one")
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=partial(unique_members, clash))
     except json.JSONDecodeError as error:
         fault = "holds more than one JSON value" if error.msg == "Extra data" else "is not valid JSON"
         found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the text"

@@ -7,6 +7,7 @@ what goes into a request's digest must never change.
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from maskloop import limits
@@ -14,6 +15,7 @@ from maskloop.cli.batch import records
 from maskloop.cli.batch.keys import Keys
 from maskloop.cli.flags import SHAPES, Shape
 from maskloop.errors import ArgumentError, MaskloopError
+from maskloop.grammar.bounds import unique_members
 from maskloop.runtime.options import Options, validate
 from maskloop.types import Prompt, Result
 
@@ -108,7 +110,7 @@ def _object(data: bytes) -> dict[str, Any]:
     if len(data) > limits.BATCH_LINE_BYTES:
         raise ArgumentError(f"the line is longer than the limit of {limits.BATCH_LINE_BYTES:,} bytes; shorten it")
     try:
-        row = json.loads(data.decode(), object_pairs_hook=_members)
+        row = json.loads(data.decode(), object_pairs_hook=partial(unique_members, _clash))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"the line is not valid UTF-8 at byte {error.start + 1}; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -126,13 +128,8 @@ def _object(data: bytes) -> dict[str, Any]:
     return row
 
 
-def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members and members[key] != value:
-            raise ArgumentError(f'the line gives the key "{key:.60}" two values in one object; keep one')
-        members[key] = value
-    return members
+def _clash(key: str) -> ArgumentError:
+    return ArgumentError(f'the line gives the key "{key:.60}" two values in one object; keep one')
 
 
 def _id(row: dict[str, Any]) -> Any:
