@@ -14,6 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from defaults import MODEL
+
 import maskloop
 from maskloop.engine.files import find
 
@@ -38,7 +40,7 @@ def requests(tokens, fit):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--memory", default="420MiB")
     parser.add_argument("--times", type=float, default=10, help="the work offered, as a multiple of what fits")
     arguments = parser.parse_args()

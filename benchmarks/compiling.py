@@ -7,6 +7,7 @@ import time
 import numpy as np
 import xgrammar
 from corpus import groups
+from defaults import MODEL
 
 from maskloop import ConstraintError, JsonSchema, limits
 from maskloop.engine.loading import load_tokenizer
@@ -37,7 +38,7 @@ def measure(compiler, grammar, tokens, bitmask):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    parser.add_argument("--model", default=MODEL, help="only its tokenizer is used")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     parser.add_argument("--lax", action="store_true", help="allow other keys and any layout")
     arguments = parser.parse_args()

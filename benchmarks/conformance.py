@@ -10,6 +10,7 @@ from collections import Counter
 
 import numpy as np
 from corpus import groups
+from defaults import MODEL
 
 import maskloop
 
@@ -105,7 +106,7 @@ def tally(counts, outcome, labels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    parser.add_argument("--model", default=MODEL, help="only its tokenizer is used")
     parser.add_argument("--alone", action="store_true", help="skip the peers, so that llguidance isn't needed")
     arguments = parser.parse_args()
 

@@ -11,6 +11,7 @@ import statistics
 import time
 
 from comparison.workloads import FORMS, TOPICS
+from defaults import MODEL
 
 import maskloop
 
@@ -37,7 +38,7 @@ class Alternating:
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
     prompts = itertools.cycle(form.format(topic) for topic in TOPICS for form in FORMS)

@@ -17,6 +17,8 @@ from contextlib import AsyncExitStack, closing
 from functools import partial
 from itertools import pairwise
 
+from defaults import MODEL
+
 from maskloop.engine.passes import Segment
 from maskloop.grammar.workers.pool import Pool
 from maskloop.runtime.compiler import IsolatedCompiler
@@ -81,7 +83,7 @@ async def full_round(runtime, forward, rows, label):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
 

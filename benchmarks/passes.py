@@ -15,6 +15,7 @@ from functools import partial
 
 import mlx.core as mx
 import mlx_lm
+from defaults import MODEL
 from mlx import nn
 from mlx_lm.models import llama
 
@@ -112,7 +113,7 @@ def table_of_neighbours(name, kernel, rounds):
 def main():
     tables = {"shapes": table_of_shapes, "neighbours": table_of_neighbours}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--table", choices=tables, help="default: both")
     arguments = parser.parse_args()

@@ -17,6 +17,7 @@ from comparison.contenders import Maskloop, Stock
 from comparison.llama import Llama
 from comparison.process import Process
 from comparison.records import LLAMA, OURS, STOCK, UNDRAFTED, UnfairError
+from defaults import MODEL
 
 
 def parse():
@@ -24,7 +25,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", nargs="?", type=Path, help='for extraction: JSON lines, each with a "prompt" and a "schema"')
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=MODEL)
     add("--llama", metavar="URL", help="a llama-server with the same model, such as http://127.0.0.1:8080")
     add("--llama-classification", metavar="URL", help="another for that workload, where other flags are faster")
     add("--out", type=Path, default=Path("speed.json"), help="the raw results, written again after each cell")

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import psutil
 import structlog
+from defaults import MODEL
 
 import maskloop
 
@@ -226,7 +227,7 @@ async def main():
     parts = {part.__name__: part for part in (cancel, abandoned, storm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     phases = Phases()
