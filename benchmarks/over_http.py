@@ -25,6 +25,8 @@ from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
+from defaults import MODEL
+
 import maskloop
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -88,7 +90,7 @@ async def pair(sides, asked, streamed, *, flipped):
 async def one_load(model, pairs):
     """The pairs of each case. The first round warms both sides, and is left out."""
     found, supply = defaultdict(list), prompts()
-    with daemons.running(model) as daemon, ExitStack() as stack:
+    with daemons.running(model, torch=True) as daemon, ExitStack() as stack:
         address = daemon.url.removeprefix("http://")
         connections = [stack.enter_context(closing(HTTPConnection(address, timeout=120))) for _ in range(max(CASES)[0])]
         async with maskloop.Runtime.open(model) as runtime:
@@ -131,7 +133,7 @@ def report(clients, streamed, loads):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--loads", type=int, default=8, help="how often both sides are loaded afresh")
     parser.add_argument("--pairs", type=int, default=16, help="for each case in each load; an even number")
     arguments = parser.parse_args()

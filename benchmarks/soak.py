@@ -369,7 +369,10 @@ def main():
     parser.add_argument("--clients", type=int, default=64)
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder, daemons.running(daemons.save_model(Path(folder))) as daemon:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        daemons.running(daemons.save_model(Path(folder)), torch=True) as daemon,
+    ):
         soak = Soak(daemon)
         asyncio.run(run(soak, arguments.requests, arguments.clients))
         soak.stop()

@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 
@@ -11,7 +12,9 @@ from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
+from maskloop.grammar.workers.pool import Pool
 from maskloop.protocols import Vocabulary
+from maskloop.runtime import wiring
 from maskloop.sizing import device
 from tests import daemons, tiny
 from tests.gated import intake, rig  # noqa: F401
@@ -25,6 +28,12 @@ PATHS = [pytest.param("tuned", marks=needs_kernel), "plain"]
 
 if HAS_KERNEL:
     mx.disable_compile()  # On a CPU, MLX would run the C++ compiler for a second for each fused function.
+
+
+def pytest_collection_finish():
+    """Closing a runtime collects garbage, which would walk every object of torch and transformers each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=PATHS)
@@ -75,14 +84,47 @@ async def runtime(folder):
         yield opened
 
 
+@pytest.fixture(scope="module")
+def pools():
+    """By vocabulary."""
+    started = {}
+    yield started
+    for pool in started.values():
+        pool.close()
+
+
 @pytest.fixture
-def scripted(tmp_path, path):
+def shared_workers(pools, monkeypatch):
+    """Runtimes that the test opens borrow real workers from its module, which saves most of a second each.
+
+    Not for a test of the workers' own start, end or faults.
+    """
+
+    class Borrowed:
+        def start(self, vocabulary):
+            key = tuple(vocabulary.tokens), vocabulary.stop_ids, tuple(vocabulary.padding_ids)
+            if key not in pools:
+                pools[key] = Pool()
+                pools[key].start(vocabulary)
+            self._pool = pools[key]
+
+        def close(self):
+            pass
+
+        def __getattr__(self, name):
+            return getattr(self._pool, name)
+
+    monkeypatch.setattr(wiring, "Pool", Borrowed)
+
+
+@pytest.fixture
+def scripted(tmp_path, path, shared_workers):
     """Opens a runtime on `tiny.save_scripted`."""
     return lambda *script, **options: maskloop.Runtime.open(tiny.save_scripted(tmp_path, script, **options))
 
 
 @pytest.fixture
-def run(folder, capsys, tmp_path, monkeypatch):
+def run(folder, capsys, tmp_path, monkeypatch, shared_workers):
     """Runs the command. Gives its status, its output and its errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)

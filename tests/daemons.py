@@ -14,6 +14,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import tiny
+from tests.processes import MASKLOOP
 from tests.tiny import EOS, token
 
 THINK, END_THINK, CALL, END_CALL = range(tiny.EXTRA, tiny.EXTRA + 4)
@@ -76,9 +77,13 @@ class Daemon:
 
 
 @contextmanager
-def running(model, *flags, env=None, wait=True):
-    """A daemon on a free port of loopback. Unless `wait`, call `ready` before using it."""
-    command = [sys.executable, "-m", "maskloop", "serve", "--model", str(model), "--port", "0", *flags]
+def running(model, *flags, env=None, wait=True, torch=False):
+    """A daemon on a free port of loopback. Unless `wait`, call `ready` before using it.
+
+    With `torch` it starts more slowly, but has all that a user's has in memory.
+    """
+    program = [sys.executable, "-m", "maskloop"] if torch else MASKLOOP
+    command = [*program, "serve", "--model", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})) as process:
         daemon = Daemon(process, [], SimpleQueue())
 

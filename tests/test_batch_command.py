@@ -15,6 +15,7 @@ from maskloop import limits
 from maskloop.cli.batch import records, target
 from maskloop.grammar.workers import precheck
 from maskloop.types import ToolCall, Usage
+from tests.processes import MASKLOOP
 
 USAGE = Usage(prompt_tokens=1, completion_tokens=1, cached_tokens=0, forward_passes=1)
 SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"]}
@@ -137,7 +138,7 @@ def test_each_line_gets_its_answer_or_its_error(batch, out, tmp_path):
 
 def test_a_killed_run_is_resumed_with_no_line_lost_or_doubled(batch, out, folder, tmp_path):
     rows = [*asks(*range(40)), b"oops", *asks(*range(40, 80))]
-    command = [sys.executable, "-m", "maskloop", "batch", "--model", folder, "--max-tokens", "4", "-", out]
+    command = [*MASKLOOP, "batch", "--model", folder, "--max-tokens", "4", "-", out]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             # The pipe stays open, so the run can't end, and it reaches line 41 only once earlier ones have ended.
@@ -156,7 +157,7 @@ def test_a_killed_run_is_resumed_with_no_line_lost_or_doubled(batch, out, folder
 
 
 def test_ctrl_c_says_how_to_resume_and_keeps_the_records(out):
-    command = [sys.executable, "-m", "maskloop", "batch", "--model", "unused", "-", out]
+    command = [*MASKLOOP, "batch", "--model", "unused", "-", out]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdin.write(b"oops\n")
         process.stdin.flush()

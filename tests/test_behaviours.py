@@ -12,6 +12,8 @@ from maskloop import Choice, IncompleteError, JsonSchema, ModelError, Regex, Run
 from tests import tiny
 from tests.tiny import END, EOS, TURN, WIDTH, token
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 NOTE = {"type": "object", "properties": {"n": {"type": "string"}}, "required": ["n"]}
 

@@ -22,6 +22,8 @@ from maskloop.sizing.cache import Cache, Layer
 from maskloop.sizing.cost import Cost
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 SURE = (1.0,) * len(guessing.PRIORS)
 MERGES = [b"Lo", b"on", b"don", b"Lon", b" Lon", b"nd", b'":', b' "', b"ci", b"ty", b"city", b'{"', b"Lond", b'",']
 WORDY = Vocabulary([*BYTES.tokens, *MERGES], BYTES.stop_ids)

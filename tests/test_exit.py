@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.processes import WITHOUT_TORCH
+
 # The plain path compiles functions, which MLX keeps for each thread. Each thread lingers until the interpreter ends it,
 # and `Slow` gives it the time to.
 PRELUDE = """
@@ -82,6 +84,6 @@ def hinder(cancel):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_program_exits_cleanly(folder, ending):
-    command = [sys.executable, "-c", PRELUDE + ENDINGS[ending], folder]
+    command = [sys.executable, "-c", WITHOUT_TORCH + PRELUDE + ENDINGS[ending], folder]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")

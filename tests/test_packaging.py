@@ -28,9 +28,14 @@ def source(tmp_path):
     return copy
 
 
+def build(source, *flags):
+    """With this environment's setuptools. The install from git is the one that tests the build's own requirements."""
+    return call(sys.executable, "-m", "build", "--no-isolation", *flags, cwd=source)
+
+
 def install(requirement, target, **environment):
-    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", target, requirement]
-    return call(*command, env=os.environ | environment)
+    flags = ["--no-deps", "--no-cache-dir", "--no-compile", "--target", target]
+    return call(sys.executable, "-m", "pip", "install", *flags, requirement, env=os.environ | environment)
 
 
 def answer_from(target, model):
@@ -44,7 +49,7 @@ def answer_from(target, model):
 
 
 def test_a_wheel_built_from_the_sdist_runs_on_the_kernel(source, tmp_path, folder):
-    built = call(sys.executable, "-m", "build", cwd=source)
+    built = build(source)
     assert built.returncode == 0, built.stderr
     assert install(next(source.glob("dist/*.whl")), tmp_path / "site").returncode == 0
     assert "kernel is missing" not in answer_from(tmp_path / "site", folder)
@@ -61,6 +66,6 @@ def test_a_copy_that_lost_its_links_fails_to_build_and_says_why(source):
     link = source / "maskloop" / "actors"
     link.unlink()
     link.write_text("../actors")
-    built = call(sys.executable, "-m", "build", "--wheel", cwd=source)
+    built = build(source, "--wheel")
     assert built.returncode != 0
     assert "zip archives lose links" in built.stdout + built.stderr

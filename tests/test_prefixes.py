@@ -13,6 +13,8 @@ from maskloop.engine import drafts
 from tests import tiny
 from tests.gated import settled, start
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 SYSTEM = "".join(chr(97 + n * n % 26) for n in range(60))
 ASK = {"raw": True, "max_tokens": 6, "logprobs": 0, "output": Regex(r"\d{6}")}
 

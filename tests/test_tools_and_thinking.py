@@ -16,6 +16,8 @@ from tests import daemons, tiny
 from tests.daemons import CALLS, END_THINK, PROSE, THINKS
 from tests.tiny import EOS, EXTRA, token
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 SIZE = {"type": "object", "properties": {"size": {"enum": ["S", "M"]}}, "required": ["size"]}
 TOOLS = [{"name": "flag", "parameters": FLAG}, {"type": "function", "function": {"name": "size", "parameters": SIZE}}]
