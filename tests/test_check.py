@@ -71,11 +71,6 @@ def test_a_report_tells_masks_from_the_final_check():
     assert report.compile_seconds > 0
 
 
-def test_the_manuals_example_holds():
-    page = (Path(__file__).parents[1] / "docs/constraints.md").read_text()
-    exec(page.split("```python")[1].split("```")[0])
-
-
 def test_pydantic_is_part_of_the_final_check():
     report = maskloop.check(pydantic.PastDate)
     assert [report.allows('"9000-01-01"'), report.accepts('"9000-01-01"')] == [True, False]

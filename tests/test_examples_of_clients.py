@@ -11,24 +11,22 @@ import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 THEIR_SETTINGS = ("OPENAI_", "OLLAMA_", "LANGCHAIN_", "LANGSMITH_")
+ROUTES = {
+    "instructor": ["/v1/chat/completions"],
+    "pydantic_ai": ["/v1/responses"],
+    "langchain": ["/v1/chat/completions", "/api/chat"],
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "routes"),
-    [
-        ("instructor", ["/v1/chat/completions"]),
-        ("pydantic_ai", ["/v1/responses"]),
-        ("langchain", ["/v1/chat/completions", "/api/chat"]),
-    ],
-)
-def test_a_framework_gets_its_type_from_one_request(daemon, name, routes):
+@pytest.mark.parametrize("name", sorted(path.stem.removeprefix("with_") for path in EXAMPLES.glob("with_*.py")))
+def test_a_framework_gets_its_type_from_one_request(daemon, name):
     def posts():
         counts = {key[1:]: count for key, count in daemon.metrics().items() if key[0] == "maskloop_http_requests_total"}
         return Counter({key: count for key, count in counts.items() if key[0] not in ("/metrics", "/v1/models")})
 
     env = {key: value for key, value in os.environ.items() if not key.startswith(THEIR_SETTINGS)}
     env |= {"OPENAI_BASE_URL": f"{daemon.url}/v1", "OLLAMA_HOST": daemon.url}
-    before = posts()
+    before, routes = posts(), ROUTES[name]
     done = subprocess.run(
         [sys.executable, EXAMPLES / f"with_{name}.py"], env=env, capture_output=True, text=True, timeout=120
     )

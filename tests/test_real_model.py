@@ -1,8 +1,6 @@
 """SmolLM2-135M-Instruct, from the Hugging Face Hub."""
 
 import asyncio
-import runpy
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -18,8 +16,6 @@ from maskloop.engine.passes import Segment
 from maskloop.engine.tokenizer import Tokenizer
 from tests import tiny
 from tests.conftest import needs_kernel
-
-ROOT = Path(__file__).parent.parent
 
 
 class Person(pydantic.BaseModel):
@@ -85,12 +81,6 @@ def test_the_table_of_token_bytes_agrees_with_the_tokenizer(stock):
     tokens = Tokenizer(inner, 49152).vocabulary.tokens
     decoded = inner.backend_tokenizer.decode_batch([[i] for i in range(49152)], skip_special_tokens=True)
     assert [piece.decode(errors="replace") for piece in tokens] == decoded
-
-
-def test_the_example_runs(capsys, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["extract.py", tiny.REAL_MODEL])
-    runpy.run_path(str(ROOT / "examples" / "extract.py"), run_name="__main__")
-    assert capsys.readouterr().out.count("Order(item=") == 3
 
 
 async def test_it_calls_a_tool_and_then_answers_from_the_result(real):

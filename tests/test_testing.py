@@ -3,9 +3,6 @@
 import asyncio
 import decimal
 import enum
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pydantic
@@ -16,6 +13,7 @@ from fastapi.testclient import TestClient
 
 import maskloop
 from maskloop import AnswerError, Choice, ConstraintError, Gbnf, Lark, ModelError, OverloadedError, Regex, testing
+from tests.processes import run_pytest
 
 
 class Invoice(pydantic.BaseModel):
@@ -178,11 +176,6 @@ async def test_a_simulation_inside_a_running_loop_is_refused():
         testing.run(asyncio.sleep)
 
 
-def run_pytest(folder, *arguments):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout
-
-
 def test_the_example_passes_without_mlx_or_xgrammar_and_a_failure_says_how_to_replay(tmp_path):
     example = (Path(__file__).parent.parent / "examples" / "test_triage.py").read_text()
     (tmp_path / "conftest.py").write_text("import sys\nsys.modules.update(mlx=None, mlx_lm=None, xgrammar=None)")
@@ -201,12 +194,6 @@ class TestLeak:
     replay = run_pytest(tmp_path, "-p", "no:asyncio", "-k", "leak", "--maskloop-seed", seed)
     assert "runs on after its caller was cancelled" in replay
     assert f"under seed {seed}." in replay
-
-
-def test_the_manuals_examples_pass(tmp_path):
-    manual = (Path(__file__).parent.parent / "docs" / "testing.md").read_text()
-    (tmp_path / "test_manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
-    assert run_pytest(tmp_path, "-p", "no:asyncio").splitlines()[-1].startswith("3 passed")
 
 
 async def test_a_scripted_instance_comes_back_the_same_or_is_the_scripts_fault():

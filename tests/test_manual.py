@@ -1,0 +1,134 @@
+"""Runs the examples in README.md, docs/ and examples/. docs/testing.md says how each kind is found."""
+
+import ast
+import asyncio
+import inspect
+import re
+import runpy
+import shlex
+import signal
+from pathlib import Path
+
+import httpx
+import pytest
+
+import maskloop
+from maskloop import cli
+from maskloop.engine import files
+from tests import tiny
+from tests.processes import run_pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+DAEMON = "http://127.0.0.1:11435"
+
+
+def blocks(page, language):
+    """Each is padded with blank lines, so that a traceback has the page's line numbers."""
+    text = page.read_text(encoding="utf-8")
+    return [
+        "\n" * text.count("\n", 0, block.start(3)) + re.sub(f"(?m)^{block[1]}", "", block[3])
+        for block in FENCE.finditer(text)
+        if block[2] == language
+    ]
+
+
+def defines_tests(block):
+    return re.search(r"(?m)^(async )?def test_", block)
+
+
+def programs(page):
+    return [block for block in blocks(page, "python") if not defines_tests(block)]
+
+
+def commands(*names):
+    """The arguments of each line in an `sh` block that runs one of these, up to any redirection or pipe."""
+    for page in PAGES:
+        for block in blocks(page, "sh"):
+            for line in re.findall(r"""(?:'[^']*'|"[^"]*"|#.*|\\\n|.)+""", block):
+                words = shlex.split(line.replace("\\\n", " "), comments=True)
+                if words and words[0] in names:
+                    end = next((i for i, word in enumerate(words) if word[:1] in {*"<>|&"}), None)
+                    yield pytest.param(words[1:end], id=f"{page.name}: {' '.join(words[1:3])}")
+
+
+@pytest.fixture(scope="module")
+async def runtime():
+    """The small context ends an example whose answer rambles."""
+    async with maskloop.Runtime.open(tiny.REAL_MODEL, context=1024) as opened:
+        yield opened
+
+
+@pytest.fixture(autouse=True)
+def small_default_model(monkeypatch):
+    monkeypatch.setattr(files, "default_model", lambda: tiny.REAL_MODEL)
+
+
+@pytest.mark.parametrize("page", list(filter(programs, PAGES)), ids=lambda page: page.name)
+async def test_a_pages_python_runs(page, runtime, daemon):
+    namespace = {"__name__": "__main__", "runtime": runtime}
+    for block in programs(page):
+        if DAEMON in block:
+            block = block.replace(DAEMON, daemon.url).replace("llama3.2", "tiny")
+        code = compile(block, page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, namespace)
+        else:
+            await asyncio.to_thread(exec, code, namespace)  # It may start an event loop of its own.
+
+
+def test_the_examples_that_are_tests_pass(tmp_path):
+    sources = [example.read_text(encoding="utf-8") for example in EXAMPLES.glob("test_*.py")]
+    sources += ["\n".join(filter(defines_tests, blocks(page, "python"))) for page in PAGES]
+    for number, source in enumerate(sources):
+        (tmp_path / f"test_{number}.py").write_text(source, encoding="utf-8")
+    report = run_pytest(tmp_path, "-p", "no:asyncio")
+    assert re.match(r"\d+ passed in ", report.splitlines()[-1]), report
+
+
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(("test_", "with_")))
+)
+def test_a_script_runs(name, monkeypatch, capsys):
+    """test_examples_of_clients.py has those that need a daemon."""
+    monkeypatch.setattr("sys.argv", [name])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed
+    assert "failed" not in printed
+
+
+@pytest.mark.parametrize("arguments", list(commands("maskloop", "scripts/maskloop")))
+def test_a_command_line_parses(arguments, monkeypatch):
+    for command in (cli.run, cli.batch, cli.size, cli.check):
+        monkeypatch.setattr(command, "run", lambda _: None)
+    monkeypatch.setattr(cli.serve, "run", cli.serve.settings)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert cli.main(arguments) == 0
+    assert all((ROOT / word).exists() for word in arguments if word.startswith("examples/"))
+
+
+@pytest.mark.parametrize("arguments", [each for each in commands("curl") if DAEMON in " ".join(each.values[0])])
+def test_a_curl_line_gets_an_answer(arguments, daemon):
+    url = next(word for word in arguments if word.startswith(DAEMON)).replace(DAEMON, daemon.url)
+    reply = httpx.post(url, content=arguments[arguments.index("-d") + 1]) if "-d" in arguments else httpx.get(url)
+    assert reply.is_success, reply.text
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.+)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
