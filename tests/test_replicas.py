@@ -69,7 +69,8 @@ def wait_for_both(url, router, log):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
-    model, log = daemons.save_model(folder / "model"), folder / "router.log"
+    # An endless answer must not fill its context while the test waits for other requests.
+    model, log = daemons.save_model(folder / "model", context=1_000_000), folder / "router.log"
     with ExitStack() as stack:
         starting = [daemons.running(model, env={"MASKLOOP_API_KEY": KEY}, wait=False) for _ in range(2)]
         replicas = [stack.enter_context(each) for each in starting]
