@@ -280,7 +280,7 @@ def test_stop_and_logprobs(client, stream):
 
 @both_ways
 def test_an_answer_that_fails_its_check_is_never_a_success(client, stream):
-    twins = {"type": "array", "items": {"enum": [7, 8]}, "minItems": 2, "uniqueItems": True}
+    twins = {"type": "array", "items": {"enum": [7, 8]}, "minItems": 3, "uniqueItems": True}
     with pytest.raises(openai.APIError, match=r"uniqueItems|non-unique") as raised:
         chat(client, PROSE, stream, json_schema=twins)
     assert (raised.value.code, getattr(raised.value, "status_code", 200)) == (

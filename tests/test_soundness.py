@@ -82,7 +82,7 @@ def test_random_walks_end_in_valid_text_or_break_only_a_listed_rule(compiler, ba
             lowered = compiler.build(spec)
         except ConstraintError:
             continue
-        grammar, lenient = compiler.load(spec, lowered.grammar), without(schema, lowered.checked_after)
+        grammar, lenient = compiler.load(spec, lowered.grammar, repairable=False), without(schema, lowered.checked_after)
         for text in filter(None, (wander(grammar, rng) for _ in range(12))):
             valid = oracle.is_valid(json.loads(text))
             assert passes(grammar, text) == valid, (seed, schema, text)
@@ -105,7 +105,7 @@ def test_a_value_is_accepted_in_some_order_of_its_keys_exactly_if_it_is_valid(co
         except ConstraintError as error:
             assert not any(map(oracle.is_valid, values)), (seed, schema, error)  # noqa: PT017
             continue
-        grammar = compiler.load(spec, lowered.grammar)
+        grammar = compiler.load(spec, lowered.grammar, repairable=False)
         for value in values:
             admitted, expected = any(grammar.admits(json.dumps(v)) for v in orders(value)), oracle.is_valid(value)
             assert passes(grammar, json.dumps(value)) == expected, (seed, schema, value)

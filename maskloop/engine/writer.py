@@ -60,10 +60,10 @@ class Writer:
 
     @property
     def settled(self) -> int:
-        """The tokens whose text may be sent."""
-        if self._watch and not self.end:
-            return self._watch.settled
-        return len(self._written.tokens) - bool(self._cuts)
+        """The tokens whose text may be sent. A stop string that awaits its verdict may have begun in any."""
+        if self._cuts:
+            return 0
+        return self._watch.settled if self._watch and not self.end else len(self._written.tokens)
 
     @property
     def closed_early(self) -> bool:
