@@ -19,6 +19,7 @@ from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
+from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.network import Network
 from maskloop.grammar.steering.pilot import Pilot
 from maskloop.grammar.steering.spelling import Spelling
@@ -36,6 +37,7 @@ class Grammar:
     compiled: xgrammar.CompiledGrammar
     vocabulary: Vocabulary
     repairable: bool
+    pooling: Pooling | None
 
     @cached_property
     def network(self) -> Network:
@@ -54,7 +56,7 @@ class Grammar:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
-        return Matcher(inner, self.vocabulary, self._markers, lambda tokens: Pilot(self, tokens, stops))
+        return Matcher(inner, self.vocabulary, self._markers, lambda tokens: Pilot(self, tokens, stops), self.pooling)
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""
@@ -80,7 +82,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        _ = vocabulary.ids  # Once, before workers fork.
+        self._pooling = Pooling(vocabulary)  # Once, before workers fork.
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
         )
@@ -108,8 +110,9 @@ class Compiler:
 
     def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
+        pooling = self._pooling if spec.kind == "schema" and spec.whitespace == "fixed" else None
         with _refusing(spec):
-            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary, repairable)
+            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary, repairable, pooling)
 
     def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
         if spec.kind == "structural tag":

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
 from maskloop import limits
+from maskloop.grammar.pooling import heir
 from maskloop.protocols import DraftPlan, Guess, Outlook, Position, Vocabulary, Walker
 
 _MATCHES = (1, 2, 3, 5, 8, 12, 24)
@@ -34,10 +35,8 @@ _WORDY = re.compile(rb"\s*[\w\x80-\xff]")
 class FreeText:
     """A `Walker` that allows anything."""
 
-    complete = False
-
-    def mask(self) -> None:
-        return None
+    def position(self) -> Position:
+        return Position(None, False)
 
     def accept(self, token: int) -> bool:
         return True
@@ -61,18 +60,16 @@ def look_ahead(
     """
     guesses: list[Guess] = []
     positions, text, chance = [first], bytearray(plan.text), 1.0
-    deadline, ahead = time.thread_time() + limits.DRAFT_SECONDS, b""
-    while found := _guess(text, ahead := ahead or forced(), positions[-1], vocabulary):
-        token, kind = found
+    deadline = time.thread_time() + limits.DRAFT_SECONDS
+    while found := _guess(text, forced(), positions[-1], vocabulary):
+        token, kind = heir(positions[-1].pools, found[0]), found[1]
         chance *= plan.rates[kind]
         worth = chance >= plan.least and len(guesses) < plan.most and time.thread_time() < deadline
         guesses.append(Guess(token, kind, drafted=worth and matcher.accept(token)))
         if not guesses[-1].drafted:
             break
-        piece = vocabulary.tokens[token]
-        text += piece
-        ahead = ahead[len(piece) :]
-        positions.append(Position(matcher.mask(), matcher.complete))
+        text += vocabulary.tokens[token]
+        positions.append(matcher.position())
     matcher.rollback(len(positions) - 1)
     return Outlook(positions, guesses)
 

@@ -6,6 +6,7 @@ import numpy as np
 import xgrammar
 
 from maskloop.grammar.guessing import look_ahead
+from maskloop.grammar.pooling import Place, Pooling
 from maskloop.grammar.steering.pilot import Pilot
 from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Vocabulary
 
@@ -19,6 +20,7 @@ class Matcher:
         vocabulary: Vocabulary,
         markers: Mapping[int, bytes],
         new_pilot: Callable[[Sequence[int]], Pilot],
+        pooling: Pooling | None,
     ) -> None:
         """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
         self._markers = markers
@@ -29,6 +31,11 @@ class Matcher:
         self.tokens: list[int] = []
         self._new_pilot = new_pilot
         self._pilot: Pilot | None = None
+        self._pooling = pooling
+        self._places = [Place.BEFORE_VALUE]
+        """Before each token, as far as `position` has needed them."""
+        self._forced = b""
+        """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
 
     @property
     def complete(self) -> bool:
@@ -44,6 +51,24 @@ class Matcher:
         """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
         return self._pilot.narrow(self._own_mask()) if self._pilot else self._own_mask()
 
+    def position(self) -> Position:
+        position = Position(self.mask(), self.complete)
+        if self._pooling is None:
+            return position
+        for token in self.tokens[len(self._places) - 1 :]:
+            self._places.append(self._places[-1].after(self._token_bytes[token]))
+        return position._replace(pools=self._pooling.pools(self._places[-1], position, self))
+
+    def forced(self) -> bytes:
+        """Text that must come next."""
+        self._forced = self._forced or self._inner.find_jump_forward_string().encode()
+        return self._forced
+
+    def admits(self, text: bytes) -> bool:
+        if accepted := self._inner.accept_string(text):
+            self._inner.rollback(1)
+        return accepted
+
     def follow(self, course: Course, room: int) -> Pilot:
         """Steer from here on, as a review would have it. The whole answer may take `room` tokens."""
         self._pilot = self._pilot or self._new_pilot(self.tokens)
@@ -54,7 +79,7 @@ class Matcher:
         return self.follow(query.course, len(self.tokens) + query.left).review(query, complete=self.complete)
 
     def ahead(self, plan: DraftPlan, first: Position | None = None) -> Outlook:
-        return look_ahead(self, first or Position(self.mask(), self.complete), plan, self._vocabulary, self._forced)
+        return look_ahead(self, first or self.position(), plan, self._vocabulary, self.forced)
 
     def accept(self, token: int) -> bool:
         """Advance by `token`. If the grammar forbids it, change nothing and return False."""
@@ -62,6 +87,7 @@ class Matcher:
         accepted = self._inner.accept_string(text) if text else self._inner.accept_token(token)
         if accepted:
             self.tokens.append(token)
+            self._forced = self._forced[len(text or self._token_bytes[token]) :]
         return accepted
 
     def rollback(self, count: int) -> None:
@@ -71,6 +97,8 @@ class Matcher:
         if count:
             self._inner.rollback(count)
             del self.tokens[-count:]
+            del self._places[len(self.tokens) + 1 :]
+            self._forced = b""
             if self._pilot:
                 self._pilot.rolled_back()
 
@@ -106,6 +134,3 @@ class Matcher:
                 self.rollback(1)
                 mask[token // 8] |= 1 << token % 8
         return bytes(mask)
-
-    def _forced(self) -> bytes:
-        return self._inner.find_jump_forward_string().encode()

@@ -52,12 +52,21 @@ class GrammarSpec:
     """The schema was made from a Python type."""
 
 
+Pools = NewType("Pools", bytes)
+"""Two rows of int32: tokens that are never chosen, and for each the allowed token that takes its probability.
+
+If that is the token itself, none does. See `maskloop.grammar.pooling`.
+"""
+
+
 class Position(NamedTuple):
     """What a grammar says of one place in an answer."""
 
     mask: bytes | None
-    """See `Walker.mask`."""
+    """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
     complete: bool
+    """The answer could end here."""
+    pools: Pools | None = None
 
     def allows(self, token: int) -> bool:
         return mask_allows(self.mask, token)
@@ -146,12 +155,7 @@ class Outlook(NamedTuple):
 class Walker(Protocol):
     """The part of a `Matcher` that a draft walks."""
 
-    @property
-    def complete(self) -> bool:
-        """Whether the answer could end here."""
-
-    def mask(self) -> bytes | None:
-        """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
+    def position(self) -> Position: ...
 
     def accept(self, token: int) -> bool:
         """A token that the grammar forbids gives False, now, or `ConstraintError`, at the next question."""
@@ -164,6 +168,10 @@ class Matcher(Walker, Protocol):
 
     All but `accept`, `rollback` and `close` may be slow: keep them off the model's thread.
     """
+
+    @property
+    def complete(self) -> bool:
+        """Whether the answer could end here."""
 
     def ahead(self, plan: DraftPlan) -> Outlook:
         """See `maskloop.grammar.guessing`. It ends where it began."""
@@ -179,7 +187,7 @@ class Matcher(Walker, Protocol):
 
 
 def mask_allows(mask: bytes | None, token: int) -> bool:
-    """Reads what `Walker.mask` gives."""
+    """Reads a `Position.mask`."""
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 

@@ -82,7 +82,10 @@ def test_random_walks_end_in_valid_text_or_break_only_a_listed_rule(compiler, ba
             lowered = compiler.build(spec)
         except ConstraintError:
             continue
-        grammar, lenient = compiler.load(spec, lowered.grammar, repairable=False), without(schema, lowered.checked_after)
+        grammar, lenient = (
+            compiler.load(spec, lowered.grammar, repairable=False),
+            without(schema, lowered.checked_after),
+        )
         for text in filter(None, (wander(grammar, rng) for _ in range(12))):
             valid = oracle.is_valid(json.loads(text))
             assert passes(grammar, text) == valid, (seed, schema, text)

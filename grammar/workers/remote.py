@@ -60,10 +60,13 @@ class RemoteMatcher:
     def complete(self) -> bool:
         return self.complete_without(0) if self._complete is None else self._complete
 
-    def mask(self) -> bytes | None:
+    def position(self) -> Position:
         position: Position = self._ask()
         self._complete = position.complete
-        return position.mask
+        return position
+
+    def mask(self) -> bytes | None:
+        return self.position().mask
 
     def ahead(self, plan: DraftPlan) -> Outlook:
         """A position that may never be reached can't fail the answer."""

@@ -110,7 +110,7 @@ class _Job:
             return matcher.review(walk.query)
         if walk.cut is not None:
             return Position(None, matcher.complete_without(walk.cut))
-        first = Position(matcher.mask(), matcher.complete)
+        first = matcher.position()
         if walk.plan is None:
             return first
         send(line, Interim(first))

@@ -12,22 +12,28 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.pooling import unpacked
+from maskloop.protocols import Pools, Position
+
 Array = Any
 """An `mx.array` or a numpy array, by the backend."""
 
 TokenIds = NDArray[np.intp]
 
 
-def few_tokens(mask: bytes | None, most: int) -> TokenIds | None:
-    """The ids that a packed mask allows, if there are some, and no more than `most`."""
-    if mask is None:
+def few_tokens(position: Position, most: int) -> TokenIds | None:
+    """The ids whose logits a position reads, if there are some, and no more than `most`."""
+    if position.mask is None:
         return None
-    packed = np.frombuffer(mask, np.uint8)
+    packed = np.frombuffer(position.mask, np.uint8)
     if not 0 < np.count_nonzero(packed) <= most:
         return None
     (places,) = packed.nonzero()
     rows, bits = np.unpackbits(packed[places, None], axis=1, bitorder="little").nonzero()
-    return places[rows] * 8 + bits if len(bits) <= most else None
+    ids: TokenIds = places[rows] * 8 + bits
+    if position.pools:
+        ids = np.union1d(ids, unpacked(position.pools)[0])
+    return ids if len(ids) <= most else None
 
 
 def log_total(xp: ModuleType, logits: Array) -> Array:
@@ -42,8 +48,8 @@ class Backend(Protocol):
     def take(self, logits: Array) -> Array:
         """The model's logits, as float32."""
 
-    def allow(self, logits: Array, mask: bytes) -> Array:
-        """`[vocab]` logits, with -inf where the packed mask has a 0. Selects, since inf - inf is NaN."""
+    def allow(self, logits: Array, mask: bytes, pools: Pools | None = None) -> Array:
+        """`[vocab]` logits, pooled, and with -inf where the packed mask has a 0. Selects, since inf - inf is NaN."""
 
     def gumbel(self, seed: int, position: int, size: int) -> Array:
         """Finite Gumbel noise that depends on nothing but its arguments."""
@@ -62,9 +68,15 @@ class DeviceBackend:
     def take(self, logits: mx.array) -> mx.array:
         return logits.astype(mx.float32)
 
-    def allow(self, logits: mx.array, mask: bytes) -> mx.array:
+    def allow(self, logits: mx.array, mask: bytes, pools: Pools | None = None) -> mx.array:
         allowed = self._bits_of_byte[mx.array(np.frombuffer(mask, np.uint8))]
-        return mx.where(allowed.reshape(-1)[: logits.size], logits, -mx.inf)
+        masked = mx.where(allowed.reshape(-1)[: logits.size], logits, -mx.inf)
+        if pools:
+            donors, heirs = mx.array(unpacked(pools))
+            peaks = mx.maximum(masked, -1e30).at[heirs].maximum(logits[donors])
+            masked = peaks + mx.log(mx.exp(masked - peaks).at[heirs].add(mx.exp(logits[donors] - peaks[heirs])))
+            masked[donors] = -mx.inf
+        return masked
 
     def gumbel(self, seed: int, position: int, size: int) -> mx.array:
         key = mx.array(np.random.SeedSequence([seed, position]).generate_state(2))
@@ -80,9 +92,14 @@ class HostBackend:
     def take(self, logits: Array) -> Array:
         return np.asarray(logits.astype(mx.float32)) if isinstance(logits, mx.array) else logits
 
-    def allow(self, logits: Array, mask: bytes) -> Array:
+    def allow(self, logits: Array, mask: bytes, pools: Pools | None = None) -> Array:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.size, bitorder="little")
-        return np.where(allowed.view(bool), logits, -np.inf)
+        masked = np.where(allowed.view(bool), logits, -np.inf)
+        if pools:
+            donors, heirs = unpacked(pools)
+            np.logaddexp.at(masked, heirs, logits[donors])
+            masked[donors] = -np.inf
+        return masked
 
     def gumbel(self, seed: int, position: int, size: int) -> Array:
         uniform = np.random.default_rng([seed, position]).random(size, np.float32)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from maskloop import limits
 from maskloop.lane import Lane
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query
+from maskloop.protocols import DraftPlan, Matcher, Outlook, Query
 
 
 def look(
@@ -28,7 +28,7 @@ def look(
             return Outlook(cut=cut)
     if last and not matcher.complete:
         return Outlook()
-    return matcher.ahead(plan) if plan else Outlook([Position(matcher.mask(), matcher.complete)])
+    return matcher.ahead(plan) if plan else Outlook([matcher.position()])
 
 
 class Lookout:

@@ -183,7 +183,7 @@ class Row:
         if draft:
             self.cache.checkpoint()
         positions = writer.positions if writer and not self._spec.sampling.confidence else ()  # That reads every logit.
-        only = [few_tokens(position.mask, few) for position in islice(positions, 1 + len(draft))]
+        only = [few_tokens(position, few) for position in islice(positions, 1 + len(draft))]
         return Segment(self.cache, [*self.tokens[start:], *draft], 1 + len(draft), only)
 
     def hold(self, logits: Array) -> None:

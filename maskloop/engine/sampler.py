@@ -54,7 +54,8 @@ class Sampler:
 
         self._scoring: list[stages.Stage] = []
         if matcher is not None:
-            self._scoring.append(stages.GrammarStage(backend, matcher))
+            # A bias speaks of single tokens, so each must stand for itself.
+            self._scoring.append(stages.GrammarStage(backend, matcher, pooled=not sampling.logit_bias))
         elif vocabulary.padding_ids:
             self._scoring.append(stages.Ban(xp, vocabulary.padding_ids))
         if sampling.logit_bias:
@@ -134,5 +135,5 @@ class Sampler:
             stage.rollback(count)
 
     def _allowed(self, logits: Array) -> Array:
-        masked = self.grammar.apply(logits) if self.grammar else logits
+        masked = self.grammar.mask_alone(logits) if self.grammar else logits
         return log_total(self._xp, masked) - log_total(self._xp, logits)

@@ -29,12 +29,17 @@ class Stage:
 class GrammarStage(Stage):
     """Applies masks that were filled ahead, one for each position of the step."""
 
-    def __init__(self, backend: Backend, matcher: Matcher) -> None:
+    def __init__(self, backend: Backend, matcher: Matcher, *, pooled: bool) -> None:
         self._backend = backend
+        self._pooled = pooled
         self.matcher = matcher
         self.positions: deque[Position] = deque()
 
     def apply(self, logits: Array) -> Array:
+        mask, _, pools = self.positions[0]
+        return logits if mask is None else self._backend.allow(logits, mask, pools if self._pooled else None)
+
+    def mask_alone(self, logits: Array) -> Array:
         mask = self.positions[0].mask
         return logits if mask is None else self._backend.allow(logits, mask)
 

@@ -41,20 +41,20 @@ class ThinkingMatcher:
             return "answer"
         return "marker" if at < len(self._thought.opening) or self._closed_at is not None else "thinking"
 
-    def mask(self) -> bytes | None:
+    def position(self) -> Position:
         if forced := self._forced():
-            return self._mask(forced)
+            return Position(self._mask(forced), False)
         if not self._may_answer:
-            return self._while_thinking
-        mask = self._inner.mask() if self._inner else self._free
-        if mask is None or self._tokens:
-            return mask
-        return self._mask(self._thought.opening[:1], int.from_bytes(mask, "little"))
+            return Position(self._while_thinking, False)
+        position = self._inner.position() if self._inner else Position(self._free, True)
+        if position.mask is None or self._tokens:
+            return position
+        return position._replace(mask=self._mask(self._thought.opening[:1], int.from_bytes(position.mask, "little")))
 
     def ahead(self, plan: DraftPlan) -> Outlook:
         if self._inner and self.in_grammar:
             return self._inner.ahead(plan)
-        return look_ahead(_UpToGrammar(self), Position(self.mask(), self.complete), plan, self._vocabulary)
+        return look_ahead(_UpToGrammar(self), self.position(), plan, self._vocabulary)
 
     def accept(self, token: int) -> bool:
         opens = not self._tokens and token in self._thought.opening[:1]
@@ -120,11 +120,7 @@ class _UpToGrammar:
 
     def __init__(self, matcher: ThinkingMatcher) -> None:
         self._matcher = matcher
-        self.mask, self.rollback = matcher.mask, matcher.rollback
-
-    @property
-    def complete(self) -> bool:
-        return self._matcher.complete
+        self.position, self.rollback = matcher.position, matcher.rollback
 
     def accept(self, token: int) -> bool:
         accepted = self._matcher.accept(token)
