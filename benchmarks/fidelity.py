@@ -37,10 +37,14 @@ class Answer:
     confidence: dict = field(default_factory=dict)
 
     @property
-    def fields(self):
+    def value(self):
         with suppress(ValueError):
-            return dict(leaves(json.loads(self.text)))
+            return json.loads(self.text)
         return {}
+
+    @property
+    def fields(self):
+        return dict(leaves(self.value))
 
 
 def leaves(value, pointer=""):
@@ -50,6 +54,17 @@ def leaves(value, pointer=""):
         return
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         yield from leaves(member, f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}")
+
+
+def extra_items(given, expected):
+    """For each array that both have, the difference in length."""
+    if isinstance(given, list) and isinstance(expected, list):
+        yield len(given) - len(expected)
+        for pair in zip(given, expected, strict=False):
+            yield from extra_items(*pair)
+    elif isinstance(given, dict) and isinstance(expected, dict):
+        for key in given.keys() & expected.keys():
+            yield from extra_items(given[key], expected[key])
 
 
 def right_fields(row, answer):
@@ -155,18 +170,18 @@ async def llama_server(url, model, rows, limit):
 
 def report(name, rows, answers, *, wrong):
     right = total = whole = extra = 0
+    lengths = []
     for row, answer in zip(rows, answers, strict=True):
         expected, found = dict(leaves(row["expected"])), right_fields(row, answer)
         invented = len(answer.fields.keys() - expected.keys())
         right, total, extra = right + len(found), total + len(expected), extra + invented
+        lengths += extra_items(answer.value, row["expected"])
         whole += (is_whole := len(found) == len(expected) and not invented)
         if wrong and not is_whole:
             print(f"  {row.get('id')}: {answer.text!r:.300}, wrong at {sorted(expected.keys() - found)}")
     empty = sum(not answer.fields for answer in answers)
-    print(
-        f"| {name} | {right / total:.1%} ({right} of {total}) | {extra} | {whole} of {len(rows)} | {empty} |",
-        flush=True,
-    )
+    arrays = f"{sum(n < 0 for n in lengths)} / {sum(n > 0 for n in lengths)} of {len(lengths)}"
+    print(f"| {name} | {right / total:.1%} ({right} of {total}) | {extra} | {whole} | {arrays} | {empty} |", flush=True)
 
 
 def report_doubts(rows, answers):
@@ -199,7 +214,8 @@ async def main():
     model, limit = arguments.model, arguments.max_tokens
     rows = [json.loads(line) for line in arguments.data.read_text().splitlines() if line.strip()]
 
-    print("| | Fields right | Extra fields | Whole answers right | Answers with no field |\n|---|---|---|---|---|")
+    print("| | Fields right | Extra fields | Answers all right | Arrays too short / long | Answers with no field |")
+    print("|---|---|---|---|---|---|")
     async with maskloop.Runtime.open(model) as runtime:
         for name in arguments.contenders:
             if name in SETTINGS:

@@ -5,13 +5,12 @@ quote. Each guess passes the mask of its position, and the next starts from it, 
 A guess has a *kind*, by which the engine counts how often such guesses hold.
 """
 
-import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
 
 from maskloop import limits
+from maskloop.grammar.merges import WORD_BYTES, first_token
 from maskloop.grammar.pooling import heir
 from maskloop.protocols import DraftPlan, Guess, Outlook, Position, Vocabulary, Walker
 
@@ -24,9 +23,6 @@ FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, CLOSING, COPIE
 PRIORS = (0.85, 0.85, 0.85, 0.6, 0.6, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
 """For each kind, until it is measured. From COPIED on, each match has two: before punctuation, and before a word."""
 
-_WORD_BYTES = 24
-_WORD = re.compile(rb"\s*\S+\n*|\s+")
-_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
 _SENTENCE_END = re.compile(rb"[.;!?]\s|\r?\n")
 _CLOSERS = (b'",', b'"}', b'"]', b",", b"}")
 _WORDY = re.compile(rb"\s*[\w\x80-\xff]")
@@ -75,7 +71,7 @@ def look_ahead(
 
 
 def _guess(text: bytearray, forced: bytes, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
-    token = _first_token(forced, position, vocabulary.ids)
+    token = first_token(forced, position, vocabulary.ids)
     if token is not None and len(vocabulary.tokens[token]) < len(forced):
         return token, FORCED
     copied = _copied(text, position, vocabulary)
@@ -89,10 +85,10 @@ def _guess(text: bytearray, forced: bytes, position: Position, vocabulary: Vocab
 
 def _copied(text: bytearray, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
     for match, start in _sequels(text):
-        sequel = bytes(text[start : start + _WORD_BYTES])
+        sequel = bytes(text[start : start + WORD_BYTES])
         if _SENTENCE_END.match(sequel) and (token := _closer(position, vocabulary.ids)) is not None:
             return token, CLOSING
-        if (token := _first_token(sequel, position, vocabulary.ids)) is not None:
+        if (token := first_token(sequel, position, vocabulary.ids)) is not None:
             return token, COPIED + 2 * match + bool(_WORDY.match(vocabulary.tokens[token]))
     return None
 
@@ -123,30 +119,3 @@ def _sequels(text: bytearray) -> Iterator[tuple[int, int]]:
                 yield match, end
             if (end := text.rfind(text[-size:], 0, end - 1) + size) < size:
                 break
-
-
-def _first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
-    """The token that a tokenizer would begin the text with; or, if that is masked, the longest that isn't."""
-    if not (word := _WORD.match(text, 0, _WORD_BYTES)):
-        return None
-    for piece in (_first_piece(word[0], ids), *(word[0][:size] for size in range(len(word[0]), 0, -1))):
-        if (token := ids.get(piece)) is not None and position.allows(token):
-            return token
-    return None
-
-
-def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:
-    """By byte-pair encoding. Vocabularies list tokens in the order of their merges, so ids serve as ranks."""
-    if word in ids:
-        return word
-    pieces: list[bytes] = []
-    for character in _CHARACTER.findall(word):
-        pieces += [character] if character in ids else [bytes([byte]) for byte in character]
-    ranks = [ids.get(left + right, math.inf) for left, right in pairwise(pieces)]
-    while (best := min(ranks, default=math.inf)) < math.inf:
-        at = ranks.index(best)
-        pieces[at] += pieces.pop(at + 1)
-        del ranks[at]
-        for pair in range(max(at - 1, 0), min(at + 1, len(ranks))):
-            ranks[pair] = ids.get(pieces[pair] + pieces[pair + 1], math.inf)
-    return pieces[0]

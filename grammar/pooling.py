@@ -21,6 +21,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.merges import WORD_BYTES, first_token
 from maskloop.protocols import Pools, Position, Vocabulary
 
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
@@ -30,7 +31,6 @@ _NEXT_MARKS = (b"}", b"]", b",", b":")
 _OPENERS = re.compile(rb"(?!{\Z) ?[{[]*")
 """A lone brace is a stub too, but models get more fields right when they may take it."""
 _VALUE_STARTS = [bytes([byte]) for byte in b'0123456789"[]{}-tfn']
-_LONGEST_HEIR = 32
 _TABLES = 1024
 
 
@@ -100,13 +100,16 @@ class Pooling:
             return None
         if place is Place.BEFORE_VALUE:
             return _packed(self._stubs(position, sequel))
-        forced = sequel.forced()
-        starts = (self._ids.get(forced[:size]) for size in range(min(len(forced), _LONGEST_HEIR), 0, -1))
-        crumbs = [token for token in starts if token is not None and position.allows(token)]
-        if len(crumbs) > 1:
-            return _packed(dict.fromkeys(crumbs[1:], crumbs[0]))
+        if crumbs := self._crumbs(position, sequel.forced()[:WORD_BYTES]):
+            return _packed(crumbs)
         places, bits = self._bits[place]
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
+
+    def _crumbs(self, position: Position, forced: bytes) -> dict[int, int]:
+        if (natural := first_token(forced, position, self._ids)) is None:
+            return {}
+        starts = (self._ids.get(forced[: size + 1], natural) for size in range(len(forced)))
+        return {token: natural for token in starts if token != natural and position.allows(token)}
 
     def _stubs(self, position: Position, sequel: Sequel) -> dict[int, int]:
         """A stub is a token that a tokenizer would have joined to whatever may follow it."""

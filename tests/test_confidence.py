@@ -76,7 +76,7 @@ async def test_a_type_that_is_a_choice_has_probabilities_too(scripted):
 
 
 async def test_each_value_has_the_chance_of_its_tokens_and_the_part_that_was_masked(scripted):
-    # Every other logit is 0. After "1", the model would as soon go on to 12 as end the number.
+    # Every other logit is 0. After "1" there is "2", or one of five endings: "]", "}", ",", ":" and a new line.
     logits, total = {token("x"): math.log(3), token("]"): 1e-3}, tiny.WIDTH + 2
     async with scripted(logits=logits) as runtime:
         result = await runtime.generate("go", output=RECORD, confidence=True)
@@ -84,7 +84,7 @@ async def test_each_value_has_the_chance_of_its_tokens_and_the_part_that_was_mas
         text = await runtime.generate("go", output=Regex("[xy]"), confidence=True)
     assert result.text == '{"a/b": "x", "n": [1]}'
     assert list(result.confidence) == ["/a~1b", "/n", "/n/0"]
-    assert [each.probability for each in result.confidence.values()] == pytest.approx([0.75, 0.5, 0.5], abs=1e-3)
+    assert [each.probability for each in result.confidence.values()] == pytest.approx([0.75, 5 / 6, 5 / 6], abs=1e-3)
     assert 1 - result.confidence["/n/0"].masked == pytest.approx(1 / total * 2 / total, rel=1e-2)
     assert cut.confidence == {"/a~1b": result.confidence["/a~1b"]}
     assert vars(text.confidence[""]) == pytest.approx({"probability": 0.75, "masked": 1 - 4 / total}, abs=1e-4)
