@@ -137,6 +137,8 @@ class Pooling:
             if is_allowed:
                 by_body[ending.body].setdefault(ending.marks, ending.token)
         possible = {marks[:1] for options in by_body.values() for marks in options}
+        if {b",", b"]"} <= possible:
+            return None  # Whether an array goes on is left to the model. Pooled, more of them close too early.
         likeliest = next((mark for mark in _NEXT_MARKS if mark in possible), b"")
         moves = {}
         for (token, body, marks), is_allowed in endings:

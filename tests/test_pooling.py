@@ -62,9 +62,9 @@ CASES = {
         (record(a=TEXT), '{"a": "x', {"y": 0.4, '"\n': 0.3, '",\n': 0.2, '"': 0.1}),
         {'"}': 0.6, "y": 0.4},
     ),
-    "an array goes on, though the model would break the line": (
-        (record(a=STRINGS), '{"a": ["x', {'",\n': 0.5, '",': 0.1, '"]': 0.3, '"\n': 0.1}),
-        {'",': 0.6, '"]': 0.4},
+    "whether an array goes on is left to the model": (
+        (record(a=STRINGS), '{"a": ["x', {'",': 0.3, '"]': 0.1, '"\n': 0.6}),
+        {'",': 0.75, '"]': 0.25},
     ),
     "a comma doesn't close an array of objects": (
         ({"type": "array", "items": record(a=NUMBER)}, '[{"a": 1', {",": 0.5, "\n  ": 0.2, "0": 0.3}),

@@ -41,6 +41,24 @@ async def test_it_extracts_a_record(real):
     assert result.value == Person(name="Maria", age=31)
 
 
+@pytest.mark.parametrize(
+    ("key", "items"),
+    [
+        ("cities", ["Oslo", "Lima", "Cairo"]),
+        ("authors", ["Jane Austen", "Mark Twain", "Leo Tolstoy"]),
+        ("tools", ["hammer", "saw", "drill"]),
+        ("colors", ["red", "green", "blue", "black"]),
+        ("scores", [12, 7, 30]),
+    ],
+)
+async def test_the_fixed_layout_neither_closes_an_array_early_nor_garbles_it(real, key, items):
+    output = pydantic.create_model("Facts", owner=str, **{key: list[type(items[0])]})
+    facts = " ".join(f"The {key} is {item}." for item in items)
+    prompt = f"Extract the facts as JSON.\n\nThe owner is Maria. {facts}"
+    result = await real.generate(prompt, output=output, max_tokens=64)
+    assert result.value.model_dump() == {"owner": "Maria", key: items}
+
+
 async def test_b11_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactly(real):
     def ask(prompt):
         return real.generate(prompt, raw=True, max_tokens=8, logprobs=5)
