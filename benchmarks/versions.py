@@ -1,0 +1,91 @@
+"""What a step costs here, relative to another checkout, with no option set but for drafts being off.
+
+Each version has its own process, and they take turns on short rounds of streams. One load of a model can be faster
+than another, so both are loaded several times, and the interval is over the loads.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+
+from defaults import MODEL
+from overhead import schema
+
+import maskloop
+
+TOKENS = 32
+CELLS = list(product(["free text", "a schema"], [1, 8]))
+
+
+async def step_seconds(runtime, kind, rows):
+    """From when every stream has begun, until the first one ends."""
+    output = schema("cities") if kind == "a schema" else None
+
+    async def read(row):
+        async with runtime.stream(f"Describe {row + 4} cities.", output=output, max_tokens=TOKENS) as stream:
+            return [(time.perf_counter(), runtime.stats().steps) async for _ in stream]
+
+    marks = await asyncio.gather(*map(read, range(rows)))
+    (start, first), (end, last) = max(each[0] for each in marks), min(each[-2] for each in marks)
+    return (end - start) / (last - first)
+
+
+async def serve(model):
+    async with maskloop.Runtime.open(model, drafts=False) as runtime:
+        print(json.dumps(maskloop.__file__), flush=True)
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            print(await step_seconds(runtime, *json.loads(line)), flush=True)
+
+
+def start(checkout, model):
+    command = [sys.executable, __file__, str(checkout), "--model", model, "--serve"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, cwd=checkout, env=os.environ | {"PYTHONPATH": str(checkout)}, **pipes)
+    assert Path(json.loads(process.stdout.readline())).is_relative_to(checkout)
+    return process
+
+
+def ask(process, cell):
+    print(json.dumps(cell), file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path, help="a checkout, with its kernel built in place")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--loads", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=10, help="for each load and cell")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        asyncio.run(serve(arguments.model))
+        return
+
+    checkouts = [Path(__file__).resolve().parents[1], arguments.other.resolve()]
+    ratios, times = {cell: [] for cell in CELLS}, {cell: [] for cell in CELLS}
+    for load in range(arguments.loads):
+        with ExitStack() as stack:
+            order = -1 if load % 2 else 1
+            both = [stack.enter_context(start(checkout, arguments.model)) for checkout in checkouts[::order]][::order]
+            for cell in CELLS:
+                turns = [-1 if turn % 2 else 1 for turn in range(arguments.rounds + 1)]
+                _, *pairs = ([ask(process, cell) for process in both[::turn]][::turn] for turn in turns)
+                ratios[cell].append(statistics.median(ours / theirs for ours, theirs in pairs))
+                times[cell] += [theirs for _, theirs in pairs]
+    for (kind, rows), found in ratios.items():
+        error = 2 * statistics.stdev(found) / len(found) ** 0.5
+        step = statistics.median(times[kind, rows]) * 1e3
+        print(f"{kind}, {rows} rows: {statistics.mean(found) - 1:+.1%} +- {error:.1%} on {step:.1f} ms (target 2%)")
+
+
+if __name__ == "__main__":
+    main()
