@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import xgrammar
 
@@ -56,7 +56,9 @@ class Grammar:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
-        return Matcher(inner, self.vocabulary, self._markers, lambda tokens: Pilot(self, tokens, stops), self.pooling)
+        new_pilot = partial(Pilot, self, stop_ids=stops)
+        is_json = self.spec.kind == "schema"
+        return Matcher(inner, self.vocabulary, self._markers, new_pilot, self.pooling, is_json=is_json)
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""
@@ -110,7 +112,7 @@ class Compiler:
 
     def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
-        pooling = self._pooling if spec.kind == "schema" and spec.whitespace == "fixed" else None
+        pooling = self._pooling if spec.kind in ("schema", "choice") and spec.whitespace == "fixed" else None
         with _refusing(spec):
             return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary, repairable, pooling)
 

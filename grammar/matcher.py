@@ -21,6 +21,8 @@ class Matcher:
         markers: Mapping[int, bytes],
         new_pilot: Callable[[Sequence[int]], Pilot],
         pooling: Pooling | None,
+        *,
+        is_json: bool,
     ) -> None:
         """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
         self._markers = markers
@@ -32,7 +34,7 @@ class Matcher:
         self._new_pilot = new_pilot
         self._pilot: Pilot | None = None
         self._pooling = pooling
-        self._places = [Place.BEFORE_VALUE]
+        self._places = [Place.BEFORE_VALUE] if is_json else []
         """Before each token, as far as `position` has needed them."""
         self._forced = b""
         """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
@@ -55,9 +57,10 @@ class Matcher:
         position = Position(self.mask(), self.complete)
         if self._pooling is None:
             return position
-        for token in self.tokens[len(self._places) - 1 :]:
-            self._places.append(self._places[-1].after(self._token_bytes[token]))
-        return position._replace(pools=self._pooling.pools(self._places[-1], position, self))
+        places = self._places
+        for token in self.tokens[len(places) - 1 :] if places else ():
+            places.append(places[-1].after(self._token_bytes[token]))
+        return position._replace(pools=self._pooling.pools(places[-1] if places else None, position, self))
 
     def forced(self) -> bytes:
         """Text that must come next."""

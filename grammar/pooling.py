@@ -95,12 +95,13 @@ class Pooling:
         self._bits = {place: _bits([ending.token for ending in endings]) for place, endings in self._endings.items()}
         self._of_endings = lru_cache(_TABLES)(self._table)
 
-    def pools(self, place: Place, position: Position, sequel: Sequel) -> Pools | None:
+    def pools(self, place: Place | None, position: Position, sequel: Sequel) -> Pools | None:
+        """Text that isn't JSON has no `place`, and only crumbs."""
         if position.mask is None or position.complete or place is Place.IN_ESCAPE:
             return None
         if place is Place.BEFORE_VALUE:
             return _packed(self._stubs(position, sequel))
-        if crumbs := self._crumbs(position, sequel.forced()[:WORD_BYTES]):
+        if (crumbs := self._crumbs(position, sequel.forced()[:WORD_BYTES])) or place is None:
             return _packed(crumbs)
         places, bits = self._bits[place]
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())

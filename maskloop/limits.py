@@ -156,7 +156,13 @@ DRAFT_LEAD_SHARE = 0.5
 
 REPAIRS = 100
 REPAIR_TOKENS = 2048
-"""The times that one answer may be sent back, and the tokens that it may lose by that, before it is left to fail."""
+"""The times that one answer may be sent back, and the tokens that it may lose by that, before it is made to fail."""
+
+LAST_REPAIRS = 0.25
+"""With no more than this share of either left, an array that repeats an item is ended if it may be."""
+
+NEAR_MULTIPLES = 16
+"""Those on each side of a number that are tried in its place."""
 
 CLOSING_BYTES = 32 * KIB
 """A longer ending is taken to need a token for each byte, since counting its tokens takes a state for each."""

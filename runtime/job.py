@@ -48,7 +48,7 @@ class Job:
         if not last.scores:
             return fields, None
         probabilities = by_option(list(self.options.values()), last.scores)
-        if text in self.options:
+        if text in self.options and "" in fields:
             fields[""] = replace(fields[""], probability=probabilities[self.options[text]])
         return fields, probabilities
 

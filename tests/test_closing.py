@@ -15,7 +15,7 @@ from maskloop import BudgetError, Choice, ConstraintError, Gbnf, Json, JsonSchem
 from maskloop.grammar.steering.network import NEVER
 from maskloop.grammar.steering.parser import Parser
 from tests import generated, masks, tiny
-from tests.daemons import THINKS
+from tests.daemons import CALLS, ENDLESS, THINKS
 
 ORDER = {
     "type": "object",
@@ -154,6 +154,14 @@ async def test_a_set_is_closed_with_distinct_items(runtime, items):
         assert len(set(result.value)) == 5
 
 
+async def test_a_multiple_that_masks_cannot_see_is_counted_and_closed(runtime):
+    output = {"type": "array", "minItems": 2, "items": {"type": "integer", "minimum": 1, "multipleOf": 86413}}
+    least = await needed(runtime, output)
+    assert least == await needed(runtime, {"const": [86413, 86413]})
+    result = await runtime.generate("a", output=output, max_tokens=least, seed=0, **CLOSE)
+    assert result.value == [86413, 86413]
+
+
 async def test_an_object_is_closed_with_enough_distinct_keys(runtime):
     output = {"type": "object", "additionalProperties": {"type": "integer"}, "minProperties": 4}
     result = await runtime.generate("a", output=output, max_tokens=await needed(runtime, output), seed=0, **CLOSE)
@@ -194,3 +202,15 @@ async def test_a_tool_call_is_closed(qwen):
     result = await qwen.generate("a", max_tokens=least + 5, logit_bias=TALKATIVE, seed=0, **CLOSE | options)
     assert (result.finish_reason, result.closed_early) == ("tool_calls", True)
     jsonschema.validate(result.tool_calls[0].arguments, ORDER)
+
+
+async def test_beside_tools_prose_is_cut_off_and_a_call_is_closed_or_cut_but_never_turned_into_prose(qwen):
+    options = {"tools": [{"name": "order", "parameters": ORDER}], "on_limit": "close"}
+    least = await needed(qwen, None, tool_choice="required", raw=False, **options)
+    for prompt, budget in [(ENDLESS, 5), (CALLS, 1), (CALLS, least - 9)]:
+        cut = await qwen.generate(prompt, max_tokens=budget, **options | {"on_limit": "cut"})
+        assert cut.finish_reason == "length"
+        assert await qwen.generate(prompt, max_tokens=budget, **options) == cut
+        assert await streamed(qwen, prompt, max_tokens=budget, **options) == (cut.text, cut)
+    closed = await qwen.generate(CALLS, max_tokens=least + 5, logit_bias=TALKATIVE, **options)
+    assert (closed.finish_reason, closed.closed_early, closed.text) == ("tool_calls", True, "")

@@ -81,12 +81,14 @@ async def test_each_value_has_the_chance_of_its_tokens_and_the_part_that_was_mas
     async with scripted(logits=logits) as runtime:
         result = await runtime.generate("go", output=RECORD, confidence=True)
         cut = await runtime.generate("go", output=RECORD, confidence=True, max_tokens=14)
+        begun = await runtime.generate("go", output=RECORD, confidence=True, max_tokens=3)
         text = await runtime.generate("go", output=Regex("[xy]"), confidence=True)
     assert result.text == '{"a/b": "x", "n": [1]}'
     assert list(result.confidence) == ["/a~1b", "/n", "/n/0"]
     assert [each.probability for each in result.confidence.values()] == pytest.approx([0.75, 5 / 6, 5 / 6], abs=1e-3)
     assert 1 - result.confidence["/n/0"].masked == pytest.approx(1 / total * 2 / total, rel=1e-2)
     assert cut.confidence == {"/a~1b": result.confidence["/a~1b"]}
+    assert begun.confidence == {}
     assert vars(text.confidence[""]) == pytest.approx({"probability": 0.75, "masked": 1 - 4 / total}, abs=1e-4)
 
 

@@ -54,6 +54,7 @@ def test_each_partial_is_a_start_of_the_value_in_whatever_order_they_are_read(va
             ],
         ),
         (int, "123456", [1234, 123456]),
+        (float, "-12.5", [-12, -12.5]),
         (Json(), '"abcde"', ["abc", "abcde"]),
         (Regex(".*"), "[1, 2]", ["[1, ", "[1, 2]"]),
         (None, "abcde", ["abcd", "abcde"]),

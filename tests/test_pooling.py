@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from maskloop import JsonSchema, Regex
+from maskloop import Choice, JsonSchema, Regex
 from maskloop.engine.arrays import few_tokens
 from maskloop.engine.sampler import Sampler
 from maskloop.grammar.compiler import Compiler
@@ -98,6 +98,10 @@ CASES = {
     "a choice of words is left to the model": (
         ({"enum": ["car", "cab"]}, '"', {"c": 0.7, "car": 0.3}),
         {"c": 0.7, "car": 0.3},
+    ),
+    "the start that options share is spelt as the tokenizer would": (
+        (Choice(["tags 1", "tags 2"]), "", {"t": 0.9, "tag": 0.1}),
+        {"tags": 1},
     ),
     "flexible whitespace is not pooled": (
         (JsonSchema(record(a=TEXT), whitespace="flexible"), '{"a": "x', {'"\n': 0.3, '"': 0.2, '",': 0.5}),

@@ -5,6 +5,8 @@ import json
 import math
 import random
 from collections import Counter
+from fractions import Fraction
+from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -13,7 +15,7 @@ from maskloop import AnswerError, ConstraintError, JsonSchema, Regex, limits
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.steering.judge import Judge, Verdict
 from tests import generated
-from tests.tiny import token
+from tests.tiny import EOS, token
 
 LETTERS = {"type": "array", "items": {"enum": list("abcde")}, "uniqueItems": True}
 THREE = LETTERS | {"minItems": 3, "maxItems": 3}
@@ -128,7 +130,43 @@ async def test_a_stream_is_not_repaired(runtime):
 
 
 @pytest.mark.parametrize(
-    "output", [LETTERS | {"minItems": 6, "maxItems": 6}, {"type": "integer", "minimum": 1, "multipleOf": 982451653}]
+    ("rules", "written", "value"),
+    [
+        ({"type": "integer", "multipleOf": 86400}, "1234567", 1209600),
+        ({"type": "integer", "multipleOf": 86400, "minimum": 1209601}, "1234567", 1296000),
+        ({"type": "integer", "multipleOf": 9973}, "-1234567", -1236652),
+        ({"type": "number", "multipleOf": 99.73}, "1234.567", 1196.76),
+    ],
+)
+async def test_a_number_becomes_the_nearest_multiple_that_is_allowed(scripted, rules, written, value):
+    after = {(token(a), token(b)): 30 for a, b in pairwise(written)}
+    after |= {(token("7"), end): 30 for end in (EOS, token(","), token("]"))}
+    pair = {"type": "array", "items": rules, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    async with scripted(logits={token(written[0]): 9}, after=after) as runtime:
+        assert (await runtime.generate("go", output=rules)).value == value
+        first, second = (await runtime.generate("go", output=pair)).value
+    assert first == value != second
+    assert not Fraction(str(second)) % Fraction(str(rules["multipleOf"]))
+
+
+async def test_an_answer_that_is_past_repair_fails_at_once_unless_it_may_be_closed(runtime, monkeypatch):
+    monkeypatch.setattr(limits, "REPAIRS", 1)
+    options = liking("a", "b", ",") | {"output": LETTERS | {"minItems": 4}, "max_tokens": 500}
+    with pytest.raises(AnswerError, match="uniqueItems") as raised:
+        await runtime.generate("go", **options)
+    assert len(json.loads(raised.value.text)) < 20
+    closed = await runtime.generate("go", on_limit="close", **options)
+    assert (closed.value[:2], len(set(closed.value)), closed.closed_early) == (["a", "b"], 4, True)
+
+
+async def test_an_array_that_never_stops_repeating_is_ended_before_the_repairs_run_out(runtime):
+    output = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 999}, "uniqueItems": True}
+    result = await runtime.generate("go", output=output, **liking(",", "1") | {"max_tokens": 800})
+    assert len(set(result.value)) == len(result.value) > 1
+
+
+@pytest.mark.parametrize(
+    "output", [LETTERS | {"minItems": 6, "maxItems": 6}, {"type": "string", "pattern": r"^([a-z])\1(?<!\1\1)$"}]
 )
 async def test_repairs_are_bounded(rig, monkeypatch, output):
     monkeypatch.setattr(limits, "REPAIRS", 5)

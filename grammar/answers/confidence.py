@@ -36,7 +36,8 @@ def by_pointer(
         found[place] = of_tokens(
             min(bisect_right(ends, start), len(weights)), min(bisect_right(ends, last) + 1, len(weights))
         )
-    return found or {"": of_tokens(0, len(weights))}
+    is_cut_json = not finished and isinstance(spec, GrammarSpec) and Documents(spec).find(written, len(written), 0)
+    return found if found or is_cut_json else {"": of_tokens(0, len(weights))}
 
 
 def by_option(options: Sequence[str], scores: Sequence[float]) -> dict[str, float]:

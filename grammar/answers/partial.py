@@ -3,12 +3,15 @@
 Values that have ended are shared between chunks. Only the containers that are still open are copied for each.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from maskloop.grammar.answers.scanning import Cursor, Opened, Step, parsed, scan
+
+_UNFINISHED = re.compile(rb"(?<=\d)[.eE][+-]?\Z")
 
 
 class _Open(NamedTuple):
@@ -64,7 +67,7 @@ class Partials:
             if cursor.quote is not None and not cursor.awaits_key:
                 last = [(cursor.step, parsed(self._text[cursor.quote : cursor.at] + b'"'))]
             elif cursor.inside is None and not cursor.done:  # Nothing will come to show that a lone number has ended.
-                return parsed(self._text[cursor.at : end])
+                return parsed(_UNFINISHED.sub(b"", self._text[cursor.at : end]))
             while inside.outer:
                 inside, last = inside.outer, [(inside.step, inside.copy(*last))]
             return last[0][1] if last else inside.values[0]

@@ -24,6 +24,8 @@ class Fault(NamedTuple):
     keyword: str
     nearness: tuple[bool, int]
     """Of several alternatives, the value was most likely meant for the one where this is greatest."""
+    limit: Any
+    """The keyword's value."""
 
 
 def breach(root: Node, value: object) -> str | None:
@@ -42,7 +44,7 @@ def fault(node: Node, value: object) -> Fault | None:
     if (error := _error(node, value)) is None:
         return None
     repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
-    return Fault((*error.absolute_path, *repeat), error.validator, _nearness(error))
+    return Fault((*error.absolute_path, *repeat), error.validator, _nearness(error), error.validator_value)
 
 
 def identity(value: object) -> Hashable:

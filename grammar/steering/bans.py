@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.steering import multiples
 from maskloop.grammar.steering.judge import Breach
 from maskloop.grammar.steering.parser import State
 from maskloop.grammar.steering.spelling import Spelling
@@ -45,6 +46,10 @@ class Bans:
         endings = [_END] if breach.whole else _CLOSERS if value[-1:].isdigit() else [b""]
         found = [self._forbid(value + ending) for ending in endings]
         found += [self._forbid(before + item) for item in self._constants()]
+        for number in multiples.nearest(self._text, breach, len(before), self._state_at(len(before))):
+            if before + number + _END not in self.dead:
+                self.dead.update(before + number + bytes([byte]) for byte in b"0123456789.eE")
+                return before + number, None
         shortest = min(found, key=len)
         if len(shortest) <= len(before):
             shortest = self._forbid(shortest.rstrip()) if len(shortest) == len(before) else shortest

@@ -28,6 +28,8 @@ class Breach(NamedTuple):
     """If it repeats an item of its array: all the items before it."""
     whole: bool = False
     """It is the whole answer, which need not be JSON."""
+    step: float | None = None
+    """If it is a number that should be a multiple of this."""
 
 
 class _Items(NamedTuple):
@@ -150,7 +152,7 @@ def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
                 return Breach(text.index(b'"', end), text.rindex(b'"', end, member.start) + 1)
             keys.add(member.step)
             end = member.end
-    return Breach(value.start, value.end)
+    return Breach(value.start, value.end, step=fault.limit if fault.keyword == "multipleOf" else None)
 
 
 def _is_doomed(inside: _Open) -> bool:

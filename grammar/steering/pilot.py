@@ -3,7 +3,7 @@
 All that it decides is in the `Course`, which the answer's row keeps. So another worker can take over at any point.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
+from maskloop.grammar.answers.documents import Documents
 from maskloop.grammar.steering import bans
 from maskloop.grammar.steering.endings import Endings
 from maskloop.grammar.steering.judge import Breach, Judge, Verdict
@@ -79,16 +80,23 @@ class Pilot:
         now = len(self._tokens)
         course, floor = self._course, max(now - query.unsettled, 0)
         at, breach = self._first_breach(final=query.final and complete)
-        is_cut = course.closes and query.final and not complete
-        is_cut_short = course.closes and not query.left and breach and not self._verdicts[at].breach
+        closes = course.closes
+        if closes and (query.final or breach):
+            first = self._first_closable()
+            closes, floor = first is not None, max(floor, first or 0)
+        is_cut = closes and query.final and not complete
+        is_cut_short = closes and not query.left and breach and not self._verdicts[at].breach
         review = None
         if (course.closing and (breach or is_cut)) or is_cut_short:
             review = self._force_ending(at - 1, floor) if self._judging else None
-        elif breach and course.repairs > 0 and course.spare > 0:
-            review = self._repair(at, breach)
+        elif breach and not course.streamed:
+            review = self._repair(at, breach) if course.repairs > 0 and course.spare > 0 else None
+            review = review or (self._force_ending(at - 1, floor) if closes else None)
+            review = review or (None if query.final else self._give_up())
         if review is None and is_cut and not course.closing:
             review = self._close(floor)
-        review = review or Review(self._course, complete=complete, settled=course.streamed and self._can_close(now))
+        settled = review is None and course.streamed and self._can_close(now)
+        review = review or Review(self._course, complete=complete and closes, settled=settled)
         self._course = review.course
         return review
 
@@ -124,6 +132,26 @@ class Pilot:
             )
         return None
 
+    def _first_closable(self) -> int | None:
+        """Free text beside tools has no shape to finish. Nor may a call that can't be finished turn back into text."""
+        end = self._offset(len(self._tokens))
+        if (offset := self._documents.shape_begins(self._text, end)) is None:
+            return None
+        first = bisect_left(self._offsets, offset)
+        return first if not first or any(map(self._fits, range(first, len(self._tokens) + 1))) else None
+
+    def _give_up(self) -> Review | None:
+        """An answer that can't be repaired ends as soon as the masks allow. The final check then names its fault."""
+        now = len(self._tokens)
+        self._course = self._course._replace(judging=False)
+        state, text = self._state(now), bytearray()
+        while 0 < state.cost <= min(self._room - now, limits.CLOSING_BYTES) and state.cheapest is not None:
+            text.append(state.cheapest)
+            state = state.after(state.cheapest)
+        if state.cost or (ending := self._grammar.spelling.spell(bytes(text))) is None:
+            return None
+        return Review(self._course._replace(start=now, closing=True, ending=tuple(ending)))
+
     def _close(self, floor: int) -> Review:
         """Back to the last position that leaves room for an ending."""
         now = len(self._tokens)
@@ -152,7 +180,10 @@ class Pilot:
             self._course = course._replace(repairs=0)
             return None
         kept, way_out = onward
-        fork = len(way_out) - 1 if way_out else len(kept)
+        if way_out and min(course.repairs / limits.REPAIRS, course.spare / limits.REPAIR_TOKENS) <= limits.LAST_REPAIRS:
+            kept, way_out = way_out, None
+        shared = next((place for place, byte in enumerate(kept) if text[place : place + 1] != bytes([byte])), len(kept))
+        fork = len(way_out) - 1 if way_out else shared
         start = self._token_at(fork)
         base = text[: self._offsets[start]]
         course = course._replace(
@@ -231,6 +262,10 @@ class Pilot:
 
     def _piece(self, token: int) -> bytes:
         return b"" if token in self._stop_ids else self._grammar.spelling.pieces[token]
+
+    @cached_property
+    def _documents(self) -> Documents:
+        return Documents(self._grammar.spec)
 
     @cached_property
     def _parser(self) -> Parser:

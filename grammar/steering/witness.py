@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.answers.scanning import Text
+from maskloop.grammar.steering import multiples
 from maskloop.grammar.steering.judge import Breach, Judge, Verdict
 from maskloop.grammar.steering.parser import State
 
@@ -21,7 +22,7 @@ class _Point(NamedTuple):
 
 
 class _Fork(NamedTuple):
-    """Another byte at a point of an ending that was `tried`. The latest value comes first, and then the shortest."""
+    """Other text at a point of an ending that was `tried`. The latest value comes first, and then the shortest."""
 
     lateness: int
     repeats: int
@@ -29,7 +30,7 @@ class _Fork(NamedTuple):
     order: int
     point: _Point
     tried: bytes
-    byte: int
+    onward: bytes
     in_container: bool
 
 
@@ -45,13 +46,27 @@ def witness(judge: Judge, text: Text, state: State, verdict: Verdict) -> bytes |
         if not (breach := trail[-1].verdict.breach):
             return None if trail[-1].state.cost else bytes(text[start:])
         in_container = text.startswith((b"[", b"{"), breach.start) and not breach.earlier
-        added = forks.add(trail, breach, bytes(text[start:]), in_container=in_container)
+        others = _others(text, trail, breach)
+        forks.add(others, breach, bytes(text[start:]), in_container=in_container)
         inside = point.verdict.cursor.inside  # The judge may look at every level.
-        work -= len(trail) + in_container * added // _FORKS_A_BYTE + (inside.depth if inside else 0) ** 2 // 4
+        work -= len(trail) + in_container * len(others) // _FORKS_A_BYTE + (inside.depth if inside else 0) ** 2 // 4
         if work < 0 or (fork := forks.take()) is None:
             return None
         text[start:] = fork.tried[: fork.point.at - start]
-        point = _step(judge, text, fork.point, fork.byte)
+        point = _step(judge, text, fork.point, fork.onward)
+
+
+def _others(text: Text, trail: list[_Point], breach: Breach) -> list[tuple[_Point, bytes]]:
+    """The ways to change the value in breach, each from some point in it."""
+    points = [point for point in trail if not point.verdict.breach and breach.start <= point.at <= breach.end]
+    others = [(first, rest) for first in points[:1] for rest in multiples.nearest(text, breach, first.at, first.state)]
+    return others or [
+        (point, bytes([byte]))
+        for point in points
+        for byte in point.state.next_bytes[: limits.WITNESS_BYTES]
+        if byte != point.state.cheapest or not point.state.cost
+        if byte not in b" \t\r\n" or point.verdict.cursor.quote is not None or breach.whole
+    ]
 
 
 class _Forks:
@@ -62,25 +77,16 @@ class _Forks:
         self._order = itertools.count()
         self._moves: Counter[tuple[State, State]] = Counter()
 
-    def add(self, trail: list[_Point], breach: Breach, tried: bytes, *, in_container: bool) -> int:
-        """Gives their number."""
-        before = len(self._heap)
-        for point in trail:
-            state, cursor = point.state, point.verdict.cursor
-            if point.verdict.breach or not breach.start <= point.at <= breach.end:
-                continue
-            spaces = b" \t\r\n" if cursor.quote is None and not breach.whole else b""
-            for byte in state.next_bytes[: limits.WITNESS_BYTES]:
-                if (byte != state.cheapest or not state.cost) and byte not in spaces:
-                    length = point.at + state.after(byte).cost
-                    fork = _Fork(-breach.start, 0, length, next(self._order), point, tried, byte, in_container)
-                    heapq.heappush(self._heap, fork)
-        return len(self._heap) - before
+    def add(self, others: list[tuple[_Point, bytes]], breach: Breach, tried: bytes, *, in_container: bool) -> None:
+        for point, onward in others:
+            length = point.at + len(onward) + point.state.after_text(onward).cost
+            fork = _Fork(-breach.start, 0, length, next(self._order), point, tried, onward, in_container)
+            heapq.heappush(self._heap, fork)
 
     def take(self) -> _Fork | None:
         while self._heap:
             fork = heapq.heappop(self._heap)
-            move = fork.point.state, fork.point.state.after(fork.byte)
+            move = fork.point.state, fork.point.state.after_text(fork.onward)
             if not fork.in_container or fork.repeats == self._moves[move].bit_length():
                 self._moves[move] += fork.in_container
                 return fork
@@ -91,12 +97,12 @@ class _Forks:
 def _follow(judge: Judge, text: bytearray, point: _Point) -> list[_Point]:
     trail = [point]
     while point.state.cost and point.state.cheapest is not None and not point.verdict.breach:
-        trail.append(point := _step(judge, text, point, point.state.cheapest))
+        trail.append(point := _step(judge, text, point, bytes([point.state.cheapest])))
     if not point.state.cost:
         trail.append(point._replace(verdict=judge.read(point.verdict, text, len(text), final=True)))
     return trail
 
 
-def _step(judge: Judge, text: bytearray, point: _Point, byte: int) -> _Point:
-    text.append(byte)
-    return _Point(len(text), point.state.after(byte), judge.read(point.verdict, text, len(text)))
+def _step(judge: Judge, text: bytearray, point: _Point, onward: bytes) -> _Point:
+    text += onward
+    return _Point(len(text), point.state.after_text(onward), judge.read(point.verdict, text, len(text)))
