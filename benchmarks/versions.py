@@ -1,7 +1,8 @@
 """What a step costs here, relative to another checkout, with no option set but for drafts being off.
 
 Each version has its own process, and they take turns on short rounds of streams. One load of a model can be faster
-than another, so both are loaded several times, and the interval is over the loads.
+than another, so both are loaded several times, and the interval is over the loads. Both must write the same tokens,
+since a step costs less where its mask is narrow.
 """
 
 import argparse
@@ -17,30 +18,43 @@ from itertools import product
 from pathlib import Path
 
 from defaults import MODEL
-from overhead import schema
 
 import maskloop
 
 TOKENS = 32
-CELLS = list(product(["free text", "a schema"], [1, 8]))
+FACTS = "Extract the facts as JSON.\n\nThe name is Ada Lovelace. The year is 1815. The city is London. The age is 36."
+FIELDS = {"name": "string", "year": "integer", "city": "string", "age": "integer"}
+SCHEMA = {"properties": {key: {"type": kind} for key, kind in FIELDS.items()}, "required": list(FIELDS)}
+ASKS = {
+    "free text": ("Describe a city.", None),
+    "fixed JSON": (FACTS, SCHEMA),
+    "flexible JSON": (FACTS, maskloop.JsonSchema(SCHEMA, whitespace="flexible")),
+}
+CELLS = list(product(ASKS, [1, 8]))
 
 
 async def step_seconds(runtime, kind, rows):
     """From when every stream has begun, until the first one ends."""
-    output = schema("cities") if kind == "a schema" else None
+    prompt, output = ASKS[kind]
 
-    async def read(row):
-        async with runtime.stream(f"Describe {row + 4} cities.", output=output, max_tokens=TOKENS) as stream:
+    async def read():
+        async with runtime.stream(prompt, output=output, max_tokens=TOKENS) as stream:
             return [(time.perf_counter(), runtime.stats().steps) async for _ in stream]
 
-    marks = await asyncio.gather(*map(read, range(rows)))
+    marks = await asyncio.gather(*(read() for _ in range(rows)))
     (start, first), (end, last) = max(each[0] for each in marks), min(each[-2] for each in marks)
     return (end - start) / (last - first)
 
 
 async def serve(model):
     async with maskloop.Runtime.open(model, drafts=False) as runtime:
-        print(json.dumps(maskloop.__file__), flush=True)
+        results = [
+            await runtime.generate(prompt, output=output, max_tokens=TOKENS, logprobs=0)
+            for prompt, output in ASKS.values()
+        ]
+        print(
+            json.dumps([maskloop.__file__, [[each.text for each in result.logprobs] for result in results]]), flush=True
+        )
         while line := await asyncio.to_thread(sys.stdin.readline):
             print(await step_seconds(runtime, *json.loads(line)), flush=True)
 
@@ -49,7 +63,8 @@ def start(checkout, model):
     command = [sys.executable, __file__, str(checkout), "--model", model, "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = subprocess.Popen(command, cwd=checkout, env=os.environ | {"PYTHONPATH": str(checkout)}, **pipes)
-    assert Path(json.loads(process.stdout.readline())).is_relative_to(checkout)
+    source, process.tokens = json.loads(process.stdout.readline())
+    assert Path(source).is_relative_to(checkout)
     return process
 
 
@@ -76,6 +91,7 @@ def main():
         with ExitStack() as stack:
             order = -1 if load % 2 else 1
             both = [stack.enter_context(start(checkout, arguments.model)) for checkout in checkouts[::order]][::order]
+            assert both[0].tokens == both[1].tokens, (both[0].tokens, both[1].tokens)
             for cell in CELLS:
                 turns = [-1 if turn % 2 else 1 for turn in range(arguments.rounds + 1)]
                 _, *pairs = ([ask(process, cell) for process in both[::turn]][::turn] for turn in turns)
