@@ -30,7 +30,6 @@ ASKS = {
     "fixed JSON": (FACTS, SCHEMA),
     "flexible JSON": (FACTS, maskloop.JsonSchema(SCHEMA, whitespace="flexible")),
 }
-CELLS = list(product(ASKS, [1, 8]))
 
 
 async def step_seconds(runtime, kind, rows):
@@ -79,6 +78,7 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--loads", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=10, help="for each load and cell")
+    parser.add_argument("--asks", nargs="+", choices=ASKS, default=list(ASKS))
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
@@ -86,13 +86,14 @@ def main():
         return
 
     checkouts = [Path(__file__).resolve().parents[1], arguments.other.resolve()]
-    ratios, times = {cell: [] for cell in CELLS}, {cell: [] for cell in CELLS}
+    cells = list(product(arguments.asks, [1, 8]))
+    ratios, times = {cell: [] for cell in cells}, {cell: [] for cell in cells}
     for load in range(arguments.loads):
         with ExitStack() as stack:
             order = -1 if load % 2 else 1
             both = [stack.enter_context(start(checkout, arguments.model)) for checkout in checkouts[::order]][::order]
             assert both[0].tokens == both[1].tokens, (both[0].tokens, both[1].tokens)
-            for cell in CELLS:
+            for cell in cells:
                 turns = [-1 if turn % 2 else 1 for turn in range(arguments.rounds + 1)]
                 _, *pairs = ([ask(process, cell) for process in both[::turn]][::turn] for turn in turns)
                 ratios[cell].append(statistics.median(ours / theirs for ours, theirs in pairs))

@@ -20,9 +20,11 @@ Array = Any
 
 TokenIds = NDArray[np.intp]
 
+_MINUS_INFINITY = np.float32(-np.inf).view(np.int32)
+
 
 def few_tokens(position: Position, most: int) -> TokenIds | None:
-    """The ids whose logits a position reads, if there are some, and no more than `most`."""
+    """The ids whose logits a position reads, if there are some, and no more than `most`. One may come twice."""
     if position.mask is None:
         return None
     packed = np.frombuffer(position.mask, np.uint8)
@@ -32,7 +34,7 @@ def few_tokens(position: Position, most: int) -> TokenIds | None:
     rows, bits = np.unpackbits(packed[places, None], axis=1, bitorder="little").nonzero()
     ids: TokenIds = places[rows] * 8 + bits
     if position.pools:
-        ids = np.union1d(ids, unpacked(position.pools)[0])
+        ids = np.concatenate([ids, unpacked(position.pools)[0]])
     return ids if len(ids) <= most else None
 
 
@@ -94,7 +96,10 @@ class HostBackend:
 
     def allow(self, logits: Array, mask: bytes, pools: Pools | None = None) -> Array:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.size, bitorder="little")
-        masked = np.where(allowed.view(bool), logits, -np.inf)
+        bits = np.asarray(logits, np.float32).view(np.int32) ^ _MINUS_INFINITY  # `np.where` takes twice as long.
+        bits *= allowed
+        bits ^= _MINUS_INFINITY
+        masked = bits.view(np.float32)
         if pools:
             donors, heirs = unpacked(pools)
             np.logaddexp.at(masked, heirs, logits[donors])
