@@ -103,7 +103,8 @@ PATTERN_SECONDS = 2.0
 """For one match of a pattern that no automaton can decide, since it can backtrack for ever."""
 
 MASK_LEAD_SECONDS = 0.001
-"""How long a pass waits for its masks first. One that shows an answer to be over saves that row's pass."""
+"""How long a pass waits for each of its masks first, but no longer in all than for drafts. One that is in time can
+narrow the output head, or show an answer to be over."""
 
 MASK_GRACE_SECONDS = 0.005
 """How long a step waits for a late mask before its row sits out."""

@@ -36,7 +36,8 @@ class Looks:
         self._early.clear()
         # A row's first look opens its line to a worker, which is too slow for others to wait for.
         wait_for((row for row in drafting if row.answered or len(fed) == 1), lead)
-        wait_for((row for row in masking if row.answered and not row.slow), limits.MASK_LEAD_SECONDS)
+        quick = [row for row in masking if row.answered and not row.slow and row.mask_seconds <= 2 * lead]
+        wait_for(quick, min(limits.MASK_LEAD_SECONDS * len(quick), lead))
         return drafting + masking
 
     def after_sampling(self, fed: Mapping[Row, Feed]) -> None:
