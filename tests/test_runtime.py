@@ -142,9 +142,9 @@ async def test_a_misspelt_argument_is_an_error(runtime):
 
 
 async def test_generate_many_yields_in_order_of_completion_and_outlives_a_failure(runtime):
-    await runtime.generate("x", output=Regex(r"\d"))  # Or both could be waiting for the compile.
+    """Free text, so that the order is the scheduler's alone, and no worker's speed."""
     prompts = {"long": "long" * 100, "bad": "x" * 600, "short": "x"}
-    outcomes = {key: outcome async for key, outcome in runtime.generate_many(prompts, output=Regex(r"\d"))}
+    outcomes = {key: outcome async for key, outcome in runtime.generate_many(prompts, max_tokens=1)}
     assert list(outcomes) == ["bad", "short", "long"]
     assert isinstance(outcomes["bad"], ContextError)
 
