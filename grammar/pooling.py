@@ -5,7 +5,7 @@ Masks alone push a model off its natural tokens in three ways:
 - *Endings.* A model that means to end a value spreads that over the ways to lay the ending out. The masks forbid most
   of them, and so the value runs on.
 - *Stubs.* One that means to break the line after a bracket takes the token that stops at the bracket. It has never
-  seen that before a quote, and so it garbles the string or closes the array.
+  seen that before a quote, and so it garbles the string or closes the array or the object.
 - *Crumbs.* One that has to write a key that it didn't expect takes the shortest tokens, and can't read them back.
 
 A token that gives its probability away is never chosen. Its text can always be written with others.
@@ -79,6 +79,7 @@ class Pooling:
     def __init__(self, vocabulary: Vocabulary) -> None:
         ids = self._ids = vocabulary.ids
         self._openers = sorted(filter(_OPENERS.fullmatch, ids), key=len, reverse=True)
+        self._line_breaks = [token for piece, token in ids.items() if b"\n" in piece and not piece.strip()]
         self._quote_is_stub = all(b'"' + mark in ids for mark in _NEXT_MARKS)
         self._endings = {
             Place.IN_STRING: [
@@ -100,7 +101,7 @@ class Pooling:
         if position.mask is None or position.complete or place is Place.IN_ESCAPE:
             return None
         if place is Place.BEFORE_VALUE:
-            return _packed(self._stubs(position, sequel))
+            return _packed(self._stubs(position, sequel) | self._first_key(position))
         if (crumbs := self._crumbs(position, sequel.forced()[:WORD_BYTES])) or place is None:
             return _packed(crumbs)
         places, bits = self._bits[place]
@@ -130,6 +131,13 @@ class Pooling:
                 if heirs:
                     moves[token] = heirs[0] if len(heirs) == 1 else token
         return moves
+
+    def _first_key(self, position: Position) -> dict[int, int]:
+        """Where an object may be empty, a model that would break the line after its brace means to go on."""
+        quote, brace = self._ids.get(b'"'), self._ids.get(b"}")
+        if quote is None or brace is None or not (position.allows(quote) and position.allows(brace)):
+            return {}
+        return dict.fromkeys(self._line_breaks, quote)
 
     def _table(self, place: Place, allowed: bytes) -> Pools | None:
         endings = list(zip(self._endings[place], allowed, strict=True))

@@ -86,6 +86,10 @@ CASES = {
         (record(a=STRINGS), '{"a":', {" [": 0.7, " []": 0.2, ' ["': 0.1}),
         {' ["': 0.8, " []": 0.2},
     ),
+    "a line break after a brace stands for a key, not for an empty object": (
+        ({"properties": {"a": TEXT}}, "{", {"\n  ": 0.6, "\n": 0.1, "}": 0.2, '"': 0.1}),
+        {'"': 0.8, "}": 0.2},
+    ),
     "a space that could begin either word counts for neither": (
         (record(a={"type": "boolean"}), '{"a":', {" ": 0.6, " t": 0.1, " f": 0.3}),
         {" f": 0.75, " t": 0.25},

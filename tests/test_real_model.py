@@ -59,6 +59,11 @@ async def test_the_fixed_layout_neither_closes_an_array_early_nor_garbles_it(rea
     assert result.value.model_dump() == {"owner": "Maria", key: items}
 
 
+async def test_an_object_whose_keys_are_all_optional_is_not_left_empty(real):
+    output = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+    assert "name" in (await real.generate("Invent a person.", output=output, max_tokens=40)).value
+
+
 async def test_b11_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactly(real):
     def ask(prompt):
         return real.generate(prompt, raw=True, max_tokens=8, logprobs=5)
