@@ -34,7 +34,8 @@ class Matcher:
         self._new_pilot = new_pilot
         self._pilot: Pilot | None = None
         self._pooling = pooling
-        self._places = [Place.BEFORE_VALUE] if is_json else []
+        self._is_json = is_json
+        self._places = [Place.BEFORE_VALUE]
         """Before each token, as far as `position` has needed them."""
         self._forced = b""
         """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
@@ -57,10 +58,8 @@ class Matcher:
         position = Position(self.mask(), self.complete)
         if self._pooling is None:
             return position
-        places = self._places
-        for token in self.tokens[len(places) - 1 :] if places else ():
-            places.append(places[-1].after(self._token_bytes[token]))
-        return position._replace(pools=self._pooling.pools(places[-1] if places else None, position, self))
+        place = self._place() if self._is_json else None
+        return position._replace(pools=self._pooling.pools(place, position, self))
 
     def forced(self) -> bytes:
         """Text that must come next."""
@@ -125,6 +124,11 @@ class Matcher:
 
     def close(self) -> None:
         """It holds only memory, and nothing can stop its work but the end of its process."""
+
+    def _place(self) -> Place:
+        for token in self.tokens[len(self._places) - 1 :]:
+            self._places.append(self._places[-1].after(self._token_bytes[token]))
+        return self._places[-1]
 
     def _own_mask(self) -> bytes | None:
         if not self._inner.fill_next_token_bitmask(self._words):

@@ -61,7 +61,7 @@ class Judge:
     """For one answer. `check` is the final check, for a constraint that has more to it than JSON."""
 
     def __init__(self, spec: GrammarSpec, check: Callable[[str], object]) -> None:
-        self._documents = Documents(spec)
+        self.documents = Documents(spec)
         self._check = None if spec.kind == "schema" else check
         self._bits: dict[Hashable, int] = {}
         self._gives_up = False
@@ -85,7 +85,7 @@ class Judge:
         cursor, root, inside, _ = verdict
         while True:
             if cursor.done:
-                if not (document := self._documents.find(text, end, cursor.at)):
+                if not (document := self.documents.find(text, end, cursor.at)):
                     return Verdict(cursor)
                 cursor, root = Cursor(document.start), checks.schema(document.schema).root
             assert root is not None

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
-from maskloop.grammar.answers.documents import Documents
 from maskloop.grammar.steering import bans
 from maskloop.grammar.steering.endings import Endings
 from maskloop.grammar.steering.judge import Breach, Judge, Verdict
@@ -90,9 +89,12 @@ class Pilot:
         if (course.closing and (breach or is_cut)) or is_cut_short:
             review = self._force_ending(at - 1, floor) if self._judging else None
         elif breach and not course.streamed:
-            review = self._repair(at, breach) if course.repairs > 0 and course.spare > 0 else None
-            review = review or (self._force_ending(at - 1, floor) if closes else None)
-            review = review or (None if query.final else self._give_up())
+            if course.repairs > 0 and course.spare > 0:
+                review = self._repair(at, breach)
+            if review is None and closes:
+                review = self._force_ending(at - 1, floor)
+            if review is None and not query.final:
+                review = self._give_up()
         if review is None and is_cut and not course.closing:
             review = self._close(floor)
         settled = review is None and course.streamed and self._can_close(now)
@@ -135,7 +137,7 @@ class Pilot:
     def _first_closable(self) -> int | None:
         """Free text beside tools has no shape to finish. Nor may a call that can't be finished turn back into text."""
         end = self._offset(len(self._tokens))
-        if (offset := self._documents.shape_begins(self._text, end)) is None:
+        if (offset := self._judge.documents.shape_begins(self._text, end)) is None:
             return None
         first = bisect_left(self._offsets, offset)
         return first if not first or any(map(self._fits, range(first, len(self._tokens) + 1))) else None
@@ -262,10 +264,6 @@ class Pilot:
 
     def _piece(self, token: int) -> bytes:
         return b"" if token in self._stop_ids else self._grammar.spelling.pieces[token]
-
-    @cached_property
-    def _documents(self) -> Documents:
-        return Documents(self._grammar.spec)
 
     @cached_property
     def _parser(self) -> Parser:

@@ -36,7 +36,7 @@ class Looks:
         self._early.clear()
         # A row's first look opens its line to a worker, which is too slow for others to wait for.
         wait_for((row for row in drafting if row.answered or len(fed) == 1), lead)
-        quick = [row for row in masking if row.answered and not row.slow and row.mask_seconds <= 2 * lead]
+        quick = [row for row in masking if row.answered and not row.slow and _keeps_up(row, lead)]
         wait_for(quick, min(limits.MASK_LEAD_SECONDS * len(quick), lead))
         return drafting + masking
 
@@ -55,9 +55,14 @@ class Looks:
         return max(share, limits.DRAFT_SECONDS if rows == 1 else 0, limits.MASK_LEAD_SECONDS)
 
     def _plan(self, row: Row, feed: Feed, load: Load, lead: float) -> DraftPlan | None:
-        if not feed.draft or row.mask_seconds > 2 * lead:
+        if not feed.draft or not _keeps_up(row, lead):
             return None
         return row.attempt(partial(row.plan, feed, self.time, load))
+
+
+def _keeps_up(row: Row, lead: float) -> bool:
+    """Whether its last masks came soon enough that the next are worth waiting for."""
+    return row.mask_seconds <= 2 * lead
 
 
 def _load(fed: Mapping[Row, Feed]) -> Load:
