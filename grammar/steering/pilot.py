@@ -3,6 +3,7 @@
 All that it decides is in the `Course`, which the answer's row keeps. So another worker can take over at any point.
 """
 
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -184,7 +185,7 @@ class Pilot:
         kept, way_out = onward
         if way_out and min(course.repairs / limits.REPAIRS, course.spare / limits.REPAIR_TOKENS) <= limits.LAST_REPAIRS:
             kept, way_out = way_out, None
-        shared = next((place for place, byte in enumerate(kept) if text[place : place + 1] != bytes([byte])), len(kept))
+        shared = len(os.path.commonprefix([kept, text]))  # noqa: RUF071
         fork = len(way_out) - 1 if way_out else shared
         start = self._token_at(fork)
         base = text[: self._offsets[start]]
