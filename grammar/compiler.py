@@ -21,6 +21,7 @@ from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher
 from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.network import Network
+from maskloop.grammar.steering.parser import Parser
 from maskloop.grammar.steering.pilot import Pilot
 from maskloop.grammar.steering.spelling import Spelling
 from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
@@ -59,6 +60,10 @@ class Grammar:
         new_pilot = partial(Pilot, self, stop_ids=stops)
         is_json = self.spec.kind == "schema"
         return Matcher(inner, self.vocabulary, self._markers, new_pilot, self.pooling, is_json=is_json)
+
+    def parser(self) -> Parser:
+        """For one answer."""
+        return Parser(self.network)
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""

@@ -1,9 +1,10 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
-import xgrammar
+from numpy.typing import NDArray
 
 from maskloop.grammar.guessing import look_ahead
 from maskloop.grammar.pooling import Place, Pooling
@@ -11,12 +12,30 @@ from maskloop.grammar.steering.pilot import Pilot
 from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Vocabulary
 
 
+class Recogniser(Protocol):
+    """The calls of xgrammar's `GrammarMatcher` that are used."""
+
+    def accept_token(self, token: int, /) -> bool: ...
+
+    def accept_string(self, text: bytes, /) -> bool: ...
+
+    def rollback(self, count: int, /) -> None: ...
+
+    def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool: ...
+
+    def find_jump_forward_string(self) -> str: ...
+
+    def is_completed(self) -> bool: ...
+
+    def is_terminated(self) -> bool: ...
+
+
 class Matcher:
     """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
 
     def __init__(
         self,
-        inner: xgrammar.GrammarMatcher,
+        inner: Recogniser,
         vocabulary: Vocabulary,
         markers: Mapping[int, bytes],
         new_pilot: Callable[[Sequence[int]], Pilot],

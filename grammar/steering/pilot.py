@@ -16,7 +16,6 @@ from maskloop import limits
 from maskloop.grammar.steering import bans
 from maskloop.grammar.steering.endings import Endings
 from maskloop.grammar.steering.judge import Breach, Judge, Verdict
-from maskloop.grammar.steering.network import Network
 from maskloop.grammar.steering.parser import Parser, State
 from maskloop.grammar.steering.spelling import Spelling
 from maskloop.grammar.steering.witness import witness
@@ -33,10 +32,9 @@ class Steerable(Protocol):
     def repairable(self) -> bool: ...
 
     @property
-    def network(self) -> Network: ...
-
-    @property
     def spelling(self) -> Spelling: ...
+
+    def parser(self) -> Parser: ...
 
     def check(self, text: str) -> object: ...
 
@@ -268,7 +266,7 @@ class Pilot:
 
     @cached_property
     def _parser(self) -> Parser:
-        return Parser(self._grammar.network)
+        return self._grammar.parser()
 
     @cached_property
     def _endings(self) -> Endings:
