@@ -17,8 +17,14 @@ from maskloop.grammar import checks, embedded, lowering
 from maskloop.grammar.calls import parsing
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
+from maskloop.grammar.keys import listing
+from maskloop.grammar.keys.listing import FreeObject
+from maskloop.grammar.keys.network import KeyedNetwork
+from maskloop.grammar.keys.parser import KeyedParser
+from maskloop.grammar.keys.recogniser import KeyedRecogniser
+from maskloop.grammar.keys.tokens import TokenIndex
 from maskloop.grammar.lowered import Lowered
-from maskloop.grammar.matcher import Matcher
+from maskloop.grammar.matcher import Matcher, Recogniser
 from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.network import Network
 from maskloop.grammar.steering.parser import Parser
@@ -39,10 +45,17 @@ class Grammar:
     vocabulary: Vocabulary
     repairable: bool
     pooling: Pooling | None
+    free_objects: list[FreeObject]
+    """Those whose keys may come in any order."""
+    index: TokenIndex
 
     @cached_property
     def network(self) -> Network:
         return Network(self.compiled.grammar, self.vocabulary.tokens)
+
+    @cached_property
+    def _keyed_network(self) -> KeyedNetwork:
+        return KeyedNetwork(self.compiled.grammar, self.vocabulary.tokens, self.free_objects)
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -56,21 +69,31 @@ class Grammar:
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
-        inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
+        inner = self._recogniser(stops)
         new_pilot = partial(Pilot, self, stop_ids=stops)
         is_json = self.spec.kind == "schema"
         return Matcher(inner, self.vocabulary, self._markers, new_pilot, self.pooling, is_json=is_json)
 
     def parser(self) -> Parser:
         """For one answer."""
-        return Parser(self.network)
+        return self._keyed_parser() if self.free_objects else Parser(self.network)
+
+    def _keyed_parser(self) -> KeyedParser:
+        return KeyedParser(self._keyed_network)
+
+    def _recogniser(self, stops: list[int]) -> Recogniser:
+        inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
+        if not self.free_objects:
+            return inner
+        punctuations = {each.punctuation for each in self.free_objects}
+        return KeyedRecogniser(inner, self._keyed_parser, punctuations, self.index, stops)
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""
         return Pilot(self, (), ()).shortest(room)
 
     def admits(self, text: str) -> bool:
-        matcher = xgrammar.GrammarMatcher(self.compiled)
+        matcher = self._recogniser([])
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
     def check(self, text: str) -> list[ToolCall]:
@@ -90,6 +113,7 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._pooling = Pooling(vocabulary)  # Once, before workers fork.
+        self._index = TokenIndex(vocabulary.tokens)
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
         )
@@ -119,7 +143,9 @@ class Compiler:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
         pooling = self._pooling if spec.kind in ("schema", "choice") and spec.whitespace == "fixed" else None
         with _refusing(spec):
-            return Grammar(spec, self._compiler.compile_grammar(read(built)), self._vocabulary, repairable, pooling)
+            compiled = self._compiler.compile_grammar(read(built))
+        objects = listing.read(built) if spec.kind in ("schema", "tools") else []
+        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, objects, self._index)
 
     def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
         if spec.kind == "structural tag":

@@ -1,11 +1,12 @@
 """The JSON Schemas and regexes inside structural tags, and the schemas in Lark, replaced by grammars of our own.
 
 Nothing marks where their text lies in the answer, so there is no final check. A rule that masks can't express is
-therefore refused.
+therefore refused. xgrammar renames their rules, so nothing can remember keys, and those keep the schema's order.
 """
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 from maskloop import limits
@@ -70,7 +71,8 @@ def _own_grammar(node: dict[str, Any]) -> str | None:
 
 
 def _schema(schema: object, spaces: int) -> str:
-    return _exact(schemas.lower(reading.read(wrappers.unwrapped(schema)), extra_keys=False, spaces=spaces))
+    read, writing = reading.read(wrappers.unwrapped(schema)), partial(schemas.Lowering, ordered=True)
+    return _exact(schemas.lower(read, extra_keys=False, spaces=spaces, writing=writing))
 
 
 def _exact(lowered: Lowered) -> str:

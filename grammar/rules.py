@@ -38,6 +38,7 @@ class Rules:
         self._numbers: dict[Hashable, int] = {}
         self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
         """For a terminal and a count: up to that many of it."""
+        self._needs: dict[int, set[int]] = {}
         self._pending: deque[tuple[int, Callable[[], Iterable[Run]]]] = deque()
 
     def rule(self, *alternatives: Run) -> int:
@@ -54,6 +55,10 @@ class Rules:
             self._pending.append((len(self._bodies), body))
             self._bodies.append(())
         return self._numbers[None, key]
+
+    def needs(self, rule: int, others: Iterable[int]) -> None:
+        """`rule` is dropped unless all of the others can end, even if its alternatives could do without them."""
+        self._needs[rule] = set(others)
 
     def shared(self, *alternatives: Run) -> int:
         """A rule that stays one. xgrammar copies a rule that has only terminals into each rule that it begins."""
@@ -104,7 +109,7 @@ class Rules:
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return Finished(self._bodies, root, self._prefix)
+        return Finished(self._bodies, self._needs, root, self._prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -123,8 +128,11 @@ class Rules:
 class Finished:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
-    def __init__(self, bodies: list[tuple[Run, ...]], root: int, prefix: str) -> None:
+    def __init__(self, bodies: list[tuple[Run, ...]], needs: dict[int, set[int]], root: int, prefix: str) -> None:
+        self._prefix = prefix
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
+        for rule, others in needs.items():
+            calls[rule] = [called | others for called in calls[rule]]
         self.productive = productive = _productive(calls)
         self.used = {root} & productive
         # xgrammar gives wrong masks for a root rule that refers to itself.
@@ -140,6 +148,9 @@ class Finished:
                     written.append(" ".join([s if isinstance(s, str) else f"{prefix}r{s}" for s in run]) or '""')
             lines.append(f"{prefix}r{number} ::= {' | '.join(written)}")
         self.text = "\n".join(lines)
+
+    def name(self, rule: int) -> str:
+        return f"{self._prefix}r{rule}"
 
 
 def _productive(calls: list[list[set[int]]]) -> set[int]:

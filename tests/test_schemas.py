@@ -56,7 +56,7 @@ def tree(anchor, reference):
         ({"properties": {"a": NULL}}, [{}, {"a": None}], [1, {"b": 1}]),
         ({"anyOf": [{}, NULL]}, [1, None, {"b": 1}], []),
         ({"type": ["string", "null"], "allOf": [{"minLength": 1}]}, ["a", None], [""]),
-        ({"allOf": [record(b=NULL), record(a=NULL)]}, [{"b": None, "a": None}], [{"a": None, "b": None}, {"c": 1}]),
+        ({"allOf": [record(b=NULL), record(a=NULL)]}, [{"b": None, "a": None}, {"a": None, "b": None}], [{"c": 1}]),
         ({"oneOf": [record("a", a=NULL), record("b", b=NULL)]}, [{"a": None}], [{"a": None, "b": 1}]),
         (record(a=NULL) | {"patternProperties": {"^x": INTEGER}}, [{"a": None, "x1": 1}], [{"y": 1}, {"x": None}]),
         (record(a=NULL) | {"minProperties": 2}, [{"a": None, "b": 1}], [{"a": None}]),

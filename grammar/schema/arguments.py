@@ -1,8 +1,10 @@
 """A tool's arguments: an object, in JSON or in a model's own notation."""
 
+import os.path
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from maskloop.grammar.keys.listing import Punctuation
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.charsets import ALL
 from maskloop.grammar.rules import Rules, Run, literal
@@ -14,7 +16,6 @@ from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.lowering import Lowering, Shapes
 from maskloop.grammar.schema.nodes import Goal
 from maskloop.grammar.schema.notations import Notation, Quotes, Tags
-from maskloop.grammar.schema.objects import ObjectRules
 from maskloop.grammar.schema.shapes import Object, Shape, String
 from maskloop.grammar.schema.strings import Notes
 
@@ -30,7 +31,7 @@ class Arguments(Lowering):
             end = notation.mark if isinstance(notation, Quotes) else notation.end
             self._texts = BareStrings(BareWriter(rules, end, ALL), self._value)
         if isinstance(notation, Quotes):
-            self._layout = _QuotesLayout(rules, self._value, None, extra_keys)
+            self._layout = _QuotesLayout(rules, self._value, None, extra_keys, notation)
 
     def _root(self, root: Goal) -> int:
         self._value(root)  # A refusal is explained from these rules.
@@ -64,7 +65,7 @@ class Arguments(Lowering):
         known = keys.known()
         if isinstance(self._notation, Quotes):
             known.sort(key=lambda key: str(key.spelling).lower())
-        return ObjectRules(shape, known, keys.others(), layout, notes).run()
+        return self._object(shape, known, keys.others(), layout, notes)
 
     def _tagged(self, wanted: Goal, tags: Tags) -> int:
         def body() -> Iterator[Run]:
@@ -83,7 +84,7 @@ class Arguments(Lowering):
 
 
 @dataclass(frozen=True)
-class _QuotesLayout(Layout):
+class _BareLayout(Layout):
     @property
     def key_start(self) -> Run:
         return ()
@@ -96,8 +97,22 @@ class _QuotesLayout(Layout):
 
 
 @dataclass(frozen=True)
-class _TagsLayout(_QuotesLayout):
+class _QuotesLayout(_BareLayout):
+    quotes: Quotes
+
+    @property
+    def punctuation(self) -> Punctuation:
+        return Punctuation(",", "", ":", ":", ":" + self.quotes.mark[-1])
+
+
+@dataclass(frozen=True)
+class _TagsLayout(_BareLayout):
     tags: Tags
+
+    @property
+    def punctuation(self) -> Punctuation:
+        key_end = os.path.commonprefix([self.tags.text, self.tags.json])  # noqa: RUF071
+        return Punctuation("", self.tags.key, key_end, key_end, self.tags.end[-1])
 
     @property
     def braces(self) -> tuple[Run, Run]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from maskloop.grammar.keys.listing import Punctuation
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.writing import terminal
 from maskloop.grammar.rules import Rules, Run, literal
@@ -37,6 +38,10 @@ class Layout:
     @property
     def key_start(self) -> Run:
         return QUOTE
+
+    @property
+    def punctuation(self) -> Punctuation:
+        return Punctuation("," if self.flexible else ", ", '"', "", ":", '"')
 
     def key_spellings(self, key: str) -> list[str]:
         """What follows `key_start`."""

@@ -17,10 +17,11 @@ from maskloop.grammar.schema.facts import Fork, Integer, Multiple, Unmasked
 from maskloop.grammar.schema.keys import KeySpace
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
-from maskloop.grammar.schema.objects import ObjectRules
+from maskloop.grammar.schema.objects import Demands, Key, ObjectRules
 from maskloop.grammar.schema.reading import Schema
 from maskloop.grammar.schema.shapes import Array, Number, Object, Shape, String
 from maskloop.grammar.schema.strings import Notes, Strings
+from maskloop.grammar.schema.unordered import UnorderedRules
 from maskloop.types import Rule
 
 _CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True, False)}
@@ -57,7 +58,8 @@ def lower(
     warnings += lowering.warnings
     warnings += [located(rule.pointer, f"masks will be slow, since {reason}") for rule, reason in slow]
     enforced = dict.fromkeys(_enforced(schema, unmasked))
-    return Lowered(finished.text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
+    text = finished.text + lowering.listing(finished)
+    return Lowered(text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
 
 
 def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
@@ -81,7 +83,12 @@ def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
 class Lowering:
     """Writes JSON."""
 
-    def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None) -> None:
+    def __init__(
+        self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, ordered: bool = False
+    ) -> None:
+        """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them."""
+        self._ordered = ordered
+        self._unordered: list[UnorderedRules] = []
         self._cases = cases
         self._rules = rules
         self._plain = Writer(self._rules)
@@ -100,6 +107,10 @@ class Lowering:
         for wanted in islice(lost, _MOST_WARNINGS if finished.used else 0):
             self.warnings.append(f"{located(*self.contradiction(wanted, finished))}; it is left out of every answer")
         return finished
+
+    def listing(self, finished: Finished) -> str:
+        """Comments that tell the matcher which objects' keys to remember."""
+        return "".join(listed.written() for each in self._unordered if (listed := each.listed(finished)))
 
     def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
         """The place, and the problem: follows what is required, down to where nothing fits."""
@@ -182,7 +193,14 @@ class Lowering:
             return ArrayRules(shape, self._layout, notes).run()
         assert isinstance(shape, Object)
         keys = KeySpace(shape, self._layout, self._cases, self._strings, notes)
-        return ObjectRules(shape, keys.known(), keys.others(), self._layout, notes).run()
+        return self._object(shape, keys.known(), keys.others(), self._layout, notes)
+
+    def _object(self, shape: Object, known: list[Key], others: list[Key], layout: Layout, notes: Notes) -> Run:
+        demands = Demands(shape, known, others, notes)
+        if self._ordered or not (unordered := UnorderedRules(known, others, demands, layout)).applies:
+            return ObjectRules(known, others, demands, layout).run()
+        self._unordered.append(unordered)
+        return (unordered.rule(),)
 
     def _number(self, shape: Number, notes: Notes) -> Run:
         if (key := shape.outline()) not in self._numbers:

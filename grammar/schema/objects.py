@@ -1,4 +1,4 @@
-"""The rules for an object: an automaton over its members. Known keys come in the schema's order, then any others."""
+"""The rules for an object with a fixed order: known keys in the schema's order, then any others. See `unordered`."""
 
 import math
 from collections.abc import Iterator
@@ -35,30 +35,38 @@ class _State(NamedTuple):
     """The facts of the form "at least one key" that no key has met yet."""
 
 
-class ObjectRules:
-    def __init__(self, shape: Object, known: list[Key], others: list[Key], layout: Layout, notes: Notes) -> None:
-        self._known, self._others, self._layout = known, others, layout
-        self._required = [index for index, key in enumerate(known) if key.spelling in shape.required]
-        self._needed = set(self._required)
-        self._is_possible = len(self._required) == len(shape.required)
-        self._block = max(8, math.isqrt(len(known)))
+class Demands:
+    """What masks hold an object's keys to, as a whole. What they can't is added to the notes."""
+
+    def __init__(self, shape: Object, known: list[Key], others: list[Key], notes: Notes) -> None:
+        self.required = [index for index, key in enumerate(known) if key.spelling in shape.required]
+        self.is_possible = len(self.required) == len(shape.required)
 
         wanted = [fact for fact in shape.all(Keys) if not fact.each]
-        self._wanted = tuple(wanted[:_MOST_WANTED])
+        self.wanted = tuple(wanted[:_MOST_WANTED])
         notes.unmasked += [fact.rule for fact in wanted[_MOST_WANTED:]]
 
-        self._low = shape.low if shape.low > len(shape.required) else 0
-        self._high = shape.high if others or len(known) > (shape.high or 0) else None
-        room = limits.COUNTER_STATES // (len(known) + 1) >> len(self._wanted)
-        if self._high is not None and self._high > room:
+        self.low = shape.low if shape.low > len(shape.required) else 0
+        self.high = shape.high if others or len(known) > (shape.high or 0) else None
+        room = limits.COUNTER_STATES // (len(known) + 1) >> len(self.wanted)
+        if self.high is not None and self.high > room:
             notes.unmasked += shape.size_rules(low=False)
-            self._high = None
+            self.high = None
         # Masks can't stop one of the other keys from coming twice, and a reader then counts it once.
-        if self._low > room or (others and self._low > len(shape.required) + 1):
+        if self.low > room or (others and self.low > len(shape.required) + 1):
             notes.unmasked += shape.size_rules(low=True)
-            self._low = self._low if self._low <= room else 0
-        if others and len(self._wanted) > 0:
-            notes.unmasked += [fact.rule for fact in self._wanted if goal([fact.claim])]
+            self.low = self.low if self.low <= room else 0
+        if others and len(self.wanted) > 0:
+            notes.unmasked += [fact.rule for fact in self.wanted if goal([fact.claim])]
+
+
+class ObjectRules:
+    def __init__(self, known: list[Key], others: list[Key], demands: Demands, layout: Layout) -> None:
+        self._known, self._others, self._layout = known, others, layout
+        self._required, self._needed = demands.required, set(demands.required)
+        self._is_possible, self._wanted = demands.is_possible, demands.wanted
+        self._low, self._high = demands.low, demands.high
+        self._block = max(8, math.isqrt(len(known)))
 
     def run(self) -> Run:
         start, rules = _State(0, 0, self._wanted), self._layout.rules

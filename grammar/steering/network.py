@@ -59,16 +59,18 @@ class Network:
         self.nodes: dict[int, Node] = {}
         self.starts: list[int] = []
         """Of each rule."""
-        names, finals = [], set[int]()
+        self.rules: dict[str, int] = {}
+        """Each rule's number, by its name."""
+        finals = set[int]()
         for line in _print_grammar_fsms(grammar).split("\n"):
             if rule := _RULE.fullmatch(line):
-                names.append(rule[1])
+                self.rules[rule[1]] = len(self.starts)
                 self.starts.append(int(rule[2]))
                 finals = set(map(int, _NUMBER.findall(rule[3])))
             elif line[:1].isdigit():
                 number, _, edges = line.partition(": [")
                 self.nodes[int(number)] = _node(int(number) in finals, edges[:-1], tokens)
-        self.root = self.starts[names.index("root")]  # Compiling gives it that name.
+        self.root = self.starts[self.rules["root"]]  # Compiling gives it that name.
         self._measure()
 
     def rule_cost(self, rule: int) -> int:
@@ -84,8 +86,8 @@ class Network:
     def _measure(self) -> None:
         """Dijkstra's search, back from the ends. An edge that calls a rule waits for that rule's cost too."""
         waiting = defaultdict(list)
-        for number, node in self.nodes.items():
-            for bytes_, parts in self._ways(node):
+        for number in self.nodes:
+            for bytes_, parts in self._ways(number):
                 for part in parts:
                     waiting[part].append((number, bytes_, parts))
         known = sorted((0, number) for number, node in self.nodes.items() if node.final)
@@ -97,13 +99,16 @@ class Network:
                     total = bytes_ + sum(times * self.nodes[part].cost for part, times in parts.items())
                     heapq.heappush(known, (total, source))
 
-    def _ways(self, node: Node) -> Iterator[tuple[int, dict[int, int]]]:
+    def _ways(self, number: int) -> Iterator[tuple[int, dict[int, int]]]:
         """For each edge: its own bytes, and the nodes whose costs it adds, each so many times."""
+        node = self.nodes[number]
         yield from ((1, {target: 1}) for target in {edge[2] for edge in node.reads} | {edge[1] for edge in node.tokens})
         yield from ((0, {target: 1}) for target in node.skips)
-        for call in node.calls:
-            start = self.starts[call.rule]
-            yield 0, {call.target: 1} | {start: call.low + (start == call.target)}
+        yield from ((0, self._parts(call)) for call in node.calls)
+
+    def _parts(self, call: Call) -> dict[int, int]:
+        start = self.starts[call.rule]
+        return {call.target: 1} | {start: call.low + (start == call.target)}
 
 
 def _node(final: bool, edges: str, tokens: Sequence[bytes]) -> Node:

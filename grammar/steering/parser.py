@@ -98,14 +98,14 @@ class Parser:
 class State:
     def __init__(self, parser: Parser, kernel: frozenset[Item]) -> None:
         self._parser = parser
-        self._kernel = kernel
+        self.kernel = kernel
         self._next: dict[int, State] = {}
         self.cost = min([NEVER, *map(parser.cost, kernel)])
         """The fewest bytes that end the text."""
 
     def after(self, byte: int) -> "State":
         if byte not in self._next:
-            self._next[byte] = self._parser.state(item for low, high, item in self._reads if low <= byte <= high)
+            self._next[byte] = self._parser.state(item for low, high, item in self.reads if low <= byte <= high)
         return self._next[byte]
 
     def after_text(self, text: bytes | bytearray) -> "State":
@@ -118,18 +118,18 @@ class State:
         """A grammar may name a token, as well as spell it."""
         spelt = self.after_text(text)
         named = [item for tokens, item in self.named if token in tokens]
-        return self._parser.state([*spelt._kernel, *named]) if named else spelt
+        return self._parser.state([*spelt.kernel, *named]) if named else spelt
 
     @cached_property
     def next_bytes(self) -> list[int]:
         """The plainest first."""
-        live = (range(low, high + 1) for low, high, item in self._reads if self._parser.cost(item) < NEVER)
+        live = (range(low, high + 1) for low, high, item in self.reads if self._parser.cost(item) < NEVER)
         return sorted({byte for span in live for byte in span}, key=_RANKS.__getitem__)
 
     @cached_property
     def cheapest(self) -> int | None:
         """The plainest byte that begins a shortest ending. None if only a named token does."""
-        best = {(low, high) for low, high, item in self._reads if self._parser.cost(item) + 1 == self.cost}
+        best = {(low, high) for low, high, item in self.reads if self._parser.cost(item) + 1 == self.cost}
         if len(best) == 1 and (span := next(iter(best)))[0] == span[1]:
             return span[0]
         return next((byte for byte in _PLAINEST for low, high in best if low <= byte <= high), None)
@@ -141,15 +141,13 @@ class State:
     @cached_property
     def named(self) -> list[tuple[frozenset[int], Item]]:
         nodes = self._parser.network.nodes
-        return [(ids, (target, 0, frame)) for number, _, frame in self._items for ids, target in nodes[number].tokens]
+        return [(ids, (target, 0, frame)) for number, _, frame in self.items for ids, target in nodes[number].tokens]
 
     @cached_property
-    def _reads(self) -> list[tuple[int, int, Item]]:
+    def reads(self) -> list[tuple[int, int, Item]]:
         nodes = self._parser.network.nodes
-        return [
-            (low, high, (to, 0, frame)) for number, _, frame in self._items for low, high, to in nodes[number].reads
-        ]
+        return [(low, high, (to, 0, frame)) for number, _, frame in self.items for low, high, to in nodes[number].reads]
 
     @cached_property
-    def _items(self) -> list[Item]:
-        return self._parser.expand(self._kernel)
+    def items(self) -> list[Item]:
+        return self._parser.expand(self.kernel)

@@ -1,0 +1,53 @@
+"""The objects of a grammar whose keys may come in any order. Each is a comment in the grammar's text."""
+
+import json
+import re
+from typing import NamedTuple
+
+_COMMENT = "# keys "
+_LINE = re.compile(rf"\n{_COMMENT}(.*)")
+
+
+class Member(NamedTuple):
+    name: str
+    spellings: list[str]
+    """What follows the key's opening quote."""
+    rule: str
+    """All that lies between the key and the next comma."""
+
+
+class Group(NamedTuple):
+    """A rule that matches any one of some members."""
+
+    rule: str
+    members: list[int]
+    is_owed: bool
+    """Whether all of them must come, which the grammar checks only by their number."""
+
+
+class Punctuation(NamedTuple):
+    comma: str
+    key_start: str
+    key_end: str
+    """What shows that a key is over, if its spelling doesn't."""
+    colon: str
+    closers: str
+    """Text can't get from inside a string, or from inside a key, to the next key without one of these characters."""
+
+
+class FreeObject(NamedTuple):
+    rule: str
+    members: list[Member]
+    """In the schema's order."""
+    groups: list[Group]
+    punctuation: Punctuation
+
+    def written(self) -> str:
+        return f"\n{_COMMENT}{json.dumps(self)}"
+
+
+def read(grammar: str) -> list[FreeObject]:
+    return [
+        FreeObject(rule, [Member(*each) for each in members], [Group(*each) for each in groups], Punctuation(*marks))
+        for rule, members, groups, marks in map(json.loads, _LINE.findall(grammar))
+    ]
