@@ -173,6 +173,8 @@ class Intent:
     declared: Mapping[str, Node] | None = None
     """As in "properties"."""
     named: Collection[str] = ()
+    leading: Collection[str] = ()
+    """Required keys that come before any optional one, which would otherwise choose a branch unseen."""
     wants_more: bool = False
     """It asks for keys or items beyond the declared."""
     this_kind: bool = False

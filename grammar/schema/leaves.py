@@ -53,7 +53,7 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
             # No properties at the root is a tool that takes no arguments. Anywhere else, it is a free-form object.
             yield from (Intent(declared=value if value or not node.pointer else None), Evaluated(names=value))
         case "required":
-            yield from (Required(value), Intent(named=value))
+            yield from (Required(value), Intent(named=value, leading=node.discriminators))
         case "patternProperties":
             yield from (Keys(pattern, (), (), claim.about(child), True, rule) for pattern, child in value.items())
             yield from (Intent(declared={} if value else None), Evaluated(patterns=value))

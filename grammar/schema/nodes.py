@@ -28,6 +28,8 @@ class Node(dict[str, Any]):
         self.pointer = pointer
         self.spelt: dict[str, str] = {}
         """The keywords that were written under other names."""
+        self.discriminators: list[str] = []
+        """The keys by which Pydantic picks one of its branches."""
 
     def __repr__(self) -> str:
         return f"the schema at {self.pointer or 'the root'}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.rules import Run, literal
-from maskloop.grammar.schema.facts import Keys
+from maskloop.grammar.schema.facts import Intent, Keys
 from maskloop.grammar.schema.layout import Layout
 from maskloop.grammar.schema.nodes import Goal, goal
 from maskloop.grammar.schema.shapes import Object
@@ -41,6 +41,9 @@ class Demands:
     def __init__(self, shape: Object, known: list[Key], others: list[Key], notes: Notes) -> None:
         self.required = [index for index, key in enumerate(known) if key.spelling in shape.required]
         self.is_possible = len(self.required) == len(shape.required)
+        leading = {name for intent in shape.all(Intent) for name in intent.leading}
+        self.leading = sum(known[index].spelling in leading for index in self.required)
+        """How many required keys come before any optional one."""
 
         wanted = [fact for fact in shape.all(Keys) if not fact.each]
         self.wanted = tuple(wanted[:_MOST_WANTED])

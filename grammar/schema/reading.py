@@ -101,6 +101,7 @@ class _Reader:
                 }
             else:
                 self._read_value(node, keyword, value)
+        node.discriminators = extension.get("required", [])
         if "numeral" in extension:
             node["numeral"] = child("numeral")
         if "validator" in extension:

@@ -42,7 +42,11 @@ class UnorderedRules:
         self._any_order = layout.extra_keys and layout.flexible
         self._fewest = max(demands.low - len(required), 0)
         self._most = None if demands.high is None else demands.high - len(required)
-        self._wanted = frozenset(demands.wanted).difference(*(known[index].covered_by for index in required))
+        self._wanted = frozenset(
+            fact
+            for fact in demands.wanted
+            if not (_asks_only_for_a_key(fact) and any(fact in known[i].covered_by for i in required))
+        )
         alike = defaultdict(list)
         for index in self._optional:
             alike[known[index].covered_by & self._wanted].append(index)
@@ -55,7 +59,7 @@ class UnorderedRules:
         """Whether there is more than one order, and counting keys is enough to avoid dead ends."""
         has_orders = len(self._known) + bool(self._others) > 1 if self._optional else False
         has_orders |= self._any_order and len(self._required) > 1
-        if not has_orders or not self._demands.is_possible or any(goal([f.claim]) for f in self._demands.wanted):
+        if not has_orders or not self._demands.is_possible or not all(map(_asks_only_for_a_key, self._wanted)):
             return False
         moves = 0
         for count in range(min(self._fewest, len(self._optional) + 1) if self._fewest > 1 else 0):
@@ -115,7 +119,7 @@ class UnorderedRules:
         if state.required < len(self._required):
             group = self._required_group(state.required)
             yield group, state._replace(required=state.required + 1)
-        if state.optional == self._most:
+        if state.optional == self._most or (state.required < self._demands.leading and not self._any_order):
             return
         if self._fewest > max(state.optional, 1):
             for index in self._optional:
@@ -149,3 +153,8 @@ class UnorderedRules:
     def _member(self, key: Key) -> int:
         """What follows the key's closing quote."""
         return self._layout.rules.rule(self._layout.member(self._layout.value(key.goal)))
+
+
+def _asks_only_for_a_key(fact: Keys) -> bool:
+    """Otherwise it asks for a value too, and every key that could have had such a value may be used up."""
+    return all(not claim.holds and claim.node.get("type") == [] for claim in goal([fact.claim]))
