@@ -6,12 +6,13 @@ from dataclasses import replace
 import anyio
 from anyio.abc import TaskGroup
 
+from maskloop import limits
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Corrected, Join, Release, Resume, StepDone, ToBatch, ToSizing
 from maskloop.actors.row import Row
 from maskloop.actors.scheduler import Demand, longest_draft, schedule
 from maskloop.actors.sharing import Sharing
-from maskloop.actors.tenancy import Forecast, Tenant, allow_drafts, grant, shrink, unused
+from maskloop.actors.tenancy import Forecast, Tenant, allow_branches, allow_drafts, grant, shrink, unused
 from maskloop.errors import step_fault
 from maskloop.log import logger
 from maskloop.protocols import Attach, Change, Close, Engine, Fault, Feed, Forget, Open, Pause, Progress, RequestId
@@ -92,9 +93,11 @@ class BatchStepActor:
         demands = self._demands()
         feeds = shrink(schedule(demands, self._prefill_tokens), tenants, granted, self.budget)
         self._changes += self._sharing.make_room(room := unused(feeds, tenants, granted, self.budget), self.budget)
+        branches = max(self._prefill_tokens // limits.BRANCH_TOKENS, limits.BRANCHES)
+        feeds, room = allow_branches(feeds, tenants, self.budget.cost, room - self.prefix_bytes, branches)
         if self._drafts:
             most = longest_draft(demands, self._prefill_tokens)
-            feeds = allow_drafts(feeds, tenants, self.budget.cost, room - self.prefix_bytes, most)
+            feeds = allow_drafts(feeds, tenants, self.budget.cost, room, most)
         if feeds or self._changes:
             changes, self._changes, self._stepping = self._changes, [], True
             self._forecast = Forecast.of(feeds, tenants, self.budget.cost)

@@ -142,6 +142,7 @@ class RequestActor:
             ),
             logprobs=None if job.row.sampling.logprobs is None else tuple(reply.logprobs),
             closed_early=last.closed_early,
+            overruled=dict(last.overruled),
             confidence=confidence[0],
             probabilities=confidence[1],
             _value=value,

@@ -38,7 +38,7 @@ class Row:
         pending = isinstance(spec.guide, GrammarPending)
         return cls(
             History(spec.prompt),
-            len(spec.prompt) + spec.max_tokens + spec.longest_option,
+            len(spec.prompt) + spec.reach,
             join.reply,
             spec.streamed,
             pending,
@@ -72,7 +72,8 @@ class Row:
 
     def tenant(self, cost: Cost) -> Tenant:
         excess, idle = max(self.cache_bytes - cost.held(self.cached), 0), self.paused or self.awaits_grammar
-        return Tenant(self.tokens, self.most, self.cached, excess, self.resident, idle, forks=bool(self.forks))
+        branches = self.last_report.branches if self.last_report else 0
+        return Tenant(self.tokens, self.most, self.cached, excess, self.resident, idle, bool(self.forks), branches)
 
     def advance(self, report: Progress) -> None:
         if report.taken_back:  # A copy, since kept prefixes share the old one.

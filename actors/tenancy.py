@@ -27,6 +27,8 @@ class Tenant:
     """It waits for its reader or its grammar."""
     forks: bool = False
     """Another row will copy its cache, which a draft would take past the place where they part."""
+    branches: int = 0
+    """Those that it would like room for."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Forecast:
     def of(cls, feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost) -> "Forecast":
         passes = {feed.row: _pass(feed, tenants[feed.row]) for feed in feeds}
         held = {row: cost.held(*pass_) + tenants[row].excess for row, pass_ in passes.items()}
-        logits = sum(cost.logits(feed.draft) for feed in feeds)
-        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()) + logits)
+        more = sum(cost.logits(feed.draft) + feed.branches * _branch_bytes(tenants[feed.row], cost) for feed in feeds)
+        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()) + more)
 
     def corrected(self, cost: Cost, reports: Sequence[Progress]) -> Cost:
         held = max((report.cache_bytes / max(self.held[report.row], 1) for report in reports), default=0)
@@ -93,9 +95,26 @@ def shrink(
 def unused(
     feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], granted: Mapping[RequestId, int], budget: Budget
 ) -> int:
-    """The bytes that a step leaves for prefixes, and then for drafts."""
+    """The bytes that a step leaves for prefixes, and then for branches and drafts."""
     chunks = (_beyond_room(f, tenants[f.row], granted[f.row], budget.cost) for f in feeds if f.tokens > 1)
     return budget.shared - sum(granted.values()) - sum(chunks)
+
+
+def allow_branches(
+    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int, most: int
+) -> tuple[list[Feed], int]:
+    """Gives rows the branches that they want, as far as they fit in `free` bytes. Returns the bytes left too.
+
+    Beyond one for each row, a step has `most` in all, so that searches don't stall the other rows.
+    """
+    allowed = []
+    for feed in feeds:
+        if (tenant := tenants[feed.row]).branches:
+            each = _branch_bytes(tenant, cost)
+            feed = replace(feed, branches=max(min(tenant.branches, most + 1, free // each), 0))
+            free, most = free - feed.branches * each, most - max(feed.branches - 1, 0)
+        allowed.append(feed)
+    return allowed, free
 
 
 def allow_drafts(
@@ -111,7 +130,7 @@ def allow_drafts(
         finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not (tenant.idle or tenant.forks)
         draft = min(most, tenant.most - tenant.tokens - 1) if finishes else 0
         while draft > 0:
-            wider = Feed(feed.row, feed.tokens, draft)
+            wider = replace(feed, draft=draft)
             extra = 0 if ample else _bytes(wider, tenant, cost) - _bytes(feed, tenant, cost)
             if extra <= free:
                 feed, free = wider, free - extra
@@ -123,7 +142,14 @@ def allow_drafts(
 
 def _pass(feed: Feed, tenant: Tenant) -> tuple[int, int]:
     """The tokens that its cache will hold, and how many of them are new."""
-    return tenant.cached + feed.tokens + feed.draft, max(feed.tokens + feed.draft, 1)
+    new = max(feed.tokens + feed.draft, limits.BRANCH_TOKENS if feed.branches else 0)
+    return tenant.cached + new, max(new, 1)
+
+
+def _branch_bytes(tenant: Tenant, cost: Cost) -> int:
+    """A copy of the row's cache, a value's length further on, and a pass over it."""
+    tokens = tenant.tokens + limits.VALUE_TOKENS
+    return cost.peak(tokens, limits.BRANCH_TOKENS) + cost.logits(limits.BRANCH_TOKENS)
 
 
 def _bytes(feed: Feed, tenant: Tenant, cost: Cost) -> int:

@@ -47,7 +47,7 @@ class Constraint:
         """If it is a choice, or a schema that is one among strings: each option, by its text in an answer."""
         if self.spec.kind == "choice":
             return {option: option for option in json.loads(self.spec.text)}
-        root = json.loads(self.spec.text) if self.spec.kind == "schema" else None
+        root = json.loads(self.spec.text) if self.spec.kind == "schema" and '"enum"' in self.spec.text else None
         if (
             not isinstance(root, dict)
             or root.keys() & RULES - {"enum", "type"}

@@ -6,10 +6,15 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.answers.slots import Slots
 from maskloop.grammar.guessing import look_ahead
-from maskloop.grammar.pooling import Place, Pooling
+from maskloop.grammar.merges import WORD_BYTES, first_token
+from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.pilot import Pilot
-from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Vocabulary
+from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Slot, Vocabulary
+
+_PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
+"""Where a mask allows all of these, the text is taken to be free."""
 
 
 class Recogniser(Protocol):
@@ -39,9 +44,8 @@ class Matcher:
         vocabulary: Vocabulary,
         markers: Mapping[int, bytes],
         new_pilot: Callable[[Sequence[int]], Pilot],
+        new_slots: Callable[[Sequence[int]], Slots],
         pooling: Pooling | None,
-        *,
-        is_json: bool,
     ) -> None:
         """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
         self._markers = markers
@@ -53,9 +57,8 @@ class Matcher:
         self._new_pilot = new_pilot
         self._pilot: Pilot | None = None
         self._pooling = pooling
-        self._is_json = is_json
-        self._places = [Place.BEFORE_VALUE]
-        """Before each token, as far as `position` has needed them."""
+        self._slots = new_slots(self.tokens)
+        self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
         self._forced = b""
         """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
 
@@ -75,10 +78,9 @@ class Matcher:
 
     def position(self) -> Position:
         position = Position(self.mask(), self.complete)
-        if self._pooling is None:
-            return position
-        place = self._place() if self._is_json else None
-        return position._replace(pools=self._pooling.pools(place, position, self))
+        position = position._replace(slot=self._slot(position))
+        is_pooled = self._pooling and self._slots.has_fixed_layout
+        return position._replace(pools=self._pooling.pools(position, self)) if self._pooling and is_pooled else position
 
     def forced(self) -> bytes:
         """Text that must come next."""
@@ -118,7 +120,7 @@ class Matcher:
         if count:
             self._inner.rollback(count)
             del self.tokens[-count:]
-            del self._places[len(self.tokens) + 1 :]
+            self._slots.rolled_back()
             self._forced = b""
             if self._pilot:
                 self._pilot.rolled_back()
@@ -144,10 +146,17 @@ class Matcher:
     def close(self) -> None:
         """It holds only memory, and nothing can stop its work but the end of its process."""
 
-    def _place(self) -> Place:
-        for token in self.tokens[len(self._places) - 1 :]:
-            self._places.append(self._places[-1].after(self._token_bytes[token]))
-        return self._places[-1]
+    def _slot(self, position: Position) -> Slot | None:
+        if (slot := self._slots.current()) is None or position.mask is None:
+            return slot and slot._replace(free=True)
+        if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
+            return slot._replace(free=True)
+        if position.complete or allowed.bit_count() > WORD_BYTES:
+            return slot
+        forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
+        starts = (ids.get(forced[: size + 1]) for size in range(len(forced)))
+        is_forced = sum(token is not None and position.allows(token) for token in starts) == allowed.bit_count()
+        return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
 
     def _own_mask(self) -> bytes | None:
         if not self._inner.fill_next_token_bitmask(self._words):

@@ -13,8 +13,7 @@ A token that gives its probability away is never chosen. Its text can always be 
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from enum import Enum, auto
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -22,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop.grammar.merges import WORD_BYTES, first_token
-from maskloop.protocols import Pools, Position, Vocabulary
+from maskloop.protocols import Place, Pools, Position, Vocabulary
 
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
 _MARKS = re.compile(rb"\s*(?:[],:}].*)?", re.DOTALL)
@@ -31,28 +30,9 @@ _NEXT_MARKS = (b"}", b"]", b",", b":")
 _OPENERS = re.compile(rb"(?!{\Z) ?[{[]*")
 """A lone brace is a stub too, but models get more fields right when they may take it."""
 _VALUE_STARTS = [bytes([byte]) for byte in b'0123456789"[]{}-tfn']
+_CLOSERS = (b"]", b"}")
+_MEMBER_STARTS = [start for start in _VALUE_STARTS if start not in _CLOSERS]
 _TABLES = 1024
-
-
-class Place(Enum):
-    BEFORE_VALUE = auto()
-    AFTER_VALUE = auto()
-    """Or in a number or a word, which might end here."""
-    IN_STRING = auto()
-    IN_ESCAPE = auto()
-
-    def after(self, text: bytes) -> "Place":
-        place = self
-        for byte in text:
-            if place is Place.IN_ESCAPE:
-                place = Place.IN_STRING
-            elif place is Place.IN_STRING:
-                place = Place.AFTER_VALUE if byte == ord('"') else Place.IN_ESCAPE if byte == ord("\\") else place
-            elif byte == ord('"'):
-                place = Place.IN_STRING
-            else:
-                place = Place.BEFORE_VALUE if byte in b" ,:[{" else Place.AFTER_VALUE
-        return place
 
 
 class Sequel(Protocol):
@@ -79,7 +59,6 @@ class Pooling:
     def __init__(self, vocabulary: Vocabulary) -> None:
         ids = self._ids = vocabulary.ids
         self._openers = sorted(filter(_OPENERS.fullmatch, ids), key=len, reverse=True)
-        self._line_breaks = [token for piece, token in ids.items() if b"\n" in piece and not piece.strip()]
         self._quote_is_stub = all(b'"' + mark in ids for mark in _NEXT_MARKS)
         self._endings = {
             Place.IN_STRING: [
@@ -96,13 +75,17 @@ class Pooling:
         self._bits = {place: _bits([ending.token for ending in endings]) for place, endings in self._endings.items()}
         self._of_endings = lru_cache(_TABLES)(self._table)
 
-    def pools(self, place: Place | None, position: Position, sequel: Sequel) -> Pools | None:
-        """Text that isn't JSON has no `place`, and only crumbs."""
-        if position.mask is None or position.complete or place is Place.IN_ESCAPE:
+    def pools(self, position: Position, sequel: Sequel) -> Pools | None:
+        """Text that isn't JSON has only crumbs."""
+        if position.mask is None or position.complete or position.slot is None:
             return None
+        place = Place.AFTER_VALUE if position.slot.place is Place.IN_WORD else position.slot.place
         if place is Place.BEFORE_VALUE:
-            return _packed(self._stubs(position, sequel) | self._first_key(position))
-        if (crumbs := self._crumbs(position, sequel.forced()[:WORD_BYTES])) or place is None:
+            return _packed(self._stubs(position, sequel))
+        if place is Place.IN_ESCAPE:
+            return None
+        crumbs = {} if position.slot.free else self._crumbs(position, sequel.forced()[:WORD_BYTES])
+        if crumbs or place not in self._bits:
             return _packed(crumbs)
         places, bits = self._bits[place]
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
@@ -132,13 +115,6 @@ class Pooling:
                     moves[token] = heirs[0] if len(heirs) == 1 else token
         return moves
 
-    def _first_key(self, position: Position) -> dict[int, int]:
-        """Where an object may be empty, a model that would break the line after its brace means to go on."""
-        quote, brace = self._ids.get(b'"'), self._ids.get(b"}")
-        if quote is None or brace is None or not (position.allows(quote) and position.allows(brace)):
-            return {}
-        return dict.fromkeys(self._line_breaks, quote)
-
     def _table(self, place: Place, allowed: bytes) -> Pools | None:
         endings = list(zip(self._endings[place], allowed, strict=True))
         by_body: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
@@ -164,6 +140,21 @@ class Pooling:
 
 def unpacked(pools: Pools) -> NDArray[np.int32]:
     return np.frombuffer(pools, np.int32).reshape(2, -1)
+
+
+def unbiased(pools: Pools, bias: Mapping[int, float]) -> Pools | None:
+    """A bias means the very token that it names. So that token gives nothing away, and takes nothing if it is shunned."""
+    pairs = zip(*unpacked(pools).tolist(), strict=True)
+    return _packed({donor: heir for donor, heir in pairs if donor not in bias and bias.get(heir, 0) >= 0})
+
+
+def may_be_empty(position: Position, vocabulary: Vocabulary) -> bool:
+    """Whether an array or an object has just opened, which may either close or have a member."""
+
+    def allows_any(pieces: Iterable[bytes]) -> bool:
+        return any(position.allows(vocabulary.ids[piece]) for piece in pieces if piece in vocabulary.ids)
+
+    return bool(position.slot and position.slot.is_first and allows_any(_CLOSERS) and allows_any(_MEMBER_STARTS))
 
 
 def heir(pools: Pools | None, token: int) -> int:

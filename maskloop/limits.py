@@ -159,6 +159,26 @@ REPAIRS = 100
 REPAIR_TOKENS = 2048
 """The times that one answer may be sent back, and the tokens that it may lose by that, before it is made to fail."""
 
+BRANCHES = 6
+BRANCH_TOKENS = 8
+"""The prefixes that a search expands in one pass, and the tokens that each may bring. A CPU runs this many rows in
+little more than the time of one."""
+
+SEARCH_ROUNDS = 24
+LISTED_ROUNDS = 96
+SEARCH_FANOUT = 24
+"""The passes that the search for one value may take, for a date or the like and for a member of a list; and the
+likeliest tokens that it keeps at each position of the first kind. A `Choice` is searched to its end."""
+
+SEARCHED_OPTIONS = 4096
+"""A `Choice` with more is searched as an enum is, since spelling each option would take longer than the answer."""
+
+VALUE_TOKENS = 32
+"""A longer value is searched and held back in pieces of this length, unless it is a member of a list."""
+
+WANTED_TOKENS = 48
+"""How much of what the model wanted is read, for each value that was overruled."""
+
 LAST_REPAIRS = 0.25
 """With no more than this share of either left, an array that repeats an item is ended if it may be."""
 

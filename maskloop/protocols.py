@@ -6,11 +6,12 @@ MLX or xgrammar.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
 from maskloop.errors import MaskloopError
-from maskloop.types import CallPiece, Confidence, FinishReason, Logprob, ToolCall, Whitespace
+from maskloop.types import CallPiece, Confidence, FinishReason, Logprob, Reason, ToolCall, Whitespace
 
 RequestId = NewType("RequestId", int)
 
@@ -34,6 +35,11 @@ class Vocabulary:
     def ids(self) -> Mapping[bytes, int]:
         """Of two tokens with the same text, the later: SentencePiece lists its fallback bytes first."""
         return {piece: token for token, piece in enumerate(self.tokens) if piece}
+
+    @cached_property
+    def closing_brackets(self) -> Sequence[int]:
+        """The tokens that begin with one, whitespace aside."""
+        return [token for token, piece in enumerate(self.tokens) if piece.lstrip().startswith((b"]", b"}"))]
 
 
 BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({256}))
@@ -59,6 +65,40 @@ If that is the token itself, none does. See `maskloop.grammar.pooling`.
 """
 
 
+class Place(Enum):
+    BEFORE_VALUE = auto()
+    AFTER_VALUE = auto()
+    IN_WORD = auto()
+    """In a number or a literal of JSON, which might end here."""
+    IN_STRING = auto()
+    IN_ESCAPE = auto()
+    IN_TEXT = auto()
+    """In text that isn't JSON, where each word counts as a value."""
+    IN_OPTION = auto()
+    """In an answer that isn't JSON, and is one of a list."""
+
+
+class Slot(NamedTuple):
+    """What a position is part of."""
+
+    place: Place
+    size: int = 0
+    escape: int = 0
+    """The bytes of the JSON value that are written so far, and of those the ones of an unfinished escape."""
+    is_key: bool = False
+    in_array: bool = False
+    is_first: bool = False
+    """It follows an opening bracket."""
+    listed: bool = False
+    """The value may be one of a list of constants."""
+    steps: tuple[float, ...] = ()
+    """What a number here may have to be a multiple of."""
+    free: bool = False
+    """Prose may follow."""
+    forced: int | None = None
+    """If the mask leaves no choice of text: the token that a tokenizer would spell it with."""
+
+
 class Position(NamedTuple):
     """What a grammar says of one place in an answer."""
 
@@ -67,6 +107,8 @@ class Position(NamedTuple):
     complete: bool
     """The answer could end here."""
     pools: Pools | None = None
+    slot: Slot | None = None
+    """None where there are no values: in thinking, in free text, and in the frame of a tool call."""
 
     def allows(self, token: int) -> bool:
         return mask_allows(self.mask, token)
@@ -131,14 +173,22 @@ class Query(NamedTuple):
     """It means to end here."""
 
 
+class Mark(NamedTuple):
+    """The byte of an answer from which the model would have written something else."""
+
+    offset: int
+    reason: Reason
+
+
 class Review(NamedTuple):
     course: Course
     back: int = 0
     """The tokens to take back."""
     blamed: tuple[int, ...] = ()
     """The indices, among those, of the choices that led to a breach."""
-    settled: bool = False
-    """No token so far will be taken back."""
+    mark: Mark | None = None
+    held: int | None = None
+    """Only so many of the last tokens may still be taken back. None if no more have become safe."""
     complete: bool = False
 
 
@@ -150,6 +200,8 @@ class Outlook(NamedTuple):
     cut: int | None = None
     """The answer ends at a stop string, this many bytes back."""
     review: Review | None = None
+    reply: Any = None
+    """To an inquiry's question."""
 
 
 class Walker(Protocol):
@@ -195,6 +247,9 @@ class Grammar(Protocol):
     """A compiled constraint. Any number of rows and threads may share it."""
 
     @property
+    def spec(self) -> GrammarSpec: ...
+
+    @property
     def nbytes(self) -> int: ...
 
     @property
@@ -236,6 +291,11 @@ class Sampling:
     seed: int = 0
     logprobs: int | None = None
     confidence: bool = False
+
+    @property
+    def is_greedy(self) -> bool:
+        """Tiny temperatures choose as 0 does, but can overflow on the way."""
+        return self.temperature < 1e-5 or self.top_k == 1
 
 
 class Weight(NamedTuple):
@@ -293,11 +353,14 @@ class RowSpec:
     streamed: bool = False
     """Somebody reads the answer as it comes."""
     options: tuple[tuple[int, ...], ...] = ()
-    """Answers to score, beside the one that it gives."""
+    """If the answer is a choice: its options, as the tokenizer spells them."""
+    overrun: int = 0
+    """How far past `max_tokens` the model may be run, to score an option or to read what it wanted."""
 
     @property
-    def longest_option(self) -> int:
-        return max(map(len, self.options), default=0)
+    def reach(self) -> int:
+        """The most tokens that may follow the prompt in its cache."""
+        return self.max_tokens + self.overrun
 
 
 @dataclass(frozen=True)
@@ -375,12 +438,14 @@ class Feed:
     """Run up to `tokens` of the row's unfed tokens, and sample if that leaves none and the row may.
 
     There is room for a `draft` of this many more: guesses at the tokens that follow. They run in the same pass, and
-    the row keeps as many as it would have chosen anyway.
+    the row keeps as many as it would have chosen anyway. There is also room for so many `branches` of a search, each
+    with a copy of the row's cache and `limits.BRANCH_TOKENS` new tokens.
     """
 
     row: RequestId
     tokens: int
     draft: int = 0
+    branches: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -401,9 +466,14 @@ class Progress:
     forward_passes: int = 0
     finish: FinishReason | None = None
     closed_early: bool = False
+    overruled: Mapping[str, Reason] = field(default_factory=dict)
     weights: tuple[Weight, ...] = ()
     scores: tuple[float, ...] = ()
-    """With the finish, if they were asked for: of the answer's tokens, and the log-probabilities of the options."""
+    wanted: Mapping[str, str] = field(default_factory=dict)
+    """With the finish, if confidence was asked for: of the answer's tokens, the log-probabilities of the options, and
+    the model's own text for each value that was overruled."""
+    branches: int = field(default=0, compare=False)
+    """Those that it would like room for in the next step."""
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
     trims: bool = field(default=True, compare=False)

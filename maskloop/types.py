@@ -14,6 +14,7 @@ T_co = TypeVar("T_co", covariant=True)
 Prompt = str | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Whitespace = Literal["fixed", "flexible"]
+Reason = Literal["constraint", "repair", "closing"]
 
 _DOUBTFUL_BELOW = 0.5
 
@@ -113,11 +114,13 @@ class Confidence:
     """That it would write this value here, of those that the masks allowed."""
     masked: float
     """The part of its probability that the masks removed along the value."""
+    wanted: str | None = None
+    """If the value was overruled: the text that the model would have written with no mask."""
 
     @property
     def doubtful(self) -> bool:
         """Whether it is worth a second look."""
-        return self.probability < _DOUBTFUL_BELOW
+        return self.probability < _DOUBTFUL_BELOW or self.wanted is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +204,8 @@ class Result(Generic[T_co]):
     tool_calls: tuple[ToolCall, ...] = ()
     closed_early: bool = False
     """It is whole and valid, but `on_limit="close"` ended it before the model would have."""
+    overruled: dict[str, Reason] = field(default_factory=dict, hash=False)
+    """The JSON pointer of each value that is not what the model set out to write, and why."""
     confidence: dict[str, Confidence] | None = field(default=None, hash=False)
     """By JSON pointer, if it was asked for."""
     probabilities: dict[str, float] | None = field(default=None, hash=False)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -73,14 +74,14 @@ class Intake:
         grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
         free = isinstance(grammar, Unconstrained)
         context = min(options.get("context") or self.context, self.context)
-        scored = (
-            constraint.options()
-            if options.get("confidence") and isinstance(constraint, Constraint) and not offer
-            else {}
-        )
+        room, confidence = context - len(tokens), bool(options.get("confidence"))
+        max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
+        labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
+        spelt = self._spell_all(labels, room, scored=confidence)
+        overrun = max([0, *map(len, spelt), limits.WANTED_TOKENS * (confidence and not free)])
         row = RowSpec(
             prompt=tuple(tokens),
-            max_tokens=answer_room(context, len(tokens), options.get("max_tokens")),
+            max_tokens=max_tokens,
             asked_tokens=options.get("max_tokens"),
             guide=Unconstrained() if free else GrammarPending(),
             sampling=self._sampling(options),
@@ -90,9 +91,18 @@ class Intake:
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
-            options=tuple(self._spell(text, context - len(tokens)) for text in scored),
+            options=spelt,
+            overrun=min(overrun, room - max_tokens),
         )
-        return Job(row, grammar, constraint, offer, tools, scored)
+        return Job(row, grammar, constraint, offer, tools, labels)
+
+    def _spell_all(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
+        """Unless they must all be `scored`, a choice that is too large or can't be spelt is left to its masks."""
+        if scored:
+            return tuple(self._spell(option, room) for option in options)
+        with suppress(ConstraintError, ContextError):
+            return self._spell_all(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
+        return ()
 
     def _spell(self, option: str, room: int) -> tuple[int, ...]:
         pace.spend(8 + len(option) // 32)

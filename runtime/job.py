@@ -28,7 +28,7 @@ class Job:
     offer: Offer | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
-    """Those that the row scores, by their text in an answer."""
+    """Those that the row chooses among, by their text in an answer."""
 
     def call_reader(self) -> Reader | None:
         return Reader(self.offer) if self.offer else None
@@ -43,7 +43,7 @@ class Job:
 
     async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
         fields = await self._apart(
-            partial(by_pointer, self.grammar, text, last.weights, finished=last.finish == "stop")
+            partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
         )
         if not last.scores:
             return fields, None

@@ -5,39 +5,45 @@ A value is weighed by the tokens that spell it. A number has no mark at its end,
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from maskloop.grammar.answers.documents import Documents
-from maskloop.grammar.answers.scanning import spans
-from maskloop.grammar.bounds import pointer
+from maskloop.grammar.answers.fields import fields
 from maskloop.protocols import GrammarSpec, Unconstrained, Weight
 from maskloop.types import Confidence
 
 
 def by_pointer(
-    spec: GrammarSpec | Unconstrained, text: str, weights: Sequence[Weight], *, finished: bool
+    spec: GrammarSpec | Unconstrained,
+    text: str,
+    weights: Sequence[Weight],
+    wanted: Mapping[str, str],
+    *,
+    finished: bool,
 ) -> dict[str, Confidence]:
     """An answer with no fields has the empty pointer alone. One that was cut off has the values that it finished."""
     ends = list(accumulate(weight.size for weight in weights))
     chosen = list(accumulate((weight.chosen for weight in weights), initial=0.0))
     allowed = list(accumulate((weight.allowed for weight in weights), initial=0.0))
 
-    def of_tokens(first: int, stop: int) -> Confidence:
+    def of_tokens(place: str, first: int, stop: int) -> Confidence:
         return Confidence(
             probability=min(math.exp(chosen[stop] - chosen[first]), 1.0),
             masked=max(0.0, -math.expm1(allowed[stop] - allowed[first])),
+            wanted=wanted.get(place),
         )
 
     written = text.encode(errors="surrogatepass")
     found = {}
-    for place, start, end in _fields(spec, written, finished) if isinstance(spec, GrammarSpec) else ():
+    documents = Documents(spec) if isinstance(spec, GrammarSpec) else None
+    for place, start, end, *_ in fields(documents, written, finished=finished) if documents else ():
         last = end if written[end - 1 : end].isdigit() else end - 1
-        found[place] = of_tokens(
-            min(bisect_right(ends, start), len(weights)), min(bisect_right(ends, last) + 1, len(weights))
-        )
-    is_cut_json = not finished and isinstance(spec, GrammarSpec) and Documents(spec).find(written, len(written), 0)
-    return found if found or is_cut_json else {"": of_tokens(0, len(weights))}
+        if place or place in wanted:
+            first, stop = min(bisect_right(ends, start), len(weights)), min(bisect_right(ends, last) + 1, len(weights))
+            found[place] = of_tokens(place, first, stop)
+    is_cut_json = not finished and documents and documents.find(written, len(written), 0)
+    return found if found or is_cut_json else {"": of_tokens("", 0, len(weights))}
 
 
 def by_option(options: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
@@ -46,15 +52,3 @@ def by_option(options: Sequence[str], scores: Sequence[float]) -> dict[str, floa
     shares = [math.exp(score - best) for score in scores]
     total = math.fsum(shares)
     return {option: share / total for option, share in zip(options, shares, strict=True)}
-
-
-def _fields(spec: GrammarSpec, text: bytes, finished: bool) -> Iterator[tuple[str, int, int]]:
-    """In the order of their starts. The arguments of calls are under each call's index."""
-    documents, end, calls = Documents(spec), 0, 0
-    while document := documents.find(text, len(text), end):
-        values = sorted(spans(text, document.start, final=finished), key=lambda pair: pair[1].start)
-        root = pointer("", calls) if document.is_call else ""
-        yield from ((pointer(root, *path), value.start, value.end) for path, value in values if path or root)
-        if not values or values[0][0]:
-            return
-        end, calls = values[0][1].end, calls + 1

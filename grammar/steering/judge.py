@@ -5,15 +5,16 @@ ends may rule some out. The answer is in breach once no alternative is left, at 
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from maskloop.errors import AnswerError
 from maskloop.grammar import checks
 from maskloop.grammar.answers.documents import Documents
 from maskloop.grammar.answers.scanning import Closed, Cursor, Opened, Step, Text, parsed, scan, spans
+from maskloop.grammar.answers.subschemas import applied, members, of_member
 from maskloop.grammar.schema import validation
 from maskloop.grammar.schema.nodes import Node
+from maskloop.grammar.steering.holding import Holding
 from maskloop.protocols import GrammarSpec
 
 Span = tuple[int, int]
@@ -81,6 +82,20 @@ class Judge:
                 return verdict._replace(breach=Breach(0, end, whole=True))
         return verdict
 
+    def held_from(self, verdict: Verdict, text: Text, holding: Holding) -> int | None:
+        """The first byte of the text that a later breach may lead a repair to change."""
+        if verdict.root is None:
+            is_judged_whole = self.documents.spec.kind not in ("schema", "tools") or self.documents.notation
+            return self.documents.shape_begins(text, len(text)) if is_judged_whole else None
+        ends, inside, container = {}, verdict.inside, verdict.cursor.inside
+        while inside and container:
+            ends |= {container.start: inside.items.span[1]} if inside.items else {}
+            inside, container = inside.outer, container.outer
+        try:
+            return holding.held_from(verdict.root, verdict.cursor, ends)
+        except TimeoutError:
+            return 0
+
     def _read(self, verdict: Verdict, text: Text, end: int, final: bool) -> Verdict:
         cursor, root, inside, _ = verdict
         while True:
@@ -109,11 +124,11 @@ class Judge:
         if inside is None:
             fault = validation.fault(root, value)
             return None, None if fault is None else _blame(event, text, fault)
-        live = [node for node in _applied(inside.wanted) if node not in inside.broken]
+        live = [node for node in applied(inside.wanted) if node not in inside.broken]
         faults = {
             node: fault
             for node in live
-            for rule in _members(node, event.step)
+            for rule in members(node, event.step)
             if (fault := validation.fault(rule, value)) is not None
         }
         repeats, items = [], inside.items
@@ -135,9 +150,9 @@ def _opened(event: Opened, text: Text, outer: _Open | None, root: Node) -> _Open
     kind = "object" if text[event.start] == ord("{") else "array"
     wanted: tuple[Node, ...] = (root,)
     if outer:
-        live = (node for node in _applied(outer.wanted) if node not in outer.broken)
-        wanted = tuple(dict.fromkeys(rule for node in live for rule in _members(node, event.step)))
-    broken = frozenset(node for node in _applied(wanted) if kind not in node.get("type", [kind]))
+        live = (node for node in applied(outer.wanted) if node not in outer.broken)
+        wanted = of_member(live, event.step)
+    broken = frozenset(node for node in applied(wanted) if kind not in node.get("type", [kind]))
     return _Open(event.step, wanted, broken, outer)
 
 
@@ -163,7 +178,7 @@ def _is_doomed(inside: _Open) -> bool:
         if not failed or inside.outer is None:
             return bool(failed)
         step, inside = inside.step, inside.outer
-        broken = inside.broken.union(node for node in _applied(inside.wanted) if failed & set(_members(node, step)))
+        broken = inside.broken.union(node for node in applied(inside.wanted) if failed & set(members(node, step)))
 
 
 def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> bool:
@@ -178,31 +193,6 @@ def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> b
             and all(any(_may_hold(branch, broken, known) for branch in branches) for branches in either)
         )
     return known[node]
-
-
-@lru_cache(256)
-def _applied(wanted: tuple[Node, ...]) -> list[Node]:
-    """These, and the subschemas under them that are about the same value."""
-    nodes, seen = list(wanted), set(wanted)
-    for node in nodes:
-        for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
-            fresh = [part for part in (node.under(keyword) if keyword in node else ()) if part not in seen]
-            nodes += fresh
-            seen.update(fresh)
-    return nodes
-
-
-def _members(node: Node, step: Step) -> list[Node]:
-    """What a node asks of one key's value, or of one item."""
-    if isinstance(step, int):
-        rules, rest = node.get("prefixItems", [])[step : step + 1], "items"
-    else:
-        rules, rest = (
-            [rule for p, rule in node.get("patternProperties", {}).items() if p.matches(step)],
-            "additionalProperties",
-        )
-        rules += [node["properties"][step]] if step in node.get("properties", ()) else []
-    return rules or ([node[rest]] if rest in node else [])
 
 
 def _listed(items: _Items | None) -> Iterator[Span]:

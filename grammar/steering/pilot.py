@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from maskloop import limits
 from maskloop.grammar.steering import bans
 from maskloop.grammar.steering.endings import Endings
+from maskloop.grammar.steering.holding import Holding
 from maskloop.grammar.steering.judge import Breach, Judge, Verdict
 from maskloop.grammar.steering.parser import Parser, State
 from maskloop.grammar.steering.spelling import Spelling
 from maskloop.grammar.steering.witness import witness
-from maskloop.protocols import Course, GrammarSpec, Query, Review
+from maskloop.protocols import Course, GrammarSpec, Mark, Query, Review
 
 
 class Steerable(Protocol):
@@ -33,6 +34,9 @@ class Steerable(Protocol):
 
     @property
     def spelling(self) -> Spelling: ...
+
+    @property
+    def holding(self) -> Holding: ...
 
     def parser(self) -> Parser: ...
 
@@ -87,17 +91,17 @@ class Pilot:
         review = None
         if (course.closing and (breach or is_cut)) or is_cut_short:
             review = self._force_ending(at - 1, floor) if self._judging else None
-        elif breach and not course.streamed:
+        elif breach:
             if course.repairs > 0 and course.spare > 0:
-                review = self._repair(at, breach)
+                review = self._repair(at, breach, floor)
             if review is None and closes:
                 review = self._force_ending(at - 1, floor)
             if review is None and not query.final:
                 review = self._give_up()
         if review is None and is_cut and not course.closing:
             review = self._close(floor)
-        settled = review is None and course.streamed and self._can_close(now)
-        review = review or Review(self._course, complete=complete and closes, settled=settled)
+        held = self._held(now) if review is None and course.streamed else None
+        review = review or Review(self._course, complete=complete and closes, held=held)
         self._course = review.course
         return review
 
@@ -157,7 +161,8 @@ class Pilot:
         """Back to the last position that leaves room for an ending."""
         now = len(self._tokens)
         start = next((at for at in range(now - 1, floor, -1) if self._fits(at)), floor)
-        return Review(self._course._replace(start=start, closing=True), now - start)
+        course = self._course._replace(start=start, closing=True)
+        return Review(course, now - start, mark=Mark(self._offset(start), "closing"))
 
     def _force_ending(self, position: int, floor: int) -> Review | None:
         """Back to the last position with room for an ending that the judge passes. Failures lengthen the strides."""
@@ -167,13 +172,13 @@ class Pilot:
                 ending = self._valid_ending(position)
                 if ending is not None and position + len(ending) <= self._room:
                     course = self._course._replace(start=position, closing=True, ending=tuple(ending), judging=False)
-                    return Review(course, len(self._tokens) - position)
+                    return Review(course, len(self._tokens) - position, mark=Mark(self._offset(position), "closing"))
                 stride *= 4 if ending is None else 1.05
             position = max(position - int(stride), floor) if position > floor else -1
         self._course = self._course._replace(judging=False)
         return None
 
-    def _repair(self, at: int, breach: Breach) -> Review | None:
+    def _repair(self, at: int, breach: Breach, floor: int) -> Review | None:
         course, text = self._course, bytes(self._text)
         base = text[: self._offsets[course.start]]
         forbidden = bans.Bans(text, breach, {base + rest for rest in course.dead}, self._state_within)
@@ -185,7 +190,9 @@ class Pilot:
             kept, way_out = way_out, None
         shared = len(os.path.commonprefix([kept, text]))  # noqa: RUF071
         fork = len(way_out) - 1 if way_out else shared
-        start = self._token_at(fork)
+        if (start := self._token_at(fork)) < floor:  # A stream has sent that much.
+            self._course = course._replace(repairs=0)
+            return None
         base = text[: self._offsets[start]]
         course = course._replace(
             start=start,
@@ -198,7 +205,17 @@ class Pilot:
         blamed = {
             self._token_at(at) - start for at in bans.choices(self._state_within(fork), text, fork, forbidden.last)
         }
-        return Review(course, len(self._tokens) - start, blamed=tuple(sorted(blamed)))
+        mark = Mark(min(fork, breach.start), "repair")
+        return Review(course, len(self._tokens) - start, tuple(sorted(blamed)), mark)
+
+    def _held(self, now: int) -> int | None:
+        """The last tokens that a stream must keep back, or None for all that it has not yet sent."""
+        if self._course.closes and not self._can_close(now):
+            return None
+        if not (self._judging and self._course.repairs and now):
+            return 0
+        offset = self._judge.held_from(self._verdicts[-1], self._text, self._grammar.holding)
+        return 0 if offset is None or offset >= self._offset(now) else now - self._token_at(offset)
 
     def _can_close(self, position: int) -> bool:
         """An answer that is in breach will fail whatever follows, so nothing is gained by holding it back."""

@@ -23,9 +23,15 @@ TokenIds = NDArray[np.intp]
 _MINUS_INFINITY = np.float32(-np.inf).view(np.int32)
 
 
+def is_watched(position: Position) -> bool:
+    """Whether it matters what the model would have written with no mask. Inside a key, it doesn't."""
+    slot = position.slot
+    return slot is not None and not (slot.is_key and slot.size)
+
+
 def few_tokens(position: Position, most: int) -> TokenIds | None:
     """The ids whose logits a position reads, if there are some, and no more than `most`. One may come twice."""
-    if position.mask is None:
+    if position.mask is None or is_watched(position):
         return None
     packed = np.frombuffer(position.mask, np.uint8)
     if not 0 < np.count_nonzero(packed) <= most:
@@ -36,6 +42,10 @@ def few_tokens(position: Position, most: int) -> TokenIds | None:
     if position.pools:
         ids = np.concatenate([ids, unpacked(position.pools)[0]])
     return ids if len(ids) <= most else None
+
+
+def on_host(logits: Array) -> NDArray[np.float32]:
+    return np.asarray(logits, np.float32)
 
 
 def log_total(xp: ModuleType, logits: Array) -> Array:

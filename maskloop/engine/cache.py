@@ -26,7 +26,8 @@ class LayerCaches:
         self.layers = make_layers()
         self.length = 0
         self._last_step = 0
-        self._checkpoint: tuple[int, dict[int, Any]] | None = None
+        self._checkpoints: dict[bool, tuple[int, dict[int, Any]]] = {}
+        """By whether it is the lasting one: a length, and the layers' state there."""
 
     def advance(self, count: int) -> None:
         """The model has just run `count` tokens through the layers."""
@@ -43,29 +44,43 @@ class LayerCaches:
 
     def close(self) -> None:
         self.layers.clear()
+        self._checkpoints = {}
 
     @property
     def trims(self) -> bool:
         return all(type(part) in (KVCache, RotatingKVCache) and part.is_trimmable() for part in self._parts())
+
+    @property
+    def cuts_anywhere(self) -> bool:
+        return all(type(part) is KVCache for part in self._parts())
 
     def checkpoint(self, *, lasting: bool = False) -> None:
         parts = list(self._parts())
         saved = {}
         if lasting or any(type(part) not in (KVCache, RotatingKVCache) for part in parts):
             saved = {i: copy.deepcopy(part) for i, part in enumerate(parts) if type(part) is not KVCache}
-        self._checkpoint = self.length, saved
+        self._checkpoints[lasting] = self.length, saved
+
+    def drop_checkpoint(self) -> None:
+        self._checkpoints.pop(True, None)
 
     def rewind(self, length: int) -> None:
         if length >= self.length or self._cut(length, {}):
             return
-        checkpoint, self._checkpoint = self._checkpoint, None
-        if checkpoint is None or checkpoint[0] > length or not self._cut(*checkpoint):
-            self.layers, self.length, self._last_step = self._make_layers(), 0, 0
+        brief = self._checkpoints.pop(False, None)
+        earlier = [each for each in (brief, self._checkpoints.get(True)) if each and each[0] <= length]
+        if not any(self._cut(*each) for each in sorted(earlier, key=lambda each: -each[0])):
+            self.layers, self.length, self._last_step, self._checkpoints = self._make_layers(), 0, 0, {}
 
     def clone(self) -> "LayerCaches":
         """MLX copies an array's memory only when one of the two caches writes to it."""
         twin = copy.copy(self)
-        twin.layers, twin._checkpoint = copy.deepcopy(self.layers), None
+        twin.layers, twin._checkpoints = copy.deepcopy(self.layers), {}
+        return twin
+
+    def fork(self) -> "LayerCaches":
+        twin = self.clone()
+        twin._checkpoints = {lasting: each for lasting, each in self._checkpoints.items() if lasting}
         return twin
 
     def make_room(self, count: int) -> None:
@@ -109,15 +124,14 @@ class LayerCaches:
             return False
         for i, part in enumerate(parts):
             if i in saved:
-                part.__dict__ = saved[i].__dict__
+                part.__dict__ = copy.deepcopy(saved[i]).__dict__
             elif part.is_trimmable():
                 part.trim(count)
             else:
                 part.keys, part.values = part.keys[..., :-count, :], part.values[..., :-count, :]
                 part.offset -= count
                 part._idx -= count
-        if self._checkpoint and self._checkpoint[0] > length:
-            self._checkpoint = None
+        self._checkpoints = {lasting: each for lasting, each in self._checkpoints.items() if each[0] <= length}
         self.length, self._last_step = length, 0
         return True
 

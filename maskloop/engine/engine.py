@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import mlx.core as mx
@@ -20,6 +21,7 @@ from maskloop.engine.measure import work_of
 from maskloop.engine.passes import Forward, RowCache, Segment
 from maskloop.engine.row import Row
 from maskloop.errors import MaskloopError
+from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Adopt,
     Attach,
@@ -53,13 +55,16 @@ class Engine:
         self._looks = Looks()
         self._records = defaultdict[tuple[bool, bool], Record](Record)
         """For a constraint or none, and sampled or not."""
-        _ = vocabulary.ids  # Now, rather than in the first step.
+        self._classes = TokenClasses(vocabulary)
+        _ = vocabulary.ids, vocabulary.closing_brackets  # Now, rather than in the first step.
 
     def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
         """See `maskloop.protocols.Engine`. Reports on each row that was fed."""
         for change in changes:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
+        for row in self.rows.values():
+            row.make_room(fed[row].branches if row in fed else 0)
         if changes:
             self._freed.give_back()
         work_bytes = work_of(partial(self._advance, fed))
@@ -100,7 +105,7 @@ class Engine:
         record = self._records[guided, spec.sampling.temperature > 0]
         cache = self._forward.new_cache()
         drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
-        return Row(id_, spec, cache, drafter, self._backend, self._vocabulary)
+        return Row(id_, spec, cache, drafter, self._backend, self._classes)
 
     def _adopt(self, change: Adopt) -> None:
         source = change.source
@@ -116,7 +121,7 @@ class Engine:
         began = time.perf_counter()
         started = self._looks.before_pass(fed)
         few = self._forward.few
-        segments = {row: part for row, feed in fed.items() if (part := row.attempt(partial(row.segment, feed, few)))}
+        segments = {row: part for row, feed in fed.items() if (part := row.attempt(partial(row.segments, feed, few)))}
         try:
             self._run_pass(segments, overlap=any(row.filling for row in started))
             # A late mask gets one grace period, and more only while the step has nothing else to do.
@@ -125,28 +130,29 @@ class Engine:
             self._sample(list(fed))
             for row in segments:
                 row.keep_apart()
-                row.cache.settle()
+                row.settle()
         except Exception as error:
             for row in segments or fed:
                 row.fail(error)
         else:
-            if positions := sum(len(segment.tokens) for segment in segments.values()):
-                wanted = sum(segment.wanted for segment in segments.values())
-                self._looks.time.learn(len(segments), positions, wanted, time.perf_counter() - began)
+            parts = list(chain.from_iterable(segments.values()))
+            if positions := sum(len(part.tokens) for part in parts):
+                wanted = sum(part.wanted for part in parts)
+                self._looks.time.learn(len(parts), positions, wanted, time.perf_counter() - began)
             self._looks.after_sampling(fed)
 
-    def _run_pass(self, segments: dict[Row, Segment[Any]], *, overlap: bool) -> None:
+    def _run_pass(self, segments: dict[Row, list[Segment[Any]]], *, overlap: bool) -> None:
         """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
         if not segments:
             return
-        logits = self._backend.take(self._forward(list(segments.values())))
+        logits = self._backend.take(self._forward(list(chain.from_iterable(segments.values()))))
         if overlap:
             self._backend.finish(logits)
         start = 0
-        for row, segment in segments.items():
-            if segment.wanted:
-                row.attempt(partial(row.hold, logits[start : start + segment.wanted]))
-                start += segment.wanted
+        for row, parts in segments.items():
+            wanted = sum(part.wanted for part in parts)
+            row.attempt(partial(row.hold, logits[start : start + wanted]))
+            start += wanted
 
     def _sample(self, rows: list[Row]) -> None:
         """One round for each position: a row stays in for as long as its draft holds."""

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import takewhile
 
 from maskloop import limits
+from maskloop.grammar.guessing import FORCED
+from maskloop.grammar.steering.inquiry import Ask, Path
 from maskloop.lane import Lane
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Query
+from maskloop.protocols import DraftPlan, Guess, Matcher, Outlook, Position, Query
 
 
 def look(
@@ -16,19 +19,51 @@ def look(
     query: Query | None = None,
     *,
     last: bool = False,
+    picked: Sequence[int] = (),
 ) -> Outlook:
     """The first of `cuts` that leaves a complete answer; or else the next position, and those along a draft.
-    After the `last` token, a mask matters only if the answer is complete. A review comes before all that."""
+    After the `last` token, a mask matters only if the answer is complete. A review comes before all that.
+    Tokens that are `picked` already stand in for the draft."""
     if query:
         review = matcher.review(query)
-        outlook = Outlook() if review.back or query.final else look(matcher, plan, cuts, last=last)
+        outlook = Outlook() if review.back or query.final else look(matcher, plan, cuts, last=last, picked=picked)
         return outlook._replace(review=review)
     for cut in cuts:
         if matcher.complete_without(cut):
             return Outlook(cut=cut)
     if last and not matcher.complete:
         return Outlook()
+    if picked:
+        return _along(matcher, picked)
     return matcher.ahead(plan) if plan else Outlook([matcher.position()])
+
+
+def answer(matcher: Matcher, written: Sequence[int], ask: Ask) -> Outlook:
+    """The matcher stands after the `written` tokens, and is left there."""
+    at = list(written)
+
+    def move(tokens: list[int]) -> None:
+        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(at, tokens, strict=False)))
+        matcher.rollback(len(at) - same)
+        at[same:] = [token for token in tokens[same:] if matcher.accept(token)]
+
+    def masks(start: int, path: Path) -> Position:
+        move([*written[:start], *path])
+        return matcher.position()
+
+    reply = ask(masks)
+    move(list(written))
+    return Outlook(reply=reply)
+
+
+def _along(matcher: Matcher, tokens: Sequence[int]) -> Outlook:
+    positions = [matcher.position()]
+    for token in tokens:
+        if not (positions[-1].allows(token) and matcher.accept(token)):
+            break
+        positions.append(matcher.position())
+    matcher.rollback(len(positions) - 1)
+    return Outlook(positions, [Guess(token, FORCED, drafted=True) for token in tokens[: len(positions) - 1]])
 
 
 class Lookout:

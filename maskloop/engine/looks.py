@@ -32,7 +32,7 @@ class Looks:
                 continue
             plan = self._plan(row, feed, load, lead)
             if row.attempt(partial(row.start_masks, feed, plan)):
-                (drafting if plan else masking).append(row)
+                (drafting if plan or row.reconsiders else masking).append(row)
         self._early.clear()
         # A row's first look opens its line to a worker, which is too slow for others to wait for.
         wait_for((row for row in drafting if row.answered or len(fed) == 1), lead)
@@ -46,7 +46,7 @@ class Looks:
         for row, last in fed.items():
             feed = Feed(row.id, 1, last.draft)
             plan = self._plan(row, feed, load, lead) if row.answered and row.guided else None
-            if plan and (future := row.attempt(partial(row.start_masks, feed, plan))):
+            if (plan or row.reconsiders) and (future := row.attempt(partial(row.start_masks, feed, plan))):
                 self._early.add(future)
 
     def _lead(self, rows: int) -> float:

@@ -22,17 +22,27 @@ class RowCache(Protocol):
     def trims(self) -> bool:
         """Whether a clone could be rewound to any length exactly."""
 
+    @property
+    def cuts_anywhere(self) -> bool:
+        """Whether it always `trims`, however long it grows."""
+
     def checkpoint(self, *, lasting: bool = False) -> None:
         """Save the state that can't be cut, so that a rewind to here or later needn't start again.
 
-        Unless it is `lasting`, it is sure to serve only a rewind into the next pass.
+        Unless it is `lasting`, it is sure to serve only a rewind into the next pass. One of each kind is kept.
         """
+
+    def drop_checkpoint(self) -> None:
+        """The lasting one."""
 
     def rewind(self, length: int) -> None:
         """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
 
     def clone(self) -> Self:
         """It takes no memory until one of the two is written to, and neither sees the other's writes."""
+
+    def fork(self) -> Self:
+        """A clone that has the lasting checkpoint too."""
 
     def compact(self) -> None:
         """Give back the blocks that a rewind has emptied."""

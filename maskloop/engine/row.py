@@ -7,17 +7,21 @@ from concurrent.futures import Future
 from itertools import islice, takewhile
 from typing import TypeVar
 
+from maskloop import limits
 from maskloop.engine.arrays import Array, Backend, few_tokens
+from maskloop.engine.branches import Branches
 from maskloop.engine.drafts import Drafter
 from maskloop.engine.passes import RowCache, Segment
 from maskloop.engine.sampler import Draw
-from maskloop.engine.scoring import Scorer
 from maskloop.engine.tape import Tape
 from maskloop.engine.timing import Load, StepTime
 from maskloop.engine.transcript import Transcript
 from maskloop.engine.writer import Writer
 from maskloop.errors import MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead, may_repeat
+from maskloop.grammar.steering.findings import Findings
+from maskloop.grammar.steering.inquiry import Probe
+from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Attach,
     DraftPlan,
@@ -30,7 +34,6 @@ from maskloop.protocols import (
     RequestId,
     RowSpec,
     Unconstrained,
-    Vocabulary,
 )
 from maskloop.types import FinishReason
 
@@ -38,25 +41,26 @@ T = TypeVar("T")
 
 
 class Row:
-    """Its tape has the prompt and the answer so far, but for while a scorer has borrowed it.
+    """Its tape has the prompt and the answer so far, but for while an inquiry's branches have borrowed it.
 
     Between a pass and its sampling the row holds logits. It can stay so over many steps, while it waits for its
     grammar or for a mask. A draft comes with its masks, so it is settled in the step that runs it.
     """
 
     def __init__(
-        self, id_: RequestId, spec: RowSpec, cache: RowCache, drafter: Drafter, backend: Backend, vocabulary: Vocabulary
+        self, id_: RequestId, spec: RowSpec, cache: RowCache, drafter: Drafter, backend: Backend, classes: TokenClasses
     ) -> None:
         self.id = id_
         self.end: FinishReason | MaskloopError | None = None
         self._spec = spec
         self._backend = backend
-        self._vocabulary = vocabulary
+        self._classes = classes
+        self._is_free = isinstance(spec.guide, Unconstrained)
         self._tape = Tape(spec.prompt, cache)
         self._written = Transcript(spec)
         self._writer: Writer | None = None
         """None while the row waits for its grammar."""
-        if isinstance(spec.guide, Unconstrained):
+        if self._is_free:
             self.attach(None)
         self._drafter = drafter
         self._guesses: deque[Guess] = deque()
@@ -65,9 +69,7 @@ class Row:
         self._forward_passes = 0
         self._pass_positions = self._pass_tokens = 0
         """The positions of the last pass, and the tokens that it has given."""
-        self._scores: tuple[float, ...] = ()
-        self._scorer = self._new_scorer() if spec.options and not spec.thought else None
-        """Options follow the thinking, so a row that thinks scores them last."""
+        self._branches = Branches(self._tape, len(spec.prompt))
 
     @property
     def tokens(self) -> list[int]:
@@ -98,6 +100,10 @@ class Row:
     def slow(self) -> bool:
         return self._writer is not None and self._writer.lookout.slow
 
+    @property
+    def reconsiders(self) -> bool:
+        return self._writer is not None and self._writer.reconsiders
+
     def attempt(self, action: Callable[[], T]) -> T | None:
         """Act, unless the row has ended. If that fails, it ends with the fault."""
         if self.end is None:
@@ -113,15 +119,21 @@ class Row:
         self.end = step_fault(error)
 
     def attach(self, attach: Attach | None) -> None:
-        self._writer = Writer(self._spec, self._written, attach, self._backend, self._vocabulary)
+        self._writer = Writer(self._spec, self._written, attach, self._backend, self._classes)
 
     def close(self) -> None:
         """Frees its arrays, whoever still holds the row."""
         if self._writer:
             self._writer.close()
         self._logits.clear()
-        self._scorer = None
+        self._branches.clear()
         self.cache.close()
+
+    def make_room(self, branches: int) -> None:
+        """Give back the copies of its cache for which the step has no room."""
+        self._branches.keep(branches)
+        if not (branches or self.reconsiders):
+            self.cache.drop_checkpoint()
 
     def pause(self) -> None:
         if self._writer:
@@ -129,6 +141,7 @@ class Row:
 
     def evict(self, empty: RowCache) -> None:
         self._tape.cache = empty
+        self._branches.clear()
         if not self.answered:
             self._cached_tokens = 0
         self._drop_unused_positions()
@@ -137,6 +150,7 @@ class Row:
         """Take over a cache whose first `tokens` are the row's own. The last token is always fed, for its logits."""
         self.cache.close()
         self._tape.cache = cache
+        self._branches.clear()
         cache.rewind(min(tokens, len(self.tokens) - 1))
         cache.compact()
         if not self.answered:
@@ -145,7 +159,7 @@ class Row:
     def plan(self, feed: Feed, time: StepTime, load: Load) -> DraftPlan | None:
         """For this step's draft, if the row can use one and has none."""
         writer, unfed = self._writer, self._tape.unfed
-        if self._scorer or self._logits or not (writer and writer.may_look) or writer.must_hear:
+        if self._logits or not (writer and writer.may_look) or writer.must_hear or writer.reconsiders:
             return None
         # A rejection sends a recurrent row back to the start of the pass, which must not be a long way.
         if feed.tokens < unfed or (self._drafter.replays and unfed > 1):
@@ -155,49 +169,49 @@ class Row:
     def start_masks(self, feed: Feed, plan: DraftPlan | None) -> Future[Outlook] | None:
         """Start on the draft and the masks that this step needs."""
         writer = self._writer
-        if (
-            self._scorer
-            or not (writer and writer.may_look)
-            or (feed.tokens < self._tape.unfed and not writer.must_hear)
-        ):
+        if not (writer and writer.may_look) or (feed.tokens < self._tape.unfed and not writer.must_hear):
             return None
         if writer.guided:
             return writer.start_look(plan)
         if plan and may_repeat(plan):
-            self._guesses = deque(look_ahead(FreeText(), Position(None, False), plan, self._vocabulary).guesses)
+            self._guesses = deque(look_ahead(FreeText(), Position(None, False), plan, self._classes.vocabulary).guesses)
         return None
 
-    def segment(self, feed: Feed, few: int) -> Segment[RowCache] | None:
-        """The row's part of this step's pass, if it has one. See `Forward.few`."""
+    def segments(self, feed: Feed, few: int) -> list[Segment[RowCache]]:
+        """The row's part of this step's pass. See `Forward.few`."""
         if self._logits or not feed.tokens:
-            return None
+            return []
         writer = self._heard()
-        if self._scorer:
-            return self._scorer.segment(feed)
+        if writer and isinstance(writer.question, Probe):
+            return self._branches.segments(writer.question, self._written.tokens, feed)
         if self.end or (writer and writer.must_hear):
-            return None
+            return []
         start = self.cache.length
         if feed.tokens < self._tape.unfed:
-            return Segment(self.cache, self.tokens[start : start + feed.tokens], 0)
+            return [Segment(self.cache, self.tokens[start : start + feed.tokens], 0)]
         draft = self._draft(feed, writer) if writer else []
         if draft:
             self.cache.checkpoint()
+        if feed.branches and not (self.cache.cuts_anywhere or (writer and writer.is_in_value)):
+            self.cache.checkpoint(lasting=True)  # A value that begins in this pass may be chosen again.
         positions = writer.positions if writer and not self._spec.sampling.confidence else ()  # That reads every logit.
         only = [few_tokens(position, few) for position in islice(positions, 1 + len(draft))]
-        return Segment(self.cache, [*self.tokens[start:], *draft], 1 + len(draft), only)
+        return [Segment(self.cache, [*self.tokens[start:], *draft], 1 + len(draft), only)]
 
     def hold(self, logits: Array) -> None:
-        """Keep `[positions, vocab]` logits until the row may sample."""
-        if scorer := self._scorer:
-            scorer.take(logits)
-            if scorer.scores is None:
-                return
-            self._scores, self._scorer, self.end = scorer.scores, None, self._writer.end if self._writer else None
-            if self.end or self._tape.unfed:
-                return
-            logits = scorer.first_logits
-        self._logits.extend(logits[position] for position in range(len(logits)))
-        self._pass_positions, self._pass_tokens = len(logits), 0
+        """Keep `[positions, vocab]` logits until the row may sample. A probe's are read at once."""
+        if (writer := self._writer) and isinstance(writer.question, Probe):
+            self._forward_passes += 1
+            if self._branches.take(logits):
+                writer.resume()
+                self._follow(writer)
+        elif len(logits):
+            self._logits.extend(logits[position] for position in range(len(logits)))
+            self._pass_positions, self._pass_tokens = len(logits), 0
+
+    def settle(self) -> None:
+        for cache in (self.cache, *self._branches.caches):
+            cache.settle()
 
     def keep_apart(self) -> None:
         """Logits that wait for another step are copied, or they would keep those of every row in this one."""
@@ -222,13 +236,13 @@ class Row:
             self._drop_unused_positions()
         if not self._logits:
             self._drafter.passed(self._pass_tokens, self._pass_positions)
-        self._end_with(self._writer)
+        self._follow(self._writer)
 
     def report(self, work_bytes: int) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
             return Fault(self.id, self.end)
         written, writer, is_over = self._written, self._writer, self.end is not None
-        settled = writer.settled if writer else 0
+        settled, findings = (writer.settled, writer.findings) if writer else (0, Findings())
         taken_back, tokens = self._tape.news()
         return Progress(
             row=self.id,
@@ -244,8 +258,11 @@ class Row:
             forward_passes=self._forward_passes,
             finish=self.end,
             closed_early=writer is not None and writer.closed_early,
+            overruled=findings.overruled,
             weights=written.weights if is_over else (),
-            scores=self._scores if is_over else (),
+            scores=findings.scores,
+            wanted=findings.wanted,
+            branches=self._branches_wanted(),
             slow=self.slow,
             trims=self.cache.trims,
             cache_bytes=self.cache.nbytes,
@@ -253,26 +270,30 @@ class Row:
         )
 
     def _heard(self) -> Writer | None:
-        """The writer, once it has taken in the grammar's latest look; and the tape follows what that did."""
+        """The writer, once it has taken in the grammar's latest look."""
         if (writer := self._writer) and (outlook := writer.hear()):
             self._guesses = deque(outlook.guesses)
-            if outlook.review and outlook.review.back:
-                self._tape.cut(len(self.tokens) - outlook.review.back)
-                self._drafter.forget()
-                self._drop_unused_positions()
-            self._end_with(writer)
+            self._follow(writer)
         return writer
 
-    def _end_with(self, writer: Writer) -> None:
-        if writer.end and self._spec.options and not self._scores and self.answered > self._written.thinking_tokens:
+    def _follow(self, writer: Writer) -> None:
+        """Bring the tape and the cache into line with what the writer has done."""
+        if writer.revised and not writer.question:
+            writer.revised = False
+            self._branches.clear()
+            self._tape.follow(len(self._spec.prompt), self._written.tokens)
+            self._drafter.forget()
             self._drop_unused_positions()
-            self._scorer = self._new_scorer()
-        else:
-            self.end = writer.end
+        elif writer.question and self._logits:
+            self._drop_unused_positions()
+        self.end = writer.end
 
-    def _new_scorer(self) -> Scorer:
-        spec, context = self._spec, len(self._spec.prompt) + self._written.thinking_tokens
-        return Scorer(self._tape, context, spec.options, self._vocabulary.stop_ids | spec.stop_ids, self._backend.xp)
+    def _branches_wanted(self) -> int:
+        """A cache that can't be cut wants the room of one for its checkpoint."""
+        question = self._writer and self._writer.question
+        if isinstance(question, Probe):
+            return max(min(len(question.branches), limits.BRANCHES), 1 + len(self._branches.caches))
+        return limits.BRANCHES if question else int(not (self.cache.cuts_anywhere or self._is_free))
 
     def _draft_room(self, feed: Feed) -> int:
         return max(min(feed.draft, self._spec.max_tokens - self.answered - 1), 0)
@@ -281,7 +302,13 @@ class Row:
         """A guess that would end the answer needs no place in the pass: nothing is sampled after it."""
         guesses = islice(takewhile(lambda guess: guess.drafted, self._guesses), self._draft_room(feed))
         draft = [guess.token for guess in guesses]
-        return draft[:-1] if draft and writer.positions and writer.is_end(writer.positions[len(draft)]) else draft
+        if self._drafter.replays and self._tape.unfed > 1:  # A rejection would send it back to the start of the pass.
+            return []
+        return (
+            draft[:-1]
+            if draft and writer.positions and not writer.needs_logits(writer.positions[len(draft)])
+            else draft
+        )
 
     def _drop_unused_positions(self) -> None:
         self._guesses.clear()

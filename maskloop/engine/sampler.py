@@ -1,19 +1,19 @@
-"""One row's chain of stages: grammar, logit bias, penalties, temperature, top-k, top-p, min-p."""
+"""One row's chain of stages: logit bias, penalties, grammar, temperature, top-k, top-p, min-p."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from maskloop.engine import stages
-from maskloop.engine.arrays import Array, Backend, log_total
+from maskloop.engine.arrays import Array, Backend, log_total, on_host
 from maskloop.errors import ModelError
-from maskloop.protocols import Matcher, Sampling, Vocabulary, Weight
+from maskloop.grammar.pooling import unpacked
+from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
+from maskloop.protocols import Matcher, Position, Sampling, Vocabulary, Weight
 from maskloop.types import Logprob
-
-_GREEDY_BELOW = 1e-5
-"""Smaller temperatures choose as 0 does, but can overflow on the way."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,12 @@ class Draw:
     weight: tuple[Array, ...] = ()
     share: tuple[Array, ...] = ()
     """The token's log-probability after the discount."""
+    watched: tuple[Array, ...] = ()
+    """Under a grammar: the likeliest token with no mask, and the logits before and after the mask."""
 
     @property
     def arrays(self) -> list[Array]:
-        return [self.token, self.peak, *self.logprobs, *self.weight, *self.share]
+        return [self.token, self.peak, *self.logprobs, *self.weight, *self.share, *self.watched]
 
 
 class Sampler:
@@ -46,26 +48,28 @@ class Sampler:
         matcher: Matcher | None,
         *,
         repairs: bool = False,
+        pooled: bool = True,
     ) -> None:
         xp = self._xp = backend.xp
         self._token_bytes = vocabulary.tokens
         self._top = sampling.logprobs
         self._weighs = sampling.confidence
+        self._banned = {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
 
-        self._scoring: list[stages.Stage] = []
-        if matcher is not None:
-            # A bias speaks of single tokens, so each must stand for itself.
-            self._scoring.append(stages.GrammarStage(backend, matcher, pooled=not sampling.logit_bias))
-        elif vocabulary.padding_ids:
-            self._scoring.append(stages.Ban(xp, vocabulary.padding_ids))
+        self._adjusting: list[stages.Stage] = []
+        if matcher is None and vocabulary.padding_ids:
+            self._adjusting.append(stages.Ban(xp, vocabulary.padding_ids))
         if sampling.logit_bias:
-            self._scoring.append(stages.Bias(xp, sampling.logit_bias))
+            self._adjusting.append(stages.Bias(xp, sampling.logit_bias))
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
-            self._scoring.append(stages.Penalties(xp, sampling, prompt))
+            self._adjusting.append(stages.Penalties(xp, sampling, prompt))
+        self.grammar = None
+        if matcher is not None:
+            self.grammar = stages.GrammarStage(backend, vocabulary, matcher, sampling.logit_bias, pooled=pooled)
 
         self.discount = stages.Discount(xp) if repairs else None
         self._drawing: list[stages.Stage] = []
-        if sampling.temperature >= _GREEDY_BELOW:
+        if not sampling.is_greedy:
             self._drawing.append(stages.Temperature(sampling.temperature))
             if sampling.top_k:
                 self._drawing.append(stages.TopK(xp, sampling.top_k))
@@ -74,34 +78,31 @@ class Sampler:
             if sampling.min_p:
                 self._drawing.append(stages.MinP(xp, sampling.min_p))
             self._drawing.append(stages.Noise(backend, sampling.seed))
-        self._stages = [*self._scoring, *filter(None, [self.discount]), *self._drawing]
+        self._stages = [*self._adjusting, *filter(None, [self.grammar, self.discount]), *self._drawing]
+        self._tokens: list[int] = []
 
-    @property
-    def grammar(self) -> stages.GrammarStage | None:
-        first = self._scoring[0] if self._scoring else None
-        return first if isinstance(first, stages.GrammarStage) else None
-
-    def draw(self, logits: Array) -> Draw:
-        """Choose from `[vocab]` logits. Changes no state."""
+    def draw(self, logits: Array, among: Sequence[int] | None = None) -> Draw:
+        """Choose from `[vocab]` logits, and `among` these tokens if the mask allows any. Changes no state."""
         with np.errstate(all="ignore"):  # `settle` reports logits that aren't finite.
-            xp, raw = self._xp, logits
-            for stage in self._scoring:
-                logits = stage.apply(logits)
+            xp, raw, own = self._xp, logits, _through(self._adjusting, logits)
+            logits, among = self._masked(own, among)
             scores, peak = logits, logits.max()
             discounted = logits = self.discount.apply(logits) if self.discount else logits
-            for stage in self._drawing:
-                logits = stage.apply(logits)
-            token = logits.argmax()
-            share = (discounted[token] - log_total(xp, discounted),) if self.discount else ()
+            logits = stages.Only(xp, among).apply(logits) if among else logits
+            token = _through(self._drawing, logits).argmax()
+            draw = Draw(token, peak, watched=(own.argmax(), own, scores) if self.grammar else ())
+            if self.discount:
+                draw = replace(draw, share=(discounted[token] - log_total(xp, discounted),))
             if self._top is None and not self._weighs:
-                return Draw(token, peak, share=share)
+                return draw
             logprobs = scores - peak - xp.log(xp.exp(scores - peak).sum())
-            weight = (logprobs[token], self._allowed(raw)) if self._weighs else ()
+            if self._weighs:
+                draw = replace(draw, weight=(logprobs[token], self._allowed(raw)))
             if self._top is None:
-                return Draw(token, peak, (), weight, share)
+                return draw
             count = min(self._top, scores.size)
             best = xp.argpartition(-logprobs, max(count - 1, 0))[:count]
-            return Draw(token, peak, (logprobs[token], best, logprobs[best]), weight, share)
+            return replace(draw, logprobs=(logprobs[token], best, logprobs[best]))
 
     def commit(self, draw: Draw) -> tuple[int, Logprob | None, Weight | None]:
         """Accept a draw. Gives what `settle` does, and its weight if that was asked for."""
@@ -127,13 +128,64 @@ class Sampler:
         return token, Logprob(token=token, bytes=self._token_bytes[token], logprob=own, top=top)
 
     def accept(self, token: int) -> None:
+        self._tokens.append(token)
         for stage in self._stages:
             stage.accept(token)
 
     def rollback(self, count: int) -> None:
+        del self._tokens[len(self._tokens) - count :]
         for stage in self._stages:
             stage.rollback(count)
 
+    def odds(self, start: int, path: Path, logits: Array, position: Position) -> Odds:
+        """See `maskloop.grammar.steering.inquiry.Model`."""
+        with self._moved(start, path):
+            own = _through(self._adjusting, logits)
+            return normalised(own, self.grammar.allow(own, position) if self.grammar else own)
+
+    def own_choice(self, start: int, path: Path, logits: Array) -> int:
+        with self._moved(start, path):
+            return int(_through([*self._adjusting, *self._drawing], logits).argmax().item())
+
+    @contextmanager
+    def _moved(self, start: int, path: Path) -> Iterator[None]:
+        """The penalties and the noise are as they would be after the path."""
+
+        def move(back: int, tokens: Sequence[int]) -> None:
+            for stage in (*self._adjusting, *self._drawing):
+                stage.rollback(back)
+                for token in tokens:
+                    stage.accept(token)
+
+        move(len(self._tokens) - start, path)
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            move(len(path), self._tokens[start:])
+
+    def _masked(self, logits: Array, among: Sequence[int] | None) -> tuple[Array, Sequence[int] | None]:
+        """And those of `among` that may be chosen. If pooling would leave none of them, it is left out."""
+        if self.grammar is None:
+            return logits, among
+        position = self.grammar.positions[0]
+        among = among and [token for token in among if position.allows(token) and token not in self._banned]
+        is_given_away = among and position.pools and np.isin(among, unpacked(position.pools)[0]).all()
+        return self.grammar.allow(logits, position, pooled=not is_given_away), among
+
     def _allowed(self, logits: Array) -> Array:
-        masked = self.grammar.mask_alone(logits) if self.grammar else logits
+        masked = self.grammar.allow(logits, self.grammar.positions[0], pooled=False) if self.grammar else logits
         return log_total(self._xp, masked) - log_total(self._xp, logits)
+
+
+def normalised(own: Array, allowed: Array) -> Odds:
+    own, allowed = on_host(own), on_host(allowed)
+    with np.errstate(all="ignore"):
+        total = np.float32(log_sum(own))
+        return Odds(own - total, allowed - total)
+
+
+def _through(chain: Sequence[stages.Stage], logits: Array) -> Array:
+    for stage in chain:
+        logits = stage.apply(logits)
+    return logits

@@ -5,12 +5,15 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from maskloop.engine.arrays import Array, Backend
+from maskloop.engine.arrays import Array, Backend, log_total
 from maskloop.errors import ConstraintError
-from maskloop.protocols import Matcher, Position, Sampling
+from maskloop.grammar.pooling import may_be_empty, unbiased
+from maskloop.protocols import Matcher, Position, Sampling, Vocabulary
 
 _LEAST_LEFT = 1e-6
 """Float32 can't tell a smaller remainder from none, and only a mask may rule a token out."""
+_LOWEST, _MOST_RAISED = -1e30, 60
+"""They keep sums finite where every token but a bracket is banned."""
 
 
 class Stage:
@@ -29,19 +32,42 @@ class Stage:
 class GrammarStage(Stage):
     """Applies masks that were filled ahead, one for each position of the step."""
 
-    def __init__(self, backend: Backend, matcher: Matcher, *, pooled: bool) -> None:
+    def __init__(
+        self, backend: Backend, vocabulary: Vocabulary, matcher: Matcher, bias: Mapping[int, float], *, pooled: bool
+    ) -> None:
         self._backend = backend
+        self._vocabulary = vocabulary
+        self._bias = bias
         self._pooled = pooled
         self.matcher = matcher
         self.positions: deque[Position] = deque()
 
     def apply(self, logits: Array) -> Array:
-        mask, _, pools = self.positions[0]
-        return logits if mask is None else self._backend.allow(logits, mask, pools if self._pooled else None)
+        return self.allow(logits, self.positions[0])
 
-    def mask_alone(self, logits: Array) -> Array:
-        mask = self.positions[0].mask
-        return logits if mask is None else self._backend.allow(logits, mask)
+    def allow(self, logits: Array, position: Position, *, pooled: bool = True) -> Array:
+        if position.mask is None:
+            return logits
+        if not (pooled and self._pooled):
+            return self._backend.allow(logits, position.mask)
+        pools = unbiased(position.pools, self._bias) if position.pools and self._bias else position.pools
+        masked = self._backend.allow(logits, position.mask, pools)
+        return self._for_a_first_member(logits, masked) if may_be_empty(position, self._vocabulary) else masked
+
+    def _for_a_first_member(self, logits: Array, masked: Array) -> Array:
+        """After an opening bracket, whatever doesn't close it counts for a first member, be it a line break or a bare
+        word. Masks alone would weigh the closing bracket against the few legal starts, and often leave it empty."""
+        xp = self._backend.xp
+        closers = xp.array(self._vocabulary.closing_brackets)
+
+        def others(scores: Array) -> Array:
+            scores = xp.maximum(scores, _LOWEST)
+            scores[closers] = _LOWEST
+            return log_total(xp, scores)
+
+        raised = masked + xp.clip(others(logits) - others(masked), 0, _MOST_RAISED)
+        raised[closers] = masked[closers]
+        return raised
 
     def accept(self, token: int) -> None:
         if not self.matcher.accept(token):
@@ -62,6 +88,17 @@ class Ban(Stage):
         logits = self._xp.array(logits)
         logits[self._tokens] = -math.inf
         return logits
+
+
+class Only(Stage):
+    def __init__(self, xp: ModuleType, tokens: Sequence[int]) -> None:
+        self._xp = xp
+        self._tokens = xp.array(list(tokens))
+
+    def apply(self, logits: Array) -> Array:
+        kept = self._xp.full(logits.shape, -math.inf, logits.dtype)
+        kept[self._tokens] = logits[self._tokens]
+        return kept
 
 
 class Bias(Stage):

@@ -1,6 +1,7 @@
 """The tokens that a row feeds to the model, and the cache that holds the first of them."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from maskloop.engine.passes import RowCache
 
@@ -22,6 +23,16 @@ class Tape:
         del self.tokens[length:]
         self._unchanged = min(self._unchanged, length)
         self.cache.rewind(length)
+
+    def shared(self, start: int, tokens: Sequence[int]) -> int:
+        """Its length up to the first place, from `start` on, where it differs from `tokens`."""
+        pairs = zip(self.tokens[start:], tokens, strict=False)
+        return start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    def follow(self, start: int, tokens: Sequence[int]) -> None:
+        """Put `tokens` after the first `start`, and keep as much of the cache as they allow."""
+        self.cut(same := self.shared(start, tokens))
+        self.tokens += tokens[same - start :]
 
     def news(self) -> tuple[int, tuple[int, ...]]:
         """Since the last call: how many tokens were taken back, and those that follow."""

@@ -13,6 +13,10 @@ class AnswerText:
         self._released = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def written(self) -> bytes:
+        return bytes(self._bytes)
+
     def push(self, piece: bytes) -> list[int]:
         """Add a token's bytes. For each stop string that they complete, earliest first: the bytes to `cut`."""
         if self._drop_leading_space and not self._token_starts:

@@ -81,7 +81,7 @@ class ThinkingMatcher:
         return self._inner.complete_without(count) if count else self._inner.complete
 
     def review(self, query: Query) -> Review:
-        return self._inner.review(query) if self._inner and self._may_answer else Review(query.course, settled=True)
+        return self._inner.review(query) if self._inner and self._may_answer else Review(query.course, held=0)
 
     def close(self) -> None:
         if self._inner:

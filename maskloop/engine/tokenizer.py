@@ -63,7 +63,7 @@ class Tokenizer:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
         with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
-            own = self._encode(text, plain=True)
+            own = self._encode(text, plain=bool(self._special.search(text)))
             if b"".join(table[token] for token in own) == wanted:
                 return own
         ids, tokens, start = self.vocabulary.ids, [], 0

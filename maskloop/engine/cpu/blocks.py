@@ -24,7 +24,7 @@ class _Block:
 class BlockCache:
     """See `maskloop.engine.passes.RowCache`."""
 
-    trims = True
+    trims = cuts_anywhere = True
 
     def __init__(self, token_bytes: int) -> None:
         self.token_bytes = token_bytes
@@ -43,6 +43,9 @@ class BlockCache:
     def checkpoint(self, *, lasting: bool = False) -> None:
         """Any length can be gone back to."""
 
+    def drop_checkpoint(self) -> None:
+        """It has none."""
+
     def settle(self) -> None:
         """A pass leaves nothing for later."""
 
@@ -55,6 +58,9 @@ class BlockCache:
         for block in self._blocks:
             block.holders.add(twin)
         return twin
+
+    def fork(self) -> "BlockCache":
+        return self.clone()
 
     def compact(self) -> None:
         while len(self._blocks) > self._blocks_for(self.length):

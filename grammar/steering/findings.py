@@ -1,0 +1,96 @@
+"""Inquiries into an answer that has ended: what was overruled, and for `confidence` what the model would have said."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from maskloop import limits
+from maskloop.grammar.answers.overruled import Changed, changed
+from maskloop.grammar.answers.scanning import Cursor, parsed, scan
+from maskloop.grammar.steering import escaping
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum, read_ahead
+from maskloop.grammar.steering.value import Context
+from maskloop.grammar.steering.watcher import Watcher
+from maskloop.protocols import GrammarSpec
+from maskloop.types import Reason
+
+_BARE = re.compile(rb"(?:[^\n,\]}]|,\d)*+")
+
+
+@dataclass
+class Findings:
+    overruled: dict[str, Reason] = field(default_factory=dict)
+    wanted: dict[str, str] = field(default_factory=dict)
+    scores: tuple[float, ...] = ()
+
+
+def overruled(
+    context: Context, watcher: Watcher, spec: GrammarSpec, text: bytes, *, finished: bool
+) -> Inquiry[Findings]:
+    """It takes no pass, unless confidence was asked for."""
+    findings = Findings()
+    values: list[Changed] = []
+    if marks := list(watcher.marks):
+        values = yield lambda _: changed(spec, text, marks, finished=finished)
+    for value in values:
+        findings.overruled[value.field.pointer] = value.reason
+        if context.spec.sampling.confidence:
+            findings.wanted[value.field.pointer] = yield from _wanted(context, watcher, text, value)
+    return findings
+
+
+def scores(context: Context, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
+    """The log-probability of each option and then a stop token, with no mask, bias or penalty."""
+    totals: dict[Path, float] = {(): 0.0}
+    ended: dict[Path, float] = {}
+
+    def read(path: Path, logits: Logits) -> None:
+        logs = on_host(logits)
+        logs = logs - np.float32(log_sum(logs))
+        ended[path] = log_sum(logs[context.stops]) if context.stops.size else 0
+        totals.update({(*path, token): float(logs[token]) for token in context.options[path] if token >= 0})
+
+    branches, seen = [], set[Path]()
+    for option in sorted(set(context.spec.options)):
+        starts = {option[:size] for size in range(len(option) + 1)}
+        branches.append(Branch(option, len(starts - seen)))
+        seen |= starts
+    yield Probe(start, branches, read)
+    return tuple(
+        sum(totals[option[:size]] for size in range(len(option) + 1)) + ended[option] for option in context.spec.options
+    )
+
+
+def _wanted(context: Context, watcher: Watcher, text: bytes, value: Changed) -> Inquiry[str]:
+    """The model writes the value again with no mask, from where it was first overruled."""
+    start = value.field.start
+    start -= value.field.is_json and text[start - 1 : start].isspace()  # It may want a token that has the space.
+    at = watcher.token_at(max(value.offset, start))
+    offset = watcher.offset_of(at)
+
+    def own(path: Path) -> bytes:
+        written = context.text(path)
+        return text[start:offset] + written if offset >= start else written.removeprefix(text[offset:start])
+
+    def goes_on(path: Path) -> bool:
+        has_room = len(path) < min(limits.WANTED_TOKENS, context.spec.reach - at + 1)
+        return has_room and all(map(context.piece, path[-1:])) and not (value.field.is_json and _value(own(path))[1])
+
+    written = own((yield from read_ahead(context.model, at, (), goes_on)))
+    return _value(written)[0] if value.field.is_json else written.decode(errors="replace")
+
+
+def _value(text: bytes) -> tuple[str, bool]:
+    """The JSON value that the text begins, with a string's quotes taken off, and whether it has ended."""
+    text = text.lstrip()
+    if text.startswith(b'"'):
+        body = text[1:][: escaping.closing_quote(text[1:])]
+        decoded = parsed(b'"' + body + b'"')
+        return decoded if isinstance(decoded, str) else body.decode(errors="replace"), len(body) + 1 < len(text)
+    if text[:1] in (b"[", b"{"):
+        cursor, _ = scan(Cursor(), text, len(text))
+        return text[: cursor.at if cursor.done else None].decode(errors="replace"), cursor.done
+    end = found.end() if (found := _BARE.match(text)) else 0
+    return text[:end].decode(errors="replace").strip(), text[end:] not in (b"", b",")

@@ -1,0 +1,71 @@
+"""The legal ways to write a number that a model writes as people do: `1,007.50`, `"$29.99"` or `60,30`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from decimal import MAX_PREC, Context, Decimal
+from fractions import Fraction
+from math import ceil, floor
+from typing import NamedTuple
+
+_EXACT = Context(MAX_PREC)
+_GROWING = re.compile(rb"""\s*["']?[^\d"\n]{0,4}(?:\d++[.,'_ ]?)*+(?:(?<=\d)[eE][+-]?\d{0,2})?""")
+_NUMBER = re.compile(
+    rb"""\s*["']?(?P<unit>[^\d"\n]{0,4}?)(?=\.?\d)
+    (?P<whole>[1-9]\d{0,2}(?P<mark>[,'_\ ])\d{3}(?:(?P=mark)\d{3})*(?!\d)
+        |[1-9]\d?(?:,\d\d)+,\d{3}(?!\d)
+        |[1-9]\d{0,2}(?:\.\d{3})+(?=,\d)
+        |[1-9]\d{0,2}(?:\.\d{3}){2,}(?!\.?\d)
+        |\d*)
+    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?(?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|[-/:]\Z)?""",
+    re.VERBOSE,
+)
+_LITERAL = re.compile(rb"""\s*["']?(true|false|null|none)\b""", re.IGNORECASE)
+
+
+class Spelling(NamedTuple):
+    text: bytes
+    is_exact: bool
+    """It says all that the model did."""
+
+
+def may_grow(text: bytes) -> bool:
+    """Whether the model may still be writing a number."""
+    return _GROWING.fullmatch(text) is not None
+
+
+def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[Spelling]:
+    """The truest first: the number itself, the multiples of `steps` beside it, its whole part, and in JSON `null`."""
+    if is_json and (literal := _LITERAL.match(own)):
+        yield Spelling(literal[1].lower().replace(b"none", b"null"), True)
+    if not (found := _NUMBER.match(own)):
+        return
+    sign, whole = b"-" * (b"-" in found["unit"]), re.sub(rb"\D", b"", found["whole"])
+    whole = (whole.lstrip(b"0") if is_json else whole) or b"0"
+    text = sign + whole + (b"." + found["fraction"] if found["fraction"] else b"")
+    number = Decimal(text.decode()).scaleb(int(found["exponent"] or 0), _EXACT)
+    yield Spelling(_plain(number) if found["exponent"] else text, not found["more"])
+    yield Spelling(_plain(number), not found["more"])
+    multiples = (
+        _EXACT.multiply(Decimal(str(step)), rounded(Fraction(number) / Fraction(str(step))))
+        for step in steps
+        for rounded in (floor, ceil)
+    )
+    for multiple in sorted(multiples, key=lambda multiple: abs(multiple - number)):
+        yield Spelling(_plain(multiple), False)
+    yield Spelling(b"%d" % int(number), False)
+    if is_json:
+        yield Spelling(b"null", False)
+
+
+def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool) -> bool:
+    """Whether the source has a number in which the separator follows the digits.
+
+    In an array, `100,200,300` is as likely to be three items, so that takes more to tell.
+    """
+    rest = rb"\d{3}(?!,?\d)|(?:\d{3},)*(?:0\d\d|\d{3}\.\d)" if in_array else rb"\d{3}" if separator == b" " else rb"\d"
+    start = re.escape(digits + separator)
+    return re.search(rb"%s(?<![\d.,]%s)(?:%s)" % (start, start, rest), source) is not None
+
+
+def _plain(number: Decimal) -> bytes:
+    return f"{_EXACT.normalize(number):f}".encode()

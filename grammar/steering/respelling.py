@@ -1,0 +1,87 @@
+"""Inquiries that write the legal spelling of what the model is saying, where it has one."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from maskloop import limits
+from maskloop.grammar.merges import first_token
+from maskloop.grammar.steering import escaping, numerals
+from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Masks, Path, Probe, read_ahead
+from maskloop.grammar.steering.token_classes import Ids
+from maskloop.grammar.steering.value import Context, Value
+from maskloop.protocols import Position
+
+Picks = list[Sequence[int]]
+
+_BEFORE_DIGITS = re.compile(rb"[^\w-]*")
+_SURE, _RULED_OUT = 0.5, 0.01
+"""A string goes on if the model is this sure of a word next, or gives its end no more than this."""
+
+
+def spell(context: Context, start: int, texts: Iterable[tuple[bytes, Ids | None]]) -> Inquiry[tuple[int, Picks] | None]:
+    """The first of the texts that the masks allow, with one of its closers if it has any: its index, and its picks."""
+
+    def ask(masks: Masks) -> tuple[int, Picks] | None:
+        for index, (text, closers) in enumerate(texts):
+            if (path := _tokens(context, masks, start, text)) is None:
+                continue
+            picks: Picks = [[token] for token in path]
+            if closers is None:
+                return index, picks
+            if ending := list(filter(masks(start, path).allows, closers.tolist())):
+                return index, [*picks, ending]
+        return None
+
+    found: tuple[int, Picks] | None = yield ask
+    return found
+
+
+def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
+    """Reads the number that the model writes along the path. Gives the picks for the truest spelling that is allowed,
+    and whether that is exact."""
+    written = value.tree.root.text
+
+    def may_grow(tokens: Path) -> bool:
+        has_room = len(tokens) < min(limits.VALUE_TOKENS, context.spec.reach - value.start)
+        return has_room and bool(context.piece(tokens[-1])) and numerals.may_grow(written + context.text(tokens))
+
+    own = written + context.text((yield from read_ahead(context.model, value.start, path, may_grow)))
+    lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
+    is_bare = value.is_json and b'"' not in lead
+    options = [
+        (text, spelling.is_exact)
+        for spelling in numerals.spellings(own.removeprefix(lead), value.slot.steps, is_json=is_bare)
+        if (text := lead + spelling.text).startswith(written) and (spelling.is_exact or not value.slot.listed)
+    ]
+    texts = [(text[len(written) :], value.closers(text) if text[-1:].isdigit() else None) for text, _ in options]
+    chosen = (yield from spell(context, value.start, texts)) if texts else None
+    return chosen and (chosen[1], options[chosen[0]][1])
+
+
+def string_goes_on(context: Context, start: int, token: int, after_quote: bytes) -> Inquiry[bool]:
+    """Whether, after the token with a quote, the model goes on with its text rather than with the JSON around it."""
+    verdicts = []
+
+    def read(path: Path, logits: Logits) -> None:
+        chances = np.exp(context.model.odds(start, path, logits, Position(None, False)).own)
+        ends = {
+            token: float(chances[token])
+            for token in np.flatnonzero(chances > _RULED_OUT / 100).tolist()
+            if escaping.may_follow_string(after_quote + context.piece(token))
+        }
+        is_sure = chances.max() > _SURE and int(chances.argmax()) not in ends
+        verdicts.append(is_sure or sum(ends.values()) < _RULED_OUT)
+
+    yield Probe(start, [Branch((token,))], read)
+    return verdicts[0]
+
+
+def _tokens(context: Context, masks: Masks, start: int, text: bytes) -> Path | None:
+    path: Path = ()
+    while text:
+        if (token := first_token(text, masks(start, path), context.classes.vocabulary.ids)) is None:
+            return None
+        path, text = (*path, token), text[len(context.piece(token)) :]
+    return path

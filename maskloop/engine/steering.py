@@ -1,0 +1,105 @@
+"""A row's side of going back and choosing again. See `maskloop.grammar.steering` for the rest.
+
+Three things can send an answer back: a value that the masks have bent, a rule that is broken, and the token limit. The
+first is seen in the logits, by the watcher. The other two are seen by the grammar, which reviews the answer with each
+look, and once more before it ends. Each gives a `Revision`. Text that one might take back is not sent.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from maskloop import limits
+from maskloop.grammar.steering import findings
+from maskloop.grammar.steering.inquiry import Floats, Inquiry, Logits, Revision
+from maskloop.grammar.steering.value import Context
+from maskloop.grammar.steering.watcher import Reconsidering, Seen, Watcher
+from maskloop.protocols import Attach, Course, Mark, Query, Review, RowSpec, Thought
+from maskloop.types import FinishReason
+
+
+def thought_within(spec: RowSpec, attach: Attach | None) -> Thought | None:
+    """With a budget that leaves room for an answer, if the row must close one."""
+    thought = spec.thought
+    if thought is None or attach is None or not spec.closes:
+        return thought
+    budget = spec.max_tokens - attach.shortest - len(thought.opening) - len(thought.closing)
+    return thought if thought.budget is not None and thought.budget <= budget else replace(thought, budget=budget)
+
+
+class Steering:
+    def __init__(self, context: Context, attach: Attach) -> None:
+        spec = self._spec = context.spec
+        repairs = limits.REPAIRS if attach.grammar.repairable else 0
+        self.course = Course(spec.closes, spec.streamed, repairs, limits.REPAIR_TOKENS)
+        self.is_reviewed = spec.closes or repairs > 0
+        self.proposed: FinishReason | None = None
+        """The ending that awaits its review."""
+        self.picks = deque[Sequence[int]]()
+        """What the last revision has yet to write."""
+        self.watcher = Watcher(context)
+        self._context = context
+        self._grammar = attach.grammar.spec
+        self._reviewed = 0
+        """The tokens that no review will take back."""
+        self._thinking_room = spec.max_tokens - attach.shortest
+        self._shortens_thought = thought_within(spec, attach) is not spec.thought
+        self._ended_at_limit = False
+
+    @property
+    def settled(self) -> int:
+        """The tokens that will never be taken back."""
+        return min(self._reviewed, self.watcher.settled) if self.is_reviewed else self.watcher.settled
+
+    def closed_early(self, thinking_tokens: int) -> bool:
+        thought_was_cut = self._shortens_thought and thinking_tokens >= self._thinking_room
+        return self.course.closing or self._ended_at_limit or thought_was_cut
+
+    def candidates(self, answered: int) -> Sequence[int] | None:
+        """The only tokens that the sampler may take next, if it is limited."""
+        if self.picks:
+            return self.picks[0]
+        options, thought = self.watcher.option_tokens(), self._spec.thought
+        return [*options, *thought.opening[:1]] if options and thought and not answered else options
+
+    def watch(self, seen: Seen, *, is_answer: bool) -> Reconsidering | None:
+        """A token has been taken. What a revision or closing dictates is not reconsidered."""
+        is_picked = bool(self.picks) and seen.token in self.picks.popleft()
+        if is_answer and not is_picked and self.course.ending is None:
+            self.picks.clear()
+            return self.watcher.watch(seen)
+        self.watcher.add(self._context.piece(seen.token) if is_answer else b"")
+        return None
+
+    def follow(self, revision: Revision) -> None:
+        self.watcher.rewind(revision.keep)
+        self.picks = deque(revision.picks)
+        self._reviewed = min(self._reviewed, revision.keep)
+
+    def query(self, answered: int) -> Query:
+        return Query(
+            self.course, self._spec.max_tokens - answered, answered - self._reviewed, self.proposed is not None
+        )
+
+    def hear(self, review: Review, answered: int) -> Revision | FinishReason | None:
+        """Gives the way back, or the ending if one was proposed and stands."""
+        proposed, self.proposed, before, self.course = self.proposed, None, self.course, review.course
+        if review.held is not None:
+            self._reviewed = max(self._reviewed, answered - review.held)
+        if review.back or self.course.ending != before.ending:
+            self.watcher.restart(answered - review.back, review.mark)
+        if review.back:
+            return Revision(answered - review.back)
+        self._ended_at_limit = proposed == "length" and self.course.closes and review.complete
+        if self._ended_at_limit:
+            self.watcher.marks.append(Mark(self.watcher.offset_of(answered), "closing"))
+        return "stop" if self._ended_at_limit else proposed
+
+    def findings(
+        self, text: bytes, options_at: int | None, on_host: Callable[[Logits], Floats], *, finished: bool
+    ) -> Inquiry[findings.Findings]:
+        """`options_at` is the number of tokens that a choice's options follow, if the answer got that far."""
+        found = yield from findings.overruled(self._context, self.watcher, self._grammar, text, finished=finished)
+        if self._spec.options and self._spec.sampling.confidence and options_at is not None:
+            found.scores = yield from findings.scores(self._context, options_at, on_host)
+        return found
