@@ -11,10 +11,11 @@ from maskloop.grammar.guessing import look_ahead
 from maskloop.grammar.merges import WORD_BYTES, first_token
 from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.pilot import Pilot
-from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review, Slot, Vocabulary
+from maskloop.protocols import Course, DraftPlan, Outlook, Place, Position, Query, Review, Slot, Vocabulary
 
 _PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
 """Where a mask allows all of these, the text is taken to be free."""
+_UNICODE_ESCAPE = len(rb"\u0000")
 
 
 class Recogniser(Protocol):
@@ -151,6 +152,9 @@ class Matcher:
             return slot and slot._replace(free=True)
         if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
             return slot._replace(free=True)
+        if slot.place is Place.IN_ESCAPE:
+            rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)
+            return slot._replace(free=self.admits(rest + b"a z"))
         if position.complete or allowed.bit_count() > WORD_BYTES:
             return slot
         forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids

@@ -170,11 +170,17 @@ SEARCH_FANOUT = 24
 """The passes that the search for one value may take, for a date or the like and for a member of a list; and the
 likeliest tokens that it keeps at each position of the first kind. A `Choice` is searched to its end."""
 
+ENDING_MASKS = 48
+"""The masks that are tried for the least ending of a value that the model would have ended sooner."""
+
 SEARCHED_OPTIONS = 4096
 """A `Choice` with more is searched as an enum is, since spelling each option would take longer than the answer."""
 
 VALUE_TOKENS = 32
 """A longer value is searched and held back in pieces of this length, unless it is a member of a list."""
+
+OWN_VALUE_TOKENS = 16
+"""How much of a value is read in the model's own form, before the search for an allowed one."""
 
 WANTED_TOKENS = 48
 """How much of what the model wanted is read, for each value that was overruled."""

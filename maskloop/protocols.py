@@ -37,6 +37,15 @@ class Vocabulary:
         return {piece: token for token, piece in enumerate(self.tokens) if piece}
 
     @cached_property
+    def line_breaks(self) -> Sequence[int]:
+        return [token for token, piece in enumerate(self.tokens) if b"\n" in piece and piece.isspace()]
+
+    @cached_property
+    def string_ends(self) -> Sequence[int]:
+        """The tokens of a quote and then a mark of JSON, which a model means as the end of a string."""
+        return [token for token, piece in enumerate(self.tokens) if piece[:2] in (b'"]', b'"}', b'",', b'":')]
+
+    @cached_property
     def closing_brackets(self) -> Sequence[int]:
         """The tokens that begin with one, whitespace aside."""
         return [token for token, piece in enumerate(self.tokens) if piece.lstrip().startswith((b"]", b"}"))]

@@ -10,9 +10,9 @@ from maskloop import limits
 from maskloop.grammar.answers.overruled import Changed, changed
 from maskloop.grammar.answers.scanning import Cursor, parsed, scan
 from maskloop.grammar.steering import escaping
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum, read_ahead
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum
 from maskloop.grammar.steering.value import Context
-from maskloop.grammar.steering.watcher import Watcher
+from maskloop.grammar.steering.written import Written
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Reason
 
@@ -27,17 +27,17 @@ class Findings:
 
 
 def overruled(
-    context: Context, watcher: Watcher, spec: GrammarSpec, text: bytes, *, finished: bool
+    context: Context, written: Written, spec: GrammarSpec, text: bytes, *, finished: bool
 ) -> Inquiry[Findings]:
     """It takes no pass, unless confidence was asked for."""
     findings = Findings()
     values: list[Changed] = []
-    if marks := list(watcher.marks):
+    if marks := list(written.marks):
         values = yield lambda _: changed(spec, text, marks, finished=finished)
     for value in values:
         findings.overruled[value.field.pointer] = value.reason
         if context.spec.sampling.confidence:
-            findings.wanted[value.field.pointer] = yield from _wanted(context, watcher, text, value)
+            findings.wanted[value.field.pointer] = yield from _wanted(context, written, text, value)
     return findings
 
 
@@ -63,23 +63,23 @@ def scores(context: Context, start: int, on_host: Callable[[Logits], Floats]) ->
     )
 
 
-def _wanted(context: Context, watcher: Watcher, text: bytes, value: Changed) -> Inquiry[str]:
+def _wanted(context: Context, written: Written, text: bytes, value: Changed) -> Inquiry[str]:
     """The model writes the value again with no mask, from where it was first overruled."""
     start = value.field.start
     start -= value.field.is_json and text[start - 1 : start].isspace()  # It may want a token that has the space.
-    at = watcher.token_at(max(value.offset, start))
-    offset = watcher.offset_of(at)
+    at = written.token_at(max(value.offset, start))
+    offset = written.offsets[at]
 
     def own(path: Path) -> bytes:
-        written = context.text(path)
-        return text[start:offset] + written if offset >= start else written.removeprefix(text[offset:start])
+        more = context.text(path)
+        return text[start:offset] + more if offset >= start else more.removeprefix(text[offset:start])
 
     def goes_on(path: Path) -> bool:
         has_room = len(path) < min(limits.WANTED_TOKENS, context.spec.reach - at + 1)
         return has_room and all(map(context.piece, path[-1:])) and not (value.field.is_json and _value(own(path))[1])
 
-    written = own((yield from read_ahead(context.model, at, (), goes_on)))
-    return _value(written)[0] if value.field.is_json else written.decode(errors="replace")
+    said = own((yield from context.read_ahead(at, (), text[start:offset], goes_on)))
+    return _value(said)[0] if value.field.is_json else said.decode(errors="replace")
 
 
 def _value(text: bytes) -> tuple[str, bool]:

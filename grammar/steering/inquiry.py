@@ -49,6 +49,9 @@ class Revision(NamedTuple):
     picks: Sequence[Sequence[int]] = ()
 
 
+Reconsidering = Inquiry[Revision | None]
+
+
 class Odds(NamedTuple):
     """`[vocab]` log-probabilities, after the caller's bias and penalties."""
 
@@ -71,11 +74,9 @@ def log_sum(logs: NDArray[np.floating[Any]]) -> float:
     return peak + float(np.log(np.exp(logs - peak).sum())) if np.isfinite(peak) else peak
 
 
-def read_ahead(model: Model, start: int, path: Path, goes_on: Callable[[Path], bool]) -> Inquiry[Path]:
-    """Lets the model write on from the path with no mask, for as long as `goes_on` holds."""
-    tokens = list(path)
-    while goes_on(tuple(tokens)):
-        yield Probe(
-            start, [Branch(tuple(tokens))], lambda at, logits: tokens.append(model.own_choice(start, at, logits))
-        )
-    return tuple(tokens)
+def first_of(*steps: Callable[[], Reconsidering | None]) -> Reconsidering:
+    """Takes the steps in turn, each with the inquiry that it gives, until one leads to a revision."""
+    for step in steps:
+        if (inquiry := step()) and (revision := (yield from inquiry)):
+            return revision
+    return None

@@ -16,9 +16,10 @@ _NUMBER = re.compile(
         |[1-9]\d{0,2}(?:\.\d{3})+(?=,\d)
         |[1-9]\d{0,2}(?:\.\d{3}){2,}(?!\.?\d)
         |\d*)
-    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?(?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|[-/:]\Z)?""",
+    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?(?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|\ ?[-/:+*^=]\Z)?""",
     re.VERBOSE,
 )
+_RUN = re.compile(rb"\d+")
 _LITERAL = re.compile(rb"""\s*["']?(true|false|null|none)\b""", re.IGNORECASE)
 
 
@@ -55,6 +56,30 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
     yield Spelling(b"%d" % int(number), False)
     if is_json:
         yield Spelling(b"null", False)
+
+
+def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
+    """0 if each run of digits in the text is zeros, or one of the model's `own`, used once. 1 if some run is neither.
+
+    In between, a half: some run is one of its own with two more digits in front.
+    """
+    unused, worst = _RUN.findall(own), 0.0
+    for run in _RUN.finditer(text):
+        fits = bytes.startswith if run.end() == len(text) and not finished else bytes.__eq__
+        if not (digits := run[0].lstrip(b"0")):
+            continue
+        same = next((each for each in unused if fits(each.lstrip(b"0"), digits)), None)
+        used = same or next((each for each in unused if len(each) > 1 and fits(each, run[0][2:])), None)
+        if used is None:
+            return 1
+        unused.remove(used)
+        worst = worst if same else 0.5
+    return worst
+
+
+def is_in(source: bytes, number: bytes) -> bool:
+    """Whether the source has the number's digits, in groups or not."""
+    return number in source or number in source.translate(None, b",'_ ")
 
 
 def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool) -> bool:

@@ -1,14 +1,18 @@
 """Inquiries that write the legal spelling of what the model is saying, where it has one."""
 
 import re
+import string
+from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.merges import first_token
 from maskloop.grammar.steering import escaping, numerals
-from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Masks, Path, Probe, read_ahead
+from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Masks, Path, Probe
+from maskloop.grammar.steering.search import Prefix
 from maskloop.grammar.steering.token_classes import Ids
 from maskloop.grammar.steering.value import Context, Value
 from maskloop.protocols import Position
@@ -16,6 +20,13 @@ from maskloop.protocols import Position
 Picks = list[Sequence[int]]
 
 _BEFORE_DIGITS = re.compile(rb"[^\w-]*")
+_OWN_END = re.compile(rb'["\n]')
+_MADE_UP = float(__import__("os").environ.get("L", 7))
+"""What a value loses for each number in it that the model didn't write: a factor of about a thousand."""
+_ALIKE = [
+    [each.encode() for each in group]
+    for group in (string.digits, string.ascii_uppercase + string.ascii_lowercase, *"-+.:/_@ ")
+]
 _SURE, _RULED_OUT = 0.5, 0.01
 """A string goes on if the model is this sure of a word next, or gives its end no more than this."""
 
@@ -47,7 +58,7 @@ def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, b
         has_room = len(tokens) < min(limits.VALUE_TOKENS, context.spec.reach - value.start)
         return has_room and bool(context.piece(tokens[-1])) and numerals.may_grow(written + context.text(tokens))
 
-    own = written + context.text((yield from read_ahead(context.model, value.start, path, may_grow)))
+    own = written + context.text((yield from context.read_ahead(value.start, path, written, may_grow)))
     lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
     is_bare = value.is_json and b'"' not in lead
     options = [
@@ -58,6 +69,39 @@ def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, b
     texts = [(text[len(written) :], value.closers(text) if text[-1:].isdigit() else None) for text, _ in options]
     chosen = (yield from spell(context, value.start, texts)) if texts else None
     return chosen and (chosen[1], options[chosen[0]][1])
+
+
+def keep_own_digits(context: Context, value: Value, path: Path) -> Inquiry[None]:
+    """Reads what the model writes along the path, and has the search favour values that keep its numbers.
+
+    Made to write a value in another form, a model leans to what is commonest in that form, whatever its source says.
+    """
+    written = value.tree.root.text
+
+    def goes_on(tokens: Path) -> bool:
+        text = written + context.text(tokens)
+        has_room = len(tokens) < min(limits.OWN_VALUE_TOKENS, context.spec.reach - value.start)
+        return has_room and bool(context.piece(tokens[-1])) and not _OWN_END.search(text.lstrip(b' "'))
+
+    own = written + context.text((yield from context.read_ahead(value.start, path, written, goes_on)))
+    value.tree.penalise(lambda text, finished: _MADE_UP * numerals.made_up(text, own, finished=finished))
+
+
+def least_ending(context: Context, value: Value, best: Prefix) -> Inquiry[Picks | None]:
+    """What the masks demand after the model would have ended a value is made up, so there should be as little of it as
+    may be. Gives the picks for `best` with such an ending, if that is shorter."""
+    starts = [best.path[:size] for size in range(len(best.path)) if best.path[:size] in value.overdue]
+    if not (starts and best.finished):
+        return None
+
+    def ask(masks: Masks) -> tuple[Path, bytes] | None:
+        endings = (_shortest(context, masks, value, start) for start in reversed(starts))
+        return min(filter(None, endings), key=lambda ending: len(ending[1]), default=None)
+
+    found: tuple[Path, bytes] | None = yield ask
+    if found is None or len(found[1]) >= len(best.text.rstrip(b'",]}')):
+        return None
+    return [*([token] for token in found[0]), value.closers(found[1]).tolist()]
 
 
 def string_goes_on(context: Context, start: int, token: int, after_quote: bytes) -> Inquiry[bool]:
@@ -76,6 +120,22 @@ def string_goes_on(context: Context, start: int, token: int, after_quote: bytes)
 
     yield Probe(start, [Branch((token,))], read)
     return verdicts[0]
+
+
+def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:
+    """A path from `start` to where the value may end, with its text. It tries each mark, but one digit and one letter."""
+    ids, pending = context.classes.vocabulary.ids, deque([start])
+    for _ in range(limits.ENDING_MASKS):
+        if not pending:
+            break
+        path = pending.popleft()
+        position, text = masks(value.start, path), value.tree.root.text + context.text(path)
+        if any(map(position.allows, value.closers(text).tolist())):
+            return path, text
+        for alike in _ALIKE:
+            allowed = (ids[piece] for piece in alike if piece in ids and position.allows(ids[piece]))
+            pending += ((*path, token) for token in islice(allowed, 1))
+    return None
 
 
 def _tokens(context: Context, masks: Masks, start: int, text: bytes) -> Path | None:

@@ -28,6 +28,10 @@ END = -1
 """Stands for all the tokens that end a value without adding to it."""
 
 
+Penalty = Callable[[bytes, bool], float]
+"""What to take from the score of a text, given whether it is finished. It may only grow as the text does."""
+
+
 class Step(NamedTuple):
     """A way to go on from a prefix."""
 
@@ -61,8 +65,16 @@ class Tree:
         self._start = start
         self._open = {self.root.path: self.root}
         self._finished: list[Prefix] = []
+        self._penalty: Penalty = lambda text, finished: 0
         # Above 1, tempered values outweigh their prefix, so that no prefix bounds what lies under it.
         self._unbounded = listed and sampling.temperature > 1 and not sampling.is_greedy
+
+    def penalise(self, penalty: Penalty) -> None:
+        """From now on, and for the prefixes so far. It may be set once."""
+        self._penalty = penalty
+        for prefix in (*self._open.values(), *self._finished):
+            prefix.score -= (amount := penalty(prefix.text, prefix.finished))
+            prefix.rank -= amount
 
     def open_at(self, path: Path) -> Prefix | None:
         return self._open.get(path)
@@ -70,10 +82,11 @@ class Tree:
     def expand(self, prefix: Prefix, steps: Sequence[Step], taken: int | None = None) -> dict[int, Prefix]:
         """Gives the longer prefixes by their tokens. `taken` is the one that the sampler chose, if it was here."""
         del self._open[prefix.path]
-        children = {}
+        paid, children = self._penalty(prefix.text, False), {}
         for step, rank in zip(steps, self._ranks(prefix, steps, taken), strict=True):
-            path, score = (*prefix.path, step.token), prefix.score + step.weight
-            child = children[step.token] = Prefix(path, step.text, score, rank, step.finished)
+            more = self._penalty(step.text, step.finished) - paid
+            path, score = (*prefix.path, step.token), prefix.score + step.weight - more
+            child = children[step.token] = Prefix(path, step.text, score, rank - more, step.finished)
             if step.finished:
                 self._finished.append(child)
             else:

@@ -2,21 +2,22 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from maskloop import limits
+from maskloop.grammar.guessing import PRIORS, FreeText, look_ahead
 from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Model, Odds, Path, Probe, log_sum
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
 from maskloop.grammar.steering.token_classes import DELIMITERS, Ids, TokenClasses
-from maskloop.protocols import Place, Position, RowSpec, Slot
+from maskloop.grammar.steering.written import CLEAR, SURE
+from maskloop.protocols import DraftPlan, Place, Position, RowSpec, Slot
 
-CLEAR_WISH = math.log(0.2)
-"""A forbidden token says what the model meant only if it is at least this likely."""
-
+_LEAST_CHANCE = 0.002
+"""A guess in a branch has its room anyway, so it is made on small odds."""
 _NEVER = -1e4
 """The weight of a token that was taken though it has no probability, as under a ban."""
 _FINISHED_JSON = re.compile(rb'\s*(?:[][{]|"(?:[^"\\]|\\.)*+"|true|false|null|-?\d[\d.eE+-]*+.)', re.DOTALL)
@@ -38,6 +39,32 @@ class Context:
 
     def text(self, path: Path) -> bytes:
         return b"".join(map(self.piece, path))
+
+    def after_option(self, path: Path) -> list[int]:
+        """The tokens that may follow a start of an option, the stop tokens among them."""
+        onward = self.options[path]
+        return [token for token in onward if token != END] + (self.stops.tolist() if END in onward else [])
+
+    def read_ahead(self, start: int, path: Path, before: bytes, goes_on: Callable[[Path], bool]) -> Inquiry[Path]:
+        """Lets the model write on from the path with no mask, for as long as `goes_on` holds.
+
+        `before` is the last of the text before the path. The model mostly copies, so each pass carries a guess.
+        """
+        tokens = path
+
+        def read(at: Path, logits: Logits) -> None:
+            nonlocal tokens
+            if at == tokens and goes_on(tokens):
+                tokens = (*tokens, self.model.own_choice(start, at, logits))
+
+        while goes_on(tokens):
+            text = self.prompt[-limits.DRAFT_SOURCE_BYTES :] + before + self.text(tokens)
+            most = min(limits.BRANCH_TOKENS - 1, self.spec.reach - start - len(tokens))
+            plan = DraftPlan(text, PRIORS, _LEAST_CHANCE, most)
+            guesses = look_ahead(FreeText(), Position(None, False), plan, self.classes.vocabulary).guesses
+            guessed = [guess.token for guess in guesses if guess.drafted]
+            yield Probe(start, [Branch((*tokens, *guessed), 1 + len(guessed))], read)
+        return tokens
 
     @cached_property
     def prompt(self) -> bytes:
@@ -77,7 +104,10 @@ class Value:
     def __init__(self, context: Context, slot: Slot, start: int, written: bytes, *, is_option: bool = False) -> None:
         self.start, self.slot, self.is_option = start, slot, is_option
         self.is_json = slot.place not in (Place.IN_TEXT, Place.IN_OPTION)
-        self.tree = Tree(written, context.spec.sampling, start, listed=slot.listed or is_option)
+        self.is_listed = slot.listed or is_option
+        self.tree = Tree(written, context.spec.sampling, start, listed=self.is_listed)
+        self.overdue: set[Path] = set()
+        """The prefixes after which the model would have ended the value, but could not."""
         self.taken = self.tree.root
         """What the sampler has written."""
         self.has_choice = False
@@ -103,7 +133,7 @@ class Value:
 
     def search(self) -> Inquiry[Prefix]:
         listed = len(self._context.options) if self.is_option else limits.LISTED_ROUNDS
-        rounds = listed if self.is_option or self.slot.listed else limits.SEARCH_ROUNDS
+        rounds = listed if self.is_listed else limits.SEARCH_ROUNDS
         return best_first(self.tree, self._expand, self.taken, rounds)
 
     def picks(self, prefix: Prefix) -> list[Sequence[int]]:
@@ -165,7 +195,7 @@ class Value:
             token = position.slot.forced if taken is None else taken
             sampled = {token: log_sum(scale(allowed[tokens]))} if token in tokens else {}
         else:
-            if not (self.slot.listed or self.is_option) and len(tokens) > limits.SEARCH_FANOUT:
+            if not self.is_listed and len(tokens) > limits.SEARCH_FANOUT:
                 likeliest = tokens[np.argsort(-allowed[tokens], kind="stable")[: limits.SEARCH_FANOUT]]
                 tokens = np.union1d(likeliest, tokens[tokens == taken])
             sampled = dict(zip(tokens.tolist(), scale(allowed[tokens]).tolist(), strict=True))
@@ -176,6 +206,8 @@ class Value:
             weights[END] = max(end, float(scale(np.array([log_sum(odds.own[closers])], np.float32))[0]))
         elif self._may_end(prefix, position, closers):
             sampled[END] = weights[END] = _NEVER
+        elif not self.is_listed and log_sum(odds.own[closers]) > SURE:
+            self.overdue.add(prefix.path)
         if not self.is_option:
             self._keep_digits_apart(prefix, position, odds, weights, scale)
         if taken is not None:
@@ -193,8 +225,7 @@ class Value:
         return position.complete and len(closers) > 0
 
     def _among_options(self, prefix: Prefix, allowed: Floats) -> Floats:
-        onward = self._context.options[prefix.path]
-        tokens = [token for token in onward if token != END] + (self._context.stops.tolist() if END in onward else [])
+        tokens = self._context.after_option(prefix.path)
         kept = np.full_like(allowed, -np.inf)
         kept[tokens] = allowed[tokens]
         return kept
@@ -207,7 +238,7 @@ class Value:
         More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
         """
         wish, piece = int(odds.own.argmax()), self._context.piece
-        if not prefix.text[-1:].isdigit() or odds.own[wish] < CLEAR_WISH or position.allows(wish):
+        if not prefix.text[-1:].isdigit() or odds.own[wish] < CLEAR or position.allows(wish):
             return
         separators = np.concatenate([self._context.classes.separators, self._context.stops])
         if wish not in separators:
@@ -223,8 +254,9 @@ class Value:
         sampling = self._context.spec.sampling
         if sampling.is_greedy:
             return _Scale(1, 0)
-        is_listed = self.slot.listed or self.is_option
-        return _Scale(sampling.temperature, 0 if is_listed else log_sum(odds.own / np.float32(sampling.temperature)))
+        return _Scale(
+            sampling.temperature, 0 if self.is_listed else log_sum(odds.own / np.float32(sampling.temperature))
+        )
 
 
 @dataclass(frozen=True)

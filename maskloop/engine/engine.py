@@ -56,7 +56,8 @@ class Engine:
         self._records = defaultdict[tuple[bool, bool], Record](Record)
         """For a constraint or none, and sampled or not."""
         self._classes = TokenClasses(vocabulary)
-        _ = vocabulary.ids, vocabulary.closing_brackets  # Now, rather than in the first step.
+        # Work these out now, rather than in the first step.
+        _ = vocabulary.ids, vocabulary.closing_brackets, vocabulary.line_breaks, vocabulary.string_ends
 
     def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
         """See `maskloop.protocols.Engine`. Reports on each row that was fed."""

@@ -55,18 +55,17 @@ class GrammarStage(Stage):
         return self._for_a_first_member(logits, masked) if may_be_empty(position, self._vocabulary) else masked
 
     def _for_a_first_member(self, logits: Array, masked: Array) -> Array:
-        """After an opening bracket, whatever doesn't close it counts for a first member, be it a line break or a bare
-        word. Masks alone would weigh the closing bracket against the few legal starts, and often leave it empty."""
-        xp = self._backend.xp
-        closers = xp.array(self._vocabulary.closing_brackets)
-
-        def others(scores: Array) -> Array:
-            scores = xp.maximum(scores, _LOWEST)
-            scores[closers] = _LOWEST
-            return log_total(xp, scores)
-
-        raised = masked + xp.clip(others(logits) - others(masked), 0, _MOST_RAISED)
-        raised[closers] = masked[closers]
+        """After an opening bracket, a line break counts for a first member, and so does any token that the model
+        prefers to closing it. Masks alone would weigh the closing bracket against the few legal starts."""
+        xp, vocabulary = self._backend.xp, self._vocabulary
+        closers, breaks = xp.array(vocabulary.closing_brackets), xp.array(vocabulary.line_breaks, xp.int32)
+        own, legal = xp.maximum(logits, _LOWEST), xp.maximum(masked, _LOWEST)
+        counted = xp.where((own > log_total(xp, own[closers])) | (legal > _LOWEST), own, _LOWEST)
+        counted[breaks] = own[breaks]
+        counted[closers] = legal[closers] = _LOWEST
+        gain = xp.clip(log_total(xp, counted) - log_total(xp, legal), 0, _MOST_RAISED)
+        raised, unraised = masked + gain, xp.array([*vocabulary.closing_brackets, *vocabulary.string_ends])
+        raised[unraised] = masked[unraised]
         return raised
 
     def accept(self, token: int) -> None:

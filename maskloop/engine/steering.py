@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from maskloop import limits
 from maskloop.grammar.steering import findings
-from maskloop.grammar.steering.inquiry import Floats, Inquiry, Logits, Revision
+from maskloop.grammar.steering.inquiry import Floats, Inquiry, Logits, Reconsidering, Revision
 from maskloop.grammar.steering.value import Context
-from maskloop.grammar.steering.watcher import Reconsidering, Seen, Watcher
+from maskloop.grammar.steering.watcher import Watcher
+from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, Course, Mark, Query, Review, RowSpec, Thought
 from maskloop.types import FinishReason
 
@@ -59,7 +60,7 @@ class Steering:
         """The only tokens that the sampler may take next, if it is limited."""
         if self.picks:
             return self.picks[0]
-        options, thought = self.watcher.option_tokens(), self._spec.thought
+        options, thought = self.watcher.values.option_tokens(), self._spec.thought
         return [*options, *thought.opening[:1]] if options and thought and not answered else options
 
     def watch(self, seen: Seen, *, is_answer: bool) -> Reconsidering | None:
@@ -68,7 +69,7 @@ class Steering:
         if is_answer and not is_picked and self.course.ending is None:
             self.picks.clear()
             return self.watcher.watch(seen)
-        self.watcher.add(self._context.piece(seen.token) if is_answer else b"")
+        self.watcher.written.add(self._context.piece(seen.token) if is_answer else b"")
         return None
 
     def follow(self, revision: Revision) -> None:
@@ -92,14 +93,16 @@ class Steering:
             return Revision(answered - review.back)
         self._ended_at_limit = proposed == "length" and self.course.closes and review.complete
         if self._ended_at_limit:
-            self.watcher.marks.append(Mark(self.watcher.offset_of(answered), "closing"))
+            self.watcher.written.marks.append(Mark(self.watcher.written.offsets[answered], "closing"))
         return "stop" if self._ended_at_limit else proposed
 
     def findings(
         self, text: bytes, options_at: int | None, on_host: Callable[[Logits], Floats], *, finished: bool
     ) -> Inquiry[findings.Findings]:
         """`options_at` is the number of tokens that a choice's options follow, if the answer got that far."""
-        found = yield from findings.overruled(self._context, self.watcher, self._grammar, text, finished=finished)
+        found = yield from findings.overruled(
+            self._context, self.watcher.written, self._grammar, text, finished=finished
+        )
         if self._spec.options and self._spec.sampling.confidence and options_at is not None:
             found.scores = yield from findings.scores(self._context, options_at, on_host)
         return found

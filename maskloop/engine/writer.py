@@ -19,7 +19,7 @@ from maskloop.grammar.steering.findings import Findings
 from maskloop.grammar.steering.inquiry import Ask, Inquiry, Probe, Revision
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.grammar.steering.value import Context
-from maskloop.grammar.steering.watcher import Seen
+from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, DraftPlan, Matcher, Outlook, Place, Position, Review, RowSpec
 from maskloop.types import FinishReason
 
@@ -189,7 +189,7 @@ class Writer:
     @property
     def _is_past_end(self) -> bool:
         """The answer is whole, and its next logits are only to be watched."""
-        awaits_end = self._steering is not None and self._steering.watcher.awaits_end
+        awaits_end = self._steering is not None and self._steering.watcher.values.awaits_end
         return awaits_end and bool(self.positions) and self.is_end(self.positions[0])
 
     @property

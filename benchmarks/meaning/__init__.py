@@ -1,0 +1,1 @@
+"""The studies that fidelity.py runs, one for each kind of data."""

@@ -1,0 +1,246 @@
+"""Watches the values that are chosen whole: numbers, literals, members of a list, and strings with a shape.
+
+A wish inside one starts an inquiry. That looks first for a legal spelling of the same thing, and then for the likeliest
+allowed value. The value is marked as overruled unless it still says the same.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskloop import limits
+from maskloop.grammar.steering import numerals, respelling
+from maskloop.grammar.steering.free_strings import FreeStrings
+from maskloop.grammar.steering.inquiry import Odds, Path, Reconsidering, Revision, first_of, log_sum
+from maskloop.grammar.steering.search import END
+from maskloop.grammar.steering.value import Context, Value
+from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
+from maskloop.protocols import Place, Slot
+
+_NUMBER = re.compile(rb"[^\w]*\d+(?:\.\d+)?")
+_INTEGER = re.compile(rb'[^\w."]*(\d+)')
+_NOTHING = re.compile(rb"\s*(?:null|None)")
+_NUMBER_START = re.compile(rb"\s*[\d-]")
+_GROUPING = (b",", b" ", b"'")
+_OPERATORS = (b"+", b"*", b"/", b"^", b"=")
+"""A number before one of these begins a sum, and is not the answer."""
+_IN_MIND = math.log(0.01)
+"""An answer that the model gives this much, though it would rather begin with a sentence, is its own."""
+
+
+@dataclass
+class _Open:
+    """A value that may yet be chosen again."""
+
+    value: Value
+    path: Path = ()
+    """The tokens taken since its start."""
+    first_wish: Path | None = None
+    """The path to a wish before a JSON value, and the wish. What it means depends on the kind of value."""
+    is_first_wish_sure: bool = False
+    sureness: float = 0.0
+    """The log-probability of its tokens, among those allowed."""
+    is_marked: bool = False
+    is_examined: bool = False
+    """A wish inside it has been followed up. Later ones come of what the masks made the model write."""
+
+
+class WholeValues:
+    """Each method is about the token that was last added to `written`."""
+
+    def __init__(self, context: Context, written: Written, strings: FreeStrings) -> None:
+        self.among_options = bool(context.spec.options)
+        """The answer is a choice that has yet to be made."""
+        self._context = context
+        self._written = written
+        self._strings = strings
+        self._open: _Open | None = None
+        self._ended: _Open | None = None
+        """An integer that the last token ended with a comma."""
+
+    @property
+    def held_from(self) -> int | None:
+        """The first token that may yet be taken back."""
+        return held.value.start if (held := self._ended or self._open) else None
+
+    @property
+    def awaits_end(self) -> bool:
+        """Whether the last value depends on how the model would go on, though the grammar can only stop."""
+        value = self._open and self._open.value
+        if not (value and value.has_choice and self._context.stops.size):
+            return False
+        return value.is_listed or self._written.text[-1:].isalnum()
+
+    def option_tokens(self) -> Sequence[int] | None:
+        """If the answer is a choice: the tokens that may come next, as the tokenizer spells its options."""
+        return self._context.after_option(self._open.path if self._open else ()) if self.among_options else None
+
+    def forget(self) -> None:
+        self._open = self._ended = None
+
+    def watch(self, slot: Slot, seen: Seen) -> Reconsidering | None:
+        held = self._open = self._open or self._begin(slot)
+        value, before, wished = held.value, held.value.taken.text, (*held.path, seen.own)
+        value.take(seen.token, seen.position, seen.odds)
+        held.path = (*held.path, seen.token)
+        held.sureness += float(seen.odds.allowed[seen.token]) - log_sum(seen.odds.allowed)
+        return first_of(
+            lambda: self._respell_number(held, wished) if self._may_group(value, before, seen) else None,
+            lambda: self._on_wish(held, before, wished, slot, seen) if seen.has_wish else None,
+            lambda: self._go_on(held, before, slot, seen),
+        )
+
+    def before_free_text(self) -> Reconsidering | None:
+        """The last token is free text, so the value that led to it counts as finished."""
+        held, self._open = self._open, None
+        if held is None:
+            return None
+        held.value.tree.finish(held.value.taken)
+        return first_of(lambda: self._of_another_kind(held), lambda: self._choose(held))
+
+    def if_it_went_on(self, seen: Seen) -> Reconsidering | None:
+        """A model that wants a digit after a number's comma was grouping thousands, or else leaving out a space."""
+        held, self._ended = self._ended, None
+        if held is None or not (seen.wishes_above(CLEAR) and self._context.piece(seen.own)[:1].isdigit()):
+            return None
+        digits = held.value.taken.text.strip().lstrip(b"-")
+        if held.value.slot.in_array and not numerals.goes_on_in(self._context.prompt, digits, b",", in_array=True):
+            return None
+        wished, held.path = (*held.path, seen.own), (*held.path, seen.token)
+        return self._respell_number(held, wished)
+
+    def _begin(self, slot: Slot) -> _Open:
+        end = self._written.last_start
+        text = self._written.between(end - slot.size, end)
+        return _Open(Value(self._context, slot, len(self._written) - 1, text, is_option=self.among_options))
+
+    def _may_group(self, value: Value, before: bytes, seen: Seen) -> bool:
+        """Whether a forbidden separator is worth a pass, to see if digits follow it. Most only end the number."""
+        separator, in_array = self._context.piece(seen.own), value.slot.in_array
+        if separator not in _GROUPING or seen.position.allows(seen.own) or value.is_option:
+            return False
+        if not (found := _INTEGER.fullmatch(before)):
+            return False
+        digits, prompt = found[1], self._context.prompt
+        is_recalled = separator == b"," and len(digits) <= 3 and not in_array and digits not in prompt
+        return is_recalled or numerals.goes_on_in(prompt, digits, separator, in_array=in_array)
+
+    def _on_wish(self, held: _Open, before: bytes, wished: Path, slot: Slot, seen: Seen) -> Reconsidering | None:
+        value, wish = held.value, self._context.piece(seen.own)
+        if not (value.is_json or value.has_choice) or (wish.isspace() and not before.strip()):
+            return None  # It wants other words than a regex dictates, or another layout.
+        if slot.place is Place.BEFORE_VALUE:
+            if held.first_wish is None and not value.is_option:
+                held.first_wish, held.is_first_wish_sure = wished, seen.wishes_above(SURE)
+            return None
+        value.tree.is_whole = True
+        if held.is_examined or self._wishes_to_end(value, before, seen):
+            return None
+        if not (value.is_json or value.start or before) and not seen.wishes_above(SURE):
+            return None if log_sum(seen.odds.allowed) > _IN_MIND else self._mark(held)
+        first, held.is_examined = held.first_wish, seen.wishes_above(CLEAR) and bool(before.strip(b' "'))
+        from_first = first if first and _NUMBER_START.match(self._context.piece(first[-1])) else None
+        is_number = seen.wishes_above(CLEAR) and not value.is_option and _NUMBER.fullmatch(before)
+        is_shaped = not value.is_listed and slot.place is not Place.IN_WORD and held.is_examined
+        is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
+        return first_of(
+            lambda: self._strings.respell(slot, seen) if is_string else None,
+            lambda: self._respell_number(held, from_first or wished) if is_number else None,
+            lambda: self._mark(held),
+            lambda: respelling.keep_own_digits(self._context, value, wished) if is_shaped else None,
+        )
+
+    def _wishes_to_end(self, value: Value, before: bytes, seen: Seen) -> bool:
+        """Whether the value may end here, and the wish is only for another way to end it."""
+        is_quoted_option = value.is_option and value.is_json
+        if is_quoted_option and seen.position.complete:
+            return True
+        closers = self._context.classes.quotes if is_quoted_option else value.closers(before)
+        if not (seen.odds.allowed[closers] > -np.inf).any():
+            return False
+        if (wish := self._context.piece(seen.own)).strip() in _OPERATORS and before[-1:].isdigit():
+            return False
+        is_after_word = not (value.is_json or wish[:1].isalnum() or wish[:1] in b"_-" or before[-1:].isdigit())
+        return seen.own in closers or is_after_word or log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
+
+    def _go_on(self, held: _Open, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
+        value = held.value
+        if not value.taken.finished:
+            if value.tree.is_beaten(value.taken):
+                return self._search(held)
+            if value.is_listed or len(held.path) < limits.VALUE_TOKENS:
+                return None
+            self._open = None
+            return self._of_another_kind(held)
+        return first_of(
+            lambda: self._of_another_kind(held),
+            lambda: self._choose(held),
+            lambda: self._leave(held, before, slot, seen),
+        )
+
+    def _leave(self, held: _Open, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
+        """The value stands. In text, the token that ended it begins the next word, which is chosen among its like."""
+        value, piece = held.value, self._context.piece(seen.token)
+        self._open, self.among_options = None, False
+        if piece == b"," and _INTEGER.fullmatch(before):
+            self._ended = held
+        if slot.place is not Place.IN_TEXT or value.taken.path[-1] != END or not piece or len(held.path) == 1:
+            return None
+        closers, (own, allowed) = value.closers(before), seen.odds
+        among = np.full_like(allowed, -np.inf)
+        among[closers] = allowed[closers]
+        is_next_word = seen.own in closers and not seen.position.complete
+        return self.watch(
+            slot, Seen(seen.position, seen.token, seen.own if is_next_word else seen.token, lambda: Odds(own, among))
+        )
+
+    def _of_another_kind(self, held: _Open) -> Reconsidering | None:
+        """Models often want quotes round a number, or none round a string, and still write the same value."""
+        if (wished := held.first_wish) is None or held.is_marked:
+            return None
+        wish, text = self._context.piece(wished[-1]).lstrip(), held.value.taken.text.strip()
+        if text.startswith(b"]") or wish[:1] in (b"]", b"}"):
+            return None  # That is about the array's length.
+        if _NOTHING.match(wish) and text != b"null":
+            return self._mark(held)
+        if text[:1] in b"[{":
+            return None
+        if wish[:1] in (b"[", b"{"):
+            return self._mark(held) if held.is_first_wish_sure else None
+        is_made_up = text == b"null" or (text[-1:].isdigit() and not numerals.is_in(self._context.prompt, text))
+        if not text.startswith(b'"') and (is_made_up or held.sureness < SURE or _NUMBER_START.match(wish)):
+            return first_of(lambda: self._respell_number(held, wished), lambda: self._mark(held))
+        return None
+
+    def _choose(self, held: _Open) -> Reconsidering | None:
+        value = held.value
+        return self._search(held) if value.tree.is_beaten(value.taken) or (held.is_marked and value.overdue) else None
+
+    def _search(self, held: _Open) -> Reconsidering:
+        value = held.value
+        best = yield from value.search()
+        picks = (yield from respelling.least_ending(self._context, value, best)) or value.picks(best)
+        return self._revision(held, picks)
+
+    def _respell_number(self, held: _Open, wished: Path) -> Reconsidering:
+        if not (found := (yield from respelling.number(self._context, held.value, wished))):
+            return None
+        picks, is_exact = found
+        if not is_exact:
+            self._mark(held)
+        return self._revision(held, picks)
+
+    def _revision(self, held: _Open, picks: Sequence[Sequence[int]]) -> Revision:
+        """It takes back only the tokens that differ."""
+        self.among_options = False
+        differing = (at for at, (token, pick) in enumerate(zip(held.path, picks, strict=False)) if token not in pick)
+        same = next(differing, len(held.path))
+        return Revision(held.value.start + same, picks[same:])
+
+    def _mark(self, held: _Open) -> None:
+        if not held.is_marked:
+            self._written.mark(self._written.offsets[held.value.start])
+        held.is_marked = held.value.tree.is_whole = True
