@@ -38,8 +38,9 @@ class Constraint:
         if self.adapter is None:
             return json.loads(text) if self.spec.kind == "schema" else text
         try:
-            exact = decimals.quoted(text, json.loads(self.spec.text)) if decimals.MARK in self.spec.text else text
-            return self.adapter.validate_json(exact)
+            if decimals.MARK in self.spec.text:
+                return decimals.validate(self.adapter, text, json.loads(self.spec.text))
+            return self.adapter.validate_json(text)
         except Exception as error:  # Pydantic lets a validator's TypeError, and the like, through.
             raise AnswerError(f"Pydantic rejects the answer: {error}", text) from error
 

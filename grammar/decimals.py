@@ -1,8 +1,17 @@
-"""Pydantic reads a JSON number as a float before it makes a `Decimal`. From a string, it keeps every digit."""
+"""Pydantic reads a JSON number as a float before it makes a `Decimal`. From a string, it keeps every digit.
+
+So a number that can only be a `Decimal` is put in quotes. One that a union might then take as text stays a number,
+and is validated by a copy of the type's validator that looks its digits up.
+"""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any
+
+import pydantic
+from pydantic_core import SchemaValidator, core_schema
 
 from maskloop.grammar.schema.documents import EXTENSION
 
@@ -10,14 +19,81 @@ MARK = f'"{EXTENSION}":{{"decimal":true'
 """It is in the text of a schema that has a `Decimal`."""
 
 _NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
+_NOT_SCHEMAS = ("default", "expected", "members", "metadata", "serialization", "custom_error_context")
 
 
 class _Digits(str):
     """A number with a point or an exponent, as it was written."""
 
 
-def quoted(text: str, root: dict[str, Any]) -> str:
-    """The answer, with each number that its schema takes only as a `Decimal` made a string."""
+class _StandIns:
+    """Floats that each stand for one `Decimal`, and for no other number in the answer."""
+
+    def __init__(self) -> None:
+        self.decimals: dict[float, Decimal] = {}
+        self._floats: dict[str, float] = {}
+        self._written: dict[float, set[str]] = {}
+
+    def read(self, digits: str) -> _Digits:
+        self._written.setdefault(float(digits), set()).add(digits)
+        return _Digits(digits)
+
+    def add(self, digits: str) -> float:
+        """The nearest float that is free. All of the answer must have been read."""
+        if digits not in self._floats:
+            near = float(digits)
+            towards = 0.0 if abs(near) > 1 else math.inf
+            while self._written.setdefault(near, {digits}) != {digits} or math.isinf(near):
+                near = math.nextafter(near, towards)
+            self._floats[digits], self.decimals[near] = near, Decimal(digits)
+        return self._floats[digits]
+
+    def look_up(self, value: object) -> Decimal:
+        if type(value) is not float or value not in self.decimals:
+            raise ValueError("it is not a number with a point")
+        return self.decimals[value]
+
+
+def validate(adapter: pydantic.TypeAdapter[Any], text: str, root: dict[str, Any]) -> Any:
+    """Like `adapter.validate_json`, but it keeps every digit of a `Decimal`. `root` is the type's schema."""
+    stand_ins = _StandIns()
+    exact = _rewritten(text, root, stand_ins)
+    if not stand_ins.decimals:
+        return adapter.validate_json(exact)
+    # Only its pickled form shows a validator's settings. A plugin of Pydantic's wraps the validator.
+    # From Pydantic 2.13, those settings also stop a model's own validator being used in place of its changed schema.
+    own: Any = getattr(adapter.validator, "_schema_validator", adapter.validator)
+    schema, *settings = own.__reduce__()[1]
+    return SchemaValidator(_looking_up(schema, stand_ins.look_up), *settings).validate_json(exact)
+
+
+def _looking_up(part: Any, look_up: Callable[[object], Decimal]) -> Any:
+    """A copy of part of a Pydantic core schema, in which each `Decimal`, and each union with one, tries that first."""
+    if type(part) in (list, tuple):
+        return type(part)(_looking_up(each, look_up) for each in part)
+    if not isinstance(part, dict):
+        return part
+    kind = part.get("type")
+    kept = _NOT_SCHEMAS if isinstance(kind, str) else ()
+    copy: Any = {key: value if key in kept else _looking_up(value, look_up) for key, value in part.items()}
+    choices = [each[0] if isinstance(each, tuple) else each for each in part["choices"]] if kind == "union" else [part]
+    if kind not in ("union", "decimal") or not any(map(_is_decimal, choices)):
+        return copy
+    ref = copy.pop("ref", None)
+    bare = [{key: value for key, value in each.items() if key != "ref"} for each in choices if _is_decimal(each)]
+    first = [core_schema.no_info_before_validator_function(look_up, each) for each in bare]
+    return core_schema.union_schema([*first, copy], mode="left_to_right", ref=ref)
+
+
+def _is_decimal(schema: dict[str, Any]) -> bool:
+    """With or without validators around it."""
+    while schema["type"].startswith("function-") and "schema" in schema:
+        schema = schema["schema"]
+    return bool(schema["type"] == "decimal")
+
+
+def _rewritten(text: str, root: dict[str, Any], stand_ins: _StandIns) -> str:
+    """The answer, with a string or a stand-in for each number that may be a `Decimal`."""
 
     def leaves(node: Any, value: object) -> Iterator[dict[str, Any]]:
         """The branches that `value` may have taken."""
@@ -30,7 +106,24 @@ def quoted(text: str, root: dict[str, Any]) -> str:
         elif not isinstance(value, dict) or _may_fit(node, value):
             yield node
 
+    def number(digits: str, nodes: list[Any]) -> str | float:
+        """`nodes` has a schema for each type that the object or array around the number may be."""
+        takers = [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]
+        every = [leaf for each in takers for leaf in each]
+        rivals = [leaf for leaf in every if not _takes_decimal(leaf)]
+        if len(rivals) == len(every):
+            return float(digits)
+        if not rivals:
+            return str(digits)
+        may_be_float = any(leaf.get("type") == "number" for leaf in rivals) or any(
+            not any(map(_takes_decimal, each)) and any("type" not in leaf for leaf in each) for each in takers
+        )
+        fits_a_float = Decimal(repr(float(digits))) == Decimal(digits)
+        return float(digits) if may_be_float and fits_a_float else stand_ins.add(digits)
+
     def rewritten(value: Any, nodes: list[Any]) -> Any:
+        if isinstance(value, _Digits):
+            return number(value, nodes)
         nodes = list({id(leaf): leaf for node in nodes for leaf in leaves(node, value)}.values())
         if isinstance(value, dict):
             objects = [node for node in nodes if node.get("type", "object") == "object"]
@@ -38,13 +131,13 @@ def quoted(text: str, root: dict[str, Any]) -> str:
         if isinstance(value, list):
             arrays = [node for node in nodes if node.get("type", "array") == "array"]
             return [rewritten(item, [_item(node, index) for node in arrays]) for index, item in enumerate(value)]
-        if isinstance(value, _Digits):
-            takers = [node.get(EXTENSION, {}) for node in nodes if _may_take(node, value)]
-            is_decimal = takers and all("decimal" in taker or "numeral" in taker for taker in takers)
-            return str(value) if is_decimal else float(value)
         return value
 
-    return json.dumps(rewritten(json.loads(text, parse_float=_Digits), [root]), ensure_ascii=False)
+    return json.dumps(rewritten(json.loads(text, parse_float=stand_ins.read), [root]), ensure_ascii=False)
+
+
+def _takes_decimal(node: dict[str, Any]) -> bool:
+    return not node.get(EXTENSION, {}).keys().isdisjoint({"decimal", "numeral"})
 
 
 def _may_take(node: dict[str, Any], digits: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 import pydantic
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from typing_extensions import TypedDict
 
 from maskloop.grammar.constraint import resolve
@@ -106,9 +106,36 @@ def test_a_decimal_keeps_every_digit(compile_, digits, quote):
     assert not allows(compile_(Decimal), '"twelve"')
 
 
-@pytest.mark.parametrize("other", [Literal["n/a"], datetime.date, int, list[str]])
-def test_a_decimal_in_a_union_keeps_every_digit(other):
-    assert str(resolve(Decimal | other).value("0.12345678901234567890120")) == "0.12345678901234567890120"
+@pytest.mark.parametrize(
+    "other", [Literal["n/a"], datetime.date, int, list[str], str, bytes, Any, None, float, str | float | None], ids=str
+)
+@pytest.mark.parametrize(
+    "number", [Decimal, Annotated[Decimal, Field(gt=0.1, strict=True), AfterValidator(lambda d: d)]]
+)
+@pytest.mark.parametrize("digits", ["0.12345678901234567890120", "0.10000000000000000001", "1.5E+999"])
+def test_a_decimal_in_a_union_keeps_every_digit(other, number, digits):
+    for kind in (number | other, other | number):
+        assert repr(resolve(kind).value(digits)) == repr(Decimal(digits))
+
+
+class Bill(BaseModel, strict=True):
+    default: str | Decimal
+    lines: list[str] | list[Decimal] = []
+    by_name: dict[str, str | Decimal | None] = {}
+    day: datetime.date | str = ""
+    rate: float | Decimal = 0.0
+    parts: list["Bill"] = []
+
+
+def test_numbers_that_are_one_float_stay_apart_and_the_rest_is_read_as_usual():
+    long = "0.10000000000000000001"
+    bill = resolve(Bill).value(
+        f'{{"default": 0.10, "lines": [0.1, {long}, 0.10], "by_name": {{"a": {long}, "b": "0.1", "c": 7}}, '
+        f'"day": "2020-01-02", "rate": 0.1, "parts": [{{"default": {long}2}}]}}'
+    )
+    numbers = [bill.default, *bill.lines, bill.by_name["a"], bill.by_name["c"], bill.parts[0].default]
+    assert list(map(repr, numbers)) == [repr(Decimal(n)) for n in ("0.10", "0.1", long, "0.10", long, 7, long + "2")]
+    assert (bill.by_name["b"], bill.day, repr(bill.rate)) == ("0.1", datetime.date(2020, 1, 2), "0.1")
 
 
 def test_a_types_pattern_and_scheme_mean_what_they_do_to_pydantic(compile_):
