@@ -116,6 +116,15 @@ def test_each_object_of_an_array_or_a_nest_has_its_own_keys():
     assert_exact(resolve(schema).spec, map(dumps, values))
 
 
+def test_a_long_answer_still_knows_its_keys_after_a_rollback_to_its_start(compile_):
+    matcher = compile_(record(a=ONE, b={"type": "array", "items": record(a=ONE, b=ONE)})).matcher()
+    text = dumps({"a": 1, "b": [{"b": 1, "a": 1}] * 400}).encode()
+    assert all(map(matcher.accept, text[:-2]))
+    assert (matcher.admits(b"]}"), matcher.admits(b"],")) == (True, False)
+    matcher.rollback(len(matcher.tokens) - text.index(b","))
+    assert (matcher.admits(b', "b"'), matcher.admits(b', "a"')) == (True, False)
+
+
 def no_key_twice(pairs):
     declared = [key for key, _ in pairs if key in ("a", "b", "next")]
     assert len(set(declared)) == len(declared)

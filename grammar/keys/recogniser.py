@@ -17,6 +17,10 @@ from maskloop.grammar.steering.network import NEVER
 from maskloop.grammar.steering.parser import State
 
 _ONLY_IN_STRINGS = ord("~")
+_MOST_STATES = 2048
+"""Most bytes outside strings make a new state of the parser. It forgets them at this many, to bound a row's memory."""
+_KEPT_STEPS = 64
+"""Drafts are shorter than this. A rollback that goes further may have to parse the answer again."""
 
 
 class KeyedRecogniser:
@@ -40,8 +44,8 @@ class KeyedRecogniser:
         self._suspects = index.suspects(self._openers, closers)
         self._texts: list[bytes] = []
         """One for each step that can be rolled back."""
-        self._states: list[State] = []
-        """Before each of those steps, as far as they have been needed."""
+        self._states: dict[int, State] = {}
+        """After so many of those steps, in order. It is empty until the parser is needed."""
         self._bans: dict[State, tuple[Ids, NDArray[np.int32]]] = {}
 
     def accept_token(self, token: int, /) -> bool:
@@ -55,7 +59,8 @@ class KeyedRecogniser:
     def rollback(self, count: int, /) -> None:
         self._inner.rollback(count)
         del self._texts[len(self._texts) - count :]
-        del self._states[len(self._texts) + 1 :]
+        while self._states and next(reversed(self._states)) > len(self._texts):
+            self._states.popitem()
 
     def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool:
         narrows = self._inner.fill_next_token_bitmask(words)
@@ -140,10 +145,15 @@ class KeyedRecogniser:
         return state.cost >= NEVER > self._parser.start.cost
 
     def _state(self) -> State:
-        states = self._states = self._states or [self._parser.start]
-        for text in self._texts[len(states) - 1 :]:
-            states.append(states[-1].after_text(text))
-        return states[-1]
+        self._states = self._states or {0: self._parser.start}
+        known, state = next(reversed(self._states.items()))
+        for step, text in enumerate(self._texts[known:], known + 1):
+            if len(self._parser.states) > _MOST_STATES:
+                self._parser.forget()
+                self._bans.clear()
+                self._states = {at: kept for at, kept in self._states.items() if not 0 < at < step - _KEPT_STEPS}
+            self._states[step] = state = state.after_text(text)
+        return state
 
     @cached_property
     def _parser(self) -> KeyedParser:

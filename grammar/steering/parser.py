@@ -48,6 +48,12 @@ class Parser:
             self.states[key] = State(self, key)
         return self.states[key]
 
+    def forget(self) -> None:
+        """Frees the states that nobody else holds. Those that are held still work."""
+        for state in self.states.values():
+            state.moves.clear()
+        self.states = {state.kernel: state for state in (self.nowhere, self.start)}
+
     def cost(self, item: Item) -> int:
         return self.network.cost(item[0], item[1]) + item[2].cost
 
@@ -99,14 +105,14 @@ class State:
     def __init__(self, parser: Parser, kernel: frozenset[Item]) -> None:
         self._parser = parser
         self.kernel = kernel
-        self._next: dict[int, State] = {}
+        self.moves: dict[int, State] = {}
         self.cost = min([NEVER, *map(parser.cost, kernel)])
         """The fewest bytes that end the text."""
 
     def after(self, byte: int) -> "State":
-        if byte not in self._next:
-            self._next[byte] = self._parser.state(item for low, high, item in self.reads if low <= byte <= high)
-        return self._next[byte]
+        if byte not in self.moves:
+            self.moves[byte] = self._parser.state(item for low, high, item in self.reads if low <= byte <= high)
+        return self.moves[byte]
 
     def after_text(self, text: bytes | bytearray) -> "State":
         state = self
