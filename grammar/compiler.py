@@ -69,7 +69,7 @@ class Grammar:
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
-        inner = self._recogniser(stops)
+        inner = self.recogniser(stops)
         new_pilot = partial(Pilot, self, stop_ids=stops)
         is_json = self.spec.kind == "schema"
         return Matcher(inner, self.vocabulary, self._markers, new_pilot, self.pooling, is_json=is_json)
@@ -81,7 +81,8 @@ class Grammar:
     def _keyed_parser(self) -> KeyedParser:
         return KeyedParser(self._keyed_network)
 
-    def _recogniser(self, stops: list[int]) -> Recogniser:
+    def recogniser(self, stops: list[int]) -> Recogniser:
+        """It is xgrammar's own matcher unless some object's keys may come in any order."""
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
         if not self.free_objects:
             return inner
@@ -93,7 +94,7 @@ class Grammar:
         return Pilot(self, (), ()).shortest(room)
 
     def admits(self, text: str) -> bool:
-        matcher = self._recogniser([])
+        matcher = self.recogniser([])
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
     def check(self, text: str) -> list[ToolCall]:

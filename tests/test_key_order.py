@@ -16,6 +16,7 @@ from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.lowering import lower
 from maskloop.protocols import BYTES, Vocabulary
+from tests import generated
 from tests.masks import allows, open_tokens, wander
 
 ONE, TEXT, NOTHING = {"const": 1}, {"const": "x"}, {"type": "integer", "minimum": 2, "maximum": 1}
@@ -148,6 +149,26 @@ def test_a_recursive_schema_ends_at_its_cost_from_anywhere(compile_, settings, c
             Draft202012Validator(schema).validate(json.loads(each, object_pairs_hook=no_key_twice))
 
 
+@pytest.mark.parametrize("settings", [{}, LAX])
+def test_masks_and_the_closing_parser_agree_on_generated_schemas(compile_, settings):
+    free = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        try:
+            grammar = compile_(JsonSchema(generated.schema(rng), **settings))
+        except ConstraintError:
+            continue
+        free += bool(grammar.free_objects)
+        state, matcher = grammar.parser().start, grammar.matcher()
+        text = wander(grammar, rng, 80) if grammar.free_objects else None
+        for byte in (text or "").encode():
+            assert set(state.next_bytes) == {token for token in open_tokens(matcher) if token < 256}, (seed, text)
+            assert not state.cost or state.after(state.cheapest).cost == state.cost - 1, (seed, text)
+            assert matcher.accept(byte)
+            state = state.after(byte)
+    assert free > 10
+
+
 def test_optional_keys_may_follow_undeclared_ones(compile_):
     grammar = compile_(record("b", a=ONE, b=ONE) | {"additionalProperties": True})
     assert allows(grammar, '{"b": 1, "z": {"a": 1}, "a": 1, "aa": 1}')
@@ -223,7 +244,7 @@ PERSON = record("name", age=ONE, city=TEXT, country=TEXT, name=TEXT)
 
 
 def after(grammar, text):
-    recogniser = grammar._recogniser([])
+    recogniser = grammar.recogniser([])
     assert recogniser.accept_string(text.encode())
     return recogniser
 

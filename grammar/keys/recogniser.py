@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
+import xgrammar
 from numpy.typing import NDArray
 
 from maskloop.grammar.keys.listing import Punctuation
 from maskloop.grammar.keys.network import Key
 from maskloop.grammar.keys.parser import KeyedParser
 from maskloop.grammar.keys.tokens import Ids, TokenIndex
-from maskloop.grammar.matcher import Recogniser
 from maskloop.grammar.steering.network import NEVER
 from maskloop.grammar.steering.parser import State
 
@@ -28,7 +28,7 @@ class KeyedRecogniser:
 
     def __init__(
         self,
-        inner: Recogniser,
+        inner: xgrammar.GrammarMatcher,
         new_parser: Callable[[], KeyedParser],
         punctuations: Collection[Punctuation],
         index: TokenIndex,

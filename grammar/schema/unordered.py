@@ -50,9 +50,9 @@ class UnorderedRules:
         alike = defaultdict(list)
         for index in self._optional:
             alike[known[index].covered_by & self._wanted].append(index)
-        self._alike = {meets: tuple(indexes) for meets, indexes in alike.items()}
-        self._all_required = tuple(required)
-        self._groups: dict[tuple[int, ...], int] = {}
+        self._alike = {meets: frozenset(indexes) for meets, indexes in alike.items()}
+        self._all_required = frozenset(required)
+        self._groups: dict[frozenset[int], int] = {}
 
     @property
     def applies(self) -> bool:
@@ -91,7 +91,7 @@ class UnorderedRules:
         ]
         owed = self._all_required if self._any_order else None
         listed = [
-            Group(finished.name(rule), [places[index] for index in indexes if index in places], indexes == owed)
+            Group(finished.name(rule), sorted(places[at] for at in indexes if at in places), indexes == owed)
             for indexes, rule in groups.items()
         ]
         return FreeObject(finished.name(self._rule), members, listed, self._layout.punctuation)
@@ -124,7 +124,7 @@ class UnorderedRules:
         if self._fewest > max(state.optional, 1):
             for index in self._optional:
                 if index not in state.seen:
-                    yield self._group((index,)), self._counted(state, self._known[index].covered_by, index)
+                    yield self._group(frozenset([index])), self._counted(state, self._known[index].covered_by, index)
         else:
             yield from ((self._group(indexes), self._counted(state, meets)) for meets, indexes in self._alike.items())
         for key in self._others if self._any_order or state.required == len(self._required) else ():
@@ -137,14 +137,14 @@ class UnorderedRules:
         )
 
     def _required_group(self, count: int) -> int:
-        return self._group(self._all_required if self._any_order else (self._required[count],))
+        return self._group(self._all_required if self._any_order else frozenset([self._required[count]]))
 
-    def _group(self, indexes: tuple[int, ...]) -> int:
+    def _group(self, indexes: frozenset[int]) -> int:
         if indexes not in self._groups:
             self._groups[indexes] = self._layout.rules.words(
                 [
                     (text, (self._members[index],))
-                    for index in indexes
+                    for index in sorted(indexes)
                     for text in self._layout.key_spellings(str(self._known[index].spelling))
                 ]
             )
