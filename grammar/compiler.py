@@ -18,10 +18,11 @@ from maskloop.grammar.calls import parsing
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
 from maskloop.grammar.keys import listing
-from maskloop.grammar.keys.listing import FreeObject
+from maskloop.grammar.keys.listing import Listing
 from maskloop.grammar.keys.network import KeyedNetwork
 from maskloop.grammar.keys.parser import KeyedParser
 from maskloop.grammar.keys.recogniser import KeyedRecogniser
+from maskloop.grammar.keys.skimming import SkimmingParser
 from maskloop.grammar.keys.tokens import TokenIndex
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher, Recogniser
@@ -45,8 +46,8 @@ class Grammar:
     vocabulary: Vocabulary
     repairable: bool
     pooling: Pooling | None
-    free_objects: list[FreeObject]
-    """Those whose keys may come in any order."""
+    listing: Listing
+    """Of the objects whose keys may come in any order."""
     index: TokenIndex
 
     @cached_property
@@ -55,7 +56,7 @@ class Grammar:
 
     @cached_property
     def _keyed_network(self) -> KeyedNetwork:
-        return KeyedNetwork(self.compiled.grammar, self.vocabulary.tokens, self.free_objects)
+        return KeyedNetwork(self.compiled.grammar, self.vocabulary.tokens, self.listing)
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -76,18 +77,15 @@ class Grammar:
 
     def parser(self) -> Parser:
         """For one answer."""
-        return self._keyed_parser() if self.free_objects else Parser(self.network)
-
-    def _keyed_parser(self) -> KeyedParser:
-        return KeyedParser(self._keyed_network)
+        return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
 
     def recogniser(self, stops: list[int]) -> Recogniser:
         """It is xgrammar's own matcher unless some object's keys may come in any order."""
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
-        if not self.free_objects:
+        if not self.listing.objects:
             return inner
-        punctuations = {each.punctuation for each in self.free_objects}
-        return KeyedRecogniser(inner, self._keyed_parser, punctuations, self.index, stops)
+        punctuations = {each.punctuation for each in self.listing.objects}
+        return KeyedRecogniser(inner, lambda: SkimmingParser(self._keyed_network), punctuations, self.index, stops)
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""
@@ -145,8 +143,8 @@ class Compiler:
         pooling = self._pooling if spec.kind in ("schema", "choice") and spec.whitespace == "fixed" else None
         with _refusing(spec):
             compiled = self._compiler.compile_grammar(read(built))
-        objects = listing.read(built) if spec.kind in ("schema", "tools") else []
-        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, objects, self._index)
+        listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
+        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
 
     def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
         if spec.kind == "structural tag":

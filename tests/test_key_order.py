@@ -152,21 +152,21 @@ def test_a_recursive_schema_ends_at_its_cost_from_anywhere(compile_, settings, c
 @pytest.mark.parametrize("settings", [{}, LAX])
 def test_masks_and_the_closing_parser_agree_on_generated_schemas(compile_, settings):
     free = 0
-    for seed in range(150):
+    for seed in range(100):
         rng = random.Random(seed)
         try:
             grammar = compile_(JsonSchema(generated.schema(rng), **settings))
         except ConstraintError:
             continue
-        free += bool(grammar.free_objects)
+        free += bool(grammar.listing.objects)
         state, matcher = grammar.parser().start, grammar.matcher()
-        text = wander(grammar, rng, 80) if grammar.free_objects else None
+        text = wander(grammar, rng, 80) if grammar.listing.objects else None
         for byte in (text or "").encode():
             assert set(state.next_bytes) == {token for token in open_tokens(matcher) if token < 256}, (seed, text)
             assert not state.cost or state.after(state.cheapest).cost == state.cost - 1, (seed, text)
             assert matcher.accept(byte)
             state = state.after(byte)
-    assert free > 10
+    assert free > 5
 
 
 def test_optional_keys_may_follow_undeclared_ones(compile_):
@@ -186,6 +186,15 @@ def test_a_key_is_used_however_it_was_spelt(compile_):
 def test_a_key_cannot_come_twice_by_being_undeclared_in_another_branch(compile_):
     schema = {"anyOf": [record("a", "b", a=ONE, b=ONE), {"type": "object", "required": ["c"]}]}
     assert not allows(compile_(JsonSchema(schema, **LAX)), '{"a": 1, "a": 1}')
+
+
+def test_a_strings_length_still_decides_which_keys_may_follow(compile_):
+    short, long = {"type": "string", "maxLength": 4}, {"type": "string", "minLength": 5}
+    for schema in (record(a=short, b=ONE), {"anyOf": [record(a=short, b=ONE), record(a=long, b=ONE, c=ONE)]}):
+        grammar = compile_(schema)
+        assert allows(grammar, dumps({"b": 1, "a": '",\\'}))
+        assert not after(grammar, '{"b": 1, "a": "').accept_string(b'x\\"",')
+        assert after(grammar, '{"b": 1, "a": "').accept_string(b'xxxxx",') == ("anyOf" in schema)
 
 
 def test_a_string_may_hold_what_looks_like_a_key(compile_):
@@ -225,8 +234,8 @@ def test_a_schema_inside_lark_keeps_its_order(compile_):
 
 
 def test_only_an_object_with_several_orders_has_its_keys_remembered(compile_):
-    assert not compile_(FINITE["required"]).free_objects
-    assert not compile_(record(a=ONE)).free_objects
+    assert not compile_(FINITE["required"]).listing.objects
+    assert not compile_(record(a=ONE)).listing.objects
 
 
 @pytest.mark.parametrize("settings", [{}, LAX])

@@ -1,4 +1,4 @@
-"""The objects of a grammar whose keys may come in any order. Each is a comment in the grammar's text."""
+"""The objects of a grammar whose keys may come in any order. They are listed in a comment in the grammar's text."""
 
 import json
 import re
@@ -42,12 +42,25 @@ class FreeObject(NamedTuple):
     groups: list[Group]
     punctuation: Punctuation
 
+
+class Listing(NamedTuple):
+    objects: list[FreeObject]
+    counted_strings: list[str]
+    """Rules for what follows the opening quote of a JSON string whose length is bounded."""
+
     def written(self) -> str:
-        return f"\n{_COMMENT}{json.dumps(self)}"
+        return f"\n{_COMMENT}{json.dumps(self)}" if self.objects else ""
 
 
-def read(grammar: str) -> list[FreeObject]:
-    return [
-        FreeObject(rule, [Member(*each) for each in members], [Group(*each) for each in groups], Punctuation(*marks))
-        for rule, members, groups, marks in map(json.loads, _LINE.findall(grammar))
-    ]
+def read(grammar: str) -> Listing:
+    """A grammar for tools has a comment for each schema in it."""
+    listing = Listing([], [])
+    for objects, strings in map(json.loads, _LINE.findall(grammar)):
+        listing.counted_strings.extend(strings)
+        listing.objects.extend(
+            FreeObject(
+                rule, [Member(*each) for each in members], [Group(*each) for each in groups], Punctuation(*marks)
+            )
+            for rule, members, groups, marks in objects
+        )
+    return listing

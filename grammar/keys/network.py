@@ -6,7 +6,7 @@ from functools import cached_property
 
 import xgrammar
 
-from maskloop.grammar.keys.listing import FreeObject, Group, Punctuation
+from maskloop.grammar.keys.listing import FreeObject, Group, Listing, Punctuation
 from maskloop.grammar.steering.network import Call, Network, Node
 
 
@@ -54,8 +54,8 @@ class KeyedNetwork(Network):
     So a key that is owed costs nothing where it is called, and the call of its object costs the sum of them all.
     """
 
-    def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes], objects: Sequence[FreeObject]) -> None:
-        self._objects = objects
+    def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes], listing: Listing) -> None:
+        self._listing = listing
         self.stems: dict[int, Stem] = {}
         self.debts: dict[int, int] = {}
         """For the rule of each object: a node whose cost is that of all the keys that it owes."""
@@ -66,7 +66,9 @@ class KeyedNetwork(Network):
     def _measure(self) -> None:
         self._count = max(self.nodes) + 1
         self._exit = self._add(Node(True))
-        for each in self._objects:
+        self.counted_strings = {self.rules[name] for name in self._listing.counted_strings}
+        self.any_string = self._add_any_string()
+        for each in self._listing.objects:
             self._graft(each)
         super()._measure()
 
@@ -74,6 +76,14 @@ class KeyedNetwork(Network):
         self.nodes[self._count] = node
         self._count += 1
         return self._count - 1
+
+    def _add_any_string(self) -> int:
+        """A node for the rest of a JSON string, which only finds its closing quote."""
+        inside, quote, slash = self._add(Node(False)), ord('"'), ord("\\")
+        escaped = self._add(Node(False, [(0, 255, inside)]))
+        plain = [(0, quote - 1, inside), (quote + 1, slash - 1, inside), (slash + 1, 255, inside)]
+        self.nodes[inside].reads = [*plain, (quote, quote, self._exit), (slash, slash, escaped)]
+        return inside
 
     def _graft(self, listed: FreeObject) -> None:
         keys = [

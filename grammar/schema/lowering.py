@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 from maskloop import limits
+from maskloop.grammar.keys.listing import Listing
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.regular.automaton import Automaton
 from maskloop.grammar.regular.writing import Writer
@@ -58,7 +59,7 @@ def lower(
     warnings += lowering.warnings
     warnings += [located(rule.pointer, f"masks will be slow, since {reason}") for rule, reason in slow]
     enforced = dict.fromkeys(_enforced(schema, unmasked))
-    text = finished.text + lowering.listing(finished)
+    text = finished.text + lowering.listing(finished).written()
     return Lowered(text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
 
 
@@ -89,6 +90,7 @@ class Lowering:
         """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them."""
         self._ordered = ordered
         self._unordered: list[UnorderedRules] = []
+        self._counted_strings: set[int] = set()
         self._cases = cases
         self._rules = rules
         self._plain = Writer(self._rules)
@@ -108,9 +110,10 @@ class Lowering:
             self.warnings.append(f"{located(*self.contradiction(wanted, finished))}; it is left out of every answer")
         return finished
 
-    def listing(self, finished: Finished) -> str:
-        """Comments that tell the matcher which objects' keys to remember."""
-        return "".join(listed.written() for each in self._unordered if (listed := each.listed(finished)))
+    def listing(self, finished: Finished) -> Listing:
+        """What the matcher needs to remember keys."""
+        objects = [listed for each in self._unordered if (listed := each.listed(finished))]
+        return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
 
     def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
         """The place, and the problem: follows what is required, down to where nothing fits."""
@@ -188,7 +191,10 @@ class Lowering:
         if isinstance(shape, Number):
             return self._number(shape, notes)
         if isinstance(shape, String):
-            return *QUOTE, *self._strings.body(shape, notes)
+            body = self._strings.body(shape, notes)
+            if (shape.low or shape.high) and len(body) == 1 and isinstance(body[0], int):
+                self._counted_strings.add(body[0])
+            return *QUOTE, *body
         if isinstance(shape, Array):
             return ArrayRules(shape, self._layout, notes).run()
         assert isinstance(shape, Object)
