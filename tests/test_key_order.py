@@ -16,6 +16,7 @@ from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.lowering import lower
 from maskloop.protocols import BYTES, Vocabulary
+from tests import generated
 from tests.masks import allows, open_tokens, wander
 
 ONE, TEXT, NOTHING = {"const": 1}, {"const": "x"}, {"type": "integer", "minimum": 2, "maximum": 1}
@@ -116,6 +117,15 @@ def test_each_object_of_an_array_or_a_nest_has_its_own_keys():
     assert_exact(resolve(schema).spec, map(dumps, values))
 
 
+def test_a_long_answer_still_knows_its_keys_after_a_rollback_to_its_start(compile_):
+    matcher = compile_(record(a=ONE, b={"type": "array", "items": record(a=ONE, b=ONE)})).matcher()
+    text = dumps({"a": 1, "b": [{"b": 1, "a": 1}] * 400}).encode()
+    assert all(map(matcher.accept, text[:-2]))
+    assert (matcher.admits(b"]}"), matcher.admits(b"],")) == (True, False)
+    matcher.rollback(len(matcher.tokens) - text.index(b","))
+    assert (matcher.admits(b', "b"'), matcher.admits(b', "a"')) == (True, False)
+
+
 def no_key_twice(pairs):
     declared = [key for key, _ in pairs if key in ("a", "b", "next")]
     assert len(set(declared)) == len(declared)
@@ -139,6 +149,26 @@ def test_a_recursive_schema_ends_at_its_cost_from_anywhere(compile_, settings, c
             Draft202012Validator(schema).validate(json.loads(each, object_pairs_hook=no_key_twice))
 
 
+@pytest.mark.parametrize("settings", [{}, LAX])
+def test_masks_and_the_closing_parser_agree_on_generated_schemas(compile_, settings):
+    free = 0
+    for seed in range(100):
+        rng = random.Random(seed)
+        try:
+            grammar = compile_(JsonSchema(generated.schema(rng), **settings))
+        except ConstraintError:
+            continue
+        free += bool(grammar.listing.objects)
+        state, matcher = grammar.parser().start, grammar.matcher()
+        text = wander(grammar, rng, 80) if grammar.listing.objects else None
+        for byte in (text or "").encode():
+            assert set(state.next_bytes) == {token for token in open_tokens(matcher) if token < 256}, (seed, text)
+            assert not state.cost or state.after(state.cheapest).cost == state.cost - 1, (seed, text)
+            assert matcher.accept(byte)
+            state = state.after(byte)
+    assert free > 5
+
+
 def test_optional_keys_may_follow_undeclared_ones(compile_):
     grammar = compile_(record("b", a=ONE, b=ONE) | {"additionalProperties": True})
     assert allows(grammar, '{"b": 1, "z": {"a": 1}, "a": 1, "aa": 1}')
@@ -156,6 +186,15 @@ def test_a_key_is_used_however_it_was_spelt(compile_):
 def test_a_key_cannot_come_twice_by_being_undeclared_in_another_branch(compile_):
     schema = {"anyOf": [record("a", "b", a=ONE, b=ONE), {"type": "object", "required": ["c"]}]}
     assert not allows(compile_(JsonSchema(schema, **LAX)), '{"a": 1, "a": 1}')
+
+
+def test_a_strings_length_still_decides_which_keys_may_follow(compile_):
+    short, long = {"type": "string", "maxLength": 4}, {"type": "string", "minLength": 5}
+    for schema in (record(a=short, b=ONE), {"anyOf": [record(a=short, b=ONE), record(a=long, b=ONE, c=ONE)]}):
+        grammar = compile_(schema)
+        assert allows(grammar, dumps({"b": 1, "a": '",\\'}))
+        assert not after(grammar, '{"b": 1, "a": "').accept_string(b'x\\"",')
+        assert after(grammar, '{"b": 1, "a": "').accept_string(b'xxxxx",') == ("anyOf" in schema)
 
 
 def test_a_string_may_hold_what_looks_like_a_key(compile_):
@@ -195,8 +234,8 @@ def test_a_schema_inside_lark_keeps_its_order(compile_):
 
 
 def test_only_an_object_with_several_orders_has_its_keys_remembered(compile_):
-    assert not compile_(FINITE["required"]).free_objects
-    assert not compile_(record(a=ONE)).free_objects
+    assert not compile_(FINITE["required"]).listing.objects
+    assert not compile_(record(a=ONE)).listing.objects
 
 
 @pytest.mark.parametrize("settings", [{}, LAX])
@@ -214,7 +253,7 @@ PERSON = record("name", age=ONE, city=TEXT, country=TEXT, name=TEXT)
 
 
 def after(grammar, text):
-    recogniser = grammar._recogniser([])
+    recogniser = grammar.recogniser([])
     assert recogniser.accept_string(text.encode())
     return recogniser
 
