@@ -14,6 +14,8 @@ import xgrammar
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import checks, embedded, lowering
+from maskloop.grammar.answers.documents import Documents
+from maskloop.grammar.answers.slots import Slots
 from maskloop.grammar.calls import parsing
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.emptiness import matches_nothing
@@ -27,6 +29,8 @@ from maskloop.grammar.keys.tokens import TokenIndex
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.matcher import Matcher, Recogniser
 from maskloop.grammar.pooling import Pooling
+from maskloop.grammar.steering import lists
+from maskloop.grammar.steering.holding import Holding
 from maskloop.grammar.steering.network import Network
 from maskloop.grammar.steering.parser import Parser
 from maskloop.grammar.steering.pilot import Pilot
@@ -63,6 +67,20 @@ class Grammar:
         return Spelling(self.vocabulary, self._markers)
 
     @cached_property
+    def holding(self) -> Holding:
+        return Holding(frozenset(lowering.lower(self.spec).checked_after))
+
+    @cached_property
+    def _documents(self) -> Documents:
+        return Documents(self.spec)
+
+    @cached_property
+    def _is_list(self) -> bool:
+        kind, source = self.spec.kind, self.spec.text
+        may_be = kind in ("regex", "gbnf", "lark") and "|" in source and len(source) <= lists.SOURCE_BYTES
+        return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
+
+    @cached_property
     def _markers(self) -> dict[int, bytes]:
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
         return {token: name.encode() for name, token in markers.items()}
@@ -72,8 +90,9 @@ class Grammar:
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         inner = self.recogniser(stops)
         new_pilot = partial(Pilot, self, stop_ids=stops)
-        is_json = self.spec.kind == "schema"
-        return Matcher(inner, self.vocabulary, self._markers, new_pilot, self.pooling, is_json=is_json)
+        pieces = self.spelling.pieces if self._markers else self.vocabulary.tokens
+        new_slots = partial(Slots, self._documents, pieces=pieces, is_list=self._is_list)
+        return Matcher(inner, self.vocabulary, self._markers, new_pilot, new_slots, self.pooling)
 
     def parser(self) -> Parser:
         """For one answer."""
@@ -140,7 +159,7 @@ class Compiler:
 
     def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
-        pooling = self._pooling if spec.kind in ("schema", "choice") and spec.whitespace == "fixed" else None
+        pooling = self._pooling if spec.kind in ("schema", "choice", "tools") else None
         with _refusing(spec):
             compiled = self._compiler.compile_grammar(read(built))
         listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])

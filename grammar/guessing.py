@@ -1,6 +1,6 @@
-"""Drafts: guesses at an answer's next tokens, from the text that its grammar forces and from text seen before.
+"""Drafts: guesses at an answer's next tokens, from the text that its grammar forces, its keys, and text seen before.
 
-Both sources give bytes, not tokens, since a word that the prompt has after a space is spelt differently after a
+The sources give bytes, not tokens, since a word that the prompt has after a space is spelt differently after a
 quote. Each guess passes the mask of its position, and the next starts from it, so the sources chain freely.
 A guess has a *kind*, by which the engine counts how often such guesses hold.
 """
@@ -19,8 +19,8 @@ _MATCHES = (1, 2, 3, 5, 8, 12, 24)
 _TRIES = 3
 """For each of those, the latest places that are tried against the mask."""
 
-FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, CLOSING, COPIED = range(6)
-PRIORS = (0.85, 0.85, 0.85, 0.6, 0.6, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
+FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, CLOSING, KEY, COPIED = range(7)
+PRIORS = (0.85, 0.85, 0.85, 0.6, 0.6, 0.7, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
 """For each kind, until it is measured. From COPIED on, each match has two: before punctuation, and before a word."""
 
 _SENTENCE_END = re.compile(rb"[.;!?]\s|\r?\n")
@@ -48,7 +48,12 @@ def may_repeat(plan: DraftPlan) -> bool:
 
 
 def look_ahead(
-    matcher: Walker, first: Position, plan: DraftPlan, vocabulary: Vocabulary, forced: Callable[[], bytes] = bytes
+    matcher: Walker,
+    first: Position,
+    plan: DraftPlan,
+    vocabulary: Vocabulary,
+    forced: Callable[[], bytes] = bytes,
+    likely_key: Callable[[], bytes] = bytes,
 ) -> Outlook:
     """From the matcher's position, which is `first`, along a draft; and back.
 
@@ -57,7 +62,7 @@ def look_ahead(
     guesses: list[Guess] = []
     positions, text, chance = [first], bytearray(plan.text), 1.0
     deadline = time.thread_time() + limits.DRAFT_SECONDS
-    while found := _guess(text, forced(), positions[-1], vocabulary):
+    while found := _guess(text, forced(), likely_key, positions[-1], vocabulary):
         token, kind = heir(positions[-1].pools, found[0]), found[1]
         chance *= plan.rates[kind]
         worth = chance >= plan.least and len(guesses) < plan.most and time.thread_time() < deadline
@@ -70,10 +75,15 @@ def look_ahead(
     return Outlook(positions, guesses)
 
 
-def _guess(text: bytearray, forced: bytes, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
+def _guess(
+    text: bytearray, forced: bytes, likely_key: Callable[[], bytes], position: Position, vocabulary: Vocabulary
+) -> tuple[int, int] | None:
     token = first_token(forced, position, vocabulary.ids)
     if token is not None and len(vocabulary.tokens[token]) < len(forced):
         return token, FORCED
+    is_at_key = token is None and position.slot and position.slot.is_key
+    if is_at_key and (key := first_token(likely_key(), position, vocabulary.ids)) is not None:
+        return key, KEY
     copied = _copied(text, position, vocabulary)
     if token is None:
         return copied

@@ -40,12 +40,11 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     return Lowered(finished.text, whole if exact else (), () if exact else whole, warnings)
 
 
-def vet(spec: GrammarSpec) -> bool:
-    """Whether it is repairable. Raises `ConstraintError` for the faults that need no model or xgrammar to find."""
+def vet(spec: GrammarSpec) -> None:
+    """Raises `ConstraintError` for the faults that need no model or xgrammar to find."""
     if spec.kind in KINDS:
         with suppress(gbnf.NeedsModelError):
-            return lower(spec).repairable
-    return False
+            lower(spec)
 
 
 def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:

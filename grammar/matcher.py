@@ -1,7 +1,7 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ class Recogniser(Protocol):
     def is_completed(self) -> bool: ...
 
     def is_terminated(self) -> bool: ...
+
+
+@runtime_checkable
+class ChoosesKeys(Protocol):
+    """A recogniser for objects whose keys may come in any order."""
+
+    def likely_key(self) -> bytes: ...
 
 
 class Matcher:
@@ -103,7 +110,7 @@ class Matcher:
         return self.follow(query.course, len(self.tokens) + query.left).review(query, complete=self.complete)
 
     def ahead(self, plan: DraftPlan, first: Position | None = None) -> Outlook:
-        return look_ahead(self, first or self.position(), plan, self._vocabulary, self.forced)
+        return look_ahead(self, first or self.position(), plan, self._vocabulary, self.forced, self._likely_key)
 
     def accept(self, token: int) -> bool:
         """Advance by `token`. If the grammar forbids it, change nothing and return False."""
@@ -146,6 +153,9 @@ class Matcher:
 
     def close(self) -> None:
         """It holds only memory, and nothing can stop its work but the end of its process."""
+
+    def _likely_key(self) -> bytes:
+        return self._inner.likely_key() if isinstance(self._inner, ChoosesKeys) else b""
 
     def _slot(self, position: Position) -> Slot | None:
         if (slot := self._slots.current()) is None or position.mask is None:

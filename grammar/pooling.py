@@ -143,7 +143,7 @@ def unpacked(pools: Pools) -> NDArray[np.int32]:
 
 
 def unbiased(pools: Pools, bias: Mapping[int, float]) -> Pools | None:
-    """A bias means the very token that it names. So that token gives nothing away, and takes nothing if it is shunned."""
+    """A bias means the very token that it names. So that token gives nothing away, and if shunned takes nothing."""
     pairs = zip(*unpacked(pools).tolist(), strict=True)
     return _packed({donor: heir for donor, heir in pairs if donor not in bias and bias.get(heir, 0) >= 0})
 

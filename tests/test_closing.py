@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import maskloop
 from maskloop import BudgetError, Choice, ConstraintError, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 from maskloop.grammar.steering.network import NEVER
-from maskloop.grammar.steering.parser import Parser
 from tests import generated, masks, tiny
 from tests.daemons import CALLS, ENDLESS, THINKS
 
@@ -76,7 +75,7 @@ def test_the_parser_allows_what_xgrammar_does_and_its_cheapest_ending_is_one(com
         grammar = compile_(JsonSchema(generated.schema(rng), whitespace=rng.choice(["fixed", "flexible"])))
     except ConstraintError:
         return
-    state, matcher = Parser(grammar.network).start, grammar.matcher()
+    state, matcher = grammar.parser().start, grammar.matcher()
     for byte in (masks.wander(grammar, rng, 40) or "").encode():
         assert set(state.next_bytes) == {token for token in masks.open_tokens(matcher) if token < 256}
         assert (state.cost == 0) == matcher.complete

@@ -272,18 +272,18 @@ def test_forced_text_leaves_out_the_keys_that_were_used(compile_, text, forced):
 
 
 @pytest.mark.parametrize(
-    ("text", "likely", "keys"),
+    ("text", "likely"),
     [
-        ("{", b'"age":', ["age", "city", "country"]),
-        ('{"c', b'ity":', ["city", "country"]),
-        ('{"city"', b":", ["city"]),
-        ('{"city": "', b"", []),
-        ('{"city": "x"', b"", ["age", "country", "name"]),
-        ('{"age": 1,', b"", ["city", "country", "name"]),
-        ('{"city": "x", "age": 1, ', b'"country":', ["country", "name"]),
-        ('{"name": "x"}', b"", []),
+        ("{", b'"age":'),
+        ('{"c', b'ity":'),
+        ('{"city"', b":"),
+        ('{"city": "', b""),
+        ('{"city": "x"', b""),
+        ('{"age": 1,', b""),
+        ('{"city": "x", "age": 1, ', b'"country":'),
+        ('{"name": "x"}', b""),
     ],
 )
-def test_the_keys_that_could_come_next_are_offered_in_the_schemas_order(compile_, text, likely, keys):
+def test_the_first_unused_key_in_the_schema_is_the_one_to_draft(compile_, text, likely):
     recogniser = after(compile_(PERSON), text)
-    assert (recogniser.likely_key(), recogniser.open_keys(3)) == (likely, keys)
+    assert recogniser.likely_key() == likely

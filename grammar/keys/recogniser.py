@@ -1,16 +1,14 @@
 """xgrammar's matcher for a grammar that only counts keys, narrowed so that each comes once and none is a dead end."""
 
 import codecs
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
 from maskloop.grammar.keys.listing import Punctuation
-from maskloop.grammar.keys.network import Key
 from maskloop.grammar.keys.parser import KeyedParser
 from maskloop.grammar.keys.tokens import Ids, TokenIndex
 from maskloop.grammar.steering.network import NEVER
@@ -96,23 +94,11 @@ class KeyedRecogniser:
 
     def likely_key(self) -> bytes:
         """In a key or just before it: the rest, through its colon, of the first key in the schema that it could be."""
-        for lead, key, rest in self._next_keys([each.key_start for each in self._punctuations]):
-            return lead + rest + key.punctuation.colon.encode()
+        state, leads = self._state(), [each.key_start.encode() for each in self._punctuations]
+        for end in sorted({lead[start:] for lead in leads for start in range(len(lead) + 1)}, key=len):
+            for key, rest in self._parser.unused_keys(state.after_text(end)):
+                return end + rest + key.punctuation.colon.encode()
         return b""
-
-    def open_keys(self, most: int) -> list[str]:
-        """In a key, just before it or just after a value: the first `most` declared keys that could come next."""
-        found = self._next_keys([each.comma + each.key_start for each in self._punctuations])
-        return list(islice(dict.fromkeys(key.name for _, key, _ in found), most))
-
-    def _next_keys(self, leads: Sequence[str]) -> list[tuple[bytes, Key, bytes]]:
-        """The keys that the end of one of the leads gets to: that end, the key, and the rest of its spelling."""
-        state = self._state()
-        ends = {lead[start:] for lead in map(str.encode, leads) for start in range(len(lead) + 1)}
-        for end in sorted(ends, key=len):
-            if keys := self._parser.unused_keys(state.after_text(end)):
-                return [(end, key, rest) for key, rest in keys]
-        return []
 
     def _follow(self, text: bytes) -> bool:
         """xgrammar has just accepted the text. It is taken back if it needs a key twice."""

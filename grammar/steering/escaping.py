@@ -11,7 +11,7 @@ _PART = re.compile(_ESCAPE + rb"|\\(?:u[0-9a-fA-F]{0,3})?\Z|.", re.DOTALL)
 _BODY = re.compile(rb'(?:[^"\\]|\\.)*+', re.DOTALL)
 _AFTER_STRING = re.compile(rb'\s*(?:\Z|[]}:"`]|,\s*(?:\Z|[]"{}[\d-]|true|false|null))')
 _IN_JSON = re.compile(rb'(?:"\s*[:,]|\[)\s*"((?:[^"\\\n]|%s)*+)(?=")' % _ESCAPE)
-_CONTEXT = 12
+_CONTEXT, _LEAST_CONTEXT = 12, 3
 """The bytes before a quote or a backslash that must match, for a place in the prompt to count as its source."""
 _REACH = 2048
 _PLACES = 16
@@ -64,11 +64,10 @@ def copies_backslash(before: bytes, escape: bytes, source: bytes) -> bool:
     `escape` is the backslash and the next character. In a source that is JSON, it is an escape there too.
     """
     said = _decoded(before)[-_CONTEXT:]
-    if escape == b'\\"':  # The quote is the model's own, to end the string.
-        copied = said + b"\\" if len(said) > 2 else None
-    else:
-        copied = said + escape
-    if copied is None or (escape not in (b"\\\\", b"\\u") and said + _decoded(escape) in source and said):
+    is_quote = escape == b'\\"'  # The quote may be the model's own, to end the string.
+    copied = said + (b"\\" if is_quote else escape)
+    means_escape = bool(said) and escape not in (b"\\\\", b"\\u") and said + _decoded(escape) in source
+    if means_escape or (is_quote and len(said) < _LEAST_CONTEXT):
         return False
     at = -1
     for _ in range(_PLACES):

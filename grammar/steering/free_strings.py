@@ -105,7 +105,7 @@ class FreeStrings:
         return revision
 
     def _may_be_inner(self, slot: Slot, own: bytes) -> bool:
-        """Whether `own`, in place of the last token and any escape before it, has a quote that may not end the string."""
+        """Whether `own`, in place of the last token and its escape, has a quote that may not end the string."""
         if (quote := escaping.closing_quote(own)) is None:
             return False
         end = self._written.last_start

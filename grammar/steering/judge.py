@@ -87,7 +87,7 @@ class Judge:
         if verdict.root is None:
             is_judged_whole = self.documents.spec.kind not in ("schema", "tools") or self.documents.notation
             return self.documents.shape_begins(text, len(text)) if is_judged_whole else None
-        ends, inside, container = {}, verdict.inside, verdict.cursor.inside
+        ends, inside, container = dict[int, int](), verdict.inside, verdict.cursor.inside
         while inside and container:
             ends |= {container.start: inside.items.span[1]} if inside.items else {}
             inside, container = inside.outer, container.outer

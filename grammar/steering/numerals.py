@@ -16,7 +16,8 @@ _NUMBER = re.compile(
         |[1-9]\d{0,2}(?:\.\d{3})+(?=,\d)
         |[1-9]\d{0,2}(?:\.\d{3}){2,}(?!\.?\d)
         |\d*)
-    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?(?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|\ ?[-/:+*^=]\Z)?""",
+    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?
+    (?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|\ ?[-/:+*^=]\Z)?""",
     re.VERBOSE,
 )
 _RUN = re.compile(rb"\d+")

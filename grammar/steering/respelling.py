@@ -21,8 +21,8 @@ Picks = list[Sequence[int]]
 
 _BEFORE_DIGITS = re.compile(rb"[^\w-]*")
 _OWN_END = re.compile(rb'["\n]')
-_MADE_UP = float(__import__("os").environ.get("L", 7))
-"""What a value loses for each number in it that the model didn't write: a factor of about a thousand."""
+_MADE_UP = 8.0
+"""What a value's score loses for a number in it that the model didn't write: a factor of about 3,000."""
 _ALIKE = [
     [each.encode() for each in group]
     for group in (string.digits, string.ascii_uppercase + string.ascii_lowercase, *"-+.:/_@ ")
@@ -123,7 +123,7 @@ def string_goes_on(context: Context, start: int, token: int, after_quote: bytes)
 
 
 def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:
-    """A path from `start` to where the value may end, with its text. It tries each mark, but one digit and one letter."""
+    """A path from `start` to where the value may end, with its text. It tries one digit and one letter for all."""
     ids, pending = context.classes.vocabulary.ids, deque([start])
     for _ in range(limits.ENDING_MASKS):
         if not pending:

@@ -140,10 +140,13 @@ class WholeValues:
         if held.is_examined or self._wishes_to_end(value, before, seen):
             return None
         if not (value.is_json or value.start or before) and not seen.wishes_above(SURE):
-            return None if log_sum(seen.odds.allowed) > _IN_MIND else self._mark(held)
+            if log_sum(seen.odds.allowed) < _IN_MIND:
+                self._mark(held)
+            return None
         first, held.is_examined = held.first_wish, seen.wishes_above(CLEAR) and bool(before.strip(b' "'))
         from_first = first if first and _NUMBER_START.match(self._context.piece(first[-1])) else None
-        is_number = seen.wishes_above(CLEAR) and not value.is_option and _NUMBER.fullmatch(before)
+        may_be_number = _NUMBER.fullmatch(before) or (before.strip() == b'"' and not value.is_listed)
+        is_number = may_be_number and seen.wishes_above(CLEAR) and not value.is_option
         is_shaped = not value.is_listed and slot.place is not Place.IN_WORD and held.is_examined
         is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
         return first_of(
@@ -204,12 +207,11 @@ class WholeValues:
         wish, text = self._context.piece(wished[-1]).lstrip(), held.value.taken.text.strip()
         if text.startswith(b"]") or wish[:1] in (b"]", b"}"):
             return None  # That is about the array's length.
+        wants_container, is_container = wish[:1] in (b"[", b"{"), text[:1] in b"[{"
         if _NOTHING.match(wish) and text != b"null":
-            return self._mark(held)
-        if text[:1] in b"[{":
-            return None
-        if wish[:1] in (b"[", b"{"):
-            return self._mark(held) if held.is_first_wish_sure else None
+            return first_of(lambda: self._mark(held))
+        if wants_container or is_container:
+            return first_of(lambda: self._mark(held)) if held.is_first_wish_sure and not is_container else None
         is_made_up = text == b"null" or (text[-1:].isdigit() and not numerals.is_in(self._context.prompt, text))
         if not text.startswith(b'"') and (is_made_up or held.sureness < SURE or _NUMBER_START.match(wish)):
             return first_of(lambda: self._respell_number(held, wished), lambda: self._mark(held))

@@ -38,7 +38,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Verify:
-    """Find the faults that need no vocabulary. Answered with whether it is repairable."""
+    """Find the faults that need no vocabulary."""
 
     spec: GrammarSpec
 

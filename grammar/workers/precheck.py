@@ -10,14 +10,14 @@ from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.protocols import BYTES
 
 
-def precheck(output: object) -> bool:
-    """Whether it is repairable. Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
+def precheck(output: object) -> None:
+    """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
     spec = resolve(output).spec
     if spec.kind not in ("schema", "regex", "gbnf"):
-        return False
+        return
     with closing(Pool()) as pool, closing(Job(pool, spec, compiles=True)) as job:
         pool.start(BYTES)
         try:
-            return bool(job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS))
+            job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS)
         except RunawayError as error:
             raise compile_fault(spec.kind, error) from None

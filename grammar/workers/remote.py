@@ -9,7 +9,7 @@ from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar.workers.messages import Interim, Recipe, Start, Walk
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
-from maskloop.protocols import Course, DraftPlan, Outlook, Position, Query, Review
+from maskloop.protocols import Course, DraftPlan, GrammarSpec, Outlook, Position, Query, Review
 
 _ENTRY_BYTES = 1024
 """Roughly what the objects around a cached recipe take."""
@@ -30,6 +30,10 @@ class RemoteGrammar:
         self.recipe = recipe
         self.fatal: _Fatal | None = None
         self.no_drafts_until = 0.0
+
+    @property
+    def spec(self) -> GrammarSpec:
+        return self.recipe.spec
 
     @property
     def nbytes(self) -> int:

@@ -82,7 +82,8 @@ class _Job:
     def _answer(self, request: Request, line: socket.socket) -> object:
         match request:
             case Verify(spec):
-                return lowering.vet(spec)
+                lowering.vet(spec)
+                return None
             case Build(spec):
                 return self._grammars.build(spec)[0]
             case Explain(spec):

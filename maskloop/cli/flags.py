@@ -3,7 +3,7 @@
 import argparse
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from maskloop.cli.text import read, say
@@ -30,8 +30,6 @@ class Shape:
 
     kind: str
     source: Any
-    repairable: bool = False
-    """Known only for a flag's."""
 
     @property
     def output(self) -> object:
@@ -102,9 +100,11 @@ def shape(arguments: argparse.Namespace) -> Shape | None:
 
     given = _shape(arguments)
     try:
-        return given and replace(given, repairable=precheck(given.output))
+        if given:
+            precheck(given.output)
     except ConstraintError as error:
         raise in_its_file(error, arguments) from None
+    return given
 
 
 def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> ConstraintError:

@@ -36,10 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
     with load(**model) as llm:
         say(f"Loaded in {time.monotonic() - started:.1f} s.")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
-        # A repair takes text back, and a value's colour is known only at its end.
-        is_whole = options.get("confidence") or (shape and shape.repairable)
-        result = (_whole if is_whole else _streamed)(llm, prompt, output, options)
+        # A value's colour is known only at the answer's end.
+        result = (_whole if options.get("confidence") else _streamed)(llm, prompt, output, options)
     for line in doubts.table(result.confidence, result.probabilities) if result.confidence else ():
+        say(line)
+    for line in doubts.notes(result.overruled):
         say(line)
     tokens = result.usage.completion_tokens
     if result.closed_early:

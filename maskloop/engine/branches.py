@@ -1,7 +1,7 @@
 """Runs the branches of a probe, as many in one pass as there is room for.
 
 Each branch needs a cache. The first borrows the row's own, and the rest have copies, which are kept from one probe to
-the next: a branch mostly goes on from one that ran before. With no room for copies they run in turn, to the same result.
+the next: a branch mostly goes on from one that ran before. With no room for copies, they run in turn.
 """
 
 from collections.abc import Sequence

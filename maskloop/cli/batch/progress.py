@@ -62,6 +62,7 @@ class Progress:
     def __init__(self, earlier: int, left: int | None) -> None:
         self.tally = Tally()
         """Of this run's records."""
+        self._overruled = 0
         self._earlier = earlier
         self._total = None if left is None else earlier + left
         self._bar: Bar | None = None
@@ -88,6 +89,7 @@ class Progress:
             self.tally.count("closed", constrained=constrained)
         else:
             self.tally.count("cut" if outcome.finish_reason == "length" else "finished", constrained=constrained)
+        self._overruled += not isinstance(outcome, MaskloopError) and bool(outcome.overruled)
         if self._bar is not None:
             self._bar.set_postfix_str(f"{self.tally.errors:,} failed" if self.tally.errors else "", refresh=False)
             self._bar.update()
@@ -99,6 +101,10 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+        if self._overruled:
+            remark(
+                f'Note: the model was overruled in {self._overruled:,} answer(s). Their records say where, under "overruled".'
+            )
 
     def _name(self, number: int, id_: object, error: MaskloopError) -> None:
         if self.tally.errors <= limits.BATCH_REMARKS:
