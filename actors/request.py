@@ -158,7 +158,8 @@ class RequestActor:
         while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
                 case Admitted(max_tokens):
-                    row = replace(job.row, max_tokens=max_tokens, streamed=self._order.streamed)
+                    overrun = job.row.overrun if max_tokens == job.row.max_tokens else 0  # Memory has set the limit.
+                    row = replace(job.row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
                     self._others.batch.send(Join(self.id, row, self._inbox))
                     self.journal.enter("prefill", leaving="admission")
                 case Queued():

@@ -4,7 +4,7 @@ Everything here is a plain value or a small protocol, so that either side can be
 MLX or xgrammar.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -252,6 +252,13 @@ def mask_allows(mask: bytes | None, token: int) -> bool:
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 
+def mask_of(tokens: Iterable[int], width: int, bits: int = 0) -> bytes:
+    """A `Position.mask` that allows the tokens, and those of the `bits`."""
+    for token in tokens:
+        bits |= 1 << token
+    return bits.to_bytes(-(-width // 32) * 4, "little")
+
+
 class Grammar(Protocol):
     """A compiled constraint. Any number of rows and threads may share it."""
 
@@ -364,7 +371,7 @@ class RowSpec:
     options: tuple[tuple[int, ...], ...] = ()
     """If the answer is a choice: its options, as the tokenizer spells them."""
     overrun: int = 0
-    """How far past `max_tokens` the model may be run, to score an option or to read what it wanted."""
+    """How far past `max_tokens` the model may be run, to settle a value or to read what it wanted."""
 
     @property
     def reach(self) -> int:

@@ -78,7 +78,7 @@ class Intake:
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
         labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
         spelt = self._spell_all(labels, room, scored=confidence)
-        overrun = max([0, *map(len, spelt), limits.WANTED_TOKENS * (confidence and not free)])
+        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, spelt)])
         row = RowSpec(
             prompt=tuple(tokens),
             max_tokens=max_tokens,

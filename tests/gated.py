@@ -54,7 +54,7 @@ class LocalGrammar:
     nbytes = 1
 
     def __init__(self, inner):
-        self.matcher, self.repairable, self._inner = inner.matcher, inner.repairable, inner
+        self.matcher, self.spec, self.repairable, self._inner = inner.matcher, inner.spec, inner.repairable, inner
 
     async def check(self, text):
         return self._inner.check(text)

@@ -38,8 +38,15 @@ def test_over_http_a_closed_answer_ends_with_length_and_has_its_confidence(daemo
         body["options"] = body["options"] | {"num_predict": 12}
     end = ending(daemon, route, body)
     assert end.get("finish_reason", end.get("done_reason", end.get("status"))) in ("length", "incomplete")
-    assert (end["closed_early"], set(end["confidence"]["/z"])) == (True, {"probability", "masked", "doubtful"})
-    assert not {"closed_early", "confidence"} & set(ending(daemon, route, ROUTES[route] | {"stream": stream}))
+    assert (end["closed_early"], end["overruled"], end["confidence"]["/z"]["doubtful"]) == (
+        True,
+        {"/z": "closing"},
+        True,
+    )
+    assert end["confidence"]["/z"].keys() == {"probability", "masked", "doubtful", "wanted"}
+    assert not {"closed_early", "confidence", "overruled"} & set(
+        ending(daemon, route, ROUTES[route] | {"stream": stream})
+    )
     refused = httpx.post(daemon.url + route, json=body | {"max_tokens": 2, "options": {"num_predict": 2}})
     assert (refused.status_code, "the shortest valid answer needs" in refused.text) == (400, True)
 

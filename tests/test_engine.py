@@ -54,7 +54,7 @@ GUESSES = []
 def given_guesses(monkeypatch):
     """Rows guess what a test puts in GUESSES, as far as their masks allow, and draft all of it."""
 
-    def guess(text, forced, position, vocabulary):
+    def guess(text, forced, likely_key, position, vocabulary):
         usable = GUESSES and GUESSES[0] not in vocabulary.stop_ids and position.allows(GUESSES[0])
         return (GUESSES.pop(0), guessing.FORCED) if usable else None
 

@@ -60,14 +60,15 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
 
 
 def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
-    """0 if each run of digits in the text is zeros, or one of the model's `own`, used once. 1 if some run is neither.
+    """0 if each run of digits in the text is one of the model's `own`, used once, or zeros after two such. Else 1.
 
     In between, a half: some run is one of its own with two more digits in front.
     """
-    unused, worst = _RUN.findall(own), 0.0
+    runs = _RUN.findall(own)
+    unused, worst = runs.copy(), 0.0
     for run in _RUN.finditer(text):
         fits = bytes.startswith if run.end() == len(text) and not finished else bytes.__eq__
-        if not (digits := run[0].lstrip(b"0")):
+        if not (digits := run[0].lstrip(b"0")) and len(runs) - len(unused) > 1:
             continue
         same = next((each for each in unused if fits(each.lstrip(b"0"), digits)), None)
         used = same or next((each for each in unused if len(each) > 1 and fits(each, run[0][2:])), None)
@@ -76,6 +77,11 @@ def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
         unused.remove(used)
         worst = worst if same else 0.5
     return worst
+
+
+def has_parts(own: bytes) -> bool:
+    """Whether it has runs of digits that could come in another order."""
+    return len(_RUN.findall(own)) > 1
 
 
 def is_in(source: bytes, number: bytes) -> bool:

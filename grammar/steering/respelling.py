@@ -84,7 +84,8 @@ def keep_own_digits(context: Context, value: Value, path: Path) -> Inquiry[None]
         return has_room and bool(context.piece(tokens[-1])) and not _OWN_END.search(text.lstrip(b' "'))
 
     own = written + context.text((yield from context.read_ahead(value.start, path, written, goes_on)))
-    value.tree.penalise(lambda text, finished: _MADE_UP * numerals.made_up(text, own, finished=finished))
+    if numerals.has_parts(own):
+        value.tree.penalise(lambda text, finished: _MADE_UP * numerals.made_up(text, own, finished=finished))
 
 
 def least_ending(context: Context, value: Value, best: Prefix) -> Inquiry[Picks | None]:

@@ -14,7 +14,7 @@ from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, M
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
 from maskloop.grammar.steering.token_classes import DELIMITERS, Ids, TokenClasses
 from maskloop.grammar.steering.written import CLEAR, SURE
-from maskloop.protocols import DraftPlan, Place, Position, RowSpec, Slot
+from maskloop.protocols import DraftPlan, Place, Position, RowSpec, Slot, mask_of
 
 _LEAST_CHANCE = 0.002
 """A guess in a branch has its room anyway, so it is made on small odds."""
@@ -165,13 +165,14 @@ class Value:
         paths, options = [prefix.path], self._context.options
         while len(paths) < limits.BRANCH_TOKENS and len(onward := options[paths[-1]]) == 1 and onward[0] != END:
             paths.append((*paths[-1], onward[0]))
-        return dict.fromkeys(paths, Position(None, False))
+        width = len(self._context.classes.vocabulary.tokens)
+        return {path: Position(mask_of(self._context.after_option(path), width), False) for path in paths}
 
     def _along_forced(self, prefix: Prefix, masks: Masks) -> dict[Path, Position]:
         """The same, by the masks. It is empty if free text follows the prefix, or the answer has no room for more."""
         walk: dict[Path, Position] = {}
         path, text = prefix.path, prefix.text
-        while len(walk) < limits.BRANCH_TOKENS and self.start + len(path) <= self._context.spec.max_tokens:
+        while len(walk) < limits.BRANCH_TOKENS and self.start + len(path) <= self._context.spec.reach:
             slot = (position := masks(self.start, path)).slot
             if slot is None or slot.free:
                 break

@@ -37,6 +37,7 @@ class Watcher:
         self._strings.forget()
         self.values.forget()
         self._after_bracket = False
+        self.values.among_options &= not self.written.text
 
     def restart(self, keep: int, cause: Mark | None) -> None:
         """After repair or closing has gone back, and narrowed the masks from there."""

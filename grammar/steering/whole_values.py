@@ -67,6 +67,11 @@ class WholeValues:
         return held.value.start if (held := self._ended or self._open) else None
 
     @property
+    def is_undecided(self) -> bool:
+        """Whether what comes next may change the value so far."""
+        return self._open is not None and self._open.value.has_choice
+
+    @property
     def awaits_end(self) -> bool:
         """Whether the last value depends on how the model would go on, though the grammar can only stop."""
         value = self._open and self._open.value
@@ -139,7 +144,7 @@ class WholeValues:
         value.tree.is_whole = True
         if held.is_examined or self._wishes_to_end(value, before, seen):
             return None
-        if not (value.is_json or value.start or before) and not seen.wishes_above(SURE):
+        if not (value.is_json or self._written.last_start) and not seen.wishes_above(SURE):
             if log_sum(seen.odds.allowed) < _IN_MIND:
                 self._mark(held)
             return None
@@ -174,6 +179,8 @@ class WholeValues:
         if not value.taken.finished:
             if value.tree.is_beaten(value.taken):
                 return self._search(held)
+            if not (value.has_choice or value.is_json or value.is_option):  # Text that a regex dictates is no value.
+                self._open = None
             if value.is_listed or len(held.path) < limits.VALUE_TOKENS:
                 return None
             self._open = None

@@ -59,8 +59,7 @@ class Sampler:
         self._adjusting: list[stages.Stage] = []
         if matcher is None and vocabulary.padding_ids:
             self._adjusting.append(stages.Ban(xp, vocabulary.padding_ids))
-        if sampling.logit_bias:
-            self._adjusting.append(stages.Bias(xp, sampling.logit_bias))
+        self._bias = stages.Bias(xp, sampling.logit_bias) if sampling.logit_bias else None
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             self._adjusting.append(stages.Penalties(xp, sampling, prompt))
         self.grammar = None
@@ -84,7 +83,8 @@ class Sampler:
     def draw(self, logits: Array, among: Sequence[int] | None = None) -> Draw:
         """Choose from `[vocab]` logits, and `among` these tokens if the mask allows any. Changes no state."""
         with np.errstate(all="ignore"):  # `settle` reports logits that aren't finite.
-            xp, raw, own = self._xp, logits, _through(self._adjusting, logits)
+            xp, raw = self._xp, logits
+            own = self._adjusted(logits, self.grammar.positions[0].mask if self.grammar else None)
             logits, among = self._masked(own, among)
             scores, peak = logits, logits.max()
             discounted = logits = self.discount.apply(logits) if self.discount else logits
@@ -140,12 +140,12 @@ class Sampler:
     def odds(self, start: int, path: Path, logits: Array, position: Position) -> Odds:
         """See `maskloop.grammar.steering.inquiry.Model`."""
         with self._moved(start, path):
-            own = _through(self._adjusting, logits)
+            own = self._adjusted(logits, position.mask)
             return normalised(own, self.grammar.allow(own, position) if self.grammar else own)
 
     def own_choice(self, start: int, path: Path, logits: Array) -> int:
         with self._moved(start, path):
-            return int(_through([*self._adjusting, *self._drawing], logits).argmax().item())
+            return int(_through(self._drawing, self._adjusted(logits, None)).argmax().item())
 
     @contextmanager
     def _moved(self, start: int, path: Path) -> Iterator[None]:
@@ -163,6 +163,9 @@ class Sampler:
                 yield
         finally:
             move(len(path), self._tokens[start:])
+
+    def _adjusted(self, logits: Array, mask: bytes | None) -> Array:
+        return _through(self._adjusting, self._bias.apply(logits, mask) if self._bias else logits)
 
     def _masked(self, logits: Array, among: Sequence[int] | None) -> tuple[Array, Sequence[int] | None]:
         """And those of `among` that may be chosen. If pooling would leave none of them, it is left out."""

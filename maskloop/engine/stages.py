@@ -5,6 +5,8 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
+import numpy as np
+
 from maskloop.engine.arrays import Array, Backend, log_total
 from maskloop.errors import ConstraintError
 from maskloop.grammar.pooling import may_be_empty, unbiased
@@ -104,11 +106,16 @@ class Bias(Stage):
     def __init__(self, xp: ModuleType, bias: Mapping[int, float]) -> None:
         self._xp = xp
         self._tokens = xp.array(list(bias))
-        self._amounts = xp.array(list(bias.values()), dtype=xp.float32)
+        self._ids = np.array(list(bias))
+        self._amounts = np.array(list(bias.values()), np.float32)
 
-    def apply(self, logits: Array) -> Array:
+    def apply(self, logits: Array, mask: bytes | None = None) -> Array:
+        """A token that the mask forbids gets no bias, or the model would seem to wish for it."""
+        amounts = self._amounts
+        if mask is not None:
+            amounts = np.where(np.frombuffer(mask, np.uint8)[self._ids >> 3] >> (self._ids & 7) & 1, amounts, 0)
         logits = self._xp.array(logits)
-        logits[self._tokens] = logits[self._tokens] + self._amounts
+        logits[self._tokens] = logits[self._tokens] + self._xp.array(amounts)
         return logits
 
 

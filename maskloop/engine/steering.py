@@ -8,6 +8,7 @@ look, and once more before it ends. Each gives a `Revision`. Text that one might
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice, takewhile
 
 from maskloop import limits
 from maskloop.grammar.steering import findings
@@ -15,7 +16,7 @@ from maskloop.grammar.steering.inquiry import Floats, Inquiry, Logits, Reconside
 from maskloop.grammar.steering.value import Context
 from maskloop.grammar.steering.watcher import Watcher
 from maskloop.grammar.steering.written import Seen
-from maskloop.protocols import Attach, Course, Mark, Query, Review, RowSpec, Thought
+from maskloop.protocols import Attach, Course, Mark, Position, Query, Review, RowSpec, Thought
 from maskloop.types import FinishReason
 
 
@@ -56,12 +57,19 @@ class Steering:
         thought_was_cut = self._shortens_thought and thinking_tokens >= self._thinking_room
         return self.course.closing or self._ended_at_limit or thought_was_cut
 
-    def candidates(self, answered: int) -> Sequence[int] | None:
+    def candidates(self, position: Position) -> Sequence[int] | None:
         """The only tokens that the sampler may take next, if it is limited."""
         if self.picks:
             return self.picks[0]
         options, thought = self.watcher.values.option_tokens(), self._spec.thought
-        return [*options, *thought.opening[:1]] if options and thought and not answered else options
+        if not (options and position.slot):
+            return None
+        return [*options, *thought.opening[:1]] if thought and not self.watcher.written else options
+
+    def picked(self, most: int) -> list[int]:
+        """The next tokens that are certain, which can serve as a draft."""
+        certain = takewhile(lambda pick: len(pick) == 1 and pick[0] not in self._context.stops, self.picks)
+        return [pick[0] for pick in islice(certain, max(most, 0))]
 
     def watch(self, seen: Seen, *, is_answer: bool) -> Reconsidering | None:
         """A token has been taken. What a revision or closing dictates is not reconsidered."""

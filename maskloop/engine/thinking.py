@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from maskloop.grammar.guessing import look_ahead
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query, Review, Thought, Vocabulary
+from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query, Review, Thought, Vocabulary, mask_of
 
 Part = Literal["marker", "thinking", "answer"]
 
@@ -110,9 +110,7 @@ class ThinkingMatcher:
         return thought.opening[at : at + 1]
 
     def _mask(self, tokens: Iterable[int], bits: int = 0) -> bytes:
-        for token in tokens:
-            bits |= 1 << token
-        return bits.to_bytes(-(-self._width // 32) * 4, "little")
+        return mask_of(tokens, self._width, bits)
 
 
 class _UpToGrammar:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice, takewhile
 from typing import Any, TypeVar
 
 from maskloop.engine.arrays import Array, Backend, is_watched, on_host
@@ -119,11 +118,8 @@ class Writer:
         matcher, steering, tokens = self._stage.matcher, self._steering, self._written.tokens
         if self.question and not isinstance(self.question, Probe):
             return self.lookout.start(partial(answer, matcher, list(tokens), self.question))
-        query = steering.query(len(tokens)) if steering and steering.is_reviewed else None
-        single = takewhile(
-            lambda pick: len(pick) == 1 and pick[0] not in self._stop_ids, steering.picks if steering else ()
-        )
-        picked = [pick[0] for pick in islice(single, self._spec.max_tokens - len(tokens))]
+        query = steering.query(len(tokens)) if steering and steering.is_reviewed and not self._overran else None
+        picked = steering.picked(self._spec.max_tokens - len(tokens)) if steering else ()
         return self.lookout.start(partial(look, matcher, plan, self._cuts, query, last=self._at_limit, picked=picked))
 
     def hear(self) -> Outlook | None:
@@ -159,8 +155,7 @@ class Writer:
             raise ConstraintError(
                 f"the constraint allows no token after the answer's first {len(self._written.tokens)}"
             )
-        is_watched_ = self._steering and self.positions[0].slot
-        among = self._steering.candidates(len(self._written.tokens)) if self._steering and is_watched_ else None
+        among = self._steering.candidates(self.positions[0]) if self._steering else None
         return self._sampler.draw(logits, among)
 
     def commit(self, draw: Draw, guess: int | None) -> int:
@@ -194,7 +189,13 @@ class Writer:
 
     @property
     def _at_limit(self) -> bool:
-        return len(self._written.tokens) >= self._spec.max_tokens
+        """A value is settled first, and then cut, so that the limit doesn't change which is chosen."""
+        is_undecided = self._steering is not None and self._steering.watcher.values.is_undecided
+        return len(self._written.tokens) >= (self._spec.reach if is_undecided else self._spec.max_tokens)
+
+    @property
+    def _overran(self) -> bool:
+        return len(self._written.tokens) > self._spec.max_tokens
 
     @property
     def _last_part(self) -> Part:
@@ -241,6 +242,8 @@ class Writer:
     def _revise(self, revision: Revision) -> bool:
         """The one way back, whatever the cause. Returns whether the answer changes."""
         assert self._steering is not None
+        if min(revision.keep, len(self._written.tokens)) > self._spec.max_tokens:
+            revision = Revision(self._spec.max_tokens)
         self._steering.follow(revision)
         back = max(len(self._written.tokens) - revision.keep, 0)
         if back or revision.picks:
@@ -252,6 +255,8 @@ class Writer:
     def _end_if_ended_by(self, token: int, cuts: list[int], guess: int | None) -> None:
         if token in self._stop_ids:
             self._propose("stop")
+        elif self._overran and (cuts or self._at_limit):
+            self._propose("length")
         elif cuts and not self._stage:
             self._written.text.cut(cuts[0])
             self._finish("stop")
@@ -269,7 +274,9 @@ class Writer:
             self._propose("length")
 
     def _propose(self, ending: FinishReason) -> None:
-        if self._steering and self._steering.is_reviewed:
+        if self._overran:
+            self._revise(Revision(self._spec.max_tokens))
+        elif self._steering and self._steering.is_reviewed:
             self._steering.proposed = ending
             self.positions.clear()
         else:

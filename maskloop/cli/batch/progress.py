@@ -102,9 +102,7 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         if self._overruled:
-            remark(
-                f'Note: the model was overruled in {self._overruled:,} answer(s). Their records say where, under "overruled".'
-            )
+            remark(f'Note: the model was overruled in {self._overruled:,} answer(s); see "overruled" in their records.')
 
     def _name(self, number: int, id_: object, error: MaskloopError) -> None:
         if self.tally.errors <= limits.BATCH_REMARKS:
