@@ -19,6 +19,7 @@ class Row:
     reply: Mailbox[ToRequest]
     streamed: bool
     awaits_grammar: bool
+    guided: bool
     cached: int = 0
     cache_bytes: int = 0
     trims: bool = True
@@ -41,6 +42,7 @@ class Row:
             len(spec.prompt) + spec.reach,
             join.reply,
             spec.streamed,
+            pending,
             pending,
         )
 
@@ -72,7 +74,7 @@ class Row:
 
     def tenant(self, cost: Cost) -> Tenant:
         excess, idle = max(self.cache_bytes - cost.held(self.cached), 0), self.paused or self.awaits_grammar
-        branches = self.last_report.branches if self.last_report else 0
+        branches = self.last_report.branches if self.last_report else int(self.guided)  # For a checkpoint.
         return Tenant(self.tokens, self.most, self.cached, excess, self.resident, idle, bool(self.forks), branches)
 
     def advance(self, report: Progress) -> None:

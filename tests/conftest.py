@@ -16,7 +16,7 @@ from maskloop.grammar.workers.pool import Pool
 from maskloop.protocols import Vocabulary
 from maskloop.runtime import wiring
 from maskloop.sizing import device
-from tests import daemons, tiny
+from tests import daemons, speaker, tiny
 from tests.gated import intake, rig  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -155,3 +155,9 @@ async def qwen(talker):
 def daemon(talker):
     with daemons.running(talker, "--alias", "tiny,other:7b", "--max-body", "1MiB") as running:
         yield running
+
+
+@pytest.fixture
+def saying(intake, vocabulary):  # noqa: F811
+    """See `speaker.speaking`."""
+    return lambda texts: speaker.speaking(texts, intake, vocabulary)

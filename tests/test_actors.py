@@ -60,7 +60,7 @@ async def test_requests_that_wait_for_a_compile_never_fill_the_batch(rig, token_
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
-@pytest.mark.parametrize("output", [None, Regex(r"\d{30}")])
+@pytest.mark.parametrize("output", [None, Regex(r"[\d a-z]{30}")])
 async def test_unread_streams_give_up_their_memory_and_go_on_unchanged(rig, monkeypatch, architecture, output):
     monkeypatch.setattr(limits, "UNREAD_CHUNKS", 4)
     options = {"output": output, "max_tokens": 30, "temperature": 1, "logit_bias": dict.fromkeys(b"0123456789", 30)}
@@ -157,7 +157,7 @@ async def test_cancelling_a_prefill_stops_it_within_a_chunk(rig):
 
 async def test_leaving_a_streams_block_cancels_it(rig):
     async with rig() as (runtime, engine, _):
-        async with runtime.stream("a", raw=True, output=Regex(r"\d{150}")) as stream:
+        async with runtime.stream("a", raw=True, output=Regex("[a-z ]{150}")) as stream:
             await anext(stream)
         await settled()
         assert engine.fed() < 10

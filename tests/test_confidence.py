@@ -62,8 +62,7 @@ async def test_rows_that_score_survive_eviction_and_leave_their_neighbours_alone
 
 async def test_options_are_scored_after_the_thinking(qwen):
     result = await qwen.generate(THINKS, output=Choice(["ab", "abcd", "z"]), think=True, confidence=True)
-    assert (result.thinking, result.value) == ("xEND!", "abcd")
-    assert max(result.probabilities, key=result.probabilities.get) in ("ab", "abcd")
+    assert (result.thinking, result.value) == ("xEND!", max(result.probabilities, key=result.probabilities.get))
     assert result.probabilities["z"] < 1e-6
 
 
@@ -89,7 +88,9 @@ async def test_each_value_has_the_chance_of_its_tokens_and_the_part_that_was_mas
     assert 1 - result.confidence["/n/0"].masked == pytest.approx(1 / total * 2 / total, rel=1e-2)
     assert cut.confidence == {"/a~1b": result.confidence["/a~1b"]}
     assert begun.confidence == {}
-    assert vars(text.confidence[""]) == pytest.approx({"probability": 0.75, "masked": 1 - 4 / total}, abs=1e-4)
+    assert (text.confidence[""].probability, text.confidence[""].masked) == pytest.approx(
+        (0.75, 1 - 4 / total), abs=1e-4
+    )
 
 
 async def test_the_arguments_of_calls_are_under_their_indices(qwen):

@@ -152,8 +152,9 @@ async def test_b35_a_batch_gives_the_same_answers_with_drafts_on_and_off(tmp_pat
     for plain, drafted in zip(*results, strict=True):
         assert (drafted.text, drafted.finish_reason) == (plain.text, plain.finish_reason)
         assert [p.logprob for p in drafted.logprobs] == pytest.approx([p.logprob for p in plain.logprobs], abs=1e-3)
-        assert plain.usage.forward_passes == plain.usage.completion_tokens == drafted.usage.completion_tokens
-    assert all(result.usage.forward_passes < result.usage.completion_tokens for result in results[1][:4])
+        assert plain.usage.forward_passes >= plain.usage.completion_tokens == drafted.usage.completion_tokens
+    passes = [[result.usage.forward_passes for result in each[:4]] for each in results]
+    assert all(drafted < plain for plain, drafted in zip(*passes, strict=True))
 
 
 async def test_b36_an_answer_ends_at_a_stop_in_the_middle_of_a_draft(scripted, eager):

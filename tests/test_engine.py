@@ -35,6 +35,7 @@ from tests import tiny
 from tests.conftest import HAS_KERNEL
 
 PROMPT = tuple(range(40, 52))
+KEYED = {"patternProperties": {r"^\d-\d$": {}}, "additionalProperties": False, "minProperties": 1, "type": "object"}
 PATTERN = Regex(r"(\d[a-f]-){6}")
 
 
@@ -66,7 +67,7 @@ def given_guesses(monkeypatch):
 
 def step_with(engine, row, draft, changes=()):
     GUESSES[:] = draft
-    return engine.step(changes, [Feed(row, 99, len(draft))])[0]
+    return engine.step(changes, [Feed(row, 99, len(draft), limits.BRANCHES)])[0]
 
 
 def opening(row, grammar=None, max_tokens=24, stop=(), thought=None, **sampling):
@@ -100,7 +101,8 @@ def test_b35_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_,
 
     tokens, drafted = finish(engine, 1, opening(1, **options), flawed)
     assert (tokens, drafted.finish) == (expected, plain.finish)
-    assert drafted.forward_passes < plain.forward_passes == len(expected)
+    assert drafted.forward_passes < plain.forward_passes
+    assert output or plain.forward_passes == len(expected)
 
 
 def test_b34_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
@@ -112,7 +114,8 @@ def test_b34_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
 
 def test_b36_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
     engine = engine_for()
-    engine.step(opening(0, compile_(Regex("1(-2(-3-4)?)?")), stop=("-3",), logit_bias={45: 99}), [Feed(0, 99)])
+    grammar, bias = compile_(Regex("1(-2(-3-4)?)?")), dict.fromkeys(b"-23", 99)
+    engine.step(opening(0, grammar, stop=("-3",), logit_bias=bias), [Feed(0, 99)])
     held, last = (step_with(engine, 0, b"-2-3-4") for _ in range(2))
     assert (held.text + last.text, last.finish, last.completion_tokens, last.forward_passes) == ("-2", "stop", 5, 2)
 
@@ -147,10 +150,10 @@ def test_the_head_runs_only_for_the_few_tokens_that_masks_allow(vocabulary, comp
     engine, answers = Engine(forward, DeviceBackend(), vocabulary), []
     assert forward.few == 256
     for row, forward.few in enumerate([0, 12]):
-        changes = opening(row, compile_(Regex(r"\d-[a-z]\d")), temperature=1, logprobs=3)
-        reports = [step_with(engine, row, [45], changes), *(step_with(engine, row, []) for _ in range(3))]
+        changes = opening(row, compile_(KEYED), temperature=1, logprobs=3)
+        reports = [step_with(engine, row, [34], changes), *(step_with(engine, row, []) for _ in range(4))]
         answers.append([top for report in reports for step in report.logprobs for top in step.top])
-    assert narrowed == [10, 1, 10]
+    assert narrowed == [10, 1, 10], "inside a key, the model's own wish is not read"
     assert [top.token for top in answers[0]] == [top.token for top in answers[1]]
     assert [top.logprob for top in answers[0]] == pytest.approx([top.logprob for top in answers[1]], abs=1e-4)
 
@@ -230,7 +233,7 @@ def test_a_step_of_plain_rows_does_no_mask_work_and_is_one_graph(engine_for, mon
 def test_b34_the_grammar_starts_after_the_thinking_whatever_a_draft_holds(engine_for, compile_, vocabulary, opens):
     engine, thought = engine_for(), Thought(opens, (tiny.TURN, 10, 10), budget=5)
     options = {"grammar": compile_(PATTERN), "thought": thought, "max_tokens": 40, "temperature": 1, "seed": 2}
-    options["logit_bias"] = {tiny.TURN: 20} if opens else {tiny.TURN: -20}
+    options["logit_bias"] = dict.fromkeys(b"0123456789abcdef-", 20) | {tiny.TURN: 40 if opens else -20}
     expected, plain = finish(engine, 0, opening(0, **options))
     assert expected[plain.thinking_tokens - 3 : plain.thinking_tokens] == [tiny.TURN, 10, 10]
     assert re.fullmatch(

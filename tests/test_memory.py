@@ -212,7 +212,7 @@ async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_pat
     folder = tiny.save(tmp_path, tiny.model(architecture, **shape), tiny.config(architecture, **shape))
 
     def ask(runtime, seed):
-        output = Regex(r"\d{90}") if seed % 2 else None
+        output = Regex("[a-z ]{90}") if seed % 2 else None
         return runtime.generate("abc" * 2 + "x" * (seed // 2), output=output, temperature=1, seed=seed, **ENDLESS)
 
     async with Runtime.open(folder, context=100) as runtime:

@@ -12,9 +12,11 @@ import pytest
 from maskloop import Choice, JsonSchema, Regex
 from maskloop.engine.arrays import few_tokens
 from maskloop.engine.sampler import Sampler
+from maskloop.grammar.calls.formats import TAGGED
+from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
-from maskloop.grammar.pooling import unpacked
+from maskloop.grammar.pooling import heir, unpacked
 from maskloop.protocols import Sampling, Vocabulary
 
 MARKS = ['",', '"}', '"]', '":', '"},', '"],', '",\n', '"\n', '."', '.",', '\\"', "},", "],", "}]", ",\n", "\n  "]
@@ -31,10 +33,10 @@ class Rig:
     def __init__(self, words):
         pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in words]
         self.vocabulary = Vocabulary([*pieces, b""], frozenset({len(pieces)}))
-        self._compiler = Compiler(self.vocabulary)
+        self.compiler = Compiler(self.vocabulary)
 
     def matcher(self, output, text=""):
-        matcher = self._compiler.compile(resolve(output).spec).matcher()
+        matcher = self.compiler.compile(resolve(output).spec).matcher()
         assert all(map(matcher.accept, text.encode()))
         return matcher
 
@@ -90,6 +92,14 @@ CASES = {
         ({"properties": {"a": TEXT}}, "{", {"\n  ": 0.6, "\n": 0.1, "}": 0.2, '"': 0.1}),
         {'"': 0.8, "}": 0.2},
     ),
+    "a line break after a bracket stands for an item, whichever it is": (
+        ({"type": "array", "items": NUMBER}, "[", {"\n  ": 0.6, "]": 0.2, "1": 0.15, "2": 0.05}),
+        {"1": 0.6, "2": 0.2, "]": 0.2},
+    ),
+    "so does a bare word that the model prefers to the closing bracket": (
+        ({"type": "array", "items": TEXT}, "[", {"car": 0.7, "tag": 0.05, "]": 0.2, '"': 0.05}),
+        {'"': 0.75 / 0.95, "]": 0.2 / 0.95},
+    ),
     "a space that could begin either word counts for neither": (
         (record(a={"type": "boolean"}), '{"a":', {" ": 0.6, " t": 0.1, " f": 0.3}),
         {" f": 0.75, " t": 0.25},
@@ -120,15 +130,35 @@ def test_the_chances_of_the_next_token(usual, backend, given, expected):
     assert usual.chances(backend, *given) == pytest.approx(expected, abs=1e-5)
 
 
-def test_under_a_bias_each_token_stands_for_itself(usual, backend):
-    wishes, bias = {'"': 0.1, '"}': 0.2, '"\n': 0.7}, {ord('"'): math.log(6)}
-    chances = usual.chances(backend, record(a=TEXT), '{"a": "x', wishes, logit_bias=bias)
-    assert chances == pytest.approx({'"': 0.75, '"}': 0.25}, abs=1e-5)
+@pytest.mark.parametrize(
+    ("bias", "expected"),
+    [
+        ({"x": 2}, {'"}': 1}),
+        ({'"': 6}, {'"': 0.4, '"}': 0.6}),
+        ({'"}': 6}, {'"}': 1}),
+        ({'"}': 0.5}, {'"': 0.5, '"}': 0.5}),
+    ],
+)
+def test_beside_a_bias_tokens_are_pooled_but_the_bias_means_the_very_token_that_it_names(
+    usual, backend, bias, expected
+):
+    wishes = {'"': 0.1, '"}': 0.2, '"\n': 0.7}
+    bias = {usual.vocabulary.ids[piece.encode()]: math.log(factor) for piece, factor in bias.items()}
+    assert usual.chances(backend, record(a=TEXT), '{"a": "x', wishes, logit_bias=bias) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_the_arguments_of_a_call_are_pooled(usual):
+    offer = Offer(TAGGED, {"note": resolve(record(a=TEXT)).spec}, True, 1, None, {})
+    matcher = usual.compiler.compile(offer.spec()).matcher()
+    assert all(map(matcher.accept, b'<tool_call>\n{"name": "note", "arguments": {"a": "x'))
+    assert heir(matcher.position().pools, usual.vocabulary.ids[b'"\n']) == usual.vocabulary.ids[b'"}']
 
 
 def test_a_narrowed_head_computes_the_masked_tokens_that_count(usual):
-    position = usual.matcher(record(a=NUMBER), '{"a": 1').position()
-    assert {b"0", b"}", b"\n", b",\n"} <= {usual.vocabulary.tokens[token] for token in few_tokens(position, 100)}
+    position = usual.matcher(record(tags=TEXT), '{"').position()
+    assert {b"t", b"tag", b"tags"} <= {usual.vocabulary.tokens[token] for token in few_tokens(position, 100)}
 
 
 def invented(rng, depth=3):

@@ -102,7 +102,7 @@ async def test_a_model_that_has_run_out_of_items_may_end_its_array(scripted):
 
 
 async def test_a_free_string_is_chosen_afresh_rather_than_given_another_ending(scripted):
-    after = {('"', "ab"): 22, ('"', "cd"): 20, ("ab", '"'): 20, ("cd", '"'): 20}
+    after = {('"', "ab"): 22, ('"', "cd"): 21.8, ('"', ","): 21, ("ab", '"'): 20, ("cd", '"'): 20}
     async with scripted(after={(token(a), token(b)): logit for (a, b), logit in after.items()}) as runtime:
         output = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
         assert (await runtime.generate("go", output=output, max_tokens=40)).text == '["ab", "cd"]'
@@ -122,11 +122,29 @@ async def test_the_arguments_of_a_call_are_repaired(qwen):
     assert [call.arguments for call in result.tool_calls] == [{"these": list("cab")}]
 
 
-async def test_a_stream_is_not_repaired(runtime):
-    async with runtime.stream("go", output=THREE, **liking("a")) as stream:
-        with pytest.raises(AnswerError, match="uniqueItems") as raised:
-            _ = [chunk async for chunk in stream]
-    assert raised.value.text == '["a", "a", "a"]'
+@pytest.mark.parametrize(
+    "output",
+    [
+        THREE,
+        {"properties": {"a": {"anyOf": [THREE, {"type": "null"}]}, "b": THREE}, "required": ["a", "b"]},
+        THREE | {"items": THREE | {"minItems": 1, "maxItems": 1}},
+        {"type": "array", "prefixItems": [{"enum": ["a", "b"]}, {"const": "a"}], "minItems": 2, "uniqueItems": True},
+        {
+            "properties": {"a": THREE | {"uniqueItems": False}},
+            "required": ["a"],
+            "if": {},
+            "then": {"properties": {"a": THREE}},
+        },
+        {"type": "string", "pattern": r"^([ab])(?!\1)[ab]$"},
+        Regex(r"([ab])(?!\1)[ab]"),
+    ],
+)
+async def test_a_stream_is_repaired_like_any_other_answer(runtime, output):
+    whole = await runtime.generate("go", output=output, **liking(*"abc["))
+    async with runtime.stream("go", output=output, **liking(*"abc[")) as stream:
+        text = "".join([chunk.text async for chunk in stream])
+    assert (text, stream.result) == (whole.text, whole)
+    assert "repair" in whole.overruled.values()
 
 
 @pytest.mark.parametrize(

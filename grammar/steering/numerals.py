@@ -45,8 +45,9 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
     whole = (whole.lstrip(b"0") if is_json else whole) or b"0"
     text = sign + whole + (b"." + found["fraction"] if found["fraction"] else b"")
     number = Decimal(text.decode()).scaleb(int(found["exponent"] or 0), _EXACT)
-    yield Spelling(_plain(number) if found["exponent"] else text, not found["more"])
-    yield Spelling(_plain(number), not found["more"])
+    is_exact = not found["more"] or (not is_json and found["more"][:1] == b" " and found["more"][1:].isalpha())
+    yield Spelling(_plain(number) if found["exponent"] else text, is_exact)
+    yield Spelling(_plain(number), is_exact)
     multiples = (
         _EXACT.multiply(Decimal(str(step)), rounded(Fraction(number) / Fraction(str(step))))
         for step in steps

@@ -11,7 +11,7 @@ import numpy as np
 from maskloop import limits
 from maskloop.grammar.merges import first_token
 from maskloop.grammar.steering import escaping, numerals
-from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Masks, Path, Probe
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Path, Probe
 from maskloop.grammar.steering.search import Prefix
 from maskloop.grammar.steering.token_classes import Ids
 from maskloop.grammar.steering.value import Context, Value
@@ -27,6 +27,7 @@ _ALIKE = [
     [each.encode() for each in group]
     for group in (string.digits, string.ascii_uppercase + string.ascii_lowercase, *"-+.:/_@ ")
 ]
+_LOOK = 3
 _SURE, _RULED_OUT = 0.5, 0.01
 """A string goes on if the model is this sure of a word next, or gives its end no more than this."""
 
@@ -60,6 +61,9 @@ def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, b
 
     own = written + context.text((yield from context.read_ahead(value.start, path, written, may_grow)))
     lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
+    first, comma, _ = own.strip(b' "-').partition(b",")
+    if comma and value.slot.in_array and not numerals.goes_on_in(context.prompt, first, comma, in_array=True):
+        own = own[: own.index(comma)]
     is_bare = value.is_json and b'"' not in lead
     options = [
         (text, spelling.is_exact)
@@ -107,20 +111,20 @@ def least_ending(context: Context, value: Value, best: Prefix) -> Inquiry[Picks 
 
 def string_goes_on(context: Context, start: int, token: int, after_quote: bytes) -> Inquiry[bool]:
     """Whether, after the token with a quote, the model goes on with its text rather than with the JSON around it."""
-    verdicts = []
+    path: Path = (token,)
+    odds: list[Floats] = []
 
-    def read(path: Path, logits: Logits) -> None:
-        chances = np.exp(context.model.odds(start, path, logits, Position(None, False)).own)
-        ends = {
-            token: float(chances[token])
-            for token in np.flatnonzero(chances > _RULED_OUT / 100).tolist()
-            if escaping.may_follow_string(after_quote + context.piece(token))
-        }
-        is_sure = chances.max() > _SURE and int(chances.argmax()) not in ends
-        verdicts.append(is_sure or sum(ends.values()) < _RULED_OUT)
+    def read(at: Path, logits: Logits) -> None:
+        odds.append(context.model.odds(start, at, logits, Position(None, False)).own)
 
-    yield Probe(start, [Branch((token,))], read)
-    return verdicts[0]
+    yield Probe(start, [Branch(path)], read)
+    while len(path) < _LOOK and context.piece(likeliest := int(odds[-1].argmax())) in (b" ", b","):
+        path, after_quote = (*path, likeliest), after_quote + context.piece(likeliest)  # These tell nothing yet.
+        yield Probe(start, [Branch(path)], read)
+    chances = np.exp(odds[-1])
+    likely = np.flatnonzero(chances > _RULED_OUT / 100).tolist()
+    ends = [each for each in likely if escaping.may_follow_string(after_quote + context.piece(each))]
+    return bool(chances[ends].sum() < _RULED_OUT or (chances.max() > _SURE and chances.argmax() not in ends))
 
 
 def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:

@@ -26,7 +26,8 @@ from maskloop.protocols import Sampling
 
 END = -1
 """Stands for all the tokens that end a value without adding to it."""
-
+_TIE = 5e-5
+"""What the sampler's own token wins by, so that rounding doesn't decide between equal values."""
 
 Penalty = Callable[[bytes, bool], float]
 """What to take from the score of a text, given whether it is finished. It may only grow as the text does."""
@@ -84,9 +85,9 @@ class Tree:
         del self._open[prefix.path]
         paid, children = self._penalty(prefix.text, False), {}
         for step, rank in zip(steps, self._ranks(prefix, steps, taken), strict=True):
-            more = self._penalty(step.text, step.finished) - paid
-            path, score = (*prefix.path, step.token), prefix.score + step.weight - more
-            child = children[step.token] = Prefix(path, step.text, score, rank - more, step.finished)
+            more, tie = self._penalty(step.text, step.finished) - paid, _TIE * (step.token == taken)
+            path, score = (*prefix.path, step.token), prefix.score + step.weight - more + tie
+            child = children[step.token] = Prefix(path, step.text, score, rank - more + tie, step.finished)
             if step.finished:
                 self._finished.append(child)
             else:

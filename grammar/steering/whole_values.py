@@ -21,10 +21,12 @@ from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
 from maskloop.protocols import Place, Slot
 
 _NUMBER = re.compile(rb"[^\w]*\d+(?:\.\d+)?")
-_INTEGER = re.compile(rb'[^\w."]*(\d+)')
-_NOTHING = re.compile(rb"\s*(?:null|None)")
+_INTEGER = re.compile(rb'[^\w."]*(\d+(?:\.\d{3})*)')
+_NOTHING = re.compile(rb"null|None|n\Z")
 _NUMBER_START = re.compile(rb"\s*[\d-]")
-_GROUPING = (b",", b" ", b"'")
+_SAME_KIND = re.compile(rb'\s*["\d-]')
+_SEPARATORS = (b",", b" ", b"'", b":")
+"""Those that may also end a value, so that a wish for one goes unseen."""
 _OPERATORS = (b"+", b"*", b"/", b"^", b"=")
 """A number before one of these begins a sum, and is not the answer."""
 _IN_MIND = math.log(0.01)
@@ -125,20 +127,21 @@ class WholeValues:
     def _may_group(self, value: Value, before: bytes, seen: Seen) -> bool:
         """Whether a forbidden separator is worth a pass, to see if digits follow it. Most only end the number."""
         separator, in_array = self._context.piece(seen.own), value.slot.in_array
-        if separator not in _GROUPING or seen.position.allows(seen.own) or value.is_option:
+        if separator not in _SEPARATORS or seen.position.allows(seen.own) or value.is_option:
             return False
         if not (found := _INTEGER.fullmatch(before)):
             return False
         digits, prompt = found[1], self._context.prompt
         is_recalled = separator == b"," and len(digits) <= 3 and not in_array and digits not in prompt
-        return is_recalled or numerals.goes_on_in(prompt, digits, separator, in_array=in_array)
+        return is_recalled or separator == b":" or numerals.goes_on_in(prompt, digits, separator, in_array=in_array)
 
     def _on_wish(self, held: _Open, before: bytes, wished: Path, slot: Slot, seen: Seen) -> Reconsidering | None:
         value, wish = held.value, self._context.piece(seen.own)
         if not (value.is_json or value.has_choice) or (wish.isspace() and not before.strip()):
             return None  # It wants other words than a regex dictates, or another layout.
         if slot.place is Place.BEFORE_VALUE:
-            if held.first_wish is None and not value.is_option:
+            skips_space = slot.forced is not None and self._context.piece(slot.forced).isspace() and wish[:1] != b" "
+            if held.first_wish is None and not (value.is_option or skips_space):
                 held.first_wish, held.is_first_wish_sure = wished, seen.wishes_above(SURE)
             return None
         value.tree.is_whole = True
@@ -149,10 +152,11 @@ class WholeValues:
                 self._mark(held)
             return None
         first, held.is_examined = held.first_wish, seen.wishes_above(CLEAR) and bool(before.strip(b' "'))
-        from_first = first if first and _NUMBER_START.match(self._context.piece(first[-1])) else None
+        is_bare = slot.place is Place.IN_WORD
+        from_first = first if first and is_bare and _SAME_KIND.match(self._context.piece(first[-1])) else None
         may_be_number = _NUMBER.fullmatch(before) or (before.strip() == b'"' and not value.is_listed)
-        is_number = may_be_number and seen.wishes_above(CLEAR) and not value.is_option
-        is_shaped = not value.is_listed and slot.place is not Place.IN_WORD and held.is_examined
+        is_number = from_first or (may_be_number and seen.wishes_above(CLEAR) and not value.is_option)
+        is_shaped = not value.is_listed and not is_bare and held.is_examined
         is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
         return first_of(
             lambda: self._strings.respell(slot, seen) if is_string else None,

@@ -72,7 +72,9 @@ class Writer:
     @property
     def is_in_value(self) -> bool:
         """An inquiry may go back behind its last token."""
-        return self._steering is not None and self._steering.watcher.settled < len(self._written.tokens)
+        written = self._written
+        is_in_choice = bool(self._spec.options) and len(written.tokens) > written.thinking_tokens
+        return is_in_choice or (self._steering is not None and self._steering.watcher.settled < len(written.tokens))
 
     @property
     def may_look(self) -> bool:
