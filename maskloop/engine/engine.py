@@ -65,7 +65,7 @@ class Engine:
             self._apply(change)
         fed = {self.rows[feed.row]: feed for feed in feeds}
         for row in self.rows.values():
-            row.make_room(fed[row].branches if row in fed else 0)
+            row.make_room(fed.get(row))
         if changes:
             self._freed.give_back()
         work_bytes = work_of(partial(self._advance, fed))

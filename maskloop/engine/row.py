@@ -129,13 +129,15 @@ class Row:
         self._branches.clear()
         self.cache.close()
 
-    def make_room(self, branches: int) -> None:
-        """Give back the copies of its cache for which the step has no room."""
-        self._branches.keep(branches)
-        if not (branches or self.reconsiders):
+    def make_room(self, feed: Feed | None) -> None:
+        """Give back the copies of its cache for which the step has no room. A row that sits out keeps a checkpoint."""
+        self._branches.keep(feed.branches if feed else 0)
+        if feed and not (feed.branches or self.reconsiders):
             self.cache.drop_checkpoint()
 
     def pause(self) -> None:
+        self._branches.clear()
+        self.cache.drop_checkpoint()
         if self._writer:
             self._writer.pause()
 

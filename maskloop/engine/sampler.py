@@ -37,7 +37,7 @@ class Draw:
 
 
 class Sampler:
-    """`matcher` is None only for free text. Logprobs are read after the penalties, before the temperature."""
+    """`matcher` is None only for free text. Logprobs are read after the mask, before the temperature."""
 
     def __init__(
         self,

@@ -108,9 +108,10 @@ class Steering:
         self, text: bytes, options_at: int | None, on_host: Callable[[Logits], Floats], *, finished: bool
     ) -> Inquiry[findings.Findings]:
         """`options_at` is the number of tokens that a choice's options follow, if the answer got that far."""
-        found = yield from findings.overruled(
-            self._context, self.watcher.written, self._grammar, text, finished=finished
-        )
+        scores: tuple[float, ...] = ()
+        # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and options_at is not None:
-            found.scores = yield from findings.scores(self._context, options_at, on_host)
-        return found
+            scores = yield from findings.scores(self._context, options_at, on_host)
+        written = self.watcher.written
+        found = yield from findings.overruled(self._context, written, self._grammar, text, finished=finished)
+        return replace(found, scores=scores)
