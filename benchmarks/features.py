@@ -1,4 +1,4 @@
-"""What closing, repair, confidence and partial values cost the requests that use them.
+"""What a search, closing, repair, confidence and partial values cost the requests that use them.
 
 Each case alternates with a plain request for the same prompt, and is given as a multiple of that one's time.
 """
@@ -36,8 +36,10 @@ LABELS = {
     "prompt": "Which shelf holds the cookery books?",
     "output": maskloop.Choice([f"shelf {number}" for number in range(300)]),
 }
+DATED = {"prompt": "Extract the facts as JSON.\n\nThe date is 25-03-2018.", "output": record(date=TEXT)}
 WEEK = {"prompt": "List the five working days in order, as JSON.", "output": five_days()}
 CASES = {
+    "A date in another order, against a string": (DATED, {"output": record(date=TEXT | {"format": "date"})}),
     "Closing, where the answer fits": (FACTS, {"on_limit": "close"}),
     "Closing, where it is cut off otherwise": (STORY, {"on_limit": "close"}),
     "`uniqueItems`, never broken": (WEEK, {"output": five_days(uniqueItems=True)}),
@@ -46,6 +48,7 @@ CASES = {
         {"output": five_days(uniqueItems=True)},
     ),
     "Confidence, for four fields": (FACTS, {"confidence": True}),
+    "A choice of 300 labels, against one of 2": (LABELS | {"output": maskloop.Choice(["shelf 0", "shelf 1"])}, LABELS),
     "Probabilities of 300 labels": (LABELS, {"confidence": True}),
 }
 

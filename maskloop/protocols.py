@@ -42,8 +42,8 @@ class Vocabulary:
 
     @cached_property
     def string_ends(self) -> Sequence[int]:
-        """The tokens of a quote and then a mark of JSON, which a model means as the end of a string."""
-        return [token for token, piece in enumerate(self.tokens) if piece[:2] in (b'"]', b'"}', b'",', b'":')]
+        """The tokens of a quote and then a mark of JSON, which a model means as the end of a string, not its start."""
+        return [token for token, piece in enumerate(self.tokens) if piece[:2] in (b'"]', b'"}', b'",', b'":', b'""')]
 
     @cached_property
     def closing_brackets(self) -> Sequence[int]:

@@ -51,7 +51,7 @@ def test_over_http_a_closed_answer_ends_with_length_and_has_its_confidence(daemo
     assert (refused.status_code, "the shortest valid answer needs" in refused.text) == (400, True)
 
 
-def test_over_http_an_unstreamed_answer_is_repaired_and_a_choice_is_scored(daemon):
+def test_over_http_an_answer_is_repaired_and_a_choice_is_scored(daemon):
     body = {"prompt": PROSE, "temperature": 0, "max_tokens": 40}
     assert len(set(json.loads(ending(daemon, "/v1/completions", body | {"guided_json": THREE})["text"]))) == 3
     scored = ending(daemon, "/v1/completions", body | {"guided_choice": ["abcd", "z"], "confidence": True})
@@ -65,6 +65,8 @@ def test_the_command_closes_and_repairs(run, tmp_path):
     status, printed, err = run("--schema", "s.json", "--max-tokens", "32", "--on-limit", "close", "--confidence", "go")
     assert (status, len(set(json.loads(printed)["s"]))) == (0, 3)
     assert "%  /s/2" in err
+    status, _, err = run("--regex", "z{3}", "go")
+    assert (status, "Note: the constraint overruled the model at the answer." in err) == (0, True)
     status, printed, err = run("--regex", "z+!", "--max-tokens", "1", "--on-limit", "close", "go")
     assert (status, printed, "needs 2 tokens" in err) == (2, "", True)
 
@@ -77,7 +79,11 @@ def test_a_batch_can_close_the_lines_that_were_cut_and_keeps_its_own_columns(bat
     status, err = batch(rows, "--retry", "cut", "--on-limit", "close")
     (closed,) = saved(out)
     assert (status, closed["value"], closed["closed_early"], "confidence" in closed) == (0, "zzz", True, False)
-    assert "1 closed early" in err
+    assert (closed["overruled"], "1 closed early" in err, "overruled in 1 answer" in err) == (
+        {"": "closing"},
+        True,
+        True,
+    )
     assert batch([rows[0] | {"confidence": True, "max_tokens": 9}], "--retry", "closed")[0] == 0
     (whole,) = saved(out)
     assert (whole["value"], list(whole["confidence"]), whole["digest"]) == ("y" * 9, [""], before["digest"])

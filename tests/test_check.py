@@ -34,16 +34,16 @@ def test_a_known_trap_comes_out_right_through_real_token_masks(case):
         constraint = JsonSchema(case["constraint"], whitespace="flexible")
     if case["invalid"]:
         with pytest.raises(ConstraintError):
-            maskloop.check(constraint, tiny.REAL_MODEL)
+            maskloop.check(constraint, tiny.real_model())
         return
-    report, texts = maskloop.check(constraint, tiny.REAL_MODEL), case["accept"] + case["reject"]
+    report, texts = maskloop.check(constraint, tiny.real_model()), case["accept"] + case["reject"]
     assert list(filter(report.accepts, texts)) == case["accept"]
     assert list(filter(report.allows, texts)) == (texts if case["id"] == "unique-items" else case["accept"])
 
 
 def test_a_mask_holds_just_the_tokens_that_the_parser_takes():
     """xgrammar fills masks by shortcuts and from caches that grammars share. Its parser has neither."""
-    vocabulary = load_tokenizer(tiny.REAL_MODEL).vocabulary
+    vocabulary = load_tokenizer(tiny.real_model()).vocabulary
     compiler, rng = Compiler(vocabulary), random.Random(0)
     marked = [t for t, piece in enumerate(vocabulary.tokens) if set(piece) & set(b'"\\,:]}')]
     schemas = [{"type": "array", "items": {"type": "string", "minLength": 3, "maxLength": n}} for n in (5, 40)]

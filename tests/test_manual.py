@@ -57,13 +57,13 @@ def commands(*names):
 @pytest.fixture(scope="module")
 async def runtime():
     """The small context ends an example whose answer rambles."""
-    async with maskloop.Runtime.open(tiny.REAL_MODEL, context=1024) as opened:
+    async with maskloop.Runtime.open(tiny.real_model(), context=1024) as opened:
         yield opened
 
 
 @pytest.fixture(autouse=True)
 def small_default_model(monkeypatch):
-    monkeypatch.setattr(files, "default_model", lambda: tiny.REAL_MODEL)
+    monkeypatch.setattr(files, "default_model", tiny.real_model)
 
 
 @pytest.mark.parametrize("page", list(filter(programs, PAGES)), ids=lambda page: page.name)

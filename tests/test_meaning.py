@@ -179,6 +179,7 @@ async def test_an_answer_that_is_never_overruled_takes_no_extra_pass_and_free_st
         ("null", {"enum": ["p", "q"]}, ["/v"]),
         ('"unknown"', INTEGER | {"maximum": 9, "minimum": 0}, ["/v"]),
         ('"south"', {"const": "north"}, ["/v"]),
+        ('"true"', {"const": False}, ["/v"]),
         ('[\n  "p",\n  "q"\n]', array(TEXT), []),
     ],
 )

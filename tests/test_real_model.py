@@ -1,6 +1,7 @@
-"""SmolLM2-135M-Instruct, from the Hugging Face Hub."""
+"""A small trained model, from the Hugging Face Hub."""
 
 import asyncio
+import datetime
 
 import mlx.core as mx
 import mlx_lm
@@ -25,13 +26,13 @@ class Person(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 async def real():
-    async with maskloop.Runtime.open(tiny.REAL_MODEL) as runtime:
+    async with maskloop.Runtime.open(tiny.real_model()) as runtime:
         yield runtime
 
 
 @pytest.fixture(scope="module")
 def stock():
-    network, tokenizer = mlx_lm.load(tiny.REAL_MODEL)
+    network, tokenizer = mlx_lm.load(tiny.real_model())
     network.set_dtype(mx.float32)
     return network, tokenizer
 
@@ -39,6 +40,41 @@ def stock():
 async def test_it_extracts_a_record(real):
     result = await real.generate("Extract the facts as JSON.\n\nThe name is Maria. The age is 31.", output=Person)
     assert result.value == Person(name="Maria", age=31)
+
+
+@pytest.mark.parametrize(
+    ("fact", "kind", "value", "overruled"),
+    [
+        ("25-03-2018", datetime.date, datetime.date(2018, 3, 25), True),
+        ("60.30", int, 60, True),
+        ("1,007.50", float, 1007.5, False),
+        (r"C:\Users\sam\notes.txt", str, r"C:\Users\sam\notes.txt", False),
+        (r"C:\temp\new.txt", str, r"C:\temp\new.txt", False),
+    ],
+)
+async def test_a_type_keeps_what_the_model_meant_or_says_that_it_did_not(real, fact, kind, value, overruled):
+    key = {datetime.date: "date", str: "path"}.get(kind, "total")
+    output = pydantic.create_model("Facts", **{key: kind})
+    result = await real.generate(f"Extract the facts as JSON.\n\nThe {key} is {fact}", output=output, max_tokens=40)
+    assert (getattr(result.value, key), f"/{key}" in result.overruled) == (value, overruled)
+
+
+async def test_a_string_that_is_cut_at_a_word_is_overruled(real):
+    output = {"properties": {"name": {"type": "string", "maxLength": 7}}, "required": ["name"]}
+    result = await real.generate("Extract the facts as JSON.\n\nThe name is Emily Johnson.", output=output)
+    assert result.overruled == {"/name": "constraint"}
+
+
+async def test_optional_keys_come_in_the_models_own_order(real):
+    properties = {"age": {"type": "integer"}, "city": {"type": "string"}, "name": {"type": "string"}}
+    prompt = "Extract the facts as JSON.\n\nThe name is Lena. The age is 31. The city is Oslo."
+    result = await real.generate(prompt, output={"properties": properties, "required": ["name"]})
+    assert result.value == {"name": "Lena", "age": 31, "city": "Oslo"}
+
+
+async def test_a_list_that_is_the_whole_answer_is_not_empty(real):
+    result = await real.generate("Name three colours.", output=list[str], max_tokens=40, on_limit="close")
+    assert {"red", "blue"} & {colour.lower() for colour in result.value}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +116,7 @@ async def test_b11_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactl
 
 async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
     network, tokenizer = stock
-    async with maskloop.Runtime.open(tiny.REAL_MODEL) as runtime:
+    async with maskloop.Runtime.open(tiny.real_model()) as runtime:
         result = await runtime.generate("1, 2, 3,", raw=True, output=maskloop.Regex(".*"), max_tokens=3, logprobs=0)
     chosen = [step.token for step in result.logprobs]
     logits = tiny.solo_logits(network, tokenizer.encode("1, 2, 3,") + chosen[:-1])[-3:]
@@ -94,7 +130,7 @@ async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
 def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock):
     network, tokenizer = stock
     tokens = tokenizer.encode("Paris is the")
-    decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.REAL_MODEL), lazy=True)[0], Kernel())
+    decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.real_model()), lazy=True)[0], Kernel())
     logits = decoder([Segment(decoder.new_cache(), tokens, len(tokens))])
     np.testing.assert_allclose(logits, tiny.solo_logits(network, tokens), atol=2e-3)
 

@@ -1,7 +1,9 @@
 """Real mlx-lm models and real tokenizers, small enough to build on the spot."""
 
+import functools
 import importlib
 import json
+import warnings
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +12,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from maskloop import ModelError
+from maskloop.engine import files
+
+REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 WORDS = ["ab", "cd", " yes", "EN", "D!", "xEN", "tr", "ue", "  ", '"}']
 SPECIALS = ["<eos>", "<end>", "<turn>"]
@@ -88,6 +93,21 @@ OTHER_CACHES = {
     | {"tie_word_embeddings": True},
 }
 """More kinds of cache, for sizing."""
+
+
+@functools.cache
+def real_model():
+    """The first that downloads. A warning names it in the run's summary, and with none the test fails."""
+    faults = []
+    for name in REAL_MODELS:
+        try:
+            files.locate(name)
+        except ModelError as error:
+            faults.append(str(error))
+        else:
+            warnings.warn(f"the tests of a trained model use {name}", stacklevel=1)
+            return name
+    raise AssertionError(f"no trained model could be downloaded: {faults}")
 
 
 def token(piece):

@@ -71,7 +71,8 @@ class FreeStrings:
                 rest = own[found.start() :].partition(b'"')[0].replace(b"\\", b"\\\\")
                 return (yield from self._rewrite(start, escaping.escaped(own[: found.start()] + rest, quotes_end=True)))
         both_end = None not in map(escaping.closing_quote, (own, written.between(start)))
-        if not is_wished or both_end:
+        # A model that wants a line break just after an escaped one doesn't read it as one, and would never stop.
+        if not is_wished or both_end or (own.startswith(b"\n") and written.text.endswith(rb"\n", 0, start)):
             return None
         if own.startswith(b"\\'") and b"\\'" not in context.prompt:  # Other languages escape an apostrophe.
             return (yield from self._rewrite(start, escaping.escaped(own[1:], quotes_end=True)))
@@ -85,13 +86,14 @@ class FreeStrings:
         if revision := (yield from self.respell(slot, seen)):
             return revision
         start = written.last_start - slot.escape
-        if (quote := escaping.closing_quote(taken := written.between(start))) is None:
-            if seen.wishes_above(CLEAR):
-                written.mark(written.last_start)
+        quote = escaping.closing_quote(taken := written.between(start))
+        wished = taken[: slot.escape] + context.piece(seen.own)
+        if seen.wishes_above(CLEAR) and None in (quote, escaping.closing_quote(wished)):
+            written.mark(written.last_start)
+        if quote is None:
             return None
         # Pooling may have joined the model's own quote to the comma that the layout has next.
-        token = seen.token if slot.escape or escaping.closing_quote(context.piece(seen.own)) is None else seen.own
-        own = taken[: slot.escape] + context.piece(token)
+        token, own = (seen.token, taken) if escaping.closing_quote(wished) is None else (seen.own, wished)
         if not self._may_be_inner(slot, own):
             self._ended = _Ended(start, start + quote) if taken[quote + 1 :].strip() in (b"", b",") else None
             return None

@@ -223,7 +223,11 @@ class WholeValues:
             return first_of(lambda: self._mark(held))
         if wants_container or is_container:
             return first_of(lambda: self._mark(held)) if held.is_first_wish_sure and not is_container else None
-        is_made_up = text == b"null" or (text[-1:].isdigit() and not numerals.is_in(self._context.prompt, text))
+        is_made_up = (
+            text == b"null"
+            or not held.value.has_choice
+            or (text[-1:].isdigit() and not numerals.is_in(self._context.prompt, text))
+        )
         if not text.startswith(b'"') and (is_made_up or held.sureness < SURE or _NUMBER_START.match(wish)):
             return first_of(lambda: self._respell_number(held, wished), lambda: self._mark(held))
         return None

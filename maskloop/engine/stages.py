@@ -64,9 +64,10 @@ class GrammarStage(Stage):
         own, legal = xp.maximum(logits, _LOWEST), xp.maximum(masked, _LOWEST)
         counted = xp.where((own > log_total(xp, own[closers])) | (legal > _LOWEST), own, _LOWEST)
         counted[breaks] = own[breaks]
-        counted[closers] = legal[closers] = _LOWEST
+        unraised = xp.array([*vocabulary.closing_brackets, *vocabulary.string_ends])
+        counted[unraised] = legal[unraised] = _LOWEST
         gain = xp.clip(log_total(xp, counted) - log_total(xp, legal), 0, _MOST_RAISED)
-        raised, unraised = masked + gain, xp.array([*vocabulary.closing_brackets, *vocabulary.string_ends])
+        raised = masked + gain
         raised[unraised] = masked[unraised]
         return raised
 
