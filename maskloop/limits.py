@@ -167,8 +167,12 @@ little more than the time of one."""
 SEARCH_ROUNDS = 24
 LISTED_ROUNDS = 96
 SEARCH_FANOUT = 24
-"""The passes that the search for one value may take, for a date or the like and for a member of a list; and the
-likeliest tokens that it keeps at each position of the first kind. A `Choice` is searched to its end."""
+LISTED_FANOUT = 256
+"""The passes that the search for one value may take, and the likeliest tokens that it keeps at each position: for a
+date or the like, and for a member of a list. A `Choice` is searched to its end."""
+
+BANNING_BIAS = -100
+"""OpenAI's clients ban a token with this. No respelling uses one that has it."""
 
 ENDING_MASKS = 48
 """The masks that are tried for the least ending of a value that the model would have ended sooner."""

@@ -99,7 +99,7 @@ class Slot(NamedTuple):
     is_first: bool = False
     """It follows an opening bracket."""
     listed: bool = False
-    """The value may be one of a list of constants."""
+    """The value is one of a list of constants."""
     steps: tuple[float, ...] = ()
     """What a number here may have to be a multiple of."""
     free: bool = False

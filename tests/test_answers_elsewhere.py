@@ -65,7 +65,7 @@ def test_the_command_closes_and_repairs(run, tmp_path):
     status, printed, err = run("--schema", "s.json", "--max-tokens", "32", "--on-limit", "close", "--confidence", "go")
     assert (status, len(set(json.loads(printed)["s"]))) == (0, 3)
     assert "%  /s/2" in err
-    status, _, err = run("--regex", "z{3}", "go")
+    status, _, err = run("--regex", "[yz]{3}", "go")
     assert (status, "Note: the constraint overruled the model at the answer." in err) == (0, True)
     status, printed, err = run("--regex", "z+!", "--max-tokens", "1", "--on-limit", "close", "go")
     assert (status, printed, "needs 2 tokens" in err) == (2, "", True)

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 from decimal import Decimal
 
 import pytest
@@ -12,6 +13,7 @@ from maskloop.grammar.answers.overruled import changed
 from maskloop.grammar.calls.formats import FORMATS
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.constraint import resolve
+from maskloop.grammar.steering.escaping import copies_backslash, json_strings
 from maskloop.protocols import Mark
 from tests.speaker import record
 
@@ -72,6 +74,13 @@ async def test_a_value_that_keeps_the_models_own_numbers_beats_a_commoner_one(sa
         ("3/4", NUMBER, 3, True),
         ("5k", INTEGER, 5, True),
         ('"$29.95"', NUMBER, 29.95, False),
+        ('"RM 152.5"', NUMBER, 152.5, False),
+        ('"Rs.500"', NUMBER, 500, False),
+        ('"INV-123"', INTEGER, 123, True),
+        ('"(500)"', INTEGER, 500, True),
+        ("\N{MINUS SIGN}5", INTEGER, -5, False),
+        ("5万", INTEGER, 5, True),
+        ("555 123 4567", INTEGER, 555, True),
         ('"true"', {"type": "boolean"}, True, False),
         ("15", INTEGER | {"multipleOf": 2}, 14, True),
         ("1234567", INTEGER | {"multipleOf": 3600}, 1234800, True),
@@ -119,12 +128,14 @@ async def test_digits_never_glue_in_a_regex(saying, said, pattern, text, is_over
     [
         ("[1,200, 35]", "1,200 and 35", [1200, 35]),
         ("[1,200,345]", "1, 200 and 345", [1, 200, 345]),
+        ("[80,443]", '{"ports":[80,443]}', [80, 443]),
+        ("[640,480]", "size=(640,480)", [640, 480]),
         ("[104,257,368]", "104,257,368", [104, 257, 368]),
     ],
 )
 async def test_in_an_array_the_prompt_tells_thousands_from_items(saying, said, prompt, value):
     spaced = json.dumps(value)
-    async with saying({said: 0.99, spaced: 0.01} if len(value) > 2 else said) as ask:
+    async with saying({said: 0.99, spaced: 0.01} if " " not in said else said) as ask:
         assert (await ask(array(INTEGER), prompt)).value == value
 
 
@@ -150,10 +161,51 @@ async def test_what_a_model_forgets_to_escape_is_escaped(saying, text, whitespac
     assert (result.value, result.overruled) == ({"v": text}, {})
 
 
-@pytest.mark.parametrize("prompt", ["one\nsix", r'{"poem": "one\nsix"}', "a poem"])
-async def test_an_escape_that_the_model_meant_stays_one(saying, prompt):
-    async with saying(field(r'"one\nsix"')) as ask:
-        assert (await ask(record(v=TEXT), prompt)).value == {"v": "one\nsix"}
+@pytest.mark.parametrize(
+    ("text", "prompt"),
+    [
+        ("one\nsix", "one\nsix"),
+        ("one\nsix", r'{"poem": "one\nsix"}'),
+        ("one\nsix", "a poem"),
+        ("\nsix", r"use \n for a line"),
+        (r"\d+", r"a backslash is \\."),
+        ("中", r"中; see C:\users"),
+    ],
+)
+async def test_an_escape_that_the_model_meant_stays_one(saying, text, prompt):
+    async with saying(field(json.dumps(text))) as ask:
+        assert (await ask(record(v=TEXT), prompt)).value == {"v": text}
+
+
+def test_an_escape_in_a_long_json_string_of_the_prompt_is_an_escape():
+    source = json.dumps({"body": "Dear Bob,\nthanks" + " x" * 5000}).encode()
+    assert not copies_backslash(b"Dear Bob,", rb"\n", source, json_strings(source))
+    assert copies_backslash(b"Dear Bob,", rb"\n", source[10:], json_strings(source[10:]))
+
+
+@pytest.mark.parametrize("bias", [-math.inf, -100])
+@pytest.mark.parametrize(
+    ("said", "rules", "banned"),
+    [("7", INTEGER | {"multipleOf": 5}, "5"), (r'"C:\dir"', TEXT, "\\"), ("60,35", NUMBER, ".")],
+)
+async def test_a_respelling_does_without_a_banned_token(saying, said, rules, banned, bias):
+    async with saying(field(said)) as ask:
+        result = await ask(record(v=rules), said, logit_bias={ord(banned): bias}, max_tokens=20)
+    assert banned not in result.text
+
+
+@pytest.mark.parametrize("letters", [28, 29, 30])
+async def test_text_that_was_sent_is_not_respelt(saying, letters):
+    async with saying(field(f'"{"abcdefghijklmnopqrstuvwxyzABCD"[:letters]}\\\'Z"')) as ask:
+        result = await ask(record(v=TEXT | {"pattern": "^[^ ]*$"}), on_limit="close", max_tokens=60)
+    assert result.value["v"].startswith("abcdefghijklmnopqrstuvwxyzAB")
+
+
+@pytest.mark.parametrize(
+    ("other", "listed"), [(NULL, True), ({"const": "q"}, True), (TEXT | {"format": "email"}, False)]
+)
+def test_a_union_is_searched_as_a_list_only_if_it_is_all_constants(compile_, other, listed):
+    assert compile_({"anyOf": [{"const": "p"}, other]}).matcher().position().slot.listed == listed
 
 
 async def test_an_answer_that_is_never_overruled_takes_no_extra_pass_and_free_strings_stream(saying):

@@ -53,7 +53,7 @@ async def test_it_extracts_a_record(real):
     ],
 )
 async def test_a_type_keeps_what_the_model_meant_or_says_that_it_did_not(real, fact, kind, value, overruled):
-    key = {datetime.date: "date", str: "path"}.get(kind, "total")
+    key = {datetime.date: "date", str: "windows_path"}.get(kind, "total")
     output = pydantic.create_model("Facts", **{key: kind})
     result = await real.generate(f"Extract the facts as JSON.\n\nThe {key} is {fact}", output=output, max_tokens=40)
     assert (getattr(result.value, key), f"/{key}" in result.overruled) == (value, overruled)

@@ -10,9 +10,12 @@ from maskloop.grammar.answers.arguments import arguments
 from maskloop.grammar.answers.documents import Document, Documents
 from maskloop.grammar.answers.scanning import Container, Cursor, Step, scan
 from maskloop.grammar.answers.subschemas import applied, of_member
+from maskloop.grammar.schema.nodes import Node
 from maskloop.protocols import GrammarSpec, Place, Slot
 
 _LAYOUT = b" \t\r\n"
+_DEEPEST_LIST = 6
+"""References and unions are followed this far to a list, since they can multiply."""
 _TELLING = ('"enum"', '"const"', '"multipleOf"')
 
 
@@ -110,12 +113,23 @@ def _path(inside: Container | None) -> tuple[Step, ...]:
 
 @lru_cache(1024)
 def _rules(schema: GrammarSpec, path: tuple[Step, ...]) -> tuple[bool, tuple[float, ...]]:
-    """Whether the value there may be one of a list of constants, and what it may have to be a multiple of."""
+    """Whether the value there is one of a list of constants, and what it may have to be a multiple of."""
     with suppress(TimeoutError):  # A key's pattern is too slow to say.
         if any(keyword in schema.text for keyword in _TELLING):
-            nodes = applied((checks.schema(schema).root,))
+            wanted: tuple[Node, ...] = (checks.schema(schema).root,)
             for step in path:
-                nodes = applied(of_member(nodes, step))
-            listed = any("enum" in node or "const" in node for node in nodes)
+                wanted = of_member(applied(wanted), step)
+            nodes = applied(wanted)
+            listed = any(node.keys() & {"enum", "const"} for node in nodes) and any(map(_is_list, wanted))
             return listed, tuple(node["multipleOf"] for node in nodes if "multipleOf" in node)
     return False, ()
+
+
+def _is_list(node: Node, outer: frozenset[Node] = frozenset()) -> bool:
+    """Whether it allows only constants, `null` and the booleans among them."""
+    if node.keys() & {"enum", "const"} or set(node.get("type", ["string"])) <= {"null", "boolean"}:
+        return True
+    if node in outer or len(outer) > _DEEPEST_LIST:
+        return False
+    groups = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+    return any(all(_is_list(part, outer | {node}) for part in group) for group in groups)

@@ -2,6 +2,8 @@
 
 import json
 import re
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskloop.grammar.answers.scanning import parsed
@@ -13,9 +15,8 @@ _AFTER_STRING = re.compile(rb'\s*(?:\Z|[]}:"`]|,\s*(?:\Z|[]"{}[\d-]|true|false|n
 _IN_JSON = re.compile(rb'(?:"\s*[:,]|\[)\s*"((?:[^"\\\n]|%s)*+)(?=")' % _ESCAPE)
 _CONTEXT, _LEAST_CONTEXT = 12, 3
 """The bytes before a quote or a backslash that must match, for a place in the prompt to count as its source."""
-_REACH = 2048
 _PLACES = 16
-"""How far round a source to look for JSON, and at how many."""
+"""The most such places that are looked at."""
 
 
 class Escaped(NamedTuple):
@@ -58,23 +59,29 @@ def may_be_inner_quote(before: bytes, source: bytes) -> bool:
     return said[-_CONTEXT:] + b'"' in source and b'"' + said[:_CONTEXT] not in source
 
 
-def copies_backslash(before: bytes, escape: bytes, source: bytes) -> bool:
+def json_strings(source: bytes) -> list[int]:
+    """The starts and ends, in turn, of the strings in a source that are members of JSON."""
+    return [edge for found in _IN_JSON.finditer(source) for edge in found.span(1)]
+
+
+def copies_backslash(before: bytes, escape: bytes, source: bytes, in_json: Sequence[int]) -> bool:
     """Whether a legal escape is really a backslash that the source has there, as in `C:\\temp`.
 
-    `escape` is the backslash and the next character. In a source that is JSON, it is an escape there too.
+    `escape` is the backslash and the next character. Within the source's `json_strings`, it is an escape there too.
     """
     said = _decoded(before)[-_CONTEXT:]
-    is_quote = escape == b'\\"'  # The quote may be the model's own, to end the string.
-    copied = said + (b"\\" if is_quote else escape)
+    is_quote, is_short = escape == b'\\"', len(said) < _LEAST_CONTEXT
     means_escape = bool(said) and escape not in (b"\\\\", b"\\u") and said + _decoded(escape) in source
-    if means_escape or (is_quote and len(said) < _LEAST_CONTEXT):
+    if means_escape or (is_quote and is_short):
         return False
-    at = -1
+    copied, at = said + (b"\\" if is_quote else escape), -1  # A quote may be the model's own, to end the string.
     for _ in range(_PLACES):
         if (at := source.find(copied, at + 1)) < 0:
             break
-        literals = _IN_JSON.finditer(source, max(at - _REACH, 0), at + _REACH)
-        if not any(literal.start(1) <= at + len(said) < literal.end(1) for literal in literals):
+        begins_word = (
+            not source[at - 1 : at].strip(b" \n\"'`") and source[at + len(copied) : at + len(copied) + 1].isalnum()
+        )
+        if (begins_word or not is_short) and bisect_right(in_json, at + len(said)) % 2 == 0:
             return True
     return False
 

@@ -67,7 +67,7 @@ class FreeStrings:
         own = written.between(start, end) + context.piece(seen.own if is_wished else seen.token)
         for found in _ESCAPE_START.finditer(own):
             before = written.between(end - slot.size + 1, start) + own[: found.start()]
-            if escaping.copies_backslash(before, found[0], context.prompt):
+            if escaping.copies_backslash(before, found[0], context.prompt, context.prompt_strings):
                 rest = own[found.start() :].partition(b'"')[0].replace(b"\\", b"\\\\")
                 return (yield from self._rewrite(start, escaping.escaped(own[: found.start()] + rest, quotes_end=True)))
         both_end = None not in map(escaping.closing_quote, (own, written.between(start)))

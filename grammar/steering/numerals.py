@@ -10,16 +10,19 @@ from typing import NamedTuple
 _EXACT = Context(MAX_PREC)
 _GROWING = re.compile(rb"""\s*["']?[^\d"\n]{0,4}(?:\d++[.,'_ ]?)*+(?:(?<=\d)[eE][+-]?\d{0,2})?""")
 _NUMBER = re.compile(
-    rb"""\s*["']?(?P<unit>[^\d"\n]{0,4}?)(?=\.?\d)
-    (?P<whole>[1-9]\d{0,2}(?P<mark>[,'_\ ])\d{3}(?:(?P=mark)\d{3})*(?!\d)
+    r"""\s*["']?(?P<before>[^\d"\n]{0,4}?)(?=\d|(?<![^\W\d])\.\d)
+    (?P<whole>[1-9]\d{0,2}(?P<mark>[,'_\ ])\d{3}(?:(?P=mark)\d{3})*+(?!(?:(?P=mark)|[-/:])?\d)
         |[1-9]\d?(?:,\d\d)+,\d{3}(?!\d)
         |[1-9]\d{0,2}(?:\.\d{3})+(?=,\d)
         |[1-9]\d{0,2}(?:\.\d{3}){2,}(?!\.?\d)
         |\d*)
-    (?:[.,](?P<fraction>\d+))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?
-    (?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|\ ?[-/:+*^=]\Z)?""",
-    re.VERBOSE,
+    (?:[.,](?P<fraction>\d+)(?!,\d))?(?:[eE](?P<exponent>[+-]?\d\d?)(?!\d))?
+    (?P<more>\ ?[a-zA-Z]|[-+/:.,'_\ ]\d|\ ?[-/:+*^=]\Z|[^\0-\x7f€£¥])?""",
+    re.VERBOSE | re.ASCII,
 )
+_SIGN_AND_CURRENCY = re.compile(r"(?:[A-Z]{0,3}[$€£¥₹]|[A-Z]{2,3}|R[sp]\.?)? ?|[+-]? ?[$€£¥₹]? ?|[$€£¥₹]-")
+_MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
+_NO_ITEMS = re.compile(rb"(?:\d{3},)*(?:0\d\d|\d{3}\.\d)")
 _RUN = re.compile(rb"\d+")
 _LITERAL = re.compile(rb"""\s*["']?(true|false|null|none)\b""", re.IGNORECASE)
 
@@ -39,14 +42,20 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
     """The truest first: the number itself, the multiples of `steps` beside it, its whole part, and in JSON `null`."""
     if is_json and (literal := _LITERAL.match(own)):
         yield Spelling(literal[1].lower().replace(b"none", b"null"), True)
-    if not (found := _NUMBER.match(own)):
+    found = _NUMBER.match(own.decode(errors="replace").translate(_MINUS_SIGNS))
+    if not found or (found["exponent"] and not is_json):
         return
-    sign, whole = b"-" * (b"-" in found["unit"]), re.sub(rb"\D", b"", found["whole"])
-    whole = (whole.lstrip(b"0") if is_json else whole) or b"0"
-    text = sign + whole + (b"." + found["fraction"] if found["fraction"] else b"")
-    number = Decimal(text.decode()).scaleb(int(found["exponent"] or 0), _EXACT)
-    is_exact = not found["more"] or (not is_json and found["more"][:1] == b" " and found["more"][1:].isalpha())
-    yield Spelling(_plain(number) if found["exponent"] else text, is_exact)
+    is_plain = _SIGN_AND_CURRENCY.fullmatch(found["before"]) is not None
+    sign, whole = "-" * (is_plain and "-" in found["before"]), re.sub(r"\D", "", found["whole"])
+    text = (
+        sign
+        + ((whole.lstrip("0") if is_json else whole) or "0")
+        + (f".{found['fraction']}" if found["fraction"] else "")
+    )
+    number = Decimal(text).scaleb(int(found["exponent"] or 0), _EXACT)
+    is_before_word = not is_json and re.fullmatch(" [a-zA-Z]", found["more"] or "") is not None
+    is_exact = is_plain and (not found["more"] or is_before_word)
+    yield Spelling(_plain(number) if found["exponent"] else text.encode(), is_exact)
     yield Spelling(_plain(number), is_exact)
     multiples = (
         _EXACT.multiply(Decimal(str(step)), rounded(Fraction(number) / Fraction(str(step))))
@@ -93,11 +102,20 @@ def is_in(source: bytes, number: bytes) -> bool:
 def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool) -> bool:
     """Whether the source has a number in which the separator follows the digits.
 
-    In an array, `100,200,300` is as likely to be three items, so that takes more to tell.
+    In an array, `100,200,300` and `(640,480)` are as likely to be items, so that takes more to tell.
     """
-    rest = rb"\d{3}(?!,?\d)|(?:\d{3},)*(?:0\d\d|\d{3}\.\d)" if in_array else rb"\d{3}" if separator == b" " else rb"\d"
     start = re.escape(digits + separator)
-    return re.search(rb"%s(?<![\d.,]%s)(?:%s)" % (start, start, rest), source) is not None
+    if in_array:
+        pattern = rb"%s(?<![\d.,]%s)(?:(?<![[(]%s)\d{3}(?!,?\d)|%s)" % (start, start, start, _NO_ITEMS.pattern)
+    else:
+        pattern = rb"%s(?<![\d.,]%s)\d{%d}" % (start, start, 3 if separator == b" " else 1)
+    return re.search(pattern, source) is not None
+
+
+def may_be_items(own: bytes) -> bool:
+    """Whether a number with commas could as well be a list of numbers."""
+    _, comma, rest = own.partition(b",")
+    return bool(comma) and rest[:1].isdigit() and not _NO_ITEMS.match(rest)
 
 
 def _plain(number: Decimal) -> bytes:

@@ -65,10 +65,13 @@ def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, b
     if comma and value.slot.in_array and not numerals.goes_on_in(context.prompt, first, comma, in_array=True):
         own = own[: own.index(comma)]
     is_bare = value.is_json and b'"' not in lead
+    is_sure = not (value.slot.in_array and is_bare and numerals.may_be_items(own))
+    # A string that has no digit yet may not be meant as a number at all.
+    must_be_exact = value.slot.listed or not (is_bare or context.text(path[:-1])[-1:].isdigit())
     options = [
-        (text, spelling.is_exact)
+        (text, spelling.is_exact and is_sure)
         for spelling in numerals.spellings(own.removeprefix(lead), value.slot.steps, is_json=is_bare)
-        if (text := lead + spelling.text).startswith(written) and (spelling.is_exact or not value.slot.listed)
+        if (text := lead + spelling.text).startswith(written) and (spelling.is_exact or not must_be_exact)
     ]
     texts = [(text[len(written) :], value.closers(text) if text[-1:].isdigit() else None) for text, _ in options]
     chosen = (yield from spell(context, value.start, texts)) if texts else None

@@ -10,6 +10,7 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.guessing import PRIORS, FreeText, look_ahead
+from maskloop.grammar.steering.escaping import json_strings
 from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Model, Odds, Path, Probe, log_sum
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
 from maskloop.grammar.steering.token_classes import DELIMITERS, Ids, TokenClasses
@@ -69,6 +70,10 @@ class Context:
     @cached_property
     def prompt(self) -> bytes:
         return b"".join(map(self.classes.vocabulary.tokens.__getitem__, self.spec.prompt))
+
+    @cached_property
+    def prompt_strings(self) -> list[int]:
+        return json_strings(self.prompt)
 
     @cached_property
     def stops(self) -> Ids:
@@ -196,8 +201,9 @@ class Value:
             token = position.slot.forced if taken is None else taken
             sampled = {token: log_sum(scale(allowed[tokens]))} if token in tokens else {}
         else:
-            if not self.is_listed and len(tokens) > limits.SEARCH_FANOUT:
-                likeliest = tokens[np.argsort(-allowed[tokens], kind="stable")[: limits.SEARCH_FANOUT]]
+            fanout = limits.LISTED_FANOUT if self.is_listed else limits.SEARCH_FANOUT
+            if len(tokens) > fanout and not self.is_option:
+                likeliest = tokens[np.argsort(-allowed[tokens], kind="stable")[:fanout]]
                 tokens = np.union1d(likeliest, tokens[tokens == taken])
             sampled = dict(zip(tokens.tolist(), scale(allowed[tokens]).tolist(), strict=True))
         sampled = {token: weight for token, weight in sampled.items() if self._context.piece(token)}

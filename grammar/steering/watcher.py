@@ -50,6 +50,7 @@ class Watcher:
     def watch(self, seen: Seen) -> Reconsidering | None:
         """Add the token. Gives the inquiry that it calls for, which must end before another token is added."""
         piece, slot, follows_bracket = self._context.piece(seen.token), seen.position.slot, self._after_bracket
+        self.written.floor = max(self.written.floor, self.settled)  # That much may have been sent.
         self.written.add(piece)
         self._after_bracket = slot is not None and slot.place is Place.BEFORE_VALUE and piece.endswith(b"[")
         if slot is None:

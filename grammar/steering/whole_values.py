@@ -30,7 +30,7 @@ _SEPARATORS = (b",", b" ", b"'", b":")
 _OPERATORS = (b"+", b"*", b"/", b"^", b"=")
 """A number before one of these begins a sum, and is not the answer."""
 _IN_MIND = math.log(0.01)
-"""An answer that the model gives this much, though it would rather begin with a sentence, is its own."""
+"""A choice whose options the model gives this much, though it would rather begin with a sentence, is its own."""
 
 
 @dataclass
@@ -147,7 +147,7 @@ class WholeValues:
         value.tree.is_whole = True
         if held.is_examined or self._wishes_to_end(value, before, seen):
             return None
-        if not (value.is_json or self._written.last_start) and not seen.wishes_above(SURE):
+        if value.is_option and not (value.is_json or before) and not seen.wishes_above(SURE):
             if log_sum(seen.odds.allowed) < _IN_MIND:
                 self._mark(held)
             return None

@@ -42,7 +42,7 @@ class Written:
         """Of each token in the text, and of its end."""
         self.marks: list[Mark] = []
         self.floor = 0
-        """Repair or closing has narrowed the masks from this token on, so no inquiry may go further back."""
+        """No inquiry may go back behind this token: it was settled, or repair or closing narrowed the masks here."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -68,6 +68,7 @@ class Written:
 
     def rewind(self, keep: int) -> None:
         """The mark of a repair may lie inside the first token that is written again, so it stays."""
+        self.floor = min(self.floor, keep)
         del self.offsets[keep + 1 :]
         del self.text[self.offsets[-1] :]
         self.marks = [mark for mark in self.marks if mark.offset <= len(self.text) or mark.reason != "constraint"]

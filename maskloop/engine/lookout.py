@@ -38,8 +38,8 @@ def look(
     return matcher.ahead(plan) if plan else Outlook([matcher.position()])
 
 
-def answer(matcher: Matcher, written: Sequence[int], ask: Ask) -> Outlook:
-    """The matcher stands after the `written` tokens, and is left there."""
+def answer(matcher: Matcher, written: Sequence[int], ask: Ask, banned: int) -> Outlook:
+    """The matcher stands after the `written` tokens, and is left there. `banned` has a bit for each token to avoid."""
     at = list(written)
 
     def move(tokens: list[int]) -> None:
@@ -49,7 +49,12 @@ def answer(matcher: Matcher, written: Sequence[int], ask: Ask) -> Outlook:
 
     def masks(start: int, path: Path) -> Position:
         move([*written[:start], *path])
-        return matcher.position()
+        position = matcher.position()
+        if not (banned and position.mask):
+            return position
+        return position._replace(
+            mask=(int.from_bytes(position.mask, "little") & ~banned).to_bytes(len(position.mask), "little")
+        )
 
     reply = ask(masks)
     move(list(written))

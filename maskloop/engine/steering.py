@@ -73,11 +73,13 @@ class Steering:
 
     def watch(self, seen: Seen, *, is_answer: bool) -> Reconsidering | None:
         """A token has been taken. What a revision or closing dictates is not reconsidered."""
-        is_picked = bool(self.picks) and seen.token in self.picks.popleft()
-        if is_answer and not is_picked and self.course.ending is None:
-            self.picks.clear()
+        if is_answer and not self.picks and self.course.ending is None:
             return self.watcher.watch(seen)
-        self.watcher.written.add(self._context.piece(seen.token) if is_answer else b"")
+        written = self.watcher.written
+        written.add(self._context.piece(seen.token) if is_answer else b"")
+        if self.picks and seen.token not in self.picks.popleft():  # Asking again would give the same picks, for ever.
+            self.picks.clear()
+            self.watcher.restart(len(written), Mark(written.last_start, "constraint"))
         return None
 
     def follow(self, revision: Revision) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
+from maskloop import limits
 from maskloop.engine.arrays import Array, Backend, is_watched, on_host
 from maskloop.engine.lookout import Lookout, answer, look
 from maskloop.engine.sampler import Draw, Sampler, normalised
@@ -46,6 +47,7 @@ class Writer:
         self._grammar = attach.grammar if attach else None
         self._cuts: list[int] = []
         """Stop strings that the last token completed. Its text is held until the grammar says if one applies."""
+        self._banned = sum(1 << t for t, bias in spec.sampling.logit_bias.items() if bias <= limits.BANNING_BIAS)
         self._thought = thought_within(spec, attach)
         repairs, pooled = bool(attach and attach.grammar.repairable), not spec.options
         matcher = self._new_matcher()
@@ -119,7 +121,7 @@ class Writer:
         assert self._stage, "free text has no grammar to ask"
         matcher, steering, tokens = self._stage.matcher, self._steering, self._written.tokens
         if self.question and not isinstance(self.question, Probe):
-            return self.lookout.start(partial(answer, matcher, list(tokens), self.question))
+            return self.lookout.start(partial(answer, matcher, list(tokens), self.question, self._banned))
         query = steering.query(len(tokens)) if steering and steering.is_reviewed and not self._overran else None
         picked = steering.picked(self._spec.max_tokens - len(tokens)) if steering else ()
         return self.lookout.start(partial(look, matcher, plan, self._cuts, query, last=self._at_limit, picked=picked))
