@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import json
 import math
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from maskloop import Choice, Gbnf, Regex, limits
+from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.search import END, Step, Tree, best_first
-from maskloop.protocols import Sampling
+from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.protocols import GrammarPending, RowSpec, Sampling
 from tests import tiny
 from tests.speaker import record
 from tests.tiny import EOS, token
@@ -170,6 +173,18 @@ async def test_the_limit_cuts_the_value_that_would_have_been_chosen_without_it(r
             for limit in range(8, 11):
                 cut = await runtime.generate("pick one:", max_tokens=limit, **options)
                 assert (cut.text, cut.finish_reason) == (whole.text[:limit], "length")
+
+
+def test_long_options_take_memory_in_proportion_to_their_length(vocabulary):
+    options = tuple((*[7] * 20_000, last) for last in (1, 2))
+    spec = RowSpec(prompt=(1,), max_tokens=1, guide=GrammarPending(), options=options)
+    context = Context(spec, None, TokenClasses(vocabulary))
+    tracemalloc.start()
+    try:
+        assert (context.option_steps(()), context.option_steps(options[0][:-1])) == ([7], [1, 2])
+        assert tracemalloc.get_traced_memory()[1] < 100 * len(options[0])
+    finally:
+        tracemalloc.stop()
 
 
 async def test_most_of_300_labels_are_never_scored(saying):

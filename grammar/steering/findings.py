@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import numpy as np
+from itertools import pairwise
 
 from maskloop import limits
 from maskloop.grammar.answers.overruled import Changed, changed
 from maskloop.grammar.answers.scanning import Cursor, parsed, scan
 from maskloop.grammar.steering import escaping
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum
-from maskloop.grammar.steering.value import Context
+from maskloop.grammar.steering.context import Context
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum, shared_start
 from maskloop.grammar.steering.written import Written
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Reason
@@ -43,24 +42,23 @@ def overruled(
 
 def scores(context: Context, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
     """The log-probability of each option and then a stop token, with no mask, bias or penalty."""
-    totals: dict[Path, float] = {(): 0.0}
-    ended: dict[Path, float] = {}
+    options = context.options
+    totals = [0.0] * len(options)
 
     def read(path: Path, logits: Logits) -> None:
         logs = on_host(logits)
-        logs = logs - np.float32(log_sum(logs))
-        ended[path] = log_sum(logs[context.stops]) if context.stops.size else 0
-        totals.update({(*path, token): float(logs[token]) for token in context.options[path] if token >= 0})
+        total, end = log_sum(logs), log_sum(logs[context.stops])
+        for index in context.options_from(path):
+            if onward := options[index][len(path) : len(path) + 1]:
+                totals[index] += float(logs[onward[0]]) - total
+            elif context.stops.size:
+                totals[index] += end - total
 
-    branches, seen = [], set[Path]()
-    for option in sorted(set(context.spec.options)):
-        starts = {option[:size] for size in range(len(option) + 1)}
-        branches.append(Branch(option, len(starts - seen)))
-        seen |= starts
-    yield Probe(start, branches, read)
-    return tuple(
-        sum(totals[option[:size]] for size in range(len(option) + 1)) + ended[option] for option in context.spec.options
-    )
+    # A start that an option shares with the one before it is read for that one.
+    unread = [len(options[0]) + 1, *(len(option) - shared_start(last, option) for last, option in pairwise(options))]
+    yield Probe(start, list(map(Branch, options, unread)), read)
+    by_option = dict(zip(options, totals, strict=True))
+    return tuple(by_option[option] for option in context.spec.options)
 
 
 def _wanted(context: Context, written: Written, text: bytes, value: Changed) -> Inquiry[str]:

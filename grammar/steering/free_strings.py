@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from maskloop.grammar.steering import escaping, respelling
+from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Reconsidering, Revision
-from maskloop.grammar.steering.value import Context
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
 from maskloop.protocols import Slot
 

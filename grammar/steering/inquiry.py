@@ -7,6 +7,8 @@ A path is the tokens that follow the first `start` of the answer, in place of th
 """
 
 from collections.abc import Callable, Generator, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -72,6 +74,11 @@ class Model(Protocol):
 def log_sum(logs: NDArray[np.floating[Any]]) -> float:
     peak = float(logs.max(initial=-np.inf))
     return peak + float(np.log(np.exp(logs - peak).sum())) if np.isfinite(peak) else peak
+
+
+def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
+    """The number of tokens that both begin with."""
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def first_of(*steps: Callable[[], Reconsidering | None]) -> Reconsidering:

@@ -106,7 +106,7 @@ def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool
     """
     start = re.escape(digits + separator)
     if in_array:
-        pattern = rb"%s(?<![\d.,]%s)(?:(?<![[(]%s)\d{3}(?!,?\d)|%s)" % (start, start, start, _NO_ITEMS.pattern)
+        pattern = rb"%s(?<![\d.,]%s)(?:(?<![(\[]%s)\d{3}(?!,?\d)|%s)" % (start, start, start, _NO_ITEMS.pattern)
     else:
         pattern = rb"%s(?<![\d.,]%s)\d{%d}" % (start, start, 3 if separator == b" " else 1)
     return re.search(pattern, source) is not None

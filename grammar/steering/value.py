@@ -1,103 +1,26 @@
 """One value that is being chosen: where it ends, and how its prefixes go on."""
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maskloop import limits
-from maskloop.grammar.guessing import PRIORS, FreeText, look_ahead
-from maskloop.grammar.steering.escaping import json_strings
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Model, Odds, Path, Probe, log_sum
+from maskloop.grammar.steering.context import Context
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Odds, Path, Probe, log_sum
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
-from maskloop.grammar.steering.token_classes import DELIMITERS, Ids, TokenClasses
-from maskloop.grammar.steering.written import CLEAR, SURE
-from maskloop.protocols import DraftPlan, Place, Position, RowSpec, Slot, mask_of
+from maskloop.grammar.steering.token_classes import DELIMITERS, Ids
+from maskloop.grammar.steering.written import CLEAR, SURE, Seen
+from maskloop.protocols import Place, Position, Slot, mask_of
 
-_LEAST_CHANCE = 0.002
-"""A guess in a branch has its room anyway, so it is made on small odds."""
 _NEVER = -1e4
 """The weight of a token that was taken though it has no probability, as under a ban."""
 _FINISHED_JSON = re.compile(rb'\s*(?:[][{]|"(?:[^"\\]|\\.)*+"|true|false|null|-?\d[\d.eE+-]*+.)', re.DOTALL)
 _OPEN_STRING = re.compile(rb'\s*"(?:[^"\\]|\\.)*+', re.DOTALL)
 _DELIMITER = re.compile(b"[%s]" % re.escape(DELIMITERS))
 _NO_TOKENS: Ids = np.empty(0, np.intp)
-
-
-@dataclass(frozen=True)
-class Context:
-    """What all the values of one answer share."""
-
-    spec: RowSpec
-    model: Model
-    classes: TokenClasses
-
-    def piece(self, token: int) -> bytes:
-        return self.spec.markers.get(token) or self.classes.vocabulary.tokens[token]
-
-    def text(self, path: Path) -> bytes:
-        return b"".join(map(self.piece, path))
-
-    def after_option(self, path: Path) -> list[int]:
-        """The tokens that may follow a start of an option, the stop tokens among them."""
-        onward = self.options[path]
-        return [token for token in onward if token != END] + (self.stops.tolist() if END in onward else [])
-
-    def read_ahead(self, start: int, path: Path, before: bytes, goes_on: Callable[[Path], bool]) -> Inquiry[Path]:
-        """Lets the model write on from the path with no mask, for as long as `goes_on` holds.
-
-        `before` is the last of the text before the path. The model mostly copies, so each pass carries a guess.
-        """
-        tokens = path
-
-        def read(at: Path, logits: Logits) -> None:
-            nonlocal tokens
-            if at == tokens and goes_on(tokens):
-                tokens = (*tokens, self.model.own_choice(start, at, logits))
-
-        while goes_on(tokens):
-            text = self.prompt[-limits.DRAFT_SOURCE_BYTES :] + before + self.text(tokens)
-            most = min(limits.BRANCH_TOKENS - 1, self.spec.reach - start - len(tokens))
-            plan = DraftPlan(text, PRIORS, _LEAST_CHANCE, most)
-            guesses = look_ahead(FreeText(), Position(None, False), plan, self.classes.vocabulary).guesses
-            guessed = [guess.token for guess in guesses if guess.drafted]
-            yield Probe(start, [Branch((*tokens, *guessed), 1 + len(guessed))], read)
-        return tokens
-
-    @cached_property
-    def prompt(self) -> bytes:
-        return b"".join(map(self.classes.vocabulary.tokens.__getitem__, self.spec.prompt))
-
-    @cached_property
-    def prompt_strings(self) -> list[int]:
-        return json_strings(self.prompt)
-
-    @cached_property
-    def stops(self) -> Ids:
-        vocabulary = self.classes.vocabulary
-        return np.array(
-            sorted(t for t in vocabulary.stop_ids | self.spec.stop_ids if t < len(vocabulary.tokens)), np.intp
-        )
-
-    @cached_property
-    def number_ends(self) -> Ids:
-        return np.concatenate([self.classes.number_ends, self.stops])
-
-    @cached_property
-    def word_ends(self) -> Ids:
-        return np.concatenate([self.classes.word_ends, self.stops, np.array(list(self.spec.markers), np.intp)])
-
-    @cached_property
-    def options(self) -> Mapping[Path, Sequence[int]]:
-        """The tokens that may follow each start of an option."""
-        trie: dict[Path, dict[int, None]] = {}
-        for option in self.spec.options:
-            for size, token in enumerate((*option, END)):
-                trie.setdefault(option[:size], {})[token] = None
-        return {path: list(tokens) for path, tokens in trie.items()}
 
 
 class Value:
@@ -120,7 +43,7 @@ class Value:
         self._context = context
 
     def closers(self, text: bytes) -> Ids:
-        """The tokens that would end the value after `text` without adding to it."""
+        """The rising ids of the tokens that would end the value after `text` without adding to it."""
         context = self._context
         if self.is_option or self.slot.place is Place.IN_OPTION:
             return context.stops
@@ -130,14 +53,19 @@ class Value:
             return context.classes.quotes
         return context.number_ends if text[-1:].isdigit() else _NO_TOKENS
 
-    def take(self, token: int, position: Position, odds: Odds) -> None:
+    def take(self, seen: Seen) -> None:
         """Follow the sampler."""
+        prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
-        taken = END if token in self.closers(self.taken.text) else token
-        self.taken = self.tree.expand(self.taken, self._steps(self.taken, position, odds, taken), taken)[taken]
+        taken = END if _among(self.closers(prefix.text), np.array([seen.token]))[0] else seen.token
+        if self.has_choice or self.is_option:
+            steps = self._steps(prefix, position, seen.odds, taken)
+        else:  # All values begin so, and its probability would tell none from another.
+            steps = [self._step(prefix, taken, 0, 0)]
+        self.taken = self.tree.expand(prefix, steps, taken)[taken]
 
     def search(self) -> Inquiry[Prefix]:
-        listed = len(self._context.options) if self.is_option else limits.LISTED_ROUNDS
+        listed = sum(len(option) + 1 for option in self._context.options) if self.is_option else limits.LISTED_ROUNDS
         rounds = listed if self.is_listed else limits.SEARCH_ROUNDS
         return best_first(self.tree, self._expand, self.taken, rounds)
 
@@ -167,8 +95,8 @@ class Value:
 
     def _along_option(self, prefix: Prefix) -> dict[Path, Position]:
         """The prefix, and those after it for as long as there is one way on. One pass scores them all."""
-        paths, options = [prefix.path], self._context.options
-        while len(paths) < limits.BRANCH_TOKENS and len(onward := options[paths[-1]]) == 1 and onward[0] != END:
+        paths, steps = [prefix.path], self._context.option_steps
+        while len(paths) < limits.BRANCH_TOKENS and len(onward := steps(paths[-1])) == 1 and onward[0] != END:
             paths.append((*paths[-1], onward[0]))
         width = len(self._context.classes.vocabulary.tokens)
         return {path: Position(mask_of(self._context.after_option(path), width), False) for path in paths}
@@ -194,8 +122,12 @@ class Value:
 
     def _steps(self, prefix: Prefix, position: Position, odds: Odds, taken: int | None = None) -> list[Step]:
         closers, scale = self.closers(prefix.text), self._scale(odds)
-        allowed = self._among_options(prefix, odds.allowed) if self.is_option else odds.allowed
-        tokens = np.setdiff1d(np.flatnonzero(allowed > -np.inf), closers, assume_unique=True)
+        allowed = odds.allowed
+        tokens = np.flatnonzero(allowed > -np.inf)
+        if self.is_option:
+            tokens = np.intersect1d(tokens, self._context.after_option(prefix.path), assume_unique=True)
+        is_closer = _among(closers, tokens)
+        tokens, ends, kept = tokens[~is_closer], tokens[is_closer], log_sum(allowed[tokens])
         if position.slot and position.slot.forced is not None and tokens.size and not self.is_option:
             # Each way to spell forced text counts for one, and that is the sampler's if it was here.
             token = position.slot.forced if taken is None else taken
@@ -204,38 +136,32 @@ class Value:
             fanout = limits.LISTED_FANOUT if self.is_listed else limits.SEARCH_FANOUT
             if len(tokens) > fanout and not self.is_option:
                 likeliest = tokens[np.argsort(-allowed[tokens], kind="stable")[:fanout]]
-                tokens = np.union1d(likeliest, tokens[tokens == taken])
+                tokens = np.concatenate([likeliest, tokens[tokens == taken]])
             sampled = dict(zip(tokens.tolist(), scale(allowed[tokens]).tolist(), strict=True))
         sampled = {token: weight for token, weight in sampled.items() if self._context.piece(token)}
         weights = dict(sampled)
-        if (end := log_sum(scale(allowed[closers]))) > -math.inf:
-            sampled[END] = end
+        if ends.size:
+            sampled[END] = end = log_sum(scale(allowed[ends]))
             weights[END] = max(end, float(scale(np.array([log_sum(odds.own[closers])], np.float32))[0]))
         elif self._may_end(prefix, position, closers):
             sampled[END] = weights[END] = _NEVER
-        elif not self.is_listed and log_sum(odds.own[closers]) > SURE:
+        elif not self.is_listed and kept < SURE and log_sum(odds.own[closers]) > SURE:
             self.overdue.add(prefix.path)
-        if not self.is_option:
+        if not self.is_option and prefix.text[-1:].isdigit():
             self._keep_digits_apart(prefix, position, odds, weights, scale)
         if taken is not None:
             weights.setdefault(taken, _NEVER)
-        texts = {token: prefix.text + (b"" if token == END else self._context.piece(token)) for token in weights}
-        return [
-            Step(token, text, token == END or self._is_finished(text), weights[token], sampled.get(token, _NEVER))
-            for token, text in texts.items()
-        ]
+        return [self._step(prefix, token, weight, sampled.get(token, _NEVER)) for token, weight in weights.items()]
+
+    def _step(self, prefix: Prefix, token: int, weight: float, sampled: float) -> Step:
+        text = prefix.text + (b"" if token == END else self._context.piece(token))
+        return Step(token, text, token == END or self._is_finished(text), weight, sampled)
 
     def _may_end(self, prefix: Prefix, position: Position, closers: Ids) -> bool:
         """Though the tokens that would end it are banned: an answer that can't go on needs none."""
         if self.is_option:
-            return END in self._context.options[prefix.path]
+            return END in self._context.option_steps(prefix.path)
         return position.complete and len(closers) > 0
-
-    def _among_options(self, prefix: Prefix, allowed: Floats) -> Floats:
-        tokens = self._context.after_option(prefix.path)
-        kept = np.full_like(allowed, -np.inf)
-        kept[tokens] = allowed[tokens]
-        return kept
 
     def _keep_digits_apart(
         self, prefix: Prefix, position: Position, odds: Odds, weights: dict[int, float], scale: "_Scale"
@@ -245,7 +171,7 @@ class Value:
         More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
         """
         wish, piece = int(odds.own.argmax()), self._context.piece
-        if not prefix.text[-1:].isdigit() or odds.own[wish] < CLEAR or position.allows(wish):
+        if odds.own[wish] < CLEAR or position.allows(wish):
             return
         separators = np.concatenate([self._context.classes.separators, self._context.stops])
         if wish not in separators:
@@ -264,6 +190,11 @@ class Value:
         return _Scale(
             sampling.temperature, 0 if self.is_listed else log_sum(odds.own / np.float32(sampling.temperature))
         )
+
+
+def _among(rising: Ids, tokens: Ids) -> NDArray[np.bool_]:
+    """Whether each token is one of the first. It is far quicker than `np.isin` where those are many."""
+    return np.searchsorted(rising, tokens) < np.searchsorted(rising, tokens, "right")
 
 
 @dataclass(frozen=True)

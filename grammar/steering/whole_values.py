@@ -13,10 +13,11 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.steering import numerals, respelling
+from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.free_strings import FreeStrings
 from maskloop.grammar.steering.inquiry import Odds, Path, Reconsidering, Revision, first_of, log_sum
 from maskloop.grammar.steering.search import END
-from maskloop.grammar.steering.value import Context, Value
+from maskloop.grammar.steering.value import Value
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
 from maskloop.protocols import Place, Slot
 
@@ -44,7 +45,7 @@ class _Open:
     """The path to a wish before a JSON value, and the wish. What it means depends on the kind of value."""
     is_first_wish_sure: bool = False
     sureness: float = 0.0
-    """The log-probability of its tokens, among those allowed."""
+    """The log-probability of its tokens from that wish on, among those allowed."""
     is_marked: bool = False
     is_examined: bool = False
     """A wish inside it has been followed up. Later ones come of what the masks made the model write."""
@@ -91,9 +92,10 @@ class WholeValues:
     def watch(self, slot: Slot, seen: Seen) -> Reconsidering | None:
         held = self._open = self._open or self._begin(slot)
         value, before, wished = held.value, held.value.taken.text, (*held.path, seen.own)
-        value.take(seen.token, seen.position, seen.odds)
+        value.take(seen)
         held.path = (*held.path, seen.token)
-        held.sureness += float(seen.odds.allowed[seen.token]) - log_sum(seen.odds.allowed)
+        if held.first_wish or (slot.place is Place.BEFORE_VALUE and seen.has_wish):
+            held.sureness += float(seen.odds.allowed[seen.token]) - log_sum(seen.odds.allowed)
         return first_of(
             lambda: self._respell_number(held, wished) if self._may_group(value, before, seen) else None,
             lambda: self._on_wish(held, before, wished, slot, seen) if seen.has_wish else None,

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import takewhile
 
 from maskloop import limits
 from maskloop.grammar.guessing import FORCED
-from maskloop.grammar.steering.inquiry import Ask, Path
+from maskloop.grammar.steering.inquiry import Ask, Path, shared_start
 from maskloop.lane import Lane
 from maskloop.protocols import DraftPlan, Guess, Matcher, Outlook, Position, Query
 
@@ -43,7 +42,7 @@ def answer(matcher: Matcher, written: Sequence[int], ask: Ask, banned: int) -> O
     at = list(written)
 
     def move(tokens: list[int]) -> None:
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(at, tokens, strict=False)))
+        same = shared_start(at, tokens)
         matcher.rollback(len(at) - same)
         at[same:] = [token for token in tokens[same:] if matcher.accept(token)]
 

@@ -12,8 +12,8 @@ from itertools import islice, takewhile
 
 from maskloop import limits
 from maskloop.grammar.steering import findings
+from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Floats, Inquiry, Logits, Reconsidering, Revision
-from maskloop.grammar.steering.value import Context
 from maskloop.grammar.steering.watcher import Watcher
 from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, Course, Mark, Position, Query, Review, RowSpec, Thought

@@ -1,9 +1,9 @@
 """The tokens that a row feeds to the model, and the cache that holds the first of them."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from maskloop.engine.passes import RowCache
+from maskloop.grammar.steering.inquiry import shared_start
 
 
 class Tape:
@@ -26,8 +26,7 @@ class Tape:
 
     def shared(self, start: int, tokens: Sequence[int]) -> int:
         """Its length up to the first place, from `start` on, where it differs from `tokens`."""
-        pairs = zip(self.tokens[start:], tokens, strict=False)
-        return start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return start + shared_start(self.tokens[start:], tokens)
 
     def follow(self, start: int, tokens: Sequence[int]) -> None:
         """Put `tokens` after the first `start`, and keep as much of the cache as they allow."""

@@ -15,10 +15,10 @@ from maskloop.engine.steering import Steering, thought_within
 from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.engine.transcript import Transcript
 from maskloop.errors import ConstraintError
+from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.findings import Findings
 from maskloop.grammar.steering.inquiry import Ask, Inquiry, Probe, Revision
 from maskloop.grammar.steering.token_classes import TokenClasses
-from maskloop.grammar.steering.value import Context
 from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, DraftPlan, Matcher, Outlook, Place, Position, Review, RowSpec
 from maskloop.types import FinishReason
