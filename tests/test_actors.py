@@ -109,7 +109,7 @@ async def test_samples_of_one_prompt_share_one_compile_and_one_prefill(rig, arch
     async with rig(architecture) as (runtime, engine, compiler):
 
         def sample(seed):
-            return start(runtime, "abcdefghij" * 4, output=Regex(r"\d{4}"), temperature=1, seed=seed)
+            return start(runtime, "abcdefghij" * 4, output=Regex("[a-z ]{4}"), temperature=1, seed=seed)
 
         together = await asyncio.gather(*map(sample, range(3)))
         assert [result.usage.cached_tokens for result in together] == [0, 39, 39]

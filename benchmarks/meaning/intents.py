@@ -4,15 +4,13 @@ import math
 
 import maskloop
 
-PROMPT = "Classify this bank customer's message.\n\n{text}"
-
 
 async def run(runtime, rows, arguments):
     choice = maskloop.Choice(sorted({row["label"] for row in rows}))
     right = likeliest = overruled = passes = 0
     for row in rows:
-        result = await runtime.generate(PROMPT.format(**row), output=choice)
-        shares = (await runtime.generate(PROMPT.format(**row), output=choice, confidence=True)).probabilities
+        result = await runtime.generate(row["text"], output=choice)
+        shares = (await runtime.generate(row["text"], output=choice, confidence=True)).probabilities
         right += result.value == row["label"]
         likeliest += math.isclose(shares[result.value], max(shares.values()), rel_tol=1e-4)
         overruled += bool(result.overruled)

@@ -137,7 +137,7 @@ class Tree:
         if self._sampling.is_greedy or not steps:
             return [prefix.score + step.weight for step in steps]
         random = self._random(prefix, 0)
-        weights, sampled = np.array([[step.weight, step.sampled] for step in steps]).T
+        weights, sampled = np.array([[step.weight, step.sampled] for step in steps], float).T
         with np.errstate(all="ignore"):
             if self._unbounded:
                 ranks = prefix.score + weights + random.gumbel(size=len(steps))
