@@ -16,6 +16,7 @@ from maskloop.grammar.constraint import resolve
 from maskloop.grammar.steering.escaping import copies_backslash, json_strings
 from maskloop.protocols import Mark
 from tests.speaker import record
+from tests.tiny import token
 
 TEXT, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 DATE, NULL = TEXT | {"format": "date"}, {"type": "null"}
@@ -97,6 +98,12 @@ async def test_a_value_says_what_the_model_did_or_is_overruled(saying, said, rul
     async with saying(text) as ask:
         result = await ask(record(v=rules, w=NULL) if more else record(v=rules), f"It is {said}.")
     assert (result.value["v"], result.overruled) == (value, BENT if is_overruled else {})
+
+
+async def test_a_number_that_the_model_would_follow_with_a_word_is_overruled(scripted):
+    async with scripted(after={(token(" "), token("5")): 20, (token("5"), token(" yes")): 20}) as runtime:
+        result = await runtime.generate("5", output=record(v=INTEGER))
+    assert (result.value, result.overruled) == ({"v": 5}, BENT)
 
 
 async def test_what_a_format_demands_beyond_the_models_text_is_the_least_there_can_be(saying):

@@ -175,7 +175,9 @@ class WholeValues:
         closers = self._context.classes.quotes if is_quoted_option else value.closers(before)
         if not (seen.odds.allowed[closers] > -np.inf).any():
             return False
-        if (wish := self._context.piece(seen.own)).strip() in _OPERATORS and before[-1:].isdigit():
+        wish = self._context.piece(seen.own)
+        is_unit = value.is_json and not seen.position.complete and wish.strip()[:1].isalpha()  # As in 5 million.
+        if before[-1:].isdigit() and (is_unit or wish.strip() in _OPERATORS):
             return False
         is_after_word = not (value.is_json or wish[:1].isalnum() or wish[:1] in b"_-" or before[-1:].isdigit())
         return seen.own in closers or is_after_word or log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
