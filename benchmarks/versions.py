@@ -101,7 +101,7 @@ def main():
     for (kind, rows), found in ratios.items():
         error = 2 * statistics.stdev(found) / len(found) ** 0.5
         step = statistics.median(times[kind, rows]) * 1e3
-        print(f"{kind}, {rows} rows: {statistics.mean(found) - 1:+.1%} +- {error:.1%} on {step:.1f} ms (target 2%)")
+        print(f"{kind}, {rows} rows: {statistics.mean(found) - 1:+.1%} +- {error:.1%} on {step:.1f} ms")
 
 
 if __name__ == "__main__":
