@@ -113,7 +113,8 @@ async def test_samples_of_one_prompt_share_one_compile_and_one_prefill(rig, arch
 
         together = await asyncio.gather(*map(sample, range(3)))
         assert [result.usage.cached_tokens for result in together] == [0, 39, 39]
-        assert sum(tokens for step in engine.log for tokens in step.values() if tokens > 1) == 39
+        # A recurrent row may feed its answer again after a wrong draft, which is 5 tokens at most.
+        assert sum(tokens for step in engine.log for tokens in step.values() if tokens > 5) == 39
         assert len(compiler.log) == 1
         assert [result.text for result in together] == [(await sample(seed)).text for seed in range(3)]
         assert len({result.text for result in together}) == 3
