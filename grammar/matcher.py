@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from maskloop.grammar.answers.slots import Slots
 from maskloop.grammar.guessing import look_ahead
-from maskloop.grammar.merges import WORD_BYTES, first_token
+from maskloop.grammar.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.grammar.pooling import Pooling
 from maskloop.grammar.steering.pilot import Pilot
 from maskloop.protocols import Course, DraftPlan, Outlook, Place, Position, Query, Review, Slot, Vocabulary
@@ -168,8 +168,7 @@ class Matcher:
         if position.complete or allowed.bit_count() > WORD_BYTES:
             return slot
         forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
-        starts = (ids.get(forced[: size + 1]) for size in range(len(forced)))
-        is_forced = sum(token is not None and position.allows(token) for token in starts) == allowed.bit_count()
+        is_forced = len(allowed_starts(forced, position, ids)) == allowed.bit_count()
         return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
 
     def _own_mask(self) -> bytes | None:

@@ -22,6 +22,12 @@ def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> in
     return None
 
 
+def allowed_starts(text: bytes, position: Position, ids: Mapping[bytes, int]) -> list[int]:
+    """The tokens that the text begins with and the mask allows, the shortest first."""
+    starts = (ids.get(text[: size + 1]) for size in range(len(text)))
+    return [token for token in starts if token is not None and position.allows(token)]
+
+
 def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:
     """By byte-pair encoding. Vocabularies list tokens in the order of their merges, so ids serve as ranks."""
     if word in ids:

@@ -20,7 +20,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from maskloop.grammar.merges import WORD_BYTES, first_token
+from maskloop.grammar.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.protocols import Place, Pools, Position, Vocabulary
 
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
@@ -93,8 +93,7 @@ class Pooling:
     def _crumbs(self, position: Position, forced: bytes) -> dict[int, int]:
         if (natural := first_token(forced, position, self._ids)) is None:
             return {}
-        starts = (self._ids.get(forced[: size + 1], natural) for size in range(len(forced)))
-        return {token: natural for token in starts if token != natural and position.allows(token)}
+        return {token: natural for token in allowed_starts(forced, position, self._ids) if token != natural}
 
     def _stubs(self, position: Position, sequel: Sequel) -> dict[int, int]:
         """A stub is a token that a tokenizer would have joined to whatever may follow it."""

@@ -18,15 +18,12 @@ from maskloop.grammar.compiler import Compiler
 from maskloop.grammar.constraint import resolve
 from maskloop.grammar.pooling import heir, unpacked
 from maskloop.protocols import Sampling, Vocabulary
+from tests.speaker import record
 
 MARKS = ['",', '"}', '"]', '":', '"},', '"],', '",\n', '"\n', '."', '.",', '\\"', "},", "],", "}]", ",\n", "\n  "]
 OPENERS = ['{"', ' "', " [", ' ["', " []", " {", ' {"', " t", " f", " true"]
 WORDS = ["ta", "gs", "tag", "tags", "car"]
 STRINGS = {"type": "array", "items": {"type": "string"}}
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 class Rig:

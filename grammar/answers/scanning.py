@@ -42,6 +42,15 @@ class Cursor(NamedTuple):
         return self.inside and self.inside.member
 
     @property
+    def containers(self) -> list[Container]:
+        """Those that are open, the outermost first."""
+        found, inside = [], self.inside
+        while inside:
+            found.append(inside)
+            inside = inside.outer
+        return found[::-1]
+
+    @property
     def awaits_key(self) -> bool:
         return self.inside is not None and self.inside.member is None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from maskloop.grammar import checks
 from maskloop.grammar.answers.arguments import arguments
 from maskloop.grammar.answers.documents import Document, Documents
-from maskloop.grammar.answers.scanning import Container, Cursor, Step, scan
+from maskloop.grammar.answers.scanning import Cursor, Step, scan
 from maskloop.grammar.answers.subschemas import applied, of_member
 from maskloop.grammar.schema.nodes import Node
 from maskloop.protocols import GrammarSpec, Place, Slot
@@ -89,7 +89,7 @@ class Slots:
         slot = slot._replace(is_key=cursor.awaits_key, in_array=inside is not None and isinstance(inside.member, int))
         if cursor.awaits_key or slot.place is Place.AFTER_VALUE:
             return slot
-        listed, steps = _rules(document.schema, _path(inside))
+        listed, steps = _rules(document.schema, tuple(each.member for each in cursor.containers))
         return slot._replace(listed=listed, steps=steps)
 
     def _in_argument(self) -> Slot | None:
@@ -101,14 +101,6 @@ class Slots:
                     listed, steps = _rules(call.schema, (argument.name,))
                     return Slot(Place.IN_TEXT, listed=listed, steps=steps)
         return None
-
-
-def _path(inside: Container | None) -> tuple[Step, ...]:
-    steps = []
-    while inside:
-        steps.append(inside.member)
-        inside = inside.outer
-    return tuple(reversed(steps))
 
 
 @lru_cache(1024)

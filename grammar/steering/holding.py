@@ -5,10 +5,10 @@ masks is held whole, and all else is sent as it comes. An array whose only such 
 at a time.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache
 
-from maskloop.grammar.answers.scanning import Container, Cursor
+from maskloop.grammar.answers.scanning import Cursor
 from maskloop.grammar.answers.subschemas import applied, of_member
 from maskloop.grammar.schema.nodes import Node
 from maskloop.types import Rule
@@ -25,7 +25,7 @@ class Holding:
     def held_from(self, root: Node, cursor: Cursor, item_ends: dict[int, int]) -> int | None:
         """The first byte that a repair may change. `item_ends` has, by an open array's start, its last item's end."""
         nodes = applied((root,))
-        for container in reversed(list(_outwards(cursor.inside))):
+        for container in cursor.containers:
             risks = {keyword for node in nodes for keyword in self._risks(node)}
             if risks == {"uniqueItems"} and not any(node.keys() & {"prefixItems", "contains"} for node in nodes):
                 return item_ends.get(container.start, container.start)
@@ -62,9 +62,3 @@ def _hides(node: Node, keyword: str) -> bool:
     if keyword in ("anyOf", "oneOf"):
         return sum(not {"object", "array"}.isdisjoint(each.get("type", ["object"])) for each in node[keyword]) > 1
     return keyword not in _JUDGED_AS_THEY_END
-
-
-def _outwards(inside: Container | None) -> Iterator[Container]:
-    while inside:
-        yield inside
-        inside = inside.outer

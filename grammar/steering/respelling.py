@@ -3,7 +3,7 @@
 import re
 import string
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 import numpy as np
@@ -29,6 +29,7 @@ _ALIKE = [
     for group in (string.digits, string.ascii_uppercase + string.ascii_lowercase, *"-+.:/_@ ")
 ]
 _LOOK = 3
+"""The most tokens, from a quote on, that are read to see what follows it."""
 _SURE, _RULED_OUT = 0.5, 0.01
 """A string goes on if the model is this sure of a word next, or gives its end no more than this."""
 
@@ -55,12 +56,7 @@ def number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, b
     """Reads the number that the model writes along the path. Gives the picks for the truest spelling that is allowed,
     and whether that is exact."""
     written = value.tree.root.text
-
-    def may_grow(tokens: Path) -> bool:
-        has_room = len(tokens) < min(limits.VALUE_TOKENS, context.spec.reach - value.start)
-        return has_room and bool(context.piece(tokens[-1])) and numerals.may_grow(written + context.text(tokens))
-
-    own = written + context.text((yield from context.read_ahead(value.start, path, written, may_grow)))
+    own = yield from _own_text(context, value, path, limits.VALUE_TOKENS, numerals.may_grow)
     lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
     first, comma, _ = own.strip(b' "-').partition(b",")
     if comma and value.slot.in_array and not numerals.goes_on_in(context.prompt, first, comma, in_array=True):
@@ -84,14 +80,7 @@ def keep_own_digits(context: Context, value: Value, path: Path) -> Inquiry[None]
 
     Made to write a value in another form, a model leans to what is commonest in that form, whatever its source says.
     """
-    written = value.tree.root.text
-
-    def goes_on(tokens: Path) -> bool:
-        text = written + context.text(tokens)
-        has_room = len(tokens) < min(limits.OWN_VALUE_TOKENS, context.spec.reach - value.start)
-        return has_room and bool(context.piece(tokens[-1])) and not _OWN_END.search(text.lstrip(b' "'))
-
-    own = written + context.text((yield from context.read_ahead(value.start, path, written, goes_on)))
+    own = yield from _own_text(context, value, path, limits.OWN_VALUE_TOKENS, _is_unfinished)
     if numerals.has_parts(own):
         value.tree.penalise(lambda text, finished: _MADE_UP * numerals.made_up(text, own, finished=finished))
 
@@ -129,6 +118,22 @@ def string_goes_on(context: Context, start: int, token: int, after_quote: bytes)
     likely = np.flatnonzero(chances > _RULED_OUT / 100).tolist()
     ends = [each for each in likely if escaping.may_follow_string(after_quote + context.piece(each))]
     return bool(chances[ends].sum() < _RULED_OUT or (chances.max() > _SURE and chances.argmax() not in ends))
+
+
+def _own_text(
+    context: Context, value: Value, path: Path, most: int, may_grow: Callable[[bytes], bool]
+) -> Inquiry[bytes]:
+    """The value as the model writes it from the path on, with no mask, in `most` tokens at most."""
+    written, room = value.tree.root.text, min(most, context.spec.reach - value.start)
+
+    def goes_on(tokens: Path) -> bool:
+        return len(tokens) < room and bool(context.piece(tokens[-1])) and may_grow(written + context.text(tokens))
+
+    return written + context.text((yield from context.read_ahead(value.start, path, written, goes_on)))
+
+
+def _is_unfinished(text: bytes) -> bool:
+    return not _OWN_END.search(text.lstrip(b' "'))
 
 
 def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:

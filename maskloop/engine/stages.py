@@ -44,9 +44,6 @@ class GrammarStage(Stage):
         self.matcher = matcher
         self.positions: deque[Position] = deque()
 
-    def apply(self, logits: Array) -> Array:
-        return self.allow(logits, self.positions[0])
-
     def allow(self, logits: Array, position: Position, *, pooled: bool = True) -> Array:
         if position.mask is None:
             return logits
