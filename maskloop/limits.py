@@ -72,6 +72,12 @@ REST_FACTOR = 4
 INTAKE_SPELLS = (1, 8, math.inf)
 """The spells that each lane of intake gives a request before the next takes over, so that it waits behind its like."""
 
+TOKEN_BYTES = 5
+PROMPT_SLICE = 8192
+PROMPT_CUT_TOKENS = 64
+"""Prose has under this many bytes for each token. A text with more for each token of the context is counted in slices
+of this many characters before it is tokenised whole, and a cut between two is taken to add this many tokens at most."""
+
 WHITESPACE_RUN = 32
 """With flexible whitespace: room for deep indentation, but an end to a model that only wants spaces."""
 

@@ -35,12 +35,12 @@ class Tokenizer(Protocol):
     @property
     def special_ids(self) -> Mapping[str, int]: ...
 
-    def encode_raw(self, text: str) -> list[int]: ...
+    def encode_raw(self, text: str, most: float) -> list[int]: ...
 
-    def spell(self, text: str) -> list[int] | None: ...
+    def spell(self, text: str, most: float) -> list[int] | None: ...
 
     def encode_chat(
-        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+        self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
     ) -> tuple[list[int], Thought | None]: ...
 
 
@@ -106,7 +106,7 @@ class Intake:
 
     def _spell(self, option: str, room: int) -> tuple[int, ...]:
         pace.spend(8 + len(option) // 32)
-        tokens = self.tokenizer.spell(option)
+        tokens = self.tokenizer.spell(option, self.context)
         if tokens is None:
             raise ConstraintError(f"the model's tokens can't spell the option {option!r:.80}, so it can't be scored")
         if len(tokens) > room:
@@ -152,7 +152,7 @@ class Intake:
             )
         text = prompt if description is None else f"{description}\n\n{prompt}"
         self._check_text([text], 1)
-        return self.tokenizer.encode_raw(text)
+        return self.tokenizer.encode_raw(text, self.context)
 
     def _encode_chat(
         self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
@@ -178,7 +178,7 @@ class Intake:
 
         think = options.get("think", False)
         effort = think if isinstance(think, str) and dialect.reads_effort else None
-        tokens, thought = self.tokenizer.encode_chat(turns, listed, think=bool(think), effort=effort)
+        tokens, thought = self.tokenizer.encode_chat(turns, listed, self.context, think=bool(think), effort=effort)
         if thought and think is not True and not effort:
             budget = limits.THINKING_TOKENS[think] if isinstance(think, str) else think
             thought = dataclasses.replace(thought, budget=budget)

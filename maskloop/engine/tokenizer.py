@@ -1,12 +1,14 @@
 """The model's tokenizer: prompts to tokens, and the table of token bytes."""
 
 import json
+import math
 import re
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from maskloop.engine.encoder import Encoder
 from maskloop.engine.template import Template
 from maskloop.errors import ModelError
 from maskloop.grammar.calls.history import SHOWN, Message
@@ -16,7 +18,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    """Wraps mlx-lm's tokenizer for logits of a given `width`. One thread at a time may use it."""
+    """Wraps mlx-lm's tokenizer for logits of a given `width`. Any number of threads may share it.
+
+    A method that takes `most` raises `ContextError` early for a text that has far more tokens.
+    """
 
     def __init__(self, inner: Any, width: int) -> None:
         self._inner = inner
@@ -24,8 +29,8 @@ class Tokenizer:
             raise ModelError("the tokenizer has no tokenizer.json, so the bytes of its tokens are unknown")
         backend = inner.backend_tokenizer
         added = backend.get_added_tokens_decoder()
-        self.special_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
-        self._special = re.compile("|".join(map(re.escape, self.special_ids)) or "(?!)")
+        self._encoder = Encoder(backend)
+        self.special_ids = self._encoder.special_ids
 
         decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
         kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
@@ -54,16 +59,16 @@ class Tokenizer:
         self._template = Template(inner, {token.content for i, token in added.items() if i < width})
         self.dialect = self._template.dialect
 
-    def encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
         """The caller wrote the whole prompt, so special tokens in it are special."""
         bos = self._inner.bos_token
-        return list(self._inner.encode(text, add_special_tokens=not (bos and text.startswith(bos)), verbose=False))
+        return self._encoder.encode(text, most, add_special_tokens=not (bos and text.startswith(bos)))
 
-    def spell(self, text: str) -> list[int] | None:
+    def spell(self, text: str, most: float = math.inf) -> list[int] | None:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
         with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
-            own = self._encode(text, plain=bool(self._special.search(text)))
+            own = self._encoder.encode_plain(text, most)
             if b"".join(table[token] for token in own) == wanted:
                 return own
         ids, tokens, start = self.vocabulary.ids, [], 0
@@ -76,36 +81,34 @@ class Tokenizer:
         return tokens
 
     def encode_chat(
-        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+        self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
     ) -> tuple[list[int], Thought | None]:
         """Under the chat template, which lists the `tools`; they are None if the model may call none.
 
         A special token's name inside a message or a tool stays text, and ends no turn.
         """
-        marker = secrets.token_hex(16)
-        hidden: list[str] = []
+        marker, encoder = secrets.token_hex(8), self._encoder
+        hidden: dict[str, int] = {}
 
         def stand_in(name: re.Match[str]) -> str:
-            hidden.append(name[0])
-            return f"{marker}{len(hidden) - 1}{marker}"
+            return f"{marker}{hidden.setdefault(name[0], len(hidden))}{marker}"
 
         def hide(value: Any) -> Any:
             if isinstance(value, dict):
                 return {hide(key): hide(item) for key, item in value.items()}
             if isinstance(value, list):
                 return list(map(hide, value))
-            return self._special.sub(stand_in, value) if isinstance(value, str) else value
+            return encoder.special_names.sub(stand_in, value) if isinstance(value, str) else value
 
         turns = [turn | {key: hide(turn[key]) for key in SHOWN if key in turn} for turn in messages]
         rendered = self._template.render(turns, hide(tools), think=think, effort=effort)
         added, opening, closing = self._template.ending(rendered, think=think, may_call=tools is not None)
-        tokens: list[int] = []
-        for index, part in enumerate((rendered + added).split(marker)):
-            tokens += self._encode(hidden[int(part)], plain=True) if index % 2 else self._encode(part)
-        return tokens, Thought(tuple(self._encode(opening)), tuple(self._encode(closing))) if closing else None
-
-    def _encode(self, text: str, *, plain: bool = False) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False))
+        if hidden:
+            names, aliased = list(hidden), encoder.alias(rendered + added)
+            tokens = encoder.encode_plain(re.sub(rf"{marker}(\d+?){marker}", lambda m: names[int(m[1])], aliased), most)
+        else:
+            tokens = encoder.encode(rendered + added, most)
+        return tokens, Thought(tuple(encoder.encode(opening)), tuple(encoder.encode(closing))) if closing else None
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The scripted tokenizer, compiler and engine. The actors can't tell them from the real ones."""
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -52,14 +53,14 @@ class Tokenizer:
     def special_ids(self) -> Mapping[str, int]:
         return {}
 
-    def encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
         return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
 
-    def spell(self, text: str) -> list[int]:
+    def spell(self, text: str, most: float) -> list[int]:
         return self.encode_raw(text)
 
     def encode_chat(
-        self, messages: list[dict[str, Any]], tools: object, *, think: bool, effort: str | None
+        self, messages: list[dict[str, Any]], tools: object, most: int, *, think: bool, effort: str | None
     ) -> tuple[list[int], None]:
         return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages)), None
 
