@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Corrected, Join, Release, Resume, StepDone, ToBatch, ToSizing
+from maskloop.actors.messages import Corrected, Join, Release, Resized, Resume, StepDone, ToBatch, ToSizing
 from maskloop.actors.row import Row
 from maskloop.actors.scheduler import Demand, longest_draft, schedule
 from maskloop.actors.sharing import Sharing
@@ -50,6 +50,11 @@ class BatchStepActor:
     def prefix_bytes(self) -> int:
         return self._sharing.prefixes.nbytes
 
+    @property
+    def held_bytes(self) -> int:
+        """All that it has of the budget now."""
+        return self.cache_bytes + self.prefix_bytes + self._forecast.work * self._stepping
+
     async def run(self) -> None:
         with self.inbox:
             async with anyio.create_task_group() as tasks:
@@ -72,6 +77,8 @@ class BatchStepActor:
                 self._changes.append(message)
             case Resume(request) if request in self._rows:
                 self._rows[request].paused = False
+            case Resized(taken):
+                self.budget = replace(self.budget, taken=taken)
             case Release(request):
                 self._drop(request)
             case StepDone(reports):
@@ -90,7 +97,7 @@ class BatchStepActor:
         self._changes += self._sharing.start(starting, self.budget)
         if self._changes:
             tenants = self._tenants()
-        demands = self._demands()
+        demands = [demand for demand in self._demands() if self.budget.affords(granted[demand.row])]
         feeds = shrink(schedule(demands, self._prefill_tokens), tenants, granted, self.budget)
         self._changes += self._sharing.make_room(room := unused(feeds, tenants, granted, self.budget), self.budget)
         branches = max(self._prefill_tokens // limits.BRANCH_TOKENS, limits.BRANCHES)
@@ -140,13 +147,13 @@ class BatchStepActor:
         if failed := [report for report in reports if isinstance(report, Fault) and report.error.__cause__]:
             cause = type(failed[0].error.__cause__).__name__
             logger().error("the model's step failed", requests=[fault.row for fault in failed], error=cause)
-        self.steps += bool(feeds)
+        self.steps += any(isinstance(report, Progress) and report.ran for report in reports)
         self.inbox.send(StepDone(reports))
 
     def _learn(self, reports: Sequence[Progress]) -> None:
         if (cost := self._forecast.corrected(self.budget.cost, reports)) != self.budget.cost:
             self.budget = replace(self.budget, cost=cost)
-            self._sizing.send(Corrected(self.budget))
+            self._sizing.send(Corrected(cost))
             logger().info("memory use passed its estimate", cache_scale=cost.cache_scale, work_scale=cost.work_scale)
 
     def _demands(self) -> list[Demand]:

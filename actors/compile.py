@@ -1,7 +1,14 @@
-"""CompileActor: one compile at a time, shared between equal constraints, behind a cache bounded in bytes."""
+"""CompileActor: one compile at a time, shared between equal constraints, behind a cache bounded in bytes.
 
+Nobody can tell beforehand how long a compile will take. So each starts in the quickest tier, and moves to a slower one
+as it spends CPU time. The slot always serves the quickest tier that has work, and a slower compile is suspended
+meanwhile. Only one compile in each tier keeps a worker: any other starts again when its turn comes.
+"""
+
+import bisect
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import anyio
 from anyio.abc import TaskGroup
@@ -10,14 +17,24 @@ from maskloop import limits
 from maskloop.actors.cache import GrammarCache, Refusal
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
-from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError, compile_fault
+from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
 from maskloop.log import logger
-from maskloop.protocols import Compiler, Fault, Grammar, GrammarSpec, RequestId
+from maskloop.protocols import Compilation, Compiler, Fault, Grammar, GrammarSpec, RequestId
+
+
+@dataclass(eq=False)
+class _Entry:
+    spec: GrammarSpec
+    caller: tuple[str, ...]
+    waiters: dict[RequestId, Mailbox[ToRequest]] = field(default_factory=dict)
+    tier: int = 0
+    work: Compilation | None = None
+    began: float | None = None
 
 
 @dataclass(frozen=True)
 class _Slot:
-    spec: GrammarSpec
+    entry: _Entry
     grace: anyio.CancelScope
     """It has a deadline only while nobody waits for the compile."""
 
@@ -27,93 +44,139 @@ class CompileActor:
         self.inbox = Mailbox[ToCompile]()
         self.cache = GrammarCache(cache_bytes)
         self._compiler = compiler
-        self._spec_of: dict[RequestId, GrammarSpec] = {}
-        self._waiters: dict[GrammarSpec, dict[RequestId, Mailbox[ToRequest]]] = {}
-        """The queue, in order."""
+        self._entry_of: dict[RequestId, _Entry] = {}
+        self._queue: dict[GrammarSpec, _Entry] = {}
+        """Those that somebody waits for, in order of arrival."""
         self._slot: _Slot | None = None
 
     @property
     def wanted(self) -> int:
         """Compiles, queued or running, that a request waits for."""
-        return len(self._waiters)
+        return len(self._queue)
 
     async def run(self) -> None:
         with self.inbox:
-            async with anyio.create_task_group() as tasks:
-                while True:
-                    for message in [await self.inbox.receive(), *self.inbox.drain()]:
-                        match message:
-                            case Compile():
-                                self._ask(message)
-                            case Release(request):
-                                self._release(request)
-                            case SlotDone(outcome):
-                                self._answer(outcome)
-                    self._tend_slot(tasks)
+            try:
+                async with anyio.create_task_group() as tasks:
+                    while True:
+                        for message in [await self.inbox.receive(), *self.inbox.drain()]:
+                            self._take(message)
+                        self._tend_slot(tasks)
+            finally:
+                for entry in [*self._queue.values(), *([self._slot.entry] if self._slot else [])]:
+                    _stop(entry)
+
+    def _take(self, message: ToCompile) -> None:
+        match message:
+            case Compile():
+                self._ask(message)
+            case Release(request):
+                self._release(request)
+            case SlotDone(outcome):
+                assert self._slot is not None
+                entry, self._slot = self._slot.entry, None
+                self._set_aside(entry) if outcome is None else self._answer(entry, outcome)
 
     def _ask(self, ask: Compile) -> None:
         known = self.cache.get(ask.spec, anyio.current_time())
-        running = self._slot is not None and self._slot.spec == ask.spec
+        running = self._slot.entry if self._slot and self._slot.entry.spec == ask.spec else None
+        entry = self._queue.get(ask.spec, running)
         if isinstance(known, Refusal):
             ask.reply.send(Fault(ask.request, ConstraintError(known.message)))
         elif known is not None:
             ask.reply.send(Compiled(known))
-        elif self.wanted < limits.COMPILE_QUEUE or ask.spec in self._waiters or running or ask.patient:
-            self._spec_of[ask.request] = ask.spec
-            self._waiters.setdefault(ask.spec, {})[ask.request] = ask.reply
-            ask.reply.send(Compiling() if running else Queued())
+        elif entry or self.wanted < limits.COMPILE_QUEUE or ask.patient:
+            entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Entry(ask.spec, ask.caller)
+            entry.waiters[ask.request] = ask.reply
+            ask.reply.send(Queued() if entry.began is None else Compiling())
         else:
             full = f"the runtime holds its limit of {limits.COMPILE_QUEUE:,} constraints waiting to compile; try later"
             ask.reply.send(Fault(ask.request, OverloadedError(full)))
 
     def _release(self, request: RequestId) -> None:
-        if (spec := self._spec_of.pop(request, None)) is not None:
-            del self._waiters[spec][request]
-            if not self._waiters[spec]:
-                del self._waiters[spec]
+        if entry := self._entry_of.pop(request, None):
+            del entry.waiters[request]
+            if not entry.waiters:
+                del self._queue[entry.spec]
+                if not (self._slot and self._slot.entry is entry):
+                    _end(entry, "abandoned")
 
-    def _answer(self, outcome: Grammar | Exception | None) -> None:
-        assert self._slot is not None
-        spec, self._slot = self._slot.spec, None
-        if outcome is None:
-            return  # Whoever has asked since then is still in the queue.
+    def _set_aside(self, entry: _Entry) -> None:
+        """It has left the slot unfinished."""
+        if not entry.waiters:
+            _end(entry, "abandoned")
+        elif entry.work:
+            entry.work.suspend()
+            spent = {
+                each: each.work.cpu_seconds for each in self._queue.values() if each.work and each.tier == entry.tier
+            }
+            for behind in sorted(spent, key=spent.__getitem__)[:-1]:
+                _stop(behind)
+
+    def _answer(self, entry: _Entry, outcome: Grammar | Exception) -> None:
+        """Only a fault of the constraint's own is remembered."""
+        _end(entry, "refused" if isinstance(outcome, Exception) else "compiled")
         if isinstance(outcome, ConstraintError):
-            self.cache.put(spec, Refusal(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS))
+            self.cache.put(entry.spec, Refusal(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS))
         elif not isinstance(outcome, Exception):
-            self.cache.put(spec, outcome)
-        for request, reply in self._waiters.pop(spec, {}).items():
-            del self._spec_of[request]
+            self.cache.put(entry.spec, outcome)
+        self._queue.pop(entry.spec, None)
+        for request, reply in entry.waiters.items():
+            del self._entry_of[request]
             reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
 
+    def _next(self) -> _Entry | None:
+        """Within the quickest tier: the one that has a worker, then callers with few waiting, then short texts."""
+        waiting = Counter(entry.caller for entry in self._queue.values())
+
+        def order(entry: _Entry) -> tuple[int, bool, int, int]:
+            size = bisect.bisect(limits.COMPILE_SIZES, len(entry.spec.text))
+            return entry.tier, entry.work is None, waiting[entry.caller], size
+
+        return min(self._queue.values(), key=order, default=None)
+
     def _tend_slot(self, tasks: TaskGroup) -> None:
-        if self._slot is None and self._waiters:
-            self._slot = _Slot(next(iter(self._waiters)), anyio.CancelScope())
+        if self._slot is None and (entry := self._next()):
+            self._slot = _Slot(entry, anyio.CancelScope())
             tasks.start_soon(self._compile, self._slot, name="maskloop compile")
-            for reply in self._waiters[self._slot.spec].values():
-                reply.send(Compiling())
-        elif self._slot is not None and self._slot.spec in self._waiters:
+            if entry.began is None:
+                entry.began = anyio.current_time()
+                for reply in entry.waiters.values():
+                    reply.send(Compiling())
+        elif self._slot is not None and self._slot.entry.waiters:
             self._slot.grace.deadline = math.inf
         elif self._slot is not None and self._slot.grace.deadline == math.inf:
             self._slot.grace.deadline = anyio.current_time() + limits.COMPILE_GRACE_SECONDS
 
     async def _compile(self, slot: _Slot) -> None:
+        entry = slot.entry
         outcome: Grammar | Exception | None = None
-        started = anyio.current_time()
         try:
-            with slot.grace, anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
-                outcome = await self._compiler.compile(slot.spec)
-            if deadline.cancelled_caught:
-                outcome = compile_fault(slot.spec.kind, f"took over {limits.COMPILE_SECONDS:g} s")
+            with slot.grace:
+                work = entry.work = entry.work or self._compiler.start(entry.spec)
+                while (outcome := await work.run()) is None:
+                    entry.tier = max(entry.tier, bisect.bisect(limits.COMPILE_TIERS, work.cpu_seconds))
+                    if entry.tier and self._next() not in (entry, None):
+                        break
+            if slot.grace.cancelled_caught:
+                _stop(entry)
         except Exception as error:
             outcome = error
         self.inbox.send(SlotDone(outcome))
-        logger().debug(
-            "compile ended",
-            outcome="abandoned" if outcome is None else "refused" if isinstance(outcome, Exception) else "compiled",
-            kind=slot.spec.kind,
-            characters=len(slot.spec.text),
-            total_ms=round((anyio.current_time() - started) * 1e3, 1),
-        )
+
+
+def _stop(entry: _Entry) -> None:
+    if entry.work:
+        entry.work.close()
+        entry.work = None
+
+
+def _end(entry: _Entry, outcome: str) -> None:
+    _stop(entry)
+    if entry.began is not None:
+        total_ms = round((anyio.current_time() - entry.began) * 1e3, 1)
+        spec = entry.spec
+        logger().debug("compile ended", outcome=outcome, kind=spec.kind, characters=len(spec.text), total_ms=total_ms)
 
 
 def _copy(error: Exception) -> MaskloopError:

@@ -1,12 +1,13 @@
 """All that actors say to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from maskloop.actors.fairness import Owner
 from maskloop.actors.mailbox import Mailbox
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Pause, Progress, RequestId, RowSpec
-from maskloop.sizing.cost import Budget
+from maskloop.sizing.cost import Cost, Taken
 
 Seat = Literal["ordinary", "slow"]
 
@@ -58,6 +59,7 @@ class Compile:
     reply: Mailbox[ToRequest]
     patient: bool
     """Join the queue even if it is full."""
+    caller: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Admit:
     spec: RowSpec
     awaits_grammar: bool
     reply: Mailbox[ToRequest]
+    owner: Owner
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,21 @@ class Grew:
 class Corrected:
     """A step took more than was estimated. Rows cost this much from now on."""
 
-    budget: Budget
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Resized:
+    """Rows have this much less than the whole budget from now on."""
+
+    taken: Taken
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """The answers to this `Owner.call` are no longer kept."""
+
+    call: Hashable
 
 
 @dataclass(frozen=True)
@@ -112,7 +129,7 @@ class Resume:
 
 @dataclass(frozen=True)
 class SlotDone:
-    """From the compile slot to its own actor. With no outcome, the compile was stopped as nobody wanted it."""
+    """From the compile slot to its own actor. With no outcome, the compile has made way for another, or is unwanted."""
 
     outcome: Grammar | Exception | None
 
@@ -125,8 +142,8 @@ class StepDone:
 
 
 ToCompile = Compile | Release | SlotDone
-ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release
-ToBatch = Join | Attach | Pause | Resume | Release | StepDone
+ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release | Delivered
+ToBatch = Join | Attach | Pause | Resume | Resized | Release | StepDone
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ _WIDTH = array("I").itemsize
 
 
 class History:
-    """Tokens, packed so that long runs compare at the speed of memory."""
+    """Tokens, packed so that long runs compare at the speed of memory. Histories in different scopes share none."""
 
-    def __init__(self, tokens: Iterable[int] = ()) -> None:
+    def __init__(self, tokens: Iterable[int] = (), scope: str = "") -> None:
+        self._scope = scope
         self._packed = bytearray(array("I", tokens))
 
     def __len__(self) -> int:
@@ -28,12 +29,14 @@ class History:
         self._packed += array("I", tokens)
 
     def first(self, count: int) -> "History":
-        start = History()
+        start = History(scope=self._scope)
         start._packed = self._packed[: count * _WIDTH]
         return start
 
     def shared(self, other: "History", most: int) -> int:
         """How many tokens, up to `most`, both begin with."""
+        if self._scope != other._scope:
+            return 0
         with memoryview(self._packed) as own:
             lengths = range(1, min(len(self), most) + 1)
             return bisect.bisect(lengths, False, key=lambda n: not other._packed.startswith(own[: n * _WIDTH]))

@@ -38,7 +38,7 @@ class Row:
         spec = join.spec
         pending = isinstance(spec.guide, GrammarPending)
         return cls(
-            History(spec.prompt),
+            History(spec.prompt, spec.scope),
             len(spec.prompt) + spec.reach,
             join.reply,
             spec.streamed,

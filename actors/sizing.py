@@ -1,68 +1,66 @@
-"""SizingActor: admits requests, first come first served, while their bytes fit the budget and a seat is free.
+"""SizingActor: owns the budget and the seats. It admits requests while their bytes fit and a seat is free.
 
-A request claims room for its tokens and the next few, not for its longest answer. When rows outgrow the budget, the
-batch evicts one, and nobody is admitted until all fit again. One that can't run has no claim against one that can.
-
-A request keeps its seat only while it can use it well: one whose reader has stopped has none, and those with slow
-masks take turns in a few.
+A request keeps its seat only while it can use it well, and while its owner has no more than a fair share. One whose
+reader has stopped has none, and those with slow masks take turns in a few. `admission` has the rules.
 """
 
+import itertools
+import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 
 import anyio
 
 from maskloop import limits
+from maskloop.actors.admission import Claim, LogprobBytes, Queues, in_debt, next_seated, running_bytes
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Admit,
     Admitted,
     Corrected,
+    Delivered,
     Grew,
     HasGrammar,
     Release,
+    Resized,
     Resume,
     Seat,
     ToBatch,
-    ToRequest,
     ToSizing,
     WantSeat,
 )
 from maskloop.errors import BudgetError
+from maskloop.log import logger
 from maskloop.protocols import Fault, Pause, RequestId
-from maskloop.sizing.cost import Budget, Cost
-
-
-@dataclass
-class _Claim:
-    prompt: int
-    max_tokens: int
-    awaits_grammar: bool
-    reply: Mailbox[ToRequest]
-    answered: int = 0
-    bytes: int = 0
-    seat: Seat | None = "ordinary"
-    seated_at: float = 0.0
-    turn: float = 0.0
-    """How long it may keep a slow seat from others. It doubles each time that the row has to make way."""
-    paused: bool = False
-
-    def price(self, cost: Cost) -> None:
-        """Until it has answered, it needs room for the peak of its prefill too."""
-        tokens = self.prompt + min(self.answered + limits.GROWTH_AHEAD, self.max_tokens)
-        prefill = 0 if self.answered else cost.peak(self.prompt, min(self.prompt, limits.LEAST_CHUNK))
-        self.bytes = max(cost.peak(tokens), prefill)
+from maskloop.sizing.cost import Budget, Taken
 
 
 class SizingActor:
-    def __init__(self, inbox: Mailbox[ToSizing], budget: Budget, max_rows: int, batch: Mailbox[ToBatch]) -> None:
+    """`measure` says what others have taken from the budget. Without it, as in a simulation, nobody does."""
+
+    def __init__(
+        self,
+        inbox: Mailbox[ToSizing],
+        budget: Budget,
+        max_rows: int,
+        batch: Mailbox[ToBatch],
+        measure: Callable[[], Taken] | None,
+    ) -> None:
         self.inbox = inbox
-        self._budget = budget
+        self.budget = budget
         self._seats: dict[Seat, int] = {"ordinary": max_rows, "slow": limits.SLOW_ROWS}
         self._batch = batch
-        self._waiting: dict[RequestId, _Claim] = {}
-        self._claims: dict[RequestId, _Claim] = {}
-        self._moving: dict[RequestId, Seat | None] = {}
+        self._measure = measure
+        self._measure_at = -math.inf if measure else math.inf
+        self._starved = False
+        self._arrivals = itertools.count()
+        self._waiting: dict[RequestId, Claim] = {}
+        self._claims: dict[RequestId, Claim] = {}
+        self._queues = Queues()
+        self._moving: dict[RequestId, Seat] = {}
+        """Rows that want a slow seat, and those that have one and want an ordinary one."""
+        self._logprobs = LogprobBytes()
 
     @property
     def waiting(self) -> int:
@@ -75,13 +73,16 @@ class SizingActor:
     async def run(self) -> None:
         with self.inbox:
             while True:
-                with anyio.move_on_after(limits.SLOW_SECONDS if "slow" in self._moving.values() else None):
+                turns_at = anyio.current_time() + (limits.SLOW_SECONDS if "slow" in self._moving.values() else math.inf)
+                with anyio.CancelScope(deadline=min(turns_at, self._measure_at)):
                     self._take(await self.inbox.receive())
                 for message in self.inbox.drain():
                     self._take(message)
+                self._resize()
                 self._end_turns()
-                self._reseat()
-                self._admit_in_order()
+                self._move()
+                self._relieve()
+                self._admit()
 
     def _take(self, message: ToSizing) -> None:
         match message:
@@ -91,84 +92,121 @@ class SizingActor:
                 claim.awaits_grammar = False
             case Grew(request, answered):
                 self._claims[request].answered = answered
-                self._claims[request].price(self._budget.cost)
-            case Corrected(budget):
-                self._budget = budget
+                self._claims[request].price(self.budget.cost)
+                self._logprobs.note(self._claims[request])
+            case Corrected(cost):
+                self.budget = replace(self.budget, cost=cost)
                 for claim in (self._claims | self._waiting).values():
-                    claim.price(budget.cost)
+                    claim.price(cost)
             case WantSeat(request, seat):
-                self._moving[request] = seat
-                if seat != "ordinary":  # A row that has sped up stays seated while it waits.
-                    self._claims[request].seat = None
-            case Release(request):
-                for table in (self._waiting, self._claims, self._moving):
-                    table.pop(request, None)
+                self._want(self._claims[request], seat)
+            case Release(request) if claim := self._claims.pop(request, None) or self._waiting.pop(request, None):
+                self._queues.discard(claim)
+                self._moving.pop(request, None)
+                self._logprobs.free(request)
+            case Delivered(call):
+                self._logprobs.free(call)
 
     def _queue(self, ask: Admit) -> None:
         """What could not run even alone is refused."""
-        prompt = len(ask.spec.prompt)
+        spec, prompt = ask.spec, len(ask.spec.prompt)
+        each = self.budget.cost.logprob(spec.sampling.logprobs)
         try:
-            room = self._budget.answer_room(prompt, ask.spec.max_tokens, ask.spec.asked_tokens)
+            room = self.budget.answer_room(prompt, spec.max_tokens, spec.asked_tokens, each * max(ask.owner.kept, 1))
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
-            claim = _Claim(prompt, room, ask.awaits_grammar, ask.reply, turn=limits.SLOW_TURN_SECONDS)
-            claim.price(self._budget.cost)
+            claim = Claim(
+                ask.request, ask.owner, next(self._arrivals), prompt, room, each, ask.awaits_grammar, ask.reply
+            )
+            claim.price(self.budget.cost)
             self._waiting[ask.request] = claim
+            self._queues.add(claim)
+
+    def _want(self, claim: Claim, seat: Seat | None) -> None:
+        self._queues.discard(claim)
+        self._moving.pop(claim.request, None)
+        if seat == "ordinary" and claim.seat is None:
+            self._queues.add(claim)
+        elif seat and seat != claim.seat:
+            self._moving[claim.request] = seat
+        if seat is None:
+            self._seat(claim, None)
+        elif seat == "slow" and claim.seat == "ordinary":
+            claim.seat = None  # It is paused only if no slow seat is free.
+
+    def _resize(self) -> None:
+        taken, now = self.budget.taken, anyio.current_time()
+        if self._measure and now >= self._measure_at:
+            taken, self._measure_at = self._measure(), now + limits.MEMORY_POLL_SECONDS
+            self._warn_if_starved(replace(self.budget, taken=taken))
+        if (taken := taken._replace(logprobs=self._logprobs.filled)) != self.budget.taken:
+            self.budget = replace(self.budget, taken=taken)
+            self._batch.send(Resized(taken))
+
+    def _warn_if_starved(self, budget: Budget) -> None:
+        claims = itertools.chain(self._claims.values(), self._waiting.values())
+        starved = budget.taken.programs > 0 and not all(budget.affords(claim.least_bytes) for claim in claims)
+        if starved and not self._starved:
+            logger().warning("a request waits for memory that other programs have taken", budget_bytes=budget.now)
+        self._starved = starved
 
     def _end_turns(self) -> None:
         """A mask that is cut short starts again, so turns grow until it fits. The shortest turn goes first."""
-        seated = [(request, claim) for request, claim in self._claims.items() if claim.seat == "slow"]
-        seated.sort(key=lambda pair: -pair[1].seated_at)  # The latest has the least work to lose.
+        seated = [claim for claim in self._claims.values() if claim.seat == "slow"]
+        seated.sort(key=lambda claim: -claim.seated_at)  # The latest has the least work to lose.
         turns = sorted(self._claims[request].turn for request, seat in self._moving.items() if seat == "slow")
         for turn in turns[self._seats["slow"] - len(seated) :][: len(seated)]:
-            for request, claim in seated:
+            for claim in seated:
                 over = anyio.current_time() >= claim.seated_at + min(turn, claim.turn)
-                if over and request not in self._moving:
+                if over and claim.request not in self._moving:
                     claim.seat, claim.turn = None, min(2 * claim.turn, 2 * limits.MASK_SECONDS)
-                    self._moving[request] = "slow"
+                    self._moving[claim.request] = "slow"
                     break
 
-    def _reseat(self) -> None:
-        """Rows that have begun come before those that haven't."""
+    def _move(self) -> None:
+        """A row that has sped up keeps its slow seat while it waits for an ordinary one."""
         taken = Counter(claim.seat for claim in self._claims.values())
         # Slow seats last, as a row that moves to an ordinary one may free one.
         for request, seat in sorted(self._moving.items(), key=lambda m: (m[1] == "slow") * self._claims[m[0]].turn):
             claim = self._claims[request]
-            if seat is None or seat == claim.seat or taken[seat] < self._seats[seat]:
+            if taken[seat] < self._seats[seat]:
                 taken[claim.seat] -= 1
                 taken[seat] += 1
-                claim.seat, claim.seated_at = seat, anyio.current_time()
                 del self._moving[request]
-            if claim.paused != (claim.seat is None):
-                claim.paused = claim.seat is None
-                self._batch.send(Pause(request) if claim.paused else Resume(request))
+                self._seat(claim, seat)
+            elif claim.seat is None:
+                self._seat(claim, None)
 
-    def _admit_in_order(self) -> None:
-        """Nobody passes a request that could run, or small ones could starve a large one.
+    def _relieve(self) -> None:
+        """When rows outgrow the budget, an owner with more than its share gives way before the batch evicts another."""
+        while running_bytes(self._claims.values()) > self.budget.shared:
+            seated = [claim for claim in self._claims.values() if claim.seat == "ordinary"]
+            if (debtor := in_debt(seated, seated)) is None:
+                return
+            self._displace(debtor)
 
-        Those that await a grammar take only what is unused, and half the room at most, so that a slow compile never
-        fills the batch.
-        """
-        claims, room = self._claims.values(), self._budget.shared
-        seats = self._seats["ordinary"] - sum(claim.seat == "ordinary" for claim in claims)
-        pending = [claim.bytes for claim in claims if claim.awaits_grammar]
-        running = sum(claim.bytes for claim in claims if claim.seat and not claim.awaits_grammar)
-        unused = room - sum(claim.bytes for claim in claims)
-        admitted: list[RequestId] = []
-        for request, claim in self._waiting.items():
-            if len(admitted) >= seats:
-                break
-            if claim.awaits_grammar:
-                if len(pending) >= self._seats["ordinary"] // 2 or claim.bytes > min(unused, room // 2 - sum(pending)):
-                    continue
-                pending.append(claim.bytes)
-            elif running and running + claim.bytes > room:
-                break
-            else:
-                running += claim.bytes
-            unused -= claim.bytes
-            admitted.append(request)
-        for request in admitted:
-            claim = self._claims[request] = self._waiting.pop(request)
-            claim.reply.send(Admitted(claim.max_tokens))
+    def _admit(self) -> None:
+        seats = self._seats["ordinary"]
+        while chosen := next_seated(self._queues, self._claims.values(), seats, self.budget, self._logprobs):
+            claim, leaving = chosen
+            self._queues.discard(claim)
+            for debtor in leaving:
+                self._displace(debtor)
+            self._seat(claim, "ordinary")
+            if not claim.admitted:
+                claim.admitted, self._claims[claim.request] = True, self._waiting.pop(claim.request)
+                self._logprobs.note(claim)
+                self._resize()
+                claim.reply.send(Admitted(claim.max_tokens))
+
+    def _displace(self, claim: Claim) -> None:
+        """Its row is paused, and keeps its cache for as long as nobody needs the room."""
+        self._seat(claim, None)
+        self._queues.add(claim)
+
+    def _seat(self, claim: Claim, seat: Seat | None) -> None:
+        claim.seat, claim.seated_at = seat, anyio.current_time()
+        if claim.paused != (seat is None):
+            claim.paused = seat is None
+            self._batch.send(Pause(claim.request) if claim.paused else Resume(claim.request))

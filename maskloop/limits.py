@@ -12,7 +12,19 @@ CONSTRAINT_DEPTH = 128
 """The parsers behind a compile recurse once for each level."""
 
 COMPILE_SECONDS = 10.0
-"""An ordinary compile takes milliseconds, and every new constraint waits behind this one."""
+"""An ordinary compile takes milliseconds. This and the deadlines of masks and checks count a worker's CPU time."""
+
+COMPILE_TIERS = (0.05, 1.0)
+COMPILE_SIZES = (4 * KIB, 64 * KIB)
+"""A compile that has taken one of these times makes way for those that have taken less. Among those that have taken
+the same, constraints under one of these lengths go first, since most of them are quick."""
+
+DEADLINE_POLL_SECONDS = 0.02
+CLOCK_FACTOR = 10
+LEAST_CLOCK_SECONDS = 60.0
+LONGEST_GAP_SECONDS = 1.0
+"""How often a late worker's CPU time is read. On the clock it may take this many times its deadline, and this long at
+least, of which a time when the program itself stood still counts for no more than the last."""
 
 SLOW_COMPILE_SECONDS = 0.5
 """Past this, `check` warns."""
@@ -27,7 +39,7 @@ GRAMMAR_CACHE_BYTES = 128 * MIB
 """Thousands of ordinary grammars."""
 
 REFUSAL_SECONDS = 600.0
-"""How long a failure is remembered. Not for ever: a busy machine can make a fair constraint miss its deadline."""
+"""How long a failure is remembered. Not for ever: near a limit, what a constraint costs varies from run to run."""
 
 WORKER_BYTES = 1024 * MIB
 WORKERS_BYTES = 2048 * MIB
@@ -186,6 +198,9 @@ ENDING_MASKS = 48
 SEARCHED_OPTIONS = 4096
 """A `Choice` with more is searched as an enum is, since spelling each option would take longer than the answer."""
 
+KEPT_SCORES = 2 * ROWS
+"""The latest choices whose probabilities are kept, for the samples of a prompt that are still waiting for a seat."""
+
 VALUE_TOKENS = 32
 """A longer value is searched and held back in pieces of this length, unless it is a member of a list."""
 
@@ -240,6 +255,12 @@ MEMORY_SHARE = 0.85
 FREE_SHARE = 0.9
 """The part of the device's memory, and at most of what is free, that weights, caches and passes may fill."""
 
+RESERVE_SHARE = 1 / 32
+RESERVE_BYTES = 256 * MIB
+MEMORY_POLL_SECONDS = 0.25
+"""When other programs take memory, the budget shrinks to leave this part of the device's free, and this much at most.
+A look at what is free takes under a millisecond."""
+
 ESTIMATE_TRUST = 0.8
 """A model is refused before its download only if even this part of its estimated weights can't fit."""
 
@@ -287,6 +308,15 @@ THINKING_TOKENS = {"low": 512, "medium": 2048, "high": None}
 TOP_LOGPROBS = 100
 """Alternatives kept for each token of an answer."""
 
+LOGPROB_BYTES = 1024
+ALTERNATIVE_BYTES = 16
+"""What one token's logprob takes, with the chunk that it came in, and what each alternative adds."""
+
+CALL_LOGPROBS_SHARE = 1 / 3
+LOGPROBS_SHARE = 2 / 3
+"""The part of the budget that the logprobs of one call may come to fill, and those of all calls. They can't be evicted,
+so the rest is always there for caches."""
+
 KERNEL_THREADS = 16
 """The CPU kernel is bound by memory bandwidth well before this."""
 
@@ -302,6 +332,11 @@ BODY_VALUES = 250_000
 MESSAGES = 10_000
 BIASES = 10_000
 """About a million tokens of text. A body is parsed on the event loop, where each value takes time and memory."""
+
+REPLY_PIECE_BYTES = 128 * KIB
+WRITTEN_TOKENS = 16_384
+"""A longer reply is written in pieces of this size, each about a millisecond's work. The JSON of this many tokens is
+kept, since the same few thousand are the alternatives of most logprobs."""
 
 OPEN_REQUESTS = 1024
 CHOICES = 128

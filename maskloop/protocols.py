@@ -65,6 +65,8 @@ class GrammarSpec:
     whitespace: Whitespace = "fixed"
     typed: bool = False
     """The schema was made from a Python type."""
+    scope: str = ""
+    """See `RowSpec.scope`."""
 
 
 Pools = NewType("Pools", bytes)
@@ -372,6 +374,8 @@ class RowSpec:
     """If the answer is a choice: its options, as the tokenizer spells them."""
     overrun: int = 0
     """How far past `max_tokens` the model may be run, to settle a value or to read what it wanted."""
+    scope: str = ""
+    """Work is shared only within one scope, since the time that it saves shows what another caller has sent."""
 
     @property
     def reach(self) -> int:
@@ -490,6 +494,8 @@ class Progress:
     the model's own text for each value that was overruled."""
     branches: int = field(default=0, compare=False)
     """Those that it would like room for in the next step."""
+    ran: bool = field(default=True, compare=False)
+    """It had a part in the step's pass. If no row had, there was no pass."""
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
     trims: bool = field(default=True, compare=False)
@@ -512,9 +518,28 @@ class Engine(Protocol):
         """Apply the changes in order, then run one pass. A row lives until its `Close`, even after a fault."""
 
 
+class Compilation(Protocol):
+    """One constraint on its way to a grammar."""
+
+    @property
+    def cpu_seconds(self) -> float:
+        """What it has spent so far."""
+
+    async def run(self) -> Grammar | None:
+        """Works on it for a moment, and gives None if there is more to do.
+
+        Raises `ConstraintError` for a fault of the constraint's own, such as passing `limits.COMPILE_SECONDS`.
+        """
+
+    def suspend(self) -> None:
+        """It takes no CPU until the next `run`."""
+
+    def close(self) -> None:
+        """Stops the work, if it has not ended."""
+
+
 class Compiler(Protocol):
-    async def compile(self, spec: GrammarSpec) -> Grammar:
-        """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine. Cancelling stops it."""
+    def start(self, spec: GrammarSpec) -> Compilation: ...
 
 
 class CallReader(Protocol):

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from maskloop.errors import IncompleteError
 
@@ -91,6 +91,22 @@ class Rule:
         return f"{self.keyword} at {self.pointer}" if self.pointer else self.keyword
 
 
+class Alternatives(NamedTuple):
+    """The likeliest tokens at one position, by column. As `Logprob`s they would take twenty times the memory."""
+
+    tokens: Sequence[int]
+    pieces: Sequence[bytes]
+    logprobs: Sequence[float]
+
+
+class _Top:
+    """`Logprob.top`, for one that holds `Alternatives` in its place. The tuple is made each time that it is read."""
+
+    def __get__(self, entry: "Logprob | None", _: type) -> tuple["Logprob", ...]:
+        rows = zip(*alternatives(entry), strict=True) if entry else ()
+        return tuple(Logprob(token=token, bytes=piece, logprob=logprob) for token, piece, logprob in rows)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
     """One token and its log-probability, with the likeliest tokens at its position, best first."""
@@ -98,12 +114,24 @@ class Logprob:
     token: int
     bytes: bytes
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: tuple["Logprob", ...] = _Top()  # type: ignore[assignment]
 
     @property
     def text(self) -> str:
         """The token's bytes as text. Part of a character shows as U+FFFD."""
         return self.bytes.decode(errors="replace")
+
+
+def with_alternatives(entry: Logprob, top: Alternatives) -> Logprob:
+    del vars(entry)["top"]
+    vars(entry)["_alternatives"] = top
+    return entry
+
+
+def alternatives(entry: Logprob) -> Alternatives:
+    if (top := vars(entry).get("top")) is None:
+        return cast(Alternatives, vars(entry)["_alternatives"])
+    return Alternatives([each.token for each in top], [each.bytes for each in top], [each.logprob for each in top])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -156,8 +156,10 @@ class BlockingRuntime:
     def _many(
         self, source: Iterator[tuple[K, Prompt]], output: object, options: Options
     ) -> Generator[tuple[K, Result[Any] | MaskloopError]]:
+        call = object()
+
         async def answer(key: K, prompt: Prompt) -> tuple[K, Result[Any] | MaskloopError]:
-            (pair,) = [pair async for pair in self._runtime.generate_many([(key, prompt)], output=output, **options)]
+            (pair,) = [pair async for pair in self._runtime._many([(key, prompt)], output, options, call)]
             return pair
 
         running: set[Future[tuple[K, Result[Any] | MaskloopError]]] = set()

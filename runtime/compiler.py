@@ -1,5 +1,6 @@
 """The grammar workers, behind the async protocols that actors know. Cancelling a call kills its work."""
 
+import asyncio
 from contextlib import closing, suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from maskloop.errors import AnswerError, ConstraintError, compile_fault
 from maskloop.grammar.workers.messages import Build, Check, Recipe, Request, Shortest
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
+from maskloop.lane import Lane
 from maskloop.protocols import GrammarSpec
 from maskloop.runtime.threads import run_apart
 from maskloop.types import ToolCall
@@ -21,13 +23,8 @@ class IsolatedCompiler:
         self._quick_checks = anyio.Semaphore(limits.ROWS)
         self._slow_checks = anyio.Semaphore(limits.SLOW_CHECKS)
 
-    async def compile(self, spec: GrammarSpec) -> "IsolatedGrammar":
-        """CompileActor keeps the deadline."""
-        try:
-            recipe = await _call(Job(self.pool, spec, compiles=True), Build(spec), None)
-        except RunawayError as error:
-            raise compile_fault(spec.kind, error) from None
-        return IsolatedGrammar(self, recipe)
+    def start(self, spec: GrammarSpec) -> "IsolatedCompilation":
+        return IsolatedCompilation(self, spec)
 
     async def ask(self, request: Check | Shortest) -> Any:
         """One that proves slow starts again among its like, so that quick ones never wait behind it."""
@@ -37,6 +34,38 @@ class IsolatedCompiler:
                 return await _call(Job(self.pool, spec), request, limits.QUICK_CHECK_SECONDS)
         async with self._slow_checks:
             return await _call(Job(self.pool, spec), request, limits.CHECK_SECONDS)
+
+
+class IsolatedCompilation:
+    """See `maskloop.protocols.Compilation`."""
+
+    def __init__(self, compiler: IsolatedCompiler, spec: GrammarSpec) -> None:
+        self._compiler = compiler
+        self._spec = spec
+        self._job = Job(compiler.pool, spec, compiles=True)
+        with closing(Lane("compile")) as lane:
+            building = lane.submit(lambda: self._job.call(lambda _: Build(spec), limits.COMPILE_SECONDS))
+        self._recipe = asyncio.wrap_future(building)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self._job.cpu_seconds
+
+    async def run(self) -> "IsolatedGrammar | None":
+        self._job.resume()
+        await asyncio.wait([self._recipe], timeout=limits.DEADLINE_POLL_SECONDS)
+        try:
+            return IsolatedGrammar(self._compiler, self._recipe.result()) if self._recipe.done() else None
+        except RunawayError as error:
+            raise compile_fault(self._spec.kind, error) from None
+
+    def suspend(self) -> None:
+        self._job.suspend()
+
+    def close(self) -> None:
+        if not self._recipe.cancel() and not self._recipe.cancelled():
+            self._recipe.exception()  # Or asyncio would log a failure that nobody waited for.
+        self._job.close()
 
 
 class IsolatedGrammar(RemoteGrammar):
@@ -59,6 +88,6 @@ class IsolatedGrammar(RemoteGrammar):
             ) from None
 
 
-async def _call(job: Job, request: Request, seconds: float | None) -> Any:
+async def _call(job: Job, request: Request, seconds: float) -> Any:
     with closing(job):
         return await run_apart(lambda: job.call(lambda _: request, seconds))

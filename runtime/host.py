@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,15 +11,17 @@ from anyio.abc import TaskGroup
 from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
 from maskloop.actors.compile import CompileActor
+from maskloop.actors.fairness import Owner
 from maskloop.actors.journal import Journal, Observer
 from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Addresses, ToSizing
+from maskloop.actors.messages import Addresses, Delivered, ToSizing
 from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
 from maskloop.protocols import Compiler, Engine, RequestId
 from maskloop.sizing.cost import Budget
+from maskloop.sizing.headroom import Headroom
 from maskloop.types import Stats
 
 
@@ -35,6 +37,7 @@ class Host:
         rows: int = limits.ROWS,
         drafts: bool = True,
         observe: Observer | None = None,
+        headroom: Headroom | None = None,
     ) -> None:
         self.requests: dict[RequestId, RequestActor] = {}
         self.closed = anyio.Event()
@@ -43,7 +46,8 @@ class Host:
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
         self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing, drafts=drafts)
-        self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox)
+        measure = (lambda: headroom.measure(self._batch.held_bytes)) if headroom else None
+        self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox, measure)
         self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)
         self._request_ended = anyio.Event()
@@ -85,6 +89,15 @@ class Host:
         self.spawn(lambda: self._serve(request))
         return request
 
+    @contextmanager
+    def call(self, caller: tuple[str, ...], answers: int) -> Iterator[Owner]:
+        """The owner for a call whose `answers` share one request's part of the seats, and are kept until it leaves."""
+        owner = Owner(caller, call=object(), kept=answers)
+        try:
+            yield owner
+        finally:
+            self.addresses.sizing.send(Delivered(owner.call))
+
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` until the runtime closes. It must not raise."""
 
@@ -107,7 +120,7 @@ class Host:
             context=self._context,
             steps=self._batch.steps,
             grammar_cache_bytes=self._compile.cache.nbytes,
-            budget_bytes=self._batch.budget.bytes,
+            budget_bytes=self._sizing.budget.now,
             cache_bytes=self._batch.cache_bytes if self.is_open else 0,
             prefix_cache_bytes=self._batch.prefix_bytes if self.is_open else 0,
             evictions=self._batch.evictions,

@@ -1,6 +1,7 @@
 """From a caller's prompt and options to a job that the actors can run. It may be slow: call it off the loop."""
 
 import dataclasses
+import hashlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -72,7 +73,9 @@ class Intake:
         markers = {token: name.encode() for name, token in offer.markers.items()} if offer else {}
         stop_ids = {special[stop] for stop in stops if special.get(stop, self._width) < self._width}
         grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
-        free = isinstance(grammar, Unconstrained)
+        free, scope = isinstance(grammar, Unconstrained), _scope(options.get("cache_salt"))
+        if not isinstance(grammar, Unconstrained):
+            grammar = dataclasses.replace(grammar, scope=scope)
         context = min(options.get("context") or self.context, self.context)
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
@@ -93,6 +96,7 @@ class Intake:
             closes=not free and options.get("on_limit") == "close",
             options=spelt,
             overrun=min(overrun, room - max_tokens),
+            scope=scope,
         )
         return Job(row, grammar, constraint, offer, tools, labels)
 
@@ -206,3 +210,7 @@ class Intake:
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
         return Sampling(**given)
+
+
+def _scope(salt: str | None) -> str:
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).hexdigest() if salt else ""

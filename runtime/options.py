@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     stop: Annotated[Sequence[_Stop], Field(max_length=limits.STOP_STRINGS)] | None
     logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None
     confidence: bool | None
+    cache_salt: str | None
     tools: Annotated[Sequence[Any], Field(max_length=limits.TOOLS)] | None
     tool_choice: Any
     parallel_tool_calls: bool | None

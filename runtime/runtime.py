@@ -1,15 +1,18 @@
 """The runtime that programs embed."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
+from maskloop.actors.fairness import Owner
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import MaskloopError
 from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.host import Host
+from maskloop.runtime.job import Job
 from maskloop.runtime.many import KeyedPrompts, Many
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.stream import Stream
@@ -23,9 +26,10 @@ K = TypeVar("K")
 class Runtime:
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, /) -> None:
+    def __init__(self, _host: Host, _prepare: Prepare, _owner: Owner | None = None, /) -> None:
         self._host = _host
         self._prepare = _prepare
+        self._owner = _owner or Owner()
 
     @classmethod
     @asynccontextmanager
@@ -112,18 +116,29 @@ class Runtime:
         `prompts` is a mapping, or an iterable or async iterable of (key, prompt) pairs. It is read lazily,
         and waits for room. Closing or dropping the generator cancels what is still running.
         """
-        checked = validate(options)
-        return Many[K](self._host, lambda prompt: self._submit(prompt, output, checked, patient=True)).run(prompts)
+        return self._many(prompts, output, validate(options), call=object())
 
     def stats(self) -> Stats:
         """The runtime's state now. Never blocks."""
         return self._host.stats()
 
+    def _many(
+        self, prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], output: object, options: Options, call: object
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+        """All the requests of one `call` share one request's part of the seats."""
+        return Many[K](self._host, lambda prompt: self._submit(prompt, output, options, call=call)).run(prompts)
+
     def _submit(
-        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, patient: bool = False
+        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:
-        prepare = partial(self._prepare, snapshot(prompt), output, options)
-        return self._host.submit(Order(prepare, options.get("timeout"), streamed, patient))
+        return self._host.submit(
+            self._order(partial(self._prepare, snapshot(prompt), output, options), options, streamed, call)
+        )
+
+    def _order(self, prepare: Callable[[], Awaitable[Job]], options: Options, streamed: bool, call: object) -> Order:
+        """One of many prompts would rather wait than be refused."""
+        owner = self._owner if call is None else replace(self._owner, call=call)
+        return Order(prepare, options.get("timeout"), streamed, patient=call is not None, owner=owner)
 
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:

@@ -1,6 +1,9 @@
-"""Many answers to one prompt. Reading a request can take long, so they share that as they share the prefill."""
+"""Views of a runtime, for a call that asks for many answers."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 
 import anyio
@@ -13,8 +16,17 @@ from maskloop.runtime.runtime import Runtime
 from maskloop.types import Prompt
 
 
+@contextmanager
+def one_call(runtime: Runtime, caller: tuple[str, ...], answers: int) -> Iterator[Runtime]:
+    """Its requests share one call's part of the seats, and their logprobs count in the budget until the block ends."""
+    with runtime._host.call(caller, answers) as owner:
+        view = copy(runtime)
+        view._owner = owner
+        yield view
+
+
 def sampling(runtime: Runtime, prompt: Prompt, output: object, options: Options) -> Runtime:
-    """A view of `runtime` in which every request is this one. Only a request's own `seed` and `timeout` count."""
+    """Every request is this one, which is read once. Only a request's own `seed` and `timeout` count."""
     prompt, first = snapshot(prompt), anyio.Lock()
     read: Job | MaskloopError | None = None
 
@@ -30,4 +42,4 @@ def sampling(runtime: Runtime, prompt: Prompt, output: object, options: Options)
         seed = secrets.randbits(64) if (given := own.get("seed")) is None else given % 2**64
         return replace(read, row=replace(read.row, sampling=replace(read.row.sampling, seed=seed)))
 
-    return Runtime(runtime._host, prepare)
+    return Runtime(runtime._host, prepare, runtime._owner)

@@ -17,6 +17,7 @@ from maskloop.runtime.lanes import IntakeLanes
 from maskloop.runtime.model import Location, model_thread
 from maskloop.runtime.options import Options
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart
+from maskloop.sizing.headroom import Headroom
 from maskloop.sizing.plan import setting
 from maskloop.sizing.units import parse_bytes
 from maskloop.types import Prompt
@@ -64,6 +65,7 @@ async def wire(
             budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
             drafts=drafts,
+            headroom=Headroom(loaded.budget.bytes, pool.worker_bytes),
         )
         lanes = stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0)))
         yield Wired(host, lanes.prepare, partial(describe, loaded))

@@ -3,6 +3,7 @@
 import bisect
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.errors import BudgetError
@@ -28,13 +29,15 @@ class Cost:
     growing_copies: float = 0
     sliding_copies: float = 0
     """Of one layer's cache, alive while it grows, or while its window slides."""
+    logprob_bytes: int = limits.LOGPROB_BYTES
+    alternative_bytes: int = limits.ALTERNATIVE_BYTES
     cache_scale: float = 1
     work_scale: float = 1
 
     @classmethod
     def in_tokens(cls) -> "Cost":
         """For a model that is only simulated: a byte for each token."""
-        return cls(Cache((Layer(1),), block=1))
+        return cls(Cache((Layer(1),), block=1), logprob_bytes=0, alternative_bytes=0)
 
     def held(self, tokens: int, chunk: int = 1) -> int:
         return int(self.cache_scale * self.cache.bytes(tokens, chunk))
@@ -48,6 +51,10 @@ class Cost:
 
     def logits(self, draft: int) -> int:
         return int(self.work_scale * self.logit_bytes * draft)
+
+    def logprob(self, alternatives: int | None) -> int:
+        """For each token of an answer. None if it has no logprobs."""
+        return 0 if alternatives is None else self.logprob_bytes + alternatives * self.alternative_bytes
 
     def peak(self, tokens: int, chunk: int = 1) -> int:
         return self.held(tokens, chunk) + self.work(tokens, chunk)
@@ -73,6 +80,15 @@ class Cost:
         return [(w, cost * (self.sliding_copies if w else self.growing_copies)) for w, cost in largest.items()]
 
 
+class Taken(NamedTuple):
+    """The bytes of the budget that rows can't have for now."""
+
+    programs: int = 0
+    """Those that are no longer free, whoever has them."""
+    workers: int = 0
+    logprobs: int = 0
+
+
 @dataclass(frozen=True)
 class Budget:
     """The memory beside the weights. No row is given the `slack`."""
@@ -80,21 +96,37 @@ class Budget:
     bytes: int
     cost: Cost
     slack: int = 0
+    taken: Taken = Taken()  # noqa: RUF009
+
+    @property
+    def now(self) -> int:
+        """What is left of it. Memory that the workers take is also no longer free, and counts once."""
+        return max(self.bytes - max(self.taken.programs, self.taken.workers), 0)
+
+    @property
+    def whole(self) -> int:
+        """For the rows, when nothing is taken. What needs more can never run."""
+        return self.bytes - self.slack
 
     @property
     def shared(self) -> int:
-        """Among the rows."""
-        return self.bytes - self.slack
+        """Among the rows, now."""
+        return max(self._less_slack(self.now) - self.taken.logprobs, 0)
+
+    def affords(self, nbytes: int) -> bool:
+        """Whether a row that needs so much may run alone. Workers and logprobs don't count: they may be its own."""
+        return not self.taken.programs or nbytes <= self._less_slack(self.bytes - self.taken.programs)
 
     def longest(self, limit: int) -> int:
         """The most tokens, up to `limit`, that a row can have alone."""
-        return bisect.bisect(range(1, limit + 1), self.shared, key=self.cost.peak)
+        return bisect.bisect(range(1, limit + 1), self.whole, key=self.cost.peak)
 
-    def answer_room(self, prompt: int, most: int, asked: int | None) -> int:
+    def answer_room(self, prompt: int, most: int, asked: int | None, logprob_bytes: int = 0) -> int:
         """The tokens that can follow the prompt, up to the `most` that the context and the caller allow.
 
         Raises `BudgetError` if that is none, or fewer than the caller `asked` for. One who asked for more than
         the context holds gets what there is, if the context's cache fits: an automatic one leaves no work space.
+        `logprob_bytes` are for one token of each of the answers that are kept together.
         """
         room = self.longest(prompt + most) - prompt
         beyond = f"but the budget for all requests is {spell_bytes(self.bytes)}, which holds {prompt + room:,} tokens"
@@ -107,4 +139,18 @@ class Budget:
                 f"the prompt of {prompt:,} tokens and an answer of {most:,} need {needed}, {beyond}; "
                 f"lower max_tokens to {room:,}, or leave it out"
             )
+        return self._logprob_room(prompt, room, asked, logprob_bytes) if logprob_bytes else room
+
+    def _logprob_room(self, prompt: int, most: int, asked: int | None, each: int) -> int:
+        tokens = range(1, min(most, int(self.whole * limits.CALL_LOGPROBS_SHARE) // each) + 1)
+        room = bisect.bisect(tokens, self.whole, key=lambda count: self.cost.peak(prompt + count) + count * each)
+        if room < most and (asked == most or not room):
+            raise BudgetError(
+                f"the logprobs of {most:,} tokens need {spell_bytes(most * each)}, but the budget of "
+                f"{spell_bytes(self.bytes)} has room for those of {room:,}; "
+                "ask for fewer tokens, alternatives or answers"
+            )
         return room
+
+    def _less_slack(self, nbytes: int) -> int:
+        return nbytes - self.slack * nbytes // max(self.bytes, 1)

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -64,6 +66,9 @@ class LocalGrammar:
 
 
 class GatedCompiler(Gate):
+    def start(self, spec):
+        return SimpleNamespace(run=partial(self.compile, spec), close=lambda: None)
+
     async def compile(self, spec):
         self.log.append(spec.text)
         await self.open.wait()

@@ -10,10 +10,12 @@ import pytest
 
 from maskloop import Choice, ContextError, Regex
 from maskloop.cli import doubts
+from maskloop.grammar.steering.scoring import Scoring
 from maskloop.testing import scripted as scripted_runtime
 from maskloop.types import Confidence
 from tests import tiny
 from tests.daemons import THINKS
+from tests.gated import start
 from tests.tiny import END, EOS, token
 
 LABELS = ["".join(letters) for size in (1, 2, 3, 4) for letters in itertools.product("wxyz", repeat=size)][:300]
@@ -111,3 +113,41 @@ def test_only_doubtful_values_are_coloured_and_their_text_stays_text():
     confidence = {"/é": sure, "/b": unsure, "/b/0": unsure, "/b/1": sure, "/c": unsure}
     shown = doubts.coloured('{"é": 1, "b": ["\x9b", 2], "c": []}', confidence)
     assert shown == '{"é": 1, "b": [\x1b[33m"\\u009b"\x1b[0m, 2], "c": \x1b[33m[]\x1b[0m}'
+
+
+def scoring(runtime, **options):
+    return start(runtime, "Pick:", output=Choice(LABELS[:84]), confidence=True, temperature=1, **options)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """A context for each time that options are scored."""
+    contexts, score = [], Scoring._score
+    monkeypatch.setattr(Scoring, "_score", lambda self, *given: contexts.append(given[0]) or score(self, *given))
+    return contexts
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+async def test_samples_of_one_prompt_score_their_options_once(rig, scored, architecture):
+    async with rig(architecture) as (runtime, _, _):
+        results = await asyncio.gather(*(scoring(runtime, seed=seed) for seed in range(20)))
+    assert len(scored) == 1
+    assert len({result.value for result in results}) > 1
+    expected = pytest.approx(brute_force(tiny.model(architecture), b"Pick:", LABELS[:84]), rel=2e-3)
+    assert all(result.probabilities == expected for result in results)
+
+
+async def test_another_sample_takes_over_from_one_that_is_cancelled_while_it_scores(rig, scored):
+    async with rig() as (runtime, _, _):
+        first, second = scoring(runtime, seed=1), scoring(runtime, seed=1)
+        while not scored:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        first.cancel()
+        expected = brute_force(tiny.model("llama"), b"Pick:", LABELS[:84])
+        assert (await second).probabilities == pytest.approx(expected, rel=1e-3)
+
+
+async def test_scores_are_not_shared_across_salts_or_stop_tokens(rig, scored):
+    async with rig() as (runtime, _, _):
+        await asyncio.gather(scoring(runtime), scoring(runtime, cache_salt="a"), scoring(runtime, stop="<turn>"))
+    assert len(scored) == 3

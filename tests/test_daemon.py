@@ -220,7 +220,7 @@ def settings(*flags):
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
-    assert (settings().host, settings().port, settings().api_key) == ("127.0.0.1", 11435, None)
+    assert (settings().host, settings().port, settings().api_keys) == ("127.0.0.1", 11435, ())
     for name, value in {"PORT": "80", "ALIAS": "a, b", "MAX_BODY": "1KiB", "MODEL": "m", "HOST": ""}.items():
         monkeypatch.setenv(f"MASKLOOP_{name}", value)
     chosen = settings("--port", "81")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import asynccontextmanager
 
 import anyio
 import httpx
@@ -32,9 +33,12 @@ ABOUT = About(
 )
 
 
-def client_of(*answers):
-    application = app.build(Service(scripted(answers), ABOUT, Settings()), on_loopback=True)
-    return httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost")
+@asynccontextmanager
+async def client_of(*answers):
+    async with scripted(answers)._rig() as runtime:
+        application = app.build(Service(runtime, ABOUT, Settings()), on_loopback=True)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost") as client:
+            yield client
 
 
 @pytest.mark.parametrize("route", ROUTES)

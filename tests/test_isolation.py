@@ -127,7 +127,7 @@ def pool(vocabulary):
 def remote(pool, output):
     spec = resolve(output).spec
     with closing(Job(pool, spec)) as job:
-        return RemoteGrammar(pool, job.call(lambda _: Build(spec), None))
+        return RemoteGrammar(pool, job.call(lambda _: Build(spec), 60))
 
 
 async def beside_a_stream(runtime, action):
@@ -354,11 +354,11 @@ from maskloop.grammar.constraint import resolve
 pool, spec = Pool(), resolve({doubling(40)}).spec
 pool.start(Vocabulary([b"1"], frozenset()))
 job = Job(pool, spec)
-recipe = job.call(lambda _: Build(spec), None)
+recipe = job.call(lambda _: Build(spec), 60)
 if not (fork := os.fork()):
     os._exit(len(sys.stdin.read()))
 print(fork, flush=True)
-job.call(lambda _: Check(recipe, "1"), None)
+job.call(lambda _: Check(recipe, "1"), 600)
 """)
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:  # noqa: ASYNC220
         fork = int(parent.stdout.readline())

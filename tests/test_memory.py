@@ -18,7 +18,9 @@ from maskloop.actors.tenancy import Tenant, grant, shrink
 from maskloop.engine import files, loading, measure
 from maskloop.engine.cpu import blocks, pages
 from maskloop.engine.cpu.decoder import Decoder
+from maskloop.engine.engine import Engine
 from maskloop.engine.forward import MlxForward
+from maskloop.engine.lookout import Lookout
 from maskloop.protocols import Feed
 from maskloop.sizing.cache import Cache, Layer
 from maskloop.sizing.cost import Budget, Cost
@@ -300,3 +302,13 @@ def test_a_chunk_never_leaves_a_row_too_large_to_stay(prompt, chunk, spare):
         (feed,) = shrink([Feed(1, min(chunk, prompt - row.cached))], rows, granted, budget)
         cached = row.cached + feed.tokens
         row = Tenant(prompt, prompt, cached, cost.held(cached, feed.tokens) - cost.held(cached), resident=True)
+
+
+async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, chunks, monkeypatch):
+    polled, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self, changes, feeds: polled.append(feeds) or step(self, changes, feeds))
+    monkeypatch.setattr(Lookout, "take", lambda self, take=Lookout.take: take(self) if len(polled) % 4 == 0 else None)
+    async with Runtime.open(deep, drafts=False) as runtime:
+        chunks.clear()
+        await runtime.generate("go", raw=True, output=Regex("[a-z]{9}"))
+        assert runtime.stats().steps == len(chunks) < len(polled) / 2

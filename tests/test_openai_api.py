@@ -198,7 +198,8 @@ def test_the_older_functions_work_too(client, stream):
 def test_b30_a_stream_has_one_usage_chunk_just_before_its_end(client, daemon):
     whole = [chat(client, PROSE).usage for _ in range(2)]
     body = {"messages": user(PROSE), "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    *events, last, done = httpx.post(f"{daemon.url}/v1/chat/completions", json=body).text.split("\n\n")[:-1]
+    reply = httpx.post(f"{daemon.url}/v1/chat/completions", json=body, headers=client.auth_headers)
+    *events, last, done = reply.text.split("\n\n")[:-1]
     *events, last = (json.loads(event.removeprefix("data: ")) for event in (*events, last))
     assert (done, last["choices"], {event["usage"] for event in events}) == ("data: [DONE]", [], {None})
     assert [usage.prompt_tokens for usage in whole] == [last["usage"]["prompt_tokens"]] * 2 == [10, 10]

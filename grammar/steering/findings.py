@@ -1,16 +1,14 @@
 """Inquiries into an answer that has ended: what was overruled, and for `confidence` what the model would have said."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from maskloop import limits
 from maskloop.grammar.answers.overruled import Changed, changed
 from maskloop.grammar.answers.scanning import Cursor, parsed, scan
 from maskloop.grammar.steering import escaping
 from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Path, Probe, log_sum, shared_start
+from maskloop.grammar.steering.inquiry import Inquiry, Path
 from maskloop.grammar.steering.written import Written
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Reason
@@ -38,27 +36,6 @@ def overruled(
         if context.spec.sampling.confidence:
             findings.wanted[value.field.pointer] = yield from _wanted(context, written, text, value)
     return findings
-
-
-def scores(context: Context, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
-    """The log-probability of each option and then a stop token, with no mask, bias or penalty."""
-    options = context.options
-    totals = [0.0] * len(options)
-
-    def read(path: Path, logits: Logits) -> None:
-        logs = on_host(logits)
-        total, end = log_sum(logs), log_sum(logs[context.stops])
-        for index in context.options_from(path):
-            if onward := options[index][len(path) : len(path) + 1]:
-                totals[index] += float(logs[onward[0]]) - total
-            elif context.stops.size:
-                totals[index] += end - total
-
-    # A start that an option shares with the one before it is read for that one.
-    unread = [len(options[0]) + 1, *(len(option) - shared_start(last, option) for last, option in pairwise(options))]
-    yield Probe(start, list(map(Branch, options, unread)), read)
-    by_option = dict(zip(options, totals, strict=True))
-    return tuple(by_option[option] for option in context.spec.options)
 
 
 def _wanted(context: Context, written: Written, text: bytes, value: Changed) -> Inquiry[str]:

@@ -41,7 +41,13 @@ Masks = Callable[[int, Path], Position]
 Ask = Callable[[Masks], Any]
 """A question for the grammar. It runs off the model's thread, and its result resumes the inquiry."""
 
-Inquiry = Generator[Probe | Ask, Any, T]
+
+class Wait:
+    """Another row is working out the answer. The inquiry is resumed at the next step, to look again."""
+
+
+Question = Probe | Ask | Wait
+Inquiry = Generator[Question, Any, T]
 
 
 class Revision(NamedTuple):

@@ -9,6 +9,7 @@ import socket
 import sys
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +22,7 @@ _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
 _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
 
 
-def main(fd: int, parent: int) -> None:
+def main(fd: int, reports: int, parent: int) -> None:
     """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
     program = socket.socket(fileno=fd)
     _make_way()
@@ -48,7 +49,7 @@ def main(fd: int, parent: int) -> None:
     gc.freeze()  # A collection in a worker would otherwise copy every page.
     with suppress(ConnectionError):
         send(program, None)
-        Supervisor(program, compiler).run(parent)
+        Supervisor(program, socket.socket(fileno=reports), compiler).run(parent)
 
 
 def _make_way() -> None:
@@ -58,6 +59,8 @@ def _make_way() -> None:
         cores = sorted(os.sched_getaffinity(0))
         with suppress(OSError):  # A sandbox may forbid it.
             os.sched_setaffinity(0, cores[len(cores) // 2 :])
+        with suppress(OSError):  # If memory runs out, the kernel ends a worker first, whose jobs then run again.
+            Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _import_xgrammar() -> None:

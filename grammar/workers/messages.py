@@ -11,8 +11,11 @@ from maskloop.protocols import Course, DraftPlan, GrammarSpec, Query
 NEW_JOB = struct.Struct("16s?")
 """To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
 
-TAKEN = b"t"
-"""The supervisor's answer."""
+TAKEN = struct.Struct("i")
+"""The supervisor's answer: the process id of the job's worker."""
+
+WORKER_BYTES = struct.Struct("q")
+"""A datagram that the supervisor keeps sending to the program: the memory that all the workers have added."""
 
 ABANDONED = b"a"
 """On a leash, from the program: the job is over, but its worker is still busy with it."""
@@ -22,7 +25,8 @@ ABANDONED = b"a"
 class Death:
     """On a leash, from the supervisor: why the job's worker is gone."""
 
-    cause: Literal["crash", "memory", "killed"]
+    cause: Literal["crash", "memory", "time", "crowded", "killed"]
+    """The last two are not the job's fault: the workers together had too much memory, or something else ended it."""
     shared: bool = False
     """The worker had other jobs, so this one may be innocent."""
 

@@ -1,25 +1,29 @@
 """The program's side of the workers. Calls block, so make them off the event loop and the model's thread."""
 
 import hashlib
+import io
 import os
 import secrets
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
 from array import array
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from maskloop import limits
-from maskloop.errors import MaskloopError, NoGrammarEngineError, UnavailableError
+from maskloop.errors import MaskloopError, NoGrammarEngineError, OverloadedError, UnavailableError
+from maskloop.grammar.workers.deadline import Deadline, OverrunError, Replies
 from maskloop.grammar.workers.messages import (
     ABANDONED,
     NEW_JOB,
     NO_SIGNAL,
     TAKEN,
+    WORKER_BYTES,
     Death,
     Interim,
     Request,
@@ -31,14 +35,25 @@ from maskloop.protocols import GrammarSpec, Vocabulary
 
 # It names no file of the program's, so a script needs no `__main__` guard, and a notebook works.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from maskloop.grammar.workers.boot import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from maskloop.grammar.workers.boot import main; main(*map(int, sys.argv[1:4]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class RunawayError(Exception):
     """The job cost too much, or killed its worker. The message completes a sentence: "compiling ..."."""
+
+
+class _SlowStartError(UnavailableError):
+    """The supervisor did not start in time. The machine may have been busy, so the next job tries again."""
+
+
+class Ends(NamedTuple):
+    line: socket.socket
+    leash: socket.socket
+    worker: int
+    """Its process id."""
 
 
 class Pool:
@@ -68,8 +83,11 @@ class Pool:
         with self._lock:
             self._retire()
 
-    def connect(self, key: bytes, *, compiles: bool) -> tuple[socket.socket, socket.socket]:
-        """A new job's line and leash."""
+    def worker_bytes(self) -> int:
+        """The memory that the workers have added to the supervisor's, as it last reported. Never blocks."""
+        return supervisor.worker_bytes() if (supervisor := self._supervisor) else 0
+
+    def connect(self, key: bytes, *, compiles: bool) -> Ends:
         with self._lock:
             for _ in range(2):
                 with suppress(EOFError, ConnectionError, TimeoutError):
@@ -91,8 +109,8 @@ class Pool:
             self._supervisor.greet(self._vocabulary)
         except UnavailableError as error:
             self._retire()
-            if self._has_worked:
-                raise UnavailableError("the grammar workers could not be started again; try later") from error
+            if self._has_worked or isinstance(error, _SlowStartError):
+                raise UnavailableError("the grammar workers could not be started; try later") from error
             if not self._closed:
                 self._unavailable = str(error)
                 logger().warning("only plain requests will work", reason=self._unavailable)
@@ -118,17 +136,21 @@ class _Supervisor:
 
     def __init__(self) -> None:
         self._greeted = False
+        self._worker_bytes = 0
         with ExitStack() as on_failure:
             self._control, far = socket.socketpair()
             on_failure.enter_context(self._control)
-            with far:
+            self._reports, far_reports = socket.socketpair(type=socket.SOCK_DGRAM)
+            on_failure.enter_context(self._reports).setblocking(False)
+            with far, far_reports:
+                passed = [far.fileno(), far_reports.fileno()]
                 far.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, str(far.fileno()), str(os.getpid()), *map(str, sys.path)],
+                    [sys.executable, "-P", "-c", _BOOT, *map(str, [*passed, os.getpid(), *sys.path])],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    pass_fds=[far.fileno()],
+                    pass_fds=passed,
                     env=os.environ | _ONE_THREAD,
                     process_group=0,
                 )
@@ -144,16 +166,28 @@ class _Supervisor:
         try:
             with self._control.makefile("rb") as source:
                 refusal = receive(source)
-        except (EOFError, TimeoutError):
+        except TimeoutError:
+            raise _SlowStartError from None
+        except EOFError:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(limits.RUNAWAY_SECONDS)
+            if self._process.returncode in (-signal.SIGALRM, -signal.SIGKILL):
+                raise _SlowStartError from None
             refusal = UnavailableError(
-                "constraints need xgrammar, but the process that loads it crashed or hung; "
+                "constraints need xgrammar, but the process that loads it crashed; "
                 f"try `{sys.executable} -c 'import xgrammar'`"
             )
         if refusal:
             raise refusal
         self._greeted = True
 
-    def connect(self, key: bytes, *, compiles: bool) -> tuple[socket.socket, socket.socket]:
+    def worker_bytes(self) -> int:
+        with suppress(OSError, struct.error):
+            while True:
+                (self._worker_bytes,) = WORKER_BYTES.unpack(self._reports.recv(WORKER_BYTES.size))
+        return self._worker_bytes
+
+    def connect(self, key: bytes, *, compiles: bool) -> Ends:
         with ExitStack() as far_ends, ExitStack() as on_failure:
             near, far = [], []
             for _ in range(2):
@@ -164,10 +198,10 @@ class _Supervisor:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", far))
             self._control.sendmsg([NEW_JOB.pack(key, compiles)], [rights], NO_SIGNAL)  # `send_fds` drops its flags.
             # macOS can lose a socket whose sender closes it in flight, so the far ends stay open until here.
-            if self._control.recv(1) != TAKEN:
+            if len(taken := self._control.recv(TAKEN.size)) < TAKEN.size:
                 raise EOFError
             on_failure.pop_all()
-        return near[0], near[1]
+        return Ends(near[0], near[1], *TAKEN.unpack(taken))
 
     def hang_up(self) -> None:
         with suppress(OSError):
@@ -183,6 +217,7 @@ class _Supervisor:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._control.close()
+        self._reports.close()
 
 
 class Job:
@@ -193,22 +228,27 @@ class Job:
         self._spec = spec
         self._compiles = compiles
         self._lock = threading.Lock()
-        self._ends: tuple[socket.socket, socket.socket] | None = None
-        self._calling = False
+        self._ends: Ends | None = None
+        self._deadline: Deadline | None = None
+        """Of the call in progress."""
         self._closed = False
 
-    def call(self, request: Callable[[bool], Request], seconds: float | None) -> Any:
-        """`request` is told whether the line is new. Raises `RunawayError`, or the worker's `MaskloopError`.
+    @property
+    def cpu_seconds(self) -> float:
+        """What the call in progress has taken."""
+        return deadline.spent if (deadline := self._deadline) else 0
 
+    def call(self, request: Callable[[bool], Request], seconds: float) -> Any:
+        """`request` is told whether the line is new, and may take `seconds` of CPU time.
+
+        Raises `RunawayError` only for the job's own fault, and otherwise a `MaskloopError`.
         If the worker dies and this job may not be the cause, it runs once more, in a worker of its own.
         If all that came was an `Interim`, that is returned, and the worker's work is stopped.
         """
         try:
             reply = self._exchange(request, seconds, alone=False)
-            if isinstance(reply, Death) and (reply.shared or reply.cause == "killed"):
+            if isinstance(reply, Death) and (reply.shared or reply.cause in ("crowded", "killed")):
                 reply = self._exchange(request, seconds, alone=True)
-        except TimeoutError:
-            raise RunawayError(f"took over {seconds:g} s") from None
         except OSError as error:
             raise UnavailableError(f"a grammar worker can't be reached: {error}") from error
         match reply:
@@ -216,23 +256,44 @@ class Job:
                 raise RunawayError("crashed the grammar engine")
             case Death("memory"):
                 raise RunawayError(f"took too much memory (a worker may have {limits.WORKER_BYTES >> 20:,} MiB)")
+            case Death("time"):
+                raise RunawayError(f"took over {seconds:g} s")
+            case Death("crowded"):
+                raise OverloadedError(
+                    f"the grammar workers hold their limit of {limits.WORKERS_BYTES >> 20:,} MiB; try later"
+                )
             case Death():
                 raise UnavailableError("something outside the runtime keeps killing its grammar workers")
             case MaskloopError():
                 raise reply
         return reply
 
+    def suspend(self) -> None:
+        """Stops a compile's worker where it is, until `resume` or the end of the call."""
+        with self._lock:
+            self._set_suspended(True)
+
+    def resume(self) -> None:
+        with self._lock:
+            self._set_suspended(False)
+
+    def _set_suspended(self, suspended: bool) -> None:
+        if self._deadline and self._deadline.suspended != suspended:
+            self._deadline.suspended = suspended
+            with suppress(ProcessLookupError):
+                os.kill(self._deadline.worker, signal.SIGSTOP if suspended else signal.SIGCONT)
+
     def close(self) -> None:
         """A call in progress raises `UnavailableError`, and its work is stopped."""
         with self._lock:
             self._closed = True
-            if self._ends and self._calling:
+            if self._ends and self._deadline:
                 # The calling thread closes the sockets itself, lest their numbers be reused under it.
-                _hang_up(*self._ends, abandoned=True)
+                _hang_up(self._ends, abandoned=True)
             else:
                 self._disconnect(abandoned=False)
 
-    def _exchange(self, request: Callable[[bool], Request], seconds: float | None, *, alone: bool) -> Any:
+    def _exchange(self, request: Callable[[bool], Request], seconds: float, *, alone: bool) -> Any:
         ends = self._ends
         message = request(ends is None)
         if ends is None and not self._closed:
@@ -242,47 +303,52 @@ class Job:
             if ends is None or self._closed:
                 self._disconnect(abandoned=False)
                 raise UnavailableError("the job was closed")
-            self._calling = True
+            deadline = self._deadline = Deadline(ends.worker, seconds)
         answered = False
         try:
-            reply = _ask(*ends, message, seconds)
+            reply = _ask(ends, message, deadline)
             answered = not isinstance(reply, Death | Interim)
             if isinstance(reply, Interim) and self._closed:
                 raise UnavailableError("the job was closed")
             return reply
+        except OverrunError:
+            return Death("time", shared=not self._compiles and deadline.is_shared)
         finally:
             with self._lock:
-                self._calling = False
+                self._set_suspended(False)
+                self._deadline = None
                 if self._closed or not answered:
                     self._disconnect(abandoned=not answered)
 
     def _disconnect(self, *, abandoned: bool) -> None:
         if self._ends:
-            _hang_up(*self._ends, abandoned=abandoned)
-            for end in self._ends:
-                end.close()
+            _hang_up(self._ends, abandoned=abandoned)
+            self._ends.line.close()
+            self._ends.leash.close()
             self._ends = None
 
 
-def _hang_up(line: socket.socket, leash: socket.socket, *, abandoned: bool) -> None:
+def _hang_up(ends: Ends, *, abandoned: bool) -> None:
     """Closing alone would go unheard if the program has forked."""
     if abandoned:
         with suppress(OSError):
-            leash.send(ABANDONED, NO_SIGNAL)
-    for end in (line, leash):
+            ends.leash.send(ABANDONED, NO_SIGNAL)
+    for end in (ends.line, ends.leash):
         with suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
 
 
-def _ask(line: socket.socket, leash: socket.socket, request: Request, seconds: float | None) -> Any:
+def _ask(ends: Ends, request: Request, deadline: Deadline) -> Any:
     """The worker's reply, or its `Death`."""
-    line.settimeout(seconds)
-    with suppress(EOFError, ConnectionError), line.makefile("rb") as source:
+    line, leash, worker = ends
+    line.settimeout(deadline.clock_seconds)
+    with suppress(EOFError, ConnectionError):
         send(line, request)
+        source: BinaryIO = io.BufferedReader(replies := Replies(line, deadline))
         if not isinstance(reply := receive(source), Interim):
             return reply
-        line.settimeout(limits.DRAFT_DEADLINE_SECONDS)
-        with suppress(EOFError, TimeoutError):
+        replies.deadline = Deadline(worker, limits.DRAFT_DEADLINE_SECONDS)
+        with suppress(EOFError, OverrunError):
             if not isinstance(rest := receive(source), MaskloopError):
                 return rest
         return reply
@@ -293,5 +359,5 @@ def _ask(line: socket.socket, leash: socket.socket, request: Request, seconds: f
 
 
 def _key(spec: GrammarSpec) -> bytes:
-    settings = f"{spec.kind} {spec.extra_keys} {spec.whitespace} {spec.typed} "
+    settings = f"{spec.kind} {spec.extra_keys} {spec.whitespace} {spec.typed} {spec.scope} "
     return hashlib.blake2b((settings + spec.text).encode(), digest_size=16).digest()

@@ -18,7 +18,7 @@ import psutil
 
 from maskloop import limits
 from maskloop.grammar.compiler import Compiler
-from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, Death, send
+from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, WORKER_BYTES, Death, send
 from maskloop.grammar.workers.worker import work
 
 _POLL_SECONDS = 0.05
@@ -50,8 +50,10 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, program: socket.socket, compiler: Compiler) -> None:
+    def __init__(self, program: socket.socket, reports: socket.socket, compiler: Compiler) -> None:
         self._program = program
+        self._reports = reports
+        reports.setblocking(False)
         self._compiler = compiler
         self._workers: list[_Worker] = []
         """The least recently used comes first."""
@@ -66,7 +68,9 @@ class Supervisor:
             while os.getppid() == parent:
                 busy = any(worker.jobs for worker in self._workers)
                 # One event at a time, since handling it may close the sockets of others.
-                for key, _ in self._selector.select(_POLL_SECONDS if busy else _IDLE_POLL_SECONDS)[:1]:
+                # A new job comes last, so that it finds its worker free of the compile that has just ended.
+                events = self._selector.select(_POLL_SECONDS if busy else _IDLE_POLL_SECONDS)
+                for key, _ in sorted(events, key=lambda event: event[0].fileobj is self._program)[:1]:
                     key.data()
                 if (elapsed := time.monotonic() - polled) >= _POLL_SECONDS:
                     polled += elapsed
@@ -80,7 +84,7 @@ class Supervisor:
             raise EOFError
         key, compiles = NEW_JOB.unpack(message)
         job = _Job(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), compiles)
-        worker = self._choose(key) or self._fork(job)
+        worker = self._choose(key, job) or self._fork(job)
         self._workers.remove(worker)
         self._workers.append(worker)
         with suppress(ValueError):
@@ -90,11 +94,18 @@ class Supervisor:
         self._selector.register(job.leash, selectors.EVENT_READ, partial(self._end_job, worker, job))
         with suppress(ConnectionError):  # It has just died, and its socket will say so.
             socket.send_fds(worker.control, [b"j"], [job.line.fileno()])
-        self._program.send(TAKEN)
+        self._program.send(TAKEN.pack(worker.process.pid))
 
-    def _choose(self, key: bytes) -> _Worker | None:
-        """The worker that serves this grammar, or else an idle one: at best, one that has served it."""
-        usable = [worker for worker in reversed(self._workers) if worker.abandoned_at is None]
+    def _choose(self, key: bytes, job: _Job) -> _Worker | None:
+        """The worker that serves this grammar, or else an idle one: at best, one that has served it.
+
+        A compile has its worker to itself, since the program may suspend it.
+        """
+        usable = [
+            worker
+            for worker in reversed(self._workers)
+            if worker.abandoned_at is None and not any(job.compiles or other.compiles for other in worker.jobs)
+        ]
         serving = [worker for worker in usable if worker.keys[-1] == key]
         idle = [worker for worker in usable if not worker.jobs and not worker.demoted]
         return next(iter(serving + [worker for worker in idle if key in worker.keys] + idle), None)
@@ -114,7 +125,7 @@ class Supervisor:
         try:
             for worker in self._workers:
                 others += [worker.control, *(end for job in worker.jobs for end in (job.line, job.leash))]
-            for other in [self._program, *others]:
+            for other in [self._program, self._reports, *others]:
                 other.close()
             work(control, self._compiler)
         finally:
@@ -138,8 +149,12 @@ class Supervisor:
         self._trim_idle()
         for worker in sorted(self._workers, key=lambda worker: (bool(worker.jobs), -worker.nbytes)):
             total = sum(other.nbytes for other in self._workers)
-            if worker.nbytes > limits.WORKER_BYTES or total > limits.WORKERS_BYTES:
+            if worker.nbytes > limits.WORKER_BYTES:
                 self._kill(worker, "memory")
+            elif total > limits.WORKERS_BYTES:
+                self._kill(worker, "crowded")
+        with suppress(OSError):  # A program that has no budget never reads these.
+            self._reports.send(WORKER_BYTES.pack(sum(worker.nbytes for worker in self._workers)))
 
     def _stop_abandoned(self, worker: _Worker) -> None:
         """Each job has a thread, so one too many is still at abandoned work."""
@@ -168,13 +183,14 @@ class Supervisor:
             worker.demoted = True
             _demote(worker.process)
 
-    def _kill(self, worker: _Worker, cause: Literal["memory"] | None = None) -> None:
+    def _kill(self, worker: _Worker, cause: Literal["memory", "crowded"] | None = None) -> None:
         os.kill(worker.process.pid, signal.SIGKILL)
         self._bury(worker, cause)
 
-    def _bury(self, worker: _Worker, cause: Literal["memory"] | None = None) -> None:
+    def _bury(self, worker: _Worker, cause: Literal["memory", "crowded"] | None = None) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(worker.process.pid, 0)[1])
-        by_another = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+        # A worker exits of its own accord only if it can't start a thread, which is no fault of its job's.
+        by_another = -status in (0, signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
         shared = len(worker.jobs) > 1 or worker.abandoned_at is not None
         death = Death(cause or ("killed" if by_another else "crash"), shared)
         for job in worker.jobs:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from contextlib import suppress
 
 from maskloop import limits
-from maskloop.errors import ConstraintError, MaskloopError
+from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
 from maskloop.grammar import lowering
 from maskloop.grammar.compiler import Compiler, Grammar
 from maskloop.grammar.lowered import Lowered
@@ -75,6 +75,8 @@ class _Job:
                     reply = self._answer(request, line)
                 except MaskloopError as error:
                     reply = error
+                except MemoryError:
+                    reply = OverloadedError("a grammar worker ran out of memory; try later")
                 except Exception as error:
                     reply = ConstraintError(f"the constraint can't be used: {type(error).__name__}: {error!s:.500}")
                 send(line, reply)

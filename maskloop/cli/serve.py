@@ -38,12 +38,15 @@ _READERS: dict[str, tuple[Callable[[str], Any], Callable[[Any], object], str]] =
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=run)
     parser.epilog = "Each flag can be a variable instead: MASKLOOP_PORT for --port, and so on. A list takes commas."
+    parser.epilog += " MASKLOOP_API_KEY holds one key, and MASKLOOP_API_KEYS a list. Both keep keys out of `ps`."
     flags.add_model(parser)
     add = parser.add_argument_group("the server").add_argument
     add("--alias", action="append", metavar="NAME", help="another name for the model; may be repeated")
     add("--host", metavar="H", help=f"the address to listen on; default: {Settings.host}")
     add("--port", metavar="P", help=f"default: {Settings.port}; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="require this bearer token; the variable keeps it out of `ps`")
+    add(
+        "--api-key", action="append", metavar="KEY", help="require a bearer token; may be repeated, one for each caller"
+    )
     add("--allow-host", action="append", metavar="NAME", help="a Host to answer to, beside loopback's")
     add("--allow-origin", action="append", metavar="ORIGIN", help="a site whose pages may call the server")
     add("--max-body", metavar="SIZE", help=f"default: {Settings.max_body // limits.MIB}MiB")
@@ -62,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def settings(arguments: argparse.Namespace) -> Settings:
     """A flag wins over its variable. MASKLOOP_CONTEXT is left to the runtime, for which it is a cap."""
-    values: dict[str, Any] = {"context": arguments.context}
+    values: dict[str, Any] = {"context": arguments.context, "api_keys": _keys(arguments.api_key)}
     for name in {field.name for field in dataclasses.fields(Settings)} - values.keys():
         flag = _LISTS.get(name, name)
         source, text = f"--{flag.replace('_', '-')}", getattr(arguments, flag)
@@ -75,9 +78,20 @@ def settings(arguments: argparse.Namespace) -> Settings:
             values[name] = tuple(_read(name, part, source) for part in map(str.strip, parts) if part)
         elif text.strip():
             values[name] = _read(name, text.strip(), source)
-        elif name == "api_key":  # Most likely a secret that failed to arrive.
-            raise ArgumentError(f"{source} is empty; give a key, or leave it out to serve without one")
     return Settings(**values)
+
+
+def _keys(flags: list[str] | None) -> tuple[str, ...]:
+    """A key may hold a comma, and a part of one must never pass for a key. So a list has a variable of its own."""
+    given = [("--api-key", key) for key in flags or ()]
+    if not given and (key := os.environ.get("MASKLOOP_API_KEY")) is not None:
+        given.append(("MASKLOOP_API_KEY", key))
+    if not flags and (keys := os.environ.get("MASKLOOP_API_KEYS")) is not None:
+        given += [("a key in MASKLOOP_API_KEYS", key) for key in keys.split(",")]
+    for source, key in given:
+        if not key.strip():  # Most likely a secret that failed to arrive.
+            raise ArgumentError(f"{source} is empty; give a key, or leave it out to serve without one")
+    return tuple(key.strip() for _, key in given)
 
 
 def _read(name: str, text: str, source: str) -> object:

@@ -14,13 +14,14 @@ from typing import Any
 import mlx.core as mx
 
 from maskloop import limits
-from maskloop.engine.arrays import Backend
+from maskloop.engine.arrays import Backend, on_host
 from maskloop.engine.drafts import Drafter, Record
 from maskloop.engine.looks import Looks, wait_for
 from maskloop.engine.measure import work_of
 from maskloop.engine.passes import Forward, RowCache, Segment
 from maskloop.engine.row import Row
 from maskloop.errors import MaskloopError
+from maskloop.grammar.steering.scoring import Scoring
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Adopt,
@@ -56,6 +57,7 @@ class Engine:
         self._records = defaultdict[tuple[bool, bool], Record](Record)
         """For a constraint or none, and sampled or not."""
         self._classes = TokenClasses(vocabulary)
+        self._scoring = Scoring(on_host)
         # Work these out now, rather than in the first step.
         _ = vocabulary.ids, vocabulary.closing_brackets, vocabulary.line_breaks, vocabulary.string_ends
 
@@ -68,9 +70,10 @@ class Engine:
             row.make_room(fed.get(row))
         if changes:
             self._freed.give_back()
-        work_bytes = work_of(partial(self._advance, fed))
+        ran: set[Row] = set()
+        work_bytes = work_of(partial(self._advance, fed, ran))
         self._freed.give_back()
-        return [row.report(work_bytes) for row in fed]
+        return [row.report(work_bytes, ran=row in ran) for row in fed]
 
     def close(self) -> None:
         """Frees the model, whoever still holds the engine."""
@@ -106,7 +109,7 @@ class Engine:
         record = self._records[guided, spec.sampling.temperature > 0]
         cache = self._forward.new_cache()
         drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
-        return Row(id_, spec, cache, drafter, self._backend, self._classes)
+        return Row(id_, spec, cache, drafter, self._backend, self._classes, self._scoring)
 
     def _adopt(self, change: Adopt) -> None:
         source = change.source
@@ -118,11 +121,13 @@ class Engine:
         if cache is not None:
             self.rows[change.row].adopt(cache if change.move else cache.clone(), change.tokens)
 
-    def _advance(self, fed: dict[Row, Feed]) -> None:
+    def _advance(self, fed: dict[Row, Feed], ran: set[Row]) -> None:
+        """Adds to `ran` the rows that have a part in the pass."""
         began = time.perf_counter()
         started = self._looks.before_pass(fed)
         few = self._forward.few
         segments = {row: part for row, feed in fed.items() if (part := row.attempt(partial(row.segments, feed, few)))}
+        ran.update(segments)
         try:
             self._run_pass(segments, overlap=any(row.filling for row in started))
             # A late mask gets one grace period, and more only while the step has nothing else to do.

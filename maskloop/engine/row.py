@@ -20,7 +20,8 @@ from maskloop.engine.writer import Writer
 from maskloop.errors import MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead, may_repeat
 from maskloop.grammar.steering.findings import Findings
-from maskloop.grammar.steering.inquiry import Probe
+from maskloop.grammar.steering.inquiry import Probe, Wait
+from maskloop.grammar.steering.scoring import Scoring
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Attach,
@@ -48,13 +49,21 @@ class Row:
     """
 
     def __init__(
-        self, id_: RequestId, spec: RowSpec, cache: RowCache, drafter: Drafter, backend: Backend, classes: TokenClasses
+        self,
+        id_: RequestId,
+        spec: RowSpec,
+        cache: RowCache,
+        drafter: Drafter,
+        backend: Backend,
+        classes: TokenClasses,
+        scoring: Scoring,
     ) -> None:
         self.id = id_
         self.end: FinishReason | MaskloopError | None = None
         self._spec = spec
         self._backend = backend
         self._classes = classes
+        self._scoring = scoring
         self._is_free = isinstance(spec.guide, Unconstrained)
         self._tape = Tape(spec.prompt, cache)
         self._written = Transcript(spec)
@@ -119,7 +128,7 @@ class Row:
         self.end = step_fault(error)
 
     def attach(self, attach: Attach | None) -> None:
-        self._writer = Writer(self._spec, self._written, attach, self._backend, self._classes)
+        self._writer = Writer(self._spec, self._written, attach, self._backend, self._classes, self._scoring)
 
     def close(self) -> None:
         """Frees its arrays, whoever still holds the row."""
@@ -240,7 +249,7 @@ class Row:
             self._drafter.passed(self._pass_tokens, self._pass_positions)
         self._follow(self._writer)
 
-    def report(self, work_bytes: int) -> Progress | Fault:
+    def report(self, work_bytes: int, *, ran: bool) -> Progress | Fault:
         if isinstance(self.end, MaskloopError):
             return Fault(self.id, self.end)
         written, writer, is_over = self._written, self._writer, self.end is not None
@@ -265,6 +274,7 @@ class Row:
             scores=findings.scores,
             wanted=findings.wanted,
             branches=self._branches_wanted(),
+            ran=ran,
             slow=self.slow,
             trims=self.cache.trims,
             cache_bytes=self.cache.nbytes,
@@ -295,6 +305,8 @@ class Row:
         question = self._writer and self._writer.question
         if isinstance(question, Probe):
             return max(min(len(question.branches), limits.BRANCHES), 1 + len(self._branches.caches))
+        if isinstance(question, Wait):
+            return 0
         return limits.BRANCHES if question else int(not (self.cache.cuts_anywhere or self._is_free))
 
     def _draft_room(self, feed: Feed) -> int:

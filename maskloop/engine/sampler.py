@@ -1,6 +1,7 @@
 """One row's chain of stages: logit bias, penalties, grammar, temperature, top-k, top-p, min-p."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from maskloop.errors import ModelError
 from maskloop.grammar.pooling import unpacked
 from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
 from maskloop.protocols import Matcher, Position, Sampling, Vocabulary, Weight
-from maskloop.types import Logprob
+from maskloop.types import Alternatives, Logprob, with_alternatives
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Sampler:
         self.accept(token)
         if self.discount:
             self.discount.note(math.exp(draw.share[0].item()))
-        return token, logprob, Weight(*(array.item() for array in draw.weight)) if draw.weight else None
+        return token, logprob, Weight(*(each.item() for each in draw.weight)) if draw.weight else None
 
     def settle(self, draw: Draw) -> tuple[int, Logprob | None]:
         """The token of a draw, and its logprob if that was asked for."""
@@ -119,13 +120,12 @@ class Sampler:
         token = int(draw.token.item())
         if not draw.logprobs:
             return token, None
-        own, ids, values = (array.tolist() for array in draw.logprobs)
-        top = tuple(
-            Logprob(token=other, bytes=self._token_bytes[other], logprob=value)
-            for other, value in sorted(zip(ids, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
-            if value > -math.inf
-        )
-        return token, Logprob(token=token, bytes=self._token_bytes[token], logprob=own, top=top)
+        own, ids, values = (each.tolist() for each in draw.logprobs)
+        best = sorted((-value, other) for other, value in zip(ids, values, strict=True) if value > -math.inf)
+        others = array("I", [other for _, other in best])
+        pieces = tuple(self._token_bytes[other] for other in others)
+        top = Alternatives(others, pieces, array("f", [-value for value, _ in best]))
+        return token, with_alternatives(Logprob(token=token, bytes=self._token_bytes[token], logprob=own), top)
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from maskloop import limits
-from maskloop.engine.arrays import Array, Backend, is_watched, on_host
+from maskloop.engine.arrays import Array, Backend, is_watched
 from maskloop.engine.lookout import Lookout, answer, look
 from maskloop.engine.sampler import Draw, Sampler, normalised
 from maskloop.engine.stages import GrammarStage
@@ -17,7 +17,8 @@ from maskloop.engine.transcript import Transcript
 from maskloop.errors import ConstraintError
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.findings import Findings
-from maskloop.grammar.steering.inquiry import Ask, Inquiry, Probe, Revision
+from maskloop.grammar.steering.inquiry import Inquiry, Probe, Question, Revision, Wait
+from maskloop.grammar.steering.scoring import Scoring
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, DraftPlan, Matcher, Outlook, Place, Position, Review, RowSpec
@@ -30,12 +31,18 @@ class Writer:
     """A row has one only once it may sample: from the start for free text, and otherwise with its grammar."""
 
     def __init__(
-        self, spec: RowSpec, written: Transcript, attach: Attach | None, backend: Backend, classes: TokenClasses
+        self,
+        spec: RowSpec,
+        written: Transcript,
+        attach: Attach | None,
+        backend: Backend,
+        classes: TokenClasses,
+        scoring: Scoring,
     ) -> None:
         self.end: FinishReason | None = None
         self.findings = Findings()
         self.lookout = Lookout()
-        self.question: Probe | Ask | None = None
+        self.question: Question | None = None
         """What an inquiry waits for. No token is drawn until the inquiry is over."""
         self.revised = False
         """The row must catch up with the transcript, and then clears this."""
@@ -55,7 +62,7 @@ class Writer:
             backend, vocabulary, spec.sampling, spec.prompt, matcher, repairs=repairs, pooled=pooled
         )
         self._stage: GrammarStage | None = self._sampler.grammar
-        self._steering = Steering(Context(spec, self._sampler, classes), attach) if attach else None
+        self._steering = Steering(Context(spec, self._sampler, classes), attach, scoring) if attach else None
 
     @property
     def guided(self) -> bool:
@@ -80,7 +87,7 @@ class Writer:
 
     @property
     def may_look(self) -> bool:
-        return not (self.lookout.future or self.positions or self.end or isinstance(self.question, Probe))
+        return not (self.lookout.future or self.positions or self.end or isinstance(self.question, Probe | Wait))
 
     @property
     def may_draw(self) -> bool:
@@ -108,6 +115,8 @@ class Writer:
         self.lookout.close()
         if self._stage:
             self._stage.matcher.close()
+        if self._steering:
+            self._steering.close()
 
     def pause(self) -> None:
         """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
@@ -120,7 +129,7 @@ class Writer:
     def start_look(self, plan: DraftPlan | None) -> Future[Outlook]:
         assert self._stage, "free text has no grammar to ask"
         matcher, steering, tokens = self._stage.matcher, self._steering, self._written.tokens
-        if self.question and not isinstance(self.question, Probe):
+        if self.question and not isinstance(self.question, Probe | Wait):
             return self.lookout.start(partial(answer, matcher, list(tokens), self.question, self._banned))
         query = steering.query(len(tokens)) if steering and steering.is_reviewed and not self._overran else None
         picked = steering.picked(self._spec.max_tokens - len(tokens)) if steering else ()
@@ -128,6 +137,9 @@ class Writer:
 
     def hear(self) -> Outlook | None:
         """Take in what the grammar has said, if it has. That may end the answer, or take some of it back."""
+        if isinstance(self.question, Wait):
+            self.resume()
+            return Outlook()
         if not (self._stage and (outlook := self.lookout.take())):
             return None
         if self.question:
@@ -293,7 +305,7 @@ class Writer:
         if self._steering is None:
             return conclude(Findings())
         written = self._written
-        options_at = written.thinking_tokens if len(written.tokens) > written.thinking_tokens else None
+        thought = written.tokens[: written.thinking_tokens] if len(written.tokens) > written.thinking_tokens else None
         self.positions.clear()
-        inquiry = self._steering.findings(written.text.written, options_at, on_host, finished=ending == "stop")
+        inquiry = self._steering.findings(written.text.written, thought, finished=ending == "stop")
         return self._inquire(inquiry, conclude)

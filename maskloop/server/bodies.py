@@ -61,9 +61,10 @@ class Extended(Part):
 
     on_limit: Literal["cut", "close"] | None = None
     confidence: bool | None = None
+    cache_salt: str | None = None
 
     def extensions(self) -> Json:
-        return given(on_limit=self.on_limit, confidence=self.confidence)
+        return given(on_limit=self.on_limit, confidence=self.confidence, cache_salt=self.cache_salt)
 
 
 class Sampled(Extended):

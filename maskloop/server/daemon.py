@@ -52,7 +52,7 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
         service = Service(Runtime(wired.host, wired.prepare), wired.about(), settings)
         address, number = port.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
-        if not on_loopback and not settings.api_key:
+        if not on_loopback and not settings.api_keys:
             log.warning("anyone who can reach this address can use the model; set MASKLOOP_API_KEY")
         server = _server(service, on_loopback=on_loopback)
         with _refusing(settings):

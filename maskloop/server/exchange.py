@@ -15,12 +15,14 @@ from maskloop import limits
 from maskloop.log import logger
 from maskloop.runtime.options import validate
 from maskloop.runtime.runtime import Runtime
-from maskloop.runtime.samples import sampling
+from maskloop.runtime.samples import one_call, sampling
 from maskloop.server.accounts import CLIENT_LEFT, OUTCOME
 from maskloop.server.bodies import Body, Json
 from maskloop.server.faults import HttpError
+from maskloop.server.guard import CALLER, Caller
 from maskloop.server.service import Service
-from maskloop.server.translation import Translation, one_line
+from maskloop.server.translation import Translation
+from maskloop.server.writing import parts, pieces
 from maskloop.types import Result
 
 Translate = Callable[[Any, Service], Translation | Json]
@@ -32,6 +34,8 @@ class Exchange:
         self._service = service
         self._request = Request(scope, receive)
         self._send = send
+        self._caller: Caller = scope[CALLER]
+        self._writing = anyio.Lock(fast_acquire=True)
         self._streaming: Translation | None = None
         self._error: Exception | None = None
         self._work = anyio.CancelScope()
@@ -42,7 +46,8 @@ class Exchange:
     async def run(self, kind: type[Body], translate: Translate) -> None:
         try:
             self._service.check_serving()
-            with self._service.holding(1):  # From before its body is read, so that bodies are bounded too.
+            # The place is held from before the body is read, so that bodies are bounded too.
+            with self._service.holding(self._caller.account, 1):
                 reply = translate(kind.read(await self._body()), self._service)
                 await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))
         except ClientDisconnect:
@@ -67,9 +72,16 @@ class Exchange:
         raise HttpError(408, "request_timeout", f"the body did not arrive within {limits.BODY_SECONDS:g} s")
 
     async def _generate(self, translation: Translation) -> None:
+        service, account = self._service, self._caller.account
+        with (
+            service.holding(account, translation.count - 1, held=1),
+            one_call(service.runtime, (account,), translation.count) as runtime,
+        ):
+            await self._run_all(translation, list(self._answers(translation, runtime)))
+
+    async def _run_all(self, translation: Translation, answers: list[Callable[[], Awaitable[None]]]) -> None:
         """The first error ends all of the request's answers."""
-        answers = list(self._answers(translation))
-        with self._service.holding(len(answers) - 1, held=1), self._work:
+        with self._work:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._attempt, self._watch_client)
                 for answer in answers:
@@ -94,10 +106,11 @@ class Exchange:
             pass
         raise ClientDisconnect
 
-    def _answers(self, translation: Translation) -> Iterator[Callable[[], Awaitable[None]]]:
+    def _answers(self, translation: Translation, owned: Runtime) -> Iterator[Callable[[], Awaitable[None]]]:
         numbers, timeout = itertools.count(), self._service.settings.timeout
         for place, ask in enumerate(translation.asks):
-            runtime, prompt, options = self._service.runtime, ask.prompt, {"describe": False, **ask.options}
+            runtime, prompt, options = owned, ask.prompt, {"describe": False, **ask.options}
+            options["cache_salt"] = self._caller.salt(ask.options.get("cache_salt"))
             if len(ask.seeds) > 1:
                 runtime, prompt, options = sampling(runtime, prompt, ask.output, validate(options)), "", {}
             for seed in ask.seeds:
@@ -133,13 +146,34 @@ class Exchange:
         await self._all_entered.wait()
 
     async def _emit(self, translation: Translation, events: Iterable[Json], *, last: bool = False) -> None:
-        body = b"".join(map(translation.frame, events)) + translation.last_word * (last and not self._error)
-        if body or last:
-            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        framed = [translation.frame(event) for event in events]
+        ending = [translation.last_word] * (last and not self._error)
+        await self._write(pieces(itertools.chain(*framed, ending)), last=last)
 
     async def _respond(self, reply: Json | Response) -> None:
-        response = reply if isinstance(reply, Response) else Response(one_line(reply), media_type="application/json")
-        await response(self._request.scope, self._request.receive, self._send)
+        """A reply of several pieces has no length beforehand."""
+        if not isinstance(reply, Response):
+            rest = pieces(parts(reply))
+            if len(start := list(itertools.islice(rest, 2))) > 1:
+                headers = [(b"content-type", b"application/json")]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+                return await self._write(itertools.chain(start, rest), last=True)
+            reply = Response(start[0], media_type="application/json")
+        return await reply(self._request.scope, self._request.receive, self._send)
+
+    async def _write(self, body: Iterator[bytes], *, last: bool) -> None:
+        """An event that is begun is finished, whatever ends the stream. The next waits for the client to read."""
+        async with self._writing:
+            with anyio.CancelScope(shield=True):
+                began = time.thread_time()
+                for piece in body:
+                    worked = time.thread_time() - began
+                    await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+                    if len(piece) >= limits.REPLY_PIECE_BYTES:  # The model and other callers need the GIL too.
+                        await anyio.sleep(worked * limits.REST_FACTOR if self._service.runtime.stats().rows else 0)
+                    began = time.thread_time()
+                if last:
+                    await self._send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def _fail(self, error: Exception) -> None:
         self._error, fault = error, HttpError.of(error)

@@ -1,7 +1,9 @@
 """Who may ask. A web page can reach a port on loopback: from its own origin, or by pointing its own name there."""
 
 import ipaddress
+import json
 import secrets
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -14,6 +16,28 @@ from maskloop.server.settings import Settings
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 """Desktop programs send these origins, and no web page can."""
 _OPEN_PATHS = ("/", "/health")
+
+CALLER = "maskloop.caller"
+"""In the scope: its `Caller`."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A daemon that has no keys takes any, and still tells callers apart by the ones that they send."""
+
+    key: str = field(repr=False)
+    origin: str
+    address: str
+    is_verified: bool
+
+    @property
+    def account(self) -> str:
+        """The one name that a caller can't change at will."""
+        return self.key if self.is_verified else self.address
+
+    def salt(self, own: str | None) -> str:
+        """For the runtime, which shares cached work only among requests with the same."""
+        return json.dumps([self.key, self.origin, own or ""])
 
 
 class Guard(CORSMiddleware):
@@ -28,7 +52,7 @@ class Guard(CORSMiddleware):
             allow_private_network=True,
         )
         self._inner = app
-        self._key = settings.api_key and settings.api_key.encode()
+        self._keys = [key.encode() for key in settings.api_keys]
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origins}
         self._hosts = {
             _hostname(f"//[{host}]" if host.count(":") > 1 and "[" not in host else f"//{host}")
@@ -53,12 +77,15 @@ class Guard(CORSMiddleware):
         return bool(named) or origin.partition("://")[0] in _APP_SCHEMES or _is_local(_hostname(origin))
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._inner
-        if self._key and scope["path"] not in _OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.strip().encode("latin-1"), self._key):
-                problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-                app = HttpError(401, "invalid_api_key", problem).response(scope["path"])
+        app, headers = self._inner, Headers(scope=scope)
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        matches = [secrets.compare_digest(key.encode("latin-1"), known) for known in self._keys]
+        if self._keys and not any(matches) and scope["path"] not in _OPEN_PATHS:
+            problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+            app = HttpError(401, "invalid_api_key", problem).response(scope["path"])
+        address = (scope.get("client") or ("",))[0]
+        scope[CALLER] = Caller(key, headers.get("origin", ""), address, is_verified=bool(self._keys))
         await app(scope, receive, send)
 
 

@@ -1,6 +1,7 @@
 """What all requests share: the runtime, the model's names, and the count of open requests."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ class Service:
         self.names = list(dict.fromkeys([about.name, *settings.aliases]))
         self.started = int(time.time())
         self.metrics = Metrics(runtime.stats, lambda: self.open_requests)
-        self.open_requests = 0
+        self._open = Counter[str]()
         self.draining = False
         self.drained = anyio.Event()
         self._known = {_plain(name) for name in (*self.names, Path(about.name).name)}
@@ -38,17 +39,25 @@ class Service:
         if self.draining:
             raise HttpError(503, "shutting_down", "the server is shutting down; try again, or try another")
 
+    @property
+    def open_requests(self) -> int:
+        return self._open.total()
+
     @contextmanager
-    def holding(self, count: int, *, held: int = 0) -> Iterator[None]:
-        """More places for a request that has `held`. One that needs more than there are may still run alone."""
-        most = self.settings.max_requests
-        if count and self.open_requests + count > most and self.open_requests > held:
+    def holding(self, account: str, count: int, *, held: int = 0) -> Iterator[None]:
+        """More places for a request that has `held`. One that needs more than there are may still run alone.
+
+        A key that has less than an equal part of the places is not refused for the others' sake.
+        """
+        most, keys = self.settings.max_requests, len(set(self.settings.api_keys))
+        has_share = keys > 1 and self._open[account] + count <= max(most // keys, 1)
+        if count and self.open_requests + count > most and self.open_requests > held and not has_share:
             raise HttpError(429, "overloaded", f"the server holds its limit of {most:,} requests; try again later")
-        self.open_requests += count
+        self._open[account] += count
         try:
             yield
         finally:
-            self.open_requests -= count
+            self._open -= Counter({account: count})
             if self.draining:
                 self.drain()
 

@@ -17,7 +17,7 @@ class Settings:
     port: int = 11435
     allow_hosts: tuple[str, ...] = ()
     allow_origins: tuple[str, ...] = ()
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_body: int = limits.BODY_BYTES
     max_requests: int = limits.OPEN_REQUESTS
     timeout: float | None = None

@@ -1,14 +1,14 @@
 """What an API makes of one request. It does no I/O: `maskloop.server.exchange` runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
-
-from pydantic_core import to_json
 
 from maskloop.server.bodies import Json
 from maskloop.server.faults import HttpError
+from maskloop.server.writing import parts
 from maskloop.types import Chunk, FinishReason, Prompt, Result
 
 
@@ -53,15 +53,10 @@ class Translation(ABC):
         """For a stream that has begun."""
         yield error.for_openai()
 
-    def frame(self, event: Json) -> bytes:
-        return b"data: %s\n\n" % one_line(event)
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return chain([b"data: "], parts(event), [b"\n\n"])
 
 
 def finish_reason(result: Result[Any]) -> FinishReason:
     """Clients know no other way to hear that an answer met its limit."""
     return "length" if result.closed_early else result.finish_reason
-
-
-def one_line(event: Json) -> bytes:
-    """In ASCII, since clients also split lines at U+2028 and U+0085."""
-    return to_json(event, ensure_ascii=True, inf_nan_mode="null")

@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Protocol
 
-from maskloop.errors import MaskloopError, step_fault
+import anyio
+
+from maskloop import limits
+from maskloop.errors import MaskloopError, compile_fault, step_fault
 from maskloop.protocols import (
     Adopt,
     Attach,
@@ -91,10 +94,31 @@ class Grammar:
 class Compiler:
     world: World
 
-    async def compile(self, spec: GrammarSpec) -> Grammar:
-        await self.world.do("compile", spec)
-        judge.vet(spec)
-        return Grammar(spec, self.world)
+    def start(self, spec: GrammarSpec) -> "Compilation":
+        return Compilation(self.world, spec)
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """It keeps the slot to its end, so that a scenario decides the order of compiles."""
+
+    world: World
+    spec: GrammarSpec
+    cpu_seconds = 0.0
+
+    async def run(self) -> Grammar:
+        with anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
+            await self.world.do("compile", self.spec)
+        if deadline.cancelled_caught:
+            raise compile_fault(self.spec.kind, f"took over {limits.COMPILE_SECONDS:g} s")
+        judge.vet(self.spec)
+        return Grammar(self.spec, self.world)
+
+    def suspend(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +202,7 @@ class Engine:
             finish=finish,
             closed_early=finish == "stop" and spec.is_closed_early,
             scores=spec.scores if finish and 0 in spec.scores else (),
+            ran=feed.tokens > 0,
             slow=late,
         )
 

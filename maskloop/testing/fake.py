@@ -1,6 +1,6 @@
 """A runtime for an application's own tests: scripted answers, at once, on whatever event loop calls it."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 
 from maskloop.protocols import GrammarSpec, RequestId
 from maskloop.runtime.blocking import BlockingRuntime, Loop
-from maskloop.runtime.options import Options, validate
+from maskloop.runtime.options import Options
 from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.stream import Stream
 from maskloop.testing.doubles import Work
@@ -55,9 +55,6 @@ class ScriptedRuntime(Runtime):
         async with self._rig() as rig:
             return await rig.generate(prompt, output=output, **options)
 
-    def generate_many(self, prompts: Any, *, output: object = None, **options: Any) -> Any:
-        return self._many(prompts, output, validate(options))
-
     def stats(self) -> Stats:
         each = [rig.stats() for rig in self._rigs.copy()]
         return Stats(
@@ -90,7 +87,7 @@ class ScriptedRuntime(Runtime):
         async with self._rig() as rig, rig.stream(prompt, output=output, **options) as stream:
             yield stream
 
-    async def _many(self, prompts: Any, output: object, options: Options) -> AsyncIterator[Any]:
+    async def _many(self, prompts: Any, output: object, options: Options, call: object) -> AsyncGenerator[Any]:
         async with self._rig() as rig, aclosing(rig.generate_many(prompts, output=output, **options)) as outcomes:
             async for outcome in outcomes:
                 yield outcome

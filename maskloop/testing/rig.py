@@ -10,10 +10,11 @@ from functools import partial
 from typing import TypeVar
 
 from maskloop import limits
+from maskloop.actors.fairness import Owner
 from maskloop.actors.journal import Observer
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Release, ToRequest
-from maskloop.actors.request import Order, RequestActor
+from maskloop.actors.request import RequestActor
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelError
 from maskloop.grammar.constraint import Constraint
 from maskloop.protocols import GrammarSpec, RequestId, RowSpec, Unconstrained
@@ -72,6 +73,7 @@ class Rig(Runtime):
             rows=rows,
             observe=observe,
         )
+        self._owner = Owner()
         self._world = world
         self._reply = reply
         self._on_submit = on_submit
@@ -91,16 +93,16 @@ class Rig(Runtime):
                 self.host.addresses.compile.send(Release(id_))
 
     def _submit(
-        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, patient: bool = False
+        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:
         async def prepare(reply: Reply | None) -> Job:
             await self._world.do("intake")
-            job = self._intake.prepare(call.prompt, output, options)
+            job = self._intake.prepare(made.prompt, output, options)
             record.row = _row(job, reply)
             return _Job(record.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
 
-        call = Call(snapshot(prompt), output, dict(options))
-        order = Order(partial(prepare, self._reply(call)), options.get("timeout"), streamed, patient)
+        made = Call(snapshot(prompt), output, dict(options))
+        order = self._order(partial(prepare, self._reply(made)), options, streamed, call)
         record = Record(self.host.submit(order))
         self._on_submit(record)
         return record.request

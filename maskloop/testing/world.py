@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from maskloop import limits
@@ -31,7 +32,8 @@ class Hold:
         self.release()
 
     def _holds(self, work: Work, spec: GrammarSpec | None) -> bool:
-        return work == self._work and self._spec in (None, spec) and not self._released.is_set()
+        unscoped = spec and replace(spec, scope="")
+        return work == self._work and self._spec in (None, unscoped) and not self._released.is_set()
 
 
 class World:

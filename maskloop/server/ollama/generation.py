@@ -3,21 +3,22 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from maskloop import limits
 from maskloop.runtime.findings import findings
+from maskloop.server import writing
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.ollama.requests import Request, repair
-from maskloop.server.openai.requests import logprob
 from maskloop.server.service import Service
-from maskloop.server.translation import Ask, Translation, finish_reason, one_line
+from maskloop.server.translation import Ask, Translation, finish_reason
 from maskloop.types import Chunk, Logprob, Result, ToolCall
 
 _PACKED = 3
@@ -150,11 +151,11 @@ class _Lines(Translation):
     def failure(self, error: HttpError) -> Iterator[Json]:
         yield error.for_ollama()
 
-    def frame(self, event: Json) -> bytes:
-        return one_line(event) + b"\n"
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return chain(writing.parts(event), [b"\n"])
 
     def _line(self, text: str, thinking: str | None, calls: Sequence[ToolCall], logprobs: Sequence[Logprob]) -> Json:
-        rest = given(done=False, logprobs=list(map(logprob, logprobs)) or None)
+        rest = given(done=False, logprobs=writing.logprobs(logprobs) if logprobs else None)
         return _head(self._name) | self._say(text, thinking, calls) | rest
 
     def _end(self, result: Result[Any]) -> Json:

@@ -10,9 +10,10 @@ from maskloop.runtime.findings import findings
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.choices import Choices
-from maskloop.server.openai.requests import Conversing, arguments_of, logprob, text_of
+from maskloop.server.openai.requests import Conversing, arguments_of, text_of
 from maskloop.server.service import Service
 from maskloop.server.translation import finish_reason
+from maskloop.server.writing import logprobs
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -122,4 +123,4 @@ class Chat(Choices):
 
 
 def _logprobs(entries: Sequence[Logprob] | None) -> Json | None:
-    return None if entries is None else {"content": list(map(logprob, entries)), "refusal": None}
+    return None if entries is None else {"content": logprobs(entries), "refusal": None}

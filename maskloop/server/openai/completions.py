@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -13,7 +14,10 @@ from maskloop.server.openai.choices import Choices
 from maskloop.server.openai.requests import Limit, Request
 from maskloop.server.service import Service
 from maskloop.server.translation import finish_reason
-from maskloop.types import Chunk, Logprob, Result
+from maskloop.server.writing import LongArray, one_line
+from maskloop.types import Chunk, Logprob, Result, alternatives
+
+_CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
 class CompletionRequest(Request):
@@ -66,13 +70,23 @@ class Completion(Choices):
     def _logprobs(self, index: int, entries: Sequence[Logprob] | None) -> Json | None:
         if entries is None:
             return None
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte >> 6 != 0b10 for byte in entry.bytes)  # The characters that start in it.
+        start = self._offsets[index]
+        self._offsets[index] += _characters(b"".join(entry.bytes for entry in entries))
+        offsets = accumulate((_characters(entry.bytes) for entry in entries), initial=start)
         return {
-            "tokens": [entry.text for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{each.text: each.logprob for each in (*entry.top, entry)} for entry in entries],
-            "text_offset": offsets,
+            "tokens": LongArray(entries, lambda entry: one_line(entry.text)),
+            "token_logprobs": LongArray(entries, lambda entry: one_line(entry.logprob)),
+            "top_logprobs": LongArray(entries, _top),
+            "text_offset": LongArray(entries, lambda _: one_line(next(offsets))),
         }
+
+
+def _characters(text: bytes) -> int:
+    """Those that start in it."""
+    return len(text.translate(None, _CONTINUATIONS))
+
+
+def _top(entry: Logprob) -> bytes:
+    top = alternatives(entry)
+    by_text = {piece.decode(errors="replace"): value for piece, value in zip(top.pieces, top.logprobs, strict=True)}
+    return one_line(by_text | {entry.text: entry.logprob})

@@ -6,7 +6,8 @@ from typing import Literal
 
 from maskloop.server.bodies import Items, Json, Part, given
 from maskloop.server.faults import invalid
-from maskloop.server.openai.requests import logprob, text_of
+from maskloop.server.openai.requests import text_of
+from maskloop.server.writing import logprobs
 from maskloop.types import Logprob
 
 _TEXT = ("input_text", "output_text", "text")
@@ -73,8 +74,7 @@ class OutputItem:
     def part(self) -> Json:
         if self.kind == "reasoning":
             return {"type": "reasoning_text", "text": self.text}
-        logprobs = list(map(logprob, self.logprobs))
-        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs}
+        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs(self.logprobs)}
 
     def shown(self) -> Json:
         head = {"type": self.kind, "id": self.id, "status": self.status}

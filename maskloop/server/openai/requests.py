@@ -12,7 +12,7 @@ from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import Shaped
 from maskloop.server.service import Service
 from maskloop.server.translation import Ask
-from maskloop.types import Logprob, Prompt, ToolCall
+from maskloop.types import Prompt, ToolCall
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Count = Annotated[int, Field(ge=0)]
@@ -163,12 +163,6 @@ def text_of(content: str | list[Json] | None, place: str, kinds: Sequence[str] =
             problem = f"is of the type {part.get('type')!r:.40}, but only text is supported"
             raise invalid(f"{place}.{index}", f'{problem}: {{"type": "{kinds[0]}", "text": ...}}')
     return "".join(part["text"] for part in content)
-
-
-def logprob(entry: Logprob, *, nested: bool = False) -> Json:
-    """Ollama's are the same."""
-    own = {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.bytes)}
-    return own if nested else own | {"top_logprobs": [logprob(other, nested=True) for other in entry.top]}
 
 
 def arguments_of(call: ToolCall) -> str:

@@ -4,19 +4,20 @@ import itertools
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from maskloop import limits
 from maskloop.runtime.findings import findings
+from maskloop.server import writing
 from maskloop.server.bodies import Items, Json, Part
 from maskloop.server.faults import HttpError
 from maskloop.server.openai.items import InputItem, Kind, OutputItem, messages
-from maskloop.server.openai.requests import Conversing, arguments_of, logprob
+from maskloop.server.openai.requests import Conversing, arguments_of
 from maskloop.server.service import Service
-from maskloop.server.translation import Translation, finish_reason, one_line
+from maskloop.server.translation import Translation, finish_reason
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
 _PREFIXES: dict[Kind, str] = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
@@ -121,8 +122,8 @@ class Response(Translation):
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
         yield self._state("failed")
 
-    def frame(self, event: Json) -> bytes:
-        return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), one_line(event))
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return itertools.chain([b"event: %s\n" % event["type"].encode()], super().frame(event))
 
     def _add(self, kind: Kind, text: str, logprobs: Sequence[Logprob] = (), **call: str) -> Iterator[Json]:
         """A call stays open until the final check has passed, since clients run it as soon as it is done."""
@@ -164,4 +165,4 @@ class Response(Translation):
 
 
 def _logprobs(kind: Kind, entries: Sequence[Logprob]) -> Json:
-    return {"logprobs": list(map(logprob, entries))} if kind == "message" else {}
+    return {"logprobs": writing.logprobs(entries)} if kind == "message" else {}
