@@ -145,7 +145,7 @@ class RequestActor:
             overruled=dict(last.overruled),
             confidence=confidence[0],
             probabilities=confidence[1],
-            _value=value,
+            value=value,
             _decode_seconds=seconds,
         )
 

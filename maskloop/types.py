@@ -2,10 +2,10 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, TypeVar, cast, get_args
 
 from maskloop.errors import IncompleteError
 
@@ -47,12 +47,12 @@ class Regex:
 
 @dataclass(frozen=True)
 class Choice:
-    """Exactly one of `options`."""
+    """Exactly one of `options`. A mapping gives each a description, which the model is shown."""
 
-    options: Iterable[str]
+    options: Iterable[str] | Mapping[str, str | None]
 
     def __post_init__(self) -> None:
-        if isinstance(self.options, Iterator):  # It may serve many requests.
+        if isinstance(self.options, Iterator | MappingView):  # It may serve many requests, or be pickled.
             object.__setattr__(self, "options", tuple(self.options))
 
 
@@ -99,6 +99,13 @@ class Logprob:
     bytes: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
+
+    # Part of a character is not UTF-8, and JSON has no infinity.
+    __pydantic_config__: ClassVar[Any] = {
+        "ser_json_bytes": "base64",
+        "val_json_bytes": "base64",
+        "ser_json_inf_nan": "strings",
+    }
 
     @property
     def text(self) -> str:
@@ -191,15 +198,19 @@ def with_partial(chunk: Chunk, make: Callable[[], Any]) -> Chunk:
     return chunk
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result(Generic[T_co]):
-    """An answer. With `finish_reason == "stop"` it satisfies its whole constraint."""
+    """An answer. With `finish_reason == "stop"` it satisfies its whole constraint.
+
+    With any other it has no `value`: reading that raises, and `dataclasses.asdict` and Pydantic leave it out.
+    """
 
     text: str
     finish_reason: FinishReason
     usage: Usage
     logprobs: tuple[Logprob, ...] | None
-    _value: T_co = field(repr=False)
+    value: T_co = field(default_factory=lambda: cast(Any, None))
+    """The answer in the type that was asked for. Raises `IncompleteError` if there is none."""
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     closed_early: bool = False
@@ -210,20 +221,89 @@ class Result(Generic[T_co]):
     """By JSON pointer, if it was asked for."""
     probabilities: dict[str, float] | None = field(default=None, hash=False)
     """Of each option of a choice, if confidence was asked for."""
-    _decode_seconds: float = field(default=0.0, repr=False, compare=False)
+    _decode_seconds: float = 0.0
     """From its first token to its last."""
 
-    @property
-    def value(self) -> T_co:
-        """The answer in the type that was asked for. Raises `IncompleteError` if there is none."""
-        if self.finish_reason == "tool_calls":
-            raise IncompleteError("the model called a tool and has not answered yet; read .tool_calls")
+    def __post_init__(self) -> None:
         if self.finish_reason != "stop":
-            raise IncompleteError(
-                f"the answer was cut off after {self.usage.completion_tokens} tokens, so it has no value; "
-                "raise max_tokens, or read the unfinished .text"
-            )
-        return self._value
+            del vars(self)["value"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1 pickled the value under another name."""
+        vars(self).update({"value": state.get("_value")} | {key: state[key] for key in state if key != "_value"})
+        self.__post_init__()
+
+    def __eq__(self, other: object) -> bool:
+        return _members(self) == _members(other) if isinstance(other, Result) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self.text, self.finish_reason, self.usage))
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(f'{name}={member!r}' for name, member in _members(self).items())})"
+
+    def __class_getitem__(cls, kind: Any) -> Any:
+        """Pydantic skips the hook below for a dataclass with type arguments, unless an annotation brings it."""
+        return Annotated[super().__class_getitem__(kind), cls]  # type: ignore[misc]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """Pydantic's own for a dataclass would read `value` where there is none."""
+        from pydantic_core import core_schema
+
+        kinds = {each.name: each.type for each in fields(cls)} | {"value": next(iter(get_args(source)), Any)}
+        required = {each.name for each in fields(cls) if each.default is each.default_factory is MISSING}
+        record = core_schema.typed_dict_schema(
+            {
+                name: core_schema.typed_dict_field(handler.generate_schema(kind), required=name in required)
+                for name, kind in kinds.items()
+            }
+        )
+
+        def read(given: Any, validate: Callable[[Any], dict[str, Any]]) -> "Result[Any]":
+            members = validate(_members(given) if isinstance(given, Result) else given)
+            if members["finish_reason"] == "stop" and "value" not in members:
+                raise ValueError('a result that ends with "stop" needs its value')
+            return cls(**members)
+
+        write = core_schema.wrap_serializer_function_ser_schema(
+            lambda result, dump: dump(_members(result)), schema=record
+        )
+        return core_schema.no_info_wrap_validator_function(read, record, serialization=write)
+
+
+def _members(result: Result[Any]) -> dict[str, Any]:
+    return {each.name: getattr(result, each.name) for each in fields(result)}
+
+
+class _NoValue:
+    """What `Result.value` falls back on, when an instance has none."""
+
+    def __get__(self, result: Result[Any] | None, _: object = None) -> "_NoValue":
+        if result is None:
+            return self
+        if result.finish_reason == "tool_calls":
+            raise IncompleteError("the model called a tool and has not answered yet; read .tool_calls")
+        raise IncompleteError(
+            f"the answer was cut off after {result.usage.completion_tokens} tokens, so it has no value; "
+            "raise max_tokens, or read the unfinished .text"
+        )
+
+
+class _PresentFields:
+    """The public fields that one `Result` has. `asdict`, `replace` and serialisers read all that are listed."""
+
+    def __init__(self, every: dict[str, Field[Any]]) -> None:
+        self._every = {name: each for name, each in every.items() if not name.startswith("_")}
+        self._without_value = {name: each for name, each in self._every.items() if name != "value"}
+
+    def __get__(self, result: Result[Any] | None, _: object = None) -> dict[str, Field[Any]]:
+        return self._every if result is None or "value" in vars(result) else self._without_value
+
+
+if not TYPE_CHECKING:
+    Result.value = _NoValue()
+    Result.__dataclass_fields__ = _PresentFields(Result.__dataclass_fields__)
 
 
 @dataclass(frozen=True, kw_only=True)

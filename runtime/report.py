@@ -6,8 +6,8 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ArgumentError, ConstraintError, compile_fault
@@ -62,9 +62,16 @@ class Report:
     warnings: tuple[str, ...]
     compile_seconds: float
     """From the constraint to its first mask."""
-    _constraint: Constraint = field(repr=False)
-    _grammar: RemoteGrammar = field(repr=False)
-    _bench: _Bench = field(repr=False)
+
+    if TYPE_CHECKING:
+        # `check` sets these. They are no fields, so that a report converts as the plain value that it prints as.
+        _constraint: ClassVar[Constraint]
+        _grammar: ClassVar[RemoteGrammar]
+        _bench: ClassVar[_Bench]
+
+    def __deepcopy__(self, _: object) -> "Report":
+        """Nothing in it changes, and its workers can't be copied."""
+        return self
 
     def allows(self, text: str) -> bool:
         """Whether the masks admit the text. With a model, it walks that tokenizer's masks token by token."""
@@ -121,12 +128,11 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
         matcher.mask()
     seconds = time.perf_counter() - started
     slow = (f"it takes {seconds:.1f} s to give a first mask, and other new constraints wait for its compile",)
-    return Report(
+    report = Report(
         enforced=lowered.enforced,
         checked_after=lowered.checked_after,
         warnings=lowered.warnings + slow * (seconds > limits.SLOW_COMPILE_SECONDS),
         compile_seconds=seconds,
-        _constraint=resolved,
-        _grammar=grammar,
-        _bench=bench,
     )
+    vars(report).update(_constraint=resolved, _grammar=grammar, _bench=bench)
+    return report

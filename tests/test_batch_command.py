@@ -34,7 +34,7 @@ STORED_OUTPUT = """\
 
 
 def result(text, finish_reason="stop", logprobs=None, **more):
-    return maskloop.Result(text=text, finish_reason=finish_reason, usage=USAGE, logprobs=logprobs, _value=text, **more)
+    return maskloop.Result(text=text, finish_reason=finish_reason, usage=USAGE, logprobs=logprobs, value=text, **more)
 
 
 def asks(*ids):
