@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Literal, get_args
 
@@ -11,7 +11,9 @@ import pydantic
 
 from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar import bounds, decimals, pytypes
+from maskloop.grammar import bounds, decimals
+from maskloop.grammar.pytypes import building, narrowing
+from maskloop.grammar.pytypes.schema import json_schema
 from maskloop.grammar.schema import documents, wrappers
 from maskloop.grammar.schema.keywords import RULES
 from maskloop.protocols import GrammarSpec
@@ -32,6 +34,8 @@ class Constraint:
 
     spec: GrammarSpec
     adapter: pydantic.TypeAdapter[Any] | None = None
+    meanings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What the options of a choice stand for. They are for the prompt alone, so they are not in the spec."""
 
     def value(self, text: str) -> Any:
         """An answer that has passed its grammar's check, in the caller's type. Raises `AnswerError`."""
@@ -61,6 +65,10 @@ class Constraint:
     def description(self, *, always: bool) -> str | None:
         """Words for the prompt. Unless `always`, only where masks hide something: descriptions or labels."""
         kind, text = self.spec.kind, self.spec.text
+        if kind == "choice" and self.meanings:
+            options = json.loads(text)
+            meant = "\n".join(f"{option}: {self.meanings[option]}" for option in options if option in self.meanings)
+            return f"This is what the options mean:\n{meant}\n\n{replace(self, meanings={}).description(always=always)}"
         if kind == "choice":
             return "Answer with exactly one of these options:\n" + "\n".join(json.loads(text))
         if kind == "schema" and (always or '"description":' in text):
@@ -80,7 +88,7 @@ def resolve(output: object) -> Constraint:
         case Json():
             return _json_schema(JsonSchema({}))
         case Regex(re.Pattern() as compiled):
-            return _source("regex", pytypes.with_flags(compiled))
+            return _source("regex", narrowing.with_flags(compiled))
         case Regex(pattern):
             return _source("regex", pattern)
         case Gbnf(text):
@@ -115,8 +123,8 @@ def _json_schema(output: JsonSchema) -> Constraint:
     source, adapter = output.schema, None
     if not isinstance(source, Mapping | bool | str | bytes):
         try:
-            adapter = source if isinstance(source, pydantic.TypeAdapter) else pydantic.TypeAdapter(source)
-            source = pytypes.schema(adapter)
+            adapter = building.adapter(source)
+            source = json_schema(adapter)
         except ConstraintError:
             raise
         except Exception as error:
@@ -138,7 +146,23 @@ def _choice(options: object) -> Constraint:
         pace.spend()
         if not isinstance(option, str):
             raise ConstraintError(f"the choice's option {option!r} is not a string; for values, use Literal")
-    return Constraint(GrammarSpec("choice", bounds.written(list(dict.fromkeys(listed)), "choice")))
+    if isinstance(options, set | frozenset):
+        listed.sort()  # A set's order differs from one process to the next, and with it the prompt would.
+    spec = GrammarSpec("choice", bounds.written(list(dict.fromkeys(listed)), "choice"))
+    return Constraint(spec, meanings=_meanings(options) if isinstance(options, Mapping) else {})
+
+
+def _meanings(options: Mapping[str, object]) -> dict[str, str]:
+    for option, meaning in options.items():
+        if not isinstance(meaning, str | None):
+            raise ConstraintError(
+                f"the choice's description of {option!r:.80} must be a string or None, not {meaning!r:.80}; "
+                "for the keys alone, pass list(options)"
+            )
+    bounds.written(options, "choice")
+    return {
+        option: " ".join(meaning.split()) for option, meaning in options.items() if isinstance(meaning, str) and meaning
+    }
 
 
 def _source(kind: Literal["regex", "gbnf", "lark"], source: object) -> Constraint:

@@ -8,22 +8,30 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pydantic
 from pydantic_core import SchemaValidator, core_schema
 
+from maskloop.grammar.pytypes.core import NOT_SCHEMAS
 from maskloop.grammar.schema.documents import EXTENSION
 
 MARK = f'"{EXTENSION}":{{"decimal":true'
 """It is in the text of a schema that has a `Decimal`."""
 
 _NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
-_NOT_SCHEMAS = ("default", "expected", "members", "metadata", "serialization", "custom_error_context")
 
 
-class _Digits(str):
-    """A number with a point or an exponent, as it was written."""
+Takers = list[list[dict[str, Any]]]
+"""For each type that the object or array around a number may be, the branches that may take the number."""
+
+
+class Written(float):
+    """A number with a point or an exponent, which remembers its digits. It serves as `json`'s `parse_float`."""
+
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
 
 
 class _StandIns:
@@ -34,9 +42,9 @@ class _StandIns:
         self._floats: dict[str, float] = {}
         self._written: dict[float, set[str]] = {}
 
-    def read(self, digits: str) -> _Digits:
+    def read(self, digits: str) -> Written:
         self._written.setdefault(float(digits), set()).add(digits)
-        return _Digits(digits)
+        return Written(digits)
 
     def add(self, digits: str) -> float:
         """The nearest float that is free. All of the answer must have been read."""
@@ -57,7 +65,8 @@ class _StandIns:
 def validate(adapter: pydantic.TypeAdapter[Any], text: str, root: dict[str, Any]) -> Any:
     """Like `adapter.validate_json`, but it keeps every digit of a `Decimal`. `root` is the type's schema."""
     stand_ins = _StandIns()
-    exact = _rewritten(text, root, stand_ins)
+    value = json.loads(text, parse_float=stand_ins.read)
+    exact = json.dumps(_rewritten(value, root, partial(_for_pydantic, stand_ins)), ensure_ascii=False)
     if not stand_ins.decimals:
         return adapter.validate_json(exact)
     # Only its pickled form shows a validator's settings. A plugin of Pydantic's wraps the validator.
@@ -67,6 +76,16 @@ def validate(adapter: pydantic.TypeAdapter[Any], text: str, root: dict[str, Any]
     return SchemaValidator(_looking_up(schema, stand_ins.look_up), *settings).validate_json(exact)
 
 
+def plain(value: object, root: object) -> Any:
+    """Parsed JSON with no `Written` left. A `Decimal` that no float holds is a string, as its schema allows."""
+
+    def number(digits: str, takers: Takers) -> str | float:
+        is_decimal = any(_takes_decimal(leaf) for each in takers for leaf in each)
+        return digits if is_decimal and not _fits_a_float(digits) else float(digits)
+
+    return _rewritten(value, root, number)
+
+
 def _looking_up(part: Any, look_up: Callable[[object], Decimal]) -> Any:
     """A copy of part of a Pydantic core schema, in which each `Decimal`, and each union with one, tries that first."""
     if type(part) in (list, tuple):
@@ -74,7 +93,7 @@ def _looking_up(part: Any, look_up: Callable[[object], Decimal]) -> Any:
     if not isinstance(part, dict):
         return part
     kind = part.get("type")
-    kept = _NOT_SCHEMAS if isinstance(kind, str) else ()
+    kept = NOT_SCHEMAS if isinstance(kind, str) else ()
     copy: Any = {key: value if key in kept else _looking_up(value, look_up) for key, value in part.items()}
     choices = [each[0] if isinstance(each, tuple) else each for each in part["choices"]] if kind == "union" else [part]
     if kind not in ("union", "decimal") or not any(map(_is_decimal, choices)):
@@ -92,8 +111,26 @@ def _is_decimal(schema: dict[str, Any]) -> bool:
     return bool(schema["type"] == "decimal")
 
 
-def _rewritten(text: str, root: dict[str, Any], stand_ins: _StandIns) -> str:
-    """The answer, with a string or a stand-in for each number that may be a `Decimal`."""
+def _for_pydantic(stand_ins: _StandIns, digits: str, takers: Takers) -> str | float:
+    """A string or a stand-in, if the number may be a `Decimal`."""
+    every = [leaf for each in takers for leaf in each]
+    rivals = [leaf for leaf in every if not _takes_decimal(leaf)]
+    if len(rivals) == len(every):
+        return float(digits)
+    if not rivals:
+        return digits
+    may_be_float = any(leaf.get("type") == "number" for leaf in rivals) or any(
+        not any(map(_takes_decimal, each)) and any("type" not in leaf for leaf in each) for each in takers
+    )
+    return float(digits) if may_be_float and _fits_a_float(digits) else stand_ins.add(digits)
+
+
+def _fits_a_float(digits: str) -> bool:
+    return Decimal(repr(float(digits))) == Decimal(digits)
+
+
+def _rewritten(document: object, root: Any, number: Callable[[str, Takers], str | float]) -> Any:
+    """A copy, with what `number` gives for each `Written`."""
 
     def leaves(node: Any, value: object) -> Iterator[dict[str, Any]]:
         """The branches that `value` may have taken."""
@@ -103,27 +140,17 @@ def _rewritten(text: str, root: dict[str, Any], stand_ins: _StandIns) -> str:
             yield from leaves(root.get("$defs", {}).get(node["$ref"].rpartition("/")[2], root), value)
         elif branches := node.get("anyOf") or node.get("oneOf"):
             yield from (leaf for branch in branches for leaf in leaves(branch, value))
+        elif parts := node.keys() == {"allOf"} and node["allOf"]:  # Several fields read this one value.
+            yield from (leaf for part in parts for leaf in leaves(part, value))
         elif not isinstance(value, dict) or _may_fit(node, value):
             yield node
 
-    def number(digits: str, nodes: list[Any]) -> str | float:
-        """`nodes` has a schema for each type that the object or array around the number may be."""
-        takers = [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]
-        every = [leaf for each in takers for leaf in each]
-        rivals = [leaf for leaf in every if not _takes_decimal(leaf)]
-        if len(rivals) == len(every):
-            return float(digits)
-        if not rivals:
-            return str(digits)
-        may_be_float = any(leaf.get("type") == "number" for leaf in rivals) or any(
-            not any(map(_takes_decimal, each)) and any("type" not in leaf for leaf in each) for each in takers
-        )
-        fits_a_float = Decimal(repr(float(digits))) == Decimal(digits)
-        return float(digits) if may_be_float and fits_a_float else stand_ins.add(digits)
-
     def rewritten(value: Any, nodes: list[Any]) -> Any:
-        if isinstance(value, _Digits):
-            return number(value, nodes)
+        if isinstance(value, Written):
+            digits = value.digits
+            return number(
+                digits, [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]
+            )
         nodes = list({id(leaf): leaf for node in nodes for leaf in leaves(node, value)}.values())
         if isinstance(value, dict):
             objects = [node for node in nodes if node.get("type", "object") == "object"]
@@ -133,7 +160,7 @@ def _rewritten(text: str, root: dict[str, Any], stand_ins: _StandIns) -> str:
             return [rewritten(item, [_item(node, index) for node in arrays]) for index, item in enumerate(value)]
         return value
 
-    return json.dumps(rewritten(json.loads(text, parse_float=stand_ins.read), [root]), ensure_ascii=False)
+    return rewritten(document, [root])
 
 
 def _takes_decimal(node: dict[str, Any]) -> bool:

@@ -11,6 +11,12 @@ CONSTRAINT_BYTES = 1 * MIB
 CONSTRAINT_DEPTH = 128
 """The parsers behind a compile recurse once for each level."""
 
+FLAG_COMBINATIONS = 4096
+"""Of a `Flag` with gaps between its bits. Masks list them, and their number doubles with each member."""
+
+ALIAS_INDEX = 1000
+"""In an `AliasPath`. The model must write each item before it, and the schema must list them."""
+
 COMPILE_SECONDS = 10.0
 """An ordinary compile takes milliseconds, and every new constraint waits behind this one."""
 

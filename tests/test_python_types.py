@@ -152,7 +152,6 @@ def test_a_types_pattern_and_scheme_mean_what_they_do_to_pydantic(compile_):
         (pydantic.condecimal(max_digits=3), "max_digits"),
         (dict[Literal[1], int], "keys"),
         (pydantic.create_model("M", __config__={"val_json_bytes": "hex"}, x=(bytes, ...)), "val_json_bytes"),
-        (pydantic.create_model("M", x=(int, Field(validation_alias=pydantic.AliasPath("a", 0)))), "validation_alias"),
     ],
 )
 def test_a_setting_that_masks_cannot_follow_is_listed(kind, name):

@@ -1,5 +1,6 @@
 """The tools of a request, and what it allows the model to do with them."""
 
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,10 @@ from typing import Any
 from maskloop import limits
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.grammar import bounds
+from maskloop.grammar.calls import naming
 from maskloop.grammar.calls.formats import FORMATS, NAME, Format
 from maskloop.grammar.constraint import Constraint, resolve
+from maskloop.grammar.pytypes import functions
 from maskloop.grammar.schema import documents
 from maskloop.protocols import GrammarSpec
 from maskloop.types import JsonSchema
@@ -25,10 +28,12 @@ class Tool:
     name: str
     description: str
     parameters: Constraint
+    source: object = field(default=None, compare=False)
+    """The class or function that it was made from."""
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""
-        schema = json.loads(self.parameters.spec.text)
+        schema = _schema(self.parameters)
         for node in documents.walk(schema) if self.parameters.spec.typed else ():
             node.pop(documents.EXTENSION, None)
         function = {"name": self.name, "description": self.description, "parameters": schema}
@@ -72,8 +77,8 @@ def read_tools(given: Sequence[object]) -> dict[str, Tool]:
     """Raises `ArgumentError` or `ConstraintError`."""
     tools: dict[str, Tool] = {}
     size = 0
-    for index, each in enumerate(given):
-        tool = _tool(index, each)
+    for index, (each, own) in enumerate(zip(given, naming.names(given), strict=True)):
+        tool = _tool(index, each if own is None else {"name": own, "parameters": each})
         if tools.setdefault(tool.name, tool) is not tool:
             raise ArgumentError(f"two tools are named {tool.name!r}; rename one")
         if (size := size + len(tool.parameters.spec.text)) > limits.CONSTRAINT_BYTES:
@@ -89,7 +94,10 @@ def chosen(tools: Mapping[str, Tool], choice: object) -> tuple[dict[str, Tool], 
         raise ArgumentError(f"tool_choice is {choice!r:.80}, but there are no tools")
     if choice == "required":
         return dict(tools), True, False
-    name = _function(choice).get("name") if isinstance(choice, Mapping) else getattr(choice, "__name__", choice)
+    if isinstance(choice, Mapping | str):
+        name = _function(choice).get("name") if isinstance(choice, Mapping) else choice
+    else:
+        name = next((tool.name for tool in tools.values() if tool.source == choice), None) or naming.name(choice)
     if not isinstance(name, str) or name not in tools:
         raise ArgumentError(
             f'tool_choice must be "auto", "none", "required" or one of the tools ({", ".join(tools):.200}), '
@@ -104,12 +112,10 @@ def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _tool(index: int, given: object) -> Tool:
-    if isinstance(given, type):
-        given = {"name": given.__name__, "parameters": given}
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise ArgumentError(
-            f'tool {index} must be a class, or a dict of the type "function" with a "name" and "parameters", '
-            f"not {given!r:.80}"
+            f'tool {index} must be a function, a class, or a dict of the type "function" with a "name" and '
+            f'"parameters", not {given!r:.80}'
         )
     function = _function(given)
     name, description = function.get("name"), function.get("description") or ""
@@ -123,10 +129,29 @@ def _tool(index: int, given: object) -> Tool:
         raise ArgumentError(f'the tool {name!r} has "{near}", which is not read; its schema goes in "parameters"')
     schemas = (function.get(key) for key in _SCHEMA_KEYS)
     schema = next((each for each in schemas if each is not None and each != {}), _NO_ARGUMENTS)
+    is_function = functions.is_function(schema)
     try:
-        parameters = resolve(schema if isinstance(schema, JsonSchema) else JsonSchema(schema))
+        described = functions.parameters(schema) if is_function else schema
+        parameters = resolve(described if isinstance(described, JsonSchema) else JsonSchema(described))
     except ConstraintError as error:
         raise ConstraintError(f"tool {name!r}: {error}") from None
     if parameters.adapter and not description:
-        description = json.loads(parameters.spec.text).get("description", "")
-    return Tool(name, bounds.bounded_text(description, f"description of the tool {name!r}"), parameters)
+        description = functions.description(schema) if is_function else _description(schema, parameters)
+    return Tool(name, bounds.bounded_text(description, f"description of the tool {name!r}"), parameters, schema)
+
+
+def _schema(parameters: Constraint) -> Any:
+    """A type's own keywords are brought to the root, where chat templates look for its properties."""
+    root = json.loads(parameters.spec.text)
+    if not parameters.spec.typed or not root.get("$ref", "").startswith("#/$defs/"):
+        return root
+    reference = root.pop("$ref")
+    name, is_recursive = reference.removeprefix("#/$defs/"), parameters.spec.text.count(json.dumps(reference)) > 1
+    definition = root["$defs"][name] if is_recursive else root["$defs"].pop(name)
+    return {key: value for key, value in (definition | root).items() if value or key != "$defs"}
+
+
+def _description(source: object, parameters: Constraint) -> str:
+    """A generic model's docstring stays with the class that it was made from."""
+    generic = getattr(source, "__pydantic_generic_metadata__", {}).get("origin")
+    return _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")

@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from maskloop.errors import AnswerError
-from maskloop.grammar import checks
+from maskloop.grammar import checks, decimals
 from maskloop.grammar.calls.offer import Offer
 from maskloop.grammar.calls.reader import Speech
 from maskloop.grammar.schema.cases import Cases
@@ -18,7 +18,7 @@ from maskloop.protocols import GrammarSpec
 from maskloop.types import ToolCall
 
 _MOST_READINGS = 64
-_read_json = json.JSONDecoder().raw_decode
+_read_json = json.JSONDecoder(parse_float=decimals.Written).raw_decode
 
 
 def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
@@ -53,7 +53,8 @@ def _calls(offer: Offer, text: str) -> list[ToolCall]:
         arguments, at = _arguments(form.notation, offer.tools[head[1]], text, head.end())
         if not isinstance(arguments, dict):
             raise ValueError("its arguments are not an object")
-        calls.append(ToolCall(head[1], arguments))
+        tool = offer.tools[head[1]]
+        calls.append(ToolCall(head[1], decimals.plain(arguments, json.loads(tool.text) if tool.typed else True)))
         at = _past(form.tail, text, at)
     return calls
 
@@ -140,4 +141,4 @@ def _quoted(mark: str, text: str, at: int) -> tuple[Any, int]:
             around.append(part[0])
         elif part[0] in ("}", "]"):
             del around[-1:]
-    return json.loads("".join(pieces)), at
+    return json.loads("".join(pieces), parse_float=decimals.Written), at

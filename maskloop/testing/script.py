@@ -1,17 +1,15 @@
 """What the scripted model says."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic import BaseModel
 
 from maskloop.errors import DeadlineError, MaskloopError
+from maskloop.testing import values
 from maskloop.types import Prompt, ToolCall
 
 TOKEN_CHARACTERS = 4
@@ -60,14 +58,14 @@ class Script:
         if calls := [each for each in (answer if isinstance(answer, list) else [answer]) if isinstance(each, ToolCall)]:
             if not call.options.get("tools") or call.options.get("tool_choice") == "none":
                 raise AssertionError(f"the script calls a tool, but none is offered for {call.prompt!r:.200}")
-            return calls
+            return [replace(each, arguments=values.plain(each.arguments)) for each in calls]
         if isinstance(answer, Enum) and call.output is type(answer):
-            return _as_json(answer)
+            return values.as_json(answer)
         if isinstance(answer, str | CutOff | MaskloopError):
             return answer
         if isinstance(answer, BaseException):
             raise answer
-        return _as_json(answer)
+        return values.as_json(answer)
 
     def _choose(self, call: Call) -> object:
         if callable(self._answers):
@@ -90,22 +88,6 @@ def _as_error(answer: object) -> object:
         answer = answer("a scripted error")
     is_foreign_timeout = isinstance(answer, TimeoutError) and not isinstance(answer, MaskloopError)
     return DeadlineError(str(answer)) if is_foreign_timeout else answer
-
-
-def _as_json(answer: object) -> str:
-    """A Pydantic instance must come back the same, or the program would get what nobody scripted."""
-    for by_alias in (True, False):
-        try:
-            text = json.dumps(to_jsonable_python(answer, by_alias=by_alias, round_trip=True), ensure_ascii=False)
-        except PydanticSerializationError as error:
-            raise AssertionError(f"the scripted answer {answer!r:.80} can't be written as JSON: {error}") from None
-        with suppress(ValidationError):
-            if (
-                not isinstance(answer, BaseModel)
-                or answer.model_validate_json(text).model_dump() == answer.model_dump()
-            ):
-                return text
-    raise AssertionError(f"the scripted answer {answer!r:.80} doesn't survive JSON; give the dict that a model would")
 
 
 def tokens(text: str) -> list[str]:
