@@ -229,9 +229,8 @@ class Result(Generic[T_co]):
             del vars(self)["value"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 0.1 pickled the value under another name."""
-        vars(self).update({"value": state.get("_value")} | {key: state[key] for key in state if key != "_value"})
-        self.__post_init__()
+        """An earlier version's pickle lacks the newer fields, and has the value under another name."""
+        Result.__init__(self, **{"value" if name == "_value" else name: each for name, each in state.items()})
 
     def __eq__(self, other: object) -> bool:
         return _members(self) == _members(other) if isinstance(other, Result) else NotImplemented

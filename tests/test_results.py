@@ -76,7 +76,9 @@ def test_a_results_schema_has_its_value(mode):
 
 
 def test_a_result_that_an_earlier_version_pickled_keeps_its_value(result):
-    state = {"_value": ANSWERS["stop"]} | {key: each for key, each in vars(result).items() if key != "value"}
+    state = {"_value": ANSWERS["stop"]} | {
+        key: each for key, each in vars(result).items() if key not in ("value", "overruled")
+    }
     (old := Result.__new__(Result)).__setstate__(state)
     assert vars(old) == vars(result)
 
