@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal, get_args
 
@@ -66,9 +66,9 @@ class Constraint:
         """Words for the prompt. Unless `always`, only where masks hide something: descriptions or labels."""
         kind, text = self.spec.kind, self.spec.text
         if kind == "choice" and self.meanings:
-            options = json.loads(text)
-            meant = "\n".join(f"{option}: {self.meanings[option]}" for option in options if option in self.meanings)
-            return f"This is what the options mean:\n{meant}\n\n{replace(self, meanings={}).description(always=always)}"
+            meant = {option: f" for: {meaning}" for option, meaning in self.meanings.items()}
+            lines = (f'Answer "{option}"{meant.get(option, "")}' for option in json.loads(text))
+            return "Answer with exactly one option.\n" + "\n".join(lines)
         if kind == "choice":
             return "Answer with exactly one of these options:\n" + "\n".join(json.loads(text))
         if kind == "schema" and (always or '"description":' in text):

@@ -14,6 +14,9 @@ CONSTRAINT_DEPTH = 128
 FLAG_COMBINATIONS = 4096
 """Of a `Flag` with gaps between its bits. Masks list them, and their number doubles with each member."""
 
+SPELT_FLAGS = 4
+"""Small models add badly, so the prompt lists each combination of a `Flag` with this few members: 16 at most."""
+
 ALIAS_INDEX = 1000
 """In an `AliasPath`. The model must write each item before it, and the schema must list them."""
 

@@ -191,6 +191,12 @@ def test_a_flag_is_any_combination_of_its_members(compile_, base, values):
     assert f"R{values[-1]} = {values[-1]}" in resolve(kind).description(always=False)
 
 
+def test_the_model_is_shown_each_combination_of_a_few_flags_and_the_rule_for_many():
+    few, many = (resolve(enum.Flag("Rights", [*names])).description(always=False) for names in ("RW", "ABCDE"))
+    assert "none = 0, R = 1, W = 2, R and W = 3" in few
+    assert "The sum of the flags that apply, or 0 for none: A = 1, B = 2" in many
+
+
 def test_a_flag_as_a_key_is_one_member_since_pydantic_reads_no_other(compile_):
     kind = enum.IntFlag("Rights", ["READ", "WRITE"])
     for text in walks(compile_(dict[kind, kind])):
@@ -353,5 +359,5 @@ def test_what_cannot_be_an_answer_is_refused_with_what_to_use(output, words):
 def test_the_descriptions_of_a_choice_are_shown_but_are_no_options(compile_):
     choice = Choice({"a": "means this", "b": None, "c": "means\nthat"})
     lines = resolve(choice).description(always=False).splitlines()
-    assert {"a: means this", "b", "c: means that"} <= set(lines)
+    assert {'Answer "a" for: means this', 'Answer "b"', 'Answer "c" for: means that'} <= set(lines)
     assert resolve(choice).spec == resolve(Choice(["a", "b", "c"])).spec == resolve(Choice({"c", "b", "a"})).spec

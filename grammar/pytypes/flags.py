@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import operator
 
 from pydantic.json_schema import JsonSchemaValue
@@ -31,5 +32,13 @@ def keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
 
 def legend(cls: type[enum.Flag]) -> str:
     """A model can't tell what the numbers stand for unless it is told."""
-    members = ", ".join(f"{name} = {member.value}" for name, member in cls.__members__.items() if member.value > 0)
-    return f"The sum of the flags that apply, or 0 for none: {members}"
+    members = {name: member.value for name, member in cls.__members__.items() if member.value > 0}
+    if len(members) > limits.SPELT_FLAGS:
+        listed = ", ".join(f"{name} = {value}" for name, value in members.items())
+        return f"The sum of the flags that apply, or 0 for none: {listed}"
+    names: dict[int, str] = {}
+    for count in range(len(members) + 1):
+        for chosen in itertools.combinations(members, count):
+            value = functools.reduce(operator.or_, (members[name] for name in chosen), 0)
+            names.setdefault(value, " and ".join(chosen) or "none")
+    return ", ".join(f"{name} = {value}" for value, name in sorted(names.items()))
