@@ -18,6 +18,7 @@ from maskloop.runtime import wiring
 from maskloop.sizing import device
 from tests import daemons, speaker, tiny
 from tests.gated import intake, rig  # noqa: F401
+from tests.workers import family, pool, worker_limits  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -76,6 +77,13 @@ def compile_(vocabulary):
 def folder(tmp_path_factory):
     """A tiny Llama with random weights."""
     return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """One with a larger cache, and a long window."""
+    shape = {"num_hidden_layers": 8, "max_position_embeddings": 16_384, "head_dim": 32}
+    return tiny.save(tmp_path_factory.mktemp("deep"), tiny.model("llama", **shape), tiny.config("llama", **shape))
 
 
 @pytest.fixture(scope="module")

@@ -8,18 +8,7 @@ import pytest
 
 from maskloop import Choice, ConstraintError, Json, OverloadedError, Runtime, UnavailableError, limits
 from maskloop.grammar.workers import deadline
-from tests.test_isolation import (  # noqa: F401
-    AMBIGUOUS,
-    DIGITS,
-    chain,
-    endless_mask,
-    family,
-    is_alive,
-    pool,
-    remote,
-    until,
-    worker_limits,
-)
+from tests.workers import DIGITS, chain, is_alive, remote, until
 
 
 @pytest.fixture
@@ -52,7 +41,7 @@ async def test_a_compile_that_gets_no_cpu_for_longer_than_its_deadline_still_suc
         assert waited > [0.6]
 
 
-async def test_a_worker_that_never_gets_cpu_is_given_up_and_its_constraint_is_not_blamed(folder, family, monkeypatch):  # noqa: F811
+async def test_a_worker_that_never_gets_cpu_is_given_up_and_its_constraint_is_not_blamed(folder, family, monkeypatch):
     async with Runtime.open(folder) as runtime:
         await runtime.generate("go", output=Choice(["warm"]))
         for worker in family.workers:
@@ -65,7 +54,7 @@ async def test_a_worker_that_never_gets_cpu_is_given_up_and_its_constraint_is_no
         assert (await runtime.generate("go", output=Choice(["late"]))).value == "late"
 
 
-async def test_a_mask_that_gets_no_cpu_for_longer_than_its_deadline_still_comes(pool, monkeypatch, waited):  # noqa: F811
+async def test_a_mask_that_gets_no_cpu_for_longer_than_its_deadline_still_comes(pool, monkeypatch, waited):
     with closing(remote(pool, DIGITS).matcher()) as matcher:
         first = matcher.mask()
         monkeypatch.setattr(limits, "MASK_SECONDS", 0.1)
@@ -92,7 +81,7 @@ def test_a_time_when_the_program_stood_still_hardly_counts_on_the_clock(monkeypa
     assert clock[0] - 8 * 3600 == waiting.clock_seconds
 
 
-async def test_a_constraint_is_not_blamed_for_the_memory_of_all_the_workers(folder, family, worker_limits):  # noqa: F811
+async def test_a_constraint_is_not_blamed_for_the_memory_of_all_the_workers(folder, family, worker_limits):
     worker_limits(WORKERS_BYTES=20 * limits.MIB)
     async with Runtime.open(folder) as runtime:
         with pytest.raises(OverloadedError, match="grammar workers hold their limit"):
@@ -100,7 +89,7 @@ async def test_a_constraint_is_not_blamed_for_the_memory_of_all_the_workers(fold
         assert runtime.stats().grammar_cache_bytes == 0
 
 
-async def test_a_supervisor_that_was_too_slow_to_start_is_tried_again(folder, worker_limits, tmp_path, monkeypatch):  # noqa: F811
+async def test_a_supervisor_that_was_too_slow_to_start_is_tried_again(folder, worker_limits, tmp_path, monkeypatch):
     worker_limits(WORKER_START_SECONDS=1)
     with monkeypatch.context() as patch:
         (tmp_path / "slow").mkdir()
@@ -112,7 +101,7 @@ async def test_a_supervisor_that_was_too_slow_to_start_is_tried_again(folder, wo
             assert (await runtime.generate("go", output=Json(), max_tokens=1)).usage.completion_tokens == 1
 
 
-async def test_quick_compiles_pass_slow_ones_which_take_the_cpu_one_at_a_time(folder, family, monkeypatch):  # noqa: F811
+async def test_quick_compiles_pass_slow_ones_which_take_the_cpu_one_at_a_time(folder, family, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 200)
     monkeypatch.setattr(limits, "COMPILE_TIERS", (0.05, 0.2))
     monkeypatch.setattr(limits, "COMPILE_SIZES", ())

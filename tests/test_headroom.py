@@ -10,11 +10,10 @@ from maskloop.sizing import device
 from maskloop.sizing.device import Memory
 from maskloop.sizing.headroom import Headroom
 from tests import tiny
-from tests.test_isolation import chain, until
+from tests.workers import chain, until
 
 MIB = 2**20
 ENDLESS = {"raw": True, "logit_bias": {tiny.EOS: -math.inf, tiny.END: -math.inf}}
-SHAPE = {"num_hidden_layers": 8, "max_position_embeddings": 16_384, "head_dim": 32}
 
 
 class Machine:
@@ -32,11 +31,6 @@ def machine(monkeypatch):
     monkeypatch.setattr(device, "model_memory", lambda: Memory(machine.total, machine.kind, machine.free))
     monkeypatch.setattr(limits, "MEMORY_POLL_SECONDS", 0.01)
     return machine
-
-
-@pytest.fixture(scope="module")
-def deep(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("deep"), tiny.model("llama", **SHAPE), tiny.config("llama", **SHAPE))
 
 
 @pytest.mark.parametrize("memory", [None, "200MiB"])

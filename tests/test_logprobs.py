@@ -19,7 +19,7 @@ from maskloop.runtime.samples import one_call
 from maskloop.server import writing
 from tests import daemons
 from tests.test_daemon import ROUTES, body
-from tests.test_memory import ENDLESS, MIB, deep, within  # noqa: F401
+from tests.test_memory import ENDLESS, MIB, within
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 EACH = limits.LOGPROB_BYTES + 100 * limits.ALTERNATIVE_BYTES
@@ -52,7 +52,7 @@ async def test_a_logprob_is_a_plain_value_however_it_is_held(runtime):
     assert adapter.validate_python({"token": 1, "bytes": b"a", "logprob": 0}).top == ()
 
 
-async def test_logprobs_that_could_never_fit_are_refused_or_end_an_open_ended_answer(deep):  # noqa: F811
+async def test_logprobs_that_could_never_fit_are_refused_or_end_an_open_ended_answer(deep):
     async with within(deep, 20 * MIB) as runtime:
         with one_call(runtime, (), 128) as call:
             with pytest.raises(BudgetError, match=r"logprobs of 160 tokens need 51\.2 MiB.*those of 1\d;"):
@@ -62,7 +62,7 @@ async def test_logprobs_that_could_never_fit_are_refused_or_end_an_open_ended_an
         assert 5 * MIB < 128 * len(result.logprobs) * EACH < 7 * MIB
 
 
-async def test_a_call_waits_until_the_logprobs_of_others_have_been_delivered(deep):  # noqa: F811
+async def test_a_call_waits_until_the_logprobs_of_others_have_been_delivered(deep):
     options = {"max_tokens": 18, "logprobs": 100, **ENDLESS}
     async with within(deep, 20 * MIB) as runtime:
         with one_call(runtime, (), 128) as first, one_call(runtime, (), 128) as last:

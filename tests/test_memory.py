@@ -35,11 +35,6 @@ TOKEN = 8 * 2 * 2 * 32 * 4
 ENDLESS = {"raw": True, "logit_bias": {tiny.EOS: -math.inf, tiny.END: -math.inf}}
 
 
-@pytest.fixture(scope="module")
-def deep(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("deep"), tiny.model("llama", **SHAPE), tiny.config("llama", **SHAPE))
-
-
 class Mapped:
     """Counts the bytes of the decoder's cache blocks, from when each is mapped until it is unmapped."""
 
