@@ -107,9 +107,7 @@ class CompileActor:
             _end(entry, "abandoned")
         elif entry.work:
             entry.work.suspend()
-            spent = {
-                each: each.work.cpu_seconds for each in self._queue.values() if each.work and each.tier == entry.tier
-            }
+            spent = {each: each.work.spent for each in self._queue.values() if each.work and each.tier == entry.tier}
             for behind in sorted(spent, key=spent.__getitem__)[:-1]:
                 _stop(behind)
 
@@ -155,7 +153,7 @@ class CompileActor:
             with slot.grace:
                 work = entry.work = entry.work or self._compiler.start(entry.spec)
                 while (outcome := await work.run()) is None:
-                    entry.tier = max(entry.tier, bisect.bisect(limits.COMPILE_TIERS, work.cpu_seconds))
+                    entry.tier = max(entry.tier, bisect.bisect(limits.COMPILE_TIERS, work.spent))
                     if entry.tier and self._next() not in (entry, None):
                         break
             if slot.grace.cancelled_caught:

@@ -4,8 +4,10 @@ Requests cover all five routes that generate, streamed and not. Each has a schem
 nothing, and some think first. jsonschema and `re` judge the answers. The run has ten rounds; after each, the daemon
 must come to rest, and is measured. A request depends only on its number, which a fault's report gives.
 
+Then a daemon on a trained model serves ordinary traffic while the heavy loads of `loads.py` are mixed in.
+
 It exits with 1 on an invalid success, a hang, a 5xx, a wrong refusal, an error in the log, anything left in the
-runtime, an unclean exit, or memory, threads or files that don't level off.
+runtime, an unclean exit, memory, threads or files that don't level off, or a heavy load that harms other callers.
 """
 
 import argparse
@@ -32,7 +34,9 @@ import psutil
 from maskloop import limits
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import daemons
+import loads
+
+from tests import daemons, tiny
 
 MIB = 2**20
 ROUNDS = 10
@@ -227,10 +231,10 @@ class LeftError(Exception):
 
 
 class Soak:
-    def __init__(self, daemon):
+    def __init__(self, daemon, outcomes, faults):
         self.daemon = daemon
-        self.outcomes = Counter()
-        self.faults = defaultdict(list)
+        self.outcomes = outcomes
+        self.faults = faults
         self._tls = ssl.create_default_context()  # Unused, but each client would take long to make its own.
 
     async def client(self, numbers):
@@ -367,25 +371,38 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--model", help="for the heavy loads; default: the tests' trained model")
+    parser.add_argument("--memory", default="1.5GiB", help="for the heavy loads")
+    parser.add_argument("--loads", nargs="*", choices=loads.LOADS, default=list(loads.LOADS))
     arguments = parser.parse_args()
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        daemons.running(daemons.save_model(Path(folder)), torch=True) as daemon,
-    ):
-        soak = Soak(daemon)
-        asyncio.run(run(soak, arguments.requests, arguments.clients))
-        soak.stop()
-    soak.check_log()
+    outcomes, faults = Counter(), defaultdict(list)
+    if arguments.requests:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            daemons.running(daemons.save_model(Path(folder)), torch=True) as daemon,
+        ):
+            soak = Soak(daemon, outcomes, faults)
+            asyncio.run(run(soak, arguments.requests, arguments.clients))
+            soak.stop()
+        soak.check_log()
+    if arguments.loads:
+        model = arguments.model or tiny.real_model()
+        with daemons.running(model, "--memory", arguments.memory, torch=True) as daemon:
+            soak = Soak(daemon, outcomes, faults)
+            asyncio.run(loads.run(daemon, model, arguments.loads, faults))
+            soak.rest()
+            soak.stop()
+        soak.check_log()
 
     print()
-    for outcome, count in sorted(soak.outcomes.items(), reverse=True):
+    for outcome, count in sorted(outcomes.items(), reverse=True):
         print(f"{count:8,}  {outcome}")
-    for kind, faults in soak.faults.items():
-        print(f"\nFAILED, {kind}: {len(faults):,}", *(f"  {fault:.600}" for fault in faults[:5]), sep="\n")
-    if not soak.faults:
+    for kind, found in faults.items():
+        print(f"\nFAILED, {kind}: {len(found):,}", *(f"  {fault:.600}" for fault in found[:5]), sep="\n")
+    if not faults:
         print("\nno faults")
-    sys.exit(bool(soak.faults))
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

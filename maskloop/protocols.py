@@ -522,8 +522,8 @@ class Compilation(Protocol):
     """One constraint on its way to a grammar."""
 
     @property
-    def cpu_seconds(self) -> float:
-        """What it has spent so far."""
+    def spent(self) -> float:
+        """The seconds that it has taken so far, mostly in CPU time."""
 
     async def run(self) -> Grammar | None:
         """Works on it for a moment, and gives None if there is more to do.

@@ -48,8 +48,8 @@ class IsolatedCompilation:
         self._recipe = asyncio.wrap_future(building)
 
     @property
-    def cpu_seconds(self) -> float:
-        return self._job.cpu_seconds
+    def spent(self) -> float:
+        return self._job.spent
 
     async def run(self) -> "IsolatedGrammar | None":
         self._job.resume()

@@ -97,8 +97,8 @@ def pools():
     """By vocabulary."""
     started = {}
     yield started
-    for pool in started.values():
-        pool.close()
+    for each in started.values():
+        each.close()
 
 
 @pytest.fixture

@@ -41,13 +41,22 @@ async def test_a_compile_that_gets_no_cpu_for_longer_than_its_deadline_still_suc
         assert waited > [0.6]
 
 
+async def test_a_compile_whose_worker_stands_still_makes_way_for_another(folder, family):
+    async with Runtime.open(folder) as runtime:
+        await runtime.generate("go", output=Choice(["warm"]))
+        for worker in family.workers:
+            worker.suspend()
+        requests = [runtime.generate("go", output=Choice([text])) for text in ("first", "second")]
+        assert [result.value for result in await asyncio.gather(*requests)] == ["first", "second"]
+
+
 async def test_a_worker_that_never_gets_cpu_is_given_up_and_its_constraint_is_not_blamed(folder, family, monkeypatch):
     async with Runtime.open(folder) as runtime:
         await runtime.generate("go", output=Choice(["warm"]))
         for worker in family.workers:
             worker.suspend()
         with monkeypatch.context() as patch:
-            patch.setattr(limits, "CLOCK_FACTOR", 0)
+            patch.setattr(limits, "CLOCK_FACTOR", 0.01)
             patch.setattr(limits, "LEAST_CLOCK_SECONDS", 0.1)
             with pytest.raises(UnavailableError, match="the machine is too busy"):
                 await runtime.generate("go", output=Choice(["late"]))

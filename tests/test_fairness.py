@@ -27,7 +27,7 @@ async def steps(engine, count):
 
 
 @pytest.mark.parametrize("token_budget", [10_000, 300], ids=["short of seats", "short of memory"])
-@pytest.mark.parametrize("output", [None, Regex("[a-z]{60}")])
+@pytest.mark.parametrize("output", [None, {"type": "string", "minLength": 80}])
 async def test_a_call_for_many_answers_makes_way_for_another_and_its_answers_stay_the_same(rig, token_budget, output):
     async with rig(token_budget=token_budget) as (runtime, engine, _):
         with one_call(runtime, (), 20) as greedy:

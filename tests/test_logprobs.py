@@ -14,9 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskloop import BudgetError, Logprob, limits
+from maskloop import BudgetError, limits
 from maskloop.runtime.samples import one_call
 from maskloop.server import writing
+from maskloop.types import Logprob
 from tests import daemons
 from tests.test_daemon import ROUTES, body
 from tests.test_memory import ENDLESS, MIB, within
@@ -55,7 +56,7 @@ async def test_a_logprob_is_a_plain_value_however_it_is_held(runtime):
 async def test_logprobs_that_could_never_fit_are_refused_or_end_an_open_ended_answer(deep):
     async with within(deep, 20 * MIB) as runtime:
         with one_call(runtime, (), 128) as call:
-            with pytest.raises(BudgetError, match=r"logprobs of 160 tokens need 51\.2 MiB.*those of 1\d;"):
+            with pytest.raises(BudgetError, match=r"logprobs of 160 tokens need .*51\.2 MiB.*those of 1\d;"):
                 await call.generate("go", max_tokens=160, logprobs=100, **ENDLESS)
             result = await call.generate("go", logprobs=100, **ENDLESS)
         assert result.finish_reason == "length"

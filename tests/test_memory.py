@@ -30,7 +30,6 @@ from tests.conftest import needs_kernel
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
 MIB = 2**20
-SHAPE = {"num_hidden_layers": 8, "max_position_embeddings": 16_384, "head_dim": 32}
 TOKEN = 8 * 2 * 2 * 32 * 4
 ENDLESS = {"raw": True, "logit_bias": {tiny.EOS: -math.inf, tiny.END: -math.inf}}
 

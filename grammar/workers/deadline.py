@@ -27,12 +27,17 @@ class Deadline:
         self.worker = worker
         self.seconds = seconds
         self.clock_seconds = max(seconds * limits.CLOCK_FACTOR, limits.LEAST_CLOCK_SECONDS)
-        self.spent = 0.0
+        self._cpu = 0.0
         self.suspended = False
         """The program has stopped the worker, so the clock doesn't count."""
         self._cpu_before: float | None = None
         self._waited = 0.0
         self._checked = time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        """Its CPU time, in seconds. If the worker gets very little CPU, it is a part of the time on the clock."""
+        return max(self._cpu, self._waited / limits.CLOCK_FACTOR)
 
     @property
     def is_shared(self) -> bool:
@@ -49,12 +54,12 @@ class Deadline:
         with suppress(psutil.Error):  # It has just died, and its socket will say so.
             cpu = sum(psutil.Process(self.worker).cpu_times()[:2])
             self._cpu_before = cpu if self._cpu_before is None else self._cpu_before
-            self.spent = cpu - self._cpu_before
-        if self.spent > self.seconds:
+            self._cpu = cpu - self._cpu_before
+        if self._cpu > self.seconds:
             raise OverrunError
         if self._waited > self.clock_seconds:
             raise UnavailableError(
-                f"a grammar worker got only {self.spent:.1f} s of CPU time in {self.clock_seconds:g} s, "
+                f"a grammar worker got only {self._cpu:.1f} s of CPU time in {self.clock_seconds:g} s, "
                 "so the machine is too busy; try later"
             )
 

@@ -234,8 +234,8 @@ class Job:
         self._closed = False
 
     @property
-    def cpu_seconds(self) -> float:
-        """What the call in progress has taken."""
+    def spent(self) -> float:
+        """See `Deadline.spent`, for the call in progress."""
         return deadline.spent if (deadline := self._deadline) else 0
 
     def call(self, request: Callable[[bool], Request], seconds: float) -> Any:

@@ -104,7 +104,7 @@ class Compilation:
 
     world: World
     spec: GrammarSpec
-    cpu_seconds = 0.0
+    spent = 0.0
 
     async def run(self) -> Grammar:
         with anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
