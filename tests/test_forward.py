@@ -12,6 +12,7 @@ from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
 from maskloop.engine.forward import MlxForward
 from maskloop.engine.passes import Segment
+from maskloop.sizing import device
 from tests import tiny
 
 
@@ -97,7 +98,7 @@ def test_each_weight_is_read_once_and_the_head_sees_only_wanted_positions(monkey
     assert seen == [9] * 7 * 2 + [3]
 
 
-def test_a_model_that_mixes_rows_in_silence_is_run_a_row_at_a_time():
+def test_a_model_that_mixes_rows_in_silence_is_run_a_row_at_a_time(path):
     class Positional(nn.Embedding):
         def __call__(self, ids):
             return super().__call__(ids) + mx.arange(ids.shape[1])[:, None]
@@ -105,3 +106,30 @@ def test_a_model_that_mixes_rows_in_silence_is_run_a_row_at_a_time():
     network = tiny.model("llama")
     network.model.embed_tokens = Positional(tiny.WIDTH, 64)
     assert not MlxForward(network).ragged
+
+
+def test_a_gpu_that_rounds_batches_to_tf32_still_runs_rows_together(monkeypatch):
+    def to_tf32(x):
+        return ((x.view(mx.uint32) + 0x1000) >> 13 << 13).view(mx.float32)
+
+    def linear(layer, x):
+        return x @ layer.weight.T if x.shape[1] == 1 else to_tf32(x) @ to_tf32(layer.weight).T
+
+    monkeypatch.setattr(nn.Linear, "__call__", linear)
+    monkeypatch.setattr(device, "on_gpu", lambda: False)
+    assert not MlxForward(tiny.model("llama")).ragged
+    monkeypatch.setattr(device, "on_gpu", lambda: True)
+    assert MlxForward(tiny.model("llama")).ragged
+
+
+def test_a_16_bit_model_that_widens_its_logits_is_judged_by_its_16_bits():
+    class Widening(nn.Linear):
+        def __call__(self, x):
+            """A product's rounding depends on its shape, as it does on a GPU."""
+            rounding = 1 + 2**-8 * (x.shape[1] % 2)
+            return super().__call__(x).astype(mx.float32) * rounding
+
+    network = tiny.model("llama")
+    network.lm_head = Widening(64, tiny.WIDTH, bias=False)
+    network.set_dtype(mx.bfloat16)
+    assert MlxForward(network).ragged

@@ -84,7 +84,8 @@ OTHER_CACHES = {
     "deepseek_v2": _LATENT | {"num_key_value_heads": 4, "rope_scaling": {"type": "yarn", "factor": 2}},
     "deepseek_v3": _LATENT,
     "mamba": _MAMBA | {"state_size": 16, "time_step_rank": "auto"},
-    "mamba2": _MAMBA | {"num_heads": 8, "state_size": 16, "time_step_limit": [0.0, 100.0], "time_step_rank": "auto"},
+    # Metal's kernel for Mamba 2 deals the state out to 32 threads, and drops what is left over.
+    "mamba2": _MAMBA | {"num_heads": 8, "state_size": 32, "time_step_limit": [0.0, 100.0], "time_step_rank": "auto"},
     "nemotron_h": _MAMBA
     | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 32, "hybrid_override_pattern": "M-*-"}
     | {"num_hidden_layers": 4, "attention_bias": False, "mamba_proj_bias": False, "mlp_bias": False},

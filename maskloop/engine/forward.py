@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from maskloop.engine.arrays import TokenIds
@@ -17,6 +18,7 @@ from maskloop.engine.modules import Module
 from maskloop.engine.passes import Segment
 from maskloop.engine.ragged import RaggedModel
 from maskloop.log import logger
+from maskloop.sizing import device
 
 _PROBE = (([3, 1, 4], [5]), ([2, 7], [6, 8]))
 """Two rows, two steps each. The lengths differ, so a position or a mask that leaks between rows shows."""
@@ -32,6 +34,7 @@ class MlxForward:
     def __init__(self, model: Module) -> None:
         self._model = RaggedModel(model)
         self._make_layers = partial(make_prompt_cache, model)
+        self._tolerance = _tolerance(model)
         self.freed = Freed()
         self.few = 0
         self.ragged = False
@@ -41,7 +44,7 @@ class MlxForward:
         self.ragged = True
         try:
             together, _ = self._probe()
-            _check_close(together, alone)
+            self._check_close(together, alone)
         except Exception as error:
             self.ragged = False
             logger().info("this model runs one row at a time", reason=str(error))
@@ -99,7 +102,7 @@ class MlxForward:
         for count in (count for count in _FEW if count < self.width):
             ids = np.linspace(0, self.width - 1, count).astype(np.intp)
             if self._head.seconds(hidden[0], ids) * _LEAST_GAIN < seconds:
-                _check_close(self._run([[1]], [self._make_layers()], [0], ids), whole[:, mx.array(ids)])
+                self._check_close(self._run([[1]], [self._make_layers()], [0], ids), whole[:, mx.array(ids)])
                 return count
         return 0
 
@@ -112,9 +115,16 @@ class MlxForward:
         mx.eval(logits)
         return logits, caches[0]
 
+    def _check_close(self, logits: mx.array, expected: mx.array) -> None:
+        error = mx.linalg.norm((logits - expected).astype(mx.float32)) / mx.linalg.norm(expected.astype(mx.float32))
+        if not float(error) <= self._tolerance:
+            raise ValueError(f"logits differ by {float(error):.2%}")
 
-def _check_close(logits: mx.array, expected: mx.array) -> None:
-    error = mx.linalg.norm((logits - expected).astype(mx.float32)) / mx.linalg.norm(expected.astype(mx.float32))
-    # In 16 bits, a different shape alone changes the rounding by a percent or two.
-    if not float(error) <= (1e-4 if expected.dtype == mx.float32 else 0.05):
-        raise ValueError(f"logits differ by {float(error):.2%}")
+
+def _tolerance(model: Module) -> float:
+    """How far rounding alone may move the logits when a pass changes its shape. A leak between rows moves them more."""
+    weights: Any = tree_flatten(model.parameters())
+    if any(weight.dtype in (mx.float16, mx.bfloat16) for _, weight in weights):
+        return 0.05  # In 16 bits it is a percent or two, even if the model widens its logits at the end.
+    # A GPU may multiply in TF32, if the program asks for that or has used MLX before us. It has 3 bits over bfloat16.
+    return 0.05 / 2**3 if device.on_gpu() else 1e-4
