@@ -91,7 +91,7 @@ def cyclic():
 
 REFUSALS = [
     (JsonSchema('{"type": "string"} {}'), "more than one JSON value"),
-    (JsonSchema('{"type": "string",}'), "not valid JSON: Expecting property name"),
+    (JsonSchema('{type: "string"}'), "not valid JSON: Expecting property name"),
     (JsonSchema(""), "not valid JSON"),
     (JsonSchema("[]"), "a schema is a JSON object"),
     (JsonSchema('{"type": "string", "type": "null"}'), "key 'type' two values"),
