@@ -11,6 +11,7 @@ import anyio
 
 from maskloop import limits
 from maskloop.errors import MaskloopError
+from maskloop.owner import Owner
 from maskloop.types import Chunk, Result
 
 Outcome = Result[Any] | MaskloopError
@@ -26,6 +27,7 @@ class Answer:
         self.outcome: Outcome | None = None
         self.on_end: Callable[[], None] | None = None
         self.on_catching_up: Callable[[], None] | None = None
+        self.owner = Owner()
         self._read = 0
         self._changed: anyio.Event | None = None
 
@@ -59,6 +61,7 @@ class Answer:
 
     async def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Return once `until()` holds or the request has ended."""
+        self.owner.check()
         while self.outcome is None and not until():
             self._changed = self._changed or anyio.Event()
             await self._changed.wait()

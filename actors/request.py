@@ -72,6 +72,8 @@ class RequestActor:
         return self.answer
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self.answer.owner.is_here:
+            return
         self.cancel()
         if kind is not GeneratorExit:  # A coroutine that is being closed may not wait.
             with anyio.CancelScope(shield=True):

@@ -36,6 +36,9 @@ WORKERS_BYTES = 2048 * MIB
 WORKER_STACK_BYTES = 16 * MIB
 """xgrammar recurses along chains of references, a kilobyte for each."""
 
+WORKER_SOCKET_BYTES = 256 * KIB
+"""Room for a draft's masks in one write. macOS gives a socket pair 8 KiB, less than one mask of most models."""
+
 WORKER_START_SECONDS = 60
 """Loading xgrammar takes one second, but far longer from a cold network disk."""
 
@@ -263,6 +266,12 @@ CONFIG_BYTES = 32 * MIB
 MODEL_LAYERS = 10_000
 MODEL_LOOPS = 16
 """Far past any model's config, table of tensors, or description from Ollama."""
+
+HUB_SECONDS = 10.0
+"""For the Hub's first answer about a model that isn't cached. Its own client waits this long for each file's."""
+
+REASON_CHARACTERS = 600
+"""Of a library's reason why a model can't be loaded. Some list every tensor."""
 
 PROBE_SECONDS = 10.0
 """For an answer from Ollama, or from the GPU's driver."""

@@ -1,6 +1,7 @@
 """The runtime's blocking twin, for scripts and notebooks. The runtime itself runs on a background thread."""
 
 import atexit
+import ctypes
 import os
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import Future
@@ -14,11 +15,13 @@ from contextlib import (
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from weakref import WeakSet
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
+from maskloop.owner import Owner
 from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.many import KeyedPrompts, pairs
 from maskloop.runtime.options import Options, validate
@@ -28,6 +31,17 @@ from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")
 K = TypeVar("K")
+
+_stacks = WeakSet[ExitStack]()
+
+
+def _never_free_stacks() -> None:
+    """Freeing a stack closes its portal, which in a forked child would wait for a thread that isn't there."""
+    for stack in _stacks:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack))
+
+
+os.register_at_fork(after_in_child=_never_free_stacks)
 
 
 def load(
@@ -52,8 +66,10 @@ class Loop:
 
     def __init__(self, portal: BlockingPortal) -> None:
         self._portal = portal
+        self.owner = Owner()
 
     def start(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        self.owner.check()
         try:
             return self._portal.start_task_soon(call)
         except RuntimeError:
@@ -107,6 +123,7 @@ class BlockingRuntime:
         self._loop = loop
         self._runtime = runtime
         self._stack = stack
+        _stacks.add(stack)
         atexit.register(self.close)
 
     @overload
@@ -138,9 +155,10 @@ class BlockingRuntime:
         return self._runtime.stats()
 
     def close(self) -> None:
-        """End open requests with `UnavailableError`, and free the model. Safe to call twice."""
+        """End open requests with `UnavailableError`, and free the model. Safe to call twice, or in a forked child."""
         atexit.unregister(self.close)
-        self._stack.close()
+        if self._loop.owner.is_here:
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,6 +183,7 @@ class BlockingRuntime:
 
         def finished(*, leaving: int) -> Iterator[tuple[K, Result[Any] | MaskloopError]]:
             while len(running) > leaving or not done.empty():
+                self._loop.owner.check()
                 running.remove(future := done.get())
                 yield future.result()
 
@@ -179,5 +198,5 @@ class BlockingRuntime:
                 raise
             yield from finished(leaving=0)
         finally:
-            for future in running:
+            for future in running if self._loop.owner.is_here else ():
                 future.cancel()

@@ -18,6 +18,7 @@ from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
+from maskloop.owner import Owner
 from maskloop.protocols import Compiler, Engine, RequestId
 from maskloop.sizing.cost import Budget
 from maskloop.types import Stats
@@ -48,6 +49,7 @@ class Host:
         self._ids = itertools.count(1)
         self._request_ended = anyio.Event()
         self._tasks: TaskGroup | None = None
+        self.owner = Owner()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -60,9 +62,10 @@ class Host:
             yield
         finally:
             self._tasks = None
-            stop.set()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([owner])
+            if self.owner.is_here:
+                stop.set()
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([owner])
 
     @property
     def is_open(self) -> bool:
@@ -99,6 +102,7 @@ class Host:
             await self._request_ended.wait()
 
     def stats(self) -> Stats:
+        self.owner.check()
         return Stats(
             requests=len(self.requests),
             rows=self._batch.rows if self.is_open else 0,
@@ -114,6 +118,7 @@ class Host:
         )
 
     def _check_open(self) -> TaskGroup:
+        self.owner.check()
         if self._tasks is None or not self.is_open:
             raise UnavailableError("the runtime is closed")
         return self._tasks

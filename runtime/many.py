@@ -72,6 +72,7 @@ class Many(Generic[K]):
         ended = None
         try:
             while ended is None or self._unyielded:
+                self._host.owner.check()
                 event = await self._events.get()
                 if isinstance(event, _SourceEnded):
                     ended = event
@@ -84,12 +85,16 @@ class Many(Generic[K]):
             if ended.error:
                 raise ended.error
         finally:
-            self._reading.cancel()
-            for request in self._unyielded:
-                request.cancel()
-            with anyio.CancelScope(shield=True):
-                for request in list(self._unyielded):
-                    await request.answer.wait()
+            if self._host.owner.is_here:
+                await self._cancel()
+
+    async def _cancel(self) -> None:
+        self._reading.cancel()
+        for request in self._unyielded:
+            request.cancel()
+        with anyio.CancelScope(shield=True):
+            for request in list(self._unyielded):
+                await request.answer.wait()
 
     async def _read(self, source: AsyncIterator[tuple[K, Prompt]]) -> None:
         failure: BaseException | None = UnavailableError("the runtime closed before all the prompts were read")

@@ -24,8 +24,7 @@ class _Bench:
 
     def __init__(self, model: str | None) -> None:
         self.pool = Pool()
-        owner = os.getpid()
-        weakref.finalize(self, _close, self.pool, owner)
+        weakref.finalize(self, self.pool.close)
         self.vocabulary: Vocabulary = BYTES
         self.spell: Callable[[str], list[int] | None] | None = None
         if model is not None:
@@ -40,13 +39,8 @@ class _Bench:
             return job.call(lambda _: request, seconds)
 
 
-def _close(pool: Pool, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
-        pool.close()
-
-
 @functools.lru_cache(2)
-def _bench(model: str | None, process: int) -> _Bench:
+def _bench(model: str | None) -> _Bench:
     """Starting workers takes a second and a check takes milliseconds, so they are kept for the next."""
     return _Bench(model)
 
@@ -110,7 +104,7 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
     if not isinstance(model, str | os.PathLike | None):
         raise ArgumentError(f"model must be a hub name or a folder, not {type(model).__name__}")
     resolved = resolve(constraint)
-    bench, spec = _bench(None if model is None else os.fspath(model), os.getpid()), resolved.spec
+    bench, spec = _bench(None if model is None else os.fspath(model)), resolved.spec
     started = time.perf_counter()
     try:
         lowered = bench.call(spec, Explain(spec), limits.COMPILE_SECONDS)

@@ -5,7 +5,6 @@ import json
 import os
 import resource
 import signal
-import socket
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -15,6 +14,7 @@ from typing import Any
 from maskloop import limits
 from maskloop.errors import UnavailableError
 from maskloop.grammar.workers.messages import receive, send
+from maskloop.grammar.workers.sockets import End
 from maskloop.protocols import GrammarSpec
 
 _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
@@ -23,7 +23,7 @@ _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": nam
 
 def main(fd: int, parent: int) -> None:
     """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
-    program = socket.socket(fileno=fd)
+    program = End(fileno=fd)
     _make_way()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Whatever the program ignores is inherited. Ignoring SIGCHLD would lose the workers' exit statuses.

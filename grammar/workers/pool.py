@@ -26,7 +26,9 @@ from maskloop.grammar.workers.messages import (
     receive,
     send,
 )
+from maskloop.grammar.workers.sockets import pair
 from maskloop.log import logger
+from maskloop.owner import Owner
 from maskloop.protocols import GrammarSpec, Vocabulary
 
 # It names no file of the program's, so a script needs no `__main__` guard, and a notebook works.
@@ -45,6 +47,7 @@ class Pool:
     """Any number of threads may share it. The supervisor starts at once, to load beside the model."""
 
     def __init__(self) -> None:
+        self._owner = Owner()
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary
         self._unavailable: str | None = None
@@ -62,6 +65,7 @@ class Pool:
 
     def close(self) -> None:
         """Ends the supervisor and every worker, and so every call in progress."""
+        self._disown_if_forked()
         self._closed = True
         if supervisor := self._supervisor:
             supervisor.hang_up()
@@ -70,6 +74,7 @@ class Pool:
 
     def connect(self, key: bytes, *, compiles: bool) -> tuple[socket.socket, socket.socket]:
         """A new job's line and leash."""
+        self._disown_if_forked()
         with self._lock:
             for _ in range(2):
                 with suppress(EOFError, ConnectionError, TimeoutError):
@@ -78,6 +83,11 @@ class Pool:
                     logger().warning("the grammar workers' supervisor has gone, so another will start")
                 self._retire()
         raise UnavailableError("the grammar workers keep ending as soon as they start")
+
+    def _disown_if_forked(self) -> None:
+        """A forked child leaves its parent's workers alone, and starts its own if it needs any."""
+        if not self._owner.is_here:
+            self._lock, self._supervisor, self._owner = threading.Lock(), None, Owner()
 
     def _ready(self) -> "_Supervisor":
         if self._unavailable:
@@ -119,7 +129,7 @@ class _Supervisor:
     def __init__(self) -> None:
         self._greeted = False
         with ExitStack() as on_failure:
-            self._control, far = socket.socketpair()
+            self._control, far = pair()
             on_failure.enter_context(self._control)
             with far:
                 far.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
@@ -157,7 +167,7 @@ class _Supervisor:
         with ExitStack() as far_ends, ExitStack() as on_failure:
             near, far = [], []
             for _ in range(2):
-                ours, theirs = socket.socketpair()
+                ours, theirs = pair()
                 near.append(on_failure.enter_context(ours))
                 far.append(far_ends.enter_context(theirs).fileno())
                 theirs.setblocking(True)
@@ -192,6 +202,7 @@ class Job:
         self._pool = pool
         self._spec = spec
         self._compiles = compiles
+        self._owner = Owner()
         self._lock = threading.Lock()
         self._ends: tuple[socket.socket, socket.socket] | None = None
         self._calling = False
@@ -224,6 +235,8 @@ class Job:
 
     def close(self) -> None:
         """A call in progress raises `UnavailableError`, and its work is stopped."""
+        if not self._owner.is_here:
+            return
         with self._lock:
             self._closed = True
             if self._ends and self._calling:

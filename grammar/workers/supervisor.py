@@ -18,7 +18,9 @@ import psutil
 
 from maskloop import limits
 from maskloop.grammar.compiler import Compiler
+from maskloop.grammar.workers.footprint import footprint
 from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, Death, send
+from maskloop.grammar.workers.sockets import End, pair
 from maskloop.grammar.workers.worker import work
 
 _POLL_SECONDS = 0.05
@@ -55,7 +57,6 @@ class Supervisor:
         self._compiler = compiler
         self._workers: list[_Worker] = []
         """The least recently used comes first."""
-        self._shared_bytes = psutil.Process().memory_info().rss
         self._selector = selectors.PollSelector()
         self._selector.register(program, selectors.EVENT_READ, self._take_job)
 
@@ -79,7 +80,7 @@ class Supervisor:
         if not message:
             raise EOFError
         key, compiles = NEW_JOB.unpack(message)
-        job = _Job(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), compiles)
+        job = _Job(End(fileno=fds[0]), End(fileno=fds[1]), compiles)
         worker = self._choose(key) or self._fork(job)
         self._workers.remove(worker)
         self._workers.append(worker)
@@ -100,7 +101,7 @@ class Supervisor:
         return next(iter(serving + [worker for worker in idle if key in worker.keys] + idle), None)
 
     def _fork(self, job: _Job) -> _Worker:
-        near, far = socket.socketpair()
+        near, far = pair()
         if not (pid := os.fork()):
             self._become_worker(far, [near, job.line, job.leash])
         far.close()
@@ -160,7 +161,7 @@ class Supervisor:
 
     def _measure(self, worker: _Worker, elapsed: float) -> None:
         """Demotes a worker whose masks or checks keep a core busy. The one compile is left its share."""
-        worker.nbytes = max(worker.process.memory_info().rss - self._shared_bytes, 0)
+        worker.nbytes = footprint(worker.process.pid)
         before, worker.cpu_seconds = worker.cpu_seconds, sum(worker.process.cpu_times()[:2])
         used = worker.cpu_seconds - before if worker.jobs and not worker.jobs[0].compiles else 0
         worker.cpu_debt = max(worker.cpu_debt + used - elapsed * limits.WORKER_CPU_SHARE, 0)

@@ -25,6 +25,7 @@ from maskloop.grammar.workers.messages import (
     receive,
     send,
 )
+from maskloop.grammar.workers.sockets import End
 from maskloop.protocols import GrammarSpec, Outlook, Position, Review
 
 
@@ -33,7 +34,7 @@ def work(supervisor: socket.socket, compiler: Compiler) -> None:
     threading.stack_size(limits.WORKER_STACK_BYTES)
     grammars = _Grammars(compiler)
     while lines := socket.recv_fds(supervisor, 1, 1)[1]:
-        threading.Thread(target=_Job(grammars).serve, args=[socket.socket(fileno=lines[0])], daemon=True).start()
+        threading.Thread(target=_Job(grammars).serve, args=[End(fileno=lines[0])], daemon=True).start()
 
 
 class _Grammars:

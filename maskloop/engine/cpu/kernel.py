@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from maskloop import limits
 from maskloop.engine.cpu import jobs
 from maskloop.engine.cpu.pages import Arena
+from maskloop.owner import Owner
 from maskloop.sizing.device import KERNEL
 
 Floats = NDArray[np.float32]
@@ -45,7 +46,7 @@ class Kernel:
         if not self.pool:
             raise MemoryError
         # Not at exit: a daemon thread may still be in a pass.
-        weakref.finalize(self, library.pool_close, self.pool).atexit = False
+        weakref.finalize(self, _close, library, self.pool, Owner()).atexit = False
 
     def attend(
         self,
@@ -74,6 +75,11 @@ class Kernel:
             scale,
         )
         self.library.attention(self.pool, self.lanes, job)
+
+
+def _close(library: ctypes.CDLL, pool: int, owner: Owner) -> None:
+    if owner.is_here:
+        library.pool_close(pool)
 
 
 def _by_head(array: Floats) -> Floats:
