@@ -14,7 +14,8 @@ class Lane:
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        threading.Thread(target=self._work, name=f"maskloop-{name}", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name=f"maskloop-{name}", daemon=True)
+        self._thread.start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -24,6 +25,11 @@ class Lane:
     def close(self) -> None:
         """The thread ends after the calls that it has."""
         self._calls.put(None)
+
+    def join(self) -> None:
+        """Close it, and wait until the thread has ended."""
+        self._calls.put(None)
+        self._thread.join()
 
     def _work(self) -> None:
         while item := self._calls.get():

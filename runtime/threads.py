@@ -31,6 +31,7 @@ async def finish(call: Callable[[], None], lane: Lane | None = None) -> None:
     """No cancellation, of either kind, keeps the call from running."""
     with anyio.CancelScope(shield=True), closing(Lane("close")) as spare:
         await asyncio.shield(asyncio.wrap_future((lane or spare).submit(call)))
+        spare.join()  # It is idle, so this takes an instant, and a runtime that has closed has no thread left.
 
 
 class ThreadedEngine:

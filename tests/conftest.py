@@ -2,6 +2,9 @@ import gc
 import signal
 import sys
 
+import maskloop.engine.prelude
+
+# isort: split
 import mlx.core as mx
 import pytest
 from hypothesis import settings

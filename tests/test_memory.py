@@ -111,15 +111,15 @@ async def test_b17_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_pa
 async def test_b20_every_expert_counts_and_the_model_is_refused_before_it_loads(tmp_path, monkeypatch):
     changes = {"num_local_experts": 64, "num_experts_per_tok": 1}
     folder = tiny.save(tmp_path, tiny.model("mixtral", **changes), tiny.config("mixtral", **changes))
-    monkeypatch.setattr(loading.mlx_lm, "load", lambda *_, **__: pytest.fail("it began to load"))
+    monkeypatch.setattr(loading, "load_model", lambda *_, **__: pytest.fail("it began to load"))
     with pytest.raises(BudgetError, match=r"needs 9,\d{3},\d{3} bytes.* 8,500,000 bytes .*are free") as refusal:
         await Runtime.open(folder, memory="10MB").__aenter__()
     assert isinstance(refusal.value, ModelError)
 
 
 async def test_a_model_that_clearly_cannot_fit_is_refused_before_its_download(tmp_path, monkeypatch):
-    def download(name, revision, needed):
-        assert needed == ["config.json"]
+    def download(name, revision, part):
+        assert part == "config"
         (tmp_path / "config.json").write_text(json.dumps(tiny.config("llama", hidden_size=2**20)))
         return tmp_path
 

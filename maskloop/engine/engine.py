@@ -77,7 +77,7 @@ class Engine:
         while self.rows:
             self.rows.popitem()[1].close()
         self.prefixes.clear()
-        del self._forward
+        del self._forward, self._backend
         gc.collect()  # The model and its ragged wrappers refer to each other.
         mx.clear_cache()
 

@@ -1,10 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. The Hub's client is slow to import."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from maskloop import limits
 from maskloop.errors import ModelError
@@ -16,7 +16,7 @@ from maskloop.sizing.weights import FILES as WEIGHTS
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+Part = Literal["config", "tokenizer", "model"]
 
 
 def default_model() -> str:
@@ -53,7 +53,7 @@ def find(model: str | os.PathLike[str] | None, revision: str | None = None, memo
 def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder. Downloads what is missing, with progress bars on standard error."""
     name = os.fspath(model)
-    folder = _locate(name, revision, _SMALL_FILES + [WEIGHTS] * weights)
+    folder = _locate(name, revision, "model" if weights else "tokenizer")
     if weights and not any(folder.glob(WEIGHTS)):
         raise ModelError(f"model {name!r} has no weights in model*.safetensors; GGUF and .bin files can't be read")
     return folder
@@ -72,10 +72,21 @@ def locate_config(name: str, revision: str | None = None) -> Path:
         with suppress(OSError):
             if (cached := repository / "snapshots" / (repository / "refs/main").read_text() / "config.json").is_file():
                 return cached.parent
-    return _locate(name, revision, ["config.json"])
+    return _locate(name, revision, "config")
 
 
-def _locate(name: str, revision: str | None, needed: list[str]) -> Path:
+def locate_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """Raises `ModelError`."""
+    name = os.fspath(adapter)
+    folder = _path(name, "adapter")
+    for needed in ("adapter_config.json", "adapters.safetensors"):
+        if not (folder / needed).is_file():
+            fault = f"has no {needed}" if folder.is_dir() else "is not a folder"
+            raise ModelError(f"adapter {name!r} {fault}; give the folder that `mlx_lm.lora` wrote")
+    return folder
+
+
+def _locate(name: str, revision: str | None, part: Part) -> Path:
     folder = _path(name)
     if name and folder.is_dir():
         if revision is not None:
@@ -83,54 +94,23 @@ def _locate(name: str, revision: str | None, needed: list[str]) -> Path:
     elif folder.is_file():
         raise ModelError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
     else:
-        folder = _download(name, revision, needed)
+        folder = _download(name, revision, part)
     if not (folder / "config.json").is_file():
         raise ModelError(f"model {name!r} has no config.json")
     return folder
 
 
-def _path(name: str) -> Path:
+def _path(name: str, kind: str = "model") -> Path:
     try:
         path = Path(name).expanduser()
-        path.exists()
-    except (OSError, RuntimeError) as error:
-        raise ModelError(f"model {name!r:.80} can't be looked for: {getattr(error, 'strerror', error)}") from None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ModelError(f"{kind} {name!r:.80} can't be looked for: {getattr(error, 'strerror', error)}") from None
     return path
 
 
-def _download(name: str, revision: str | None, needed: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-    from huggingface_hub.utils.tqdm import tqdm
+def _download(name: str, revision: str | None, part: Part) -> Path:
+    from maskloop.engine import hub
 
-    bars = ExitStack()
-
-    class Progress(tqdm):
-        """Shows only if there is something to wait for, and is gone afterwards."""
-
-        monitor_interval = 0  # Or tqdm leaves a thread behind.
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            tqdm.__init__(self, *args, **options | {"delay": 0.5, "leave": False})
-            bars.callback(self.close)
-
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=needed, ignore_patterns=["*/*"], tqdm_class=Progress
-            )
-        )
-    except HFValidationError:
-        raise ModelError(f"model {name!r} is not a folder, nor a hub name like {CPU_MODEL!r}") from None
-    except RevisionNotFoundError:
-        raise ModelError(f"model {name!r} has no revision {revision!r}") from None
-    except RepositoryNotFoundError:
-        raise ModelError(
-            f"model {name!r} is not a folder, and the Hugging Face Hub has no such model that you may read; "
-            "check the spelling, or log in with `hf auth login` if it is private or gated"
-        ) from None
-    except Exception as error:
-        reason = " ".join(str(error).split())
-        raise ModelError(f"model {name!r} is not a folder, and can't be downloaded: {reason}") from error
-    finally:
-        bars.close()
+    return hub.fetch(name, revision, {"config": hub.CONFIG, "tokenizer": hub.TOKENIZER, "model": hub.MODEL}[part])

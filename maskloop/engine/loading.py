@@ -1,15 +1,23 @@
 """From a model's name to a running engine."""
 
+import gc
 import os
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+import maskloop.engine.prelude  # noqa: F401
+
+# isort: split
 import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_flatten
+from mlx_lm.utils import load_adapters, load_model
 
 from maskloop import limits
 from maskloop.engine import files
@@ -18,6 +26,7 @@ from maskloop.engine.cpu import family
 from maskloop.engine.cpu.decoder import Decoder
 from maskloop.engine.cpu.kernel import Kernel
 from maskloop.engine.cpu.layers import tune
+from maskloop.engine.diagnosis import damage, reason
 from maskloop.engine.engine import Engine
 from maskloop.engine.forward import MlxForward
 from maskloop.engine.measure import estimate, estimate_decoder, layer_outputs
@@ -30,7 +39,10 @@ from maskloop.sizing import device
 from maskloop.sizing.config import Config
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.plan import Plan
+from maskloop.sizing.weights import FILES as WEIGHTS
 from maskloop.sizing.weights import Weights
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 
 
 @dataclass(frozen=True)
@@ -45,16 +57,38 @@ class Loaded:
 
 
 def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
-    """Call it on the thread that will run the engine, and `leave_thread` at the end. Raises `ModelError`."""
-    adapter_folder = None if adapter is None else str(Path(adapter).expanduser())
-    config, gpu = Config.read(source.folder, strict=False), device.on_gpu()
+    """Call it on the thread that will run the engine. Raises `ModelError`."""
     try:
-        loaded: Any = mlx_lm.load(str(source.folder), adapter_path=adapter_folder, lazy=True)
-        network, inner_tokenizer = loaded
+        return _load(source, adapter)
+    except Exception as error:
+        # A caller or a notebook may keep the error, whose frames would keep the weights and their open files.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__ or cause.__context__
+        raise
+
+
+def free_leftovers() -> None:
+    """After a load that failed or was cancelled. A model and its wrappers refer to each other."""
+    gc.collect()
+    mx.clear_cache()
+
+
+def _load(source: files.Source, adapter: str | os.PathLike[str] | None) -> Loaded:
+    config, gpu = Config.read(source.folder, strict=False), device.on_gpu()
+    model = f"model {source.name!r}"
+    with _blaming(model, source.folder, "config.json", WEIGHTS):
+        network, settings = load_model(source.folder, lazy=True)
+    if adapter is not None:
+        folder = files.locate_adapter(adapter)
+        with _blaming(f"adapter {os.fspath(adapter)!r} for {model}", folder, "adapter*"):
+            load_adapters(network, str(folder)).eval()
+    with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
+        inner_tokenizer = _read_tokenizer(source.folder, settings)
+    with _blaming(model, source.folder):
         forward, weight_bytes, cost = _prepare(network, config)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
-    except Exception as error:
-        raise _unloadable(source.name, error) from error
     plan = replace(source.plan, weights=Weights(weight_bytes, estimated=False), cache=forward.layout)
     spare = plan.budget or 0
     budget = Budget(spare, cost, slack=min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES))
@@ -66,24 +100,29 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
     return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens)
 
 
-def leave_thread() -> None:
-    """MLX aborts the process if the interpreter exits while a thread is inside it or holds its compiled functions."""
-    mx.clear_streams()
-
-
 def load_tokenizer(model: str) -> Tokenizer:
     """Downloads no weights. Raises `ModelError`."""
     folder = files.locate(model, weights=False)
-    try:
-        inner = mlx_lm.utils.load_tokenizer(folder, eos_token_ids=mlx_lm.utils.load_config(folder).get("eos_token_id"))
+    with _blaming(f"the tokenizer of model {model!r}", folder, "config.json", *_TOKENIZER_FILES):
+        inner = _read_tokenizer(folder, mlx_lm.utils.load_config(folder))
         return Tokenizer(inner, max(inner.get_vocab().values()) + 1)
+
+
+def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
+    # Unless it is told, transformers asks on standard input whether to run a repository's code.
+    return mlx_lm.utils.load_tokenizer(folder, {"trust_remote_code": False}, settings.get("eos_token_id"))
+
+
+@contextmanager
+def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
+    """Any error becomes a `ModelError` that names the `part`, which is read from the files that match."""
+    try:
+        yield
     except Exception as error:
-        raise _unloadable(model, error) from error
-
-
-def _unloadable(name: str, error: Exception) -> ModelError:
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return ModelError(f"model {name!r} can't be loaded: {reason}")
+        cause = damage(folder, *patterns) or reason(error)
+        if "trust_remote_code" in str(error):
+            cause = "it needs code from its own repository, which is never run"
+        raise ModelError(f"{part} can't be loaded: {cause}") from error
 
 
 def _prepare(network: Module, config: Config) -> tuple[Forward[Any], int, Cost]:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import ipaddress
-import resource
 import signal
 import socket
 import sys
@@ -14,7 +13,7 @@ import anyio
 import uvicorn
 from prometheus_client import disable_created_metrics
 
-from maskloop import limits
+from maskloop import limits, open_files
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.log import logger
 from maskloop.runtime.runtime import Runtime
@@ -36,7 +35,7 @@ def serve(settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT. Raises `MaskloopError` if it can't start, or if the runtime fails."""
     with _bind(settings) as port:
         logs.configure(settings.log_level)
-        _allow_more_files()
+        open_files.allow(limits.OPEN_FILES)  # Each client takes one, and macOS starts a process with 256.
         _prepare_libraries()
         asyncio.run(_serve(settings, port))
 
@@ -130,19 +129,10 @@ def _refusing(settings: Settings) -> Iterator[None]:
         raise ArgumentError(problem) from None
 
 
-def _allow_more_files() -> None:
-    """Each client takes one, and macOS starts a process with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = limits.OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, limits.OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def _prepare_libraries() -> None:
     """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
     with suppress(ImportError):  # Loading the model reports it.
-        import mlx_lm  # noqa: F401
+        import maskloop.engine.prelude  # noqa: F401
     logs.adopt_library_logs()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
