@@ -33,7 +33,8 @@ async def model_thread(
     owner = Owner()
     with closing(Lane("model")) as lane:
         source = await run_on(lane, lambda: _find(model, revision, adapter, memory))
-        from maskloop.engine.loading import free_leftovers, load
+        from maskloop.engine.freed import give_all_back
+        from maskloop.engine.loading import load
         from maskloop.engine.streams import enter_thread, leave_thread
 
         made: list[Loaded] = []  # As the call's result, a model would outlive a cancelled wait for it.
@@ -44,7 +45,7 @@ async def model_thread(
 
         def abandon() -> None:
             made.clear()
-            free_leftovers()
+            give_all_back()
             leave_thread()
 
         _loaders[:] = [owner]

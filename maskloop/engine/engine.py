@@ -3,7 +3,6 @@
 A row's fault is a value, so the batch goes on. Only a failure of the pass itself ends all the rows in it.
 """
 
-import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,11 +10,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import mlx.core as mx
-
 from maskloop import limits
 from maskloop.engine.arrays import Backend
 from maskloop.engine.drafts import Drafter, Record
+from maskloop.engine.freed import give_all_back
 from maskloop.engine.looks import Looks, wait_for
 from maskloop.engine.measure import work_of
 from maskloop.engine.passes import Forward, RowCache, Segment
@@ -78,8 +76,7 @@ class Engine:
             self.rows.popitem()[1].close()
         self.prefixes.clear()
         del self._forward, self._backend
-        gc.collect()  # The model and its ragged wrappers refer to each other.
-        mx.clear_cache()
+        give_all_back()
 
     def _apply(self, change: Change) -> None:
         match change:

@@ -1,11 +1,22 @@
 """Freed buffers stay with MLX, and on a CPU with glibc, for reuse. A cache that grows never reuses its old ones."""
 
 import ctypes
+import gc
 
 import mlx.core as mx
 import psutil
 
 from maskloop import limits
+
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def give_all_back() -> None:
+    """For when a model has gone. It and its wrappers refer to each other, so only a collection frees them."""
+    gc.collect()
+    mx.clear_cache()
+    if _TRIM:
+        _TRIM(0)
 
 
 class Freed:
@@ -17,7 +28,7 @@ class Freed:
     def __init__(self, *, watching: bool = True) -> None:
         self._watching = watching
         self.allowance = limits.SLACK_BYTES // 2
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if mx.default_device().type == mx.cpu else None
+        self._trim = _TRIM if mx.default_device().type == mx.cpu else None
         self._process = psutil.Process()
         self._least = self._beside_arrays()
 

@@ -1,6 +1,5 @@
 """From a model's name to a running engine."""
 
-import gc
 import os
 import sys
 import traceback
@@ -67,12 +66,6 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__cause__ or cause.__context__
         raise
-
-
-def free_leftovers() -> None:
-    """After a load that failed or was cancelled. A model and its wrappers refer to each other."""
-    gc.collect()
-    mx.clear_cache()
 
 
 def _load(source: files.Source, adapter: str | os.PathLike[str] | None) -> Loaded:
