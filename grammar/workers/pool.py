@@ -30,7 +30,9 @@ from maskloop.grammar.workers.messages import (
     receive,
     send,
 )
+from maskloop.grammar.workers.sockets import pair
 from maskloop.log import logger
+from maskloop.owner import Owner
 from maskloop.protocols import GrammarSpec, Vocabulary
 
 # It names no file of the program's, so a script needs no `__main__` guard, and a notebook works.
@@ -60,6 +62,7 @@ class Pool:
     """Any number of threads may share it. The supervisor starts at once, to load beside the model."""
 
     def __init__(self) -> None:
+        self._owner = Owner()
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary
         self._unavailable: str | None = None
@@ -77,6 +80,7 @@ class Pool:
 
     def close(self) -> None:
         """Ends the supervisor and every worker, and so every call in progress."""
+        self._disown_if_forked()
         self._closed = True
         if supervisor := self._supervisor:
             supervisor.hang_up()
@@ -88,6 +92,7 @@ class Pool:
         return supervisor.worker_bytes() if (supervisor := self._supervisor) else 0
 
     def connect(self, key: bytes, *, compiles: bool) -> Ends:
+        self._disown_if_forked()
         with self._lock:
             for _ in range(2):
                 with suppress(EOFError, ConnectionError, TimeoutError):
@@ -96,6 +101,11 @@ class Pool:
                     logger().warning("the grammar workers' supervisor has gone, so another will start")
                 self._retire()
         raise UnavailableError("the grammar workers keep ending as soon as they start")
+
+    def _disown_if_forked(self) -> None:
+        """A forked child leaves its parent's workers alone, and starts its own if it needs any."""
+        if not self._owner.is_here:
+            self._lock, self._supervisor, self._owner = threading.Lock(), None, Owner()
 
     def _ready(self) -> "_Supervisor":
         if self._unavailable:
@@ -138,7 +148,7 @@ class _Supervisor:
         self._greeted = False
         self._worker_bytes = 0
         with ExitStack() as on_failure:
-            self._control, far = socket.socketpair()
+            self._control, far = pair()
             on_failure.enter_context(self._control)
             self._reports, far_reports = socket.socketpair(type=socket.SOCK_DGRAM)
             on_failure.enter_context(self._reports).setblocking(False)
@@ -191,7 +201,7 @@ class _Supervisor:
         with ExitStack() as far_ends, ExitStack() as on_failure:
             near, far = [], []
             for _ in range(2):
-                ours, theirs = socket.socketpair()
+                ours, theirs = pair()
                 near.append(on_failure.enter_context(ours))
                 far.append(far_ends.enter_context(theirs).fileno())
                 theirs.setblocking(True)
@@ -227,6 +237,7 @@ class Job:
         self._pool = pool
         self._spec = spec
         self._compiles = compiles
+        self._owner = Owner()
         self._lock = threading.Lock()
         self._ends: Ends | None = None
         self._deadline: Deadline | None = None
@@ -242,6 +253,7 @@ class Job:
         """`request` is told whether the line is new, and may take `seconds` of CPU time.
 
         Raises `RunawayError` only for the job's own fault, and otherwise a `MaskloopError`.
+
         If the worker dies and this job may not be the cause, it runs once more, in a worker of its own.
         If all that came was an `Interim`, that is returned, and the worker's work is stopped.
         """
@@ -285,6 +297,8 @@ class Job:
 
     def close(self) -> None:
         """A call in progress raises `UnavailableError`, and its work is stopped."""
+        if not self._owner.is_here:
+            return
         with self._lock:
             self._closed = True
             if self._ends and self._deadline:
