@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from maskloop import limits
-from maskloop.actors.fairness import Owner, Shares
+from maskloop.actors.fairness import Party, Shares
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Seat, ToRequest
 from maskloop.protocols import RequestId
@@ -19,7 +19,7 @@ from maskloop.sizing.cost import Budget, Cost
 @dataclass(eq=False)
 class Claim:
     request: RequestId
-    owner: Owner
+    party: Party
     arrival: int
     prompt: int
     max_tokens: int
@@ -56,19 +56,19 @@ class Claim:
 
 
 class Queues:
-    """The claims that want an ordinary seat, in a queue for each owner."""
+    """The claims that want an ordinary seat, in a queue for each party."""
 
     def __init__(self) -> None:
-        self._queues: dict[Owner, list[Claim]] = {}
+        self._queues: dict[Party, list[Claim]] = {}
 
     def add(self, claim: Claim) -> None:
-        bisect.insort(self._queues.setdefault(claim.owner, []), claim, key=lambda each: each.place)
+        bisect.insort(self._queues.setdefault(claim.party, []), claim, key=lambda each: each.place)
 
     def discard(self, claim: Claim) -> None:
-        if claim in (queue := self._queues.get(claim.owner, [])):
+        if claim in (queue := self._queues.get(claim.party, [])):
             queue.remove(claim)
             if not queue:
-                del self._queues[claim.owner]
+                del self._queues[claim.party]
 
     def heads(self, may_start: Callable[[Claim], bool]) -> Iterator[Claim]:
         """The first of each queue that may start."""
@@ -99,7 +99,7 @@ class LogprobBytes:
             answers[claim.request] = nbytes
 
     def free(self, call: Hashable) -> None:
-        """Takes an `Owner.call`, or the id of a request whose answer is not kept."""
+        """Takes an `Party.call`, or the id of a request whose answer is not kept."""
         self._promised.pop(call, None)
         self.filled -= sum(self._filled.pop(call, {}).values())
 
@@ -117,7 +117,7 @@ def next_seated(
     pending = [claim.bytes for claim in admitted if claim.awaits_grammar]
     spare = min(budget.shared - sum(claim.bytes for claim in admitted), budget.shared // 2 - sum(pending))
     takes_pending = len(seated) < seats and len(pending) < seats // 2
-    running, shares = running_bytes(admitted), Shares(claim.owner for claim in seated)
+    running, shares = running_bytes(admitted), Shares(claim.party for claim in seated)
 
     def may_start(claim: Claim) -> bool:
         fits = takes_pending and claim.bytes <= spare if claim.awaits_grammar else budget.affords(claim.least_bytes)
@@ -128,8 +128,8 @@ def next_seated(
         return claim.awaits_grammar or not others or others + claim.bytes <= budget.shared
 
     tried: set[tuple[Hashable, ...]] = set()
-    for claim in sorted(queues.heads(may_start), key=lambda claim: (shares.held(claim.owner), claim.place)):
-        standing = claim.owner.caller, shares.held(claim.owner)
+    for claim in sorted(queues.heads(may_start), key=lambda claim: (shares.held(claim.party), claim.place)):
+        standing = claim.party.caller, shares.held(claim.party)
         if standing in tried:  # Nobody owes it a seat either.
             continue
         tried.add(standing)
@@ -146,11 +146,11 @@ def next_seated(
 
 
 def in_debt(seated: Sequence[Claim], creditors: Sequence[Claim]) -> Claim | None:
-    """A row that owes its seat to one of the `creditors`: of the owner with most, the one with least work to lose."""
-    shares = Shares(claim.owner for claim in seated)
-    owners = {claim.owner for claim in creditors}
-    debtors = (c for c in seated if not c.awaits_grammar and any(shares.owes(c.owner, owner) for owner in owners))
-    return max(debtors, key=lambda claim: (shares.held(claim.owner), claim.arrival), default=None)
+    """A row that owes its seat to one of the `creditors`: of the party with most, the one with least work to lose."""
+    shares = Shares(claim.party for claim in seated)
+    parties = {claim.party for claim in creditors}
+    debtors = (c for c in seated if not c.awaits_grammar and any(shares.owes(c.party, party) for party in parties))
+    return max(debtors, key=lambda claim: (shares.held(claim.party), claim.arrival), default=None)
 
 
 def running_bytes(claims: Collection[Claim]) -> int:
@@ -158,8 +158,8 @@ def running_bytes(claims: Collection[Claim]) -> int:
 
 
 def _call(claim: Claim) -> Hashable:
-    return claim.owner.call if claim.owner.kept else claim.request
+    return claim.party.call if claim.party.kept else claim.request
 
 
 def _most(claim: Claim) -> int:
-    return claim.logprob_bytes * claim.max_tokens * max(claim.owner.kept, 1)
+    return claim.logprob_bytes * claim.max_tokens * max(claim.party.kept, 1)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.actors.mailbox import Mailbox
 from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Pause, Progress, RequestId, RowSpec
 from maskloop.sizing.cost import Cost, Taken
@@ -70,7 +70,7 @@ class Admit:
     spec: RowSpec
     awaits_grammar: bool
     reply: Mailbox[ToRequest]
-    owner: Owner
+    party: Party
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Resized:
 
 @dataclass(frozen=True)
 class Delivered:
-    """The answers to this `Owner.call` are no longer kept."""
+    """The answers to this `Party.call` are no longer kept."""
 
     call: Hashable
 

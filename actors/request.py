@@ -9,7 +9,7 @@ import anyio
 
 from maskloop import limits
 from maskloop.actors.answer import Answer, Outcome
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Journal
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
@@ -45,7 +45,7 @@ class Order:
     """Somebody reads the answer as it comes."""
     patient: bool = False
     """It would rather wait than be refused."""
-    owner: Owner = field(default_factory=Owner)
+    party: Party = field(default_factory=Party)
 
 
 class RequestActor:
@@ -156,10 +156,10 @@ class RequestActor:
     async def _start(self, job: Job) -> Grammar | Unconstrained:
         """Compile beside admission and the prefill. The row can't sample until it is sent its grammar."""
         grammar: Grammar | GrammarSpec | Unconstrained = job.grammar
-        owner = replace(self._order.owner, caller=(*self._order.owner.caller, job.row.scope))
+        party = replace(self._order.party, caller=(*self._order.party.caller, job.row.scope))
         if isinstance(grammar, GrammarSpec):
-            self._others.compile.send(Compile(self.id, grammar, self._inbox, self._order.patient, owner.caller))
-        self._others.sizing.send(Admit(self.id, job.row, isinstance(grammar, GrammarSpec), self._inbox, owner))
+            self._others.compile.send(Compile(self.id, grammar, self._inbox, self._order.patient, party.caller))
+        self._others.sizing.send(Admit(self.id, job.row, isinstance(grammar, GrammarSpec), self._inbox, party))
         while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
             match await self._inbox.receive():
                 case Admitted(max_tokens):

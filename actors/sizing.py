@@ -1,6 +1,6 @@
 """SizingActor: owns the budget and the seats. It admits requests while their bytes fit and a seat is free.
 
-A request keeps its seat only while it can use it well, and while its owner has no more than a fair share. One whose
+A request keeps its seat only while it can use it well, and while its party has no more than a fair share. One whose
 reader has stopped has none, and those with slow masks take turns in a few. `admission` has the rules.
 """
 
@@ -112,12 +112,12 @@ class SizingActor:
         spec, prompt = ask.spec, len(ask.spec.prompt)
         each = self.budget.cost.logprob(spec.sampling.logprobs)
         try:
-            room = self.budget.answer_room(prompt, spec.max_tokens, spec.asked_tokens, each * max(ask.owner.kept, 1))
+            room = self.budget.answer_room(prompt, spec.max_tokens, spec.asked_tokens, each * max(ask.party.kept, 1))
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
             claim = Claim(
-                ask.request, ask.owner, next(self._arrivals), prompt, room, each, ask.awaits_grammar, ask.reply
+                ask.request, ask.party, next(self._arrivals), prompt, room, each, ask.awaits_grammar, ask.reply
             )
             claim.price(self.budget.cost)
             self._waiting[ask.request] = claim
@@ -179,7 +179,7 @@ class SizingActor:
                 self._seat(claim, None)
 
     def _relieve(self) -> None:
-        """When rows outgrow the budget, an owner with more than its share gives way before the batch evicts another."""
+        """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another."""
         while running_bytes(self._claims.values()) > self.budget.shared:
             seated = [claim for claim in self._claims.values() if claim.seat == "ordinary"]
             if (debtor := in_debt(seated, seated)) is None:

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
 from maskloop.actors.compile import CompileActor
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Journal, Observer
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Addresses, Delivered, ToSizing
@@ -93,13 +93,13 @@ class Host:
         return request
 
     @contextmanager
-    def call(self, caller: tuple[str, ...], answers: int) -> Iterator[Owner]:
-        """The owner for a call whose `answers` share one request's part of the seats, and are kept until it leaves."""
-        owner = Owner(caller, call=object(), kept=answers)
+    def call(self, caller: tuple[str, ...], answers: int) -> Iterator[Party]:
+        """The party for a call whose `answers` share one request's part of the seats, and are kept until it leaves."""
+        party = Party(caller, call=object(), kept=answers)
         try:
-            yield owner
+            yield party
         finally:
-            self.addresses.sizing.send(Delivered(owner.call))
+            self.addresses.sizing.send(Delivered(party.call))
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` until the runtime closes. It must not raise."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import MaskloopError
 from maskloop.runtime.conversation import snapshot
@@ -26,10 +26,10 @@ K = TypeVar("K")
 class Runtime:
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, _owner: Owner | None = None, /) -> None:
+    def __init__(self, _host: Host, _prepare: Prepare, _party: Party | None = None, /) -> None:
         self._host = _host
         self._prepare = _prepare
-        self._owner = _owner or Owner()
+        self._party = _party or Party()
 
     @classmethod
     @asynccontextmanager
@@ -137,8 +137,8 @@ class Runtime:
 
     def _order(self, prepare: Callable[[], Awaitable[Job]], options: Options, streamed: bool, call: object) -> Order:
         """One of many prompts would rather wait than be refused."""
-        owner = self._owner if call is None else replace(self._owner, call=call)
-        return Order(prepare, options.get("timeout"), streamed, patient=call is not None, owner=owner)
+        party = self._party if call is None else replace(self._party, call=call)
+        return Order(prepare, options.get("timeout"), streamed, patient=call is not None, party=party)
 
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:

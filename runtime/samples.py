@@ -19,9 +19,9 @@ from maskloop.types import Prompt
 @contextmanager
 def one_call(runtime: Runtime, caller: tuple[str, ...], answers: int) -> Iterator[Runtime]:
     """Its requests share one call's part of the seats, and their logprobs count in the budget until the block ends."""
-    with runtime._host.call(caller, answers) as owner:
+    with runtime._host.call(caller, answers) as party:
         view = copy(runtime)
-        view._owner = owner
+        view._party = party
         yield view
 
 
@@ -42,4 +42,4 @@ def sampling(runtime: Runtime, prompt: Prompt, output: object, options: Options)
         seed = secrets.randbits(64) if (given := own.get("seed")) is None else given % 2**64
         return replace(read, row=replace(read.row, sampling=replace(read.row.sampling, seed=seed)))
 
-    return Runtime(runtime._host, prepare, runtime._owner)
+    return Runtime(runtime._host, prepare, runtime._party)

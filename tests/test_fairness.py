@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from maskloop import Regex, limits
 from maskloop.actors.admission import Claim, LogprobBytes, Queues, next_seated
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.runtime.samples import one_call
 from tests import tiny
 from tests.gated import in_tokens, start
@@ -85,7 +85,7 @@ def test_whatever_the_order_of_arrival_seats_end_up_in_equal_parts(calls):
     queues, claims, budget = Queues(), [], in_tokens(10**6)
     for number, (caller, answers) in enumerate(calls):
         for _ in range(answers):
-            claims.append(Claim(len(claims), Owner((caller,), number), len(claims), 1, 1, 0, False, None))
+            claims.append(Claim(len(claims), Party((caller,), number), len(claims), 1, 1, 0, False, None))
             queues.add(claims[-1])
         while chosen := next_seated(queues, [c for c in claims if c.admitted], 16, budget, LogprobBytes()):
             queues.discard(chosen[0])
@@ -95,12 +95,12 @@ def test_whatever_the_order_of_arrival_seats_end_up_in_equal_parts(calls):
                 queues.add(debtor)
 
     def seats(owned):
-        return sum(claim.seat is not None for claim in claims if owned(claim.owner))
+        return sum(claim.seat is not None for claim in claims if owned(claim.party))
 
-    by_caller = {name: seats(lambda owner, name=name: owner.caller == (name,)) for name in "abc"}
+    by_caller = {name: seats(lambda party, name=name: party.caller == (name,)) for name in "abc"}
     wants = [sum(answers for caller, answers in calls if caller == name) for name in "abc"]
     assert sorted(by_caller.values()) == equal_parts(16, wants)
     for name, total in by_caller.items():
         own = {number: answers for number, (caller, answers) in enumerate(calls) if caller == name}
-        held = [seats(lambda owner, number=number: owner.call == number) for number in own]
+        held = [seats(lambda party, number=number: party.call == number) for number in own]
         assert sorted(held) == equal_parts(total, list(own.values()))

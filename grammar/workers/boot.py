@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 from contextlib import suppress
 from importlib import import_module

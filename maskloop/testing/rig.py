@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from maskloop import limits
-from maskloop.actors.fairness import Owner
+from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Observer
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Release, ToRequest
@@ -73,7 +73,7 @@ class Rig(Runtime):
             rows=rows,
             observe=observe,
         )
-        self._owner = Owner()
+        self._party = Party()
         self._world = world
         self._reply = reply
         self._on_submit = on_submit
