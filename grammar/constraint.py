@@ -12,7 +12,7 @@ import pydantic
 from maskloop import pace
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar import bounds, decimals, pytypes
-from maskloop.grammar.schema import documents, wrappers
+from maskloop.grammar.schema import documents, nulls, wrappers
 from maskloop.grammar.schema.keywords import RULES
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
@@ -124,6 +124,7 @@ def _json_schema(output: JsonSchema) -> Constraint:
                 f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
             ) from error
     text = bounds.written(wrappers.unwrapped(bounds.parsed(source, "schema")), "schema")
+    text = text if adapter else nulls.without_nulls(text)
     spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
     return Constraint(spec, adapter)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from maskloop.grammar import bounds
 from maskloop.grammar.calls.formats import FORMATS, NAME, Format
 from maskloop.grammar.constraint import Constraint, resolve
 from maskloop.grammar.schema import documents
+from maskloop.grammar.schema.nulls import without_nulls
 from maskloop.protocols import GrammarSpec
 from maskloop.types import JsonSchema
 
@@ -73,7 +75,7 @@ def read_tools(given: Sequence[object]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     size = 0
     for index, each in enumerate(given):
-        tool = _tool(index, each)
+        tool = _tool(index, _tidied(each))
         if tools.setdefault(tool.name, tool) is not tool:
             raise ArgumentError(f"two tools are named {tool.name!r}; rename one")
         if (size := size + len(tool.parameters.spec.text)) > limits.CONSTRAINT_BYTES:
@@ -96,6 +98,18 @@ def chosen(tools: Mapping[str, Tool], choice: object) -> tuple[dict[str, Tool], 
             f"not {choice!r:.80}"
         )
     return {name: tools[name]}, True, True
+
+
+def _tidied(given: object) -> object:
+    """A tool without the keys that its client wrote only because it can't leave them out."""
+    if not isinstance(given, Mapping) or given.get("type") not in (None, "", "function"):
+        return given
+    function = dict(_function(given))
+    for key in _SCHEMA_KEYS:
+        if isinstance(function.get(key), Mapping):
+            with suppress(ConstraintError):  # Reading the tool raises it again, with the tool's name.
+                function[key] = json.loads(without_nulls(bounds.written(function[key], "schema"), of_tool=True))
+    return {"function": function}
 
 
 def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:

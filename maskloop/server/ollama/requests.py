@@ -75,14 +75,12 @@ class Request(Body, Extended):
 
 
 def repair(tool: Json) -> Json:
-    """Ollama's clients write a tool's schema loosely: nulls for what is absent, and "string, integer" for a union."""
+    """Ollama's clients write a tool's schema loosely: "defs" for "$defs", and "string, integer" for a union."""
     function = tool.get("function")
     root = function.get("parameters") if isinstance(function, dict) else None
     if isinstance(root, dict) and "defs" in root:
         root.setdefault("$defs", root.pop("defs"))
     for schema in documents.walk(root):
-        if isinstance(kinds := schema.get("type"), str) and (not kinds or "," in kinds):
+        if isinstance(kinds := schema.get("type"), str) and "," in kinds:
             schema["type"] = [kind.strip() for kind in kinds.split(",") if kind.strip()] or None
-        for key in [key for key, value in schema.items() if value is None and key not in ("const", "default")]:
-            del schema[key]
-    return tool | {"type": tool.get("type") or "function"}
+    return tool
