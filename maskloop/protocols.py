@@ -6,7 +6,7 @@ MLX or xgrammar.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
@@ -323,13 +323,39 @@ class Weight(NamedTuple):
     """In bytes."""
 
 
+class Gap(Flag):
+    """What a chat template raises at, or drops. `maskloop.engine.gaps` has samples of each."""
+
+    NONE = 0
+    HISTORY = auto()
+    SYSTEM = auto()
+    SYSTEM_UNLESS_USER_ENDS = auto()
+    LATER_SYSTEM = auto()
+    OTHER_ROLES = auto()
+    TWO_USERS = auto()
+    TWO_ASSISTANTS = auto()
+    ASSISTANT_FIRST = auto()
+    NO_USER = auto()
+    EMPTY_REPLY = auto()
+    LONE_RESULT = auto()
+    CALLS = auto()
+    SEVERAL_CALLS = auto()
+    TEXT_WITH_CALL = auto()
+    TEXT_BEFORE_CALL = auto()
+    UNANSWERED_CALL = auto()
+    USER_AFTER_RESULT = auto()
+
+
 @dataclass(frozen=True)
 class Dialect:
-    """What a model's chat template knows of tools and of thinking."""
+    """What a model's chat template knows of roles, of tools and of thinking."""
 
     calls: str | None = None
     """The name of its format for tool calls, if that is one of ours."""
-    shows_calls: bool = False
+    gaps: Gap = Gap.CALLS
+    gaps_with_tools: Gap = Gap.CALLS
+    roles: frozenset[str] = frozenset()
+    """Unusual ones that it has a place for."""
     arguments_as_text: bool = False
     lists_tools: bool = False
     thinks: bool = False

@@ -1,13 +1,14 @@
 """A caller's prompt, as a list of messages that a chat template can take."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from maskloop import limits, pace
 from maskloop.errors import ArgumentError
 from maskloop.grammar.calls.history import Message
 from maskloop.types import Prompt
 
-_ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "user", "assistant", "tool")
+_SPELLINGS = {role: role for role in ROLES} | {"developer": "system", "function": "tool"}
 _LONGEST_ROLE = 256
 
 
@@ -29,16 +30,22 @@ def messages(prompt: object) -> list[Message]:
         pace.spend()
         if not isinstance(message, Mapping) or not _is_role(message.get("role")):
             raise ArgumentError(f'message {index} must be a dict with a "role" and a "content"')
+        role = _SPELLINGS.get(message["role"].strip().lower(), message["role"])
+        if message.get("tool_calls") and role in ROLES and role != "assistant":
+            raise ArgumentError(f'message {index} has "tool_calls", so its "role" must be "assistant", not {role!r}')
         content = message.get("content")
-        if content is None and message.get("tool_calls"):
+        if content is None and (message.get("tool_calls") or (role in ("assistant", "tool") and "content" in message)):
             content = ""
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
+        if isinstance(content, list | tuple) and all(_is_text_part(part) for part in content):
+            content = joined_parts(part["text"] for part in content)
         if not isinstance(content, str):
             raise ArgumentError(f'the "content" of message {index} must be a string or a list of text parts')
-        role = message["role"].strip().lower()
-        turns.append({**message, "role": role if role in _ROLES else message["role"], "content": content})
+        turns.append({**message, "role": role, "content": content})
     return turns
+
+
+def joined_parts(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def add_to_system(turns: list[Message], before: str | None, after: str | None) -> None:

@@ -16,6 +16,7 @@ from maskloop.grammar.calls.offer import Offer, Tool, chosen, read_tools
 from maskloop.grammar.constraint import Constraint, resolve
 from maskloop.protocols import Dialect, GrammarPending, RowSpec, Sampling, Thought, Unconstrained, Vocabulary
 from maskloop.runtime import conversation
+from maskloop.runtime.arrangement import arranged
 from maskloop.runtime.job import Job
 from maskloop.runtime.options import Options
 from maskloop.sizing.context import answer_room
@@ -160,19 +161,12 @@ class Intake:
         dialect = self.tokenizer.dialect
         turns = conversation.messages(prompt)
         format_ = offer.format if offer else dialect.calls or PLAIN
-        has_calls = any(turn.get("tool_calls") for turn in turns)
-        if format_ == dialect.calls or not (offer or (has_calls and not dialect.shows_calls)):
-            turns = history.native(turns, as_text=dialect.arguments_as_text)
-        else:
-            has_results = turns[-1]["role"] == "tool"
-            turns = history.spelt_out(turns, FORMATS[format_])
-            if has_results and offer and not (offer.required or offer.output):
-                turns[-1]["content"] += history.AFTER_RESULTS
         listed = [tool.declaration() for tool in tools.values()] if offer else None
         if listed and not (format_ == dialect.calls and dialect.lists_tools):
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
             listed = []
         conversation.add_to_system(turns, options.get("system"), description)
+        turns = arranged(turns, dialect, offer, lists_tools=bool(listed))
         said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
         self._check_text(list(conversation.texts([said, listed])), len(turns))
 

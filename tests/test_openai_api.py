@@ -227,7 +227,7 @@ def test_b31_every_text_part_and_earlier_thinking_reach_the_prompt(client):
         assert completion.choices[0].message.content == "abcd"
         return completion.usage.prompt_tokens
 
-    assert tokens("xx", "yyy", PROSE) == tokens(PROSE) + 5 * 5
+    assert tokens("xx", "yyy", PROSE) == tokens(PROSE) + 5 * len("xx\nyyy\n")
     assert tokens(PROSE, reasoning="hmm") == tokens(PROSE) + 5
 
 

@@ -1,4 +1,4 @@
-"""The model's chat template. What it makes of thinking and of tools is learnt by trying it, not from its source."""
+"""The model's chat template. What it makes of roles, thinking and tools is learnt by trying it."""
 
 from collections.abc import Container, Sequence
 from contextlib import suppress
@@ -7,10 +7,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from maskloop.engine.gaps import Render, gaps, own_roles, shows_a_question
 from maskloop.errors import ArgumentError
 from maskloop.grammar.calls.formats import FORMATS, recognise
-from maskloop.grammar.calls.history import Message, native
-from maskloop.protocols import Dialect
+from maskloop.grammar.calls.history import Message, paired, with_arguments_as_text
+from maskloop.protocols import Dialect, Gap
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,13 @@ class Template:
     def __init__(self, inner: Any, pieces: Container[str]) -> None:
         """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
         self._inner = inner
+        self._takes_parts = False
+        if not shows_a_question(self._renderer()):
+            self._takes_parts = True  # Some templates of models that also see images drop a string in silence.
+            self._takes_parts = shows_a_question(self._renderer())
         written, as_text = self._sample_call()
+        plain, with_tools = self._renderer(as_text), self._renderer(as_text, tools=[_TOOL], enable_thinking=True)
+        no_calls = Gap.NONE if written else Gap.CALLS
         calls = recognise(written, _CALL)
         self._harmony = calls == "harmony"
         known = (marks for marks in _MARKS if marks.opening in pieces and marks.closing in pieces)
@@ -52,7 +59,9 @@ class Template:
         thinks = self._harmony or self._learn_thinking()
         self.dialect = Dialect(
             calls=calls,
-            shows_calls=bool(written),
+            gaps=gaps(plain) | no_calls,
+            gaps_with_tools=gaps(with_tools) | no_calls,
+            roles=own_roles(plain, str(inner.chat_template)),
             arguments_as_text=as_text,
             lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
             thinks=thinks,
@@ -70,12 +79,7 @@ class Template:
         try:
             return self._apply(messages, add_generation_prompt=True, enable_thinking=think, **settings)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
-                raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
-        # Some templates have no system role.
-        system, user, *rest = messages
-        merged = {**user, "content": f"{system['content']}\n\n{user['content']}"}
-        return self.render([merged, *rest], tools, think=think, effort=effort)
+            raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
 
     def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
         """What to add to a prompt; and, if the model is to think, what opens that (unless it is open) and closes it."""
@@ -94,8 +98,8 @@ class Template:
         """How it writes a call, if it does, and whether it needs the arguments as JSON text for that."""
         for as_text in (False, True):
             call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
-            turns = native([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], as_text=as_text)
-            written = self._probe(turns, tools=[_TOOL])
+            turns: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            written = self._renderer(as_text, tools=[_TOOL], add_generation_prompt=False)(turns)
             if _CALL[0] in written and repr(_CALL[1]) not in written:  # A template that wants text prints a dict so.
                 return written, as_text
         return "", False
@@ -106,15 +110,23 @@ class Template:
             return False
         reply = {"role": "assistant", "content": "Answer", "reasoning": "Thought"}
         asked, unasked = self._prompt(True), self._prompt(False)
-        turn = self._probe(native([_QUESTION, reply], as_text=False), enable_thinking=True)
+        turn = self._renderer(enable_thinking=True, add_generation_prompt=False)([_QUESTION, reply])
         if not (lead := turn.removeprefix(asked).partition(marks.opening)[0]).strip():
             self._lead = lead
-        gaps = [text.partition(marks.closing)[2].partition("Answer")[0] for text in (turn, unasked)]
-        self.marks = Marks(marks.opening, marks.closing, marks.after_opening, next(filter(str.isspace, gaps), ""))
+        spaces = [text.partition(marks.closing)[2].partition("Answer")[0] for text in (turn, unasked)]
+        self.marks = Marks(marks.opening, marks.closing, marks.after_opening, next(filter(str.isspace, spaces), ""))
         return asked != unasked or marks.opening in asked + turn or marks.closing in str(self._inner.chat_template)
 
     def _prompt(self, think: bool, **settings: Any) -> str:
         return self._probe([_QUESTION], add_generation_prompt=True, enable_thinking=think, **settings)
+
+    def _renderer(self, as_text: bool = False, **settings: Any) -> Render:
+        def render(messages: list[Message]) -> str:
+            turns = paired(messages, lone_results=True)
+            defaults = {"add_generation_prompt": True, "enable_thinking": False}
+            return self._probe(with_arguments_as_text(turns) if as_text else turns, **defaults | settings)
+
+        return render
 
     def _probe(self, messages: list[Message], **settings: Any) -> str:
         with suppress(Exception):  # A template is a program, and may fail in any way.
@@ -122,4 +134,6 @@ class Template:
         return ""
 
     def _apply(self, messages: list[Message], **settings: Any) -> str:
+        if self._takes_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         return str(self._inner.apply_chat_template(messages, tokenize=False, **settings))

@@ -15,14 +15,13 @@ from maskloop.server.service import Service
 from maskloop.server.translation import finish_reason
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
-_ROLES = {"developer": "system", "function": "tool"}
-
 
 class ChatMessage(Part):
     unsupported: ClassVar[Unsupported] = {"images": OFF}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[Json] | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -35,8 +34,8 @@ class ChatMessage(Part):
         if self.content is None and self.role in ("system", "developer", "user"):
             raise invalid(f"messages.{index}.content", "is required")
         return given(
-            role=_ROLES.get(self.role, self.role),
-            content=text_of(self.content, f"messages.{index}.content"),
+            role=self.role,
+            content=text_of(self.content, f"messages.{index}.content") or self.refusal or "",
             name=self.name,
             thinking=self.reasoning or self.reasoning_content,
             tool_calls=self.tool_calls or ([self.function_call] if self.function_call else None),

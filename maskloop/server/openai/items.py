@@ -19,7 +19,7 @@ class InputItem(Part):
     summary: Items[Json] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | Json | None = None
     output: str | Items[Json] | None = None
 
 
@@ -48,8 +48,7 @@ def messages(items: Sequence[InputItem]) -> list[Json]:
         elif item.role == "assistant":
             assistant("content")["content"] = text_of(item.content, f"{place}.content", _TEXT)
         else:
-            role = "system" if item.role == "developer" else item.role
-            turns.append({"role": role, "content": text_of(item.content, f"{place}.content", _TEXT)})
+            turns.append({"role": item.role, "content": text_of(item.content, f"{place}.content", _TEXT)})
     return turns
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from maskloop import limits
+from maskloop.runtime.conversation import joined_parts
 from maskloop.server.bodies import EVERYWHERE, OFF, Body, Divisor, Items, Json, Part, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import Shaped
@@ -20,7 +21,8 @@ Limit = Annotated[int, Field(ge=-1)]
 """llama.cpp's clients send -1 for none."""
 
 _LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
-_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
+TOKEN_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
+"""The first that a request gives counts."""
 _CHANGE_THE_ANSWER = """
     allowed_token_ids audio background bad_words chat_template continue_final_message conversation
     custom_logit_processor documents dry_multiplier dynatemp_range echo grammar_lazy guided_whitespace_pattern
@@ -70,7 +72,7 @@ class Request(Body, Shaped, Sampled):
     def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[Ask]:
         """Every route takes every spelling of the token limit."""
         field = next(
-            (name for name in _LIMITS if name in self.model_fields_set and getattr(self, name) is not None),
+            (name for name in TOKEN_LIMITS if name in self.model_fields_set and getattr(self, name) is not None),
             "max_tokens",
         )
         if (limit := getattr(self, field)) == 0:
@@ -158,11 +160,14 @@ def _name(tool: object) -> str:
 def text_of(content: str | list[Json] | None, place: str, kinds: Sequence[str] = ("text",)) -> str:
     if not isinstance(content, list):
         return content or ""
+    texts = []
     for index, part in enumerate(content):
-        if part.get("type") not in kinds or not isinstance(part.get("text"), str):
+        text = part.get("refusal" if part.get("type") == "refusal" else "text")
+        if part.get("type") not in (*kinds, "refusal") or not isinstance(text, str):
             problem = f"is of the type {part.get('type')!r:.40}, but only text is supported"
             raise invalid(f"{place}.{index}", f'{problem}: {{"type": "{kinds[0]}", "text": ...}}')
-    return "".join(part["text"] for part in content)
+        texts.append(text)
+    return joined_parts(texts)
 
 
 def logprob(entry: Logprob, *, nested: bool = False) -> Json:
