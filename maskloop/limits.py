@@ -127,6 +127,12 @@ READ_AHEAD = 2 * ROWS
 BATCH_LINE_BYTES = 16 * MIB
 """One line of a batch: room for a million-token prompt and the largest constraint. READ_AHEAD of them are held."""
 
+FINGERPRINT_WHOLE_BYTES = 64 * MIB
+FINGERPRINT_STRIDE_BYTES = MIB
+FINGERPRINT_SAMPLE_BYTES = 4096
+"""A batch knows its model by a hash of its files. Of a larger file it reads one sample in each stride, which meets
+every large matrix and takes a small part of the time of loading. Records store the hash, so these must never change."""
+
 BATCH_REMARKS = 100
 BATCH_REPORT_SECONDS = 30.0
 """The failed lines, and the ignored keys, that a batch names on standard error; and how often it reports its

@@ -1,13 +1,14 @@
 """The runtime that programs embed."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import MaskloopError
+from maskloop.runtime.about import About
 from maskloop.runtime.conversation import snapshot
 from maskloop.runtime.host import Host
 from maskloop.runtime.many import KeyedPrompts, Many
@@ -23,9 +24,10 @@ K = TypeVar("K")
 class Runtime:
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, /) -> None:
+    def __init__(self, _host: Host, _prepare: Prepare, _about: Callable[[], About] | None = None, /) -> None:
         self._host = _host
         self._prepare = _prepare
+        self._about = _about
 
     @classmethod
     @asynccontextmanager
@@ -47,7 +49,7 @@ class Runtime:
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
         async with wire(model, revision, adapter, memory, context, drafts) as wired, wired.host.running():
-            yield cls(wired.host, wired.prepare)
+            yield cls(wired.host, wired.prepare, wired.about)
 
     @overload
     async def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...

@@ -17,6 +17,7 @@ from maskloop.protocols import Vocabulary
 from maskloop.runtime import wiring
 from maskloop.sizing import device
 from tests import daemons, speaker, tiny
+from tests.batches import batch, echo, out  # noqa: F401
 from tests.gated import intake, rig  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

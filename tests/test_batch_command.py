@@ -6,18 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
 
 import pytest
 
 import maskloop
 from maskloop import limits
 from maskloop.cli.batch import records, target
-from maskloop.grammar.workers import precheck
-from maskloop.types import ToolCall, Usage
+from maskloop.types import ToolCall
+from tests.batches import asks, jsonl, result, saved
 from tests.processes import MASKLOOP
 
-USAGE = Usage(prompt_tokens=1, completion_tokens=1, cached_tokens=0, forward_passes=1)
 SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"]}
 
 STORED_INPUT = """\
@@ -31,78 +29,6 @@ STORED_OUTPUT = """\
 {"line": 2, "digest": "1d323e9bbc9920098efdb8f1", "id": 2, "text": "y", "finish_reason": "length", "usage": {}}
 {"line": 1, "digest": "48844b1018d1c2e55d3ad661", "id": "a", "text": "{}", "value": {}, "finish_reason": "stop"}
 """
-
-
-def result(text, finish_reason="stop", logprobs=None, **more):
-    return maskloop.Result(text=text, finish_reason=finish_reason, usage=USAGE, logprobs=logprobs, _value=text, **more)
-
-
-def asks(*ids):
-    return [{"id": id_, "prompt": f"p{id_}"} for id_ in ids]
-
-
-def jsonl(rows):
-    return b"".join((row if isinstance(row, bytes) else json.dumps(row).encode()) + b"\n" for row in rows)
-
-
-def refuse(constant):
-    raise AssertionError(f"{constant} is not JSON")
-
-
-def saved(path):
-    read = [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
-    return sorted(read, key=lambda record: record["line"])
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.jsonl"
-
-
-@pytest.fixture
-def batch(run, folder, tmp_path):
-    """Runs the command on these rows, or on the last ones. Gives its status and its standard error."""
-
-    def batch(rows=None, *flags):
-        if rows is not None:
-            (tmp_path / "in.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
-        status, printed, err = run(*flags, "in.jsonl", "out.jsonl", command=("batch", "--model", str(folder)))
-        assert printed == ""
-        return status, err
-
-    return batch
-
-
-class Echo:
-    """Stands in for the runtime, where a test runs the command many times or must say how a request ends."""
-
-    def __init__(self):
-        self.opened = 0
-        self.asked = []
-
-    @asynccontextmanager
-    async def open(self, **_):
-        self.opened += 1
-        yield self
-
-    @asynccontextmanager
-    async def stream(self, *_, **__):
-        yield
-
-    async def generate(self, prompt, **options):
-        self.asked.append(prompt)
-        return await self.answer(prompt, options)
-
-    async def answer(self, prompt, options):
-        return result(prompt)
-
-
-@pytest.fixture
-def echo(monkeypatch):
-    echo = Echo()
-    monkeypatch.setattr(maskloop.Runtime, "open", echo.open)
-    monkeypatch.setattr(precheck, "precheck", lambda _: None)
-    return echo
 
 
 def test_each_line_gets_its_answer_or_its_error(batch, out, tmp_path):
@@ -242,12 +168,6 @@ def test_errors_and_cut_answers_are_redone_only_when_asked(batch, echo, out):
     for retry, status, asked in [([], 1, []), (["--retry", "errors"], 0, ["p2"]), (["--retry", "cut"], 0, ["p3"])]:
         echo.asked.clear()
         assert (batch(None, "--max-tokens", "9", *retry)[0], echo.asked, len(saved(out))) == (status, asked, 3)
-
-
-def test_answers_from_another_model_are_kept_with_a_warning(batch, echo):
-    batch(asks(1))
-    status, err = batch(None, "--model", "other")
-    assert (status, "has answers from another model" in err) == (0, True)
 
 
 @pytest.mark.parametrize("closed", [["p7"], [f"p{number}" for number in range(7, 200)]], ids=["one", "all"])

@@ -18,13 +18,12 @@ from maskloop.server.exchange import Exchange, Translate
 from maskloop.server.faults import HttpError
 from maskloop.server.guard import Guard
 from maskloop.server.ollama import catalogue, generation
-from maskloop.server.openai import chat, completions, models, responses
+from maskloop.server.openai import models
+from maskloop.server.openai.routes import ROUTES
 from maskloop.server.service import Service
 
 _POSTS: dict[str, tuple[type[Body], Translate]] = {
-    "/v1/chat/completions": (chat.ChatRequest, chat.Chat),
-    "/v1/completions": (completions.CompletionRequest, completions.Completion),
-    "/v1/responses": (responses.ResponseRequest, responses.Response),
+    **ROUTES,
     "/api/chat": (generation.OllamaChatRequest, generation.chat),
     "/api/generate": (generation.OllamaGenerateRequest, generation.generate),
     "/api/show": (catalogue.OllamaModelRequest, catalogue.show),

@@ -16,7 +16,9 @@ _RESUME = "run the same command again to resume"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=run)
     parser.add_argument(
-        "source", metavar="IN", help='lines of {"id", "prompt" or "messages", ...}, or - for standard input'
+        "source",
+        metavar="IN",
+        help='lines of {"id", "prompt" or "messages", ...} or for OpenAI\'s Batch API; - is standard input',
     )
     parser.add_argument("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
     parser.add_argument(
@@ -29,7 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=["errors", "cut", "closed"],
         help="redo the lines that have an error, or whose answer was cut off or closed early; may be repeated",
     )
-    parser.add_argument("--prune", action="store_true", help="delete answers to lines that have changed or are gone")
+    parser.add_argument(
+        "--prune",
+        action="store_true",
+        help="delete answers to lines that have changed or are gone, or from another model",
+    )
     flags.add_model(parser)
     flags.add_request(parser)
 

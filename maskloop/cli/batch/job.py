@@ -12,12 +12,13 @@ from maskloop.cli.batch.answering import answer
 from maskloop.cli.batch.keys import Keys
 from maskloop.cli.batch.ledger import Ledger
 from maskloop.cli.batch.lines import Line, Reader, Refusal
+from maskloop.cli.batch.origins import Model
 from maskloop.cli.batch.progress import Progress, Tally
-from maskloop.cli.batch.records import Ending
+from maskloop.cli.batch.records import Ending, Origin
 from maskloop.cli.batch.source import Source
 from maskloop.cli.batch.target import Target
 from maskloop.cli.text import say
-from maskloop.engine.files import default_model
+from maskloop.engine.files import default_model, find
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.runtime.runtime import Runtime
 
@@ -43,7 +44,8 @@ class _Job:
         self._source = source
         self._reader = reader
         self._target = target
-        self._model: str = default_model() if arguments.model is None else arguments.model
+        name = default_model() if arguments.model is None else arguments.model
+        self._model = Model(name, arguments.revision, arguments.adapter)
 
     def run(self) -> Tally:
         """A file is read twice, so that a refusal comes before any work. A pipe is matched as it is answered."""
@@ -55,7 +57,7 @@ class _Job:
         with closing(Progress(earlier.total, left)) as progress:
             for line in lines:
                 if not isinstance(line, Refusal):  # The first line that needs the model
-                    anyio.run(self._answer, chain([line], lines), progress)
+                    anyio.run(self._answer, chain([line], lines), ledger, progress)
                     break
                 self._target.append(line.record())
                 progress.add(line.number, line.id, line.error, constrained=False)
@@ -64,7 +66,11 @@ class _Job:
 
     def _survey(self) -> tuple[Tally, int | None]:
         """How the lines with a record ended, and how many have none. A pipe's lines can't be counted."""
-        ledger = Ledger(self._target, {_RETRIED[kind] for kind in self._arguments.retry})
+        retry = {_RETRIED[kind] for kind in self._arguments.retry}
+        ledger = Ledger(self._target, retry)
+        if others := self._other_models(ledger):
+            # Whether a line fits, or its answer passes the check, depends on the model too.
+            ledger = Ledger(self._target, {*retry, "error"}, others)
         left = None
         if self._source.is_file:
             self._check_format()
@@ -72,9 +78,38 @@ class _Job:
             self._settle(ledger)
         else:
             ledger.save()
-        if others := ledger.models - {self._model}:
-            say(f"Warning: {self._target.name} has answers from another model, {min(others)}. They are kept.")
+        if others:
+            say(f"Deleting the answers from {min(map(str, others))}.")
+        elif len(names := {each.model for each in ledger.origins if not each.fingerprint}) > 1:
+            say(f"Warning: {self._target.name} already has answers from {' and '.join(sorted(names))}. They are kept.")
         return ledger.tally, left
+
+    def _other_models(self, ledger: Ledger) -> set[Origin]:
+        """The origins of the answers that are to be pruned. Without --prune, any is refused."""
+        arguments = self._arguments
+        others = self._model.others(ledger.origins)
+        # Nothing is deleted for a name that is misspelt, and nothing is refused for a download that was cut short.
+        if others and (arguments.prune or any(map(self._model.may_be, others))):
+            folder = find(arguments.model, arguments.revision, flags.memory(arguments)).folder
+            if not self._model.has_its_adapter():
+                raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder")
+            others = self._model.others(ledger.origins, folder)
+        if others and not arguments.prune:
+            raise self._mixing(ledger, others)
+        return others
+
+    def _mixing(self, ledger: Ledger, others: set[Origin]) -> ArgumentError:
+        other = min(others, key=str)
+        if not self._model.is_named_as(other):
+            problem = f"{other}, but these flags name {self._model}; give the flags that it was written with"
+        elif other.revision:
+            problem = f"{other}, and the files have changed since; give --revision {other.revision} if the hub's have"
+        else:
+            problem = f"{other}, and the files there have changed since; put them back"
+        return ArgumentError(
+            f"{self._target.name} has {ledger.origins[other]:,} answer(s) from another model, {problem}, "
+            "or name another output file, or add --prune to delete them"
+        )
 
     def _check_format(self) -> None:
         """A file of another kind gets one message, rather than an error for each of its lines."""
@@ -109,8 +144,13 @@ class _Job:
         ledger.drop_unclaimed()
         ledger.save()
 
-    async def _answer(self, lines: Iterator[Line], progress: Progress) -> None:
-        async with Runtime.open(**flags.find_model(self._arguments)) as runtime:
+    async def _answer(self, lines: Iterator[Line], ledger: Ledger, progress: Progress) -> None:
+        found = flags.find_model(self._arguments)
+        origin = self._model.origin(found["model"])
+        # Finding the model may have brought a later commit from the hub.
+        if others := {each for each in ledger.origins if each.fingerprint not in (None, origin.fingerprint)}:
+            raise self._mixing(ledger, others)
+        async with Runtime.open(**found) as runtime:
             if shape := self._reader.shape:
                 # Some faults of a grammar show only with a tokenizer, and they would fail every line.
                 try:
@@ -118,4 +158,4 @@ class _Job:
                         pass
                 except ConstraintError as error:
                     raise flags.in_its_file(error, self._arguments) from None
-            await answer(runtime, self._model, lines, self._target, progress)
+            await answer(runtime, origin, lines, self._target, progress)

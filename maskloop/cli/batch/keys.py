@@ -20,6 +20,9 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
 
 _READ = ("id", "prompt", "messages", *SHAPES, *(name for name in Options.__annotations__ if name not in _READ_IF))
 
+_ENVELOPE = ("custom_id", "id", "method", "url", "body")
+"""The keys of a line for OpenAI's Batch API."""
+
 _SPELT_ELSEWHERE = {
     'use "schema" or "json"': "response_format json_schema guided_json output_schema response_schema",
     'use "schema", "regex" or "choice"': "structured_outputs guided_decoding",
@@ -56,20 +59,45 @@ class Keys:
         self._model = model
         self._named: set[str] = set()
 
+    def present(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in row.items() if value is not None and key not in self._ignored}
+
+    def is_envelope(self, row: Mapping[str, Any]) -> bool:
+        """Whether the line is one for OpenAI's Batch API. Beside a prompt, those keys are columns."""
+        keys = self.present(row).keys()
+        return not keys & {"prompt", "messages"} and len(keys & {"custom_id", "method", "url", "body"}) > 1
+
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The members that make the request. Raises `ArgumentError` for one that seems meant to, but wouldn't."""
-        members = {key: value for key, value in row.items() if value is not None and key not in self._ignored}
+        members = self.present(row)
         for key, value in members.items():
-            if _is_read(key, value) or (key, value) == ("model", self._model):
-                continue
-            if advice := _advice(key, value, members):
-                raise ArgumentError(
-                    f'the key "{key}" would have no effect; {advice}, or add --ignore {key} if it is your own'
-                )
-            if key[:60] not in self._named and len(self._named) < limits.BATCH_REMARKS:
-                self._named.add(key[:60])
-                remark(f'Note: the key "{key:.60}" is not part of a request, so it is ignored.')
+            if not _is_read(key, value) and (key, value) != ("model", self._model):
+                self._pass_over(key, _advice(key, value, members))
         return {key: value for key, value in members.items() if _is_read(key, value)}
+
+    def read_envelope(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """As `read`. A file that was written for another service names that one's model, which is no fault."""
+        members = self.present(row)
+        for key, value in members.items():
+            if key not in _ENVELOPE:
+                is_setting = key != "model" and (_is_read(key, value) or _advice(key, value, members))
+                self._pass_over(key, 'give the setting in "body"' if is_setting else None)
+        model = body.get("model") if isinstance(body := members.get("body"), dict) else None
+        if model and model != self._model:
+            self._note(f"Note: lines that name the model {model!r:.60} are answered by the one that --model gives.")
+        return members
+
+    def _pass_over(self, key: str, advice: str | None) -> None:
+        if advice:
+            raise ArgumentError(
+                f'the key "{key}" would have no effect; {advice}, or add --ignore {key} if it is your own'
+            )
+        self._note(f'Note: the key "{key:.60}" is not part of a request, so it is ignored.')
+
+    def _note(self, note: str) -> None:
+        if note not in self._named and len(self._named) < limits.BATCH_REMARKS:
+            self._named.add(note)
+            remark(note)
 
 
 def _is_read(key: str, value: object) -> bool:

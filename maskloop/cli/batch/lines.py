@@ -6,59 +6,90 @@ what goes into a request's digest must never change.
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from maskloop import limits
 from maskloop.cli.batch import records
+from maskloop.cli.batch.bodies import Body
 from maskloop.cli.batch.keys import Keys
 from maskloop.cli.flags import SHAPES, Shape
-from maskloop.errors import ArgumentError, MaskloopError
+from maskloop.errors import ArgumentError
 from maskloop.grammar.bounds import unique_members
 from maskloop.runtime.options import Options, validate
-from maskloop.types import Prompt, Result
+from maskloop.server.openai.requests import TOKEN_LIMITS
+from maskloop.types import Prompt
 
 _ONLY_LIMITS = ("max_tokens", "timeout", "on_limit")
 """An answer that finished is the same under higher ones, so they may be raised between runs."""
 
-_JSON_SHAPES = ("schema", "json")
+_FIRST_KEYS = """
+    id prompt messages schema regex choice gbnf lark json structural_tag system raw describe max_tokens timeout
+    temperature top_k top_p min_p logit_bias repetition_penalty presence_penalty frequency_penalty seed stop logprobs
+"""
+"""All that the first records' digests were made from. A key that has become an option since was a column then."""
 
 
-@dataclass(frozen=True)
-class Request:
+@dataclass(frozen=True, kw_only=True)
+class _Line:
     number: int
     digest: str
     id: Any
+    is_envelope: bool = False
+    first_digest: str = ""
+    """The digest of the line's `_FIRST_KEYS`, if it has others."""
+
+    @property
+    def head(self) -> dict[str, Any]:
+        return records.head(self.number, self.digest, self.id) | ({"custom_id": self.id} if self.is_envelope else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(_Line):
     prompt: Prompt
-    shape: Shape | None
+    output: object
     options: Options
+    count = 1
 
     @property
     def constrained(self) -> bool:
         """Whether an answer that is cut off is of no use. One that thinks may not have begun."""
-        return bool(self.shape or self.options.get("tools") or self.options.get("think"))
-
-    def record(self, outcome: Result[Any] | MaskloopError, model: str) -> bytes:
-        head = records.head(self.number, self.digest, self.id)
-        if isinstance(outcome, MaskloopError):
-            return records.of_error(head, outcome)
-        return records.of_result(head, outcome, model, is_json=bool(self.shape and self.shape.kind in _JSON_SHAPES))
+        return bool(self.output is not None or self.options.get("tools") or self.options.get("think"))
 
 
-@dataclass(frozen=True)
-class Refusal:
-    number: int
-    digest: str
-    id: Any
+@dataclass(frozen=True, kw_only=True)
+class Envelope(_Line):
+    """A line for OpenAI's Batch API."""
+
+    body: Body
+    output: object
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.body.options
+
+    @property
+    def count(self) -> int:
+        return self.body.count
+
+    @property
+    def constrained(self) -> bool:
+        return self.output is not None or self.body.has_tools
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal(_Line):
     error: ArgumentError
     is_object: bool
 
     def record(self) -> bytes:
-        return records.of_error(records.head(self.number, self.digest, self.id), self.error)
+        return records.of_error(self.head, self.error)
 
 
-Line = Request | Refusal
+Line = Request | Envelope | Refusal
 
 
 class Reader:
@@ -75,17 +106,45 @@ class Reader:
 
     def read(self, number: int, data: bytes) -> Line:
         row = id_ = None
+        is_envelope, first = False, ""
         try:
             row = _object(data)
-            id_ = _id(row)
-            return self._request(number, id_, self._keys.read(row))
+            is_envelope = self._keys.is_envelope(row)
+            id_ = _id(row, "custom_id" if is_envelope and row.get("custom_id") is not None else "id")
+            if is_envelope:
+                return self._envelope(number, id_, self._keys.read_envelope(row))
+            first = self._first_digest(id_, self._keys.present(row))
+            return replace(self._request(number, id_, self._keys.read(row)), first_digest=first)
         except ArgumentError as error:
             refused = error
         except RecursionError:
             refused = ArgumentError("the line is nested too deeply")
-        # No request's digest starts from these bytes, so the record lapses if other flags make the line valid.
-        digest = _digest(b"!" + data[: limits.BATCH_LINE_BYTES])
-        return Refusal(number, digest, id_, refused, is_object=row is not None)
+        return Refusal(
+            number=number,
+            # No request's digest starts from these bytes, so the record lapses if other flags make the line valid.
+            digest=_digest(b"!" + data[: limits.BATCH_LINE_BYTES]),
+            id=id_,
+            is_envelope=is_envelope,
+            first_digest=first,
+            error=refused,
+            is_object=row is not None,
+        )
+
+    def _first_digest(self, id_: object, members: dict[str, Any]) -> str:
+        first = {key: members[key] for key in _FIRST_KEYS.split() if key in members}
+        with suppress(ArgumentError):
+            if len(first) < len(members):
+                return self._request(0, id_, first).digest
+        return ""
+
+    def _envelope(self, number: int, id_: object, members: dict[str, Any]) -> Envelope:
+        body = Body.read(members, self._options)
+        output = self.shape.output if self.shape and body.output is None else body.output
+        fields = (body.fields | body.options).items()
+        asked = {name: value for name, value in fields if name not in (*_ONLY_LIMITS, *TOKEN_LIMITS)}
+        asked = {"id": id_, "url": body.url, "body": dict(sorted(asked.items()))}
+        digest = _digest_of(asked | (self._defaults if body.output is None else {}))
+        return Envelope(number=number, digest=digest, id=id_, is_envelope=True, body=body, output=output)
 
     def _request(self, number: int, id_: object, members: dict[str, Any]) -> Request:
         prompt, own = _prompt(members), _shape(members)
@@ -99,9 +158,13 @@ class Reader:
             asked["confidence"] = True
         asked |= {own.kind: own.source} if own else self._defaults
         asked |= {"id": id_, "prompt": prompt}
-        # Keys keep their order below the top, since a schema's order is its answer's.
-        digest = _digest(json.dumps(dict(sorted(asked.items())), separators=(",", ":")).encode())
-        return Request(number, digest, id_, prompt, own or self.shape, options)
+        output = shape.output if (shape := own or self.shape) else None
+        return Request(number=number, digest=_digest_of(asked), id=id_, prompt=prompt, output=output, options=options)
+
+
+def _digest_of(asked: dict[str, Any]) -> str:
+    """Keys keep their order below the top, since a schema's order is its answer's."""
+    return _digest(json.dumps(dict(sorted(asked.items())), separators=(",", ":")).encode())
 
 
 def _digest(data: bytes) -> str:
@@ -134,14 +197,16 @@ def _clash(key: str) -> ArgumentError:
     return ArgumentError(f'the line gives the key "{key:.60}" two values in one object; keep one')
 
 
-def _id(row: dict[str, Any]) -> Any:
+def _id(row: dict[str, Any], key: str) -> Any:
     try:
-        text = json.dumps(row.get("id"), allow_nan=False)
+        text = json.dumps(id_ := row.get(key), allow_nan=False)
     except ValueError:
-        raise ArgumentError(f'the "id" can\'t be {row["id"]!r:.60}, which JSON has no number for') from None
-    if isinstance(row.get("id"), list | dict) and text.count("[") + text.count("{") > limits.CONSTRAINT_DEPTH:
-        raise ArgumentError(f'the "id" holds more than {limits.CONSTRAINT_DEPTH} lists and objects; use a simpler one')
-    return row.get("id")
+        raise ArgumentError(f'the "{key}" can\'t be {row[key]!r:.60}, which JSON has no number for') from None
+    if isinstance(id_, list | dict) and text.count("[") + text.count("{") > limits.CONSTRAINT_DEPTH:
+        raise ArgumentError(
+            f'the "{key}" holds more than {limits.CONSTRAINT_DEPTH} lists and objects; use a simpler one'
+        )
+    return id_
 
 
 def _prompt(members: dict[str, Any]) -> Prompt:

@@ -5,7 +5,7 @@ Every record opens in the same way, so that one which a kill cut short can be to
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 import regex
@@ -37,6 +37,20 @@ _ERROR_TYPES = (
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The model that wrote an answer. Older records have only its name."""
+
+    model: str
+    revision: str | None
+    adapter: str | None
+    fingerprint: str | None
+
+    def __str__(self) -> str:
+        revision = f" at revision {self.revision}" if self.revision else ""
+        return self.model + revision + (f" with the adapter {self.adapter}" if self.adapter else "")
+
+
+@dataclass(frozen=True)
 class Record:
     """As much of one as resuming needs."""
 
@@ -44,7 +58,9 @@ class Record:
     digest: str
     id: Any
     ending: Ending
-    model: str | None
+    origin: Origin | None = None
+    has_first_digest: bool = False
+    """Whether it is so old that its usage counts no thinking. Some of today's options were columns then."""
 
 
 def head(line: int, digest: str, id_: object) -> dict[str, Any]:
@@ -58,7 +74,7 @@ def of_error(head: dict[str, Any], error: MaskloopError) -> bytes:
     return _line(_written(head | {"error": fault}))
 
 
-def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json: bool) -> bytes:
+def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json: bool, **more: object) -> bytes:
     members = {key: _written(value) for key, value in (head | {"text": result.text}).items()}
     if result.finish_reason == "stop":
         # The answer's own text, since a number that went through a float could lose digits.
@@ -71,6 +87,7 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
         **findings(result),
         "usage": asdict(result.usage),
         "model": model,
+        **{key: _finite(value) for key, value in more.items()},
     }
     members |= {key: _written(value) for key, value in rest.items() if value is not None}
     return _line("{" + ", ".join(f'"{key}": {value}' for key, value in members.items()) + "}")
@@ -84,11 +101,10 @@ def read(data: bytes) -> Record | None:
         return None
     match members:
         case {"line": int(line), "digest": str(digest), "error": dict()} if 0 < line < 2**63:
-            return Record(line, digest, members.get("id"), "error", None)
-        case {"line": int(line), "digest": str(digest), "finish_reason": str(why)} if 0 < line < 2**63:
-            model = members.get("model")
-            ending: Ending = "cut" if why == "length" else "closed" if members.get("closed_early") else "finished"
-            return Record(line, digest, members.get("id"), ending, model if isinstance(model, str) else None)
+            return Record(line, digest, members.get("id"), "error")
+        case {"line": int(line), "digest": str(digest), "finish_reason": str()} if 0 < line < 2**63:
+            is_first = not (isinstance(usage := members.get("usage"), dict) and "thinking_tokens" in usage)
+            return Record(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
     return None
 
 
@@ -101,6 +117,22 @@ def renumbered(data: bytes, line: int) -> bytes:
     if opening := _OPENING.match(data):
         return b"%b%d%b" % (data[: opening.start(1)], line, data[opening.end(1) :])
     return _line(_written(json.loads(data.decode("utf-8-sig")) | {"line": line}))  # Another tool has rewritten it.
+
+
+def _ending(members: dict[str, Any]) -> Ending:
+    """A record with several answers ends as the worst of them does."""
+    answers = [members]
+    match members:
+        case {"response": {"body": {"choices": list(choices)}}}:
+            answers += [choice for choice in choices if isinstance(choice, dict)]
+    if any(each.get("finish_reason") == "length" and not each.get("closed_early") for each in answers):
+        return "cut"
+    return "closed" if any(each.get("closed_early") for each in answers) else "finished"
+
+
+def _origin(members: dict[str, Any]) -> Origin | None:
+    model, *rest = (value if isinstance(value := members.get(each.name), str) else None for each in fields(Origin))
+    return None if model is None else Origin(model, *rest)
 
 
 def _logprob(entry: Logprob) -> dict[str, Any]:

@@ -39,6 +39,9 @@ class ResponseRequest(Conversing):
     metadata: Json | None = None
     n: Literal[1] | None = None
 
+    def output(self, **formats: Json | None) -> object:
+        return super().output(**formats, **{"text.format": self.text.format if self.text else None})
+
 
 class Response(Translation):
     """Answers a conversation of items."""
@@ -48,7 +51,7 @@ class Response(Translation):
         has_logprobs = request.top_logprobs or "message.output_text.logprobs" in (request.include or ())
         asks = request.asks(
             [request.input if isinstance(request.input, str) else messages(request.input)],
-            request.output(**{"text.format": wanted}),
+            request.output(),
             system=request.instructions or None,
             logprobs=request.top_logprobs or 0 if has_logprobs else None,
             think=request.think(service),

@@ -1,0 +1,109 @@
+"""Which model wrote an answer, so that one output file never holds the answers of two.
+
+A name doesn't settle it. One folder has many spellings, a branch on the hub moves, and training overwrites an adapter.
+So a model is known by a fingerprint of its files. Records store it, so what goes into it must never change.
+"""
+
+import hashlib
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from maskloop import limits
+from maskloop.cli.batch.records import DIGEST_LENGTH, Origin
+from maskloop.errors import ModelError
+
+_WEIGHTS = "model*.safetensors"
+_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _WEIGHTS)
+_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
+
+
+class Model:
+    """The one that the flags name."""
+
+    def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:
+        self.name, self._revision, self._adapter = name, revision, adapter
+
+    def origin(self, folder: Path) -> Origin:
+        """Of the answers that the files in `folder` give. Raises `ModelError`."""
+        files = _files(folder, _MODEL_FILES)
+        if self._adapter is not None and (adapter := _folder(self._adapter)):
+            files += _files(adapter, _ADAPTER_FILES)
+        commit = None if _folder(self.name) else folder.name  # The hub's cache names each folder for its commit.
+        return Origin(self.name, commit, self._adapter, _fingerprint(files))
+
+    def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
+        """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
+        folder = folder or _on_disk(self.name, self._revision)
+        printed = {each for each in origins if each.fingerprint}
+        if printed and folder and self.has_its_adapter():
+            own = self.origin(folder).fingerprint
+            others = {each for each in printed if each.fingerprint != own}
+        else:
+            others = {each for each in printed if not self.is_named_as(each)}
+        # Records with no fingerprint name only a model, and one file may hold those of several.
+        named = set(origins) - printed
+        is_known = any(each.model == self.name for each in named) or any(_is_at(each.model, folder) for each in named)
+        return others if is_known else others | named
+
+    def may_be(self, origin: Origin) -> bool:
+        """Whether only the hub can tell: its names ignore case, and a branch's name doesn't say its commit."""
+        return (origin.model.lower(), origin.adapter) == (self.name.lower(), self._adapter)
+
+    def is_named_as(self, origin: Origin) -> bool:
+        is_its_revision = self._revision is None or (origin.revision or "").startswith(self._revision)
+        return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
+
+    def has_its_adapter(self) -> bool:
+        return self._adapter is None or _folder(self._adapter) is not None
+
+    def __str__(self) -> str:
+        return str(Origin(self.name, self._revision, self._adapter, None))
+
+
+def _is_at(name: str, folder: Path | None) -> bool:
+    """Whether the model of this name has the same files as the one in `folder`."""
+    if folder is None or (found := _on_disk(name, None)) is None:
+        return False
+    return _fingerprint(_files(found, _MODEL_FILES)) == _fingerprint(_files(folder, _MODEL_FILES))
+
+
+def _folder(name: str) -> Path | None:
+    with suppress(OSError, RuntimeError, ValueError):
+        if (path := Path(name).expanduser()).is_dir():
+            return path
+    return None
+
+
+def _on_disk(name: str, revision: str | None) -> Path | None:
+    """The model's folder, if its weights are here already. It never asks the hub."""
+    if folder := _folder(name):
+        return folder if revision is None else None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(config, str) and any(Path(config).parent.glob(_WEIGHTS)):
+            return Path(config).parent
+    return None
+
+
+def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+
+
+def _fingerprint(files: Collection[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                digest.update(b"%b %d " % (os.fsencode(path.name), size))
+                stride = limits.FINGERPRINT_STRIDE_BYTES
+                sample = stride if size <= limits.FINGERPRINT_WHOLE_BYTES else limits.FINGERPRINT_SAMPLE_BYTES
+                for start in range(0, size, stride):
+                    digest.update(os.pread(file.fileno(), sample, start))
+        except OSError as error:
+            raise ModelError(f"can't read {path}: {error.strerror}") from None
+    return digest.hexdigest()[:DIGEST_LENGTH]

@@ -1,0 +1,84 @@
+"""Runs `maskloop batch` in the test's process, and reads what it wrote."""
+
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+
+import maskloop
+from maskloop.grammar.workers import precheck
+from maskloop.types import Usage
+
+USAGE = Usage(prompt_tokens=1, completion_tokens=1, cached_tokens=0, forward_passes=1)
+
+
+def result(text, finish_reason="stop", logprobs=None, **more):
+    return maskloop.Result(text=text, finish_reason=finish_reason, usage=USAGE, logprobs=logprobs, _value=text, **more)
+
+
+def asks(*ids):
+    return [{"id": id_, "prompt": f"p{id_}"} for id_ in ids]
+
+
+def jsonl(rows):
+    return b"".join((row if isinstance(row, bytes) else json.dumps(row).encode()) + b"\n" for row in rows)
+
+
+def refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def saved(path):
+    read = [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
+    return sorted(read, key=lambda record: record["line"])
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def batch(run, folder, tmp_path):
+    """Runs the command on these rows, or on the last ones. Gives its status and its standard error."""
+
+    def batch(rows=None, *flags):
+        if rows is not None:
+            (tmp_path / "in.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
+        status, printed, err = run(*flags, "in.jsonl", "out.jsonl", command=("batch", "--model", str(folder)))
+        assert printed == ""
+        return status, err
+
+    return batch
+
+
+class Echo:
+    """Stands in for the runtime, where a test runs the command many times or must say how a request ends."""
+
+    def __init__(self):
+        self.opened = 0
+        self.asked = []
+
+    @asynccontextmanager
+    async def open(self, **_):
+        self.opened += 1
+        yield self
+
+    @asynccontextmanager
+    async def stream(self, *_, **__):
+        yield
+
+    async def generate(self, prompt, **options):
+        self.asked.append(prompt)
+        return await self.answer(prompt, options)
+
+    async def answer(self, prompt, options):
+        return result(prompt)
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    echo = Echo()
+    monkeypatch.setattr(maskloop.Runtime, "open", echo.open)
+    monkeypatch.setattr(precheck, "precheck", lambda _: None)
+    return echo
