@@ -17,7 +17,8 @@ STORED_FLAGS = {
     "first": ["--choice", "yes,no", "--system", "Be brief.", "--stop", "x", "--seed", "1", "--top-p", "0.9"],
     "second": ["--revision", "main", "--json", "--confidence", "--temperature", "0.2", "--min-p", "0.1"],
 }
-"""Commits f5f7703 and f991cdf wrote these files, with these flags and `--ignore n --max-tokens 9`."""
+"""Commits f5f7703 and f991cdf wrote these files, with these flags and `--ignore n --max-tokens 9`. The first runs
+only with the batch limits of the commit after it, and with empty `thinking` and `tool_calls` on its `Result`."""
 
 
 def retrained(folder, to):
@@ -108,6 +109,7 @@ def test_an_adapter_that_is_added_dropped_swapped_or_retrained_is_refused(batch,
     batch(asks(1))
     assert "with the adapter a" in refused("--adapter", "a")
     assert "is not a folder" in refused("--adapter", "misspelt", "--prune")
+    assert "with the adapter ." in refused("--adapter", ".")
     batch(asks(1), "--adapter", "a", "--prune")
     assert "with the adapter a" in refused()
     assert "with the adapter b" in refused("--adapter", "b")

@@ -12,11 +12,12 @@ from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.runtime.options import Options, validate
 from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.samples import sampling
-from maskloop.server.bodies import Json
+from maskloop.server.bodies import Json, given
 from maskloop.server.faults import HttpError
 from maskloop.server.openai.requests import TOKEN_LIMITS, Request
 from maskloop.server.openai.routes import ROUTES
 from maskloop.server.service import Service
+from maskloop.server.translation import Ask
 from maskloop.types import Result
 
 _NOT_READ = ("model", "stream", "stream_options")
@@ -43,9 +44,9 @@ class Body:
         url = _route(members.get("url", "/v1/chat/completions" if "messages" in body else None))
         kind, _ = ROUTES[url]
         # The limit goes under the name that gives way to all its others.
-        given = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in flags.items()}
-        fields = {name: value for name, value in given.items() if name in kind.model_fields}
-        options = {name: value for name, value in given.items() if name not in fields}
+        named = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in flags.items()}
+        fields = {name: value for name, value in named.items() if name in kind.model_fields}
+        options = {name: value for name, value in named.items() if name not in fields}
         fields |= {name: value for name, value in body.items() if value is not None or name not in fields}
         fields = {name: value for name, value in fields.items() if name not in _NOT_READ}
         try:
@@ -79,17 +80,20 @@ class Body:
         try:
             async with anyio.create_task_group() as tasks:
                 for ask in translation.asks:
-                    own = {name: value for name, value in ask.options.items() if value is not None}
-                    own = {"describe": None if ask.output is None and output else False, **self.options, **own}
-                    runtime = sampling(
-                        service.runtime, ask.prompt, output if ask.output is None else ask.output, validate(own)
-                    )
+                    runtime = self._sampling(service.runtime, ask, output)
                     for seed in ask.seeds:
                         tasks.start_soon(one, next(numbers), runtime, seed)
         except* MaskloopError as errors:
             raise errors.exceptions[0] from None
         ordered = [results[index] for index in range(translation.count)]
         return ordered, translation.whole(ordered)
+
+    def _sampling(self, runtime: Runtime, ask: Ask, output: object) -> Runtime:
+        """A body's constraint is described to the model as the daemon would, and the flags' as on any other line."""
+        options = self.options | given(**ask.options)
+        if ask.output is None:
+            return sampling(runtime, ask.prompt, output, validate(options))
+        return sampling(runtime, ask.prompt, ask.output, validate({"describe": False, **options}))
 
 
 def _route(url: object) -> str:

@@ -92,7 +92,7 @@ class _Job:
         if others and (arguments.prune or any(map(self._model.may_be, others))):
             folder = find(arguments.model, arguments.revision, flags.memory(arguments)).folder
             if not self._model.has_its_adapter():
-                raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder")
+                raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder that holds an mlx-lm adapter")
             others = self._model.others(ledger.origins, folder)
         if others and not arguments.prune:
             raise self._mixing(ledger, others)

@@ -56,7 +56,11 @@ class Model:
         return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
 
     def has_its_adapter(self) -> bool:
-        return self._adapter is None or _folder(self._adapter) is not None
+        if self._adapter is None:
+            return True
+        return (folder := _folder(self._adapter)) is not None and all(
+            (folder / name).is_file() for name in _ADAPTER_FILES
+        )
 
     def __str__(self) -> str:
         return str(Origin(self.name, self._revision, self._adapter, None))
