@@ -27,7 +27,7 @@ def said(text):
 def steady(value):
     """Without what differs from one reply to the next."""
     if isinstance(value, dict):
-        passing = ("id", "call_id", "created", "created_at", "cached_tokens")
+        passing = ("id", "call_id", "created", "created_at", "cached_tokens", "logprob")
         return {key: steady(member) for key, member in value.items() if key not in passing}
     return list(map(steady, value)) if isinstance(value, list) else value
 
@@ -36,7 +36,7 @@ def test_each_body_gets_the_reply_that_the_daemon_gives(batch, out, talker, daem
     shaped = {"type": "json_schema", "name": "flag", "schema": FLAG}
     tools = [{"type": "function", "function": {"name": "flag", "parameters": FLAG}}]
     rows = [
-        line("prose", messages=said(PROSE), n=2, seed=1),
+        line("prose", messages=said(PROSE), n=2, seed=1, logprobs=True),
         line("shaped", messages=said(THINKS), temperature=0, response_format=shaped),
         line("call", messages=said(CALLS), temperature=0, tools=tools),
         line("text", TEXT, prompt=[PROSE, ENDLESS], seed=1),
