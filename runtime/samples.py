@@ -42,4 +42,6 @@ def sampling(runtime: Runtime, prompt: Prompt, output: object, options: Options)
         seed = secrets.randbits(64) if (given := own.get("seed")) is None else given % 2**64
         return replace(read, row=replace(read.row, sampling=replace(read.row.sampling, seed=seed)))
 
-    return Runtime(runtime._host, prepare, runtime._party)
+    view = copy(runtime)
+    view._prepare = prepare
+    return view

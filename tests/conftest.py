@@ -20,6 +20,7 @@ from maskloop.protocols import Vocabulary
 from maskloop.runtime import wiring
 from maskloop.sizing import device
 from tests import daemons, speaker, tiny
+from tests.batches import batch, echo, out  # noqa: F401
 from tests.gated import intake, rig  # noqa: F401
 from tests.workers import family, pool, worker_limits  # noqa: F401
 
