@@ -49,6 +49,11 @@ def pointer(parent: str, *keys: str | int) -> str:
     return parent + "".join(f"/{str(key).replace('~', '~0').replace('/', '~1')}" for key in keys)
 
 
+def place(text: str, offset: int) -> str:
+    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+    return f"line {line}, column {column}"
+
+
 def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
     """`tokens` finds the brackets of `text`, and steps over the parts in which a bracket doesn't count."""
     depth = 0

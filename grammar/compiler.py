@@ -39,6 +39,8 @@ from maskloop.protocols import BYTES, GrammarSpec, Vocabulary
 from maskloop.types import Rule, ToolCall
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+_RULE_ATTRIBUTES = re.compile(r"^[^\s\[]+(\[.*?\]) ::=", re.MULTILINE)
+_ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,14 @@ class Grammar:
         return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
 
     @cached_property
+    def _attributes(self) -> list[tuple[str, int]]:
+        """Those by which xgrammar ends a rule early, and their values. The automata that closing follows lack them."""
+        if self.spec.kind not in ("lark", "structural tag"):
+            return []
+        heads = " ".join(_RULE_ATTRIBUTES.findall(str(self.compiled.grammar)))
+        return [(name, int(most or 0)) for name, most in _ENDS_EARLY.findall(heads)]
+
+    @cached_property
     def _markers(self) -> dict[int, bytes]:
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
         return {token: name.encode() for name, token in markers.items()}
@@ -108,6 +118,11 @@ class Grammar:
 
     def shortest(self, room: int) -> int:
         """See `maskloop.protocols.Grammar`."""
+        if attribute := next((name for name, most in self._attributes if name != "max_tokens" or most < room), None):
+            raise ConstraintError(
+                f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
+                f'take {attribute} out of the grammar, or use on_limit="cut"'
+            )
         return Pilot(self, (), ()).shortest(room)
 
     def admits(self, text: str) -> bool:
@@ -147,10 +162,11 @@ class Compiler:
 
     def build(self, spec: GrammarSpec) -> Lowered:
         """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        tokens = None if self._vocabulary == BYTES else self._vocabulary.tokens
         if spec.kind in lowering.KINDS:
-            return lowering.lower(spec, None if self._vocabulary == BYTES else self._vocabulary.tokens)
+            return lowering.lower(spec, tokens)
         with _refusing(spec):
-            built = self._convert(spec).serialize_json()
+            built = xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text, tokens)).serialize_json()
         if matches_nothing(built):
             raise ConstraintError(
                 f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
@@ -164,16 +180,6 @@ class Compiler:
             compiled = self._compiler.compile_grammar(read(built))
         listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
         return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
-
-    def _convert(self, spec: GrammarSpec) -> xgrammar.Grammar:
-        if spec.kind == "structural tag":
-            return xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text))
-        source, schemas = embedded.in_lark(spec.text)
-        named: dict[str, xgrammar.Grammar | str] = {name: xgrammar.Grammar.from_ebnf(g) for name, g in schemas.items()}
-        # xgrammar gives wrong masks for a root rule that refers to itself, so it gets a new one.
-        return xgrammar.Grammar.concat(
-            xgrammar.Grammar.from_lark(source, tokenizer_info=self._info, named_grammars=named)
-        )
 
 
 @contextmanager

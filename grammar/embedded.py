@@ -1,31 +1,22 @@
-"""The JSON Schemas and regexes inside structural tags, and the schemas in Lark, replaced by grammars of our own.
-
-Nothing marks where their text lies in the answer, so there is no final check. A rule that masks can't express is
-therefore refused. xgrammar renames their rules, so nothing can remember keys, and those keep the schema's order.
-"""
+"""The JSON Schemas, regexes and Lark grammars inside a structural tag, replaced by grammars of our own."""
 
 import json
-import re
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar import bounds, lowering
-from maskloop.grammar.lowered import Lowered
-from maskloop.grammar.schema import lowering as schemas
-from maskloop.grammar.schema import reading, wrappers
+from maskloop.grammar import lowering
+from maskloop.grammar.schema import enclosed
 from maskloop.protocols import GrammarSpec
 
-_LARK_PART = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/|(%json\s*)(?=\{)')
 
-
-def in_structural_tag(source: str) -> str:
+def in_structural_tag(source: str, tokens: Sequence[bytes] | None) -> str:
     tag = json.loads(source)
     pending = [tag]
     while pending:
         node = pending.pop()
-        if isinstance(node, dict) and (grammar := _own_grammar(node)):
+        if isinstance(node, dict) and (grammar := _own_grammar(node, tokens)):
             node.clear()
             node |= {"type": "grammar", "grammar": grammar}
         elif isinstance(node, dict | list):
@@ -33,28 +24,10 @@ def in_structural_tag(source: str) -> str:
     return json.dumps(tag, ensure_ascii=False)
 
 
-def in_lark(source: str) -> tuple[str, dict[str, str]]:
-    """The source with a reference in place of each schema, and the grammar that each names."""
-    grammars: dict[str, str] = {}
-    pieces, copied, position = [], 0, 0
-    while part := _LARK_PART.search(source, position):
-        position = part.end()
-        if part[1]:
-            try:
-                schema, position = json.JSONDecoder().raw_decode(source, position)
-            except (ValueError, RecursionError) as error:
-                raise ConstraintError(f"the schema after %json is not valid JSON: {error}") from None
-            bounds.written(schema, "schema")
-            grammars[name := f"schema{len(grammars)}"] = _schema(schema, limits.WHITESPACE_RUN)
-            pieces += [source[copied : part.start()], f"@{name} "]
-            copied = position
-    return "".join([*pieces, source[copied:]]), grammars
-
-
-def _own_grammar(node: dict[str, Any]) -> str | None:
+def _own_grammar(node: dict[str, Any], tokens: Sequence[bytes] | None) -> str | None:
     """A format is known by its keys, since xgrammar lets its "type" be left out."""
-    if node.get("syntax") == "lark" and in_lark(str(node.get("grammar")))[1]:
-        raise ConstraintError('the structural tag has %json inside a Lark grammar; use a "json_schema" format for it')
+    if node.get("syntax") == "lark" and isinstance(node.get("grammar"), str):
+        return lowering.lower(GrammarSpec("lark", node["grammar"]), tokens).grammar
     is_schema, is_regex = "json_schema" in node, isinstance(node.get("pattern"), str)
     if not (is_schema or is_regex):
         return None
@@ -65,20 +38,6 @@ def _own_grammar(node: dict[str, Any]) -> str | None:
             f'the structural tag has "{name}": {json.dumps(node[name])}, for which xgrammar drops rules; leave it out'
         )
     if is_regex:
-        return _exact(lowering.lower(GrammarSpec("regex", node["pattern"])))
+        return enclosed.exact(lowering.lower(GrammarSpec("regex", node["pattern"])))
     spaces = node.get("max_whitespace_cnt")
-    return _schema(node["json_schema"], max(spaces, 0) if isinstance(spaces, int) else limits.WHITESPACE_RUN)
-
-
-def _schema(schema: object, spaces: int) -> str:
-    read, writing = reading.read(wrappers.unwrapped(schema)), partial(schemas.Lowering, ordered=True)
-    return _exact(schemas.lower(read, extra_keys=False, spaces=spaces, writing=writing))
-
-
-def _exact(lowered: Lowered) -> str:
-    if lowered.checked_after:
-        raise ConstraintError(
-            f"the rule {lowered.checked_after[0]} can't be enforced inside a structural tag or a Lark grammar; "
-            "drop it, or pass that part alone as the output"
-        )
-    return lowered.grammar
+    return enclosed.grammar(node["json_schema"], max(spaces, 0) if isinstance(spaces, int) else limits.WHITESPACE_RUN)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from maskloop.errors import ConstraintError
+from maskloop.grammar import bounds, token_names
 from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.tree import Chars, Either, Repeat, Tree, Written, sequence
 from maskloop.grammar.regular.writing import Writer
@@ -23,13 +24,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = re.compile(r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|.", re.DOTALL)
-_IDS = re.compile(r"\[\d{1,10}(-\d{1,10})?(,\d{1,10}(-\d{1,10})?)*\]")
 _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-
-
-class NeedsModelError(ConstraintError):
-    """The grammar names tokens."""
 
 
 def root(text: str, rules: Rules, tokens: Sequence[bytes] | None) -> int:
@@ -131,22 +127,11 @@ class _Parser:
         return self._refuse(part, f"{written} is not an escape that GBNF has, or not a character")
 
     def _token(self, part: re.Match[str]) -> Run:
-        written, tokens = part[0].removeprefix("!"), self._tokens
-        if tokens is None:
-            self._refuse(part, f"{written} names a token, so checking it needs a model", NeedsModelError)
-        if _IDS.fullmatch(written[1:-1]):
-            ends = [[int(end) for end in text.split("-")] for text in written[2:-2].split(",")]
-            if any(pair[0] > pair[-1] or pair[-1] >= len(tokens) for pair in ends):
-                self._refuse(part, f"{written} is not among the model's {len(tokens):,} tokens")
-            ids = sorted({token for pair in ends for token in range(pair[0], pair[-1] + 1) if tokens[token]})
-        else:
-            ids = [tokens.index(written.encode())] if written.encode() in tokens else []
-        if not ids:
-            self._refuse(part, f"{written} is not a token with text; special tokens have none, and can't be produced")
-        macro = "Token"
-        if part[0].startswith("!"):  # xgrammar would let a stop token through.
-            macro, ids = "ExcludeToken", ids + [token for token, piece in enumerate(tokens) if not piece]
-        return (self._rules.rule((f"{macro}({', '.join(map(str, ids))})",)),)
+        try:
+            ids = token_names.ids(part[0].removeprefix("!"), self._tokens, negated=part[0].startswith("!"))
+        except ConstraintError as error:
+            self._refuse(part, str(error), type(error))
+        return (self._rules.rule(token_names.symbol(ids, self._tokens or ())),)
 
     def _takes(self, mark: str) -> bool:
         return bool(self._ahead and self._ahead[-1][0] == mark and self._ahead.pop())
@@ -154,8 +139,4 @@ class _Parser:
     def _refuse(
         self, part: re.Match[str], problem: str, error: Callable[[str], Exception] = ConstraintError
     ) -> NoReturn:
-        line, column = (
-            self._text.count("\n", 0, part.start()) + 1,
-            part.start() - self._text.rfind("\n", 0, part.start()),
-        )
-        raise error(f"grammar at line {line}, column {column}: {problem}")
+        raise error(f"grammar at {bounds.place(self._text, part.start())}: {problem}")

@@ -8,7 +8,7 @@ from maskloop.types import Rule
 @dataclass(frozen=True)
 class Lowered:
     grammar: str
-    """In xgrammar's EBNF; or, for Lark and structural tags, in its serialised form."""
+    """In xgrammar's EBNF; or, for a structural tag, in its serialised form."""
     enforced: tuple[Rule, ...]
     checked_after: tuple[Rule, ...] = ()
     warnings: tuple[str, ...] = ()

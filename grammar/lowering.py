@@ -1,4 +1,4 @@
-"""A schema, a regex, a choice or a GBNF grammar, as a grammar for xgrammar. It needs no xgrammar itself."""
+"""A schema, a regex, a choice, GBNF or Lark, as a grammar for xgrammar. It needs no xgrammar itself."""
 
 import json
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar import checks, gbnf
+from maskloop.grammar import checks, gbnf, token_names
 from maskloop.grammar.calls import lowering as calls
+from maskloop.grammar.lark import lowering as lark
 from maskloop.grammar.lowered import Lowered
 from maskloop.grammar.regular.writing import Writer, wide_states
 from maskloop.grammar.rules import Rules
@@ -15,13 +16,15 @@ from maskloop.grammar.schema import lowering
 from maskloop.protocols import GrammarSpec
 from maskloop.types import Rule
 
-KINDS = ("schema", "regex", "choice", "gbnf", "tools")
+KINDS = ("schema", "regex", "choice", "gbnf", "lark", "tools")
 
 
 def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
     if spec.kind == "tools":
         return calls.lower(spec)
+    if spec.kind == "lark":
+        return lark.lower(spec.text, tokens)
     if spec.kind == "schema":
         spaces = limits.WHITESPACE_RUN if spec.whitespace == "flexible" else None
         return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, spaces=spaces)
@@ -43,7 +46,7 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
 def vet(spec: GrammarSpec) -> None:
     """Raises `ConstraintError` for the faults that need no model or xgrammar to find."""
     if spec.kind in KINDS:
-        with suppress(gbnf.NeedsModelError):
+        with suppress(token_names.NeedsModelError):
             lower(spec)
 
 

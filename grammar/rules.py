@@ -39,6 +39,7 @@ class Rules:
         self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
         """For a terminal and a count: up to that many of it."""
         self._needs: dict[int, set[int]] = {}
+        self._budgets: dict[int, str] = {}
         self._pending: deque[tuple[int, Callable[[], Iterable[Run]]]] = deque()
 
     def rule(self, *alternatives: Run) -> int:
@@ -59,6 +60,12 @@ class Rules:
     def needs(self, rule: int, others: Iterable[int]) -> None:
         """`rule` is dropped unless all of the others can end, even if its alternatives could do without them."""
         self._needs[rule] = set(others)
+
+    def budgeted(self, budget: str, *alternatives: Run) -> int:
+        """A rule that xgrammar ends once it has spent its `budget`, such as `[max_tokens=8]`."""
+        rule = self.later((budget, alternatives), lambda: alternatives)
+        self._budgets[rule] = budget
+        return rule
 
     def shared(self, *alternatives: Run) -> int:
         """A rule that stays one. xgrammar copies a rule that has only terminals into each rule that it begins."""
@@ -109,7 +116,7 @@ class Rules:
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return Finished(self._bodies, self._needs, root, self._prefix)
+        return Finished(self._bodies, self._needs, self._budgets, root, self._prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -128,8 +135,13 @@ class Rules:
 class Finished:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
-    def __init__(self, bodies: list[tuple[Run, ...]], needs: dict[int, set[int]], root: int, prefix: str) -> None:
+    def __init__(
+        self, bodies: list[tuple[Run, ...]], needs: dict[int, set[int]], budgets: dict[int, str], root: int, prefix: str
+    ) -> None:
         self._prefix = prefix
+        self.root, self.budgets = root, budgets
+        self.bodies: dict[int, list[Run]] = defaultdict(list)
+        """Of each rule that is used: the alternatives that can end."""
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
         for rule, others in needs.items():
             calls[rule] = [called | others for called in calls[rule]]
@@ -145,8 +157,9 @@ class Finished:
                 if called <= productive:
                     pending += called - self.used
                     self.used |= called
+                    self.bodies[number].append(run)
                     written.append(" ".join([s if isinstance(s, str) else f"{prefix}r{s}" for s in run]) or '""')
-            lines.append(f"{prefix}r{number} ::= {' | '.join(written)}")
+            lines.append(f"{prefix}r{number}{budgets.get(number, '')} ::= {' | '.join(written)}")
         self.text = "\n".join(lines)
 
     def name(self, rule: int) -> str:

@@ -84,6 +84,19 @@ SCHEMA_STATES = 10_000
 """The states of one automaton, the steps to find them, and the states that lengths may add to a whole schema's.
 Each new mask costs xgrammar time in proportion to the whole grammar."""
 
+LARK_STATES = 100_000
+LARK_TERMINAL_STATES = 10_000
+"""The states that all of a Lark grammar's terminals may take, and that one may unless it is a list of fixed texts."""
+
+LARK_COUNT = 2000
+"""A terminal with a larger count is not unrolled into states."""
+
+LARK_CHOICES = 64
+"""The texts that a lookbehind, or a group that is referred back to, may stand for. Each is written out."""
+
+LARK_TEMPLATES = 10_000
+"""Uses of templates with different arguments. One that calls itself with a longer argument would never end."""
+
 SLOW_STATES = 100
 SLOW_CASES = 200
 """`check` warns of more states than this that each try most of the vocabulary, and of more cases for one value."""

@@ -25,6 +25,7 @@ from maskloop.grammar.regular.tree import (
     Tree,
     one_of,
     sequence,
+    walk,
 )
 
 
@@ -80,7 +81,7 @@ class _Deriver:
         self._work_left = limits.AUTOMATON_WORK
         self._start = frozenset({self._then(tree, _STOP)})
         self._contexts: dict[frozenset[Charset], Charset] = {frozenset(): ALL}
-        for watched in set(_watched(tree)):
+        for watched in {part.charset for part in walk(tree) if isinstance(part, Behind)}:
             halves = (((held | {watched}, on & watched), (held, on & ~watched)) for held, on in self._contexts.items())
             self._contexts = {held: on for pair in halves for held, on in pair if on}
 
@@ -221,13 +222,3 @@ def _both(*sides: _Texts) -> _Texts:
         only = next(iter(side)) if len(side) == 1 else None
         parts |= only.parts if isinstance(only, _All) else {side} - {_ANY}
     return frozenset({_All(frozenset(parts))}) if len(parts) > 1 else next(iter(parts), _ANY)
-
-
-def _watched(tree: Tree) -> Iterator[Charset]:
-    if isinstance(tree, Behind):
-        yield tree.charset
-    elif isinstance(tree, Repeat | Ahead):
-        yield from _watched(tree.item)
-    elif isinstance(tree, Sequence | Either):
-        for item in tree.items:
-            yield from _watched(item)

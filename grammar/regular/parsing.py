@@ -37,33 +37,35 @@ _CATEGORIES = {"DIGIT": r"\d+", "SPACE": r"\s+", "WORD": r"\w+"}
 
 
 @dataclass(frozen=True)
-class _Scope:
+class Scope:
     flags: int
     negated: bool = False
     last: bool = True
     """Whether the match must end where this part does."""
+    all_digits: bool = False
+    """Whether `\\d` has the digits of every script even where it produces one."""
 
-    def within(self, added: int, removed: int) -> "_Scope":
+    def within(self, added: int, removed: int) -> "Scope":
         flags = self.flags & ~re.ASCII if added & re.UNICODE else self.flags
         return replace(self, flags=(flags | added) & ~removed)
 
-    def looking(self, holds: bool) -> "_Scope":
-        return _Scope(self.flags, self.negated == holds, last=False)
+    def looking(self, holds: bool) -> "Scope":
+        return replace(self, negated=self.negated == holds, last=False)
 
 
 def parse(source: str) -> tuple[Tree, bool]:
     """The tree, and whether it is exact. Raises `re.error`."""
-    parsed, reader = _parsed(source), _Reader()
-    return reader.sequence(parsed, _Scope(parsed.state.flags)), not reader.guesses
+    parsed, reader = parsed_by_re(source), Reader()
+    return reader.sequence(parsed, Scope(parsed.state.flags)), not reader.guesses
 
 
 def plainly(source: str) -> str:
     """The same regex with every class spelt out, for an engine whose `\\w` and `{e}` mean other things."""
-    parsed = _parsed(source)
-    return _plain(parsed, _Scope(parsed.state.flags, last=False))
+    parsed = parsed_by_re(source)
+    return _plain(parsed, Scope(parsed.state.flags, last=False))
 
 
-def _parsed(source: str) -> Any:
+def parsed_by_re(source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(source)
@@ -71,11 +73,11 @@ def _parsed(source: str) -> Any:
         raise re.error(str(error)) from None
 
 
-def _plain(parts: Any, scope: _Scope) -> str:
+def _plain(parts: Any, scope: Scope) -> str:
     return "".join(_plain_part(str(op), value, scope) for op, value in parts or ())
 
 
-def _plain_part(op: str, value: Any, scope: _Scope) -> str:
+def _plain_part(op: str, value: Any, scope: Scope) -> str:
     match op:
         case "BRANCH":
             return f"(?:{'|'.join(_plain(branch, scope) for branch in value[1])})"
@@ -93,21 +95,21 @@ def _plain_part(op: str, value: Any, scope: _Scope) -> str:
             return f"(?{'i' * bool(scope.flags & re.IGNORECASE)}:\\g<{value}>)"
         case "GROUPREF_EXISTS":
             return f"(?({value[0]}){_plain(value[1], scope)}|{_plain(value[2], scope)})"
-    return source_of(_Reader().sequence([(op, value)], scope))
+    return source_of(Reader().sequence([(op, value)], scope))
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self.guesses = 0
         self._groups: dict[int, tuple[Any, int]] = {}
 
-    def sequence(self, parts: Any, scope: _Scope) -> Tree:
+    def sequence(self, parts: Any, scope: Scope) -> Tree:
         inner, final = replace(scope, last=False), len(parts) - 1
         return sequence(
-            *[self._part(str(op), value, scope if n == final else inner) for n, (op, value) in enumerate(parts)]
+            *[self.part(str(op), value, scope if n == final else inner) for n, (op, value) in enumerate(parts)]
         )
 
-    def _part(self, op: str, value: Any, scope: _Scope) -> Tree:
+    def part(self, op: str, value: Any, scope: Scope) -> Tree:
         match op:
             case "LITERAL" | "NOT_LITERAL":
                 charset = _cased(1 << value, scope.flags)
@@ -126,17 +128,17 @@ class _Reader:
                 self.guesses += op == "POSSESSIVE_REPEAT"
                 low, high, parts = value
                 item = self.sequence(parts, replace(scope, last=False))
-                return Repeat(item, low, None if high == _parser.MAXREPEAT else high)
+                return Repeat(item, low, None if high == _parser.MAXREPEAT else high, lazy=op == "MIN_REPEAT")
             case "AT":
                 return _anchor(str(value), scope)
             case "ASSERT" | "ASSERT_NOT":
-                return self._lookaround(value[0], value[1], op == "ASSERT", scope)
+                return self.lookaround(value[0], value[1], op == "ASSERT", scope)
             case "FAILURE":
                 return Either(())
         self.guesses += 1
         return self._guess(op, value, scope)
 
-    def _lookaround(self, direction: int, parts: Any, holds: bool, scope: _Scope) -> Tree:
+    def lookaround(self, direction: int, parts: Any, holds: bool, scope: Scope) -> Tree:
         before = self.guesses
         item = self.sequence(parts, scope.looking(holds))
         if self.guesses == before:
@@ -147,7 +149,7 @@ class _Reader:
         self.guesses += 1
         return EMPTY
 
-    def _guess(self, op: str, value: Any, scope: _Scope) -> Tree:
+    def _guess(self, op: str, value: Any, scope: Scope) -> Tree:
         if op == "ATOMIC_GROUP":
             return self.sequence(value, scope)
         if op == "GROUPREF_EXISTS":
@@ -156,7 +158,7 @@ class _Reader:
         group, flags = self._groups[value]
         if not _is_portable(group) or scope.flags & ~flags & re.IGNORECASE:
             return ANYTHING
-        return self.sequence(group, _Scope(flags, last=False))
+        return self.sequence(group, Scope(flags, last=False))
 
 
 def _is_portable(parts: Any) -> bool:
@@ -164,13 +166,13 @@ def _is_portable(parts: Any) -> bool:
     return not re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts))
 
 
-def _class(items: Any, scope: _Scope) -> Charset:
+def _class(items: Any, scope: Scope) -> Charset:
     negated = str(items[0][0]) == "NEGATE"
     listed = shorthands = 0
     for op, value in items[negated:]:
         if str(op) != "CATEGORY":
             listed |= charsets.span(*value) if str(op) == "RANGE" else 1 << value
-        elif str(value) == "CATEGORY_DIGIT" and not (negated or scope.negated):
+        elif str(value) == "CATEGORY_DIGIT" and not (negated or scope.negated or scope.all_digits):
             shorthands |= _DIGITS  # Nobody who asks for digits wants a model to pick Tamil ones.
         else:
             charset = _category(str(value).rpartition("_")[2], scope.flags)
@@ -187,7 +189,7 @@ def _cased(charset: Charset, flags: int) -> Charset:
     return charsets.in_any_case(charset, ascii_only=bool(flags & re.ASCII)) if flags & re.IGNORECASE else charset
 
 
-def _anchor(name: str, scope: _Scope) -> Tree:
+def _anchor(name: str, scope: Scope) -> Tree:
     lines = scope.flags & re.MULTILINE
     if name.startswith("AT_BEGINNING"):
         return Behind(~_NEWLINE, holds=False) if lines and name == "AT_BEGINNING" else START

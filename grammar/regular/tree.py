@@ -1,5 +1,6 @@
 """The syntax tree that regexes, numbers and GBNF share. Nodes are equal only to themselves."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maskloop.grammar.regular import charsets
@@ -27,6 +28,8 @@ class Repeat:
     item: "Tree"
     low: int = 0
     high: int | None = None
+    lazy: bool = False
+    """It matters only where a match may end before the text does."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,13 +49,21 @@ class Behind:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Preceded:
+    """Whether the text so far ends with a character of each set in turn. Only a Lark terminal has one."""
+
+    run: tuple[Charset, ...]
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Written:
     """Symbols of a grammar. No automaton can be made of a tree that has them."""
 
     run: Run
 
 
-Tree = Chars | Sequence | Either | Repeat | Ahead | Behind | Written
+Tree = Chars | Sequence | Either | Repeat | Ahead | Behind | Preceded | Written
 
 EMPTY = Sequence(())
 ANYTHING = Repeat(Chars(ALL))
@@ -90,7 +101,7 @@ def asserts(tree: Tree) -> bool:
     """Whether it has an anchor or a lookaround."""
     if isinstance(tree, Sequence | Either):
         return any(map(asserts, tree.items))
-    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
+    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind | Preceded)
 
 
 def source_of(tree: Tree) -> str:
@@ -113,6 +124,16 @@ def source_of(tree: Tree) -> str:
 
 def flattened(tree: Tree) -> list[Tree]:
     return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Sequence) else [tree]
+
+
+def walk(tree: Tree) -> Iterator[Tree]:
+    """It, and all that is in it."""
+    yield tree
+    if isinstance(tree, Repeat | Ahead):
+        yield from walk(tree.item)
+    elif isinstance(tree, Sequence | Either):
+        for item in tree.items:
+            yield from walk(item)
 
 
 def _padded(tree: Tree, anchor: Tree, padding: Tree) -> Tree:

@@ -13,7 +13,7 @@ from maskloop.protocols import BYTES
 def precheck(output: object) -> None:
     """Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
     spec = resolve(output).spec
-    if spec.kind not in ("schema", "regex", "gbnf"):
+    if spec.kind not in ("schema", "regex", "gbnf", "lark"):
         return
     with closing(Pool()) as pool, closing(Job(pool, spec, compiles=True)) as job:
         pool.start(BYTES)
