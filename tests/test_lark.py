@@ -55,6 +55,8 @@ def oracle(source):
             parser.parse(text)
         except lark.UnexpectedInput:
             return False
+        except RuntimeError as error:  # Where a text has ignored parts, the package can trip over its own parses of it.
+            return "multiple start symbol items" in str(error)
         return True
 
     return parses
@@ -238,7 +240,11 @@ TEXT: /(\n|.)*/
         ('start: a "z"\na[max_chars=3]: /[a-z]+/', ["az", "abcz"], ["abcdz"]),
         (CALLS, ["", "a <su", "a<sum>1;\n<find>x;b"], ["<sum>", "<sum>x;", "<find>1;<sum>1;"]),
         ('start: "[" %lark {\nstart: "a"+\n%ignore " "\n} "]" %lark { start: "b" }', ["[a a ]b"], ["[a] b"]),
-        ('start: "<" S ">"\nS: %regex {"substring_chunks": ["ab", "c", "d"]}', ["<>", "<abc>", "<cd>"], ["<a>", "<abd>"]),
+        (
+            'start: "<" S ">"\nS: %regex {"substring_chunks": ["ab", "c", "d"]}',
+            ["<>", "<abc>", "<cd>"],
+            ["<a>", "<abd>"],
+        ),
         ('start: S\nS: "<" %regex {"substring_chars": "abc"} ">"', ["<>", "<bc>"], ["<ac>"]),
         ('%grammar_options {"allow_initial_skip": false}\nstart: "a"+\n%ignore " "', ["a a "], [" a"]),
         ('start: /\\p{Lu}+/ "\\ud83c\\udf32" %json {"type": "null"}\n%ignore " "', ["ÉA 🌲 null "], ["é🌲null"]),
@@ -295,7 +301,10 @@ def test_a_grammar_can_name_and_count_tokens(compile_, source, good, bad):
         ('start[eager]: "a"', "eager is not an attribute"),
         ('start[max_tokens=0]: "a"', "max_tokens must be a whole number from 1"),
         ("start: <|nothing|>", "column 8: <|nothing|> is not a token with text"),
-        ("start: T0\n" + "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(40)) + 'T40: "a"', "written out, this passes"),
+        (
+            "start: T0\n" + "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(40)) + 'T40: "a"',
+            "written out, this passes",
+        ),
     ],
     ids=lambda value: value[:30],
 )

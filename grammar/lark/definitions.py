@@ -32,6 +32,7 @@ from maskloop.grammar.lark.syntax import (
 )
 
 _BUNDLED = ("common", "lark", "python", "unicode")
+_BRACED_ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,6})\}|\\.")
 _JOINER = TerminalTreeToPattern()
 """The package joins a terminal's parts as text, and sorts its options. Both decide where a match ends."""
 
@@ -119,7 +120,7 @@ class Definitions:
         if module not in _BUNDLED:
             place.refuse(
                 f"'{module}' can't be imported, since no file is read; "
- f"copy its rules in, or import from {', '.join(_BUNDLED)}"
+                f"copy its rules in, or import from {', '.join(_BUNDLED)}"
             )
         inner = Definitions(_bundled(module))
         aliases = {each.name: each.alias for each in imports}
@@ -186,6 +187,7 @@ def _literal(literal: Literal) -> Pattern:
 
 
 def _unescaped(body: str) -> str:
-    """Two escapes that are a surrogate pair make one character, as in JSON."""
+    """Beyond the package, `\\u{1F332}` is a character, and so are two escapes that are a surrogate pair."""
+    body = _BRACED_ESCAPE.sub(lambda escape: f"\\U{escape[1]:0>8}" if escape[1] else escape[0], body)
     text: str = eval_escaping(body)  # type: ignore[no-untyped-call]
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

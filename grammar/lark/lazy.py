@@ -6,6 +6,8 @@ Each becomes a regex or two, so the grammar stays an ordinary one, and closing c
 import re
 from typing import NamedTuple
 
+from lark.lexer import PatternRE
+
 from maskloop.grammar.lark import attributes
 from maskloop.grammar.lark.definitions import Definitions
 from maskloop.grammar.lark.syntax import Counted, Definition, Expression, Literal, Name, Options, Place, Series, Token
@@ -90,8 +92,11 @@ def _trigger(rule: Definition, definitions: Definitions) -> str | Token | None:
     match [*_items(rule.body), *filter(None, [own.marker])]:
         case [text, trigger] if _is_any_text(text, definitions):
             return trigger if isinstance(trigger, Token) else _source(trigger, definitions)
-        case [Literal() as whole] if text_part := _ANY_TEXT.match(source := definitions.pattern(whole).to_regexp()):
-            return source[text_part.end() :] or None
+        case [Literal() as whole] if isinstance(pattern := definitions.pattern(whole), PatternRE):
+            rest = _after_any_text(pattern)
+            return (
+                PatternRE(rest, pattern.flags).to_regexp() if rest and not re.search(r"^[?+]|(?<!\\)\|", rest) else None
+            )
     return None
 
 
@@ -102,7 +107,15 @@ def _items(body: Expression) -> list[Expression]:
 
 def _is_any_text(expression: Expression, definitions: Definitions) -> bool:
     literal = definitions.unwrapped(expression, rules=True)
-    return isinstance(literal, Literal) and bool(_ANY_TEXT.fullmatch(definitions.pattern(literal).to_regexp()))
+    pattern = definitions.pattern(literal) if isinstance(literal, Literal) else None
+    return isinstance(pattern, PatternRE) and _after_any_text(pattern) == ""
+
+
+def _after_any_text(pattern: PatternRE) -> str | None:
+    """The rest of the regex, if it begins with any text."""
+    if "s" in pattern.flags and pattern.value.startswith(".*"):
+        return pattern.value.removeprefix(".*")
+    return pattern.value[start.end() :] if (start := _ANY_TEXT.match(pattern.value)) else None
 
 
 def _source(expression: Expression, definitions: Definitions) -> str:

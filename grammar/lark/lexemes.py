@@ -16,6 +16,7 @@ from maskloop import limits
 from maskloop.grammar.lark import matching
 from maskloop.grammar.lark.matching import ALWAYS, NEVER, Condition, Context, Ending, Match, Matching, both, either
 from maskloop.grammar.lark.syntax import Place
+from maskloop.grammar.regular import charsets
 from maskloop.grammar.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.regular.charsets import Charset
 from maskloop.grammar.regular.tree import Tree
@@ -53,8 +54,12 @@ class Boundary(NamedTuple):
     condition: Condition = ALWAYS
     context: Context = frozenset()
     skips: bool = True
+    lends_space: bool = False
+    """Whether the lexeme before could take one more space, and leave this same boundary. The next one may then take
+    that space instead. It adds no text, but keeps a token such as ` return` within one rule after an indent."""
 
 
+_SPACE = charsets.of(" ")
 _Matches = frozenset[tuple[Match, Condition]]
 
 
@@ -66,6 +71,7 @@ class _State(NamedTuple):
     context: Context
     after: Boundary | None
     """If the lexeme can end here."""
+    borrows_space: bool = False
 
 
 class Scanner:
@@ -90,13 +96,16 @@ class Scanner:
                 seen.update(fresh)
                 if len(found) > limits.LARK_TERMINAL_STATES and not lexeme.is_fixed:
                     raise TooLargeError
-        return list(dict.fromkeys(state.after for state in found if state.after))
+        return list(dict.fromkeys(after for state in found if (after := self._after(lexeme, state))))
 
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
         """Of its texts that lead from one boundary to any of the others."""
         with _refusing(lexeme):
-            start = self._start(lexeme, before)
-            return explore(start, lambda state: (state.after in afters, self._step(lexeme, state)), limits.LARK_STATES)
+            return explore(
+                self._start(lexeme, before),
+                lambda state: (self._after(lexeme, state) in afters, self._step(lexeme, state)),
+                limits.LARK_STATES,
+            )
 
     def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
         """Whether it has the same texts after both, and leaves the same boundaries."""
@@ -105,7 +114,9 @@ class Scanner:
             seen = set(pairs)
             for left, right in pairs:
                 ours, theirs = self._step(lexeme, left), self._step(lexeme, right)
-                if left.after != right.after or sum(ours.values()) != sum(theirs.values()):
+                if self._after(lexeme, left) != self._after(lexeme, right) or sum(ours.values()) != sum(
+                    theirs.values()
+                ):
                     return False
                 for a, charset in ours.items():
                     if theirs.get(a) != charset:
@@ -117,7 +128,14 @@ class Scanner:
     def _start(self, lexeme: Lexeme, before: Boundary) -> _State:
         skips = lexeme.skips and before.skips
         ignored = self._skipping(frozenset(), before.condition, before.context) if skips else frozenset()
-        return self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
+        start = self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
+        return start._replace(borrows_space=before.lends_space)
+
+    def _after(self, lexeme: Lexeme, state: _State) -> Boundary | None:
+        if not (state.after and state.after.condition != ALWAYS) or lexeme.counted:
+            return state.after
+        spaced = (target.after for target, charset in self._step(lexeme, state).items() if charset & _SPACE)
+        return state.after._replace(lends_space=state.after in spaced)
 
     def _step(self, lexeme: Lexeme, state: _State) -> dict[_State, Charset]:
         if (edges := self._edges[lexeme].get(state)) is not None:
@@ -136,6 +154,8 @@ class Scanner:
             if ignored or ready or own or ends:
                 target = self._state(lexeme, self._skipping(ignored, ready, context), own, ends, ready, context)
                 moves[target] |= block
+        if state.borrows_space and not sum(moves.values()) & _SPACE:
+            moves[state._replace(borrows_space=False)] |= _SPACE
         self._edges[lexeme][state] = moves
         return moves
 
