@@ -94,6 +94,9 @@ LARK_COUNT = 2000
 LARK_CHOICES = 64
 """The texts that a lookbehind, or a group that is referred back to, may stand for. Each is written out."""
 
+LARK_INDENTS = 6
+"""Blocks within blocks, where indentation marks them. The grammar grows with the square of this."""
+
 LARK_TEMPLATES = 10_000
 """Uses of templates with different arguments. One that calls itself with a longer argument would never end."""
 

@@ -7,6 +7,7 @@ from importlib import resources
 
 import lark
 import pytest
+from lark.indenter import DedentError, PythonIndenter
 
 from maskloop import ConstraintError, Lark, StructuralTag
 from maskloop.grammar import lowering
@@ -47,13 +48,13 @@ def bundled(name):
     return (resources.files("lark") / "grammars" / f"{name}.lark").read_text()
 
 
-def oracle(source):
-    parser = lark.Lark(source, ambiguity="forest")
+def oracle(source, **options):
+    parser = lark.Lark(source, **options or {"ambiguity": "forest"})
 
     def parses(text):
         try:
             parser.parse(text)
-        except lark.UnexpectedInput:
+        except (lark.UnexpectedInput, DedentError):
             return False
         except RuntimeError as error:  # Where a text has ignored parts, the package can trip over its own parses of it.
             return "multiple start symbol items" in str(error)
@@ -194,6 +195,37 @@ def test_real_languages_work(compile_, source, good, bad):
     changed = [each for text in good for each in mutants(text, rng)]
     valid = agree(compile_(Lark(source)), oracle(source), good + bad + changed, walks=3)
     assert [text for text in good + bad if text in valid] == good
+
+
+def test_blocks_are_indented_as_the_packages_indenter_has_them(compile_):
+    source = """
+start: (tree | _NEWLINE)+
+tree: /[ab]/ _NEWLINE [_INDENT tree+ _DEDENT]
+_NEWLINE: /(\\n *)+/
+%declare _INDENT _DEDENT
+%ignore " "
+"""
+    grammar, parses = compile_(Lark(source)), oracle(source, parser="lalr", postlex=PythonIndenter())
+    for size in range(1, 5):
+        for levels in itertools.product(range(4), repeat=size):
+            text = "b\n" + "".join("    " * level + "a \n" for level in levels)
+            is_gradual = all(after <= before + 1 for before, after in itertools.pairwise([0, *levels]))
+            assert grammar.admits(text) == is_gradual, text
+            assert parses(text) or not is_gradual
+    rng = random.Random(0)
+    assert all(parses(text) for _ in range(30) if (text := masks.wander(grammar, rng, 60)))
+    assert not grammar.admits("a\n    b\n  a\n")
+
+
+def test_python_has_its_blocks(compile_):
+    source = bundled("python") + "\nstart: file_input"
+    grammar, parses = compile_(Lark(source)), oracle(source, parser="lalr", postlex=PythonIndenter())
+    good = (
+        "class A:\n    def f(x):\n        if x:  # why\n            return 1\n\n        else:\n            y = 2\nz\n"
+    )
+    bad = [good.replace("        else", "    else"), good.replace("    def", "def"), good.replace("z", "  z")]
+    assert [parses(text) for text in [good, *bad]] == [True, False, False, False]
+    assert [masks.allows(grammar, text) for text in [good, *bad]] == [True, False, False, False]
 
 
 def test_a_terminal_that_is_only_declared_matches_nothing_and_is_reported(compile_):

@@ -16,10 +16,10 @@ from maskloop import limits
 from maskloop.grammar.lark import matching
 from maskloop.grammar.lark.matching import ALWAYS, NEVER, Condition, Context, Ending, Match, Matching, both, either
 from maskloop.grammar.lark.syntax import Place
-from maskloop.grammar.regular import charsets
+from maskloop.grammar.regular import charsets, derivatives
 from maskloop.grammar.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.regular.charsets import Charset
-from maskloop.grammar.regular.tree import Tree
+from maskloop.grammar.regular.tree import ANYTHING, Tree, one_of, sequence
 from maskloop.grammar.rules import Run
 
 
@@ -46,6 +46,10 @@ class Lexeme:
     """The real tree, where `tree` has a loop in place of a large count."""
     is_fixed: bool = False
     """Whether it is a list of fixed texts, whose states are as many as their characters."""
+    column: int | None = None
+    """For the end of a line: the spaces that the next one is indented by."""
+    shift: tuple[int, int] | None = None
+    """For a lexeme that takes no text: the `levels` that it needs, and those that it leaves."""
 
 
 class Boundary(NamedTuple):
@@ -57,6 +61,10 @@ class Boundary(NamedTuple):
     lends_space: bool = False
     """Whether the lexeme before could take one more space, and leave this same boundary. The next one may then take
     that space instead. It adds no text, but keeps a token such as ` return` within one rule after an indent."""
+    owes_space: bool = False
+    """Whether the next lexeme must take that space, since it is the last of an indent that is counted."""
+    levels: int = 0
+    """By which this line's indent differs from its block's. No text can follow until they are settled."""
 
 
 _SPACE = charsets.of(" ")
@@ -72,6 +80,11 @@ class _State(NamedTuple):
     after: Boundary | None
     """If the lexeme can end here."""
     borrows_space: bool = False
+    then: "_State | None" = None
+    """If a space is owed: the state after it."""
+
+
+_STUCK = _State(frozenset(), frozenset(), None, None)
 
 
 class Scanner:
@@ -101,11 +114,12 @@ class Scanner:
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
         """Of its texts that lead from one boundary to any of the others."""
         with _refusing(lexeme):
-            return explore(
+            texts = explore(
                 self._start(lexeme, before),
                 lambda state: (self._after(lexeme, state) in afters, self._step(lexeme, state)),
                 limits.LARK_STATES,
             )
+            return texts if lexeme.column is None else texts & _ending_in("\n".ljust(lexeme.column))
 
     def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
         """Whether it has the same texts after both, and leaves the same boundaries."""
@@ -126,18 +140,29 @@ class Scanner:
         return True
 
     def _start(self, lexeme: Lexeme, before: Boundary) -> _State:
+        needed, left = lexeme.shift or (0, 0)
+        if before.levels != needed:
+            return _STUCK
+        if lexeme.shift:
+            return _STUCK._replace(after=before._replace(levels=left))
         skips = lexeme.skips and before.skips
         ignored = self._skipping(frozenset(), before.condition, before.context) if skips else frozenset()
         start = self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
-        return start._replace(borrows_space=before.lends_space)
+        return _STUCK._replace(then=start) if before.owes_space else start._replace(borrows_space=before.lends_space)
 
     def _after(self, lexeme: Lexeme, state: _State) -> Boundary | None:
-        if not (state.after and state.after.condition != ALWAYS) or lexeme.counted:
+        if state.after is None or state.borrows_space or lexeme.counted or lexeme.shift:
             return state.after
         spaced = (target.after for target, charset in self._step(lexeme, state).items() if charset & _SPACE)
-        return state.after._replace(lends_space=state.after in spaced)
+        if lexeme.column is None:
+            return state.after._replace(lends_space=state.after.condition != ALWAYS and state.after in spaced)
+        if lexeme.column:
+            return state.after._replace(owes_space=True) if state.after in spaced else None
+        return state.after
 
     def _step(self, lexeme: Lexeme, state: _State) -> dict[_State, Charset]:
+        if state.then:
+            return {state.then: _SPACE}
         if (edges := self._edges[lexeme].get(state)) is not None:
             return edges
         self._states_left -= 1
@@ -192,6 +217,11 @@ def _merged(matches: list[tuple[Match, Condition]]) -> _Matches:
         if match.threads and given:
             merged[match] = either(merged[match], given) if match in merged else given
     return frozenset(merged.items())
+
+
+@functools.cache
+def _ending_in(text: str) -> Automaton:
+    return derivatives.automaton(sequence(ANYTHING, *map(one_of, text)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from lark.lexer import Pattern, PatternStr
 from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar import token_names
-from maskloop.grammar.lark import attributes, lazy, regexes, syntax
+from maskloop.grammar.lark import attributes, indentation, lazy, regexes, syntax
 from maskloop.grammar.lark.boundaries import Boundaries
 from maskloop.grammar.lark.definitions import Definitions
 from maskloop.grammar.lark.lexemes import Boundary, Edge, Lexeme
@@ -70,6 +70,7 @@ class _Lowering:
         self._symbols: dict[Hashable, int] = {}
         self._instances: set[Hashable] = set()
         self._declared: list[Definition] = []
+        self._newline = indentation.newline(self._definitions)
         self._dispatch = lazy.dispatch(self._definitions)
 
     def root(self) -> int:
@@ -78,6 +79,8 @@ class _Lowering:
             place.refuse('the rule "start" is not found; the answer starts there, so add it')
         end = self._symbol(Lexeme("the end", place, EMPTY, edge=Edge.END))
         grammar = self._rules.finish(self._rules.rule((self._name(Name(place, "start"), {}), end)))
+        if self._newline and grammar.used:
+            grammar = indentation.by_depth(grammar, self._lexeme(Name(place, self._newline)), self._terminal)
         for each in self._declared:
             problem = f"{each.name} is only declared, so no text matches it; give it a body with %override"
             if not grammar.used:
@@ -123,6 +126,8 @@ class _Lowering:
                 )
             case Name(_, name) if name in arguments or not syntax.is_terminal(name):
                 return (self._name(expression, arguments),)
+            case Name(_, name) if self._newline and name in (self._newline, indentation.INDENT, indentation.DEDENT):
+                return (name,)
         match self._definitions.unwrapped(expression):
             case Name() as declared if self._definitions.find(declared).body is None:
                 return (self._name(declared, {}),)
@@ -226,8 +231,11 @@ class _Lowering:
             # In one automaton, each length of ignored text would have its own copy of the count's states.
             gap = self._symbol(Lexeme("ignored text", lexeme.place, EMPTY))
             return self._rules.rule((gap, self._symbol(replace(lexeme, skips=False))))
+        return self._rules.rule((self._terminal(lexeme),))
+
+    def _terminal(self, lexeme: Lexeme) -> str:
         self._lexemes[terminal := str(len(self._lexemes))] = lexeme
-        return self._rules.rule((terminal,))
+        return terminal
 
 
 def _is_string(option: Expression) -> bool:
