@@ -86,7 +86,10 @@ Each new mask costs xgrammar time in proportion to the whole grammar."""
 
 LARK_STATES = 100_000
 LARK_TERMINAL_STATES = 10_000
-"""The states that all of a Lark grammar's terminals may take, and that one may unless it is a list of fixed texts."""
+"""The states that all of a Lark grammar's terminals may take, and that one may take beyond its own length."""
+
+LARK_SHORT_TEXTS = 200
+"""Strings of up to this many characters in all share an automaton with the ignored text before them."""
 
 LARK_COUNT = 2000
 """A terminal with a larger count is not unrolled into states."""

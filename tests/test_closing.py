@@ -96,6 +96,9 @@ def test_the_parser_allows_what_xgrammar_does_and_its_cheapest_ending_is_one(com
         (Gbnf('root ::= sum "="\nsum ::= sum "+" term | term\nterm ::= [0-9] | "(" sum ")"'), 2, r"[\d+()]+="),
         (Gbnf('root ::= [x-z]+ <[256]> !<[48]> "."'), 4, r"(?s)[x-z]+ab.+\."),
         (Lark('start: "[" WORD ("," WORD)+ "]"\nWORD: /[e-z]+/'), 5, r"\[[e-z]+(,[e-z]+)+\]"),
+        (Lark('start: name "." \nname[lazy]: /[e-z]+/ "!"?'), 2, r"[e-z]\."),
+        (Lark('start: text /[0-9]/\ntext[suffix="</t>"]: /(.|\\n)*/'), 5, r"(?s)((?!</t>).)*</t>\d"),
+        (Lark('start: text "."\ntext[max_tokens=50]: /[e-z]+/'), 2, r"[e-z]+\."),
         (StructuralTag(TAG), 7, "(?s)<t>.*</t>"),
     ],
 )
@@ -105,6 +108,21 @@ async def test_each_kind_of_constraint_closes_in_as_few_tokens_as_it_can(runtime
         result = await runtime.generate("a", output=output, max_tokens=least + extra, seed=extra, **CLOSE)
         assert re.fullmatch(pattern, result.value)
         assert result.usage.completion_tokens <= least + extra
+
+
+@pytest.mark.parametrize(
+    ("output", "attribute"),
+    [
+        (Lark('start: text "." | text "!" /[a-d]{9}/\ntext[max_tokens=3]: /[e-z.]+/'), "max_tokens"),
+        (Lark('start: text "."\ntext[max_chars=30]: /[e-z]+/'), "max_chars"),
+        (StructuralTag({"format": TAG["format"] | {"content": {"type": "any_text", "max_tokens": 3}}}), "max_tokens"),
+        (StructuralTag({"format": {"type": "grammar", "grammar": 'root ::= text "."\ntext[lazy] ::= [e-z]+'}}), "lazy"),
+    ],
+)
+async def test_closing_is_refused_at_the_start_where_xgrammar_may_end_a_rule_early(runtime, output, attribute):
+    with pytest.raises(ConstraintError, match=f"can't plan an ending where {attribute} may end"):
+        await runtime.generate("a", output=output, max_tokens=12, **CLOSE)
+    assert (await runtime.generate("a", output=output, max_tokens=12, **CLOSE | {"on_limit": "cut"})).text
 
 
 @pytest.mark.parametrize("output", [ORDER, Json(), Regex("(ab|[e-h])+!"), list[bool]])

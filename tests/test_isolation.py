@@ -26,9 +26,9 @@ from maskloop import (
     ConstraintError,
     Gbnf,
     Json,
-    Lark,
     Regex,
     Runtime,
+    StructuralTag,
     UnavailableError,
     limits,
     pace,
@@ -213,7 +213,7 @@ async def test_b05_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
 async def test_a_crash_or_a_glutton_ends_its_own_request_and_is_remembered(folder, family, worker_limits, monkeypatch):
     worker_limits(WORKER_STACK_BYTES=256 * limits.KIB, WORKER_BYTES=100 * limits.MIB)
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 200)
-    nested = Lark("start: T0\n" + "".join(f'T{i}: "a" T{i + 1}\n' for i in range(10_000)) + 'T10000: "b"')
+    nested = StructuralTag({"format": {"type": "grammar", "grammar": "root ::= " + '("a" ' * 900 + ")?" * 900}})
     awful = [(nested, "crashed the grammar engine"), (Regex("ab" * 400_000), "too much memory")]
 
     async def send_them():

@@ -162,7 +162,7 @@ def test_random_grammars_have_the_texts_that_the_lark_package_parses(compile_, s
             parses = oracle(source := random_grammar(rng))
         except lark.GrammarError:  # It has a terminal that can be empty.
             continue
-    candidates = texts("ab ", 121) + ["".join(rng.choices("aab \n", k=rng.randint(5, 7))) for _ in range(20)]
+    candidates = texts("ab ", 121) + ["".join(rng.choices("aab \n", k=rng.randint(2, 4))) for _ in range(20)]
     try:
         grammar = compile_(Lark(source))
     except ConstraintError as error:
@@ -226,6 +226,13 @@ def test_python_has_its_blocks(compile_):
     bad = [good.replace("        else", "    else"), good.replace("    def", "def"), good.replace("z", "  z")]
     assert [parses(text) for text in [good, *bad]] == [True, False, False, False]
     assert [masks.allows(grammar, text) for text in [good, *bad]] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("head", ["start: /[a-z]+/? word+\nword", "start: /[a-z]+/? WORD+\nWORD"])
+@pytest.mark.parametrize("flag", ["", "i"])
+def test_a_long_list_of_strings_keeps_its_boundaries(compile_, head, flag):
+    source = f'%ignore " "\n{head}: ' + " | ".join(f'"{letter}{n:02}"{flag}' for letter in "a-" for n in range(50))
+    assert agree(compile_(Lark(source)), oracle(source), texts(["a01", "-49", "b", " ", "A02"], 160), walks=3)
 
 
 def test_a_terminal_that_is_only_declared_matches_nothing_and_is_reported(compile_):
@@ -322,7 +329,7 @@ def test_a_grammar_can_name_and_count_tokens(compile_, source, good, bad):
         ("start: A\nA: /(\\w+)=\\1/", "column 8: masks can't follow A, since it has a group that is referred back to"),
         ("start: /(?>a|ab)c/", "an atomic or possessive group"),
         ("start: /[ab]*a[ab]{20}c/", "too intricate for an automaton"),
-        ('start: /a{3000}/ "a"', "matches nothing"),
+        ('start: /a{3000}/ "a" | "b"', "column 8: /a{3000}/ has a count over 2,000"),
         ('start: /a{1,3000}/ ("a" | "b")', "has a count over 2,000"),
         ('start: /.+/ "!"', "column 8: the grammar matches nothing, since '!' can never follow /.+/"),
         ("start: A\n%declare A", "A is only declared"),

@@ -190,8 +190,11 @@ async def test_a_prompt_token_that_the_model_lacks_is_refused_before_the_batch(t
 async def test_bytes_that_are_not_utf8_never_pass_for_a_character(scripted):
     async with scripted(0xED, 0xA0, 0x80) as runtime:
         with pytest.raises(AnswerError, match="not valid UTF-8"):
-            await runtime.generate("go", output=Lark("start: /[^a]/"))
-        assert (await runtime.generate("go", output=Gbnf("root ::= [^a]"))).text != "\ufffd"
+            await runtime.generate(
+                "go", output=maskloop.StructuralTag({"format": {"type": "grammar", "grammar": "root ::= [^a]"}})
+            )
+        for output in (Gbnf("root ::= [^a]"), Lark("start: /[^a]/")):
+            assert (await runtime.generate("go", output=output)).text != "\ufffd"
 
 
 def prompt_tokens(folder, prompt, output=None, **options):

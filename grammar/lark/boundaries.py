@@ -13,9 +13,8 @@ from dataclasses import dataclass, field, replace
 from maskloop import limits
 from maskloop.grammar.lark.lexemes import Boundary, Lexeme, Scanner
 from maskloop.grammar.lark.matching import ALWAYS, Ending
-from maskloop.grammar.regular.automaton import Automaton
 from maskloop.grammar.regular.writing import Writer, wide_states
-from maskloop.grammar.rules import Finished, Rules, Run, Symbol
+from maskloop.grammar.rules import Finished, Rules, Run, Symbol, literal
 
 _Boundaries = frozenset[Boundary]
 
@@ -54,6 +53,9 @@ class Boundaries:
         """Its rule, or None if it matches nothing."""
         root = _nodes(grammar, self._lexemes)
         ends = self._find_ends(root, start := self._like(root, start))
+        for (node, before), afters in self._ends.items():
+            if node.lexeme and node.lexeme.counted:
+                self._check_stands_alone(node.lexeme, before, frozenset(afters))
         return self._rules.rule(self._run(root, start, ends)) if ends else None
 
     def _like(self, node: _Node, boundary: Boundary) -> Boundary:
@@ -90,7 +92,7 @@ class Boundaries:
             queued.update(fresh)
 
         while pending:
-            queued.remove(key := pending.pop())
+            queued.remove(key := pending.popleft())
             found: list[Boundary] = []
             for head, tail in key[0].ways:
                 middles = ends(head, key[1])
@@ -136,11 +138,14 @@ class Boundaries:
                     yield *self._run(head, before, frozenset(group)), *self._run(tail, middle, afters)
 
     def _lexeme(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> Run:
-        automaton = self._scanner.automaton(lexeme, before, afters)
+        if lexeme.texts:
+            texts = [text for text, after in self._scanner.spelt(lexeme, before).items() if after in afters]
+            return literal(texts[0]) if len(texts) == 1 else (self._rules.words([(text, ()) for text in texts]),)
         if lexeme.counted:
-            self._check_stands_alone(lexeme, before, automaton)
+            self._check_stands_alone(lexeme, before, afters)
             return self._writer.tree(lexeme.counted)
-        if not lexeme.is_fixed and wide_states(automaton) > limits.SLOW_STATES:
+        automaton = self._scanner.automaton(lexeme, before, afters)
+        if wide_states(automaton) > limits.SLOW_STATES:
             self.slow[lexeme] = None
         if automaton.states == ((True, {}),):
             return lexeme.foreign
@@ -150,11 +155,11 @@ class Boundaries:
             self._written[key] = (self._writer.automaton(automaton),)
         return *self._written[key], *lexeme.foreign
 
-    def _check_stands_alone(self, lexeme: Lexeme, before: Boundary, automaton: Automaton) -> None:
+    def _check_stands_alone(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> None:
         """Counts that are not unrolled are exact only if the lexeme neither limits its neighbours nor is limited."""
-        plain, ends = replace(lexeme, ending=Ending.ANYWHERE), self._scanner.ends(lexeme, before)
+        plain, automaton = replace(lexeme, ending=Ending.ANYWHERE), self._scanner.automaton(lexeme, before, afters)
         every = self._scanner.automaton(plain, Boundary(), frozenset(self._scanner.ends(plain, Boundary())))
-        next_ones = ((each, end) for end in ends for each in self._lexemes.values() if (each, end) in self._alike)
+        next_ones = ((each, end) for end in afters for each in self._lexemes.values() if (each, end) in self._alike)
         if (every - automaton).states or not all(
             self._scanner.reads_alike(each, end, end._replace(condition=ALWAYS)) for each, end in next_ones
         ):

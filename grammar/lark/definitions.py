@@ -33,6 +33,7 @@ from maskloop.grammar.lark.syntax import (
 
 _BUNDLED = ("common", "lark", "python", "unicode")
 _BRACED_ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,6})\}|\\.")
+_HALF_PAIR = re.compile(r"[\ud800-\udfff]")
 _JOINER = TerminalTreeToPattern()
 """The package joins a terminal's parts as text, and sorts its options. Both decide where a match ends."""
 
@@ -67,17 +68,27 @@ class Definitions:
                 if found.body is None or found.parameters or found.attributes:
                     break
                 expression = found.body
+            else:
+                break
         return expression
 
     def pattern(self, expression: Expression) -> Pattern:
         """For a terminal's body. Raises `ConstraintError`."""
         try:
             pattern = self._joined(expression)
-        except (GrammarError, re.error, regex.error, OverflowError) as error:
+        except (GrammarError, re.error, regex.error, OverflowError, ValueError) as error:
             expression.place.refuse(f"this has a faulty escape or regex: {error!s:.200}")
         if len(pattern.value) > limits.CONSTRAINT_BYTES:
             expression.place.refuse(f"written out, this passes {limits.CONSTRAINT_BYTES:,} characters; make it a rule")
         return pattern
+
+    def texts(self, expression: Expression) -> list[str]:
+        """If it is a string or a choice of strings, with no flags. Else there are none."""
+        inner = self.unwrapped(expression)
+        options = map(self.unwrapped, inner.items) if isinstance(inner, Options) else [inner]
+        patterns = [self.pattern(each) if isinstance(each, Literal) else None for each in options]
+        texts = [each.value for each in patterns if isinstance(each, PatternStr) and not each.flags]
+        return texts if len(texts) == len(patterns) and not _HALF_PAIR.search("".join(texts)) else []
 
     def _joined(self, expression: Expression) -> Pattern:
         match expression:

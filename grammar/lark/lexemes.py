@@ -19,7 +19,7 @@ from maskloop.grammar.lark.syntax import Place
 from maskloop.grammar.regular import charsets, derivatives
 from maskloop.grammar.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.regular.charsets import Charset
-from maskloop.grammar.regular.tree import ANYTHING, Tree, one_of, sequence
+from maskloop.grammar.regular.tree import ANYTHING, Tree, one_of, sequence, walk
 from maskloop.grammar.rules import Run
 
 
@@ -44,8 +44,8 @@ class Lexeme:
     """What follows the edge."""
     counted: Tree | None = None
     """The real tree, where `tree` has a loop in place of a large count."""
-    is_fixed: bool = False
-    """Whether it is a list of fixed texts, whose states are as many as their characters."""
+    texts: tuple[str, ...] = ()
+    """Fixed texts, in place of a tree. They need no automaton, and nothing is skipped before them."""
     column: int | None = None
     """For the end of a line: the spaces that the next one is indented by."""
     shift: tuple[int, int] | None = None
@@ -100,16 +100,30 @@ class Scanner:
 
     def ends(self, lexeme: Lexeme, before: Boundary) -> list[Boundary]:
         """The boundaries that it can leave."""
+        if lexeme.texts:
+            return list(dict.fromkeys(self.spelt(lexeme, before).values()))
         with _refusing(lexeme):
             found = [self._start(lexeme, before)]
-            seen = set(found)
+            seen, most = set(found), limits.LARK_TERMINAL_STATES + sum(1 for _ in walk(lexeme.tree))
             for state in found:
                 fresh = [target for target in self._step(lexeme, state) if target not in seen]
                 found += fresh
                 seen.update(fresh)
-                if len(found) > limits.LARK_TERMINAL_STATES and not lexeme.is_fixed:
+                if len(found) > most:
                     raise TooLargeError
         return list(dict.fromkeys(after for state in found if (after := self._after(lexeme, state))))
+
+    def spelt(self, lexeme: Lexeme, before: Boundary) -> dict[str, Boundary]:
+        """Those of its fixed texts that can follow, and the boundary that each leaves."""
+        afters = {}
+        with _refusing(lexeme):
+            for text in lexeme.texts:
+                condition, context = before.condition, before.context
+                for code in map(ord, text):
+                    context = self._matching.context(context, code)
+                    condition = self._matching.remainder(condition, code, context)
+                afters[text] = Boundary(condition, context)
+        return {text: after for text, after in afters.items() if after.condition}
 
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
         """Of its texts that lead from one boundary to any of the others."""
@@ -123,6 +137,8 @@ class Scanner:
 
     def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
         """Whether it has the same texts after both, and leaves the same boundaries."""
+        if lexeme.texts:
+            return self.spelt(lexeme, one) == self.spelt(lexeme, other)
         with _refusing(lexeme):
             pairs = [(self._start(lexeme, one), self._start(lexeme, other))]
             seen = set(pairs)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 
 from lark.lexer import Pattern, PatternStr
 
@@ -30,7 +31,7 @@ from maskloop.grammar.lark.syntax import (
     Token,
 )
 from maskloop.grammar.lowered import Lowered
-from maskloop.grammar.regular.tree import EMPTY, Either, Tree, asserts
+from maskloop.grammar.regular.tree import EMPTY, Tree, asserts
 from maskloop.grammar.rules import Rules, Run, literal
 from maskloop.grammar.schema import enclosed
 from maskloop.types import Rule
@@ -71,6 +72,8 @@ class _Lowering:
         self._instances: set[Hashable] = set()
         self._declared: list[Definition] = []
         self._newline = indentation.newline(self._definitions)
+        self._has_gaps = bool(document.ignored or self._newline)
+        self._gap = self._terminal(Lexeme("ignored text", document.place, EMPTY))
         self._dispatch = lazy.dispatch(self._definitions)
 
     def root(self) -> int:
@@ -108,10 +111,10 @@ class _Lowering:
         options = expression.items if isinstance(expression, Options) else [expression]
         strings = {each: None for each in options if _is_string(each)} if len(options) > 1 else {}
         runs = [self._run(each, arguments, loose=loose) for each in options if each not in strings]
-        if strings:  # One automaton for them all is a trie, where a mask would cost time for each open alternative.
-            lexemes = [self._lexeme(each) for each in strings]
-            joined = replace(lexemes[0], tree=Either(tuple(each.tree for each in lexemes)), ending=Ending.ANYWHERE)
-            runs.append((self._symbol(joined),))
+        if strings:  # Together they are a trie, where a mask would cost time for each alternative that is open.
+            joined = Options(expression.place, tuple(strings))
+            lexeme = self._fixed(joined, self._definitions.texts(joined))
+            runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=Ending.ANYWHERE)),))
         return runs
 
     def _run(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> Run:
@@ -134,7 +137,11 @@ class _Lowering:
             case Token() | Schema() | Nested() | Substring() as foreign:
                 return (self._foreign(foreign, self._written(foreign)),)
         if (key := (self._definitions.pattern(expression), loose)) not in self._symbols:
-            self._symbols[key] = self._symbol(self._lexeme(expression, loose=loose))
+            texts = sorted(self._definitions.texts(expression))
+            # Where one text begins another, the text after them decides which of the two the terminal takes.
+            is_plain = not any(later.startswith(earlier) for earlier, later in pairwise(texts))
+            fixed = self._fixed(expression, texts) if is_plain else None
+            self._symbols[key] = self._symbol(fixed or self._lexeme(expression, loose=loose))
         return (self._symbols[key],)
 
     def _name(self, use: Name, outer: _Arguments) -> int:
@@ -189,6 +196,13 @@ class _Lowering:
     def _earliest(self, plan: lazy.Plan, source: str) -> Lexeme:
         return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], Ending.EARLIEST)
 
+    def _fixed(self, expression: Expression, texts: list[str]) -> Lexeme | None:
+        """None where an automaton is better: for a few short texts after ignored text, it makes masks quicker."""
+        if not texts or not all(texts) or (self._has_gaps and sum(map(len, texts)) <= limits.LARK_SHORT_TEXTS):
+            return None
+        name = expression.name if isinstance(expression, Name) else f"{texts[0]!r:.40}"
+        return Lexeme(name, expression.place, EMPTY, texts=tuple(texts))
+
     def _lexeme(self, expression: Expression, *, loose: bool = False) -> Lexeme:
         pattern, place = self._definitions.pattern(expression), expression.place
         name = _called(expression, pattern)
@@ -197,7 +211,7 @@ class _Lowering:
         ending = Ending.ANYWHERE if can_be_empty or (loose and not regexes.is_lazy(tree)) else Ending.AS_RE
         short = tree if asserts(tree) else regexes.uncounted(tree)
         counted = None if short is tree else tree
-        return Lexeme(name, place, short, ending, counted=counted, is_fixed=isinstance(pattern, PatternStr))
+        return Lexeme(name, place, short, ending, counted=counted)
 
     def _written(self, expression: Token | Schema | Nested | Substring) -> Run:
         """In the output's rules."""
@@ -227,10 +241,9 @@ class _Lowering:
         return self._symbol(Lexeme("this", expression.place, EMPTY, edge=Edge.FOREIGN, foreign=run))
 
     def _symbol(self, lexeme: Lexeme) -> int:
-        if lexeme.skips and self._document.ignored and regexes.counts_far(lexeme.counted or lexeme.tree):
-            # In one automaton, each length of ignored text would have its own copy of the count's states.
-            gap = self._symbol(Lexeme("ignored text", lexeme.place, EMPTY))
-            return self._rules.rule((gap, self._symbol(replace(lexeme, skips=False))))
+        """In one automaton with a count, each length of ignored text would need its own copy of the count's states."""
+        if lexeme.skips and self._has_gaps and (lexeme.texts or regexes.counts_far(lexeme.counted or lexeme.tree)):
+            return self._rules.rule((self._gap, self._symbol(replace(lexeme, skips=False))))
         return self._rules.rule((self._terminal(lexeme),))
 
     def _terminal(self, lexeme: Lexeme) -> str:

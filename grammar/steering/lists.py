@@ -11,8 +11,7 @@ _STATES_A_BYTE = 4
 def is_list(start: State, source_bytes: int) -> bool:
     """It is if its answers, with their shared starts counted once, are about as short as its source."""
     pending, left = [start], _STATES_A_BYTE * source_bytes
-    while pending:
-        state = pending.pop()
+    for state in pending:  # Breadth first, since each byte of a long text costs more in an ambiguous grammar.
         left -= len(state.next_bytes)
         if left < 0 or state.named:
             return False
