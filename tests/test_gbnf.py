@@ -39,6 +39,10 @@ def test_tokens_are_named_by_id(compile_):
     assert open_tokens(matcher).tolist() == [token for token in range(tiny.EOS) if token != word]
 
 
+def test_a_special_token_can_be_excluded(compile_):
+    assert open_tokens(compile_(Gbnf(f"root ::= !<[{tiny.EOS}]>")).matcher()).tolist() == list(range(tiny.EOS))
+
+
 @pytest.mark.parametrize(
     ("text", "reason"),
     [

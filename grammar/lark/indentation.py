@@ -46,7 +46,7 @@ def by_depth(grammar: Finished, line_end: Lexeme, terminal: Callable[[Lexeme], s
         if old == line_end.name:
             return rules.rule(*((line, changes[level - depth]) for level, line in enumerate(lines[: depth + 2])))
         if isinstance(old, str):
-            return {INDENT: indent, DEDENT: dedent}.get(old, old)
+            return indent if old == INDENT else dedent if old == DEDENT else old
         depth = depth if old in lined else 0
         rule = rules.later((old, depth), lambda: body(old, depth))
         return rules.budgeted(grammar.budgets[old], (rule,)) if old in grammar.budgets else rule
