@@ -134,10 +134,10 @@ BUGS = {
         "CompileActor",
         [
             (
-                "del self._waiters[spec][request]",
-                "del self._waiters[spec][request]; self._slot and self._slot.grace.cancel()",
+                "del entry.waiters[request]",
+                "del entry.waiters[request]; self._slot and self._slot.grace.cancel()",
             ),
-            ("return  # Whoever has asked since then is still in the queue.", "pass"),
+            ("self._set_aside(entry) if outcome is None else self._answer", "self._answer"),
             ("elif not isinstance(outcome, Exception):", "elif outcome and not isinstance(outcome, Exception):"),
         ],
         "got 'Sure! Here is some free text.', where the model under its constraint gives",
@@ -151,11 +151,11 @@ BUGS = {
         "CompileActor",
         [
             (
-                "        for request, reply in self._waiters.pop(spec, {}).items():",
-                """        for others in self._waiters.values() if isinstance(outcome, Exception) else ():
-            for request, reply in others.items():
+                "        self._queue.pop(entry.spec, None)",
+                """        for other in self._queue.values() if isinstance(outcome, Exception) else ():
+            for request, reply in other.waiters.items():
                 reply.send(Fault(request, _copy(outcome)))
-        for request, reply in self._waiters.pop(spec, {}).items():""",
+        self._queue.pop(entry.spec, None)""",
             )
         ],
         "failed, though no fault struck it",
