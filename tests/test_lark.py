@@ -335,6 +335,7 @@ def test_a_grammar_can_name_and_count_tokens(compile_, source, good, bad):
         ("start: A\n%declare A", "A is only declared"),
         ("start: /a(?!1)/ %json {}", "a lookaround or an anchor can't see into"),
         ("start: %json {} /\\ba/", "a lookaround or an anchor can't see into"),
+        ('start: %json {} "x" /(?<!1x)a/', "a lookaround or an anchor can't see into"),
         ('start: f{"a"}\nf{x}: x | f{g{x}}\ng{x}: x x', "templates are used in over 10,000 ways"),
         ('start: f{"a", "b"}\nf{x}: x', "f takes 1 arguments, not 2"),
         ('start[eager]: "a"', "eager is not an attribute"),

@@ -41,7 +41,11 @@ ALWAYS: Condition = frozenset({frozenset()})
 NEVER: Condition = frozenset()
 
 Context = frozenset[tuple[int, ...]] | None
-"""The starts of lookbehinds that the text so far ends with, as numbers of sets. None if that text is unknown."""
+"""The starts of lookbehinds that the text so far ends with, as numbers of sets. None if that text is unknown.
+
+A run of `_KNOWN` stands for the last few characters, where the text before them is unknown."""
+
+_KNOWN = -1
 
 
 class UnknownTextError(Exception):
@@ -99,6 +103,7 @@ class Matching:
                 )
         self._charsets = list(self._numbers)
         self._starts = {run[:end] for run in self._run_of.values() for end in range(1, len(run) + 1)}
+        self._longest = max(map(len, self._starts), default=0)
         self._watched = frozenset(number for run in self._starts for number in run)
         self._threads: dict[Hashable, Thread] = {}
         self._matches: dict[Hashable, Match] = {}
@@ -136,7 +141,9 @@ class Matching:
 
     def _context(self, context: Context, code: int) -> Context:
         numbers = [number for number in self._watched if self._has(number, code)]
-        return frozenset(self._starts & {(*run, number) for run in [(), *(context or ())] for number in numbers})
+        starts = self._starts & {(*run, number) for run in [(), *(context or ())] for number in numbers}
+        known = [()] if context is None else [run for run in context if run[0] == _KNOWN]
+        return frozenset(starts | {(*run, _KNOWN) for run in known if len(run) + 1 < self._longest})
 
     def _sets(self, condition: Condition) -> frozenset[int]:
         return frozenset(self._set_of[thread.head] for clause in condition for thread, _ in clause)
@@ -223,9 +230,9 @@ class Matching:
         if isinstance(head, Ahead):
             ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end), context)
             return ahead if head.holds else negated(ahead)
-        if context is None:
-            raise UnknownTextError
         run = self._run_of[head]
+        if context is None or any(known[0] == _KNOWN and len(known) < len(run) for known in context):
+            raise UnknownTextError
         return ALWAYS if isinstance(head, Behind | Preceded) and (not run or run in context) == head.holds else NEVER
 
     def _then(self, head: Tree, rest: Thread, done: int = 0) -> Thread:
