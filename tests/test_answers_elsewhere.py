@@ -5,8 +5,8 @@ import json
 import httpx
 import pytest
 
+from tests.batches import saved
 from tests.daemons import ENDLESS, PROSE
-from tests.test_batch_command import batch, out, saved  # noqa: F401
 from tests.test_repair import THREE
 from tests.tiny import token
 
@@ -71,7 +71,7 @@ def test_the_command_closes_and_repairs(run, tmp_path):
     assert (status, printed, "needs 2 tokens" in err) == (2, "", True)
 
 
-def test_a_batch_can_close_the_lines_that_were_cut_and_keeps_its_own_columns(batch, out):  # noqa: F811
+def test_a_batch_can_close_the_lines_that_were_cut_and_keeps_its_own_columns(batch, out):
     rows = [{"prompt": "go", "regex": "z{3}|y{9}", "max_tokens": 4, "logit_bias": {token("y"): 50}}]
     assert batch(rows)[0] == 1
     (before,) = saved(out)
