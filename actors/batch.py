@@ -97,7 +97,7 @@ class BatchStepActor:
         self._changes += self._sharing.start(starting, self.budget)
         if self._changes:
             tenants = self._tenants()
-        demands = [demand for demand in self._demands() if self.budget.affords(granted[demand.row])]
+        demands = self._demands()
         feeds = shrink(schedule(demands, self._prefill_tokens), tenants, granted, self.budget)
         self._changes += self._sharing.make_room(room := unused(feeds, tenants, granted, self.budget), self.budget)
         branches = max(self._prefill_tokens // limits.BRANCH_TOKENS, limits.BRANCHES)

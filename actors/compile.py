@@ -1,13 +1,12 @@
 """CompileActor: one compile at a time, shared between equal constraints, behind a cache bounded in bytes.
 
 Nobody can tell beforehand how long a compile will take. So each starts in the quickest tier, and moves to a slower one
-as it spends CPU time. The slot always serves the quickest tier that has work, and a slower compile is suspended
+as it spends CPU time. The slot mostly serves the quickest tier that has work, and a slower compile is suspended
 meanwhile. Only one compile in each tier keeps a worker: any other starts again when its turn comes.
 """
 
 import bisect
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 
 import anyio
@@ -15,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors.cache import GrammarCache, Refusal
+from maskloop.actors.fairness import Shares
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
@@ -48,6 +48,8 @@ class CompileActor:
         self._queue: dict[GrammarSpec, _Entry] = {}
         """Those that somebody waits for, in order of arrival."""
         self._slot: _Slot | None = None
+        self._served: dict[int, float] = {}
+        """When each tier that has work last had the slot."""
 
     @property
     def wanted(self) -> int:
@@ -107,8 +109,7 @@ class CompileActor:
             _end(entry, "abandoned")
         elif entry.work:
             entry.work.suspend()
-            spent = {each: each.work.spent for each in self._queue.values() if each.work and each.tier == entry.tier}
-            for behind in sorted(spent, key=spent.__getitem__)[:-1]:
+            for behind in self._in_order(entry.tier)[1:]:
                 _stop(behind)
 
     def _answer(self, entry: _Entry, outcome: Grammar | Exception) -> None:
@@ -124,14 +125,21 @@ class CompileActor:
             reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
 
     def _next(self) -> _Entry | None:
-        """Within the quickest tier: the one that has a worker, then callers with few waiting, then short texts."""
-        waiting = Counter(entry.caller for entry in self._queue.values())
+        now = anyio.current_time()
+        self._served = {entry.tier: self._served.get(entry.tier, now) for entry in self._queue.values()}
+        overdue = [tier for tier, served in self._served.items() if tier and now > served + limits.COMPILE_WAIT_SECONDS]
+        return self._in_order(min(overdue or self._served))[0] if self._queue else None
 
-        def order(entry: _Entry) -> tuple[int, bool, int, int]:
+    def _in_order(self, tier: int) -> list[_Entry]:
+        """Callers with few in the tier come first, then the compile that has got furthest, then short texts."""
+        entries = [entry for entry in self._queue.values() if entry.tier == tier]
+        shares = Shares(entry.caller for entry in entries)
+
+        def order(entry: _Entry) -> tuple[tuple[int, ...], float, int]:
             size = bisect.bisect(limits.COMPILE_SIZES, len(entry.spec.text))
-            return entry.tier, entry.work is None, waiting[entry.caller], size
+            return shares.held(entry.caller), -entry.work.spent if entry.work else math.inf, size
 
-        return min(self._queue.values(), key=order, default=None)
+        return sorted(entries, key=order)
 
     def _tend_slot(self, tasks: TaskGroup) -> None:
         if self._slot is None and (entry := self._next()):
@@ -153,6 +161,7 @@ class CompileActor:
             with slot.grace:
                 work = entry.work = entry.work or self._compiler.start(entry.spec)
                 while (outcome := await work.run()) is None:
+                    self._served[entry.tier] = anyio.current_time()
                     entry.tier = max(entry.tier, bisect.bisect(limits.COMPILE_TIERS, work.spent))
                     if entry.tier and self._next() not in (entry, None):
                         break

@@ -13,7 +13,8 @@ from dataclasses import replace
 import anyio
 
 from maskloop import limits
-from maskloop.actors.admission import Claim, LogprobBytes, Queues, in_debt, next_seated, running_bytes
+from maskloop.actors.admission import Claim, LogprobBytes, in_debt, next_seated, running_bytes
+from maskloop.actors.fairness import FairQueue
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Admit,
@@ -37,7 +38,7 @@ from maskloop.sizing.cost import Budget, Taken
 
 
 class SizingActor:
-    """`measure` says what others have taken from the budget. Without it, as in a simulation, nobody does."""
+    """`measure` says what others have taken from the budget, given what logprobs hold. A simulation has none."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class SizingActor:
         budget: Budget,
         max_rows: int,
         batch: Mailbox[ToBatch],
-        measure: Callable[[], Taken] | None,
+        measure: Callable[[int], Taken] | None,
     ) -> None:
         self.inbox = inbox
         self.budget = budget
@@ -54,10 +55,10 @@ class SizingActor:
         self._measure = measure
         self._measure_at = -math.inf if measure else math.inf
         self._starved = False
-        self._arrivals = itertools.count()
         self._waiting: dict[RequestId, Claim] = {}
         self._claims: dict[RequestId, Claim] = {}
-        self._queues = Queues()
+        self._line = FairQueue[Claim]()
+        """Those that want an ordinary seat, and have none."""
         self._moving: dict[RequestId, Seat] = {}
         """Rows that want a slow seat, and those that have one and want an ordinary one."""
         self._logprobs = LogprobBytes()
@@ -101,7 +102,7 @@ class SizingActor:
             case WantSeat(request, seat):
                 self._want(self._claims[request], seat)
             case Release(request) if claim := self._claims.pop(request, None) or self._waiting.pop(request, None):
-                self._queues.discard(claim)
+                self._line.discard(claim.path, claim)
                 self._moving.pop(request, None)
                 self._logprobs.free(request)
             case Delivered(call):
@@ -116,18 +117,16 @@ class SizingActor:
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
-            claim = Claim(
-                ask.request, ask.party, next(self._arrivals), prompt, room, each, ask.awaits_grammar, ask.reply
-            )
+            claim = Claim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar, ask.reply)
             claim.price(self.budget.cost)
             self._waiting[ask.request] = claim
-            self._queues.add(claim)
+            self._line.add(claim.path, claim)
 
     def _want(self, claim: Claim, seat: Seat | None) -> None:
-        self._queues.discard(claim)
+        self._line.discard(claim.path, claim)
         self._moving.pop(claim.request, None)
         if seat == "ordinary" and claim.seat is None:
-            self._queues.add(claim)
+            self._line.add(claim.path, claim, first=True)
         elif seat and seat != claim.seat:
             self._moving[claim.request] = seat
         if seat is None:
@@ -138,7 +137,7 @@ class SizingActor:
     def _resize(self) -> None:
         taken, now = self.budget.taken, anyio.current_time()
         if self._measure and now >= self._measure_at:
-            taken, self._measure_at = self._measure(), now + limits.MEMORY_POLL_SECONDS
+            taken, self._measure_at = self._measure(self._logprobs.filled), now + limits.MEMORY_POLL_SECONDS
             self._warn_if_starved(replace(self.budget, taken=taken))
         if (taken := taken._replace(logprobs=self._logprobs.filled)) != self.budget.taken:
             self.budget = replace(self.budget, taken=taken)
@@ -146,7 +145,7 @@ class SizingActor:
 
     def _warn_if_starved(self, budget: Budget) -> None:
         claims = itertools.chain(self._claims.values(), self._waiting.values())
-        starved = budget.taken.programs > 0 and not all(budget.affords(claim.least_bytes) for claim in claims)
+        starved = budget.taken.programs > 0 and not all(claim.seat or budget.affords(claim.bytes) for claim in claims)
         if starved and not self._starved:
             logger().warning("a request waits for memory that other programs have taken", budget_bytes=budget.now)
         self._starved = starved
@@ -179,7 +178,14 @@ class SizingActor:
                 self._seat(claim, None)
 
     def _relieve(self) -> None:
-        """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another."""
+        """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another.
+
+        A row that needs memory which other programs have taken waits for that without a seat.
+        """
+        for claim in self._claims.values():
+            if claim.seat and not (claim.awaits_grammar or self.budget.affords(claim.least_bytes)):
+                self._moving.pop(claim.request, None)
+                self._displace(claim)
         while running_bytes(self._claims.values()) > self.budget.shared:
             seated = [claim for claim in self._claims.values() if claim.seat == "ordinary"]
             if (debtor := in_debt(seated, seated)) is None:
@@ -188,9 +194,9 @@ class SizingActor:
 
     def _admit(self) -> None:
         seats = self._seats["ordinary"]
-        while chosen := next_seated(self._queues, self._claims.values(), seats, self.budget, self._logprobs):
+        while chosen := next_seated(self._line, self._claims.values(), seats, self.budget, self._logprobs):
             claim, leaving = chosen
-            self._queues.discard(claim)
+            self._line.discard(claim.path, claim, had_turn=True)
             for debtor in leaving:
                 self._displace(debtor)
             self._seat(claim, "ordinary")
@@ -203,7 +209,7 @@ class SizingActor:
     def _displace(self, claim: Claim) -> None:
         """Its row is paused, and keeps its cache for as long as nobody needs the room."""
         self._seat(claim, None)
-        self._queues.add(claim)
+        self._line.add(claim.path, claim, first=True)
 
     def _seat(self, claim: Claim, seat: Seat | None) -> None:
         claim.seat, claim.seated_at = seat, anyio.current_time()

@@ -2,7 +2,6 @@
 
 A row is granted room for all the tokens that it has, so a prompt that starts can always be finished, and it asks again
 for each token that it gains. The oldest row that can run is always granted its room, so there is no deadlock.
-The exception is memory that other programs have taken: a row that needs it waits for them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -65,8 +64,6 @@ def grant(tenants: Mapping[RequestId, Tenant], budget: Budget) -> dict[RequestId
             need = max(need, budget.cost.peak(min(tenant.cached + 1, tenant.tokens)) + tenant.excess)
         if tenant.resident:
             fits = need <= free
-        elif not budget.affords(need):
-            continue
         else:
             fits = (
                 not somebody_waits and budget.cost.peak(min(tenant.tokens + limits.GROWTH_AHEAD, tenant.most)) <= free

@@ -28,6 +28,9 @@ COMPILE_SIZES = (4 * KIB, 64 * KIB)
 """A compile that has taken one of these times makes way for those that have taken less. Among those that have taken
 the same, constraints under one of these lengths go first, since most of them are quick."""
 
+COMPILE_WAIT_SECONDS = 0.1
+"""A slower tier that has waited this long gets a moment of the slot, so that no stream of quick compiles stops it."""
+
 DEADLINE_POLL_SECONDS = 0.02
 CLOCK_FACTOR = 10
 LEAST_CLOCK_SECONDS = 60.0
@@ -298,6 +301,11 @@ MEMORY_POLL_SECONDS = 0.25
 """When other programs take memory, the budget shrinks to leave this part of the device's free, and this much at most.
 A look at what is free takes under a millisecond."""
 
+DRIFT_SHARE = 1 / 8
+MOST_LOSS = 2
+"""Where memory was short from the start: the part of what was free that may go before the budget shrinks, as
+Python's own objects take some, and the most bytes that it then loses for each."""
+
 ESTIMATE_TRUST = 0.8
 """A model is refused before its download only if even this part of its estimated weights can't fit."""
 
@@ -355,10 +363,13 @@ LOGPROB_BYTES = 1024
 ALTERNATIVE_BYTES = 16
 """What one token's logprob takes, with the chunk that it came in, and what each alternative adds."""
 
-CALL_LOGPROBS_SHARE = 1 / 3
-LOGPROBS_SHARE = 2 / 3
+CALL_LOGPROBS_SHARE = 1 / 4
+LOGPROBS_SHARE = 3 / 4
 """The part of the budget that the logprobs of one call may come to fill, and those of all calls. They can't be evicted,
 so the rest is always there for caches."""
+
+FEW_LOGPROBS_SHARE = 1 / 32
+"""A caller that has been promised half of the room for logprobs may still have this part of what is left."""
 
 KERNEL_THREADS = 16
 """The CPU kernel is bound by memory bandwidth well before this."""

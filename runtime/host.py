@@ -47,7 +47,7 @@ class Host:
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
         self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing, drafts=drafts)
-        measure = (lambda: headroom.measure(self._batch.held_bytes)) if headroom else None
+        measure = (lambda logprobs: headroom.measure(self._batch.held_bytes + logprobs)) if headroom else None
         self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox, measure)
         self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
         self._ids = itertools.count(1)

@@ -84,7 +84,7 @@ class Taken(NamedTuple):
     """The bytes of the budget that rows can't have for now."""
 
     programs: int = 0
-    """Those that are no longer free, whoever has them."""
+    """Those that other programs have taken, or the rest of this one."""
     workers: int = 0
     logprobs: int = 0
 
@@ -100,8 +100,8 @@ class Budget:
 
     @property
     def now(self) -> int:
-        """What is left of it. Memory that the workers take is also no longer free, and counts once."""
-        return max(self.bytes - max(self.taken.programs, self.taken.workers), 0)
+        """What others have left of it."""
+        return max(self.bytes - self.taken.programs - self.taken.workers, 0)
 
     @property
     def whole(self) -> int:

@@ -2,12 +2,18 @@
 
 import asyncio
 from contextlib import closing
+from types import SimpleNamespace
 
+import anyio
 import psutil
 import pytest
 
 from maskloop import Choice, ConstraintError, Json, OverloadedError, Runtime, UnavailableError, limits
+from maskloop.actors.compile import CompileActor
+from maskloop.actors.mailbox import Mailbox
+from maskloop.actors.messages import Compile, Compiled
 from maskloop.grammar.workers import deadline
+from maskloop.protocols import GrammarSpec
 from tests.workers import DIGITS, chain, is_alive, remote, until
 
 
@@ -133,3 +139,38 @@ async def test_slow_compiles_that_made_way_for_others_all_end(folder, monkeypatc
         requests = (runtime.generate("go", output=output, max_tokens=1) for output in outputs)
         outcomes = await asyncio.gather(*requests, return_exceptions=True)
         assert [isinstance(outcome, ConstraintError) or outcome.text for outcome in outcomes] == ["{", True, "{", "a"]
+
+
+class Compiles:
+    """A compiler on virtual time. A constraint's text is the seconds that it takes, and then a name."""
+
+    def start(self, spec):
+        work = SimpleNamespace(spent=0, suspend=lambda: None, close=lambda: None)
+
+        async def run():
+            await asyncio.sleep(0.02)
+            work.spent += 0.02
+            return SimpleNamespace(nbytes=1) if work.spent >= float(spec.text.split()[0]) else None
+
+        work.run = run
+        return work
+
+
+@pytest.mark.parametrize(("others", "own", "longest"), [(5, 0.01, 0.2), (5, 0.1, 1), (0.9, 2, 20)])
+async def test_a_caller_with_many_compiles_under_many_salts_keeps_nobody_waiting_for_them(
+    maskloop_sim, others, own, longest
+):
+    actor, reply = CompileActor(Compiles(), 1000), Mailbox()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(actor.run)
+        for number in range(100):
+            actor.inbox.send(
+                Compile(number, GrammarSpec("regex", f"{others} {number}"), Mailbox(), False, ("a", str(number)))
+            )
+        await asyncio.sleep(1)
+        began = anyio.current_time()
+        actor.inbox.send(Compile(-1, GrammarSpec("regex", str(own)), reply, False, ("b", "")))
+        while not isinstance(await reply.receive(), Compiled):
+            pass
+        tasks.cancel_scope.cancel()
+    assert anyio.current_time() - began < longest

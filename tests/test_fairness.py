@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import Regex, limits
-from maskloop.actors.admission import Claim, LogprobBytes, Queues, next_seated
-from maskloop.actors.fairness import Party
+from maskloop.actors.admission import Claim, LogprobBytes, next_seated
+from maskloop.actors.fairness import FairQueue, Party
 from maskloop.runtime.samples import one_call
 from tests import tiny
 from tests.gated import in_tokens, start
@@ -64,6 +64,27 @@ async def test_a_caller_gains_no_seats_by_making_more_calls_or_by_changing_its_s
             await asyncio.gather(*requests)
 
 
+async def test_with_more_callers_than_seats_they_take_turns(rig):
+    async with rig() as (runtime, engine, _):
+        with ExitStack() as stack:
+            calls = [stack.enter_context(one_call(runtime, (str(number),), 3)) for number in range(limits.ROWS + 1)]
+            busy = [start(call, max_tokens=8, logit_bias=LONG["logit_bias"]) for call in calls[1:] for _ in range(3)]
+            await steps(engine, 3)
+            await start(calls[0], max_tokens=1)
+            assert sum(request.done() for request in busy) <= 2 * limits.ROWS
+            await asyncio.gather(*busy)
+
+
+async def test_a_large_request_waits_for_one_answer_of_a_call_and_not_for_all(rig):
+    async with rig(token_budget=220) as (runtime, engine, _):
+        with one_call(runtime, (), 8) as greedy:
+            busy = [start(greedy, "y" * 60, **LONG | {"max_tokens": 10}) for _ in range(8)]
+            await steps(engine, 3)
+            await start(runtime, "x" * 180, max_tokens=1)
+            assert sum(request.done() for request in busy) <= 4
+            await asyncio.gather(*busy)
+
+
 async def test_requests_of_one_caller_are_not_interrupted_for_each_other(rig):
     async with rig() as (runtime, engine, _):
         requests = [start(runtime, **LONG) for _ in range(limits.ROWS + 1)]
@@ -82,17 +103,17 @@ def equal_parts(total, wants):
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 20)), min_size=1, max_size=8))
 def test_whatever_the_order_of_arrival_seats_end_up_in_equal_parts(calls):
-    queues, claims, budget = Queues(), [], in_tokens(10**6)
+    queues, claims, budget = FairQueue(), [], in_tokens(10**6)
     for number, (caller, answers) in enumerate(calls):
         for _ in range(answers):
-            claims.append(Claim(len(claims), Party((caller,), number), len(claims), 1, 1, 0, False, None))
-            queues.add(claims[-1])
+            claims.append(Claim(len(claims), Party((caller,), number), 1, 1, 0, False, None))
+            queues.add(claims[-1].path, claims[-1])
         while chosen := next_seated(queues, [c for c in claims if c.admitted], 16, budget, LogprobBytes()):
-            queues.discard(chosen[0])
+            queues.discard(chosen[0].path, chosen[0], had_turn=True)
             chosen[0].admitted, chosen[0].seat = True, "ordinary"
             for debtor in chosen[1]:
                 debtor.seat = None
-                queues.add(debtor)
+                queues.add(debtor.path, debtor, first=True)
 
     def seats(owned):
         return sum(claim.seat is not None for claim in claims if owned(claim.party))

@@ -47,16 +47,18 @@ async def test_work_that_no_longer_fits_waits_while_smaller_work_passes(deep, ma
         await until(lambda: runtime.stats().budget_bytes == whole)
 
 
-async def test_running_answers_wait_for_memory_and_then_end_unchanged(deep, machine, shared_workers, monkeypatch):
-    options = {"max_tokens": 300, "temperature": 1, **ENDLESS}
+async def test_running_answers_give_way_to_other_programs_and_then_end_unchanged(deep, machine, shared_workers):
+    options = {"max_tokens": 300, "temperature": 1, "seed": 1, **ENDLESS}
     async with Runtime.open(deep) as runtime:
-        requests = [asyncio.ensure_future(runtime.generate(text * 200, seed=1, **options)) for text in "abc"]
-        await until(lambda: runtime.stats().steps > 10)
-        machine.leave(0)
-        await until(lambda: runtime.stats().evictions == 2 and runtime.stats().budget_bytes < 4 * MIB)
+        requests = [asyncio.ensure_future(runtime.generate(text * 1500, **options)) for text in "ab"]
+        await until(lambda: runtime.stats().cache_bytes > 11 * MIB)
+        machine.leave(-runtime.stats().cache_bytes + 3 * MIB)
+        await until(lambda: runtime.stats().evictions == 2)
+        machine.leave(4 * MIB)
+        assert (await runtime.generate("small", max_tokens=3, **ENDLESS)).usage.completion_tokens == 3
         assert not any(request.done() for request in requests)
         machine.free = machine.total
-        assert await asyncio.gather(*requests) == [await runtime.generate(t * 200, seed=1, **options) for t in "abc"]
+        assert await asyncio.gather(*requests) == [await runtime.generate(text * 1500, **options) for text in "ab"]
 
 
 async def test_what_the_workers_hold_comes_out_of_the_budget(folder, monkeypatch):
@@ -71,17 +73,24 @@ async def test_what_the_workers_hold_comes_out_of_the_budget(folder, monkeypatch
         await until(lambda: runtime.stats().budget_bytes == whole)
 
 
-def test_the_runtimes_own_caches_and_small_changes_take_nothing_from_the_budget(machine):
-    headroom = Headroom(budget := 250 * MIB, lambda: limits.IDLE_WORKERS_BYTES)
-    machine.free -= 220 * MIB
-    assert headroom.measure(held=200 * MIB) == (0, 0, 0)
+@pytest.mark.parametrize("free", [0, 9, 100, 260, 320])
+def test_the_runtimes_own_memory_never_counts_as_another_programs(machine, free):
+    machine.free, workers = free * MIB, 0
+    headroom = Headroom(250 * MIB, lambda: workers)
+    for held in range(0, 251, 10):
+        workers = held * MIB // 10
+        machine.free = max((free - held) * MIB - workers - free * MIB // 10, 0)
+        assert headroom.measure(held * MIB) == (0, 0, 0)
+
+
+def test_the_budget_is_what_the_runtime_holds_and_what_is_free_beside_the_reserve(machine):
+    headroom = Headroom(budget := 250 * MIB, lambda: 0)
     machine.leave(10 * MIB)
     assert budget - headroom.measure(held=30 * MIB).programs == 40 * MIB
 
 
 def test_on_metal_other_programs_show_in_the_machines_memory(machine, monkeypatch):
     machine.kind, host = "Metal", Machine()
-    host.leave(100 * MIB)  # Less than the budget, since the system will page others out.
     monkeypatch.setattr(device, "host_memory", lambda: Memory(host.total, "system", host.free))
     headroom = Headroom(250 * MIB, lambda: 0)
     assert headroom.measure(0).programs == 0

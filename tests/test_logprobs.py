@@ -21,6 +21,7 @@ from maskloop.types import Logprob
 from tests import daemons
 from tests.test_daemon import ROUTES, body
 from tests.test_memory import ENDLESS, MIB, within
+from tests.workers import until
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 EACH = limits.LOGPROB_BYTES + 100 * limits.ALTERNATIVE_BYTES
@@ -60,19 +61,20 @@ async def test_logprobs_that_could_never_fit_are_refused_or_end_an_open_ended_an
                 await call.generate("go", max_tokens=160, logprobs=100, **ENDLESS)
             result = await call.generate("go", logprobs=100, **ENDLESS)
         assert result.finish_reason == "length"
-        assert 5 * MIB < 128 * len(result.logprobs) * EACH < 7 * MIB
+        assert 4 * MIB < 128 * len(result.logprobs) * EACH < 5 * MIB
 
 
-async def test_a_call_waits_until_the_logprobs_of_others_have_been_delivered(deep):
-    options = {"max_tokens": 18, "logprobs": 100, **ENDLESS}
+async def test_a_callers_logprobs_wait_for_its_earlier_ones_but_hold_up_no_other_caller_or_small_call(deep):
+    options = {"max_tokens": 13, "logprobs": 100, **ENDLESS}
     async with within(deep, 20 * MIB) as runtime:
-        with one_call(runtime, (), 128) as first, one_call(runtime, (), 128) as last:
-            with one_call(runtime, (), 128) as second:
-                await asyncio.gather(first.generate("go", **options), second.generate("go", **options))
-                waiting = asyncio.ensure_future(last.generate("go", **options))
-                await runtime.generate("no logprobs", max_tokens=30, **ENDLESS)
-                assert (waiting.done(), runtime.stats().waiting) == (False, 1)
-            assert len((await waiting).logprobs) == 18
+        with one_call(runtime, ("greedy",), 128) as second, one_call(runtime, ("other",), 128) as other:
+            with one_call(runtime, ("greedy",), 128) as first, one_call(runtime, ("greedy",), 1) as small:
+                await first.generate("go", **options)
+                waiting = asyncio.ensure_future(second.generate("go", **options))
+                await until(lambda: runtime.stats().waiting)
+                await asyncio.gather(other.generate("go", **options), small.generate("go", **options))
+                assert not waiting.done()
+            assert len((await waiting).logprobs) == 13
 
 
 ENTRY = st.builds(Logprob, token=st.just(0), bytes=st.binary() | st.just(b"%s"), logprob=st.floats(-1e9, 0))
