@@ -19,6 +19,7 @@ import psutil
 
 from maskloop import limits
 from maskloop.engine import files
+from maskloop.grammar.workers.footprint import footprint
 from tests.workers import chain
 
 MIB = 2**20
@@ -33,9 +34,10 @@ STATES = "arrived blocked changed declined delayed doubled expired lost missing 
 LABELS = ["_".join(parts) for parts in itertools.product(("my", "new", "old"), WORDS.split(), STATES.split())]
 
 OTHER_PROGRAM = """
-import psutil, sys
+import sys
+from maskloop.sizing.device import host_memory
 held, leave, piece = [], int(sys.argv[1]), 2**26
-while (memory := psutil.virtual_memory()).available > leave and len(held) * piece < memory.total:
+while (memory := host_memory()).free > leave and len(held) * piece < memory.total:
     held.append(b"x" * piece)
 print(flush=True)
 sys.stdin.read()
@@ -109,23 +111,27 @@ async def every_seat(client):
 async def starved_compile(client):
     """Its worker gets no CPU for longer than a compile's deadline."""
 
-    def cpu():
-        with suppress(psutil.NoSuchProcess):
-            return {worker: sum(worker.cpu_times()[:2]) for worker in client.workers()}
-        return {}
+    def largest():
+        with suppress(psutil.NoSuchProcess, ValueError):
+            return max((worker for worker in client.workers() if worker.num_threads() > 1), key=grown)
+        return None
 
-    before, asking, busy = cpu(), asyncio.ensure_future(client.ask(client.slow_schema(1500))), []
-    while not (busy or asking.done()):
-        await asyncio.sleep(0.05)
-        busy = [worker for worker, seconds in cpu().items() if seconds > before.get(worker, 0) + 0.3]
-        busy = [worker for worker in busy if worker.memory_info().rss > worker.parent().memory_info().rss]
-    expect(busy, "the compile ended before it could be starved")
-    until = time.monotonic() + limits.COMPILE_SECONDS + 2
+    def grown(worker):
+        return footprint(worker.pid) - before.get(worker, 0)
+
+    before = {}
     with suppress(psutil.NoSuchProcess):
-        while time.monotonic() < until:  # The daemon itself stops and continues a slow compile.
-            busy[0].suspend()
-            await asyncio.sleep(0.01)
-        busy[0].resume()
+        before = {worker: footprint(worker.pid) for worker in client.workers()}
+    asking = asyncio.ensure_future(client.ask(client.slow_schema(4000)))
+    with suppress(psutil.NoSuchProcess):
+        while not ((worker := largest()) and grown(worker) > 40 * MIB):
+            expect(not asking.done(), "the compile ended before it could be starved")
+            await asyncio.sleep(0.05)
+        until = time.monotonic() + limits.COMPILE_SECONDS + 2
+        while time.monotonic() < until and worker.num_threads() > 1:  # The daemon itself continues a slow compile.
+            worker.suspend()
+            await asyncio.sleep(0.005)
+        worker.resume()
     await asking
 
 
@@ -151,9 +157,9 @@ async def scored_labels(client):
 
 
 async def other_program(client):
-    """It takes all the machine's memory but for the reserve and half the budget."""
+    """It takes all the machine's memory but for the reserve and an eighth of the budget."""
     whole = await client.gauge("budget_bytes")
-    arguments = ["-c", OTHER_PROGRAM, str(int(whole / 2) + limits.RESERVE_BYTES)]
+    arguments = ["-c", OTHER_PROGRAM, str(int(whole / 8) + limits.RESERVE_BYTES)]
     pipe = asyncio.subprocess.PIPE
     other = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdin=pipe, stdout=pipe)
     try:

@@ -238,8 +238,11 @@ ENDING_MASKS = 48
 SEARCHED_OPTIONS = 4096
 """A `Choice` with more is searched as an enum is, since spelling each option would take longer than the answer."""
 
-KEPT_SCORES = 2 * ROWS
-"""The latest choices whose probabilities are kept, for the samples of a prompt that are still waiting for a seat."""
+KEPT_CHOICES = ROWS
+"""The latest choices whose scores are kept, for the samples of a prompt that are still waiting for a seat."""
+
+SHARED_ROUNDS = 4
+"""The rounds of a search that one step takes from what other samples have computed. Each is about a millisecond."""
 
 VALUE_TOKENS = 32
 """A longer value is searched and held back in pieces of this length, unless it is a member of a list."""

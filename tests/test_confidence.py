@@ -10,7 +10,8 @@ import pytest
 
 from maskloop import Choice, ContextError, Regex
 from maskloop.cli import doubts
-from maskloop.grammar.steering.scoring import Scoring
+from maskloop.grammar.steering import scoring as scores
+from maskloop.grammar.steering.value import Value
 from maskloop.testing import scripted as scripted_runtime
 from maskloop.types import Confidence
 from tests import tiny
@@ -122,8 +123,8 @@ def scoring(runtime, **options):
 @pytest.fixture
 def scored(monkeypatch):
     """A context for each time that options are scored."""
-    contexts, score = [], Scoring._score
-    monkeypatch.setattr(Scoring, "_score", lambda self, *given: contexts.append(given[0]) or score(self, *given))
+    contexts, score = [], scores._score
+    monkeypatch.setattr(scores, "_score", lambda *given: contexts.append(given[0]) or score(*given))
     return contexts
 
 
@@ -135,6 +136,20 @@ async def test_samples_of_one_prompt_score_their_options_once(rig, scored, archi
     assert len({result.value for result in results}) > 1
     expected = pytest.approx(brute_force(tiny.model(architecture), b"Pick:", LABELS[:84]), rel=2e-3)
     assert all(result.probabilities == expected for result in results)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"repetition_penalty": 1.5}, {"temperature": 2}])
+async def test_samples_share_their_search_of_the_options_and_draw_as_each_would_alone(rig, monkeypatch, options):
+    searched, steps = [], Value._steps
+    monkeypatch.setattr(
+        Value, "_steps", lambda self, *given: (len(given) > 3 or searched.append(given[0].path), steps(self, *given))[1]
+    )
+    options = {"output": Choice(LABELS[4:84]), "temperature": 1} | options
+    async with rig() as (runtime, _, _):
+        together = await asyncio.gather(*(start(runtime, "Pick:", seed=seed, **options) for seed in range(12)))
+        assert len(searched) == len(set(searched)) > 0
+        alone = [await start(runtime, "Pick:", seed=seed, cache_salt=str(seed), **options) for seed in range(12)]
+    assert [result.value for result in together] == [result.value for result in alone]
 
 
 async def test_another_sample_takes_over_from_one_that_is_cancelled_while_it_scores(rig, scored):

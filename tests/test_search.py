@@ -13,6 +13,7 @@ import pytest
 from maskloop import Choice, Gbnf, Regex, limits
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.search import END, Step, Tree, best_first
+from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import GrammarPending, RowSpec, Sampling
 from tests import tiny
@@ -178,7 +179,7 @@ async def test_the_limit_cuts_the_value_that_would_have_been_chosen_without_it(r
 def test_long_options_take_memory_in_proportion_to_their_length(vocabulary):
     options = tuple((*[7] * 20_000, last) for last in (1, 2))
     spec = RowSpec(prompt=(1,), max_tokens=1, guide=GrammarPending(), options=options)
-    context = Context(spec, None, TokenClasses(vocabulary))
+    context = Context(spec, None, TokenClasses(vocabulary), Shared())
     tracemalloc.start()
     try:
         assert (context.option_steps(()), context.option_steps(options[0][:-1])) == ([7], [1, 2])

@@ -13,11 +13,14 @@ from maskloop.grammar.guessing import PRIORS, FreeText, look_ahead
 from maskloop.grammar.steering.escaping import json_strings
 from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Model, Path, Probe
 from maskloop.grammar.steering.search import END
+from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import Ids, TokenClasses
 from maskloop.protocols import DraftPlan, Position, RowSpec
 
 _LEAST_CHANCE = 0.002
 """A guess in a branch has its room anyway, so it is made on small odds."""
+_LEAST_PROSE_CHANCE = 0.25
+"""In prose nearly all such guesses fail, and a batch of them would slow every row."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Context:
     spec: RowSpec
     model: Model
     classes: TokenClasses
+    shared: Shared
 
     def piece(self, token: int) -> bytes:
         return self.spec.markers.get(token) or self.classes.vocabulary.tokens[token]
@@ -46,10 +50,12 @@ class Context:
         onward = self.option_steps(path)
         return [token for token in onward if token != END] + (self.stops.tolist() if END in onward else [])
 
-    def read_ahead(self, start: int, path: Path, before: bytes, goes_on: Callable[[Path], bool]) -> Inquiry[Path]:
+    def read_ahead(
+        self, start: int, path: Path, before: bytes, goes_on: Callable[[Path], bool], *, copies: bool = True
+    ) -> Inquiry[Path]:
         """Lets the model write on from the path with no mask, for as long as `goes_on` holds.
 
-        `before` is the last of the text before the path. The model mostly copies, so each pass carries a guess.
+        `before` is the last of the text before the path. Where the model mostly `copies`, each pass carries a guess.
         """
         tokens = path
 
@@ -61,7 +67,7 @@ class Context:
         while goes_on(tokens):
             text = self.prompt[-limits.DRAFT_SOURCE_BYTES :] + before + self.text(tokens)
             most = min(limits.BRANCH_TOKENS - 1, self.spec.reach - start - len(tokens))
-            plan = DraftPlan(text, PRIORS, _LEAST_CHANCE, most)
+            plan = DraftPlan(text, PRIORS, _LEAST_CHANCE if copies else _LEAST_PROSE_CHANCE, most)
             guesses = look_ahead(FreeText(), Position(None, False), plan, self.classes.vocabulary).guesses
             guessed = [guess.token for guess in guesses if guess.drafted]
             yield Probe(start, [Branch((*tokens, *guessed), 1 + len(guessed))], read)

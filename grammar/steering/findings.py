@@ -53,7 +53,7 @@ def _wanted(context: Context, written: Written, text: bytes, value: Changed) -> 
         has_room = len(path) < min(limits.WANTED_TOKENS, context.spec.reach - at + 1)
         return has_room and all(map(context.piece, path[-1:])) and not (value.field.is_json and _value(own(path))[1])
 
-    said = own((yield from context.read_ahead(at, (), text[start:offset], goes_on)))
+    said = own((yield from context.read_ahead(at, (), text[start:offset], goes_on, copies=value.field.is_json)))
     return _value(said)[0] if value.field.is_json else said.decode(errors="replace")
 
 

@@ -43,7 +43,7 @@ Ask = Callable[[Masks], Any]
 
 
 class Wait:
-    """Another row is working out the answer. The inquiry is resumed at the next step, to look again."""
+    """No question: the inquiry is resumed at the next step. Another row is working out its answer, or needs a turn."""
 
 
 Question = Probe | Ask | Wait

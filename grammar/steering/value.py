@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Odds, Path, Probe, log_sum
+from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Odds, Path, Probe, Wait, log_sum
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
+from maskloop.grammar.steering.shared import Shared, Table
 from maskloop.grammar.steering.token_classes import DELIMITERS, Ids
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen
 from maskloop.protocols import Place, Position, Slot, mask_of
@@ -41,6 +43,8 @@ class Value:
         self.has_choice = False
         """Some position so far was not forced."""
         self._context = context
+        self._shared_rounds = 0
+        """Those in a row that have needed no pass of this row's."""
 
     def closers(self, text: bytes) -> Ids:
         """The rising ids of the tokens that would end the value after `text` without adding to it."""
@@ -75,9 +79,8 @@ class Value:
 
     def _expand(self, due: list[Prefix]) -> Inquiry[Prefix | None]:
         if self.is_option:
-            walks = [self._along_option(prefix) for prefix in due]
-        else:
-            walks = yield lambda masks: [self._along_forced(prefix, masks) for prefix in due]
+            return (yield from self._expand_options(due))
+        walks = yield lambda masks: [self._along_forced(prefix, masks) for prefix in due]
         positions = {path: position for walk in walks for path, position in walk.items()}
         onward: dict[Path, Prefix | None] = {}
 
@@ -93,13 +96,45 @@ class Value:
             yield Probe(self.start, branches, read)
         return onward.get(max(walks[0], key=len)) if walks[0] else None
 
-    def _along_option(self, prefix: Prefix) -> dict[Path, Position]:
-        """The prefix, and those after it for as long as there is one way on. One pass scores them all."""
-        paths, steps = [prefix.path], self._context.option_steps
+    def _expand_options(self, due: list[Prefix]) -> Inquiry[Prefix | None]:
+        """The tree grows alike whichever sample of the prompt computed its steps, so sharing changes no draw."""
+        context, table = self._context, self._option_steps
+        width = len(context.classes.vocabulary.tokens)
+
+        def read(path: Path, logits: Logits) -> None:
+            position = Position(mask_of(context.after_option(path), width), False)
+            prefix = Prefix(path, self.tree.root.text + context.text(path))
+            table.known[path] = self._steps(prefix, position, context.model.odds(self.start, path, logits, position))
+
+        walks = [self._along_option(prefix.path) for prefix in due]
+        self._shared_rounds += 1
+        if self._shared_rounds > limits.SHARED_ROUNDS:
+            self._shared_rounds = 0
+            yield Wait()
+        while unknown := [walk for walk in walks if not all(path in table.known for path in walk)]:
+            own = [Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
+            yield Probe(self.start, own, read) if own else Wait()
+            context.shared.release(context)
+            self._shared_rounds = 0
+        children: dict[int, Prefix] = {}
+        for walk in reversed(walks):  # The first is the lead's, whose children are wanted.
+            for path in walk:
+                prefix = self.tree.open_at(path)
+                children = self.tree.expand(prefix, table.known[path]) if prefix else {}
+        return max(children.values(), key=lambda child: child.rank, default=None)
+
+    @cached_property
+    def _option_steps(self) -> Table[list[Step]]:
+        """Options that follow a sample's own thinking are its alone."""
+        spec, shared = self._context.spec, Shared() if self.start else self._context.shared
+        return shared.steps(spec, replace(spec.sampling, seed=0), self.is_json)
+
+    def _along_option(self, path: Path) -> list[Path]:
+        """The path, and those after it for as long as there is one way on. One pass scores them all."""
+        paths, steps = [path], self._context.option_steps
         while len(paths) < limits.BRANCH_TOKENS and len(onward := steps(paths[-1])) == 1 and onward[0] != END:
             paths.append((*paths[-1], onward[0]))
-        width = len(self._context.classes.vocabulary.tokens)
-        return {path: Position(mask_of(self._context.after_option(path), width), False) for path in paths}
+        return paths
 
     def _along_forced(self, prefix: Prefix, masks: Masks) -> dict[Path, Position]:
         """The same, by the masks. It is empty if free text follows the prefix, or the answer has no room for more."""

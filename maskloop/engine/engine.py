@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from maskloop import limits
-from maskloop.engine.arrays import Backend, on_host
+from maskloop.engine.arrays import Backend
 from maskloop.engine.drafts import Drafter, Record
 from maskloop.engine.freed import give_all_back
 from maskloop.engine.looks import Looks, wait_for
@@ -19,7 +19,7 @@ from maskloop.engine.measure import work_of
 from maskloop.engine.passes import Forward, RowCache, Segment
 from maskloop.engine.row import Row
 from maskloop.errors import MaskloopError
-from maskloop.grammar.steering.scoring import Scoring
+from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Adopt,
@@ -55,7 +55,7 @@ class Engine:
         self._records = defaultdict[tuple[bool, bool], Record](Record)
         """For a constraint or none, and sampled or not."""
         self._classes = TokenClasses(vocabulary)
-        self._scoring = Scoring(on_host)
+        self._shared = Shared()
         # Work these out now, rather than in the first step.
         _ = vocabulary.ids, vocabulary.closing_brackets, vocabulary.line_breaks, vocabulary.string_ends
 
@@ -106,7 +106,7 @@ class Engine:
         record = self._records[guided, spec.sampling.temperature > 0]
         cache = self._forward.new_cache()
         drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
-        return Row(id_, spec, cache, drafter, self._backend, self._classes, self._scoring)
+        return Row(id_, spec, cache, drafter, self._backend, self._classes, self._shared)
 
     def _adopt(self, change: Adopt) -> None:
         source = change.source

@@ -21,7 +21,7 @@ from maskloop.errors import MaskloopError, step_fault
 from maskloop.grammar.guessing import FreeText, look_ahead, may_repeat
 from maskloop.grammar.steering.findings import Findings
 from maskloop.grammar.steering.inquiry import Probe, Wait
-from maskloop.grammar.steering.scoring import Scoring
+from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.protocols import (
     Attach,
@@ -56,14 +56,14 @@ class Row:
         drafter: Drafter,
         backend: Backend,
         classes: TokenClasses,
-        scoring: Scoring,
+        shared: Shared,
     ) -> None:
         self.id = id_
         self.end: FinishReason | MaskloopError | None = None
         self._spec = spec
         self._backend = backend
         self._classes = classes
-        self._scoring = scoring
+        self._shared = shared
         self._is_free = isinstance(spec.guide, Unconstrained)
         self._tape = Tape(spec.prompt, cache)
         self._written = Transcript(spec)
@@ -128,7 +128,7 @@ class Row:
         self.end = step_fault(error)
 
     def attach(self, attach: Attach | None) -> None:
-        self._writer = Writer(self._spec, self._written, attach, self._backend, self._classes, self._scoring)
+        self._writer = Writer(self._spec, self._written, attach, self._backend, self._classes, self._shared)
 
     def close(self) -> None:
         """Frees its arrays, whoever still holds the row."""

@@ -11,10 +11,10 @@ from dataclasses import replace
 from itertools import islice, takewhile
 
 from maskloop import limits
-from maskloop.grammar.steering import findings
+from maskloop.engine.arrays import on_host
+from maskloop.grammar.steering import findings, scoring
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Inquiry, Reconsidering, Revision
-from maskloop.grammar.steering.scoring import Scoring
 from maskloop.grammar.steering.watcher import Watcher
 from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, Course, Mark, Position, Query, Review, RowSpec, Thought
@@ -31,7 +31,7 @@ def thought_within(spec: RowSpec, attach: Attach | None) -> Thought | None:
 
 
 class Steering:
-    def __init__(self, context: Context, attach: Attach, scoring: Scoring) -> None:
+    def __init__(self, context: Context, attach: Attach) -> None:
         spec = self._spec = context.spec
         repairs = limits.REPAIRS if attach.grammar.repairable else 0
         self.course = Course(spec.closes, spec.streamed, repairs, limits.REPAIR_TOKENS)
@@ -42,7 +42,6 @@ class Steering:
         """What the last revision has yet to write."""
         self.watcher = Watcher(context)
         self._context = context
-        self._scoring = scoring
         self._grammar = attach.grammar.spec
         self._reviewed = 0
         """The tokens that no review will take back."""
@@ -109,14 +108,14 @@ class Steering:
         return "stop" if self._ended_at_limit else proposed
 
     def close(self) -> None:
-        self._scoring.leave(self._context)
+        self._context.shared.release(self._context)
 
     def findings(self, text: bytes, before: Sequence[int] | None, *, finished: bool) -> Inquiry[findings.Findings]:
         """`before` are the tokens that a choice's options follow, if the answer got that far."""
         scores: tuple[float, ...] = ()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and before is not None:
-            scores = yield from self._scoring.scores(self._context, before)
+            scores = yield from scoring.scores(self._context, tuple(before), on_host)
         written = self.watcher.written
         found = yield from findings.overruled(self._context, written, self._grammar, text, finished=finished)
         return replace(found, scores=scores)

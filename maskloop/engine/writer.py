@@ -18,7 +18,7 @@ from maskloop.errors import ConstraintError
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.findings import Findings
 from maskloop.grammar.steering.inquiry import Inquiry, Probe, Question, Revision, Wait
-from maskloop.grammar.steering.scoring import Scoring
+from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.grammar.steering.written import Seen
 from maskloop.protocols import Attach, DraftPlan, Matcher, Outlook, Place, Position, Review, RowSpec
@@ -37,7 +37,7 @@ class Writer:
         attach: Attach | None,
         backend: Backend,
         classes: TokenClasses,
-        scoring: Scoring,
+        shared: Shared,
     ) -> None:
         self.end: FinishReason | None = None
         self.findings = Findings()
@@ -62,7 +62,7 @@ class Writer:
             backend, vocabulary, spec.sampling, spec.prompt, matcher, repairs=repairs, pooled=pooled
         )
         self._stage: GrammarStage | None = self._sampler.grammar
-        self._steering = Steering(Context(spec, self._sampler, classes), attach, scoring) if attach else None
+        self._steering = Steering(Context(spec, self._sampler, classes, shared), attach) if attach else None
 
     @property
     def guided(self) -> bool:
