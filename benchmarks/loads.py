@@ -136,14 +136,15 @@ async def starved_compile(client):
 
 
 async def huge_prompts(client):
-    body = json.dumps(chat("All work and no play makes a dull day. " * 64_000)).encode()
+    """Of 2.5 MB, and of 0.5 MB, which its length alone does not show to be too long."""
 
-    async def send():
-        for _ in range(20):
+    async def send(repeats):
+        body = json.dumps(chat("All work and no play makes a dull day. " * repeats)).encode()
+        for _ in range(100):
             response = await client.http.post(CHAT, content=body)
             expect("context_length_exceeded" in response.text, f"{response.status_code} {response.text:.200}")
 
-    await asyncio.gather(*(send() for _ in range(4)))
+    await asyncio.gather(*map(send, [64_000, 13_000] * 2))
 
 
 async def slow_schemas(client):

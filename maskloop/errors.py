@@ -57,18 +57,16 @@ class NoGrammarEngineError(UnavailableError):
     """xgrammar can't be loaded, so trying again won't help."""
 
 
-class ForkedError(UnavailableError):
-    """The process is a fork of the one that holds the model. Give what happened there: "the runtime was opened"."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} before this process was forked, and its threads stayed in the parent; share one runtime "
-            'between threads, or start processes with multiprocessing.get_context("spawn") and load a model in each'
-        )
-
-
 class DeadlineError(MaskloopError, TimeoutError):
     """The request's `timeout` ran out. Callers catch it by either base."""
+
+
+def fork_fault(what: str) -> UnavailableError:
+    """For a fork of the process that holds the model. `what` happened there: "the runtime was opened"."""
+    return UnavailableError(
+        f"{what} before this process was forked, and its threads stayed in the parent; share one runtime "
+        'between threads, or start processes with multiprocessing.get_context("spawn") and load a model in each'
+    )
 
 
 def compile_fault(kind: str, what: object) -> ConstraintError:

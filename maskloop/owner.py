@@ -5,7 +5,7 @@ So a call in the child would wait for ever, and hanging up a socket there would 
 
 import os
 
-from maskloop.errors import ForkedError
+from maskloop.errors import fork_fault
 
 
 class Owner:
@@ -20,4 +20,4 @@ class Owner:
 
     def check(self) -> None:
         if not self.is_here:
-            raise ForkedError("the runtime was opened")
+            raise fork_fault("the runtime was opened")

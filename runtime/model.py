@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from maskloop.engine.files import Source, find, locate_adapter
-from maskloop.errors import ForkedError, UnavailableError
+from maskloop.errors import UnavailableError, fork_fault
 from maskloop.lane import Lane
 from maskloop.owner import Owner
 from maskloop.runtime.threads import finish, run_on
@@ -29,7 +29,7 @@ async def model_thread(
 ) -> AsyncIterator[tuple["Loaded", Lane]]:
     """Cancelling a load returns at once. The program's exit waits for that load, but not for a download."""
     if _loaders and not _loaders[0].is_here:
-        raise ForkedError("MLX loaded a model")
+        raise fork_fault("MLX loaded a model")
     owner = Owner()
     with closing(Lane("model")) as lane:
         source = await run_on(lane, lambda: _find(model, revision, adapter, memory))
