@@ -44,7 +44,7 @@ HANG_SECONDS = 120
 REST_SECONDS = 5
 """For the runtime to empty once its clients have gone."""
 SLACK = {"memory": 12, "threads": 2, "files": 2}
-"""How far the last three rounds may lie above rounds 4 to 6. Memory is in MiB, without the bounded grammar cache."""
+"""How far the last three rounds may lie above earlier ones. Memory is in MiB, without the bounded grammar cache."""
 GAUGES = ["http_open_requests", "requests", "rows", "waiting", "compiles", "cache_bytes"]
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -317,7 +317,9 @@ class Soak:
     def check_level(self, samples):
         for name, slack in SLACK.items():
             values = [getattr(sample, name) for sample in samples]
-            middle, end = statistics.median(values[3:6]), statistics.median(values[-3:])
+            # Each idle worker has threads and files, and how many are kept varies from round to round.
+            middle = statistics.median(values[3:6]) if name == "memory" else max(values[:6])
+            end = statistics.median(values[-3:])
             if end > middle + slack:
                 self.faults["growth"].append(f"{name} went from {middle:.0f} to {end:.0f}")
         if (cache := max(sample.cache for sample in samples)) > limits.GRAMMAR_CACHE_BYTES / MIB:
