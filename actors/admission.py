@@ -85,7 +85,7 @@ class LogprobBytes:
             answers[claim.request] = nbytes
 
     def free(self, call: Hashable) -> None:
-        """Takes an `Party.call`, or the id of a request whose answer is not kept."""
+        """Takes a `Party.call`, or the id of a request whose answer is not kept."""
         if call in self._promised:
             self._by_caller -= Counter(dict([self._promised.pop(call)]))
             self.filled -= sum(self._filled.pop(call).values())
