@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _MARKER = secrets.token_hex(16)
 """Holds a long array's place. It is never sent, so no text can hold it."""
+_WRITTEN_MARKER = to_json(_MARKER)
 
 
 class LongArray(Generic[T]):
@@ -38,7 +39,7 @@ def parts(event: Json) -> Iterator[bytes]:
         arrays.append(array)
         return _MARKER
 
-    first, *rest = one_line(event, put_off).split(one_line(_MARKER))
+    first, *rest = one_line(event, put_off).split(_WRITTEN_MARKER)
     yield first
     for array, after in zip(arrays, rest, strict=True):
         yield b"["

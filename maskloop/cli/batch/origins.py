@@ -12,6 +12,7 @@ from pathlib import Path
 
 from maskloop import limits
 from maskloop.cli.batch.records import DIGEST_LENGTH, Origin
+from maskloop.engine.files import locate_adapter
 from maskloop.errors import ModelError
 
 _WEIGHTS = "model*.safetensors"
@@ -56,11 +57,12 @@ class Model:
         return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
 
     def has_its_adapter(self) -> bool:
-        if self._adapter is None:
-            return True
-        return (folder := _folder(self._adapter)) is not None and all(
-            (folder / name).is_file() for name in _ADAPTER_FILES
-        )
+        try:
+            if self._adapter is not None:
+                locate_adapter(self._adapter)
+        except ModelError:
+            return False
+        return True
 
     def __str__(self) -> str:
         return str(Origin(self.name, self._revision, self._adapter, None))

@@ -137,7 +137,8 @@ def _origin(members: dict[str, Any]) -> Origin | None:
 
 def _logprob(entry: Logprob) -> dict[str, Any]:
     members = {"token": entry.token, "text": entry.text, "bytes": list(entry.bytes), "logprob": _finite(entry.logprob)}
-    return members | {"top": [_logprob(other) for other in entry.top]} if entry.top else members
+    top = [_logprob(other) for other in entry.top]
+    return members | {"top": top} if top else members
 
 
 def _finite(value: Any) -> Any:
