@@ -15,9 +15,9 @@ if broken := [name for name in LINKED if not Path("maskloop", name, "__init__.py
 
 # A plain shared library, called through ctypes. Without a C compiler the install still succeeds.
 kernel = Extension(
-    "maskloop.engine.cpu._kernel",
-    sources=["maskloop/engine/cpu/kernel.c", "maskloop/engine/cpu/pool.c"],
-    depends=[str(header) for header in Path("maskloop/engine/cpu").glob("*.h")],
+    "maskloop.engine.backends.cpu._kernel",
+    sources=["maskloop/engine/backends/cpu/kernel.c", "maskloop/engine/backends/cpu/pool.c"],
+    depends=[str(header) for header in Path("maskloop/engine/backends/cpu").glob("*.h")],
     extra_compile_args=["-O2", "-ftree-vectorize", "-g0", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["m"],

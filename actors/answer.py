@@ -11,7 +11,7 @@ import anyio
 
 from maskloop import limits
 from maskloop.errors import MaskloopError
-from maskloop.owner import Owner
+from maskloop.process.owner import Owner
 from maskloop.types import Chunk, Result
 
 Outcome = Result[Any] | MaskloopError

@@ -9,13 +9,25 @@ from anyio.abc import TaskGroup
 from maskloop import limits
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Corrected, Join, Release, Resized, Resume, StepDone, ToBatch, ToSizing
+from maskloop.actors.policy.memory import Forecast, Tenant, allow_branches, allow_drafts, grant, shrink, unused
+from maskloop.actors.policy.scheduler import Demand, longest_draft, schedule
+from maskloop.actors.policy.sharing import Sharing
 from maskloop.actors.row import Row
-from maskloop.actors.scheduler import Demand, longest_draft, schedule
-from maskloop.actors.sharing import Sharing
-from maskloop.actors.tenancy import Forecast, Tenant, allow_branches, allow_drafts, grant, shrink, unused
+from maskloop.engine.protocol import (
+    Attach,
+    Change,
+    Close,
+    Engine,
+    Fault,
+    Feed,
+    Forget,
+    Open,
+    Pause,
+    Progress,
+    RequestId,
+)
 from maskloop.errors import step_fault
 from maskloop.log import logger
-from maskloop.protocols import Attach, Change, Close, Engine, Fault, Feed, Forget, Open, Pause, Progress, RequestId
 from maskloop.sizing.cost import Budget
 
 
@@ -147,7 +159,7 @@ class BatchStepActor:
         if failed := [report for report in reports if isinstance(report, Fault) and report.error.__cause__]:
             cause = type(failed[0].error.__cause__).__name__
             logger().error("the model's step failed", requests=[fault.row for fault in failed], error=cause)
-        self.steps += any(isinstance(report, Progress) and report.ran for report in reports)
+        self.steps = max([self.steps, *(report.passes for report in reports if isinstance(report, Progress))])
         self.inbox.send(StepDone(reports))
 
     def _learn(self, reports: Sequence[Progress]) -> None:

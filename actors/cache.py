@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from maskloop.protocols import Grammar, GrammarSpec
+from maskloop.grammar.protocol import Grammar, GrammarSpec
 
 _REFUSAL_BYTES = 1024
 """Roughly what the objects around a refusal take."""

@@ -14,12 +14,14 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors.cache import GrammarCache, Refusal
-from maskloop.actors.fairness import Shares
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
+from maskloop.actors.policy.fairness import Shares
+from maskloop.actors.protocol import Compilation, Compiler
+from maskloop.engine.protocol import Fault, RequestId
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
+from maskloop.grammar.protocol import Grammar, GrammarSpec
 from maskloop.log import logger
-from maskloop.protocols import Compilation, Compiler, Fault, Grammar, GrammarSpec, RequestId
 
 
 @dataclass(eq=False)

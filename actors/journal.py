@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import anyio
 
+from maskloop.engine.protocol import RequestId
 from maskloop.log import logger
-from maskloop.protocols import RequestId
 from maskloop.types import Result
 
 Phase = Literal["admission", "queue", "compile", "prefill", "decode", "paused", "delivery"]

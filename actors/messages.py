@@ -4,9 +4,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from maskloop.actors.fairness import Party
 from maskloop.actors.mailbox import Mailbox
-from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Pause, Progress, RequestId, RowSpec
+from maskloop.actors.policy.fairness import Party
+from maskloop.engine.protocol import Attach, Fault, Pause, Progress, RequestId
+from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec
 from maskloop.sizing.cost import Cost, Taken
 
 Seat = Literal["ordinary", "slow"]
@@ -67,7 +68,7 @@ class Admit:
     """Answered with `Admitted`, once there is room and a seat in the batch; or at once with `Fault`."""
 
     request: RequestId
-    spec: RowSpec
+    spec: SequenceSpec
     awaits_grammar: bool
     reply: Mailbox[ToRequest]
     party: Party
@@ -118,7 +119,7 @@ class Join:
     """Answered with `Progress` until one has a finish reason, or with `Fault`."""
 
     request: RequestId
-    spec: RowSpec
+    spec: SequenceSpec
     reply: Mailbox[ToRequest]
 
 

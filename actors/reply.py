@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from maskloop.protocols import Job, Progress, Unconstrained
+from maskloop.actors.protocol import Job
+from maskloop.engine.protocol import Progress
+from maskloop.grammar.protocol import Unconstrained
 from maskloop.types import CallPiece, Chunk, Logprob, ToolCall, with_partial
 
 

@@ -9,7 +9,6 @@ import anyio
 
 from maskloop import limits
 from maskloop.actors.answer import Answer, Outcome
-from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Journal
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
@@ -29,9 +28,12 @@ from maskloop.actors.messages import (
     ToRequest,
     WantSeat,
 )
+from maskloop.actors.policy.fairness import Party
+from maskloop.actors.protocol import Job
 from maskloop.actors.reply import Reply
+from maskloop.engine.protocol import Attach, Fault, Progress, RequestId
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, TooFewTokensError, UnavailableError
-from maskloop.protocols import Attach, Fault, Grammar, GrammarSpec, Job, Progress, RequestId, RowSpec, Unconstrained
+from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec, Unconstrained
 from maskloop.types import Result, Usage
 
 
@@ -221,7 +223,7 @@ class RequestActor:
             self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
 
 
-async def _shortest(row: RowSpec, grammar: Grammar) -> int:
+async def _shortest(row: SequenceSpec, grammar: Grammar) -> int:
     """Raises `BudgetError` if the row could not be closed in time."""
     marks = len(row.thought.opening + row.thought.closing) if row.thought else 0
     shortest = await grammar.shortest(row.max_tokens - marks)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from maskloop import limits
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Join, ToRequest
-from maskloop.actors.prefixes import Computed, History
-from maskloop.actors.tenancy import Tenant
-from maskloop.protocols import GrammarPending, Progress, RequestId
+from maskloop.actors.policy.memory import Tenant
+from maskloop.actors.policy.prefixes import Computed, History
+from maskloop.engine.protocol import Progress, RequestId
+from maskloop.grammar.protocol import GrammarPending
 from maskloop.sizing.cost import Cost
 
 

@@ -13,8 +13,6 @@ from dataclasses import replace
 import anyio
 
 from maskloop import limits
-from maskloop.actors.admission import Claim, LogprobBytes, in_debt, next_seated, running_bytes
-from maskloop.actors.fairness import FairQueue
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Admit,
@@ -31,9 +29,11 @@ from maskloop.actors.messages import (
     ToSizing,
     WantSeat,
 )
+from maskloop.actors.policy.admission import Claim, LogprobBytes, in_debt, next_seated, running_bytes
+from maskloop.actors.policy.fairness import FairQueue
+from maskloop.engine.protocol import Fault, Pause, RequestId
 from maskloop.errors import BudgetError
 from maskloop.log import logger
-from maskloop.protocols import Fault, Pause, RequestId
 from maskloop.sizing.cost import Budget, Taken
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from defaults import MODEL
 
 import maskloop
-from maskloop.engine.files import find
+from maskloop.engine.model.files import find
 
 MIB = 2**20
 WORDS = ["river", "stone", "market", "winter", "garden", "letter", "window", "engine", "forest"]

@@ -10,9 +10,9 @@ from corpus import groups
 from defaults import MODEL
 
 from maskloop import ConstraintError, JsonSchema, limits
-from maskloop.engine.loading import load_tokenizer
-from maskloop.grammar.constraint import resolve
-from maskloop.grammar.lowering import lower
+from maskloop.engine.model.loading import load_tokenizer
+from maskloop.grammar.compile.lowering import lower
+from maskloop.grammar.spec.constraint import resolve
 
 SHARED = {"cache_limit_bytes": 3 * limits.RULE_CACHE_BYTES}
 MODES = {

@@ -12,7 +12,7 @@ import time
 from defaults import MODEL
 
 import maskloop
-from maskloop.grammar.answers.partial import Partials
+from maskloop.grammar.match.answers.partial import Partials
 
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 TEXT = {"type": "string"}

@@ -18,9 +18,9 @@ import jsonschema
 import psutil
 
 from maskloop import limits
-from maskloop.engine import files
+from maskloop.engine.model import files
 from maskloop.grammar.workers.footprint import footprint
-from tests.workers import chain
+from tests.support.workers import chain
 
 MIB = 2**20
 CHAT = "/v1/chat/completions"

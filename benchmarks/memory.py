@@ -16,7 +16,7 @@ import psutil
 import maskloop
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import tiny
+from tests.support import tiny
 
 MIB = 2**20
 

@@ -30,7 +30,7 @@ from defaults import MODEL
 import maskloop
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import daemons
+from tests.support import daemons
 
 TARGET = 0.03
 CASES = list(itertools.product((1, 4), (False, True)))

@@ -19,13 +19,13 @@ from itertools import pairwise
 
 from defaults import MODEL
 
-from maskloop.engine.passes import Segment
+from maskloop.engine.backends.protocol import Segment
 from maskloop.grammar.workers.pool import Pool
+from maskloop.runtime.api import Runtime
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
-from maskloop.runtime.intake import Intake
+from maskloop.runtime.intake.request import Intake
 from maskloop.runtime.model import model_thread
-from maskloop.runtime.runtime import Runtime
 from maskloop.runtime.threads import ThreadedEngine, run_on
 
 STEPS = 16

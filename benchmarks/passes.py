@@ -19,11 +19,11 @@ from defaults import MODEL
 from mlx import nn
 from mlx_lm.models import llama
 
-from maskloop.engine.cpu.decoder import Decoder
-from maskloop.engine.cpu.kernel import Kernel
-from maskloop.engine.cpu.layers import tune
-from maskloop.engine.forward import MlxForward
-from maskloop.engine.passes import Segment
+from maskloop.engine.backends.cpu.decoder import Decoder
+from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.layers import tune
+from maskloop.engine.backends.mlx.forward import MlxForward
+from maskloop.engine.backends.protocol import Segment
 
 SHAPES = [(1, 1), (1, 6), (4, 1), (4, 6), (1, 96)]
 SHORT, LONG, CHUNK = 32, 4000, 128
@@ -51,8 +51,6 @@ def run(forward, caches, positions, wanted):
     logits = forward([Segment(cache, range(100, 100 + positions), wanted) for cache in caches])
     if isinstance(logits, mx.array):
         mx.eval(logits)
-    for cache in caches:
-        cache.settle()
 
 
 def filled(forward, tokens):

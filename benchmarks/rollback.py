@@ -4,10 +4,10 @@ import statistics
 import time
 
 from maskloop import Regex
-from maskloop.grammar.compiler import Compiler
-from maskloop.grammar.constraint import resolve
-from maskloop.grammar.matcher import Matcher
-from maskloop.protocols import Vocabulary
+from maskloop.grammar.compile.compiler import Compiler
+from maskloop.grammar.match.matcher import Matcher
+from maskloop.grammar.protocol import Vocabulary
+from maskloop.grammar.spec.constraint import resolve
 
 
 def copying_rollback(matcher, count):

@@ -36,7 +36,7 @@ from maskloop import limits
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import loads
 
-from tests import daemons, tiny
+from tests.support import daemons, tiny
 
 MIB = 2**20
 ROUNDS = 10

@@ -20,12 +20,12 @@ from maskloop.errors import (
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, StructuralTag, ToolCall
 
 if TYPE_CHECKING:
+    from maskloop.runtime.api import Runtime
     from maskloop.runtime.blocking import load
     from maskloop.runtime.report import check
-    from maskloop.runtime.runtime import Runtime
 else:
     _LAZY = {
-        "Runtime": "maskloop.runtime.runtime",
+        "Runtime": "maskloop.runtime.api",
         "load": "maskloop.runtime.blocking",
         "check": "maskloop.runtime.report",
     }

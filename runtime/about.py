@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from maskloop.errors import ModelError
-from maskloop.sizing.config import Config
 from maskloop.sizing.device import on_gpu
-from maskloop.sizing.parameters import parameters
-from maskloop.sizing.weights import FILES
+from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.parameters import parameters
+from maskloop.sizing.model.weights import FILES
 
 if TYPE_CHECKING:
-    from maskloop.engine.loading import Loaded
+    from maskloop.engine.model.loading import Loaded
 
 
 @dataclass(frozen=True, kw_only=True)

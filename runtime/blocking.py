@@ -21,11 +21,11 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
-from maskloop.owner import Owner
-from maskloop.runtime.conversation import snapshot
-from maskloop.runtime.many import KeyedPrompts, pairs
-from maskloop.runtime.options import Options, validate
-from maskloop.runtime.runtime import Runtime
+from maskloop.process.owner import Owner
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.bulk import KeyedPrompts, pairs
+from maskloop.runtime.intake.messages import snapshot
+from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.stream import Stream
 from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
 

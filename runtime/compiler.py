@@ -8,11 +8,11 @@ import anyio
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError, compile_fault
+from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import Build, Check, Recipe, Request, Shortest
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
-from maskloop.lane import Lane
-from maskloop.protocols import GrammarSpec
+from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import run_apart
 from maskloop.types import ToolCall
 
@@ -37,13 +37,13 @@ class IsolatedCompiler:
 
 
 class IsolatedCompilation:
-    """See `maskloop.protocols.Compilation`."""
+    """See `maskloop.actors.protocol.Compilation`."""
 
     def __init__(self, compiler: IsolatedCompiler, spec: GrammarSpec) -> None:
         self._compiler = compiler
         self._spec = spec
         self._job = Job(compiler.pool, spec, compiles=True)
-        with closing(Lane("compile")) as lane:
+        with closing(SerialThread("compile")) as lane:
             building = lane.submit(lambda: self._job.call(lambda _: Build(spec), limits.COMPILE_SECONDS))
         self._recipe = asyncio.wrap_future(building)
 

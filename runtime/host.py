@@ -11,16 +11,17 @@ from anyio.abc import TaskGroup
 from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
 from maskloop.actors.compile import CompileActor
-from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Journal, Observer
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Addresses, Delivered, ToSizing
+from maskloop.actors.policy.fairness import Party
+from maskloop.actors.protocol import Compiler
 from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
+from maskloop.engine.protocol import Engine, RequestId
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
-from maskloop.owner import Owner
-from maskloop.protocols import Compiler, Engine, RequestId
+from maskloop.process.owner import Owner
 from maskloop.sizing.cost import Budget
 from maskloop.sizing.headroom import Headroom
 from maskloop.types import Stats

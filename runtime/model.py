@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager, closing
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from maskloop.engine.files import Source, find, locate_adapter
+from maskloop.engine.model.files import Source, find, locate_adapter
 from maskloop.errors import UnavailableError, fork_fault
-from maskloop.lane import Lane
-from maskloop.owner import Owner
+from maskloop.process.owner import Owner
+from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import finish, run_on
 
 if TYPE_CHECKING:
-    from maskloop.engine.loading import Loaded
+    from maskloop.engine.model.loading import Loaded
 
 Location = str | os.PathLike[str]
 
@@ -26,16 +26,16 @@ _loaders: list[Owner] = []
 @asynccontextmanager
 async def model_thread(
     model: Location | None, revision: str | None, adapter: Location | None, memory: int | None
-) -> AsyncIterator[tuple["Loaded", Lane]]:
+) -> AsyncIterator[tuple["Loaded", SerialThread]]:
     """Cancelling a load returns at once. The program's exit waits for that load, but not for a download."""
     if _loaders and not _loaders[0].is_here:
         raise fork_fault("MLX loaded a model")
     owner = Owner()
-    with closing(Lane("model")) as lane:
+    with closing(SerialThread("model")) as lane:
         source = await run_on(lane, lambda: _find(model, revision, adapter, memory))
-        from maskloop.engine.freed import give_all_back
-        from maskloop.engine.loading import load
-        from maskloop.engine.streams import enter_thread, leave_thread
+        from maskloop.engine.backends.mlx.allocator import give_all_back
+        from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
+        from maskloop.engine.model.loading import load
 
         made: list[Loaded] = []  # As the call's result, a model would outlive a cancelled wait for it.
 
@@ -73,7 +73,7 @@ async def model_thread(
 
 def _find(model: Location | None, revision: str | None, adapter: Location | None, memory: int | None) -> Source:
     try:
-        import_module("maskloop.engine.loading")  # Here, where it holds up no event loop.
+        import_module("maskloop.engine.model.loading")  # Here, where it holds up no event loop.
     except ImportError as error:
         raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
     if adapter is not None:

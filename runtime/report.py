@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ArgumentError, ConstraintError, compile_fault
-from maskloop.grammar.constraint import Constraint, resolve
+from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary, mask_allows
+from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.workers.messages import Admits, Check, Explain, Recipe, Request
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
 from maskloop.grammar.workers.remote import RemoteGrammar
-from maskloop.protocols import BYTES, GrammarSpec, Vocabulary, mask_allows
 from maskloop.types import Rule
 
 
@@ -28,7 +28,7 @@ class _Bench:
         self.vocabulary: Vocabulary = BYTES
         self.spell: Callable[[str], list[int] | None] | None = None
         if model is not None:
-            from maskloop.engine.loading import load_tokenizer
+            from maskloop.engine.model.loading import load_tokenizer
 
             tokenizer = load_tokenizer(model)
             self.vocabulary, self.spell = tokenizer.vocabulary, tokenizer.spell

@@ -9,10 +9,10 @@ from dataclasses import replace
 import anyio
 
 from maskloop.errors import MaskloopError
-from maskloop.runtime.conversation import snapshot
-from maskloop.runtime.job import Job
-from maskloop.runtime.options import Options
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.intake.messages import snapshot
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.prepared import Job
 from maskloop.types import Prompt
 
 

@@ -7,37 +7,39 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
-from maskloop.lane import Lane
-from maskloop.protocols import Change, Fault, Feed, Progress
+from maskloop.engine.protocol import Change, Fault, Feed, Progress, Run
+from maskloop.process.threads import SerialThread
 
 if TYPE_CHECKING:
-    from maskloop.engine.engine import Engine
+    from maskloop.engine.loop import Engine
 
 T = TypeVar("T")
 
 
-async def run_on(lane: Lane, call: Callable[[], T]) -> T:
+async def run_on(lane: SerialThread, call: Callable[[], T]) -> T:
     """Cancelling returns at once. A call that has not begun is skipped; one that has runs to its end."""
     return await asyncio.wrap_future(lane.submit(call))
 
 
 async def run_apart(call: Callable[[], T]) -> T:
     """As `run_on`, on a new thread. A shared pool of them could be full of the program's own work."""
-    with closing(Lane("call")) as lane:
+    with closing(SerialThread("call")) as lane:
         return await run_on(lane, call)
 
 
-async def finish(call: Callable[[], None], lane: Lane | None = None) -> None:
+async def finish(call: Callable[[], None], lane: SerialThread | None = None) -> None:
     """No cancellation, of either kind, keeps the call from running."""
-    with anyio.CancelScope(shield=True), closing(Lane("close")) as spare:
+    with anyio.CancelScope(shield=True), closing(SerialThread("close")) as spare:
         await asyncio.shield(asyncio.wrap_future((lane or spare).submit(call)))
         spare.join()  # It is idle, so this takes an instant, and a runtime that has closed has no thread left.
 
 
 class ThreadedEngine:
-    def __init__(self, engine: "Engine", lane: Lane) -> None:
+    def __init__(self, engine: "Engine", lane: SerialThread) -> None:
         self._engine = engine
         self._lane = lane
 
-    async def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> Sequence[Progress | Fault]:
-        return await run_on(self._lane, lambda: self._engine.step(changes, feeds))
+    async def step(
+        self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
+    ) -> Sequence[Progress | Fault]:
+        return await run_on(self._lane, lambda: self._engine.step(changes, feeds, run))

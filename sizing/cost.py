@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.errors import BudgetError
-from maskloop.sizing.cache import Cache, Layer
+from maskloop.sizing.model.cache import Cache, Layer
 from maskloop.sizing.units import spell_bytes
 
 

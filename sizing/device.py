@@ -14,7 +14,7 @@ import psutil
 
 from maskloop import limits
 
-KERNEL = "maskloop.engine.cpu._kernel"
+KERNEL = "maskloop.engine.backends.cpu._kernel"
 
 _CGROUP_FILES = {
     "": ("", ("memory.max", "memory.high"), "memory.current", ""),

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from maskloop.errors import ArgumentError, ModelTooLargeError
 from maskloop.sizing import device
-from maskloop.sizing.cache import Cache, Dtype
-from maskloop.sizing.config import Config
 from maskloop.sizing.context import Context, choose_context
 from maskloop.sizing.device import Memory
-from maskloop.sizing.layers import cache_for
+from maskloop.sizing.model.cache import Cache, Dtype
+from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.layers import cache_for
+from maskloop.sizing.model.weights import Form, Weights, weigh
 from maskloop.sizing.units import show_bytes, spell_bytes
-from maskloop.sizing.weights import Form, Weights, weigh
 
 SETTING = "MASKLOOP_CONTEXT"
 

@@ -2,7 +2,7 @@ import gc
 import signal
 import sys
 
-import maskloop.engine.prelude
+import maskloop.engine.backends.mlx.prelude
 
 # isort: split
 import mlx.core as mx
@@ -12,17 +12,28 @@ from hypothesis import settings
 import maskloop
 from maskloop.cli import main
 from maskloop.engine.arrays import DeviceBackend, HostBackend
-from maskloop.engine.cpu.kernel import Kernel
-from maskloop.grammar.compiler import Compiler
-from maskloop.grammar.constraint import resolve
+from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.grammar.compile.compiler import Compiler
+from maskloop.grammar.protocol import Vocabulary
+from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.workers.pool import Pool
-from maskloop.protocols import Vocabulary
-from maskloop.runtime import wiring
+from maskloop.runtime import open as wiring
 from maskloop.sizing import device
-from tests import daemons, speaker, tiny
-from tests.batches import batch, echo, out  # noqa: F401
-from tests.gated import intake, rig  # noqa: F401
-from tests.workers import family, pool, worker_limits  # noqa: F401
+from tests.support import daemons, speaker, tiny
+from tests.support.batches import (
+    batch,  # noqa: F401
+    echo,  # noqa: F401
+    out,  # noqa: F401
+)
+from tests.support.gated import (
+    intake,  # noqa: F401
+    rig,  # noqa: F401
+)
+from tests.support.workers import (
+    family,  # noqa: F401
+    pool,  # noqa: F401
+    worker_limits,  # noqa: F401
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

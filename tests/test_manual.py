@@ -14,9 +14,9 @@ import pytest
 
 import maskloop
 from maskloop import cli
-from maskloop.engine import files
-from tests import tiny
-from tests.processes import run_pytest
+from maskloop.engine.model import files
+from tests.support import tiny
+from tests.support.processes import run_pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"

@@ -32,7 +32,9 @@ def install(folder, commands):
 def setup(tmp_path):
     """Runs scripts/setup up to its making of a venv, with a folder on the PATH for each set of commands."""
     shutil.copytree(SCRIPTS, tmp_path / "scripts")
-    install(tmp_path / "maskloop/engine/cpu", {"kernel.c": "", "../../../setup.py": "", "../../../pyproject.toml": ""})
+    install(tmp_path / "maskloop/engine/backends/cpu", {"kernel.c": ""})
+    for name in ("setup.py", "pyproject.toml"):
+        (tmp_path / name).touch()
     (tools := tmp_path / "tools").mkdir()
     for name in ("bash", "cat", "cksum", "dirname"):
         (tools / name).symlink_to(shutil.which(name))

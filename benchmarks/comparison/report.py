@@ -48,7 +48,7 @@ def _measures(run):
             answers = _answers(turns)
             seconds = sum(turn["seconds"] for turn in turns)
             valid, peak = _known(answers, "valid"), cell["peak_bytes"].get(name)
-            pace = _quotient(turns, "passes", "seconds")
+            throttle = _quotient(turns, "passes", "seconds")
             yield (
                 *(cell["workload"], cell["clients"], name, len(answers)),
                 _milliseconds(statistics.median, _known(answers, "first_token")),
@@ -59,7 +59,7 @@ def _measures(run):
                 _shown(_quotient(answers, "cached", "prompt_tokens"), ".0%"),
                 f"{sum(valid)} of {len(valid)}" if valid else "",
                 _shown(peak and peak / 2**20, ",.0f"),
-                _shown(limit and pace and pace * run["weight_bytes"] / limit, ".0%"),
+                _shown(limit and throttle and throttle * run["weight_bytes"] / limit, ".0%"),
             )
 
 

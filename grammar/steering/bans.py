@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.protocol import Directions
 from maskloop.grammar.steering import multiples
 from maskloop.grammar.steering.judge import Breach
 from maskloop.grammar.steering.parser import State
 from maskloop.grammar.steering.spelling import Spelling
-from maskloop.protocols import Course
 
 _END = b"\xff"
 """Stands for a stop token. It is in no UTF-8 text."""
@@ -94,15 +94,15 @@ def choices(state: State, text: bytes, start: int, end: int) -> Iterator[int]:
 
 
 def allowed(
-    course: Course, first: int | None, written: bytes, spelling: Spelling, stop_ids: Collection[int]
+    directions: Directions, first: int | None, written: bytes, spelling: Spelling, stop_ids: Collection[int]
 ) -> NDArray[np.bool_]:
     """`[vocab]`. `written` is the text since the course's start, and `first` is its first token."""
-    kept = course.way_out[1] if course.way_out and first != course.way_out[0] else course.kept
+    kept = directions.way_out[1] if directions.way_out and first != directions.way_out[0] else directions.kept
     tokens = np.full(len(spelling.pieces), written.startswith(kept))
     if kept.startswith(written):
         tokens[spelling.along(kept[len(written) :])] = tokens[spelling.starting_with(kept[len(written) :])] = True
-    if course.way_out and first is None:
-        tokens[course.way_out[0]] = True
-    for rest in (text[len(written) :] for text in course.dead if text.startswith(written) and text != written):
+    if directions.way_out and first is None:
+        tokens[directions.way_out[0]] = True
+    for rest in (text[len(written) :] for text in directions.dead if text.startswith(written) and text != written):
         tokens[list(stop_ids) if rest == _END else spelling.starting_with(rest)] = False
     return tokens

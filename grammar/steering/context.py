@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from maskloop import limits
-from maskloop.grammar.guessing import PRIORS, FreeText, look_ahead
+from maskloop.grammar.match.guessing import PRIORS, FreeText, look_ahead
+from maskloop.grammar.protocol import DraftPlan, Position, SequenceSpec
 from maskloop.grammar.steering.escaping import json_strings
 from maskloop.grammar.steering.inquiry import Branch, Inquiry, Logits, Model, Path, Probe
 from maskloop.grammar.steering.search import END
 from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import Ids, TokenClasses
-from maskloop.protocols import DraftPlan, Position, RowSpec
 
 _LEAST_CHANCE = 0.002
 """A guess in a branch has its room anyway, so it is made on small odds."""
@@ -25,7 +25,7 @@ _LEAST_PROSE_CHANCE = 0.25
 
 @dataclass(frozen=True)
 class Context:
-    spec: RowSpec
+    spec: SequenceSpec
     model: Model
     classes: TokenClasses
     shared: Shared

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from maskloop.grammar.answers.scanning import parsed
+from maskloop.grammar.match.answers.scanning import parsed
 
 _ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
 _PART = re.compile(_ESCAPE + rb"|\\(?:u[0-9a-fA-F]{0,3})?\Z|.", re.DOTALL)

@@ -3,11 +3,11 @@
 import re
 from typing import NamedTuple
 
+from maskloop.grammar.protocol import Slot
 from maskloop.grammar.steering import escaping, respelling
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Reconsidering, Revision
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
-from maskloop.protocols import Slot
 
 _LONGEST_ESCAPE = len(rb"\u0000")
 _ESCAPE_START = re.compile(rb"\\.", re.DOTALL)

@@ -8,9 +8,9 @@ at a time.
 from collections.abc import Collection
 from functools import cache
 
-from maskloop.grammar.answers.scanning import Cursor
-from maskloop.grammar.answers.subschemas import applied, of_member
-from maskloop.grammar.schema.nodes import Node
+from maskloop.grammar.compile.schema.nodes import Node
+from maskloop.grammar.match.answers.scanning import Cursor
+from maskloop.grammar.match.answers.subschemas import applied, of_member
 from maskloop.types import Rule
 
 _JUDGED_AS_THEY_END = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems", "allOf")

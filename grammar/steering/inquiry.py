@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from maskloop.protocols import Position
+from maskloop.grammar.protocol import Position
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]

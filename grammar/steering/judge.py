@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from maskloop.errors import AnswerError
-from maskloop.grammar import checks
-from maskloop.grammar.answers.documents import Documents
-from maskloop.grammar.answers.scanning import Closed, Cursor, Opened, Step, Text, parsed, scan, spans
-from maskloop.grammar.answers.subschemas import applied, members, of_member
-from maskloop.grammar.schema import validation
-from maskloop.grammar.schema.nodes import Node
+from maskloop.grammar.compile.schema import validation
+from maskloop.grammar.compile.schema.nodes import Node
+from maskloop.grammar.match import checks
+from maskloop.grammar.match.answers.documents import Documents
+from maskloop.grammar.match.answers.scanning import Closed, Cursor, Opened, Step, Text, parsed, scan, spans
+from maskloop.grammar.match.answers.subschemas import applied, members, of_member
+from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.steering.holding import Holding
-from maskloop.protocols import GrammarSpec
 
 Span = tuple[int, int]
 

@@ -8,7 +8,7 @@ from decimal import MAX_PREC, Context
 from fractions import Fraction
 
 from maskloop import limits
-from maskloop.grammar.answers.scanning import Text, parsed
+from maskloop.grammar.match.answers.scanning import Text, parsed
 from maskloop.grammar.steering.judge import Breach
 from maskloop.grammar.steering.network import NEVER
 from maskloop.grammar.steering.parser import State

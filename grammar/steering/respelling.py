@@ -9,14 +9,14 @@ from itertools import islice
 import numpy as np
 
 from maskloop import limits
-from maskloop.grammar.merges import first_token
+from maskloop.grammar.match.merges import first_token
+from maskloop.grammar.protocol import Position
 from maskloop.grammar.steering import escaping, numerals
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Path, Probe
 from maskloop.grammar.steering.search import Prefix
 from maskloop.grammar.steering.token_classes import Ids
 from maskloop.grammar.steering.value import Value
-from maskloop.protocols import Position
 
 Picks = list[Sequence[int]]
 

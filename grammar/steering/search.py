@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloop import limits
+from maskloop.grammar.protocol import Sampling
 from maskloop.grammar.steering.inquiry import Inquiry, Path, log_sum
-from maskloop.protocols import Sampling
 
 END = -1
 """Stands for all the tokens that end a value without adding to it."""

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from maskloop import limits
+from maskloop.grammar.protocol import SequenceSpec
 from maskloop.grammar.steering.inquiry import Path
 from maskloop.grammar.steering.search import Step
-from maskloop.protocols import RowSpec
 
 T = TypeVar("T")
 
@@ -31,11 +31,11 @@ class Shared:
         self._scores: dict[bytes, Table[tuple[float, ...]]] = {}
         self._steps: dict[bytes, Table[list[Step]]] = {}
 
-    def scores(self, spec: RowSpec) -> Table[tuple[float, ...]]:
+    def scores(self, spec: SequenceSpec) -> Table[tuple[float, ...]]:
         """By the tokens of the answer that come before the options."""
         return self._table(self._scores, spec)
 
-    def steps(self, spec: RowSpec, *more: object) -> Table[list[Step]]:
+    def steps(self, spec: SequenceSpec, *more: object) -> Table[list[Step]]:
         """By the start of an option that they go on from. `more` is whatever else they depend on."""
         return self._table(self._steps, spec, *more)
 
@@ -44,7 +44,7 @@ class Shared:
         for key in [key for key, claimant in self._claims.items() if claimant is row]:
             del self._claims[key]
 
-    def _table(self, tables: dict[bytes, Table[T]], spec: RowSpec, *more: object) -> Table[T]:
+    def _table(self, tables: dict[bytes, Table[T]], spec: SequenceSpec, *more: object) -> Table[T]:
         question = spec.scope, spec.prompt, spec.options, sorted(spec.stop_ids), more
         key = hashlib.blake2b(repr(question).encode()).digest()
         table = tables[key] = tables.pop(key) if key in tables else Table(self._claims)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar.protocol import Vocabulary
 from maskloop.grammar.steering.network import NEVER
 from maskloop.grammar.steering.parser import State
-from maskloop.protocols import Vocabulary
 
 Ids = NDArray[np.intp]
 

@@ -5,7 +5,7 @@ import string
 import numpy as np
 from numpy.typing import NDArray
 
-from maskloop.protocols import Vocabulary
+from maskloop.grammar.protocol import Vocabulary
 
 Ids = NDArray[np.intp]
 

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
+from maskloop.grammar.protocol import Place, Position, Slot, mask_of
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Odds, Path, Probe, Wait, log_sum
 from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
 from maskloop.grammar.steering.shared import Shared, Table
 from maskloop.grammar.steering.token_classes import DELIMITERS, Ids
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen
-from maskloop.protocols import Place, Position, Slot, mask_of
 
 _NEVER = -1e4
 """The weight of a token that was taken though it has no probability, as under a ban."""

@@ -6,13 +6,13 @@ is ignored. Any other is granted in a legal spelling if it has one, and is other
 
 import re
 
+from maskloop.grammar.protocol import Mark, Place, Slot
 from maskloop.grammar.steering import escaping
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.free_strings import FreeStrings
 from maskloop.grammar.steering.inquiry import Reconsidering, Revision, first_of
 from maskloop.grammar.steering.whole_values import WholeValues
 from maskloop.grammar.steering.written import CLEAR, Seen, Written
-from maskloop.protocols import Mark, Place, Slot
 
 _IN_STRING = (Place.IN_STRING, Place.IN_ESCAPE)
 _PUNCTUATION = re.compile(rb"[][},]")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskloop import limits
+from maskloop.grammar.protocol import Place, Slot
 from maskloop.grammar.steering import numerals, respelling
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.free_strings import FreeStrings
@@ -19,7 +20,6 @@ from maskloop.grammar.steering.inquiry import Odds, Path, Reconsidering, Revisio
 from maskloop.grammar.steering.search import END
 from maskloop.grammar.steering.value import Value
 from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
-from maskloop.protocols import Place, Slot
 
 _NUMBER = re.compile(rb"[^\w]*\d+(?:\.\d+)?")
 _INTEGER = re.compile(rb'[^\w."]*(\d+(?:\.\d{3})*)')

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import cached_property
 
+from maskloop.grammar.protocol import Mark, Position
 from maskloop.grammar.steering.inquiry import Odds
-from maskloop.protocols import Mark, Position
 
 CLEAR = math.log(0.2)
 SURE = math.log(0.5)

@@ -15,9 +15,9 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.errors import UnavailableError
+from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import receive, send
 from maskloop.grammar.workers.sockets import End
-from maskloop.protocols import GrammarSpec
 
 _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
 _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
@@ -34,8 +34,8 @@ def main(fd: int, reports: int, parent: int) -> None:
     signal.alarm(limits.WORKER_START_SECONDS)
     try:
         _import_xgrammar()
-        from maskloop.grammar.compiler import Compiler
-        from maskloop.grammar.lowering import lower
+        from maskloop.grammar.compile.compiler import Compiler
+        from maskloop.grammar.compile.lowering import lower
         from maskloop.grammar.workers.supervisor import Supervisor
 
         lower(_WARM_UP)  # Their automata are kept, and the model is still loading.

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
-from maskloop.protocols import Course, DraftPlan, GrammarSpec, Query
+from maskloop.grammar.protocol import Directions, DraftPlan, GrammarSpec, ReviewRequest
 
 NEW_JOB = struct.Struct("16s?")
 """To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
@@ -79,7 +79,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Shortest:
-    """See `maskloop.protocols.Grammar`."""
+    """See `maskloop.grammar.protocol.Grammar`."""
 
     recipe: Recipe
     room: int
@@ -89,7 +89,7 @@ class Shortest:
 class Start:
     recipe: Recipe
     stop_ids: frozenset[int]
-    steering: tuple[Course, int] | None = None
+    steering: tuple[Directions, int] | None = None
     """See `Matcher.follow`."""
 
 
@@ -98,7 +98,7 @@ class Walk:
     """Move the line's matcher: back to its first `keep` tokens, then along `tokens`.
 
     Answered with the next `Position`; or, given a `cut`, with one that has no mask, and says whether the answer
-    would be complete with that many bytes taken off. Given a `plan`, that is an `Interim`, and an `Outlook` follows.
+    would be complete with that many bytes taken off. Given a `plan`, that is an `Interim`, and an `MaskReply` follows.
     Given a `query`, the answer is a `Review` alone.
     """
 
@@ -106,7 +106,7 @@ class Walk:
     keep: int
     tokens: list[int]
     cut: int | None
-    query: Query | None = None
+    query: ReviewRequest | None = None
     plan: DraftPlan | None = None
     known: int = 0
     """The plan's text goes after this many bytes of the last plan's."""

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from maskloop import limits
 from maskloop.errors import MaskloopError, NoGrammarEngineError, OverloadedError, UnavailableError
+from maskloop.grammar.protocol import GrammarSpec, Vocabulary
 from maskloop.grammar.workers.deadline import Deadline, OverrunError, Replies
 from maskloop.grammar.workers.messages import (
     ABANDONED,
@@ -32,8 +33,7 @@ from maskloop.grammar.workers.messages import (
 )
 from maskloop.grammar.workers.sockets import pair
 from maskloop.log import logger
-from maskloop.owner import Owner
-from maskloop.protocols import GrammarSpec, Vocabulary
+from maskloop.process.owner import Owner
 
 # It names no file of the program's, so a script needs no `__main__` guard, and a notebook works.
 _BOOT = (

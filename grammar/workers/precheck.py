@@ -4,10 +4,10 @@ from contextlib import closing
 
 from maskloop import limits
 from maskloop.errors import compile_fault
-from maskloop.grammar.constraint import resolve
+from maskloop.grammar.protocol import BYTES
+from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.workers.messages import Verify
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
-from maskloop.protocols import BYTES
 
 
 def precheck(output: object) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
+from maskloop.grammar.protocol import Directions, DraftPlan, GrammarSpec, MaskReply, Position, Review, ReviewRequest
 from maskloop.grammar.workers.messages import Interim, Recipe, Start, Walk
 from maskloop.grammar.workers.pool import Job, Pool, RunawayError
-from maskloop.protocols import Course, DraftPlan, GrammarSpec, Outlook, Position, Query, Review
 
 _ENTRY_BYTES = 1024
 """Roughly what the objects around a cached recipe take."""
@@ -58,7 +58,7 @@ class RemoteMatcher:
         self._sent = 0
         self._text_sent = b""
         self._complete: bool | None = None
-        self._steering: tuple[Course, int] | None = None
+        self._steering: tuple[Directions, int] | None = None
 
     @property
     def complete(self) -> bool:
@@ -72,13 +72,13 @@ class RemoteMatcher:
     def mask(self) -> bytes | None:
         return self.position().mask
 
-    def ahead(self, plan: DraftPlan) -> Outlook:
+    def ahead(self, plan: DraftPlan) -> MaskReply:
         """A position that may never be reached can't fail the answer."""
         reply = self._ask(plan=plan if time.monotonic() >= self._grammar.no_drafts_until else None)
         if isinstance(reply, Interim):
             self._grammar.no_drafts_until = time.monotonic() + limits.REFUSAL_SECONDS
             reply = reply.reply
-        outlook = reply if isinstance(reply, Outlook) else Outlook([reply])
+        outlook = reply if isinstance(reply, MaskReply) else MaskReply([reply])
         self._complete = outlook.positions[0].complete
         return outlook
 
@@ -86,9 +86,9 @@ class RemoteMatcher:
         position: Position = self._ask(cut=count)
         return position.complete
 
-    def review(self, query: Query) -> Review:
+    def review(self, query: ReviewRequest) -> Review:
         review: Review = self._ask(query=query)
-        self._steering = review.course, len(self.tokens) + query.left
+        self._steering = review.directions, len(self.tokens) + query.left
         return review
 
     def accept(self, token: int) -> bool:
@@ -108,7 +108,7 @@ class RemoteMatcher:
     def close(self) -> None:
         self._job.close()
 
-    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None, query: Query | None = None) -> Any:
+    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None, query: ReviewRequest | None = None) -> Any:
         def walk(new_line: bool) -> Walk:
             if new_line:
                 self._text_sent = b""

@@ -17,7 +17,7 @@ from typing import Literal, NoReturn
 import psutil
 
 from maskloop import limits
-from maskloop.grammar.compiler import Compiler
+from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.workers.footprint import footprint
 from maskloop.grammar.workers.messages import ABANDONED, NEW_JOB, TAKEN, WORKER_BYTES, Death, send
 from maskloop.grammar.workers.sockets import End, pair

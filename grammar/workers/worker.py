@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
-from maskloop.grammar import lowering
-from maskloop.grammar.compiler import Compiler, Grammar
-from maskloop.grammar.lowered import Lowered
-from maskloop.grammar.matcher import Matcher
+from maskloop.grammar.compile import lowering
+from maskloop.grammar.compile.compiler import Compiler, Grammar
+from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar.match.matcher import Matcher
+from maskloop.grammar.protocol import GrammarSpec, MaskReply, Position, Review
 from maskloop.grammar.workers.messages import (
     Admits,
     Build,
@@ -26,7 +27,6 @@ from maskloop.grammar.workers.messages import (
     send,
 )
 from maskloop.grammar.workers.sockets import End
-from maskloop.protocols import GrammarSpec, Outlook, Position, Review
 
 
 def work(supervisor: socket.socket, compiler: Compiler) -> None:
@@ -100,7 +100,7 @@ class _Job:
             case Walk():
                 return self._walk(request, line)
 
-    def _walk(self, walk: Walk, line: socket.socket) -> Position | Outlook | Review:
+    def _walk(self, walk: Walk, line: socket.socket) -> Position | MaskReply | Review:
         if walk.start:
             self._matcher = self._grammars.load(walk.start.recipe).matcher(walk.start.stop_ids)
             if walk.start.steering:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 
 from maskloop.cli.text import shown
-from maskloop.grammar.answers.scanning import spans
-from maskloop.grammar.bounds import pointer
+from maskloop.grammar.match.answers.scanning import spans
+from maskloop.grammar.spec.bounds import pointer
 from maskloop.types import Confidence, Reason
 
 _YELLOW, _PLAIN = "\x1b[33m", "\x1b[0m"

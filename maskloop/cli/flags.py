@@ -11,7 +11,7 @@ from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 
 if TYPE_CHECKING:
-    from maskloop.runtime.options import Options
+    from maskloop.runtime.intake.options import Options
 
 SHAPES: dict[str, Callable[[Any], object]] = {
     "schema": JsonSchema,
@@ -77,7 +77,7 @@ def memory(arguments: argparse.Namespace) -> int | None:
 
 def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load` or `Runtime.open`. Downloads the model if need be, and says that it is loading."""
-    from maskloop.engine.files import find
+    from maskloop.engine.model.files import find
 
     room = memory(arguments)
     source = find(arguments.model, arguments.revision, room)
@@ -86,7 +86,7 @@ def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def options(arguments: argparse.Namespace) -> "Options":
-    from maskloop.runtime.options import Options, validate
+    from maskloop.runtime.intake.options import Options, validate
 
     if arguments.raw and arguments.system is not None:
         raise ArgumentError("--raw skips the chat template, so it can't go with --system")

@@ -14,7 +14,7 @@ from maskloop.types import Result
 
 if TYPE_CHECKING:
     from maskloop.runtime.blocking import BlockingRuntime
-    from maskloop.runtime.options import Options
+    from maskloop.runtime.intake.options import Options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -70,7 +70,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
 
     memory = None if arguments.memory is None else device.Memory(parse_bytes(arguments.memory), "given")
     if arguments.ollama is not None:
-        from maskloop.sizing.ollama import plan_ollama
+        from maskloop.sizing.ollama.client import plan_ollama
 
         if not arguments.model:
             raise ArgumentError("--ollama needs --model, with the model's name there")
@@ -79,7 +79,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
     if arguments.offload or arguments.prompt_tokens is not None:
         raise ArgumentError("--offload and --prompt-tokens need --ollama; maskloop itself never spills")
 
-    from maskloop.engine.files import default_model, locate_config
+    from maskloop.engine.model.files import default_model, locate_config
     from maskloop.sizing.plan import plan_folder
 
     if re.fullmatch(r"[\w./-]+:[\w.-]+", arguments.model or "") and not os.path.lexists(arguments.model):

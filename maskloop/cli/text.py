@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def read(name: str) -> str:
     """A constraint's file. Raises `ArgumentError` or `ConstraintError`."""
-    from maskloop.grammar.bounds import bounded_text
+    from maskloop.grammar.spec.bounds import bounded_text
 
     try:
         with Path(name).expanduser().open("rb") as file:

@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from maskloop.grammar.pooling import unpacked
-from maskloop.protocols import Pools, Position
+from maskloop.grammar.match.pooling import unpacked
+from maskloop.grammar.protocol import Pools, Position
 
 Array = Any
 """An `mx.array` or a numpy array, by the backend."""

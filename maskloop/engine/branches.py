@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from maskloop import limits
 from maskloop.engine.arrays import Array
-from maskloop.engine.passes import RowCache, Segment
+from maskloop.engine.backends.protocol import RowCache, Segment
+from maskloop.engine.protocol import Feed
 from maskloop.engine.tape import Tape
 from maskloop.grammar.steering.inquiry import Probe
-from maskloop.protocols import Feed
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from maskloop import limits
 from maskloop.engine.timing import Load, StepTime
-from maskloop.grammar.guessing import COPIED, PRIORS
-from maskloop.protocols import DraftPlan, Guess, Vocabulary
+from maskloop.grammar.match.guessing import COPIED, PRIORS
+from maskloop.grammar.protocol import DraftPlan, Guess, Vocabulary
 
 _MARGIN = 1.1
 """In a close call, don't draft."""

@@ -5,21 +5,22 @@ the actors take their turn. Waiting holds up every row, so it is brief. A draft 
 and a row whose last masks were slow asks for none. A mask alone needn't come before the pass, and fills beside it.
 """
 
-import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, wait
 from functools import partial
 
 from maskloop import limits
-from maskloop.engine.row import Row
+from maskloop.engine.masks import MaskChannel, Masks
+from maskloop.engine.protocol import Feed
+from maskloop.engine.sequence import Row
 from maskloop.engine.timing import Load, StepTime
-from maskloop.protocols import DraftPlan, Feed, Outlook
+from maskloop.grammar.protocol import DraftPlan
 
 
 class Looks:
     def __init__(self) -> None:
         self.time = StepTime()
-        self._early: set[Future[Outlook]] = set()
+        self._early: set[MaskChannel] = set()
+        self.masks = Masks()
 
     def before_pass(self, fed: Mapping[Row, Feed]) -> list[Row]:
         """Returns the rows whose masks are new to this step."""
@@ -35,9 +36,9 @@ class Looks:
                 (drafting if plan or row.reconsiders else masking).append(row)
         self._early.clear()
         # A row's first look opens its line to a worker, which is too slow for others to wait for.
-        wait_for((row for row in drafting if row.answered or len(fed) == 1), lead)
+        wait_for(self.masks, (row for row in drafting if row.answered or len(fed) == 1), lead)
         quick = [row for row in masking if row.answered and not row.slow and _keeps_up(row, lead)]
-        wait_for(quick, min(limits.MASK_LEAD_SECONDS * len(quick), lead))
+        wait_for(self.masks, quick, min(limits.MASK_LEAD_SECONDS * len(quick), lead))
         return drafting + masking
 
     def after_sampling(self, fed: Mapping[Row, Feed]) -> None:
@@ -48,6 +49,7 @@ class Looks:
             plan = self._plan(row, feed, load, lead) if row.answered and row.guided else None
             if (plan or row.reconsiders) and (future := row.attempt(partial(row.start_masks, feed, plan))):
                 self._early.add(future)
+        self.masks.send()
 
     def _lead(self, rows: int) -> float:
         """A lone row holds up nobody."""
@@ -70,9 +72,7 @@ def _load(fed: Mapping[Row, Feed]) -> Load:
     return Load(len(fed), sum(max(feed.tokens - 1, 0) for feed in fed.values()) if len(fed) > 1 else 0)
 
 
-def wait_for(rows: Iterable[Row], seconds: float) -> float:
+def wait_for(masks: Masks, rows: Iterable[Row], seconds: float) -> float:
     """For their masks. Returns the time that it took."""
-    began = time.perf_counter()
-    if pending := [future for row in rows if (future := row.filling) and not future.done()]:
-        wait(pending, seconds)
-    return time.perf_counter() - began
+    masks.send()
+    return masks.wait([channel for row in rows if (channel := row.filling)], seconds)

@@ -11,9 +11,9 @@ import numpy as np
 from maskloop.engine import stages
 from maskloop.engine.arrays import Array, Backend, log_total, on_host
 from maskloop.errors import ModelError
-from maskloop.grammar.pooling import unpacked
+from maskloop.grammar.match.pooling import unpacked
+from maskloop.grammar.protocol import Matcher, Position, Sampling, Vocabulary, Weight
 from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
-from maskloop.protocols import Matcher, Position, Sampling, Vocabulary, Weight
 from maskloop.types import Alternatives, Logprob, with_alternatives
 
 

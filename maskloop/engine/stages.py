@@ -9,8 +9,8 @@ import numpy as np
 
 from maskloop.engine.arrays import Array, Backend, log_total
 from maskloop.errors import ConstraintError
-from maskloop.grammar.pooling import may_be_empty, unbiased
-from maskloop.protocols import Matcher, Position, Sampling, Vocabulary
+from maskloop.grammar.match.pooling import may_be_empty, unbiased
+from maskloop.grammar.protocol import Matcher, Position, Sampling, Vocabulary
 
 _LEAST_LEFT = 1e-6
 """Float32 can't tell a smaller remainder from none, and only a mask may rule a token out."""

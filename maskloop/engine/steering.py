@@ -12,16 +12,18 @@ from itertools import islice, takewhile
 
 from maskloop import limits
 from maskloop.engine.arrays import on_host
-from maskloop.grammar.steering import findings, scoring
+from maskloop.engine.protocol import Attach
+from maskloop.grammar.protocol import Directions, Mark, Position, Review, ReviewRequest, SequenceSpec, Thought
+from maskloop.grammar.steering import explanation as findings
+from maskloop.grammar.steering import scoring
 from maskloop.grammar.steering.context import Context
 from maskloop.grammar.steering.inquiry import Inquiry, Reconsidering, Revision
 from maskloop.grammar.steering.watcher import Watcher
 from maskloop.grammar.steering.written import Seen
-from maskloop.protocols import Attach, Course, Mark, Position, Query, Review, RowSpec, Thought
 from maskloop.types import FinishReason
 
 
-def thought_within(spec: RowSpec, attach: Attach | None) -> Thought | None:
+def thought_within(spec: SequenceSpec, attach: Attach | None) -> Thought | None:
     """With a budget that leaves room for an answer, if the row must close one."""
     thought = spec.thought
     if thought is None or attach is None or not spec.closes:
@@ -34,7 +36,7 @@ class Steering:
     def __init__(self, context: Context, attach: Attach) -> None:
         spec = self._spec = context.spec
         repairs = limits.REPAIRS if attach.grammar.repairable else 0
-        self.course = Course(spec.closes, spec.streamed, repairs, limits.REPAIR_TOKENS)
+        self.directions = Directions(spec.closes, spec.streamed, repairs, limits.REPAIR_TOKENS)
         self.is_reviewed = spec.closes or repairs > 0
         self.proposed: FinishReason | None = None
         """The ending that awaits its review."""
@@ -56,7 +58,7 @@ class Steering:
 
     def closed_early(self, thinking_tokens: int) -> bool:
         thought_was_cut = self._shortens_thought and thinking_tokens >= self._thinking_room
-        return self.course.closing or self._ended_at_limit or thought_was_cut
+        return self.directions.closing or self._ended_at_limit or thought_was_cut
 
     def candidates(self, position: Position) -> Sequence[int] | None:
         """The only tokens that the sampler may take next, if it is limited."""
@@ -74,7 +76,7 @@ class Steering:
 
     def watch(self, seen: Seen, *, is_answer: bool) -> Reconsidering | None:
         """A token has been taken. What a revision or closing dictates is not reconsidered."""
-        if is_answer and not self.picks and self.course.ending is None:
+        if is_answer and not self.picks and self.directions.ending is None:
             return self.watcher.watch(seen)
         written = self.watcher.written
         written.add(self._context.piece(seen.token) if is_answer else b"")
@@ -88,21 +90,21 @@ class Steering:
         self.picks = deque(revision.picks)
         self._reviewed = min(self._reviewed, revision.keep)
 
-    def query(self, answered: int) -> Query:
-        return Query(
-            self.course, self._spec.max_tokens - answered, answered - self._reviewed, self.proposed is not None
+    def query(self, answered: int) -> ReviewRequest:
+        return ReviewRequest(
+            self.directions, self._spec.max_tokens - answered, answered - self._reviewed, self.proposed is not None
         )
 
     def hear(self, review: Review, answered: int) -> Revision | FinishReason | None:
         """Gives the way back, or the ending if one was proposed and stands."""
-        proposed, self.proposed, before, self.course = self.proposed, None, self.course, review.course
+        proposed, self.proposed, before, self.directions = self.proposed, None, self.directions, review.directions
         if review.held is not None:
             self._reviewed = max(self._reviewed, answered - review.held)
-        if review.back or self.course.ending != before.ending:
+        if review.back or self.directions.ending != before.ending:
             self.watcher.restart(answered - review.back, review.mark)
         if review.back:
             return Revision(answered - review.back)
-        self._ended_at_limit = proposed == "length" and self.course.closes and review.complete
+        self._ended_at_limit = proposed == "length" and self.directions.closes and review.complete
         if self._ended_at_limit:
             self.watcher.written.marks.append(Mark(self.watcher.written.offsets[answered], "closing"))
         return "stop" if self._ended_at_limit else proposed
@@ -110,7 +112,7 @@ class Steering:
     def close(self) -> None:
         self._context.shared.release(self._context)
 
-    def findings(self, text: bytes, before: Sequence[int] | None, *, finished: bool) -> Inquiry[findings.Findings]:
+    def findings(self, text: bytes, before: Sequence[int] | None, *, finished: bool) -> Inquiry[findings.Explanation]:
         """`before` are the tokens that a choice's options follow, if the answer got that far."""
         scores: tuple[float, ...] = ()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.

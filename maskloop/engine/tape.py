@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from maskloop.engine.passes import RowCache
+from maskloop.engine.backends.protocol import RowCache
 from maskloop.grammar.steering.inquiry import shared_start
 
 

@@ -3,8 +3,18 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from maskloop.grammar.guessing import look_ahead
-from maskloop.protocols import DraftPlan, Matcher, Outlook, Position, Query, Review, Thought, Vocabulary, mask_of
+from maskloop.grammar.match.guessing import look_ahead
+from maskloop.grammar.protocol import (
+    DraftPlan,
+    MaskReply,
+    Matcher,
+    Position,
+    Review,
+    ReviewRequest,
+    Thought,
+    Vocabulary,
+    mask_of,
+)
 
 Part = Literal["marker", "thinking", "answer"]
 
@@ -51,7 +61,7 @@ class ThinkingMatcher:
             return position
         return position._replace(mask=self._mask(self._thought.opening[:1], int.from_bytes(position.mask, "little")))
 
-    def ahead(self, plan: DraftPlan) -> Outlook:
+    def ahead(self, plan: DraftPlan) -> MaskReply:
         if self._inner and self.in_grammar:
             return self._inner.ahead(plan)
         return look_ahead(_UpToGrammar(self), self.position(), plan, self._vocabulary)
@@ -80,8 +90,8 @@ class ThinkingMatcher:
             return self._may_answer
         return self._inner.complete_without(count) if count else self._inner.complete
 
-    def review(self, query: Query) -> Review:
-        return self._inner.review(query) if self._inner and self._may_answer else Review(query.course, held=0)
+    def review(self, query: ReviewRequest) -> Review:
+        return self._inner.review(query) if self._inner and self._may_answer else Review(query.directions, held=0)
 
     def close(self) -> None:
         if self._inner:

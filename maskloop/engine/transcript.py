@@ -4,12 +4,12 @@ from collections import deque
 
 from maskloop.engine.text import AnswerText
 from maskloop.engine.thinking import Part
-from maskloop.protocols import RowSpec, Weight
+from maskloop.grammar.protocol import SequenceSpec, Weight
 from maskloop.types import Logprob
 
 
 class Transcript:
-    def __init__(self, spec: RowSpec) -> None:
+    def __init__(self, spec: SequenceSpec) -> None:
         self.tokens: list[int] = []
         self.thinking_tokens = 0
         self.text = AnswerText(spec.stop_strings, drop_leading_space=spec.drop_leading_space)

@@ -2,26 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
 from maskloop import limits
 from maskloop.engine.arrays import Array, Backend, is_watched
-from maskloop.engine.lookout import Lookout, answer, look
+from maskloop.engine.masks import MaskChannel, MaskRequest, Masks
+from maskloop.engine.protocol import Attach
 from maskloop.engine.sampler import Draw, Sampler, normalised
 from maskloop.engine.stages import GrammarStage
 from maskloop.engine.steering import Steering, thought_within
 from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.engine.transcript import Transcript
 from maskloop.errors import ConstraintError
+from maskloop.grammar.protocol import DraftPlan, MaskReply, Matcher, Place, Position, Review, SequenceSpec
 from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.findings import Findings
+from maskloop.grammar.steering.explanation import Explanation
 from maskloop.grammar.steering.inquiry import Inquiry, Probe, Question, Revision, Wait
 from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
 from maskloop.grammar.steering.written import Seen
-from maskloop.protocols import Attach, DraftPlan, Matcher, Outlook, Place, Position, Review, RowSpec
 from maskloop.types import FinishReason
 
 T = TypeVar("T")
@@ -32,16 +32,16 @@ class Writer:
 
     def __init__(
         self,
-        spec: RowSpec,
+        spec: SequenceSpec,
         written: Transcript,
         attach: Attach | None,
         backend: Backend,
         classes: TokenClasses,
         shared: Shared,
+        masks: Masks,
     ) -> None:
         self.end: FinishReason | None = None
-        self.findings = Findings()
-        self.lookout = Lookout()
+        self.findings = Explanation()
         self.question: Question | None = None
         """What an inquiry waits for. No token is drawn until the inquiry is over."""
         self.revised = False
@@ -58,6 +58,7 @@ class Writer:
         self._thought = thought_within(spec, attach)
         repairs, pooled = bool(attach and attach.grammar.repairable), not spec.options
         matcher = self._new_matcher()
+        self.channel = masks.open(matcher) if matcher else None
         self._sampler = Sampler(
             backend, vocabulary, spec.sampling, spec.prompt, matcher, repairs=repairs, pooled=pooled
         )
@@ -87,7 +88,12 @@ class Writer:
 
     @property
     def may_look(self) -> bool:
-        return not (self.lookout.future or self.positions or self.end or isinstance(self.question, Probe | Wait))
+        return not (
+            (self.channel and self.channel.busy)
+            or self.positions
+            or self.end
+            or isinstance(self.question, Probe | Wait)
+        )
 
     @property
     def may_draw(self) -> bool:
@@ -112,48 +118,49 @@ class Writer:
         return self.end == "stop" and self._steering is not None and self._steering.closed_early(thinking)
 
     def close(self) -> None:
-        self.lookout.close()
-        if self._stage:
-            self._stage.matcher.close()
+        if self.channel:
+            self.channel.close()
         if self._steering:
             self._steering.close()
 
     def pause(self) -> None:
         """A mask in progress is dropped with its matcher, and asked for again when the row is next fed."""
         self.close()
-        if self._stage and (matcher := self._new_matcher()):
-            self._stage.matcher = matcher
+        if self._stage and self.channel and (matcher := self._new_matcher()):
+            self._stage.matcher = self.channel.matcher = matcher
             for token in self._written.tokens:
                 matcher.accept(token)
 
-    def start_look(self, plan: DraftPlan | None) -> Future[Outlook]:
-        assert self._stage, "free text has no grammar to ask"
-        matcher, steering, tokens = self._stage.matcher, self._steering, self._written.tokens
+    def start_look(self, plan: DraftPlan | None) -> MaskChannel:
+        assert self.channel, "free text has no grammar to ask"
+        steering, tokens = self._steering, self._written.tokens
         if self.question and not isinstance(self.question, Probe | Wait):
-            return self.lookout.start(partial(answer, matcher, list(tokens), self.question, self._banned))
+            self.channel.ask(self.question, tokens, self._banned)
+            return self.channel
         query = steering.query(len(tokens)) if steering and steering.is_reviewed and not self._overran else None
         picked = steering.picked(self._spec.max_tokens - len(tokens)) if steering else ()
-        return self.lookout.start(partial(look, matcher, plan, self._cuts, query, last=self._at_limit, picked=picked))
+        self.channel.request(MaskRequest(plan, self._cuts, query, self._at_limit, picked))
+        return self.channel
 
-    def hear(self) -> Outlook | None:
+    def hear(self) -> MaskReply | None:
         """Take in what the grammar has said, if it has. That may end the answer, or take some of it back."""
         if isinstance(self.question, Wait):
             self.resume()
-            return Outlook()
-        if not (self._stage and (outlook := self.lookout.take())):
+            return MaskReply()
+        if not (self._stage and self.channel and (reply := self.channel.take())):
             return None
         if self.question:
-            self.resume(outlook.reply)
-            return outlook
-        self._cuts, self._stage.positions = [], deque(outlook.positions)
-        if outlook.review and self._heed(outlook.review):
-            return outlook
-        if outlook.cut is not None:
-            self._written.text.cut(outlook.cut)
+            self.resume(reply.reply)
+            return reply
+        self._cuts, self._stage.positions = [], deque(reply.positions)
+        if reply.review and self._heed(reply.review):
+            return reply
+        if reply.cut is not None:
+            self._written.text.cut(reply.cut)
             self._finish("stop")
         else:
             self._end_if_over()
-        return outlook
+        return reply
 
     def resume(self, reply: object = None) -> None:
         """The inquiry's question has been answered."""
@@ -299,11 +306,11 @@ class Writer:
             self._finish(ending)
 
     def _finish(self, ending: FinishReason) -> None:
-        def conclude(findings: Findings) -> None:
+        def conclude(findings: Explanation) -> None:
             self.findings, self.end = findings, ending
 
         if self._steering is None:
-            return conclude(Findings())
+            return conclude(Explanation())
         written = self._written
         thought = written.tokens[: written.thinking_tokens] if len(written.tokens) > written.thinking_tokens else None
         self.positions.clear()

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from maskloop import limits
-from maskloop.grammar.bounds import QUOTED_STRING
+from maskloop.grammar.spec.bounds import QUOTED_STRING
 from maskloop.server.faults import HttpError, invalid
 
 T = TypeVar("T")

@@ -13,11 +13,12 @@ import anyio
 import uvicorn
 from prometheus_client import disable_created_metrics
 
-from maskloop import limits, open_files
+from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.log import logger
-from maskloop.runtime.runtime import Runtime
-from maskloop.runtime.wiring import wire
+from maskloop.process import open_files
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.open import wire
 from maskloop.server import app, logs
 from maskloop.server.connection import Connection
 from maskloop.server.service import Service
@@ -132,7 +133,7 @@ def _refusing(settings: Settings) -> Iterator[None]:
 def _prepare_libraries() -> None:
     """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
     with suppress(ImportError):  # Loading the model reports it.
-        import maskloop.engine.prelude  # noqa: F401
+        import maskloop.engine.backends.mlx.prelude  # noqa: F401
     logs.adopt_library_logs()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from maskloop import limits
 from maskloop.log import logger
-from maskloop.runtime.options import validate
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.intake.options import validate
 from maskloop.runtime.samples import one_call, sampling
 from maskloop.server.accounts import CLIENT_LEFT, OUTCOME
 from maskloop.server.bodies import Body, Json

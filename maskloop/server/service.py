@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from maskloop.runtime.about import About
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.api import Runtime
 from maskloop.server.faults import HttpError
 from maskloop.server.metrics import Metrics
 from maskloop.server.settings import Settings

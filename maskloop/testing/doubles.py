@@ -9,24 +9,10 @@ from typing import Any, Literal, NoReturn, Protocol
 import anyio
 
 from maskloop import limits
+from maskloop.engine.protocol import Adopt, Attach, Change, Close, Fault, Feed, Open, Pause, Progress, RequestId, Run
 from maskloop.errors import MaskloopError, compile_fault, step_fault
-from maskloop.protocols import (
-    Adopt,
-    Attach,
-    Change,
-    Close,
-    Dialect,
-    Fault,
-    Feed,
-    GrammarSpec,
-    Open,
-    Pause,
-    Progress,
-    RequestId,
-    RowSpec,
-    Unconstrained,
-    Vocabulary,
-)
+from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
+from maskloop.grammar.tools.dialect import Dialect
 from maskloop.testing import judge
 from maskloop.testing.script import tokens
 from maskloop.types import FinishReason, ToolCall
@@ -122,7 +108,7 @@ class Compilation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScriptedRow(RowSpec):
+class ScriptedRow(SequenceSpec):
     pieces: Sequence[str]
     """The answer, a token at a time."""
     ending: FinishReason | MaskloopError
@@ -155,8 +141,11 @@ class Engine:
     def __init__(self, world: World) -> None:
         self.rows: dict[RequestId, _Row] = {}
         self._world = world
+        self._passes = 0
 
-    async def step(self, changes: Sequence[Change], feeds: Sequence[Feed]) -> list[Progress | Fault]:
+    async def step(
+        self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
+    ) -> list[Progress | Fault]:
         for change in changes:
             match change:
                 case Open(row, ScriptedRow() as spec):
@@ -174,6 +163,7 @@ class Engine:
                 await self._world.do("step", rows=[feed.row for feed in feeds])
         except Exception as error:
             return [Fault(feed.row, step_fault(error)) for feed in feeds]
+        self._passes += any(feed.tokens for feed in feeds)
         reports: list[Progress | Fault] = []
         for feed in feeds:
             try:
@@ -202,7 +192,7 @@ class Engine:
             finish=finish,
             closed_early=finish == "stop" and spec.is_closed_early,
             scores=spec.scores if finish and 0 in spec.scores else (),
-            ran=feed.tokens > 0,
+            passes=self._passes,
             slow=late,
         )
 

@@ -7,10 +7,11 @@ from typing import Any, Self
 from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import checkpoint
 
-from maskloop.protocols import GrammarSpec, RequestId
+from maskloop.engine.protocol import RequestId
+from maskloop.grammar.protocol import GrammarSpec
+from maskloop.runtime.api import Runtime
 from maskloop.runtime.blocking import BlockingRuntime, Loop
-from maskloop.runtime.options import Options
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.intake.options import Options
 from maskloop.runtime.stream import Stream
 from maskloop.testing.doubles import Work
 from maskloop.testing.rig import BUDGET, CONTEXT, Rig

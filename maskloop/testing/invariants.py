@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from maskloop.engine.protocol import RequestId
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, OverloadedError
-from maskloop.grammar.calls.offer import Offer
-from maskloop.grammar.calls.reader import Speech
-from maskloop.protocols import GrammarSpec, RequestId
+from maskloop.grammar.protocol import GrammarSpec
+from maskloop.grammar.tools.offer import Offer
+from maskloop.grammar.tools.reader import Speech
 from maskloop.testing import judge
 from maskloop.testing.rig import Record, Rig
 from maskloop.testing.world import World

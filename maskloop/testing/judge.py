@@ -10,14 +10,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from maskloop.errors import AnswerError
-from maskloop.grammar import checks, lowering
-from maskloop.grammar.calls import parsing
-from maskloop.grammar.constraint import Constraint
-from maskloop.protocols import BYTES, GrammarSpec
+from maskloop.grammar.compile import lowering
+from maskloop.grammar.match import checks
+from maskloop.grammar.protocol import BYTES, GrammarSpec
+from maskloop.grammar.spec.constraint import Constraint
+from maskloop.grammar.tools import parsing
 from maskloop.types import ToolCall
 
 if TYPE_CHECKING:
-    from maskloop.grammar.compiler import Grammar
+    from maskloop.grammar.compile.compiler import Grammar
 
 (_STOP,) = BYTES.stop_ids
 _CLOSERS = list(b'}]",):@.1nat')
@@ -73,6 +74,6 @@ def _walk(spec: GrammarSpec, attempt: int) -> str:
 
 @functools.lru_cache(256)
 def _grammar(spec: GrammarSpec) -> "Grammar":
-    from maskloop.grammar.compiler import Compiler
+    from maskloop.grammar.compile.compiler import Compiler
 
     return Compiler(BYTES).compile(spec)

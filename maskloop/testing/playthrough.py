@@ -8,8 +8,8 @@ from typing import Any, TypeVar, get_args
 
 from maskloop import limits
 from maskloop.actors.journal import Phase
+from maskloop.engine.protocol import RequestId
 from maskloop.errors import MaskloopError
-from maskloop.protocols import RequestId
 from maskloop.testing import invariants
 from maskloop.testing.loop import StopError
 from maskloop.testing.rig import Record, Rig

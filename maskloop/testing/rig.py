@@ -10,20 +10,21 @@ from functools import partial
 from typing import TypeVar
 
 from maskloop import limits
-from maskloop.actors.fairness import Party
 from maskloop.actors.journal import Observer
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Release, ToRequest
+from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import RequestActor
+from maskloop.engine.protocol import RequestId
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelError
-from maskloop.grammar.constraint import Constraint
-from maskloop.protocols import GrammarSpec, RequestId, RowSpec, Unconstrained
-from maskloop.runtime.conversation import snapshot
+from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained
+from maskloop.grammar.spec.constraint import Constraint
+from maskloop.runtime.api import Runtime
 from maskloop.runtime.host import Host
-from maskloop.runtime.intake import Intake
-from maskloop.runtime.job import Job
-from maskloop.runtime.options import Options
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.intake.messages import snapshot
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.prepared import Job
+from maskloop.runtime.intake.request import Intake
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles, judge
 from maskloop.testing.script import Call, CutOff, Reply, tokens
@@ -132,6 +133,6 @@ def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
     stops = [text.index(stop) for stop in job.row.stop_strings if stop in text]
     if stops and isinstance(job.grammar, Unconstrained):
         text, ending = text[: min(stops)], "stop"
-    real = {field.name: getattr(job.row, field.name) for field in fields(RowSpec)}
+    real = {field.name: getattr(job.row, field.name) for field in fields(SequenceSpec)}
     scores = tuple(0.0 if option == text else -math.inf for option in job.options)
     return doubles.ScriptedRow(**real, pieces=tokens(text), ending=ending, constraint=job.grammar, scores=scores)

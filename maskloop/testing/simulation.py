@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal, TypeVar, get_args
 
 from maskloop.actors.journal import Phase
-from maskloop.grammar.constraint import resolve
-from maskloop.protocols import RequestId
-from maskloop.runtime.runtime import Runtime
+from maskloop.engine.protocol import RequestId
+from maskloop.grammar.spec.constraint import resolve
+from maskloop.runtime.api import Runtime
 from maskloop.testing.playthrough import INSTANT, Playthrough
 from maskloop.testing.script import Answers, Call, Script
 from maskloop.testing.trace import Event

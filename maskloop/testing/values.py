@@ -10,8 +10,8 @@ from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar.constraint import resolve
-from maskloop.grammar.pytypes import aliases, building, core, structs
+from maskloop.grammar.spec.constraint import resolve
+from maskloop.grammar.spec.pytypes import aliases, building, core, structs
 
 Places = dict[type, dict[str, aliases.Path]]
 """For each class, where Pydantic reads each of its fields."""

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Self
 
 from maskloop import limits
+from maskloop.engine.protocol import RequestId
 from maskloop.errors import ConstraintError, ModelError
-from maskloop.protocols import GrammarSpec, RequestId
+from maskloop.grammar.protocol import GrammarSpec
 from maskloop.testing.doubles import Work
 from maskloop.testing.schedule import Schedule
 from maskloop.testing.trace import Event

@@ -15,8 +15,8 @@ from maskloop.cli.batch.progress import Progress
 from maskloop.cli.batch.records import Origin
 from maskloop.cli.batch.target import Target
 from maskloop.errors import MaskloopError, OverloadedError, UnavailableError
-from maskloop.lane import Lane
-from maskloop.runtime.runtime import Runtime
+from maskloop.process.threads import SerialThread
+from maskloop.runtime.api import Runtime
 from maskloop.runtime.threads import run_on
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
@@ -45,7 +45,7 @@ class _Answering:
     async def run(self, lines: Iterator[Line]) -> None:
         """Lines are read on a thread, so a pipe that waits doesn't hold back finished answers."""
         self._progress.start()
-        with closing(Lane("lines")) as lane:
+        with closing(SerialThread("lines")) as lane:
             async with anyio.create_task_group() as tasks:
                 while line := await run_on(lane, lambda: next(lines, None)):
                     if isinstance(line, Refusal):

@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 
 from maskloop.errors import ArgumentError, MaskloopError
-from maskloop.runtime.options import Options, validate
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.samples import one_call, sampling
 from maskloop.server.bodies import Json, given
 from maskloop.server.faults import HttpError

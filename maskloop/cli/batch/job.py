@@ -18,9 +18,9 @@ from maskloop.cli.batch.records import Ending, Origin
 from maskloop.cli.batch.source import Source
 from maskloop.cli.batch.target import Target
 from maskloop.cli.text import say
-from maskloop.engine.files import default_model, find
+from maskloop.engine.model.files import default_model, find
 from maskloop.errors import ArgumentError, ConstraintError
-from maskloop.runtime.runtime import Runtime
+from maskloop.runtime.api import Runtime
 
 _RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut", "closed": "closed"}
 

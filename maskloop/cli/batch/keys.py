@@ -10,7 +10,7 @@ from maskloop import limits
 from maskloop.cli.batch.progress import remark
 from maskloop.cli.flags import SHAPES
 from maskloop.errors import ArgumentError
-from maskloop.runtime.options import Options
+from maskloop.runtime.intake.options import Options
 
 _READ_IF: dict[str, Callable[[object], bool]] = {
     "cache_salt": lambda value: isinstance(value, str),

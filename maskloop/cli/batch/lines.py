@@ -18,8 +18,8 @@ from maskloop.cli.batch.bodies import Body
 from maskloop.cli.batch.keys import Keys
 from maskloop.cli.flags import SHAPES, Shape
 from maskloop.errors import ArgumentError
-from maskloop.grammar.bounds import unique_members
-from maskloop.runtime.options import Options, validate
+from maskloop.grammar.spec.bounds import unique_members
+from maskloop.runtime.intake.options import Options, validate
 from maskloop.server.openai.requests import TOKEN_LIMITS
 from maskloop.types import Prompt
 

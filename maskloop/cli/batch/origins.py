@@ -12,7 +12,7 @@ from pathlib import Path
 
 from maskloop import limits
 from maskloop.cli.batch.records import DIGEST_LENGTH, Origin
-from maskloop.engine.files import locate_adapter
+from maskloop.engine.model.files import locate_adapter
 from maskloop.errors import ModelError
 
 _WEIGHTS = "model*.safetensors"

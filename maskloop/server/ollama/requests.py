@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
-from maskloop.grammar.schema import documents
+from maskloop.grammar.compile.schema import documents
 from maskloop.server.bodies import EVERYWHERE, OFF, Body, Extended, Json, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import AN_OBJECT

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from maskloop import limits
-from maskloop.runtime.conversation import joined_parts
+from maskloop.runtime.intake.messages import joined_parts
 from maskloop.server.bodies import EVERYWHERE, OFF, Body, Divisor, Items, Json, Part, Sampled, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.shapes import Shaped

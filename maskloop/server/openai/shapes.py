@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from maskloop.grammar import bounds
-from maskloop.grammar.schema.keywords import RULES
+from maskloop.grammar.compile.schema.keywords import RULES
+from maskloop.grammar.spec import bounds
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported
 from maskloop.server.faults import HttpError, invalid
 from maskloop.types import Choice, Gbnf, JsonSchema, Lark, Regex, StructuralTag

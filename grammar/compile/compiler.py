@@ -1,0 +1,196 @@
+"""Specs to grammars, with xgrammar.
+
+Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import xgrammar
+
+from maskloop import limits
+from maskloop.errors import AnswerError, ConstraintError
+from maskloop.grammar.compile import embedded, lowering
+from maskloop.grammar.compile.emptiness import matches_nothing
+from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar.match import checks
+from maskloop.grammar.match.answers.documents import Documents
+from maskloop.grammar.match.answers.slots import Slots
+from maskloop.grammar.match.keys import listing
+from maskloop.grammar.match.keys.listing import Listing
+from maskloop.grammar.match.keys.network import KeyedNetwork
+from maskloop.grammar.match.keys.parser import KeyedParser
+from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
+from maskloop.grammar.match.keys.skimming import SkimmingParser
+from maskloop.grammar.match.keys.tokens import TokenIndex
+from maskloop.grammar.match.matcher import Matcher, Recogniser
+from maskloop.grammar.match.pooling import Pooling
+from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary
+from maskloop.grammar.steering import lists
+from maskloop.grammar.steering.holding import Holding
+from maskloop.grammar.steering.network import Network
+from maskloop.grammar.steering.parser import Parser
+from maskloop.grammar.steering.reviewer import Reviewer
+from maskloop.grammar.steering.spelling import Spelling
+from maskloop.grammar.tools import parsing
+from maskloop.grammar.tools.offer import Offer
+from maskloop.types import Rule, ToolCall
+
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+_RULE_ATTRIBUTES = re.compile(r"^[^\s\[]+(\[.*?\]) ::=", re.MULTILINE)
+_ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled constraint, and its final check."""
+
+    spec: GrammarSpec
+    compiled: xgrammar.CompiledGrammar
+    vocabulary: Vocabulary
+    repairable: bool
+    pooling: Pooling | None
+    listing: Listing
+    """Of the objects whose keys may come in any order."""
+    index: TokenIndex
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.compiled.grammar, self.vocabulary.tokens)
+
+    @cached_property
+    def _keyed_network(self) -> KeyedNetwork:
+        return KeyedNetwork(self.compiled.grammar, self.vocabulary.tokens, self.listing)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.vocabulary, self._markers)
+
+    @cached_property
+    def holding(self) -> Holding:
+        return Holding(frozenset(lowering.lower(self.spec).checked_after))
+
+    @cached_property
+    def _documents(self) -> Documents:
+        return Documents(self.spec)
+
+    @cached_property
+    def _is_list(self) -> bool:
+        kind, source = self.spec.kind, self.spec.text
+        may_be = kind in ("regex", "gbnf", "lark") and "|" in source and len(source) <= lists.SOURCE_BYTES
+        return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
+
+    @cached_property
+    def _attributes(self) -> list[tuple[str, int]]:
+        """Those by which xgrammar ends a rule early, and their values. The automata that closing follows lack them."""
+        if self.spec.kind not in ("lark", "structural tag"):
+            return []
+        heads = " ".join(_RULE_ATTRIBUTES.findall(str(self.compiled.grammar)))
+        return [(name, int(most or 0)) for name, most in _ENDS_EARLY.findall(heads)]
+
+    @cached_property
+    def _markers(self) -> dict[int, bytes]:
+        markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
+        return {token: name.encode() for name, token in markers.items()}
+
+    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
+        """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
+        stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
+        inner = self.recogniser(stops)
+        new_reviewer = partial(Reviewer, self, stop_ids=stops)
+        pieces = self.spelling.pieces if self._markers else self.vocabulary.tokens
+        new_slots = partial(Slots, self._documents, pieces=pieces, is_list=self._is_list)
+        return Matcher(inner, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
+
+    def parser(self) -> Parser:
+        """For one answer."""
+        return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
+
+    def recogniser(self, stops: list[int]) -> Recogniser:
+        """It is xgrammar's own matcher unless some object's keys may come in any order."""
+        inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
+        if not self.listing.objects:
+            return inner
+        punctuations = {each.punctuation for each in self.listing.objects}
+        return KeyedRecogniser(inner, lambda: SkimmingParser(self._keyed_network), punctuations, self.index, stops)
+
+    def shortest(self, room: int) -> int:
+        """See `maskloop.grammar.protocol.Grammar`."""
+        if attribute := next((name for name, most in self._attributes if name != "max_tokens" or most < room), None):
+            raise ConstraintError(
+                f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
+                f'take {attribute} out of the grammar, or use on_limit="cut"'
+            )
+        return Reviewer(self, (), ()).shortest(room)
+
+    def admits(self, text: str) -> bool:
+        matcher = self.recogniser([])
+        return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
+
+    def check(self, text: str) -> list[ToolCall]:
+        """For a text that the masks admitted. Gives the calls that it makes. Raises `AnswerError`."""
+        if self.spec.kind == "tools":
+            return parsing.check(self.spec, text)
+        # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
+        if "\ufffd" in text and self.spec.kind not in lowering.KINDS and not self.admits(text):
+            raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
+        checks.check(self.spec, text, masked=True)
+        return []
+
+
+class Compiler:
+    """Compiles for one vocabulary. It keeps no grammar: CompileActor owns the cache."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._pooling = Pooling(vocabulary)  # Once, before workers fork.
+        self._index = TokenIndex(vocabulary.tokens)
+        self._info = xgrammar.TokenizerInfo(
+            list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
+        )
+        # Dynamic compilation leaves each mask to its first use; docs/benchmarks.md has the figures. With it, and
+        # with a limit, xgrammar caches only the masks of rules, in a third of the limit.
+        self._compiler = xgrammar.GrammarCompiler(
+            self._info, max_threads=1, cache_limit_bytes=3 * limits.RULE_CACHE_BYTES, enable_dynamic_compilation=True
+        )
+
+    def compile(self, spec: GrammarSpec) -> Grammar:
+        lowered = self.build(spec)
+        return self.load(spec, lowered.grammar, repairable=lowered.repairable)
+
+    def build(self, spec: GrammarSpec) -> Lowered:
+        """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        tokens = None if self._vocabulary == BYTES else self._vocabulary.tokens
+        if spec.kind in lowering.KINDS:
+            return lowering.lower(spec, tokens)
+        with _refusing(spec):
+            built = xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text, tokens)).serialize_json()
+        if matches_nothing(built):
+            raise ConstraintError(
+                f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
+            )
+        return Lowered(built, (Rule("", spec.kind),))
+
+    def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
+        read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
+        pooling = self._pooling if spec.kind in ("schema", "choice", "tools") else None
+        with _refusing(spec):
+            compiled = self._compiler.compile_grammar(read(built))
+        listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
+        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
+
+
+@contextmanager
+def _refusing(spec: GrammarSpec) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
+        raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
+
+
+def _in_range(ids: frozenset[int], vocabulary: Vocabulary) -> list[int]:
+    return sorted(token for token in ids if 0 <= token < len(vocabulary.tokens))

@@ -1,0 +1,212 @@
+"""From rules over lexemes to rules over characters.
+
+Where a terminal ends depends on the text after it, so each lexeme leaves a boundary that limits the next: after a
+`NAME`, no letter. Boundaries are finitely many, so the language is still context-free. A rule is written once for each
+boundary that it starts from and each set of them that it is to leave (the construction of Bar-Hillel). Boundaries are
+told apart only where the lexemes that can come next read differently after them, so most rules are written once.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from maskloop import limits
+from maskloop.grammar.compile.lark.lexemes import Boundary, Lexeme, Scanner
+from maskloop.grammar.compile.lark.matching import ALWAYS, Ending
+from maskloop.grammar.compile.regular.writing import Writer, wide_states
+from maskloop.grammar.compile.rules import Finished, Rules, Run, Symbol, literal
+
+_Boundaries = frozenset[Boundary]
+
+
+@dataclass(eq=False)
+class _Node:
+    """A lexeme, a rule, or the rest of an alternative. It stands for those of its texts that have a lexeme."""
+
+    lexeme: Lexeme | None = None
+    ways: list[tuple["_Node", "_Node | None"]] = field(default_factory=list)
+    """Each is a head, and the tail after it."""
+    optional: bool = False
+    """Whether it also has the text with no lexeme."""
+    first: frozenset[Lexeme] = frozenset()
+    budget: str = ""
+    users: list["_Node"] = field(default_factory=list)
+
+
+class Boundaries:
+    def __init__(self, rules: Rules, lexemes: Mapping[str, Lexeme], ignored: Sequence[Lexeme]) -> None:
+        """`lexemes` are by the terminals that stand for them in the grammar that is to be written."""
+        self._rules, self._writer, self._lexemes = rules, Writer(rules), lexemes
+        self._scanner = Scanner(list(lexemes.values()), ignored)
+        self._kinds: dict[Lexeme, list[Boundary]] = defaultdict(list)
+        self._alike: dict[tuple[object, ...], Boundary] = {}
+        self._ends: dict[tuple[_Node, Boundary], dict[Boundary, None]] = {}
+        """The boundaries that a node can leave."""
+        self._written: dict[object, Run] = {}
+        self._left_by: dict[Boundary, Lexeme] = {}
+        self.slow: dict[Lexeme, None] = {}
+        """Those with many states whose first mask takes long."""
+        self.clash: tuple[Lexeme, Lexeme] | None = None
+        """A lexeme, and one that can never follow it."""
+
+    def write(self, grammar: Finished, start: Boundary) -> int | None:
+        """Its rule, or None if it matches nothing."""
+        root = _nodes(grammar, self._lexemes)
+        ends = self._find_ends(root, start := self._like(root, start))
+        for (node, before), afters in self._ends.items():
+            if node.lexeme and node.lexeme.counted:
+                self._check_stands_alone(node.lexeme, before, frozenset(afters))
+        return self._rules.rule(self._run(root, start, ends)) if ends else None
+
+    def _like(self, node: _Node, boundary: Boundary) -> Boundary:
+        """The first boundary after which the node reads as it does after this one."""
+        if (key := (node.first, boundary)) not in self._alike:
+            kinds = tuple(self._kind(lexeme, boundary) for lexeme in node.first)
+            self._alike[key] = self._alike.setdefault((tuple(node.first), kinds), boundary)
+        return self._alike[key]
+
+    def _kind(self, lexeme: Lexeme, boundary: Boundary) -> Boundary:
+        if (key := (lexeme, boundary)) not in self._alike:
+            known = self._kinds[lexeme]
+            same = next((each for each in known if self._scanner.reads_alike(lexeme, each, boundary)), None)
+            known += [] if same else [boundary]
+            self._alike[key] = same or boundary
+        return self._alike[key]
+
+    def _find_ends(self, root: _Node, start: Boundary) -> _Boundaries:
+        """Rules recurse, so each is looked at again whenever one that it uses has gained a boundary."""
+        pending = deque([(root, start)])
+        queued = set(pending)
+        readers: dict[tuple[_Node, Boundary], dict[tuple[_Node, Boundary], None]] = defaultdict(dict)
+        self._ends[root, start] = {}
+
+        def ends(node: _Node, before: Boundary) -> Iterable[Boundary]:
+            if (used := (node, self._like(node, before))) not in self._ends:
+                self._ends[used] = dict.fromkeys(self._lexeme_ends(node.lexeme, used[1]) if node.lexeme else ())
+                queue([] if node.lexeme else [used])
+            readers[used][key] = None
+            return self._ends[used]
+
+        def queue(keys: Iterable[tuple[_Node, Boundary]]) -> None:
+            pending.extend(fresh := [each for each in keys if each not in queued])
+            queued.update(fresh)
+
+        while pending:
+            queued.remove(key := pending.popleft())
+            found: list[Boundary] = []
+            for head, tail in key[0].ways:
+                middles = ends(head, key[1])
+                found += [end for middle in middles for end in ends(tail, middle)] if tail else middles
+            if not self._ends[key].keys() >= set(found):
+                self._ends[key] |= dict.fromkeys(found)
+                queue(readers[key])
+        return frozenset(self._ends[root, start])
+
+    def _lexeme_ends(self, lexeme: Lexeme, before: Boundary) -> list[Boundary]:
+        ends = self._scanner.ends(lexeme, before)
+        self._left_by = dict.fromkeys(ends, lexeme) | self._left_by
+        if not ends and before in self._left_by and self._scanner.ends(lexeme, Boundary()):
+            self.clash = self.clash or (self._left_by[before], lexeme)
+        return ends
+
+    def _reached(self, node: _Node, before: Boundary, afters: _Boundaries) -> _Boundaries:
+        return afters.intersection(self._ends[node, self._like(node, before)])
+
+    def _run(self, node: _Node, before: Boundary, afters: _Boundaries) -> Run:
+        """For the node's texts that leave one of `afters`. There must be some."""
+        key = node, before, afters = node, self._like(node, before), self._reached(node, before, afters)
+        if node.lexeme:
+            if key not in self._written:
+                self._written[key] = self._lexeme(node.lexeme, before, afters)
+            return self._written[key]
+        if len(node.ways) == 1 and node.ways[0][0].lexeme and not (node.ways[0][1] or node.budget):
+            return self._run(node.ways[0][0], before, afters)
+        rule = self._rules.later(key, lambda: self._alternatives(node, before, afters))
+        return (self._rules.budgeted(node.budget, (rule,)) if node.budget else rule,)
+
+    def _alternatives(self, node: _Node, before: Boundary, afters: _Boundaries) -> Iterator[Run]:
+        for head, tail in node.ways:
+            if tail is None:
+                if self._reached(head, before, afters):
+                    yield self._run(head, before, afters)
+                continue
+            middles = defaultdict(set)
+            for middle in self._ends[head, self._like(head, before)]:
+                middles[self._like(tail, middle)].add(middle)
+            for middle, group in middles.items():
+                if self._reached(tail, middle, afters):
+                    yield *self._run(head, before, frozenset(group)), *self._run(tail, middle, afters)
+
+    def _lexeme(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> Run:
+        if lexeme.texts:
+            texts = [text for text, after in self._scanner.spelt(lexeme, before).items() if after in afters]
+            return literal(texts[0]) if len(texts) == 1 else (self._rules.words([(text, ()) for text in texts]),)
+        if lexeme.counted:
+            self._check_stands_alone(lexeme, before, afters)
+            return self._writer.tree(lexeme.counted)
+        automaton = self._scanner.automaton(lexeme, before, afters)
+        if wide_states(automaton) > limits.SLOW_STATES:
+            self.slow[lexeme] = None
+        if automaton.states == ((True, {}),):
+            return lexeme.foreign
+        # Lexemes often have the same texts under different boundaries, and then share their masks.
+        key = tuple((accepts, *edges.items()) for accepts, edges in automaton.states)
+        if key not in self._written:
+            self._written[key] = (self._writer.automaton(automaton),)
+        return *self._written[key], *lexeme.foreign
+
+    def _check_stands_alone(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> None:
+        """Counts that are not unrolled are exact only if the lexeme neither limits its neighbours nor is limited."""
+        plain, automaton = replace(lexeme, ending=Ending.ANYWHERE), self._scanner.automaton(lexeme, before, afters)
+        every = self._scanner.automaton(plain, Boundary(), frozenset(self._scanner.ends(plain, Boundary())))
+        next_ones = ((each, end) for end in afters for each in self._lexemes.values() if (each, end) in self._alike)
+        if (every - automaton).states or not all(
+            self._scanner.reads_alike(each, end, end._replace(condition=ALWAYS)) for each, end in next_ones
+        ):
+            lexeme.place.refuse(
+                f"{lexeme.name} has a count over {limits.LARK_COUNT:,}, and where it begins or ends depends on its "
+                "neighbours; lower the count, or put a character that it can't match on each side"
+            )
+
+
+def _nodes(grammar: Finished, lexemes: Mapping[str, Lexeme]) -> _Node:
+    """The root's node."""
+    symbols: dict[Symbol, _Node] = {name: _Node(lexeme, first=frozenset({lexeme})) for name, lexeme in lexemes.items()}
+    symbols |= {rule: _Node(budget=grammar.budgets.get(rule, "")) for rule in grammar.bodies}
+    rests: dict[tuple[_Node, _Node], _Node] = {}
+    for rule, body in grammar.bodies.items():
+        symbols[rule].optional = () in body
+        for run in filter(None, body):
+            tail = symbols[run[-1]] if len(run) > 1 else None
+            for symbol in reversed(run[1:-1]):
+                way = symbols[symbol], tail or symbols[symbol]
+                tail = rests.setdefault(way, _Node(ways=[way]))
+            symbols[rule].ways.append((symbols[run[0]], tail))
+    nodes = [*symbols.values(), *rests.values()]
+    for node in nodes:
+        for part in {part for way in node.ways for part in way if part}:
+            part.users.append(node)
+    _spread([node for node in nodes if node.optional], _becomes_optional)
+    for node in nodes:
+        shorter = [(head, None) for head, tail in node.ways if tail and tail.optional]
+        shorter += [(tail, None) for head, tail in node.ways if tail and head.optional]
+        node.ways = [way for way in dict.fromkeys([*node.ways, *shorter]) if way != (node, None)]
+    _spread([node for node in nodes if node.lexeme], _gains_first)
+    return symbols[grammar.root]
+
+
+def _spread(changed: list[_Node], changes: Callable[[_Node], bool]) -> None:
+    while changed:
+        changed = [node for node in dict.fromkeys(user for each in changed for user in each.users) if changes(node)]
+
+
+def _becomes_optional(node: _Node) -> bool:
+    was = node.optional
+    node.optional |= any(head.optional and (tail is None or tail.optional) for head, tail in node.ways)
+    return node.optional != was
+
+
+def _gains_first(node: _Node) -> bool:
+    was = node.first
+    node.first = was.union(*[head.first for head, _ in node.ways])
+    return len(node.first) > len(was)

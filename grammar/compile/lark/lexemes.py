@@ -1,0 +1,265 @@
+"""Automata for lexemes. A lexeme is a terminal with the ignored text before it.
+
+The two are one automaton because a model's tokens mostly begin with a space, and xgrammar is slow for a token that runs
+from one rule into the next.
+"""
+
+import enum
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maskloop import limits
+from maskloop.grammar.compile.lark import matching
+from maskloop.grammar.compile.lark.matching import (
+    ALWAYS,
+    NEVER,
+    Condition,
+    Context,
+    Ending,
+    Match,
+    Matching,
+    both,
+    either,
+)
+from maskloop.grammar.compile.lark.syntax import Place
+from maskloop.grammar.compile.regular import charsets, derivatives
+from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
+from maskloop.grammar.compile.regular.charsets import Charset
+from maskloop.grammar.compile.regular.tree import ANYTHING, Tree, one_of, sequence, walk
+from maskloop.grammar.compile.rules import Run
+
+
+class Edge(enum.Enum):
+    """What no terminal can see past."""
+
+    END = enum.auto()
+    FOREIGN = enum.auto()
+    """A token, a schema or a nested grammar."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lexeme:
+    name: str
+    place: Place
+    tree: Tree
+    ending: Ending = Ending.AS_RE
+    skips: bool = True
+    """Whether ignored text may come first."""
+    edge: Edge | None = None
+    foreign: Run = ()
+    """What follows the edge."""
+    counted: Tree | None = None
+    """The real tree, where `tree` has a loop in place of a large count."""
+    texts: tuple[str, ...] = ()
+    """Fixed texts, in place of a tree. They need no automaton, and nothing is skipped before them."""
+    column: int | None = None
+    """For the end of a line: the spaces that the next one is indented by."""
+    shift: tuple[int, int] | None = None
+    """For a lexeme that takes no text: the `levels` that it needs, and those that it leaves."""
+
+
+class Boundary(NamedTuple):
+    """All that the text before a lexeme means for the text after."""
+
+    condition: Condition = ALWAYS
+    context: Context = frozenset()
+    skips: bool = True
+    lends_space: bool = False
+    """Whether the lexeme before could take one more space, and leave this same boundary. The next one may then take
+    that space instead. It adds no text, but keeps a token such as ` return` within one rule after an indent."""
+    owes_space: bool = False
+    """Whether the next lexeme must take that space, since it is the last of an indent that is counted."""
+    levels: int = 0
+    """By which this line's indent differs from its block's. No text can follow until they are settled."""
+
+
+_SPACE = charsets.of(" ")
+_Matches = frozenset[tuple[Match, Condition]]
+
+
+class _State(NamedTuple):
+    """Each match counts only under its condition, which is what earlier terminals still ask."""
+
+    ignored: _Matches
+    own: _Matches
+    context: Context
+    after: Boundary | None
+    """If the lexeme can end here."""
+    borrows_space: bool = False
+    then: "_State | None" = None
+    """If a space is owed: the state after it."""
+
+
+_STUCK = _State(frozenset(), frozenset(), None, None)
+
+
+class Scanner:
+    """For one grammar. It raises `ConstraintError` for a lexeme that it can't follow."""
+
+    def __init__(self, lexemes: Sequence[Lexeme], ignored: Sequence[Lexeme]) -> None:
+        self._ignored = ignored
+        self._matching = Matching(each.tree for each in [*lexemes, *ignored])
+        self._edges: dict[Lexeme, dict[_State, dict[_State, Charset]]] = defaultdict(dict)
+        self._states_left = limits.LARK_STATES
+        self._moved = functools.cache(self._find_moved)
+        self._skipping = functools.cache(self._find_skipping)
+
+    def ends(self, lexeme: Lexeme, before: Boundary) -> list[Boundary]:
+        """The boundaries that it can leave."""
+        if lexeme.texts:
+            return list(dict.fromkeys(self.spelt(lexeme, before).values()))
+        with _refusing(lexeme):
+            found = [self._start(lexeme, before)]
+            seen, most = set(found), limits.LARK_TERMINAL_STATES + sum(1 for _ in walk(lexeme.tree))
+            for state in found:
+                fresh = [target for target in self._step(lexeme, state) if target not in seen]
+                found += fresh
+                seen.update(fresh)
+                if len(found) > most:
+                    raise TooLargeError
+        return list(dict.fromkeys(after for state in found if (after := self._after(lexeme, state))))
+
+    def spelt(self, lexeme: Lexeme, before: Boundary) -> dict[str, Boundary]:
+        """Those of its fixed texts that can follow, and the boundary that each leaves."""
+        afters = {}
+        with _refusing(lexeme):
+            for text in lexeme.texts:
+                condition, context = before.condition, before.context
+                for code in map(ord, text):
+                    context = self._matching.context(context, code)
+                    condition = self._matching.remainder(condition, code, context)
+                afters[text] = Boundary(condition, context)
+        return {text: after for text, after in afters.items() if after.condition}
+
+    def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
+        """Of its texts that lead from one boundary to any of the others."""
+        with _refusing(lexeme):
+            texts = explore(
+                self._start(lexeme, before),
+                lambda state: (self._after(lexeme, state) in afters, self._step(lexeme, state)),
+                limits.LARK_STATES,
+            )
+            return texts if lexeme.column is None else texts & _ending_in("\n".ljust(lexeme.column))
+
+    def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
+        """Whether it has the same texts after both, and leaves the same boundaries."""
+        if lexeme.texts:
+            return self.spelt(lexeme, one) == self.spelt(lexeme, other)
+        with _refusing(lexeme):
+            pairs = [(self._start(lexeme, one), self._start(lexeme, other))]
+            seen = set(pairs)
+            for left, right in pairs:
+                ours, theirs = self._step(lexeme, left), self._step(lexeme, right)
+                if self._after(lexeme, left) != self._after(lexeme, right) or sum(ours.values()) != sum(
+                    theirs.values()
+                ):
+                    return False
+                for a, charset in ours.items():
+                    if theirs.get(a) != charset:
+                        fresh = {(a, b) for b, also in theirs.items() if a != b and charset & also} - seen
+                        pairs += fresh
+                        seen |= fresh
+        return True
+
+    def _start(self, lexeme: Lexeme, before: Boundary) -> _State:
+        needed, left = lexeme.shift or (0, 0)
+        if before.levels != needed:
+            return _STUCK
+        if lexeme.shift:
+            return _STUCK._replace(after=before._replace(levels=left))
+        skips = lexeme.skips and before.skips
+        ignored = self._skipping(frozenset(), before.condition, before.context) if skips else frozenset()
+        start = self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
+        return _STUCK._replace(then=start) if before.owes_space else start._replace(borrows_space=before.lends_space)
+
+    def _after(self, lexeme: Lexeme, state: _State) -> Boundary | None:
+        if state.after is None or state.borrows_space or lexeme.counted or lexeme.shift:
+            return state.after
+        spaced = (target.after for target, charset in self._step(lexeme, state).items() if charset & _SPACE)
+        if lexeme.column is None:
+            return state.after._replace(lends_space=state.after.condition != ALWAYS and state.after in spaced)
+        if lexeme.column:
+            return state.after._replace(owes_space=True) if state.after in spaced else None
+        return state.after
+
+    def _step(self, lexeme: Lexeme, state: _State) -> dict[_State, Charset]:
+        if state.then:
+            return {state.then: _SPACE}
+        if (edges := self._edges[lexeme].get(state)) is not None:
+            return edges
+        self._states_left -= 1
+        if self._states_left < 0:
+            lexeme.place.refuse(
+                f"the terminals need over {limits.LARK_STATES:,} states in all; use fewer or simpler ones"
+            )
+        matches, moves = state.ignored | state.own, defaultdict[_State, Charset](int)
+        sets = frozenset[int]().union(*[match.sets | self._matching.sets(given) for match, given in matches])
+        for code, block in self._matching.blocks(sets) if matches else ():
+            context = self._matching.context(state.context, code)
+            ignored, ready = self._moved(state.ignored, code, context)
+            own, ends = self._moved(state.own, code, context)
+            if ignored or ready or own or ends:
+                target = self._state(lexeme, self._skipping(ignored, ready, context), own, ends, ready, context)
+                moves[target] |= block
+        if state.borrows_space and not sum(moves.values()) & _SPACE:
+            moves[state._replace(borrows_space=False)] |= _SPACE
+        self._edges[lexeme][state] = moves
+        return moves
+
+    def _state(
+        self, lexeme: Lexeme, ignored: _Matches, own: _Matches, ends: Condition, ready: Condition, context: Context
+    ) -> _State:
+        """`ready` is the condition under which the terminal may begin here."""
+        if ready:
+            begun = self._matching.start(lexeme.tree, lexeme.ending, context)
+            own, ends = _merged([*own, (begun, ready)]), either(ends, both(ready, begun.ends))
+        if lexeme.edge is None:
+            return _State(ignored, own, context if ignored or own else None, Boundary(ends, context) if ends else None)
+        if lexeme.edge is Edge.FOREIGN and any(thread.looks for clause in ends for thread, _ in clause):
+            raise matching.UnknownTextError
+        return _State(ignored, own, context, Boundary(context=None) if matching.holds_at_the_end(ends) else None)
+
+    def _find_skipping(self, ignored: _Matches, ready: Condition, context: Context) -> _Matches:
+        """With those that begin here."""
+        begun = [(self._matching.start(each.tree, each.ending, context), ready) for each in self._ignored if ready]
+        return _merged([*ignored, *begun])
+
+    def _find_moved(self, matches: _Matches, code: int, context: Context) -> tuple[_Matches, Condition]:
+        """Past a character, and the condition under which one of them ends there."""
+        moved = [
+            (self._matching.advance(match, code, context), self._matching.remainder(given, code, context))
+            for match, given in matches
+        ]
+        return _merged(moved), either(*[both(given, match.ends) for match, given in moved])
+
+
+def _merged(matches: list[tuple[Match, Condition]]) -> _Matches:
+    merged: dict[Match, Condition] = {}
+    for match, given in matches:
+        if match.threads and given:
+            merged[match] = either(merged[match], given) if match in merged else given
+    return frozenset(merged.items())
+
+
+@functools.cache
+def _ending_in(text: str) -> Automaton:
+    return derivatives.automaton(sequence(ANYTHING, *map(one_of, text)))
+
+
+@contextmanager
+def _refusing(lexeme: Lexeme) -> Iterator[None]:
+    try:
+        yield
+    except TooLargeError:
+        lexeme.place.refuse(
+            f"{lexeme.name} is too intricate for an automaton of {limits.LARK_TERMINAL_STATES:,} states; "
+            "split it into a rule with simpler terminals"
+        )
+    except matching.UnknownTextError:
+        lexeme.place.refuse(
+            "a lookaround or an anchor can't see into a token, %json, %lark or %regex; put a string between them"
+        )

@@ -1,0 +1,260 @@
+"""Follows `re.match` a character at a time, to find where it ends a terminal.
+
+`re` tries the ways through a regex in a fixed order, and takes the first that succeeds. So a match in progress is a
+list of threads in that order. One that reaches the end wins over those after it, and loses to any before it that goes
+on to succeed. That depends on text that is yet to come, as a lookahead does, and both are kept as a *condition*.
+"""
+
+import enum
+import functools
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+
+from maskloop import limits
+from maskloop.grammar.compile.regular.automaton import TooLargeError
+from maskloop.grammar.compile.regular.charsets import ALL, Charset, spans
+from maskloop.grammar.compile.regular.tree import (
+    EMPTY,
+    Ahead,
+    Behind,
+    Chars,
+    Either,
+    Preceded,
+    Repeat,
+    Sequence,
+    Tree,
+    walk,
+)
+
+
+class Ending(enum.Enum):
+    """Where a terminal ends, of the places where it could."""
+
+    AS_RE = enum.auto()
+    ANYWHERE = enum.auto()
+    EARLIEST = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Thread:
+    """`head`, of which `done` repeats are behind us, and then `rest`."""
+
+    head: Tree
+    done: int
+    rest: "Thread | None"
+    looks: bool
+    """Whether it is part of a lookahead."""
+
+
+Condition = frozenset[frozenset[tuple[Thread, bool]]]
+"""On the text from here on. It holds if, in one of its sets, each thread does or doesn't succeed, as is said."""
+ALWAYS: Condition = frozenset({frozenset()})
+NEVER: Condition = frozenset()
+
+Context = frozenset[tuple[int, ...]] | None
+"""The starts of lookbehinds that the text so far ends with, as numbers of sets. None if that text is unknown.
+
+A run of `_KNOWN` stands for the last few characters, where the text before them is unknown."""
+
+_KNOWN = -1
+
+
+class UnknownTextError(Exception):
+    """A lookaround reaches into text that no terminal matches."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Match:
+    """In progress. Each thread is at a character, and counts only under its condition."""
+
+    threads: tuple[tuple[Thread, Condition], ...]
+    ends: Condition
+    """Under which the terminal ends here."""
+    ending: Ending
+    sets: frozenset[int]
+    """The numbers of the sets that the next character is tested against."""
+
+
+def either(*conditions: Condition) -> Condition:
+    clauses = NEVER.union(*conditions)
+    if len(clauses) > limits.LARK_CHOICES:
+        raise TooLargeError
+    return frozenset(clause for clause in clauses if not any(other < clause for other in clauses))
+
+
+def both(left: Condition, right: Condition) -> Condition:
+    if ALWAYS in (left, right):
+        return right if left == ALWAYS else left
+    joined = (ours | theirs for ours in left for theirs in right)
+    return either(frozenset(clause for clause in joined if len(dict(clause)) == len(clause)))
+
+
+def negated(condition: Condition) -> Condition:
+    failures = (frozenset(frozenset({(thread, not holds)}) for thread, holds in clause) for clause in condition)
+    return functools.reduce(both, failures, ALWAYS)
+
+
+def holds_at_the_end(condition: Condition) -> bool:
+    return any(not any(holds for _, holds in clause) for clause in condition)
+
+
+class Matching:
+    """For the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
+
+    def __init__(self, trees: Iterable[Tree]) -> None:
+        self._numbers: dict[Charset, int] = {}
+        self._set_of: dict[Tree, int] = {}
+        self._run_of: dict[Tree, tuple[int, ...]] = {}
+        for part in (part for tree in trees for part in walk(tree)):
+            if isinstance(part, Chars):
+                self._set_of[part] = self._number(part.charset)
+            elif isinstance(part, Behind | Preceded):
+                self._run_of[part] = tuple(
+                    map(self._number, part.run if isinstance(part, Preceded) else [part.charset])
+                )
+        self._charsets = list(self._numbers)
+        self._starts = {run[:end] for run in self._run_of.values() for end in range(1, len(run) + 1)}
+        self._longest = max(map(len, self._starts), default=0)
+        self._watched = frozenset(number for run in self._starts for number in run)
+        self._threads: dict[Hashable, Thread] = {}
+        self._matches: dict[Hashable, Match] = {}
+        self._match_end, self._lookahead_end = Thread(EMPTY, 0, None, False), Thread(EMPTY, 0, None, True)
+        self.start = functools.cache(self._start)
+        self.advance = functools.cache(self._advance)
+        self.remainder = functools.cache(self._remainder)
+        self.context = functools.cache(self._context)
+        self.sets = functools.cache(self._sets)
+        self.blocks = functools.cache(self._blocks)
+        self._has = functools.cache(lambda number, code: bool(self._charsets[number] >> code & 1))
+        self._succeeds = functools.cache(self._find_succeeds)
+
+    def _start(self, tree: Tree, ending: Ending, context: Context) -> Match:
+        return self._match([(self._then(tree, self._match_end), ALWAYS)], ending, context)
+
+    def _advance(self, match: Match, code: int, context: Context) -> Match:
+        """Past a character. `context` is the one after it."""
+        moved = [
+            (thread.rest, self.remainder(condition, code, context))
+            for thread, condition in match.threads
+            if thread.rest and self._has(self._set_of[thread.head], code)
+        ]
+        return self._match(moved, match.ending, context)
+
+    def _remainder(self, condition: Condition, code: int, context: Context) -> Condition:
+        """What a condition still asks, past a character."""
+
+        def left(thread: Thread, holds: bool) -> Condition:
+            reads = thread.rest and self._has(self._set_of[thread.head], code)
+            succeeds = self._succeeds(thread.rest, context) if reads else NEVER
+            return succeeds if holds else negated(succeeds)
+
+        return either(*[functools.reduce(both, [left(*test) for test in clause], ALWAYS) for clause in condition])
+
+    def _context(self, context: Context, code: int) -> Context:
+        numbers = [number for number in self._watched if self._has(number, code)]
+        starts = self._starts & {(*run, number) for run in [(), *(context or ())] for number in numbers}
+        known = [()] if context is None else [run for run in context if run[0] == _KNOWN]
+        return frozenset(starts | {(*run, _KNOWN) for run in known if len(run) + 1 < self._longest})
+
+    def _sets(self, condition: Condition) -> frozenset[int]:
+        return frozenset(self._set_of[thread.head] for clause in condition for thread, _ in clause)
+
+    def _blocks(self, sets: frozenset[int]) -> list[tuple[int, Charset]]:
+        """The characters that these sets and the lookbehinds can't tell apart: one of them, and all."""
+        charsets = [self._charsets[number] for number in sorted(sets | self._watched)]
+        singles = [charset for charset in charsets if charset > 0 and not charset & charset - 1]
+        blocks = [ALL - sum(singles)]
+        for charset in charsets:
+            if charset < 0 or charset & charset - 1:
+                blocks = [half for block in blocks for half in (block & charset, block & ~charset) if half]
+        return [(spans(block)[0][0], block) for block in [*singles, *blocks] if spans(block)]
+
+    def _match(self, threads: list[tuple[Thread, Condition]], ending: Ending, context: Context) -> Match:
+        waiting: list[tuple[Thread, Condition]] = []
+        ends, still_open = NEVER, ALWAYS
+        for thread, own in self._settled(threads, context):
+            if not (condition := both(own, still_open)):
+                continue
+            if thread.rest:
+                waiting.append((thread, condition))
+            elif ending is Ending.AS_RE:
+                beaten = [negated(both(given, _test(earlier))) for earlier, given in waiting]
+                ends = either(ends, functools.reduce(both, beaten, condition))
+                still_open = both(still_open, negated(own))
+            else:
+                ends = either(ends, condition)
+        if ending is Ending.EARLIEST:
+            waiting = [(thread, left) for thread, own in waiting if (left := both(own, negated(ends)))]
+        if (
+            key := (tuple(waiting) if ending is Ending.AS_RE else frozenset(waiting), ends, ending)
+        ) not in self._matches:
+            sets = frozenset(self._set_of[thread.head] for thread, _ in waiting)
+            sets = sets.union(*[self.sets(condition) for _, condition in waiting])
+            self._matches[key] = Match(tuple(waiting), ends, ending, sets)
+        return self._matches[key]
+
+    def _find_succeeds(self, thread: Thread, context: Context) -> Condition:
+        settled = list(self._settled([(thread, ALWAYS)], context))
+        plain = frozenset(frozenset({(each, True)}) for each, given in settled if each.rest and given == ALWAYS)
+        others = [both(given, _test(each)) for each, given in settled if not (each.rest and given == ALWAYS)]
+        return either(plain, *others) if others else plain
+
+    def _settled(self, threads: list[tuple[Thread, Condition]], context: Context) -> Iterator[tuple[Thread, Condition]]:
+        """Where they next read a character, or end, in the order that `re` would get there."""
+        pending = [(thread, condition, frozenset[Hashable]()) for thread, condition in reversed(threads)]
+        seen: dict[Hashable, Condition] = {}
+        while pending:
+            thread, condition, begun = pending.pop()
+            head, rest = thread.head, thread.rest
+            waits = rest is None or isinstance(head, Chars)
+            before = seen.get(key := thread if waits else (thread, begun), NEVER)
+            seen[key] = either(before, condition) if before else condition
+            if seen[key] == before:
+                continue
+            if waits or rest is None:
+                yield thread, condition
+            elif isinstance(head, Repeat):
+                pending += [(way, condition, now) for way, now in self._repeated(head, thread.done, rest, begun)][::-1]
+            elif isinstance(head, Either):
+                pending += [(self._then(item, rest), condition, begun) for item in reversed(head.items)]
+            elif isinstance(head, Sequence):
+                for item in reversed(head.items):
+                    rest = self._then(item, rest)
+                pending.append((rest, condition, begun))
+            else:
+                pending.append((rest, both(condition, self._asserted(head, context)), begun))
+
+    def _repeated(
+        self, head: Repeat, done: int, rest: Thread, begun: frozenset[Hashable]
+    ) -> list[tuple[Thread, frozenset[Hashable]]]:
+        """`begun` has the repeats whose latest turn has taken no text yet. `re` gives those no further turn."""
+        count = done + 1 if head.high is not None else min(done + 1, head.low)
+        again = self._then(head.item, self._then(head, rest, count))
+        if done < head.low:
+            return [(again, begun)]
+        ways = [(rest, begun - {(head, rest)})]
+        if done != head.high and (head, rest) not in begun:
+            ways.insert(head.lazy, (again, begun | {(head, rest)}))
+        return ways
+
+    def _asserted(self, head: Tree, context: Context) -> Condition:
+        if isinstance(head, Ahead):
+            ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end), context)
+            return ahead if head.holds else negated(ahead)
+        run = self._run_of[head]
+        if context is None or any(known[0] == _KNOWN and len(known) < len(run) for known in context):
+            raise UnknownTextError
+        return ALWAYS if isinstance(head, Behind | Preceded) and (not run or run in context) == head.holds else NEVER
+
+    def _then(self, head: Tree, rest: Thread, done: int = 0) -> Thread:
+        if (key := (head, done, rest)) not in self._threads:
+            self._threads[key] = Thread(head, done, rest, rest.looks)
+        return self._threads[key]
+
+    def _number(self, charset: Charset) -> int:
+        return self._numbers.setdefault(charset, len(self._numbers))
+
+
+def _test(thread: Thread) -> Condition:
+    """That it succeeds."""
+    return frozenset({frozenset({(thread, True)})}) if thread.rest else ALWAYS

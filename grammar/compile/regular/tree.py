@@ -1,0 +1,149 @@
+"""The syntax tree that regexes, numbers and GBNF share. Nodes are equal only to themselves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from maskloop.grammar.compile.regular import charsets
+from maskloop.grammar.compile.regular.charsets import ALL, Charset
+from maskloop.grammar.compile.rules import Run
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Chars:
+    charset: Charset
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sequence:
+    items: tuple["Tree", ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Either:
+    items: tuple["Tree", ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Repeat:
+    item: "Tree"
+    low: int = 0
+    high: int | None = None
+    lazy: bool = False
+    """It matters only where a match may end before the text does."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ahead:
+    """Whether the text from here on starts with `item`."""
+
+    item: "Tree"
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Behind:
+    """Whether there is a character before here, and it is in `charset`."""
+
+    charset: Charset
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Preceded:
+    """Whether the text so far ends with a character of each set in turn. Only a Lark terminal has one."""
+
+    run: tuple[Charset, ...]
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Written:
+    """Symbols of a grammar. No automaton can be made of a tree that has them."""
+
+    run: Run
+
+
+Tree = Chars | Sequence | Either | Repeat | Ahead | Behind | Preceded | Written
+
+EMPTY = Sequence(())
+ANYTHING = Repeat(Chars(ALL))
+START = Behind(ALL, holds=False)
+END = Ahead(Chars(ALL), holds=False)
+
+
+def sequence(*items: Tree) -> Tree:
+    return items[0] if len(items) == 1 else Sequence(items)
+
+
+def either(*items: Tree) -> Tree:
+    return items[0] if len(items) == 1 else Either(items)
+
+
+def one_of(characters: str) -> Chars:
+    return Chars(charsets.of(characters))
+
+
+def optional(*items: Tree) -> Repeat:
+    return Repeat(sequence(*items), 0, 1)
+
+
+def searched(tree: Tree) -> Tree:
+    """The texts that hold a match of `tree` somewhere."""
+    return _padded(_padded(tree, START, ANYTHING), END, ANYTHING)
+
+
+def unanchored(tree: Tree) -> Tree:
+    """`tree` without the anchors at its ends, which say nothing of a match of the whole text."""
+    return _padded(_padded(tree, START, EMPTY), END, EMPTY)
+
+
+def asserts(tree: Tree) -> bool:
+    """Whether it has an anchor or a lookaround."""
+    if isinstance(tree, Sequence | Either):
+        return any(map(asserts, tree.items))
+    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind | Preceded)
+
+
+def source_of(tree: Tree) -> str:
+    """As a regex."""
+    match tree:
+        case Chars(charset):
+            return charsets.written(charset)
+        case Sequence(items):
+            return "".join(map(source_of, items))
+        case Either(items):
+            return f"(?:{'|'.join(map(source_of, items)) if items else '(?!)'})"
+        case Repeat(item, low, high):
+            return f"(?:{source_of(item)}){{{low},{'' if high is None else high}}}"
+        case Ahead(item, holds):
+            return f"(?{'!='[holds]}{source_of(item)})"
+        case Behind(charset, holds):
+            return f"(?<{'!='[holds]}{charsets.written(charset)})"
+    raise TypeError("a grammar's symbols have no regex")
+
+
+def flattened(tree: Tree) -> list[Tree]:
+    return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Sequence) else [tree]
+
+
+def walk(tree: Tree) -> Iterator[Tree]:
+    """It, and all that is in it."""
+    yield tree
+    if isinstance(tree, Repeat | Ahead):
+        yield from walk(tree.item)
+    elif isinstance(tree, Sequence | Either):
+        for item in tree.items:
+            yield from walk(item)
+
+
+def _padded(tree: Tree, anchor: Tree, padding: Tree) -> Tree:
+    """At the anchor's end of each alternative, drops the anchor if it is there, and else adds `padding`."""
+    step = 1 if anchor is START else -1
+    edge, *others = flattened(tree)[::step] or [EMPTY]
+    if edge is anchor:
+        padded: Tree = EMPTY
+    elif isinstance(edge, Either) and any(anchor in flattened(item) for item in edge.items):
+        padded = Either(tuple(_padded(item, anchor, padding) for item in edge.items))
+    else:
+        padded = sequence(*[padding, edge][::step])
+    return sequence(*[padded, *others][::step])

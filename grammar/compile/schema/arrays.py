@@ -1,0 +1,72 @@
+"""The rules for an array: an automaton over its items, whose state is the index and a count for each "contains"."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from maskloop import limits
+from maskloop.grammar.compile.rules import Run, literal
+from maskloop.grammar.compile.schema.facts import Contains, Unique
+from maskloop.grammar.compile.schema.layout import Layout
+from maskloop.grammar.compile.schema.nodes import Claim, goal
+from maskloop.grammar.compile.schema.shapes import Array
+from maskloop.grammar.compile.schema.strings import Notes
+
+_Counts = tuple[int, ...]
+
+
+class ArrayRules:
+    def __init__(self, shape: Array, layout: Layout, notes: Notes) -> None:
+        self._shape, self._layout, self._high = shape, layout, shape.high
+        if not layout.extra_keys and shape.is_closed and shape.low <= shape.horizon:
+            self._high = shape.horizon if shape.high is None else min(shape.high, shape.horizon)
+        self._last = max(shape.horizon, shape.low, self._high or 0)
+        """The index stops here."""
+        self._counted: list[Contains] = []
+        for fact in shape.all(Contains):
+            counts = math.prod((each.high or each.low) + 2 for each in [*self._counted, fact])
+            if (self._last + 1) * counts <= limits.COUNTER_STATES and len(self._counted) < 3:
+                self._counted.append(fact)
+            elif fact.low or fact.high is not None:
+                notes.unmasked.append(fact.rule)
+        if self._high is None or self._high > 1:
+            notes.unmasked += [fact.rule for fact in shape.all(Unique)]
+
+    def run(self) -> Run:
+        start = (0,) * len(self._counted)
+        return *literal("["), *self._layout.gap, self._layout.rules.rule(*self._ends(0, start), *self._items(0, start))
+
+    def _ends(self, index: int, counts: _Counts) -> Iterator[Run]:
+        if index >= self._shape.low and all(n >= fact.low for n, fact in zip(counts, self._counted, strict=True)):
+            yield literal("]")
+
+    def _items(self, index: int, counts: _Counts) -> Iterator[Run]:
+        """The item at `index`, and all that follows it."""
+        if index == self._high:
+            return
+        layout, own = self._layout, self._shape.item(index)
+        if not self._counted and index >= self._shape.horizon and self._last > index + 1:
+            item = layout.value(own), *layout.gap
+            more = layout.rules.rule((*layout.separator(","), *item))
+            most = None if self._high is None else self._high - index - 1
+            yield *item, *layout.rules.repeat(more, max(self._shape.low - index - 1, 0), most), *literal("]")
+            return
+        for ways in product(*(self._ways(index, *pair) for pair in zip(counts, self._counted, strict=True))):
+            value = layout.value(goal([*own, *(claim for _, claims in ways for claim in claims)]))
+            yield value, *layout.gap, self._after(min(index + 1, self._last), tuple(count for count, _ in ways))
+
+    def _ways(self, index: int, count: int, fact: Contains) -> Iterator[tuple[int, list[Claim]]]:
+        """Whether or not an item counts: the count after it, and what it must then meet."""
+        if index < fact.start or (fact.high is None and count >= fact.low):
+            yield count, []
+            return
+        yield count, [] if fact.high is None else [fact.claim.negated(fact.rule)]
+        if count != fact.high:
+            yield count + 1, [fact.claim]
+
+    def _after(self, index: int, counts: _Counts) -> int:
+        def body() -> list[Run]:
+            comma = self._layout.separator(",")
+            return [*self._ends(index, counts), *((*comma, *run) for run in self._items(index, counts))]
+
+        return self._layout.rules.later((self, index, counts), body)

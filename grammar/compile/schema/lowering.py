@@ -1,0 +1,227 @@
+"""The last pass: a rule for each goal, whose alternatives are its shapes."""
+
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+
+from maskloop import limits
+from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar.compile.regular.automaton import Automaton
+from maskloop.grammar.compile.regular.writing import Writer
+from maskloop.grammar.compile.rules import Finished, Rules, Run
+from maskloop.grammar.compile.schema import numbers
+from maskloop.grammar.compile.schema.arrays import ArrayRules
+from maskloop.grammar.compile.schema.cases import Cases
+from maskloop.grammar.compile.schema.documents import located, refuse
+from maskloop.grammar.compile.schema.escapes import QUOTE, StringWriter
+from maskloop.grammar.compile.schema.facts import Fork, Integer, Multiple, Unmasked
+from maskloop.grammar.compile.schema.keys import KeySpace
+from maskloop.grammar.compile.schema.layout import Layout
+from maskloop.grammar.compile.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
+from maskloop.grammar.compile.schema.objects import Demands, Key, ObjectRules
+from maskloop.grammar.compile.schema.reading import Schema
+from maskloop.grammar.compile.schema.shapes import Array, Number, Object, Shape, String
+from maskloop.grammar.compile.schema.strings import Notes, Strings
+from maskloop.grammar.compile.schema.unordered import UnorderedRules
+from maskloop.grammar.match.keys.listing import Listing
+from maskloop.types import Rule
+
+_CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True, False)}
+_MOST_WARNINGS = 20
+_LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties"))]
+
+
+Shapes = list[tuple[Kind, Shape]]
+Writing = Callable[[Rules, Cases, bool, int | None], "Lowering"]
+
+
+def lower(
+    schema: Schema, *, extra_keys: bool, spaces: int | None, writing: Writing | None = None, prefix: str = ""
+) -> Lowered:
+    """Raises `ConstraintError` if no value can match."""
+    writing = writing or Lowering
+    warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
+    try:
+        lowering = writing(Rules(prefix), cases, extra_keys, spaces)
+        finished = lowering.finish(root)
+        if not finished.used and not extra_keys:
+            warnings.append("no value fits the schema without undeclared keys or items, so they are allowed")
+            lowering = writing(Rules(prefix), cases, True, spaces)
+            finished = lowering.finish(root)
+    except RecursionError:
+        refuse("", "its subschemas apply one another too deeply to follow; flatten its chains of references")
+    except TimeoutError:
+        refuse("", f"matching one of its own keys or values against a pattern took over {limits.PATTERN_SECONDS:g} s")
+    if not finished.used:
+        refuse(*lowering.contradiction(root, finished))
+    notes = [notes for rule, notes in lowering.notes.items() if rule in finished.used]
+    unmasked = dict.fromkeys(rule for each in notes for rule in each.unmasked)
+    slow = dict.fromkeys(pair for each in notes for pair in each.slow)
+    warnings += lowering.warnings
+    warnings += [located(rule.pointer, f"masks will be slow, since {reason}") for rule, reason in slow]
+    enforced = dict.fromkeys(_enforced(schema, unmasked))
+    text = finished.text + lowering.listing(finished).written()
+    return Lowered(text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
+
+
+def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
+    """A rule inside an unmasked one may be broken with it."""
+
+    def is_unmasked(node: Node, keyword: str) -> bool:
+        return node.rule("if" if keyword in ("then", "else") else keyword) in unmasked
+
+    pending = [inner for node in schema.nodes for key in node if is_unmasked(node, key) for inner in node.under(key)]
+    inside = set()
+    while pending:
+        if (node := pending.pop()) not in inside:
+            inside.add(node)
+            pending += (inner for keyword in node for inner in node.under(keyword))
+    for node in schema.nodes:
+        if node not in inside and node.get("type") != []:
+            keywords = (keyword for keyword in node if keyword not in ("validator", "numeral"))
+            yield from (node.rule(keyword) for keyword in keywords if not is_unmasked(node, keyword))
+
+
+class Lowering:
+    """Writes JSON."""
+
+    def __init__(
+        self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, ordered: bool = False
+    ) -> None:
+        """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them."""
+        self._ordered = ordered
+        self._unordered: list[UnorderedRules] = []
+        self._counted_strings: set[int] = set()
+        self._cases = cases
+        self._rules = rules
+        self._plain = Writer(self._rules)
+        self._layout = Layout(self._rules, self._value, spaces, extra_keys)
+        self._strings = Strings(StringWriter(self._rules), self._value)
+        self._numbers: dict[object, tuple[Run, bool]] = {}
+        self._goals: dict[Goal, None] = {}
+        self.warnings: list[str] = []
+        self.notes: dict[int, Notes] = {}
+        """They count only if their rules are used."""
+
+    def finish(self, root: Goal) -> Finished:
+        finished = self._rules.finish(self._root(root))
+        lone = [each for each in self._goals if len(each) == 1 and each[0].holds and not each[0].blame]
+        lost = (each for each in lone if self._value(each) not in finished.productive and not _forbids(each[0].node))
+        for wanted in islice(lost, _MOST_WARNINGS if finished.used else 0):
+            self.warnings.append(f"{located(*self.contradiction(wanted, finished))}; it is left out of every answer")
+        return finished
+
+    def listing(self, finished: Finished) -> Listing:
+        """What the matcher needs to remember keys."""
+        objects = [listed for each in self._unordered if (listed := each.listed(finished))]
+        return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
+
+    def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
+        """The place, and the problem: follows what is required, down to where nothing fits."""
+        path, place = {root: None}, ""
+        while True:
+            here = next(reversed(path))
+            nodes = [claim.node for claim in here if claim.holds and claim.node is not NEVER.node]
+            place = nodes[0].pointer if nodes else place
+            needs = (need for kind in KINDS for shape in self._cases.shapes(here, kind) for need in shape.needs())
+            name, inner = next((need for need in needs if self._value(need[1]) not in finished.productive), (0, None))
+            if inner is None:
+                break
+            if inner in path:
+                return place, "it requires itself with no way to end, so it matches nothing; add a base case"
+            if any(claim.holds and claim.node.get("type") == [] for claim in inner):
+                return place, f"{name!r} is required and also forbidden, so no value can match"
+            path[inner] = None
+        for node in nodes:
+            for low, high in _LIMITS:
+                if low in node and high in node and node[low] > node[high]:
+                    return node.pointer, f'"{low}" is {node[low]} and "{high}" is {node[high]}, so no value can match'
+        keywords = ", ".join(f'"{node.rule(keyword).keyword}"' for node in nodes for keyword in node if node[keyword])
+        return place, f"no value can match{f' all of its rules ({keywords})' if keywords else ''}"
+
+    def _root(self, root: Goal) -> int:
+        return self._value(root)
+
+    def _value(self, wanted: Goal) -> int:
+        self._goals[wanted] = None
+        return self._rules.later(wanted, lambda: self._ways(self._shapes(wanted)))
+
+    def _shapes(self, wanted: Goal) -> Shapes:
+        shapes = [(kind, shape) for kind in KINDS for shape in self._cases.shapes(wanted, kind)]
+        return shapes if self._layout.extra_keys else self._intended(wanted, shapes)
+
+    def _ways(self, shapes: Shapes) -> Iterator[Run]:
+        constants: list[tuple[str, Run]] = []
+        is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
+        for kind, shape in shapes:
+            notes = self._notes(shape)
+            if is_crowded:
+                notes.slow += [(fork.rule, "they follow its many branches at once") for fork in shape.all(Fork)[-1:]]
+            if kind in _CONSTANTS or shape.values is not None:
+                values = shape.values or filter(shape.admits, _CONSTANTS[kind])
+                whole = map(int, values) if shape.all(Integer) else values  # type: ignore[arg-type]
+                tail = self._noted((), notes)
+                constants += [(text, tail) for value in whole for text in self._layout.spellings(value)]
+            else:
+                yield self._noted(self._run(shape, notes), notes)
+        if constants:
+            yield (self._rules.words(constants),)
+
+    def _intended(self, wanted: Goal, shapes: Shapes) -> Shapes:
+        """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
+        shapes = [(kind, shape) for kind, shape in shapes if not shape.is_stray] or shapes
+        clean = [(kind, shape) for kind, shape in shapes if not _needs_junk(shape)]
+        # A negated claim comes from one of an outer value's cases, and that value has others.
+        if clean or not shapes or not all(claim.holds for claim in wanted):
+            return clean
+        problem = 'its branches overlap, so every value needs a key that is there only to break one; add "required"'
+        self.warnings.append(located(wanted[0].node.pointer, problem))
+        return shapes
+
+    def _notes(self, shape: Shape) -> Notes:
+        return Notes([fact.rule for fact in shape.all(Unmasked)])
+
+    def _noted(self, run: Run, notes: Notes) -> Run:
+        if not (notes.unmasked or notes.slow):
+            return run
+        rule = self._rules.later(object(), lambda: [run])
+        self.notes[rule] = notes
+        return (rule,)
+
+    def _run(self, shape: Shape, notes: Notes) -> Run:
+        if isinstance(shape, Number):
+            return self._number(shape, notes)
+        if isinstance(shape, String):
+            body = self._strings.body(shape, notes)
+            if (shape.low or shape.high) and len(body) == 1 and isinstance(body[0], int):
+                self._counted_strings.add(body[0])
+            return *QUOTE, *body
+        if isinstance(shape, Array):
+            return ArrayRules(shape, self._layout, notes).run()
+        assert isinstance(shape, Object)
+        keys = KeySpace(shape, self._layout, self._cases, self._strings, notes)
+        return self._object(shape, keys.known(), keys.others(), self._layout, notes)
+
+    def _object(self, shape: Object, known: list[Key], others: list[Key], layout: Layout, notes: Notes) -> Run:
+        demands = Demands(shape, known, others, notes)
+        if self._ordered or not (unordered := UnorderedRules(known, others, demands, layout)).applies:
+            return ObjectRules(known, others, demands, layout).run()
+        self._unordered.append(unordered)
+        return (unordered.rule(),)
+
+    def _number(self, shape: Number, notes: Notes) -> Run:
+        if (key := shape.outline()) not in self._numbers:
+            language, exact = numbers.language(shape, any_layout=self._layout.flexible)
+            run = (self._plain.automaton(language),) if isinstance(language, Automaton) else self._plain.tree(language)
+            self._numbers[key] = run, exact
+        run, exact = self._numbers[key]
+        notes.unmasked += [] if exact else [fact.rule for fact in shape.all(Multiple)]
+        return run
+
+
+def _needs_junk(shape: Shape) -> bool:
+    return isinstance(shape, Object) and shape.is_closed and not shape.required.keys() <= shape.intended.keys()
+
+
+def _forbids(node: Node) -> bool:
+    """Whether it is `false`, or one of the ways to write that."""
+    return node.get("type") == [] or ("not" in node and not node["not"])

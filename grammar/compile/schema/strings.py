@@ -1,0 +1,133 @@
+"""The rules for strings. Each starts after the opening quote."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from maskloop import limits
+from maskloop.grammar.compile.regular import automaton, charsets
+from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError
+from maskloop.grammar.compile.regular.charsets import ALL, Charset
+from maskloop.grammar.compile.regular.tree import Chars, Repeat, flattened
+from maskloop.grammar.compile.regular.writing import is_intricate, is_wide, wide_states
+from maskloop.grammar.compile.rules import Run
+from maskloop.grammar.compile.schema.escapes import MUST_ESCAPE, QUOTE, StringWriter
+from maskloop.grammar.compile.schema.facts import Among, Matches, Numeral
+from maskloop.grammar.compile.schema.nodes import Goal, goal
+from maskloop.grammar.compile.schema.shapes import String
+from maskloop.types import Rule
+
+_SHORT = 2
+"""Up to this length, counting needs no tricks."""
+_LONGEST = 2**30
+
+
+@dataclass
+class Notes:
+    unmasked: list[Rule] = field(default_factory=list)
+    slow: list[tuple[Rule, str]] = field(default_factory=list)
+
+
+class Strings:
+    def __init__(self, writer: StringWriter, value: Callable[[Goal], int]) -> None:
+        self._value = value
+        self.writer = writer
+        self._rules = writer.rules
+        self._sized: dict[tuple[Automaton, int, int | None], Automaton] = {}
+        self._states_left = limits.SCHEMA_STATES
+
+    def body(self, shape: String, notes: Notes) -> Run:
+        if numerals := shape.all(Numeral):
+            return self._value(goal(fact.claim for fact in numerals)), *QUOTE
+        matches = shape.all(Matches)
+        excludes = bool(shape.all(Among))
+        if len(matches) == 1 and matches[0].holds and matches[0].pattern.exact and not excludes:
+            match flattened(matches[0].pattern.tree):
+                case [Repeat(Chars(charset), low, high)] if is_wide(charset) and not is_intricate(charset):
+                    highs = [bound for bound in (high, shape.high) if bound is not None]
+                    return self._counted(charset, max(low, shape.low), min(highs, default=None))
+        if not matches and not excludes:
+            return self._counted(ALL, shape.low, shape.high)
+        if large := next((fact for fact in matches if fact.holds and fact.pattern.automaton is None), None):
+            return self._undetermined(shape, large, notes)
+        language = self.language(shape, notes)
+        if matches and wide_states(language) > limits.SLOW_STATES:
+            notes.slow.append((matches[0].rule, "its pattern or its length counts many characters of free text"))
+        return (self.writer.automaton(language),)
+
+    def language(self, shape: String, notes: Notes) -> Automaton:
+        if shape.values is not None:
+            return automaton.words(frozenset(shape.values))
+        language = EVERYTHING
+        for fact in sorted(shape.all(Matches), key=lambda fact: not fact.holds):
+            own, masked = fact.pattern.automaton, False
+            if own and (fact.holds or fact.pattern.exact):
+                with suppress(TooLargeError):
+                    language, masked = language & own if fact.holds else language - own, fact.pattern.exact
+            notes.unmasked += [] if masked else [fact.rule]
+        for among in shape.all(Among):
+            try:
+                language -= automaton.words(frozenset(among.values))
+            except TooLargeError:
+                notes.unmasked.append(among.rule)
+        with suppress(TooLargeError):
+            return self._within(language, shape.low, shape.high)
+        notes.unmasked += shape.size_rules(low=False)
+        with suppress(TooLargeError):
+            return self._within(language, shape.low, None)
+        notes.unmasked += shape.size_rules(low=True)
+        return language
+
+    def _within(self, language: Automaton, low: int, high: int | None) -> Automaton:
+        if (language, low, high) not in self._sized:
+            if self._states_left < 0 and max(low, high or 0) > _SHORT:
+                raise TooLargeError
+            self._sized[language, low, high] = sized = language.sized(low, high)
+            self._states_left -= len(sized.states) - len(language.states)
+        return self._sized[language, low, high]
+
+    def _undetermined(self, shape: String, fact: Matches, notes: Notes) -> Run:
+        """The pattern as it is written, for xgrammar to follow every way at once. No other rule can join it."""
+        notes.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
+        notes.unmasked += [among.rule for among in shape.all(Among)]
+        notes.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
+        notes.unmasked += [] if fact.pattern.exact_as_rules else [fact.rule]
+        notes.slow.append((fact.rule, "its pattern is too large for an automaton"))
+        return (*self.writer.tree(fact.pattern.tree), *QUOTE)
+
+    def _counted(self, charset: Charset, low: int, high: int | None) -> Run:
+        """From `low` to `high` characters of the set.
+
+        With one rule for a character, xgrammar would try every token at every step. It can instead count a token's
+        characters, but only in a run with no escapes. So beside the exact rules go shortcuts, which allow nothing
+        more: a run from the start, and one from each escape. Tokens that these accept aren't tried again.
+        """
+        if high is not None and low > high:
+            return (self._rules.rule(),)
+        if (high or low) <= _SHORT:
+            return (self.writer.automaton(self._within(automaton.runs(charset), low, high)),)
+        character = self._rules.shared(*((symbol,) for symbol in self.writer.spellings(charset)))
+        rest = self._counted(charset, 0, None) if high is None else (self._at_most(charset, character, high - low),)
+        exact = (*self._rules.repeat(character, low, low), *rest)
+        if not low:
+            return rest
+        escaped = *self._rules.repeat(character, 0, low - 1), *(escape := self.writer.escape(charset))
+        resumed = self._shortcut(charset, low - 1, high and high - low) if escape else ()
+        return (self._rules.rule(exact, *self._shortcut(charset, low, high), *((*escaped, *run) for run in resumed)),)
+
+    def _at_most(self, charset: Charset, character: int, count: int) -> int:
+        """Half of the count at a time, so that a shortcut that knows only its half has room for the rest."""
+        rules, count = self._rules, min(count, _LONGEST)
+        if not count:
+            return rules.rule(QUOTE)
+        block = 1 << max(count.bit_length() - 2, 0)
+        some, escape = rules.repeat(character, 0, block - 1), self.writer.escape(charset)
+        ends = [QUOTE, *((*escape, *run) for run in self._shortcut(charset, 0, count - block) if escape)]
+        onward = (*rules.repeat(character, block, block), self._at_most(charset, character, count - block))
+        return rules.rule(*self._shortcut(charset, 0, count), (*some, rules.rule(*ends)), onward)
+
+    def _shortcut(self, charset: Charset, low: int, high: int | None) -> Iterator[Run]:
+        """xgrammar counts only a negated class that is followed by a character outside it."""
+        if high != 0 and low <= min(high or low, _LONGEST):
+            others = charsets.members(~charset | MUST_ESCAPE)
+            yield f"[^{others}\\ud800-\\udfff]{{{low},{min(_LONGEST, high or _LONGEST)}}}", *QUOTE

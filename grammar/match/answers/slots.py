@@ -1,0 +1,127 @@
+"""Says what each position of an answer is part of: a key, a value of some kind, or the layout between them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from maskloop.grammar.compile.schema.nodes import Node
+from maskloop.grammar.match import checks
+from maskloop.grammar.match.answers.arguments import arguments
+from maskloop.grammar.match.answers.documents import Document, Documents
+from maskloop.grammar.match.answers.scanning import Cursor, Step, scan
+from maskloop.grammar.match.answers.subschemas import applied, of_member
+from maskloop.grammar.protocol import GrammarSpec, Place, Slot
+
+_LAYOUT = b" \t\r\n"
+_DEEPEST_LIST = 6
+"""References and unions are followed this far to a list, since they can multiply."""
+_TELLING = ('"enum"', '"const"', '"multipleOf"')
+
+
+class _Point(NamedTuple):
+    """Between two tokens."""
+
+    end: int
+    cursor: Cursor
+    document: Document | None
+
+
+class Slots:
+    """For one answer. It reads each of the matcher's `tokens` once, when a slot after it is first asked for."""
+
+    def __init__(
+        self, documents: Documents, tokens: Sequence[int], pieces: Sequence[bytes], *, is_list: bool = False
+    ) -> None:
+        """A grammar that `is_list` isn't JSON, and spells out each of its answers."""
+        self._documents = documents
+        self._tokens = tokens
+        self._pieces = pieces
+        self._is_list = is_list
+        self._text = bytearray()
+        self._points = [self._read(_Point(0, Cursor(done=True), None))]
+
+    @property
+    def has_fixed_layout(self) -> bool:
+        """At the last slot that was asked for."""
+        document = self._points[-1].document
+        return document.schema.whitespace == "fixed" if document else self._documents.spec.kind == "choice"
+
+    def rolled_back(self) -> None:
+        del self._points[len(self._tokens) + 1 :]
+        del self._text[self._points[-1].end :]
+
+    def current(self) -> Slot | None:
+        """None in free text beside tools, and in the frame of a call."""
+        if self._documents.spec.kind not in ("schema", "tools"):
+            return Slot(Place.IN_OPTION if self._is_list else Place.IN_TEXT, listed=self._is_list)
+        for token in self._tokens[len(self._points) - 1 :]:
+            self._text += self._pieces[token]
+            self._points.append(self._read(self._points[-1]))
+        _, cursor, document = self._points[-1]
+        if document and not cursor.done:
+            return self._in_json(cursor, document)
+        return self._in_argument()
+
+    def _read(self, point: _Point) -> _Point:
+        _, cursor, document = point
+        end = len(self._text)
+        while True:
+            if cursor.done:
+                if not (document := self._documents.find(self._text, end, cursor.at)):
+                    return _Point(end, cursor, None)
+                cursor = Cursor(document.start)
+            cursor, _ = scan(cursor, self._text, end)
+            if not cursor.done:
+                return _Point(end, cursor, document)
+
+    def _in_json(self, cursor: Cursor, document: Document) -> Slot:
+        text, inside = self._text, cursor.inside
+        unread = text[cursor.at :]
+        if cursor.quote is not None:
+            slot = Slot(Place.IN_ESCAPE if unread else Place.IN_STRING, len(text) - cursor.quote, len(unread))
+        elif word := unread.lstrip(_LAYOUT + b",:"):
+            slot = Slot(Place.IN_WORD, len(word))
+        else:
+            is_first = inside is not None and cursor.at == inside.start + 1 and not unread.strip()
+            is_before = is_first or inside is None or bool(unread.strip())
+            slot = Slot(Place.BEFORE_VALUE if is_before else Place.AFTER_VALUE, is_first=is_first)
+        slot = slot._replace(is_key=cursor.awaits_key, in_array=inside is not None and isinstance(inside.member, int))
+        if cursor.awaits_key or slot.place is Place.AFTER_VALUE:
+            return slot
+        listed, steps = _rules(document.schema, tuple(each.member for each in cursor.containers))
+        return slot._replace(listed=listed, steps=steps)
+
+    def _in_argument(self) -> Slot | None:
+        notation = self._documents.notation
+        for call in list(self._documents.calls_in_notation(self._text))[-1:] if notation else ():
+            assert notation
+            for argument in arguments(notation, self._text, call.start):
+                if argument.end is None:
+                    listed, steps = _rules(call.schema, (argument.name,))
+                    return Slot(Place.IN_TEXT, listed=listed, steps=steps)
+        return None
+
+
+@lru_cache(1024)
+def _rules(schema: GrammarSpec, path: tuple[Step, ...]) -> tuple[bool, tuple[float, ...]]:
+    """Whether the value there is one of a list of constants, and what it may have to be a multiple of."""
+    with suppress(TimeoutError):  # A key's pattern is too slow to say.
+        if any(keyword in schema.text for keyword in _TELLING):
+            wanted: tuple[Node, ...] = (checks.schema(schema).root,)
+            for step in path:
+                wanted = of_member(applied(wanted), step)
+            nodes = applied(wanted)
+            listed = any(node.keys() & {"enum", "const"} for node in nodes) and any(map(_is_list, wanted))
+            return listed, tuple(node["multipleOf"] for node in nodes if "multipleOf" in node)
+    return False, ()
+
+
+def _is_list(node: Node, outer: frozenset[Node] = frozenset()) -> bool:
+    """Whether it allows only constants, `null` and the booleans among them."""
+    if node.keys() & {"enum", "const"} or set(node.get("type", ["string"])) <= {"null", "boolean"}:
+        return True
+    if node in outer or len(outer) > _DEEPEST_LIST:
+        return False
+    groups = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+    return any(all(_is_list(part, outer | {node}) for part in group) for group in groups)

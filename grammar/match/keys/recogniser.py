@@ -1,0 +1,159 @@
+"""xgrammar's matcher for a grammar that only counts keys, narrowed so that each comes once and none is a dead end."""
+
+import codecs
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from maskloop.grammar.match.keys.listing import Punctuation
+from maskloop.grammar.match.keys.parser import KeyedParser
+from maskloop.grammar.match.keys.tokens import Ids, TokenIndex
+from maskloop.grammar.steering.network import NEVER
+from maskloop.grammar.steering.parser import State
+
+_ONLY_IN_STRINGS = ord("~")
+_MOST_STATES = 2048
+"""Most bytes outside strings make a new state of the parser. It forgets them at this many, to bound a row's memory."""
+_KEPT_STEPS = 64
+"""Drafts are shorter than this. A rollback that goes further may have to parse the answer again."""
+
+
+class KeyedRecogniser:
+    """A `Recogniser`. Its parser is costly to make, so that waits until a second member could begin."""
+
+    def __init__(
+        self,
+        inner: xgrammar.GrammarMatcher,
+        new_parser: Callable[[], KeyedParser],
+        punctuations: Collection[Punctuation],
+        index: TokenIndex,
+        stop_ids: Collection[int],
+    ) -> None:
+        self._inner = inner
+        self._new_parser = new_parser
+        self._punctuations = punctuations
+        self._index = index
+        self._stop_ids = stop_ids
+        self._openers = frozenset((each.comma + each.key_start).encode()[0] for each in punctuations)
+        closers = frozenset("".join(each.closers for each in punctuations).encode())
+        self._suspects = index.suspects(self._openers, closers)
+        self._texts: list[bytes] = []
+        """One for each step that can be rolled back."""
+        self._states: dict[int, State] = {}
+        """After so many of those steps, in order. It is empty until the parser is needed."""
+        self._bans: dict[State, tuple[Ids, NDArray[np.int32]]] = {}
+
+    def accept_token(self, token: int, /) -> bool:
+        if not self._inner.accept_token(token):
+            return False
+        return self._follow(b"" if token in self._stop_ids else self._index.tokens[token])
+
+    def accept_string(self, text: bytes, /) -> bool:
+        return self._inner.accept_string(text) and self._follow(text)
+
+    def rollback(self, count: int, /) -> None:
+        self._inner.rollback(count)
+        del self._texts[len(self._texts) - count :]
+        while self._states and next(reversed(self._states)) > len(self._texts):
+            self._states.popitem()
+
+    def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool:
+        narrows = self._inner.fill_next_token_bitmask(words)
+        if not self._states and not _allowed(self._suspects.anywhere, words):
+            return narrows
+        if (state := self._state()) not in self._bans:
+            self._bans[state] = _as_words([*self._towards_used_keys(state), *self._past_commas(state, words)])
+        places, kept = self._bans[state]
+        if len(places):
+            words[0, places] &= kept
+        return narrows or bool(len(places))
+
+    def find_jump_forward_string(self) -> str:
+        forced = self._inner.find_jump_forward_string()
+        if not self._states:
+            return forced
+        state, more = self._state().after_text(forced.encode()), bytearray()
+        if not self._parser.risky_bytes(state):
+            return forced
+        while state.cost and len(state.next_bytes) == 1:
+            more.append(state.next_bytes[0])
+            state = state.after(more[-1])
+        try:
+            return forced + codecs.getincrementaldecoder("utf-8")().decode(more)
+        except UnicodeDecodeError:  # The answer so far ends inside a character, so the rest is not a string.
+            return forced
+
+    def is_completed(self) -> bool:
+        return self._inner.is_completed()
+
+    def is_terminated(self) -> bool:
+        return self._inner.is_terminated()
+
+    def likely_key(self) -> bytes:
+        """In a key or just before it: the rest, through its colon, of the first key in the schema that it could be."""
+        state, leads = self._state(), [each.key_start.encode() for each in self._punctuations]
+        for end in sorted({lead[start:] for lead in leads for start in range(len(lead) + 1)}, key=len):
+            for key, rest in self._parser.unused_keys(state.after_text(end)):
+                return end + rest + key.punctuation.colon.encode()
+        return b""
+
+    def _follow(self, text: bytes) -> bool:
+        """xgrammar has just accepted the text. It is taken back if it needs a key twice."""
+        self._texts.append(text)
+        if (self._states or not self._openers.isdisjoint(text)) and self._is_dead(self._state()):
+            self.rollback(1)
+            return False
+        return True
+
+    def _towards_used_keys(self, state: State) -> Iterator[int]:
+        pending = [(state, b"")]
+        while pending:
+            state, text = pending.pop()
+            for byte in self._parser.risky_bytes(state):
+                if not self._index.is_prefix(longer := text + bytes([byte])):
+                    continue
+                if self._is_dead(state.after(byte)):
+                    yield from self._index.starting_with(longer)
+                else:
+                    pending.append((state.after(byte), longer))
+
+    def _past_commas(self, state: State, words: NDArray[np.int32]) -> Iterator[int]:
+        in_string = state.after(_ONLY_IN_STRINGS) is not self._parser.nowhere
+        for token in _allowed(self._suspects.in_string if in_string else self._suspects.anywhere, words):
+            if token not in self._stop_ids and self._is_dead(state.after_text(self._index.tokens[token])):
+                yield token
+
+    def _is_dead(self, state: State) -> bool:
+        """A grammar whose shortest answer is too long to count has no costs to go by."""
+        return state.cost >= NEVER > self._parser.start.cost
+
+    def _state(self) -> State:
+        self._states = self._states or {0: self._parser.start}
+        known, state = next(reversed(self._states.items()))
+        for step, text in enumerate(self._texts[known:], known + 1):
+            if len(self._parser.states) > _MOST_STATES:
+                self._parser.forget()
+                self._bans.clear()
+                self._states = {at: kept for at, kept in self._states.items() if not 0 < at < step - _KEPT_STEPS}
+            self._states[step] = state = state.after_text(text)
+        return state
+
+    @cached_property
+    def _parser(self) -> KeyedParser:
+        return self._new_parser()
+
+
+def _allowed(tokens: Ids, words: NDArray[np.int32]) -> list[int]:
+    allowed: list[int] = tokens[words[0, tokens >> 5] >> (tokens & 31) & 1 == 1].tolist()
+    return allowed
+
+
+def _as_words(banned: list[int]) -> tuple[Ids, NDArray[np.int32]]:
+    """The words of a mask that hold these tokens, and the bits that each keeps."""
+    bits: dict[int, int] = {}
+    for token in banned:
+        bits[token >> 5] = bits.get(token >> 5, 0) | 1 << (token & 31)
+    return np.array(list(bits), np.intp), ~np.array(list(bits.values()), np.uint32).view(np.int32)

@@ -1,0 +1,194 @@
+"""One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskloop.grammar.match.answers.slots import Slots
+from maskloop.grammar.match.guessing import look_ahead
+from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
+from maskloop.grammar.match.pooling import Pooling
+from maskloop.grammar.protocol import (
+    Directions,
+    DraftPlan,
+    MaskReply,
+    Place,
+    Position,
+    Review,
+    ReviewRequest,
+    Slot,
+    Vocabulary,
+)
+from maskloop.grammar.steering.reviewer import Reviewer
+
+_PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
+"""Where a mask allows all of these, the text is taken to be free."""
+_UNICODE_ESCAPE = len(rb"\u0000")
+
+
+class Recogniser(Protocol):
+    """The calls of xgrammar's `GrammarMatcher` that are used."""
+
+    def accept_token(self, token: int, /) -> bool: ...
+
+    def accept_string(self, text: bytes, /) -> bool: ...
+
+    def rollback(self, count: int, /) -> None: ...
+
+    def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool: ...
+
+    def find_jump_forward_string(self) -> str: ...
+
+    def is_completed(self) -> bool: ...
+
+    def is_terminated(self) -> bool: ...
+
+
+@runtime_checkable
+class ChoosesKeys(Protocol):
+    """A recogniser for objects whose keys may come in any order."""
+
+    def likely_key(self) -> bytes: ...
+
+
+class Matcher:
+    """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        inner: Recogniser,
+        vocabulary: Vocabulary,
+        markers: Mapping[int, bytes],
+        new_reviewer: Callable[[Sequence[int]], Reviewer],
+        new_slots: Callable[[Sequence[int]], Slots],
+        pooling: Pooling | None,
+    ) -> None:
+        """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
+        self._markers = markers
+        self._inner = inner
+        self._vocabulary = vocabulary
+        self._token_bytes = vocabulary.tokens
+        self._words = np.zeros((1, -(-len(vocabulary.tokens) // 32)), np.int32)
+        self.tokens: list[int] = []
+        self._new_reviewer = new_reviewer
+        self._reviewer: Reviewer | None = None
+        self._pooling = pooling
+        self._slots = new_slots(self.tokens)
+        self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
+        self._forced = b""
+        """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the answer could end here."""
+        return self._inner.is_completed()
+
+    @property
+    def terminated(self) -> bool:
+        """Whether it has accepted a stop token. If so, it has no next mask."""
+        return self._inner.is_terminated()
+
+    def mask(self) -> bytes | None:
+        """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
+        return self._reviewer.narrow(self._own_mask()) if self._reviewer else self._own_mask()
+
+    def position(self) -> Position:
+        position = Position(self.mask(), self.complete)
+        position = position._replace(slot=self._slot(position))
+        is_pooled = self._pooling and self._slots.has_fixed_layout
+        return position._replace(pools=self._pooling.pools(position, self)) if self._pooling and is_pooled else position
+
+    def forced(self) -> bytes:
+        """Text that must come next."""
+        self._forced = self._forced or self._inner.find_jump_forward_string().encode()
+        return self._forced
+
+    def admits(self, text: bytes) -> bool:
+        if accepted := self._inner.accept_string(text):
+            self._inner.rollback(1)
+        return accepted
+
+    def follow(self, directions: Directions, room: int) -> Reviewer:
+        """Steer from here on, as a review would have it. The whole answer may take `room` tokens."""
+        self._reviewer = self._reviewer or self._new_reviewer(self.tokens)
+        self._reviewer.follow(directions, room)
+        return self._reviewer
+
+    def review(self, query: ReviewRequest) -> Review:
+        return self.follow(query.directions, len(self.tokens) + query.left).review(query, complete=self.complete)
+
+    def ahead(self, plan: DraftPlan, first: Position | None = None) -> MaskReply:
+        return look_ahead(self, first or self.position(), plan, self._vocabulary, self.forced, self._likely_key)
+
+    def accept(self, token: int) -> bool:
+        """Advance by `token`. If the grammar forbids it, change nothing and return False."""
+        text = self._markers.get(token)
+        accepted = self._inner.accept_string(text) if text else self._inner.accept_token(token)
+        if accepted:
+            self.tokens.append(token)
+            self._forced = self._forced[len(text or self._token_bytes[token]) :]
+        return accepted
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens, in place and in O(count). A bad count changes nothing."""
+        if not 0 <= count <= len(self.tokens):
+            raise ValueError(f"can't roll back {count} tokens of {len(self.tokens)}")
+        if count:
+            self._inner.rollback(count)
+            del self.tokens[-count:]
+            self._slots.rolled_back()
+            self._forced = b""
+            if self._reviewer:
+                self._reviewer.rolled_back()
+
+    def complete_without(self, count: int) -> bool:
+        """Whether the answer would be complete with its last `count` bytes taken off, even in mid-token."""
+        start, tail = len(self.tokens), b""
+        while len(tail) < count:
+            start -= 1
+            tail = self._markers.get(self.tokens[start], self._token_bytes[self.tokens[start]]) + tail
+        undone = self.tokens[start:]
+        self.rollback(len(undone))
+        if kept := tail[: len(tail) - count]:
+            accepted = self._inner.accept_string(kept)
+            complete = accepted and self.complete
+            self._inner.rollback(int(accepted))
+        else:
+            complete = self.complete
+        for token in undone:
+            self.accept(token)
+        return complete
+
+    def close(self) -> None:
+        """It holds only memory, and nothing can stop its work but the end of its process."""
+
+    def _likely_key(self) -> bytes:
+        return self._inner.likely_key() if isinstance(self._inner, ChoosesKeys) else b""
+
+    def _slot(self, position: Position) -> Slot | None:
+        if (slot := self._slots.current()) is None or position.mask is None:
+            return slot and slot._replace(free=True)
+        if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
+            return slot._replace(free=True)
+        if slot.place is Place.IN_ESCAPE:
+            rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)
+            return slot._replace(free=self.admits(rest + b"a z"))
+        if position.complete or allowed.bit_count() > WORD_BYTES:
+            return slot
+        forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
+        is_forced = len(allowed_starts(forced, position, ids)) == allowed.bit_count()
+        return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
+
+    def _own_mask(self) -> bytes | None:
+        if not self._inner.fill_next_token_bitmask(self._words):
+            return None
+        if used := len(self._token_bytes) % 32:
+            self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
+        mask = bytearray(self._words.tobytes())
+        for token in self._markers:
+            if self.accept(token):
+                self.rollback(1)
+                mask[token // 8] |= 1 << token % 8
+        return bytes(mask)

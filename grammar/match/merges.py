@@ -1,0 +1,45 @@
+"""How a tokenizer would spell a text, from its vocabulary alone."""
+
+import math
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+
+from maskloop.grammar.protocol import Position
+
+WORD_BYTES = 24
+_WORD = re.compile(rb"\s*\S+\n*|\s+")
+_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
+
+
+def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
+    """The token that a tokenizer would begin the text with; or, if that is masked, the longest that isn't."""
+    if not (word := _WORD.match(text, 0, WORD_BYTES)):
+        return None
+    for piece in (_first_piece(word[0], ids), *(word[0][:size] for size in range(len(word[0]), 0, -1))):
+        if (token := ids.get(piece)) is not None and position.allows(token):
+            return token
+    return None
+
+
+def allowed_starts(text: bytes, position: Position, ids: Mapping[bytes, int]) -> list[int]:
+    """The tokens that the text begins with and the mask allows, the shortest first."""
+    starts = (ids.get(text[: size + 1]) for size in range(len(text)))
+    return [token for token in starts if token is not None and position.allows(token)]
+
+
+def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:
+    """By byte-pair encoding. Vocabularies list tokens in the order of their merges, so ids serve as ranks."""
+    if word in ids:
+        return word
+    pieces: list[bytes] = []
+    for character in _CHARACTER.findall(word):
+        pieces += [character] if character in ids else [bytes([byte]) for byte in character]
+    ranks = [ids.get(left + right, math.inf) for left, right in pairwise(pieces)]
+    while (best := min(ranks, default=math.inf)) < math.inf:
+        at = ranks.index(best)
+        pieces[at] += pieces.pop(at + 1)
+        del ranks[at]
+        for pair in range(max(at - 1, 0), min(at + 1, len(ranks))):
+            ranks[pair] = ids.get(pieces[pair] + pieces[pair + 1], math.inf)
+    return pieces[0]

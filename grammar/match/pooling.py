@@ -1,0 +1,175 @@
+"""Finds the tokens that say the same thing in JSON of the fixed layout, so that their probabilities can be added up.
+
+Masks alone push a model off its natural tokens in three ways:
+
+- *Endings.* A model that means to end a value spreads that over the ways to lay the ending out. The masks forbid most
+  of them, and so the value runs on.
+- *Stubs.* One that means to break the line after a bracket takes the token that stops at the bracket. It has never
+  seen that before a quote, and so it garbles the string or closes the array or the object.
+- *Crumbs.* One that has to write a key that it didn't expect takes the shortest tokens, and can't read them back.
+
+A token that gives its probability away is never chosen. Its text can always be written with others.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
+from maskloop.grammar.protocol import Place, Pools, Position, Vocabulary
+
+_STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
+_MARKS = re.compile(rb"\s*(?:[],:}].*)?", re.DOTALL)
+_NEXT_MARKS = (b"}", b"]", b",", b":")
+"""An ending that can't be had stands for the first of these that can. Mostly it broke the line, as before a bracket."""
+_OPENERS = re.compile(rb"(?!{\Z) ?[{[]*")
+"""A lone brace is a stub too, but models get more fields right when they may take it."""
+_VALUE_STARTS = [bytes([byte]) for byte in b'0123456789"[]{}-tfn']
+_CLOSERS = (b"]", b"}")
+_MEMBER_STARTS = [start for start in _VALUE_STARTS if start not in _CLOSERS]
+_TABLES = 1024
+
+
+class Sequel(Protocol):
+    """What a grammar says of the text that comes next."""
+
+    def forced(self) -> bytes: ...
+
+    def admits(self, text: bytes) -> bool: ...
+
+
+class _Ending(NamedTuple):
+    """A token that ends a value."""
+
+    token: int
+    body: bytes
+    """Its part of the value, with the closing quote."""
+    marks: bytes
+    """What follows that, with no whitespace."""
+
+
+class Pooling:
+    """For one vocabulary. Any number of threads may share it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        ids = self._ids = vocabulary.ids
+        self._openers = sorted(filter(_OPENERS.fullmatch, ids), key=len, reverse=True)
+        self._quote_is_stub = all(b'"' + mark in ids for mark in _NEXT_MARKS)
+        self._endings = {
+            Place.IN_STRING: [
+                _Ending(token, found[1], b"".join(found[2].split()))
+                for piece, token in ids.items()
+                if b'"' in piece and (found := _STRING_END.fullmatch(piece)) and _MARKS.fullmatch(found[2])
+            ],
+            Place.AFTER_VALUE: [
+                _Ending(token, b"", b"".join(piece.split()))
+                for piece, token in ids.items()
+                if _MARKS.fullmatch(piece) and (b"\n" in piece or piece.strip())
+            ],
+        }
+        self._bits = {place: _bits([ending.token for ending in endings]) for place, endings in self._endings.items()}
+        self._of_endings = lru_cache(_TABLES)(self._table)
+
+    def pools(self, position: Position, sequel: Sequel) -> Pools | None:
+        """Text that isn't JSON has only crumbs."""
+        if position.mask is None or position.complete or position.slot is None:
+            return None
+        place = Place.AFTER_VALUE if position.slot.place is Place.IN_WORD else position.slot.place
+        if place is Place.BEFORE_VALUE:
+            return _packed(self._stubs(position, sequel))
+        if place is Place.IN_ESCAPE:
+            return None
+        crumbs = {} if position.slot.free else self._crumbs(position, sequel.forced()[:WORD_BYTES])
+        if crumbs or place not in self._bits:
+            return _packed(crumbs)
+        places, bits = self._bits[place]
+        return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
+
+    def _crumbs(self, position: Position, forced: bytes) -> dict[int, int]:
+        if (natural := first_token(forced, position, self._ids)) is None:
+            return {}
+        return {token: natural for token in allowed_starts(forced, position, self._ids) if token != natural}
+
+    def _stubs(self, position: Position, sequel: Sequel) -> dict[int, int]:
+        """A stub is a token that a tokenizer would have joined to whatever may follow it."""
+        moves: dict[int, int] = {}
+        for piece in self._openers:
+            if not position.allows(token := self._ids[piece]):
+                continue
+            heirs = []
+            for start in _VALUE_STARTS:
+                if sequel.admits(piece + start):
+                    joined = self._ids.get(piece + start)
+                    if joined is None or not position.allows(joined):
+                        break
+                    if start not in b"]}":
+                        heirs.append(moves.get(joined, joined))
+            else:
+                if heirs:
+                    moves[token] = heirs[0] if len(heirs) == 1 else token
+        return moves
+
+    def _table(self, place: Place, allowed: bytes) -> Pools | None:
+        endings = list(zip(self._endings[place], allowed, strict=True))
+        by_body: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
+        for ending, is_allowed in endings:
+            if is_allowed:
+                by_body[ending.body].setdefault(ending.marks, ending.token)
+        possible = {marks[:1] for options in by_body.values() for marks in options}
+        if {b",", b"]"} <= possible:
+            return None  # Whether an array goes on is left to the model. Pooled, more of them close too early.
+        likeliest = next((mark for mark in _NEXT_MARKS if mark in possible), b"")
+        moves = {}
+        for (token, body, marks), is_allowed in endings:
+            if is_allowed and (marks or not self._quote_is_stub):
+                continue
+            options = by_body.get(body, {})
+            wishes = [marks[:size] for size in range(len(marks), 0, -1)]
+            if not marks or marks[:1] not in possible:  # A comma never stands for the end of an array that may go on.
+                wishes += [likeliest + b",", likeliest] if marks.startswith(b",") else [likeliest]
+            if (found := next((options[wish] for wish in [*wishes, b""] if wish in options), token)) != token:
+                moves[token] = found
+        return _packed({token: moves.get(found, found) for token, found in moves.items()})
+
+
+def unpacked(pools: Pools) -> NDArray[np.int32]:
+    return np.frombuffer(pools, np.int32).reshape(2, -1)
+
+
+def unbiased(pools: Pools, bias: Mapping[int, float]) -> Pools | None:
+    """A bias means the very token that it names. So that token gives nothing away, and if shunned takes nothing."""
+    pairs = zip(*unpacked(pools).tolist(), strict=True)
+    return _packed({donor: heir for donor, heir in pairs if donor not in bias and bias.get(heir, 0) >= 0})
+
+
+def may_be_empty(position: Position, vocabulary: Vocabulary) -> bool:
+    """Whether an array or an object has just opened, which may either close or have a member."""
+
+    def allows_any(pieces: Iterable[bytes]) -> bool:
+        return any(position.allows(vocabulary.ids[piece]) for piece in pieces if piece in vocabulary.ids)
+
+    return bool(position.slot and position.slot.is_first and allows_any(_CLOSERS) and allows_any(_MEMBER_STARTS))
+
+
+def heir(pools: Pools | None, token: int) -> int:
+    """The token that takes this one's probability, or else itself."""
+    if pools is None:
+        return token
+    donors, heirs = unpacked(pools)
+    found = heirs[donors == token]
+    return int(found[0]) if found.size else token
+
+
+def _bits(tokens: list[int]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
+    """Where they are in a mask."""
+    ids = np.array(tokens, np.intp)
+    return ids >> 3, (1 << (ids & 7)).astype(np.uint8)
+
+
+def _packed(moves: Mapping[int, int]) -> Pools | None:
+    return Pools(np.array([list(moves), list(moves.values())], np.int32).tobytes()) if moves else None

@@ -1,0 +1,1 @@
+"""What users write: constraints and Python types, held to their limits."""

@@ -1,0 +1,234 @@
+"""A Python type's schema. Pydantic's own is looser than Pydantic, so what it leaves out goes under `EXTENSION`.
+
+Two keywords are known only there: "numeral" is a schema for the number that a string spells, and "validator" names
+a rule that only Pydantic can check.
+"""
+
+import enum
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import PydanticOmit
+
+from maskloop.errors import ConstraintError
+from maskloop.grammar.compile.schema import syntax
+from maskloop.grammar.compile.schema.documents import EXTENSION, walk
+from maskloop.grammar.spec.pytypes import aliases, flags, narrowing, refusals, structs
+from maskloop.grammar.spec.pytypes.core import function_of
+from maskloop.process import throttle
+
+_OFFSETS = {"aware": syntax.OFFSET, "naive": "", None: f"{syntax.OFFSET}?"}
+_CLOCK_PARTS = r"T(?=\d)(\d{1,5}H)?(\d{1,7}M)?(\d{1,9}(\.\d{1,6})?S)?"
+_DURATION = rf"^-?P(?=.)(\d{{1,4}}Y)?(\d{{1,4}}M)?(\d{{1,4}}W)?(\d{{1,6}}D)?({_CLOCK_PARTS})?$"
+_URLS = ("url", "multi-host-url")
+_ONLY_PYDANTIC_KNOWS = frozenset({"complex", "fraction", "json", *_URLS})
+_RISKY_SETTINGS = ("str_strip_whitespace", "val_json_bytes", "validate_default", "custom_init", "post_init")
+_LOOSE_FORMATS = re.compile(r"ipv(4|6|any)(network|interface)|ipvanyaddress|base64(url)?|fraction|zoneinfo")
+_HARMLESS = frozenset({"path_validator", "SecretStr", "SecretBytes", "forbid_inf_nan_check", structs.BUILDS_ONLY})
+"""Functions that only wrap a value, or that check what JSON can't break."""
+
+
+def json_schema(adapter: pydantic.TypeAdapter[Any]) -> JsonSchemaValue:
+    """Raises `ConstraintError`, or whatever the type's own hooks do."""
+    try:
+        made = adapter.json_schema(schema_generator=_Generator)
+    except pydantic.PydanticInvalidForJsonSchema as error:
+        raise ConstraintError(error.message) from None
+    for node in walk(made):
+        for keyword in node.keys() & {"default", "examples"}:
+            try:
+                json.dumps(node[keyword], allow_nan=False)
+            except ValueError:
+                del node[keyword]  # Infinity is fine in Python, but JSON has no way to write it.
+    return made
+
+
+class _Generator(GenerateJsonSchema):
+    def __init__(self, *settings: Any, **named: Any) -> None:
+        super().__init__(*settings, **named)
+        self._record: Any = {"config": {}}
+        """The core schema of the nearest model, dataclass or TypedDict."""
+        self._field: str | None = None
+        self._flags: dict[str | None, type[enum.Flag]] = {}
+        """By the reference to each."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        throttle.spend(16)
+        if rule := narrowing.checked_by(schema):
+            made = super().generate_inner(narrowing.without_keywords(schema, rule))
+            return self._narrowed(made, rule, in_place="ref" in schema)
+        outer = self._record
+        self._record = schema if schema["type"] in ("model", "dataclass", "typed-dict") else outer
+        try:
+            return self._extended(schema, super().generate_inner(schema))
+        finally:
+            self._record = outer
+
+    def _extended(self, schema: Any, made: JsonSchemaValue) -> JsonSchemaValue:
+        # Pydantic's URL classes wrap a schema that this method is never given.
+        core = schema["schema"] if schema["type"] == "function-wrap" and schema["schema"]["type"] in _URLS else schema
+        refusals.refuse_unreadable(core)
+        if core["type"] == "enum" and issubclass(core["cls"], enum.Flag):
+            self._flags[made["$ref"]] = core["cls"]
+            target = self.resolve_ref_schema(made)
+            if (legend := flags.legend(core["cls"])) not in target.get("description", ""):
+                target["description"] = f"{target.get('description', '')}\n{legend}".lstrip()
+        more = self._keywords(core, made)
+        if name := _validator(core, made):
+            more["validator"] = name
+        if more:
+            # A model's own validators belong to its definition, and a field's to that one use.
+            target = self.resolve_ref_schema(made) if "ref" in schema else (made := made.copy())
+            target[EXTENSION] = target.get(EXTENSION, {}) | more
+        return made
+
+    def _narrowed(self, made: JsonSchemaValue, rule: narrowing.Rule, *, in_place: bool = False) -> JsonSchemaValue:
+        """`in_place` is for a rule that is part of a definition."""
+        target = self.resolve_ref_schema(made) if in_place else made
+        narrowed = narrowing.Narrowing(rule, self._finished).apply(target)
+        if in_place:
+            target.update(narrowed)
+        return made if in_place else narrowed
+
+    def _finished(self, made: JsonSchemaValue) -> JsonSchemaValue:
+        """What it refers to. Nothing is known yet of a definition from inside itself."""
+        try:
+            return self.resolve_ref_schema(made)
+        except (RuntimeError, KeyError):
+            return {}
+
+    def _named_required_fields_schema(self, named_required_fields: Sequence[tuple[str, bool, Any]]) -> JsonSchemaValue:
+        """Each field is put where Pydantic will look for it. A dataclass reads none that has `init=False`."""
+        fields = [each for each in named_required_fields if each[2].get("init", True)]
+        paths = aliases.paths({name: field for name, _, field in fields}, self._record.get("config", {}))
+        root, outer = aliases.Place(), self._field
+        for name, required, field in fields:
+            self._field = name
+            try:
+                made = self.generate_inner(field).copy()
+            except PydanticOmit:
+                if required:
+                    owner = getattr(self._record.get("cls"), "__name__", "the type")
+                    problem = f"{owner} hides a required field from its schema; give {name!r} a default"
+                    raise ConstraintError(problem) from None
+                continue
+            finally:
+                self._field = outer
+            if "title" not in made and self.field_title_should_be_set(field):
+                made["title"] = self.get_title_from_name(key if isinstance(key := paths[name][-1], str) else name)
+            root.add(paths[name], self.handle_ref_overrides(made), required=required)
+        return root.object()
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
+        """The error keeps Pydantic's class, so that a union can still drop the branch."""
+        if schema["type"] in ("callable", "is-subclass"):
+            problem = refusals.code_in_place_of_data("a Callable" if schema["type"] == "callable" else "a class")
+        elif schema["type"] == "is-instance":
+            problem = refusals.only_an_instance(schema["cls"])
+        else:
+            problem = f"nothing says what JSON {error_info:.120} takes; annotate it with pydantic.WithJsonSchema"
+        raise pydantic.PydanticInvalidForJsonSchema(refusals.located(self._field, problem))
+
+    def is_subclass_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.handle_invalid_for_json_schema(schema, "")
+
+    def enum_schema(self, schema: Any) -> JsonSchemaValue:
+        made = super().enum_schema(schema)
+        if issubclass(schema["cls"], enum.Flag):
+            del made["enum"]
+            made |= flags.keywords(schema["cls"])
+        return made
+
+    def chain_schema(self, schema: Any) -> JsonSchemaValue:
+        """Pydantic describes only the first step."""
+        made = super().chain_schema(schema)
+        for step in schema["steps"][1:]:
+            rules = narrowing.in_step(step)
+            if rules is None or step["schema"].get("strip_whitespace"):
+                name = _validator(step, {}) if rules is None else "strip_whitespace"
+                made = made | {EXTENSION: {"validator": name or step["type"]} | made.get(EXTENSION, {})}
+            for rule in rules or ():
+                made = self._narrowed(made, rule)
+        return made
+
+    def str_schema(self, schema: Any) -> JsonSchemaValue:
+        config = self._record.get("config", {})
+        inherited = {name: config[f"str_{name}"] for name in ("min_length", "max_length") if config.get(f"str_{name}")}
+        made = super().str_schema(inherited | schema)
+        return self._narrowed(made, {"pattern": narrowing.ASCII}) if schema.get("ascii_only") else made
+
+    def decimal_schema(self, schema: Any) -> JsonSchemaValue:
+        number = {"type": "number"} | narrowing.number_keywords(schema)
+        return {"anyOf": [number | {EXTENSION: {"decimal": True}}, _numeral(number)]}
+
+    def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
+        made = super().tagged_union_schema(schema)
+        if tag := made.get("discriminator", {}).get("propertyName"):
+            # Keys come in the order of their first mention, and a schema's own come before its branches'.
+            return made | {EXTENSION: {"properties": {tag: {}}, "required": [tag]}}
+        return {"anyOf": made["oneOf"], EXTENSION: {"validator": "discriminator"}} if "oneOf" in made else made
+
+    def _keywords(self, core: Any, made: JsonSchemaValue) -> JsonSchemaValue:
+        kind, written = core["type"], made.get("format")
+        if (kind, written) in (("datetime", "date-time"), ("time", "time")):
+            day = f"{syntax.DATE}T" if kind == "datetime" else ""
+            offset = _OFFSETS.get(core.get("tz_constraint"), syntax.OFFSET)
+            return {"format": "", "pattern": f"^{day}{syntax.LOCAL_TIME}{offset}$"}
+        if (kind, written) == ("timedelta", "duration"):
+            return {"format": "", "pattern": _DURATION}
+        if kind == "uuid" and core.get("version"):
+            return {"format": "uuid", "pattern": f"^.{{14}}{core['version']}.{{4}}[89abAB]"}
+        if isinstance(core.get("pattern"), re.Pattern):
+            return {"pattern": narrowing.with_flags(core["pattern"])}
+        if kind in _URLS and (schemes := core.get("allowed_schemes")):
+            host = "[A-Za-z0-9[]" if {"http", "https"} & set(schemes) else ""
+            return {"pattern": f"^({'|'.join(map(re.escape, schemes))})://{host}"}
+        if "keys_schema" in core and made.get("type") == "object":
+            return self._keys(self.generate_inner(core["keys_schema"]))
+        return {}
+
+    def _keys(self, key: JsonSchemaValue) -> JsonSchemaValue:
+        """JSON's keys are strings, whatever Python's are."""
+        if flag := self._flags.get(key.get("$ref")):  # Pydantic reads no combination from a key.
+            return {"propertyNames": {"enum": [str(member.value) for member in flag.__members__.values()]}}
+        kind = self.resolve_ref_schema(key).get("type")
+        if kind in ("integer", "number"):
+            return {"propertyNames": _numeral(key)}
+        if kind == "boolean":
+            return {"propertyNames": {"enum": ["true", "false"]}}
+        return {"propertyNames": key} if key not in ({}, {"type": "string"}) else {}
+
+
+def _numeral(number: JsonSchemaValue) -> JsonSchemaValue:
+    return {"type": "string", EXTENSION: {"numeral": number}}
+
+
+def _validator(core: Any, made: JsonSchemaValue) -> str | None:
+    kind = core["type"]
+    if function := function_of(core):
+        name = getattr(getattr(function, "func", function), "__name__", "validator")
+        return None if name in _HARMLESS else name
+    if kind in _ONLY_PYDANTIC_KNOWS:
+        return str(kind)
+    if kind in ("date", "time", "datetime", "timedelta"):
+        fixed_offset = isinstance(core.get("tz_constraint"), int)
+        return next(
+            (name for name in (*narrowing.BOUNDS, "now_op") if name in core), "tz_constraint" if fixed_offset else None
+        )
+    if kind == "decimal" and core.get("max_digits") and core.get("decimal_places") in (None, core["max_digits"]):
+        return "max_digits"
+    if core.get("strip_whitespace") and core.keys() & {"min_length", "pattern"}:
+        return "strip_whitespace"
+    keys = core.get("keys_schema", {})
+    if not all(isinstance(key, str | enum.IntEnum) for key in keys.get("members") or keys.get("expected", ())):
+        return "keys"
+    if kind == "bytes" and "max_length" in core:
+        return "max_length"  # It counts bytes, and a schema characters.
+    if _LOOSE_FORMATS.fullmatch(str(made.get("format"))) and kind not in ("model-field", "default"):
+        return str(made["format"])
+    settings = core | core.get("config", {})
+    return next((name for name in _RISKY_SETTINGS if settings.get(name) not in (None, False, "utf8")), None)

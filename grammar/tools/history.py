@@ -1,0 +1,250 @@
+"""Earlier calls and their results, made ready for a chat template: in its own terms, or else as plain text.
+
+Most templates show no ids, so a model can tell which call a result answers only by its place. `paired` therefore puts
+each result where its call says, and the other functions here take a conversation in that order.
+"""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, groupby, takewhile
+from typing import Any
+
+from maskloop.errors import ArgumentError, ConstraintError
+from maskloop.grammar.spec import bounds
+from maskloop.grammar.tools.formats import Format
+from maskloop.process import throttle
+from maskloop.types import ToolCall
+
+Message = dict[str, Any]
+
+AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in plain words."
+"""Without it, a model that was not trained on tools answers a result with the same call, for ever."""
+
+_THINKING = ("thinking", "reasoning", "reasoning_content")
+"""Callers and templates each use one of these names."""
+
+SHOWN = ("role", "content", "name", "tool_calls", "tool_call_id", *_THINKING)
+"""The keys of a message that reach a prompt. Callers keep their own data in others."""
+
+
+@dataclass
+class _Call:
+    id: str | None
+    name: str
+    arguments: dict[str, Any]
+    results: list[Message] = field(default_factory=list)
+
+
+@dataclass
+class _Round:
+    """A turn of the assistant, and what follows it until its next one."""
+
+    said: list[Message] = field(default_factory=list)
+    calls: list[_Call] = field(default_factory=list)
+    after: list[Message] = field(default_factory=list)
+
+
+def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
+    """Each turn with calls is followed at once by their results, in the calls' order. Unanswered calls come last.
+
+    A result that answers no call of the turn before it becomes the user's text, unless that turn has no calls and the
+    template takes `lone_results`. Calls get the ids that Kimi's models expect. Raises `ArgumentError`.
+    """
+    turns: list[Message] = []
+    numbers = count()
+    earlier: dict[str | None, Message] = {}
+    for each in _rounds(messages):
+        rest = _unmatched(each, earlier)
+        calls, results = [], []
+        for call in sorted(each.calls, key=lambda call: not call.results):
+            own = f"functions.{call.name}:{next(numbers)}"
+            calls.append({"id": own, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+            link = {"tool_call_id": own, "name": call.name}
+            earlier |= {call.id: link} if call.id else {}
+            results += [joined(call.results) | link] if call.results else []
+        if each.said:
+            turns += [joined(each.said) | ({"tool_calls": calls} if calls else {}), *results]
+        for turn in rest:
+            if turn["role"] == "tool":
+                turn = turn | earlier.get(_id(turn.get("tool_call_id")), {})
+                turn = turn if lone_results and not calls else _told(turn)
+            turns.append(turn)
+    return turns
+
+
+def joined(turns: Sequence[Message]) -> Message:
+    """One turn with the texts of them all, and the other keys of the last."""
+    if len(turns) == 1:
+        return turns[0]
+    turn = turns[-1] | {"content": "\n\n".join(each["content"] for each in turns if each["content"])}
+    thinking = "\n\n".join(str(each["thinking"]) for each in turns if each.get("thinking"))
+    return turn | dict.fromkeys(_THINKING if thinking else (), thinking)
+
+
+def with_text_in_calls(turns: Sequence[Message]) -> list[Message]:
+    """What the assistant said just before a turn with calls joins that turn."""
+    runs = (list(run) for _, run in groupby(turns, lambda turn: turn["role"] == "assistant"))
+    return [turn for run in runs for turn in ([joined(run)] if _is_joinable(run) else run)]
+
+
+def with_text_apart(turns: Sequence[Message]) -> list[Message]:
+    """What the assistant said beside its calls becomes a turn of its own, before them."""
+    apart: list[Message] = []
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            apart += [{"role": turn["role"], "content": turn["content"]}] if turn["content"].strip() else []
+            turn = turn | {"content": ""}
+        apart.append(turn)
+    return apart
+
+
+def one_call_a_turn(turns: Sequence[Message]) -> list[Message]:
+    """Each is followed by its result. Those that have none come first, so that a last result stays last."""
+    split: list[Message] = []
+    waiting: deque[Message] = deque()
+    for index, turn in enumerate(turns):
+        if "tool_calls" not in turn:
+            split += [waiting.popleft(), turn] if waiting else [turn]
+            continue
+        following = turns[index + 1 : index + 1 + len(turn["tool_calls"])]
+        answered = {each["tool_call_id"] for each in takewhile(lambda each: each["role"] == "tool", following)}
+        for place, call in enumerate(sorted(turn["tool_calls"], key=lambda call: call["id"] in answered)):
+            alone = ({"role": turn["role"], "content": ""} if place else turn) | {"tool_calls": [call]}
+            (waiting if call["id"] in answered else split).append(alone)
+    return split
+
+
+def with_arguments_as_text(turns: Sequence[Message]) -> list[Message]:
+    def written(call: Message) -> Message:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        turn | {"tool_calls": list(map(written, turn["tool_calls"]))} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
+
+
+def spelt_out(turns: Sequence[Message], form: Format) -> list[Message]:
+    """For a template that knows nothing of tools. Results come as one user's turn, so that roles alternate."""
+    spelt: list[Message] = []
+    last_role = None
+    for given in turns:
+        turn = _told(given) if given["role"] == "tool" else dict(given)
+        if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+            written = form.write([(call["name"], call["arguments"]) for call in calls])
+            turn["content"] = "\n".join(filter(None, (turn["content"], written)))
+        if last_role == "tool" and turn["role"] == "user":
+            spelt[-1]["content"].append(turn["content"])
+        else:
+            spelt.append(turn | {"content": [turn["content"]]})
+        last_role = given["role"]
+    return [turn | {"content": "\n".join(turn["content"])} for turn in spelt]
+
+
+def instructions(declarations: Sequence[Message], form: Format) -> str:
+    """For the system prompt, where the template lists no tools."""
+    listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
+    example = form.write([("tool name", {"key": "value"})])
+    shape = "be one line of JSON, in the form" if form.is_bare else "have the form"
+    return (
+        f"You have these tools:\n{listed}\n\n"
+        f"If one of them helps, call it. Your answer must then start with {form.trigger} and {shape} {example}"
+    )
+
+
+def _is_joinable(run: Sequence[Message]) -> bool:
+    return run[-1]["role"] == "assistant" and "tool_calls" in run[-1]
+
+
+def _told(result: Message) -> Message:
+    return {"role": "user", "content": f"{result.get('name') or 'The tool'} returned: {result['content']}"}
+
+
+def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
+    """Some clients send one turn as several messages, so all that the assistant adds to its calls joins them."""
+    current = _Round()
+    for index, message in enumerate(messages):
+        throttle.spend(4)
+        turn = {key: value for key, value in message.items() if key not in (*_THINKING, "tool_calls")}
+        if thinking := next(filter(None, map(message.get, _THINKING)), None):
+            turn |= dict.fromkeys(_THINKING, thinking)
+        calls = _calls(index, message)
+        if not calls and turn["role"] != "assistant":
+            current.after.append(turn)
+            continue
+        if current.after or not current.calls:
+            yield current
+            current = _Round()
+        current.said.append(turn)
+        current.calls += calls
+    yield current
+
+
+def _unmatched(round_: _Round, earlier: Mapping[str | None, Message]) -> list[Message]:
+    """Gives results to their calls, and returns the other messages. Ids count first, then names, and then places."""
+    by_id: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
+    by_name: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
+    for call in round_.calls:
+        by_id[call.id].append(call)
+        by_name[call.name].append(call)
+    by_id.pop(None, None)
+    left = dict(enumerate(round_.after))
+    unknown = []
+    for place, turn in enumerate(round_.after):
+        if turn["role"] != "tool":
+            continue
+        if same := by_id.get(id_ := _id(turn.get("tool_call_id"))):
+            # Some servers give every call the same id, and some tools send a second result.
+            (same.popleft() if len(same) > 1 else same[0]).results.append(left.pop(place))
+        elif id_ not in earlier:
+            unknown.append(place)
+    in_order = deque(round_.calls)
+    for is_by_name in (True, False):
+        for place in filter(left.__contains__, unknown):
+            name = _id(left[place].get("name"))
+            waiting = by_name[name] if is_by_name else in_order
+            while waiting and waiting[0].results:
+                waiting.popleft()
+            if waiting:
+                waiting[0].results.append(left.pop(place))
+    return list(left.values())
+
+
+def _id(given: object) -> str | None:
+    return str(given) or None if isinstance(given, str | int) else None
+
+
+def _calls(index: int, message: Message) -> list[_Call]:
+    given = message.get("tool_calls") or ()
+    fault = f'the "tool_calls" of message {index} must be a list of calls, each with a name and an object of arguments'
+    if not isinstance(given, list | tuple):
+        raise ArgumentError(fault)
+    calls = []
+    for each in given:
+        call = vars(each) if isinstance(each, ToolCall) else each
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise ArgumentError(fault)
+        try:
+            arguments = _arguments(function.get("arguments"), f"arguments of a call in message {index}")
+        except ConstraintError as error:
+            raise ArgumentError(str(error)) from None
+        calls.append(_Call(_id(call.get("id")), function["name"], arguments))
+    return calls
+
+
+def _arguments(given: object, what: str) -> dict[str, Any]:
+    """Templates need an object. A model may have written anything, or been cut off, and clients send that back."""
+    if isinstance(given, str):
+        value = given.strip() and given
+        with suppress(ConstraintError):
+            value = json.loads(bounds.written(bounds.parsed(given, what), what))
+    else:
+        value = json.loads(bounds.written(bounds.parsed(given, what), what))
+    if value in (None, "", []):  # PHP writes an empty object as [].
+        return {}
+    return value if isinstance(value, dict) else {"invalid_arguments": value}

@@ -1,0 +1,171 @@
+"""The tools of a request, and what it allows the model to do with them."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from maskloop import limits
+from maskloop.errors import ArgumentError, ConstraintError
+from maskloop.grammar.compile.schema import documents
+from maskloop.grammar.compile.schema.nulls import without_nulls
+from maskloop.grammar.protocol import GrammarSpec
+from maskloop.grammar.spec import bounds
+from maskloop.grammar.spec.constraint import Constraint, resolve
+from maskloop.grammar.spec.pytypes import functions
+from maskloop.grammar.tools import naming
+from maskloop.grammar.tools.formats import FORMATS, NAME, Format
+from maskloop.types import JsonSchema
+
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_NEAR_MISSES = ("schema", "json_schema", "properties", "params", "parameter", "arguments", "args", "args_schema")
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Constraint
+    source: object = field(default=None, compare=False)
+    """The class or function that it was made from."""
+
+    def declaration(self) -> dict[str, Any]:
+        """As chat templates take it."""
+        schema = _schema(self.parameters)
+        for node in documents.walk(schema) if self.parameters.spec.typed else ():
+            node.pop(documents.EXTENSION, None)
+        function = {"name": self.name, "description": self.description, "parameters": schema}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """All that the grammar of a reply depends on."""
+
+    format: str
+    tools: Mapping[str, GrammarSpec]
+    required: bool
+    most: int
+    output: GrammarSpec | None = None
+    """What a reply that calls nothing must fit."""
+    markers: Mapping[str, int] = field(default_factory=dict)
+    """The format's special tokens."""
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def talks_first(self) -> bool:
+        """Whether text may come before the calls."""
+        return not (self.form.leads or self.required or self.output)
+
+    def spec(self) -> GrammarSpec:
+        return GrammarSpec("tools", json.dumps(asdict(self), ensure_ascii=False))
+
+    @classmethod
+    def of(cls, spec: GrammarSpec) -> "Offer":
+        fields = json.loads(spec.text)
+        fields["tools"] = {name: GrammarSpec(**each) for name, each in fields["tools"].items()}
+        fields["output"] = fields["output"] and GrammarSpec(**fields["output"])
+        return cls(**fields)
+
+
+def read_tools(given: Sequence[object]) -> dict[str, Tool]:
+    """Raises `ArgumentError` or `ConstraintError`."""
+    tools: dict[str, Tool] = {}
+    size = 0
+    for index, (each, own) in enumerate(zip(given, naming.names(given), strict=True)):
+        tool = _tool(index, _tidied(each) if own is None else {"name": own, "parameters": each})
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise ArgumentError(f"two tools are named {tool.name!r}; rename one")
+        if (size := size + len(tool.parameters.spec.text)) > limits.CONSTRAINT_BYTES:
+            raise ConstraintError("the tools' schemas together are larger than the limit of 1 MiB; offer fewer")
+    return tools
+
+
+def chosen(tools: Mapping[str, Tool], choice: object) -> tuple[dict[str, Tool], bool, bool]:
+    """The tools that may be called, whether one must be, and whether it was named. Raises `ArgumentError`."""
+    if choice in ("auto", "none"):
+        return dict(tools) if choice == "auto" else {}, False, False
+    if not tools:
+        raise ArgumentError(f"tool_choice is {choice!r:.80}, but there are no tools")
+    if choice == "required":
+        return dict(tools), True, False
+    if isinstance(choice, Mapping | str):
+        name = _function(choice).get("name") if isinstance(choice, Mapping) else choice
+    else:
+        name = next((tool.name for tool in tools.values() if tool.source == choice), None) or naming.name(choice)
+    if not isinstance(name, str) or name not in tools:
+        raise ArgumentError(
+            f'tool_choice must be "auto", "none", "required" or one of the tools ({", ".join(tools):.200}), '
+            f"not {choice!r:.80}"
+        )
+    return {name: tools[name]}, True, True
+
+
+def _tidied(given: object) -> object:
+    """A tool without the keys that its client wrote only because it can't leave them out."""
+    if not isinstance(given, Mapping) or given.get("type") not in (None, "", "function"):
+        return given
+    function = dict(_function(given))
+    for key in _SCHEMA_KEYS:
+        if isinstance(function.get(key), Mapping):
+            with suppress(ConstraintError):  # Reading the tool raises it again, with the tool's name.
+                function[key] = json.loads(without_nulls(bounds.written(function[key], "schema"), of_tool=True))
+    return {"function": function}
+
+
+def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    inner = given.get("function")
+    return inner if isinstance(inner, Mapping) else given
+
+
+def _tool(index: int, given: object) -> Tool:
+    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+        raise ArgumentError(
+            f'tool {index} must be a function, a class, or a dict of the type "function" with a "name" and '
+            f'"parameters", not {given!r:.80}'
+        )
+    function = _function(given)
+    name, description = function.get("name"), function.get("description") or ""
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise ArgumentError(
+            f'the "name" of tool {index} must be 1 to 128 letters, digits, spaces or _ . : / -, not {name!r:.80}'
+        )
+    if not isinstance(description, str):
+        raise ArgumentError(f'the "description" of the tool {name!r} must be a string')
+    if not function.keys() & _SCHEMA_KEYS and (near := next((key for key in _NEAR_MISSES if key in function), None)):
+        raise ArgumentError(f'the tool {name!r} has "{near}", which is not read; its schema goes in "parameters"')
+    schemas = (function.get(key) for key in _SCHEMA_KEYS)
+    schema = next((each for each in schemas if each is not None and each != {}), _NO_ARGUMENTS)
+    is_function = functions.is_function(schema)
+    try:
+        described = functions.parameters(schema) if is_function else schema
+        parameters = resolve(described if isinstance(described, JsonSchema) else JsonSchema(described))
+    except ConstraintError as error:
+        raise ConstraintError(f"tool {name!r}: {error}") from None
+    if parameters.adapter and not description:
+        description = functions.description(schema) if is_function else _description(schema, parameters)
+    return Tool(name, bounds.bounded_text(description, f"description of the tool {name!r}"), parameters, schema)
+
+
+def _schema(parameters: Constraint) -> Any:
+    """A type's own keywords are brought to the root, where chat templates look for its properties."""
+    root = json.loads(parameters.spec.text)
+    if not parameters.spec.typed or not root.get("$ref", "").startswith("#/$defs/"):
+        return root
+    reference = root.pop("$ref")
+    name, is_recursive = reference.removeprefix("#/$defs/"), parameters.spec.text.count(json.dumps(reference)) > 1
+    definition = root["$defs"][name] if is_recursive else root["$defs"].pop(name)
+    return {key: value for key, value in (definition | root).items() if value or key != "$defs"}
+
+
+def _description(source: object, parameters: Constraint) -> str:
+    """A generic model's docstring stays with the class that it was made from."""
+    generic = getattr(source, "__pydantic_generic_metadata__", {}).get("origin")
+    return _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")

@@ -1,0 +1,145 @@
+"""The final check of a reply that may call tools: its calls are read, and each is held to its tool's schema."""
+
+import json
+import re
+from contextlib import suppress
+from itertools import islice, product
+from typing import Any
+
+from maskloop.errors import AnswerError
+from maskloop.grammar.compile.schema.cases import Cases
+from maskloop.grammar.compile.schema.nodes import Claim, Kind, goal, kind_of
+from maskloop.grammar.compile.schema.notations import Notation, Quotes, Tags
+from maskloop.grammar.compile.schema.shapes import Object, Shape
+from maskloop.grammar.match import checks
+from maskloop.grammar.protocol import GrammarSpec
+from maskloop.grammar.spec import decimals
+from maskloop.grammar.tools.offer import Offer
+from maskloop.grammar.tools.reader import Speech
+from maskloop.types import ToolCall
+
+_MOST_READINGS = 64
+_read_json = json.JSONDecoder(parse_float=decimals.Written).raw_decode
+
+
+def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
+    """Raises `AnswerError`."""
+    offer = Offer.of(spec)
+    said, rest = Speech(offer).feed(text, final=True)
+    if not rest:
+        if offer.required:
+            raise AnswerError("the answer calls no tool, though tool_choice requires one", text)
+        if offer.output:
+            checks.check(offer.output, said)
+        return []
+    try:
+        calls = _calls(offer, rest)
+    except (ValueError, RecursionError) as error:
+        raise AnswerError(f"the answer's tool call can't be read: {error}", text) from None
+    for call in calls:
+        try:
+            checks.check(offer.tools[call.name], json.dumps(call.arguments))
+        except AnswerError as error:
+            raise AnswerError(f"in the call of {call.name!r}, {error}", text) from None
+    return calls
+
+
+def _calls(offer: Offer, text: str) -> list[ToolCall]:
+    form, calls = offer.form, list[ToolCall]()
+    at = _past(form.opening, text, 0)
+    while not calls or text[at:] not in (form.closing, form.closing or form.between):
+        head = form.head.match(text, _past(form.between or "", text, at) if calls else at)
+        if not head or head[1] not in offer.tools or len(calls) == offer.most:
+            raise ValueError(f"{text[at : at + 80]!r} is not a call that the request allows")
+        arguments, at = _arguments(form.notation, offer.tools[head[1]], text, head.end())
+        if not isinstance(arguments, dict):
+            raise ValueError("its arguments are not an object")
+        tool = offer.tools[head[1]]
+        calls.append(ToolCall(head[1], decimals.plain(arguments, json.loads(tool.text) if tool.typed else True)))
+        at = _past(form.tail, text, at)
+    return calls
+
+
+def _past(expected: str, text: str, at: int) -> int:
+    if not text.startswith(expected, at):
+        raise ValueError(f"expected {expected!r}, but found {text[at : at + 80]!r}")
+    return at + len(expected)
+
+
+def _arguments(notation: Notation, schema: GrammarSpec, text: str, at: int) -> tuple[Any, int]:
+    match notation:
+        case Tags():
+            return _tagged(notation, schema, text, at)
+        case Quotes(mark):
+            return _quoted(re.escape(mark), text, at)
+    return _read_json(text, at)
+
+
+def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[str, Any], int]:
+    start = re.compile(f"{re.escape(tags.key)}(.*?)({re.escape(tags.json)}|{re.escape(tags.text)})", re.DOTALL)
+    closing = tags.end.lstrip()
+    readings: dict[str, list[Any]] = {}
+    kinds = _Kinds(schema)
+    while opened := start.match(text, at):
+        key, end = opened[1], text.index(closing, opened.end())
+        string, at = text[opened.end() : end].removesuffix(tags.end.removesuffix(closing)), end + len(closing)
+        readings[key] = [string]
+        if opened[2] == tags.json:
+            with suppress(ValueError, RecursionError):
+                value, after = _read_json(text, opened.end())
+                json.dumps(value, allow_nan=False)
+                if text.startswith(tags.end, after) and (tags.json != tags.text or kinds.allow_json(key, value)):
+                    either = tags.json == tags.text and after + len(tags.end) == at and kinds.allow_strings(key)
+                    readings[key], at = [value, string] if either else [value], after + len(tags.end)
+    return _first_that_fits(schema, readings), at
+
+
+class _Kinds:
+    """Most tags don't say whether a value is a string, so the schema must."""
+
+    def __init__(self, schema: GrammarSpec) -> None:
+        self._cases = Cases()
+        self._objects = self._cases.shapes(goal([Claim(checks.schema(schema).root)]), "object")
+
+    def allow_json(self, key: str, value: object) -> bool:
+        kind = kind_of(value)
+        return kind != "string" and any(kind in ("object", "array") or s.admits(value) for s in self._shapes(key, kind))
+
+    def allow_strings(self, key: str) -> bool:
+        return bool(self._shapes(key, "string"))
+
+    def _shapes(self, key: str, kind: Kind) -> list[Shape]:
+        members = (each.member(key) for each in self._objects if isinstance(each, Object))
+        return [shape for member in members for shape in self._cases.shapes(member, kind)]
+
+
+def _first_that_fits(schema: GrammarSpec, readings: dict[str, list[Any]]) -> dict[str, Any]:
+    """Or the first of all, whose fault is then reported."""
+    each = islice(product(*readings.values()), _MOST_READINGS)
+    candidates = [dict(zip(readings, values, strict=True)) for values in each]
+    for arguments in candidates if len(candidates) > 1 else ():
+        with suppress(AnswerError):
+            checks.check(schema, json.dumps(arguments))
+            return arguments
+    return candidates[0]
+
+
+def _quoted(mark: str, text: str, at: int) -> tuple[Any, int]:
+    """A key may hold anything, so it ends at the colon that a value follows."""
+    key = re.compile(rf"(?!}})(.*?):(?={mark}|[{{\[]|(?:true|false|null|-?\d[\d.eE+-]*)[,}}])", re.DOTALL)
+    token = re.compile(rf"{mark}(.*?){mark}|[{{}}\[\],]|[\w.+-]+", re.DOTALL)
+    pieces: list[str] = []
+    around: list[str] = []
+    while around or not pieces:
+        if around[-1:] == ["{"] and pieces[-1] in ("{", ",") and (named := key.match(text, at)):
+            pieces += json.dumps(named[1]), ":"
+            at = named.end()
+        if not (part := token.match(text, at)):
+            break
+        pieces.append(part[0] if part[1] is None else json.dumps(part[1]))
+        at = part.end()
+        if part[0] in ("{", "["):
+            around.append(part[0])
+        elif part[0] in ("}", "]"):
+            del around[-1:]
+    return json.loads("".join(pieces), parse_float=decimals.Written), at

@@ -1,0 +1,1 @@
+"""Runs any mlx-lm model on MLX, as a Mac or a CUDA machine does."""

@@ -1,0 +1,70 @@
+"""What a loaded model's rows cost, read from its real layers and caches, and what a step really took."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from maskloop.engine.backends.mlx.modules import Module
+from maskloop.sizing.cost import Cost
+from maskloop.sizing.model.cache import Cache
+from maskloop.sizing.model.config import Config
+
+_ACTIVATIONS = 4
+"""For each output of a layer's matrices, the float32 values alive at once. MLX runs ahead of what it has freed."""
+_SCAN_ACTIVATIONS = 16
+"""The same, where a layer is recurrent."""
+_SCORES = 3
+"""Copies of attention's scores, as any model may compute them itself: scaled, masked, and after the softmax."""
+_MASK_BYTES = 16
+_LOGITS = 10
+"""Copies of a row's logits, when every stage of the sampler is on."""
+_DRAFT_LOGITS = 3
+"""Copies of those that wait for it: as the head gives them, capped or scaled, and widened."""
+_SLIDING_COPIES = 4
+
+
+def layer_outputs(network: Module, config: Config) -> int:
+    """For one token, in the widest layer. Call it before the weights are packed."""
+    experts = config.number("num_experts_per_tok") or 8
+
+    def outputs(layer: Module) -> int:
+        weights: Any = tree_flatten(layer.parameters())
+        shapes = [weight.shape for name, weight in weights if name.endswith("weight") and weight.ndim > 1]
+        return sum(shape[-2] * (min(shape[0], experts) if len(shape) > 2 else 1) for shape in shapes)
+
+    return max(map(outputs, network.layers))
+
+
+def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost:
+    heads = config.number("heads") or 64
+    scores = _SCORES * 4 * heads
+    expanded = heads * (config.number("qk_nope_head_dim") + config.number("v_head_dim"))
+    return Cost(
+        cache,
+        token_bytes=(_SCAN_ACTIVATIONS if cache.state_bytes else _ACTIVATIONS) * 4 * outputs,
+        seen_bytes=_ACTIVATIONS * 4 * expanded,
+        pair_bytes=scores + _MASK_BYTES if cache.layers else 0,
+        row_bytes=_LOGITS * 4 * logits + cache.state_bytes,
+        logit_bytes=_DRAFT_LOGITS * 4 * logits,
+        growing_copies=1 if config.number("kv_lora_rank") else 0.5,  # Keys, then values; but a latent is most of both.
+        sliding_copies=_SLIDING_COPIES,
+    )
+
+
+def estimate_decoder(cache: Cache, *, token_bytes: int, logits: int) -> Cost:
+    """The decoder keeps no scores and grows without a copy. Any token of a pass may want logits, as a draft's do."""
+    return Cost(cache, token_bytes=token_bytes + 4 * logits, row_bytes=_LOGITS * 4 * logits)
+
+
+def work_of(step: Callable[[], None]) -> int:
+    """Runs the step. Returns the bytes that it took and gave back, or 0 if that can't be told.
+
+    MLX's peak belongs to the whole program, so only loading resets it. A step is measured if it sets a new one,
+    as the first to pass the budget must, unless the program's other work with MLX has set a higher.
+    """
+    peak, before = mx.get_peak_memory(), mx.get_active_memory()
+    step()
+    new_peak = mx.get_peak_memory()
+    return new_peak - max(before, mx.get_active_memory()) if new_peak > peak else 0

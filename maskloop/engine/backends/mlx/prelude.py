@@ -1,0 +1,13 @@
+"""Import this before mlx-lm, and before MLX computes anything."""
+
+import os
+
+from maskloop.process import open_files
+
+# On CUDA and on the newest Apple GPUs, MLX may round float32 products to TF32's 10 bits, for some shapes only. A row's
+# logits would then depend on its batch. MLX reads this variable once, at its first product.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+# Importing mlx-lm sets the limit on open files to 2,048 and the hard limit to 4,096, and raises if it may not.
+with open_files.only_raised():
+    import mlx_lm  # noqa: F401

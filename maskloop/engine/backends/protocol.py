@@ -1,0 +1,88 @@
+"""What the engine asks of a model: caches that can be copied and cut, and one pass over several rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, Self, TypeVar
+
+from maskloop.engine.arrays import Array, TokenIds
+from maskloop.sizing.model.cache import Cache
+
+
+class RowCache(Protocol):
+    """What a model remembers of one row's first `length` tokens."""
+
+    length: int
+
+    @property
+    def nbytes(self) -> int:
+        """Memory that it shares with a clone counts for both."""
+
+    @property
+    def trims(self) -> bool:
+        """Whether a clone could be rewound to any length exactly."""
+
+    @property
+    def cuts_anywhere(self) -> bool:
+        """Whether it always `trims`, however long it grows."""
+
+    def checkpoint(self, *, lasting: bool = False) -> None:
+        """Save the state that can't be cut, so that a rewind to here or later needn't start again.
+
+        Unless it is `lasting`, it is sure to serve only a rewind into the next pass. One of each kind is kept.
+        """
+
+    def drop_checkpoint(self) -> None:
+        """The lasting one."""
+
+    def rewind(self, length: int) -> None:
+        """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
+
+    def clone(self) -> Self:
+        """It takes no memory until one of the two is written to, and neither sees the other's writes."""
+
+    def fork(self) -> Self:
+        """A clone that has the lasting checkpoint too."""
+
+    def compact(self) -> None:
+        """Give back the blocks that a rewind has emptied."""
+
+    def close(self) -> None:
+        """Free its memory, whoever still holds it."""
+
+
+C = TypeVar("C", bound=RowCache)
+
+
+@dataclass(frozen=True)
+class Segment(Generic[C]):
+    """A row's part of a pass. Its last `wanted` positions need logits."""
+
+    cache: C
+    tokens: Sequence[int]
+    wanted: int
+    only: Sequence[TokenIds | None] = ()
+    """For each of those, if its mask is known and allows few tokens: their rising ids. No other logit is read."""
+
+
+class Backend(Protocol[C]):
+    width: int
+    """Of the logits."""
+    layout: Cache
+    few: int
+    """The most tokens for which `Segment.only` saves time."""
+    asynchronous: bool
+    """Whether `forward` only starts the pass, and gives an MLX array that sampling joins. Else it gives numpy's."""
+
+    def new_cache(self) -> C: ...
+
+    def forward(self, segments: Sequence[Segment[C]]) -> Array:
+        """Advances each cache. Returns the wanted logits of all the segments in order: `[wanted, vocab]`, in float32.
+
+        If it raises, the segments' caches are half advanced and no longer of use. Other caches are unharmed.
+        """
+
+    def tidy(self) -> None:
+        """Between passes: gives back the memory of caches that have closed, and of buffers that have been freed."""
+
+    def close(self) -> None:
+        """Undoes what it has changed in the process."""

@@ -1,0 +1,116 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. The Hub's client is slow to import."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from maskloop import limits
+from maskloop.errors import ModelError
+from maskloop.sizing import device
+from maskloop.sizing.device import Memory
+from maskloop.sizing.model.weights import FILES as WEIGHTS
+from maskloop.sizing.plan import Plan, plan_folder
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
+
+Part = Literal["config", "tokenizer", "model"]
+
+
+def default_model() -> str:
+    return GPU_MODEL if device.on_gpu() else CPU_MODEL
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    plan: Plan
+
+
+def find(model: str | os.PathLike[str] | None, revision: str | None = None, memory: int | None = None) -> Source:
+    """A model that fits in `memory`, or else in the device's. One that clearly can't is not even downloaded.
+
+    Raises `ModelError`.
+    """
+    name, room = default_model() if model is None else os.fspath(model), device.model_memory()
+    if memory is not None and memory <= room.total:
+        room = Memory(memory, "given")
+    seen = locate_config(name, revision)
+    plan = plan_folder(seen, room)
+    if plan.weights and plan.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
+        plan.check_fit(name)
+    folder = locate(name, revision)
+    if folder != seen or not plan.weights or plan.weights.estimated:  # The download may have brought more.
+        plan = plan_folder(folder, room)
+    if plan.weights and not plan.weights.estimated:
+        plan.check_fit(name)
+    return Source(name, folder, plan)
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
+    """The model's folder. Downloads what is missing, with progress bars on standard error."""
+    name = os.fspath(model)
+    folder = _locate(name, revision, "model" if weights else "tokenizer")
+    if weights and not any(folder.glob(WEIGHTS)):
+        raise ModelError(f"model {name!r} has no weights in model*.safetensors; GGUF and .bin files can't be read")
+    return folder
+
+
+def locate_config(name: str, revision: str | None = None) -> Path:
+    """A folder with the model's config.json. It asks the Hub only if that file is not on this disk."""
+    path = _path(name)
+    if path.name == "config.json" and path.is_file():
+        return path.parent
+    if not path.exists() and revision is None:
+        # The cache's layout is documented, and the Hub's own lookup takes half a second to import.
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+        with suppress(OSError):
+            if (cached := repository / "snapshots" / (repository / "refs/main").read_text() / "config.json").is_file():
+                return cached.parent
+    return _locate(name, revision, "config")
+
+
+def locate_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """Raises `ModelError`."""
+    name = os.fspath(adapter)
+    folder = _path(name, "adapter")
+    for needed in ("adapter_config.json", "adapters.safetensors"):
+        if not (folder / needed).is_file():
+            fault = f"has no {needed}" if folder.is_dir() else "is not a folder"
+            raise ModelError(f"adapter {name!r} {fault}; give the folder that `mlx_lm.lora` wrote")
+    return folder
+
+
+def _locate(name: str, revision: str | None, part: Part) -> Path:
+    folder = _path(name)
+    if name and folder.is_dir():
+        if revision is not None:
+            raise ModelError(f"{name!r} is a folder, so it has no revision {revision!r}")
+    elif folder.is_file():
+        raise ModelError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
+    else:
+        folder = _download(name, revision, part)
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"model {name!r} has no config.json")
+    return folder
+
+
+def _path(name: str, kind: str = "model") -> Path:
+    try:
+        path = Path(name).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ModelError(f"{kind} {name!r:.80} can't be looked for: {getattr(error, 'strerror', error)}") from None
+    return path
+
+
+def _download(name: str, revision: str | None, part: Part) -> Path:
+    from maskloop.engine.model import hub
+
+    return hub.fetch(name, revision, {"config": hub.CONFIG, "tokenizer": hub.TOKENIZER, "model": hub.MODEL}[part])

@@ -1,0 +1,139 @@
+"""The model's chat template. What it makes of roles, thinking and tools is learnt by trying it."""
+
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+
+from maskloop.engine.model.gaps import Render, gaps, own_roles, shows_a_question
+from maskloop.errors import ArgumentError
+from maskloop.grammar.tools.dialect import Dialect, Gap
+from maskloop.grammar.tools.formats import FORMATS, recognise
+from maskloop.grammar.tools.history import Message, paired, with_arguments_as_text
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What goes around a model's thinking: two tokens, and the text that follows each."""
+
+    opening: str
+    closing: str
+    after_opening: str = ""
+    after_closing: str = ""
+
+
+_MARKS = (
+    Marks("<think>", "</think>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("<seed:think>", "</seed:think>"),
+    Marks("<mm:think>", "</mm:think>"),
+    Marks("<longcat_think>", "</longcat_think>"),
+    Marks("<|channel>", "<channel|>", "thought\n"),
+)
+_HARMONY = Marks("<|channel|>", "<|end|>", "analysis<|message|>", "<|start|>assistant")
+
+_QUESTION = {"role": "user", "content": "Question"}
+_CALL = ("probe_called", {"key": "value"})
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+_TOOL = {"type": "function", "function": {"name": "probe_listed", "description": "A tool", "parameters": _PARAMETERS}}
+
+
+class Template:
+    def __init__(self, inner: Any, pieces: Container[str]) -> None:
+        """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
+        self._inner = inner
+        self._takes_parts = False
+        if not shows_a_question(self._renderer()):
+            self._takes_parts = True  # Some templates of models that also see images drop a string in silence.
+            self._takes_parts = shows_a_question(self._renderer())
+        written, as_text = self._sample_call()
+        plain, with_tools = self._renderer(as_text), self._renderer(as_text, tools=[_TOOL], enable_thinking=True)
+        no_calls = Gap.NONE if written else Gap.CALLS
+        calls = recognise(written, _CALL)
+        self._harmony = calls == "harmony"
+        known = (marks for marks in _MARKS if marks.opening in pieces and marks.closing in pieces)
+        self.marks = _HARMONY if self._harmony else next(known, None)
+        self._lead = ""
+        thinks = self._harmony or self._learn_thinking()
+        self.dialect = Dialect(
+            calls=calls,
+            gaps=gaps(plain) | no_calls,
+            gaps_with_tools=gaps(with_tools) | no_calls,
+            roles=own_roles(plain, str(inner.chat_template)),
+            arguments_as_text=as_text,
+            lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
+            thinks=thinks,
+            reads_effort=thinks and self._prompt(True, reasoning_effort="low") != self._prompt(True),
+        )
+
+    def render(
+        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
+    ) -> str:
+        """Raises `ArgumentError`."""
+        if not self._inner.has_chat_template:
+            raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
+        settings: dict[str, Any] = {"tools": tools} if tools else {}
+        settings |= {"reasoning_effort": effort} if effort else {}
+        try:
+            return self._apply(messages, add_generation_prompt=True, enable_thinking=think, **settings)
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
+
+    def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
+        """What to add to a prompt; and, if the model is to think, what opens that (unless it is open) and closes it."""
+        marks = self.marks
+        if marks is None:
+            return "", "", ""
+        opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
+        if self._harmony:  # Its answers open as its thinking does, so the model can't be left to choose.
+            answer = "" if may_call else FORMATS["harmony"].answer
+            return (opening, "", closing + answer) if think else (answer, "", "")
+        if prompt.rstrip().endswith(opening.rstrip()):
+            return ("", "", closing) if think else (closing, "", "")
+        return (self._lead, opening, closing) if think else ("", "", "")
+
+    def _sample_call(self) -> tuple[str, bool]:
+        """How it writes a call, if it does, and whether it needs the arguments as JSON text for that."""
+        for as_text in (False, True):
+            call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
+            turns: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            written = self._renderer(as_text, tools=[_TOOL], add_generation_prompt=False)(turns)
+            if _CALL[0] in written and repr(_CALL[1]) not in written:  # A template that wants text prints a dict so.
+                return written, as_text
+        return "", False
+
+    def _learn_thinking(self) -> bool:
+        """Finds the whitespace around the marks. Returns whether the template knows of thinking at all."""
+        if (marks := self.marks) is None:
+            return False
+        reply = {"role": "assistant", "content": "Answer", "reasoning": "Thought"}
+        asked, unasked = self._prompt(True), self._prompt(False)
+        turn = self._renderer(enable_thinking=True, add_generation_prompt=False)([_QUESTION, reply])
+        if not (lead := turn.removeprefix(asked).partition(marks.opening)[0]).strip():
+            self._lead = lead
+        spaces = [text.partition(marks.closing)[2].partition("Answer")[0] for text in (turn, unasked)]
+        self.marks = Marks(marks.opening, marks.closing, marks.after_opening, next(filter(str.isspace, spaces), ""))
+        return asked != unasked or marks.opening in asked + turn or marks.closing in str(self._inner.chat_template)
+
+    def _prompt(self, think: bool, **settings: Any) -> str:
+        return self._probe([_QUESTION], add_generation_prompt=True, enable_thinking=think, **settings)
+
+    def _renderer(self, as_text: bool = False, **settings: Any) -> Render:
+        def render(messages: list[Message]) -> str:
+            turns = paired(messages, lone_results=True)
+            defaults = {"add_generation_prompt": True, "enable_thinking": False}
+            return self._probe(with_arguments_as_text(turns) if as_text else turns, **defaults | settings)
+
+        return render
+
+    def _probe(self, messages: list[Message], **settings: Any) -> str:
+        with suppress(Exception):  # A template is a program, and may fail in any way.
+            return self._apply(messages, **settings)
+        return ""
+
+    def _apply(self, messages: list[Message], **settings: Any) -> str:
+        if self._takes_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        return str(self._inner.apply_chat_template(messages, tokenize=False, **settings))

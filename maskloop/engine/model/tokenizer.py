@@ -1,0 +1,118 @@
+"""The model's tokenizer: prompts to tokens, and the table of token bytes."""
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from maskloop.engine.model.encoder import Encoder
+from maskloop.engine.model.template import Template
+from maskloop.errors import ModelError
+from maskloop.grammar.protocol import Thought, Vocabulary
+from maskloop.grammar.tools.history import SHOWN, Message
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Wraps mlx-lm's tokenizer for logits of a given `width`. Any number of threads may share it.
+
+    A method that takes `most` raises `ContextError` early for a text that has far more tokens.
+    """
+
+    def __init__(self, inner: Any, width: int) -> None:
+        self._inner = inner
+        if not hasattr(inner, "backend_tokenizer"):
+            raise ModelError("the tokenizer has no tokenizer.json, so the bytes of its tokens are unknown")
+        backend = inner.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self._encoder = Encoder(backend)
+        self.special_ids = self._encoder.special_ids
+
+        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        if not kinds & {"ByteLevel", "Metaspace", "Replace"}:
+            raise ModelError("the tokenizer is neither byte-level BPE nor SentencePiece")
+        byte_of = _byte_level_alphabet()
+        table: dict[int, bytes] = {}
+        for piece, i in backend.get_vocab().items():
+            if "ByteLevel" not in kinds:
+                byte = _BYTE_TOKEN.fullmatch(piece)
+                table[i] = bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+            elif i not in added and byte_of.keys() >= set(piece):
+                table[i] = bytes(byte_of[character] for character in piece)
+            else:
+                table[i] = piece.encode()
+        stop_ids = frozenset(i for i in inner.eos_token_ids if 0 <= i < width)
+        table |= dict.fromkeys([*self.special_ids.values(), *stop_ids], b"")
+        self.vocabulary = Vocabulary(
+            tokens=[table.get(i, b"") for i in range(width)],
+            stop_ids=stop_ids,
+            padding_ids=[i for i in range(width) if i not in table],
+        )
+        self.longest_token = max(*map(len, table.values()), *map(len, self.special_ids))
+        spaced = next((i for i, piece in table.items() if piece[:1] == b" " and piece[1:].isalpha()), None)
+        self.drops_leading_space = spaced is not None and not backend.decode([spaced]).startswith(" ")
+        self._template = Template(inner, {token.content for i, token in added.items() if i < width})
+        self.dialect = self._template.dialect
+
+    def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
+        """The caller wrote the whole prompt, so special tokens in it are special."""
+        bos = self._inner.bos_token
+        return self._encoder.encode(text, most, add_special_tokens=not (bos and text.startswith(bos)))
+
+    def spell(self, text: str, most: float = math.inf) -> list[int] | None:
+        """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
+        wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
+        with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
+            own = self._encoder.encode_plain(text, most)
+            if b"".join(table[token] for token in own) == wanted:
+                return own
+        ids, tokens, start = self.vocabulary.ids, [], 0
+        while start < len(wanted):
+            pieces = (wanted[start : start + size] for size in range(self.longest_token, 0, -1))
+            if (piece := next(filter(ids.__contains__, pieces), None)) is None:
+                return None
+            tokens.append(ids[piece])
+            start += len(piece)
+        return tokens
+
+    def encode_chat(
+        self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
+    ) -> tuple[list[int], Thought | None]:
+        """Under the chat template, which lists the `tools`; they are None if the model may call none.
+
+        A special token's name inside a message or a tool stays text, and ends no turn.
+        """
+        marker, encoder = secrets.token_hex(8), self._encoder
+        hidden: dict[str, int] = {}
+
+        def stand_in(name: re.Match[str]) -> str:
+            return f"{marker}{hidden.setdefault(name[0], len(hidden))}{marker}"
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hide(key): hide(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(hide, value))
+            return encoder.special_names.sub(stand_in, value) if isinstance(value, str) else value
+
+        turns = [turn | {key: hide(turn[key]) for key in SHOWN if key in turn} for turn in messages]
+        rendered = self._template.render(turns, hide(tools), think=think, effort=effort)
+        added, opening, closing = self._template.ending(rendered, think=think, may_call=tools is not None)
+        if hidden:
+            names, aliased = list(hidden), encoder.alias(rendered + added)
+            tokens = encoder.encode_plain(re.sub(rf"{marker}(\d+?){marker}", lambda m: names[int(m[1])], aliased), most)
+        else:
+            tokens = encoder.encode(rendered + added, most)
+        return tokens, Thought(tuple(encoder.encode(opening)), tuple(encoder.encode(closing))) if closing else None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = (byte for byte in range(256) if byte not in printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}

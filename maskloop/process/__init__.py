@@ -1,0 +1,1 @@
+"""Living in somebody else's process: threads, the GIL, forks and open files."""

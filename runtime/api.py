@@ -1,0 +1,151 @@
+"""The runtime that programs embed."""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, Unpack, overload
+
+from maskloop.actors.policy.fairness import Party
+from maskloop.actors.request import Order, RequestActor
+from maskloop.errors import MaskloopError
+from maskloop.runtime.about import About
+from maskloop.runtime.bulk import KeyedPrompts, Many
+from maskloop.runtime.host import Host
+from maskloop.runtime.intake.messages import snapshot
+from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.intake.prepared import Job
+from maskloop.runtime.open import Prepare, wire
+from maskloop.runtime.stream import Stream
+from maskloop.types import Prompt, Result, Stats, TextConstraint
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+class Runtime:
+    """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
+
+    def __init__(self, _host: Host, _prepare: Prepare, _about: Callable[[], About] | None = None, /) -> None:
+        self._host = _host
+        self._prepare = _prepare
+        self._about = _about
+        self._party = Party()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
+        context: int | None = None,
+        drafts: bool = True,
+    ) -> AsyncIterator["Runtime"]:
+        """Load `model`, a hub name or a folder, without blocking the event loop.
+
+        `memory`, in bytes or as "8GiB", stands in for the device's. Raises `ModelError`, which is also a
+        `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
+        `drafts=False` makes one token a pass, with the same answers.
+        Leaving the block ends open requests with `UnavailableError`, and frees the model.
+        """
+        async with wire(model, revision, adapter, memory, context, drafts) as wired, wired.host.running():
+            yield cls(wired.host, wired.prepare, wired.about)
+
+    @overload
+    async def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
+    async def generate(
+        self, prompt: Prompt, *, output: TextConstraint | None = None, **options: Unpack[Options]
+    ) -> Result[str]: ...
+    @overload
+    async def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]: ...
+    async def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """Answer `prompt`, a string or a list of messages, in the shape of `output`.
+
+        Cancelling the task cancels the request. A `MaskloopError` ends this request alone.
+        """
+        async with self._submit(prompt, output, validate(options)) as answer:
+            await answer.wait()
+        return Stream[Any](answer).result
+
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[T]]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[Any]]: ...
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[Any]]:
+        """As `generate`, chunk by chunk.
+
+        Entering the block waits for admission and the compile, so refusals come before any chunk. Leaving
+        it cancels the request.
+        """
+        return self._stream(prompt, output, validate(options))
+
+    @overload
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: type[T],
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[T] | MaskloopError]]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: object = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]: ...
+    def generate_many(
+        self,
+        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
+        *,
+        output: object = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+        """Yield each key with its result or its error, in order of completion.
+
+        `prompts` is a mapping, or an iterable or async iterable of (key, prompt) pairs. It is read lazily,
+        and waits for room. Closing or dropping the generator cancels what is still running.
+        """
+        return self._many(prompts, output, validate(options), call=object())
+
+    def stats(self) -> Stats:
+        """The runtime's state now. Never blocks."""
+        return self._host.stats()
+
+    def _many(
+        self, prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], output: object, options: Options, call: object
+    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+        """All the requests of one `call` share one request's part of the seats."""
+        return Many[K](self._host, lambda prompt: self._submit(prompt, output, options, call=call)).run(prompts)
+
+    def _submit(
+        self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
+    ) -> RequestActor:
+        return self._host.submit(
+            self._order(partial(self._prepare, snapshot(prompt), output, options), options, streamed, call)
+        )
+
+    def _order(self, prepare: Callable[[], Awaitable[Job]], options: Options, streamed: bool, call: object) -> Order:
+        """One of many prompts would rather wait than be refused."""
+        party = self._party if call is None else replace(self._party, call=call)
+        return Order(prepare, options.get("timeout"), streamed, patient=call is not None, party=party)
+
+    @asynccontextmanager
+    async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
+        async with self._submit(prompt, output, options, streamed=True) as answer:
+            await answer.wait(lambda: answer.started)
+            if not answer.started and isinstance(answer.outcome, MaskloopError):
+                raise answer.outcome
+            yield Stream(answer)

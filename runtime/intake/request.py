@@ -1,0 +1,212 @@
+"""From a caller's prompt and options to a job that the actors can run. It may be slow: call it off the loop."""
+
+import dataclasses
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from maskloop import limits
+from maskloop.errors import ArgumentError, ConstraintError, ContextError
+from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Thought, Unconstrained, Vocabulary
+from maskloop.grammar.spec.constraint import Constraint, resolve
+from maskloop.grammar.tools import history
+from maskloop.grammar.tools.dialect import Dialect
+from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED
+from maskloop.grammar.tools.history import Message
+from maskloop.grammar.tools.offer import Offer, Tool, chosen, read_tools
+from maskloop.process import throttle
+from maskloop.runtime.intake import messages as conversation
+from maskloop.runtime.intake.arrangement import arranged
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.prepared import Job
+from maskloop.sizing.context import answer_room
+from maskloop.types import Prompt
+
+
+class Tokenizer(Protocol):
+    """See `maskloop.engine.model.tokenizer`."""
+
+    vocabulary: Vocabulary
+    longest_token: int
+    drops_leading_space: bool
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    @property
+    def special_ids(self) -> Mapping[str, int]: ...
+
+    def encode_raw(self, text: str, most: float) -> list[int]: ...
+
+    def spell(self, text: str, most: float) -> list[int] | None: ...
+
+    def encode_chat(
+        self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
+    ) -> tuple[list[int], Thought | None]: ...
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer
+    context: int
+
+    def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:
+        """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
+        constraint = Unconstrained() if output is None else resolve(output)
+        tools = read_tools(options.get("tools") or ())
+        offer = self._offer(tools, constraint, options)
+        raw, describe = options.get("raw", False), options.get("describe")
+        description, thought = None, None
+        if isinstance(constraint, Constraint) and (describe or (describe is None and not raw)):
+            description = constraint.description(always=bool(describe))
+        if raw:
+            tokens = self._encode_raw(prompt, description, options)
+        else:
+            tokens, thought = self._encode_chat(prompt, description, tools, offer, options)
+        if not tokens:
+            raise ArgumentError("the prompt is empty")
+        if max(tokens) >= self._width:
+            raise ArgumentError(f"the prompt holds token {max(tokens)}, which the tokenizer has but the model lacks")
+
+        # A special token has no text for a stop string to match, so it stops the answer by its id.
+        stops, special = options.get("stop") or (), self.tokenizer.special_ids
+        markers = {token: name.encode() for name, token in offer.markers.items()} if offer else {}
+        stop_ids = {special[stop] for stop in stops if special.get(stop, self._width) < self._width}
+        grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
+        free, scope = isinstance(grammar, Unconstrained), _scope(options.get("cache_salt"))
+        if not isinstance(grammar, Unconstrained):
+            grammar = dataclasses.replace(grammar, scope=scope)
+        context = min(options.get("context") or self.context, self.context)
+        room, confidence = context - len(tokens), bool(options.get("confidence"))
+        max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
+        labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
+        spelt = self._spell_all(labels, room, scored=confidence)
+        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, spelt)])
+        row = SequenceSpec(
+            prompt=tuple(tokens),
+            max_tokens=max_tokens,
+            asked_tokens=options.get("max_tokens"),
+            guide=Unconstrained() if free else GrammarPending(),
+            sampling=self._sampling(options),
+            stop_strings=tuple(stops),
+            stop_ids=frozenset(stop_ids.difference(markers, thought.opening + thought.closing if thought else ())),
+            drop_leading_space=free and not raw and self.tokenizer.drops_leading_space,
+            thought=thought,
+            markers=markers,
+            closes=not free and options.get("on_limit") == "close",
+            options=spelt,
+            overrun=min(overrun, room - max_tokens),
+            scope=scope,
+        )
+        return Job(row, grammar, constraint, offer, tools, labels)
+
+    def _spell_all(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
+        """Unless they must all be `scored`, a choice that is too large or can't be spelt is left to its masks."""
+        if scored:
+            return tuple(self._spell(option, room) for option in options)
+        with suppress(ConstraintError, ContextError):
+            return self._spell_all(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
+        return ()
+
+    def _spell(self, option: str, room: int) -> tuple[int, ...]:
+        throttle.spend(8 + len(option) // 32)
+        tokens = self.tokenizer.spell(option, self.context)
+        if tokens is None:
+            raise ConstraintError(f"the model's tokens can't spell the option {option!r:.80}, so it can't be scored")
+        if len(tokens) > room:
+            raise ContextError(
+                f"scoring the option {option!r:.80} takes {len(tokens):,} tokens, but the prompt leaves room for "
+                f"{room:,}; shorten one of them"
+            )
+        return tuple(tokens)
+
+    @property
+    def _width(self) -> int:
+        return len(self.tokenizer.vocabulary.tokens)
+
+    def _offer(self, tools: dict[str, Tool], answer: Constraint | Unconstrained, options: Options) -> Offer | None:
+        """None if no tool may be called."""
+        callable_, required, named = chosen(tools, options.get("tool_choice", "auto"))
+        if not callable_:
+            return None
+        output = answer.spec if isinstance(answer, Constraint) else None
+        if output and output.kind != "schema":
+            raise ConstraintError(
+                f"tools can be offered beside a JSON Schema, but not beside a {output.kind}; drop one"
+            )
+        format_ = self.tokenizer.dialect.calls or PLAIN
+        if output and not required and FORMATS[format_].is_bare:
+            format_ = TAGGED
+        form, stop_ids = FORMATS[format_], self.tokenizer.vocabulary.stop_ids
+        sample = form.answer + form.write([("", {"a": "", "b": 0})])
+        special = self.tokenizer.special_ids.items()
+        return Offer(
+            format_,
+            {name: tool.parameters.spec for name, tool in callable_.items()},
+            required,
+            most=limits.TOOL_CALLS if options.get("parallel_tool_calls", not named) else 1,
+            output=output,
+            markers={name: i for name, i in special if name in sample and i not in stop_ids and i < self._width},
+        )
+
+    def _encode_raw(self, prompt: Prompt, description: str | None, options: Options) -> list[int]:
+        if not isinstance(prompt, str) or "system" in options or options.get("tools") or options.get("think"):
+            raise ArgumentError(
+                "raw=True skips the chat template, so it takes one string and no system prompt, tools or thinking"
+            )
+        text = prompt if description is None else f"{description}\n\n{prompt}"
+        self._check_text([text], 1)
+        return self.tokenizer.encode_raw(text, self.context)
+
+    def _encode_chat(
+        self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
+    ) -> tuple[list[int], Thought | None]:
+        dialect = self.tokenizer.dialect
+        turns = conversation.messages(prompt)
+        format_ = offer.format if offer else dialect.calls or PLAIN
+        listed = [tool.declaration() for tool in tools.values()] if offer else None
+        if listed and not (format_ == dialect.calls and dialect.lists_tools):
+            description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
+            listed = []
+        conversation.add_to_system(turns, options.get("system"), description)
+        turns = arranged(turns, dialect, offer, lists_tools=bool(listed))
+        said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
+        self._check_text(list(conversation.texts([said, listed])), len(turns))
+
+        think = options.get("think", False)
+        effort = think if isinstance(think, str) and dialect.reads_effort else None
+        tokens, thought = self.tokenizer.encode_chat(turns, listed, self.context, think=bool(think), effort=effort)
+        if thought and think is not True and not effort:
+            budget = limits.THINKING_TOKENS[think] if isinstance(think, str) else think
+            thought = dataclasses.replace(thought, budget=budget)
+        return tokens, thought
+
+    def _check_text(self, texts: Sequence[str], messages: int) -> None:
+        """Refuses what can't fit before the tokenizer spends seconds on it."""
+        size = sum(map(len, texts))
+        if max(size // self.tokenizer.longest_token, messages) > self.context:
+            raise ContextError(
+                f"the prompt has {size:,} characters in {messages:,} message(s), far more than fit the "
+                f"context of {self.context:,} tokens; shorten the prompt"
+            )
+        throttle.spend(size // 32 + 16 * messages)
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the prompt is not valid UTF-8: {error}") from None
+
+    def _sampling(self, options: Options) -> Sampling:
+        for token in options.get("logit_bias") or ():
+            if not 0 <= token < self._width:
+                raise ArgumentError(f"logit_bias names token {token}, but ids run from 0 to {self._width - 1}")
+        names = {field.name for field in dataclasses.fields(Sampling)}
+        given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
+        given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
+        return Sampling(**given)
+
+
+def _scope(salt: str | None) -> str:
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).hexdigest() if salt else ""

@@ -1,0 +1,1 @@
+"""What a model's files say of its weights and its cache."""

@@ -1,0 +1,168 @@
+"""The bytes that a model's weights take once loaded: from its files' headers, or else estimated from its config."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from maskloop import limits
+from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.parameters import parameters
+
+FILES = "model*.safetensors"
+
+_NOT_LOADED = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mtp)\.")
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+Form = Literal["stored", "packed", "float32", "float16"]
+"""How a device holds weights. The CPU kernel packs dense matrices as they are, or in bfloat16 if it doesn't run their
+quantisation. All other floats there are float32."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    bytes: int
+    estimated: bool
+    dtype: str | None = None
+    """That of most of its floats."""
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    elements: float
+    dense: bool
+    """It is a linear layer's or an embedding's matrix, and not an expert's."""
+    dtype: str | None
+    """None if it is quantised."""
+    quantised_bytes: float = 0
+    float_scales: float = 0
+    native: bool = False
+    """The CPU kernel runs its quantisation."""
+
+    def loaded(self, form: Form) -> float:
+        if form == "packed" and self.dense:
+            return self.loaded("stored") if self.dtype or self.native else 2 * self.elements
+        wide = form in ("packed", "float32") or (form == "stored" and self.dtype == "float32")
+        return self.quantised_bytes + (self.elements if self.dtype else self.float_scales) * (4 if wide else 2)
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    """A quantisation, as mlx-lm holds it. It widens those that it doesn't keep, such as most 8-bit floats."""
+
+    bits: float = 0
+    group: float = 32
+    affine: bool = False
+    """A group has a float for its scale and one for its bias, rather than one byte."""
+    covers: tuple[str, ...] = ("layers", "experts")
+
+    def is_native(self, bits: float) -> bool:
+        return self.affine and bits in limits.KERNEL_BITS and self.group in limits.KERNEL_GROUPS
+
+    @classmethod
+    def of(cls, config: Config) -> "_Scheme":
+        own, theirs = config.get("quantization"), config.get("quantization_config")
+        given = next((scheme for scheme in (own, theirs) if isinstance(scheme, Mapping)), {})
+        bits, group = (_positive(given.get(key)) for key in ("bits", "group_size"))
+        match given.get("quant_method"):
+            case None if bits:
+                return cls(
+                    bits, group or 64, given.get("mode") in (None, "affine"), ("embeddings", "layers", "experts")
+                )
+            case "mxfp4":
+                return cls(4, covers=("experts",))
+            case "mxfp8":
+                return cls(8)
+            case "fp8" if given.get("scale_fmt") == "ue8m0" and given.get("weight_block_size") == [32, 32]:
+                return cls(8)
+            case "compressed-tensors" | "modelopt":
+                return cls(4, affine=given.get("format") == "pack-quantized")
+            case "bitnet":
+                return cls(2, math.inf)
+        return cls(bits, group or (math.inf if "group_size" in given else 128), affine=True)
+
+
+def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
+    """None if nothing says."""
+    scheme = _Scheme.of(config)
+    try:
+        tensors = list(_stored(_headers(folder), scheme))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        tensors = []  # Files that can't be read are the loader's to report.
+    floats = Counter[str]()
+    for tensor in tensors:
+        floats.update({tensor.dtype: int(tensor.elements)} if tensor.dtype else {})
+    total = sum(tensor.loaded(form) for tensor in tensors or _estimated(config, scheme))
+    return Weights(math.ceil(total), not tensors, max(floats, key=floats.__getitem__, default=None)) if total else None
+
+
+def _estimated(config: Config, scheme: _Scheme) -> Iterator[_Tensor]:
+    for part, count in vars(parameters(config)).items():
+        dense, groups = part != "experts", count / scheme.group
+        if not (scheme.bits and part in scheme.covers):
+            yield _Tensor(count, dense, config.dtype)
+        elif scheme.affine:
+            yield _Tensor(count, dense, None, count * scheme.bits / 8, 2 * groups, scheme.is_native(scheme.bits))
+        else:
+            yield _Tensor(count, dense, None, count * scheme.bits / 8 + groups)
+
+
+def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
+    for name, entry in tensors.items():
+        stem, _, leaf = name.rpartition(".")
+        if _NOT_LOADED.search(name) or (leaf in ("scales", "biases") and f"{stem}.weight" in tensors):
+            continue
+        dense, size = len(entry["shape"]) == 2 and ".experts." not in name, _size(entry)
+        if entry["dtype"] in _FLOATS:
+            yield _Tensor(_elements(entry), dense, _FLOATS[entry["dtype"]])
+        elif entry["dtype"].startswith("F8") and not scheme.bits:
+            yield _Tensor(_elements(entry), dense, "bfloat16")
+        elif leaf == "weight" and (scales := tensors.get(f"{stem}.scales")):
+            # MLX's own form, whose layers may differ in their bits.
+            groups, floats = _elements(scales), scales["dtype"] in _FLOATS
+            elements = groups * scheme.group if scheme.group < math.inf else size * 2
+            native = floats and scheme.is_native(8 * size / (elements or 1))
+            yield _Tensor(elements, dense, None, size + groups * (not floats), 2 * groups * floats, native)
+        else:
+            is_matrix = dense and leaf in ("weight", "qweight", "weight_packed")
+            yield _Tensor(size * 8 / (scheme.bits or 8), is_matrix, None, size, native=scheme.is_native(scheme.bits))
+
+
+def _headers(folder: Path) -> dict[str, Any]:
+    """Nothing, while a download has yet to bring some of the shards."""
+    paths = sorted(folder.glob(FILES))
+    names, index = {path.name for path in paths}, folder / "model.safetensors.index.json"
+    listed = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else set()
+    counts = [int(shards[1]) for name in names if (shards := re.search(r"-of-(\d+)", name))]
+    if (listed & names and listed - names) or max(counts, default=0) > len(counts):
+        return {}
+    return {name: entry for path in paths for name, entry in _header(path).items() if name != "__metadata__"}
+
+
+def _header(path: Path) -> Any:
+    """A safetensors file begins with the length of a JSON table of its tensors."""
+    with path.open("rb") as file:
+        return json.loads(file.read(min(int.from_bytes(file.read(8), "little"), limits.CONFIG_BYTES)))
+
+
+def _size(entry: Mapping[str, Any]) -> int:
+    start, end = map(_count, entry["data_offsets"])
+    return _count(end - start)
+
+
+def _elements(entry: Mapping[str, Any]) -> int:
+    return _count(math.prod(map(_count, entry["shape"])))
+
+
+def _count(value: object) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**64:
+        raise ValueError(f"{value!r:.40} is not a count")
+    return value
+
+
+def _positive(value: object) -> float:
+    return value if isinstance(value, int | float) and 1 <= value < 2**32 else 0

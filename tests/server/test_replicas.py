@@ -1,0 +1,154 @@
+"""Two daemons behind smg, started as docs/replicas.md says."""
+
+import asyncio
+import itertools
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import httpx
+import jsonschema
+import pytest
+
+from tests.support import daemons
+
+CHAT = "/v1/chat/completions"
+KEY = "shared-key"
+AUTHORISED = {"authorization": f"Bearer {KEY}"}
+HANG_SECONDS = 60
+ROUTER = """
+    --host 127.0.0.1 --prometheus-host 127.0.0.1 --policy round_robin --disable-tokenizer-autoload
+    --health-check-interval-secs 2 --worker-startup-check-interval 1 --cb-timeout-duration-secs 5
+"""
+
+
+@dataclass
+class Fleet:
+    url: str
+    model: str
+    replicas: list[daemons.Daemon]
+
+    def client(self):
+        return httpx.AsyncClient(base_url=self.url, headers=AUTHORISED, timeout=None)
+
+    def body(self, cue, **fields):
+        return {"model": self.model, "messages": [{"role": "user", "content": cue}], "temperature": 0, **fields}
+
+    async def busy_replica(self):
+        """Waits for one to have a request in its batch."""
+        while True:
+            for replica in self.replicas:
+                if (await metrics(replica))["maskloop_rows"]:
+                    return replica
+
+
+async def metrics(replica):
+    return await asyncio.to_thread(replica.metrics, headers=AUTHORISED)
+
+
+def free_ports(count):
+    """smg can't take a free port by itself."""
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_for_both(url, router, log):
+    deadline = time.monotonic() + HANG_SECONDS
+    while router.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{url}/readiness").json().get("healthy_workers") == 2:
+                return
+        time.sleep(0.05)
+    pytest.fail(f"the router did not find both replicas:\n{log.read_text()}")
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicas")
+    # An endless answer must not fill its context while the test waits for other requests.
+    model, log = daemons.save_model(folder / "model", context=1_000_000), folder / "router.log"
+    with ExitStack() as stack:
+        starting = [daemons.running(model, env={"MASKLOOP_API_KEY": KEY}, wait=False) for _ in range(2)]
+        replicas = [stack.enter_context(each) for each in starting]
+        urls = [daemons.ready(replica).url for replica in replicas]
+        port, metrics_port = map(str, free_ports(2))
+        command = [sys.executable, "-m", "smg.launch_router", *ROUTER.split(), "--api-key", KEY]
+        command += ["--port", port, "--prometheus-port", metrics_port, "--worker-urls", *urls]
+        output = stack.enter_context(log.open("w"))
+        router = stack.enter_context(subprocess.Popen(command, stdout=output, stderr=output))
+        stack.callback(router.kill)
+        wait_for_both(url := f"http://127.0.0.1:{port}", router, log)
+        yield Fleet(url, str(model), replicas)
+
+
+def finishes(events):
+    return [
+        choice["finish_reason"] for event in events for choice in event.get("choices", ()) if choice["finish_reason"]
+    ]
+
+
+async def events_of(response):
+    return [json.loads(line[6:]) async for line in response.aiter_lines() if line.startswith("data: {")]
+
+
+async def succeeds(fleet, http, number, *, streamed):
+    """False for a stream that says it broke. Anything else but a valid answer fails the test."""
+    fields = {"id": {"const": number}, "code": {"type": "string", "pattern": "^[a-f]{12}$"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    shape = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
+    response = await http.post(CHAT, json=fleet.body(daemons.PROSE, response_format=shape, stream=streamed))
+    assert response.status_code == 200, response.text
+    events = await events_of(response) if streamed else [response.json()]
+    if streamed and "error" in events[-1]:
+        return False
+    assert finishes(events) == ["stop"]
+    said = [event["choices"][0]["delta" if streamed else "message"] for event in events]
+    jsonschema.validate(json.loads("".join(each.get("content", "") for each in said)), schema)
+    return True
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+async def test_a_client_that_leaves_the_router_cancels_its_request_on_the_replica(fleet, streamed):
+    async with asyncio.timeout(HANG_SECONDS), fleet.client() as http:
+        asking = asyncio.create_task(http.post(CHAT, json=fleet.body(daemons.ENDLESS, stream=streamed)))
+        replica = await fleet.busy_replica()
+        asking.cancel()
+        await asyncio.to_thread(replica.wait_for, "http", route=CHAT, status=499)
+        while (after := await metrics(replica))["maskloop_rows"]:
+            pass
+    assert after["maskloop_requests"] == after["maskloop_http_open_requests"] == 0
+    assert ("maskloop_answers_total", "length") not in after
+
+
+async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun(fleet):
+    numbers, killed = itertools.count(), asyncio.Event()
+
+    async def load(http, streamed):
+        """How its requests went: those begun before the kill, and five begun after it."""
+        before = []
+        while not killed.is_set():
+            before.append(await succeeds(fleet, http, next(numbers), streamed=streamed))
+        return before, [await succeeds(fleet, http, next(numbers), streamed=streamed) for _ in range(5)]
+
+    async with asyncio.timeout(HANG_SECONDS), fleet.client() as http, asyncio.TaskGroup() as tasks:
+        doomed = tasks.create_task(http.post(CHAT, json=fleet.body(daemons.ENDLESS, stream=True)))
+        victim = await fleet.busy_replica()
+        clients = [tasks.create_task(load(http, streamed)) for streamed in (True, False) * 4]
+        await asyncio.to_thread(victim.wait_for, "http", route=CHAT, status=200)
+        while (await metrics(victim))["maskloop_rows"] < 3:
+            pass
+        victim.process.kill()
+        await asyncio.to_thread(victim.process.wait)
+        fleet.replicas.remove(victim)
+        killed.set()
+
+    events = await events_of(doomed.result())
+    assert events[-1]["error"]["type"] == "stream_error"
+    assert finishes(events) == []
+    for before, after in (client.result() for client in clients):
+        assert before.count(False) <= 1
+        assert after == [True] * 5
