@@ -42,7 +42,7 @@ def schema(label):
 
 
 def bare_round(loaded, rows):
-    forward, backend = loaded.engine._forward, loaded.engine._backend
+    forward, backend = loaded.engine.backend, loaded.engine._backend
     caches = [forward.new_cache() for _ in range(rows)]
     feeds = [loaded.tokenizer.encode_raw(prompt(row)) for row in range(rows)]
     starts = []
@@ -90,7 +90,7 @@ async def main():
     async with AsyncExitStack() as stack:
         pool = stack.enter_context(closing(Pool()))
         loaded, lane = await stack.enter_async_context(model_thread(arguments.model, None, None, None))
-        forward = loaded.engine._forward = TimedForward(loaded.engine._forward)
+        forward = loaded.engine.backend = TimedForward(loaded.engine.backend)
         engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
         pool.start(loaded.tokenizer.vocabulary)
         compiler = IsolatedCompiler(pool)

@@ -6,12 +6,12 @@ import maskloop.engine.backends.mlx.prelude
 
 # isort: split
 import mlx.core as mx
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import maskloop
 from maskloop.cli import main
-from maskloop.engine.arrays import DeviceBackend, HostBackend
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.protocol import Vocabulary
@@ -70,9 +70,10 @@ def kernel(request):
     return kernel
 
 
-@pytest.fixture(scope="session", params=[HostBackend, DeviceBackend])
-def backend(request):
-    return request.param()
+@pytest.fixture(scope="session", params=[np.asarray, mx.array], ids=["numpy", "MLX"])
+def as_array(request):
+    """Makes the logits that one of the backends would give the sampler."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

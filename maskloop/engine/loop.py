@@ -1,22 +1,32 @@
-"""One step: ask for drafts and masks, run the pass with or beside them, then sample.
+"""The engine's loop. A step has four parts: get drafts, run the pass, sample, and ask for the next masks.
 
-A row's fault is a value, so the batch goes on. Only a failure of the pass itself ends all the rows in it.
+    device    | pass n                       | sample n |         | pass n+1
+    host      | text of n-1 | wait for masks | evaluate | commit  | text of n
+    workers   | masks for n                  |                    | masks for n+1
+
+A draft must be there before its pass, so the step waits for drafts, briefly. A mask alone is needed only after the
+pass, and fills beside it. A sequence whose mask is late keeps its logits and sits out. A sequence's fault is a value,
+so the batch goes on. Only a failure of the pass itself ends all the sequences in it.
 """
 
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import abc, defaultdict, deque
+from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import numpy as np
 
 from maskloop import limits
-from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine import decoding
 from maskloop.engine.backends.mlx.allocator import give_all_back
 from maskloop.engine.backends.mlx.measure import work_of
-from maskloop.engine.backends.protocol import Backend, RowCache, Segment
-from maskloop.engine.drafts import Drafter, Record
-from maskloop.engine.looks import Looks, wait_for
+from maskloop.engine.backends.protocol import Array, Backend, RowCache, Segment
+from maskloop.engine.drafts import Drafter, DraftRecord, StepLoad, StepTime
+from maskloop.engine.masks import Masks
 from maskloop.engine.protocol import (
     Adopt,
     Attach,
@@ -33,135 +43,264 @@ from maskloop.engine.protocol import (
     RequestId,
     Run,
 )
-from maskloop.engine.sequence import Row
-from maskloop.errors import MaskloopError
+from maskloop.engine.sampler import Draw, sample
+from maskloop.engine.sequence import Failed, HeldLogits, Inquiring, Sequence
 from maskloop.grammar.protocol import SequenceSpec, Unconstrained, Vocabulary
 from maskloop.grammar.steering.shared import Shared
 from maskloop.grammar.steering.token_classes import TokenClasses
+
+T = TypeVar("T")
+Batch = dict[Sequence, Feed]
 
 
 class Engine:
     """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
 
-    def __init__(self, forward: Backend[Any], vocabulary: Vocabulary) -> None:
-        self._passes = 0
-        self._forward = forward
-        self._backend = DeviceBackend() if forward.asynchronous else HostBackend()
-        self._vocabulary = vocabulary
-        self.rows: dict[RequestId, Row] = {}
+    def __init__(self, backend: Backend[Any], vocabulary: Vocabulary) -> None:
+        self.backend = backend
+        self.rows: dict[RequestId, Sequence] = {}
         self.prefixes: dict[Prefix, RowCache] = {}
-        self._looks = Looks()
-        self._records = defaultdict[tuple[bool, bool], Record](Record)
-        """For a constraint or none, and sampled or not."""
-        self._classes = TokenClasses(vocabulary)
-        self._shared = Shared()
+        self._vocabulary = vocabulary
+        self._masks = Masks()
+        self._time = StepTime()
+        self._passes = 0
+        self._asked: dict[Sequence, bool] = {}
+        """The sequences that have asked for the coming step's masks, and whether each one's pass needs the reply."""
+        self._records = defaultdict[tuple[bool, bool], DraftRecord](DraftRecord)
+        """How drafts have fared, with a constraint or none, and sampled or greedy."""
+        self._for_steering = TokenClasses(vocabulary), Shared()
         # Work these out now, rather than in the first step.
         _ = vocabulary.ids, vocabulary.closing_brackets, vocabulary.line_breaks, vocabulary.string_ends
 
-    def step(self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None) -> list[Progress | Fault]:
-        """See `maskloop.engine.protocol.Engine`. Reports on each row that was fed."""
+    def step(
+        self, changes: abc.Sequence[Change], feeds: abc.Sequence[Feed], run: Run | None = None
+    ) -> list[Progress | Fault]:
+        """See `maskloop.engine.protocol.Engine`."""
         for change in changes:
             self._apply(change)
-        fed = {self.rows[feed.row]: feed for feed in feeds}
-        for row in self.rows.values():
-            row.make_room(fed.get(row))
+        batch = {self.rows[feed.row]: feed for feed in feeds}
+        for sequence in self.rows.values():
+            sequence.keep_forks(batch[sequence].branches - 1 if sequence in batch else 0)
         if changes:
-            self._forward.tidy()
-        ran: set[Row] = set()
-        work_bytes = work_of(partial(self._advance, fed, ran))
-        self._forward.tidy()
-        self._passes += bool(ran)
-        return [row.report(work_bytes, self._passes) for row in fed]
+            self.backend.tidy()
+        work_bytes = work_of(partial(self._run, batch, run))
+        return [sequence.report(work_bytes, self._passes) for sequence in batch]
 
     def close(self) -> None:
         """Frees the model, whoever still holds the engine."""
         while self.rows:
             self.rows.popitem()[1].close()
         self.prefixes.clear()
-        self._looks.masks.close()
-        self._forward.close()
-        del self._forward, self._backend
+        self._masks.close()
+        self.backend.close()
+        del self.backend
         give_all_back()
+
+    def _run(self, batch: Batch, run: Run | None) -> None:
+        """One step, and then more for as long as the `run` lasts and no sequence needs a decision from the actors."""
+        before = {sequence: _needs(sequence) for sequence in batch}
+        ends = {sequence: len(sequence.input.tokens) + run.tokens for sequence in batch} if run else {}
+        ran = self._step(batch, lambda: None)
+        batch = {sequence: replace(feed, tokens=1) for sequence, feed in batch.items()}
+        while ran and run and not run.ended:
+            if any(_needs(s) != before[s] or s.input.unfed > 1 or len(s.input.tokens) >= ends[s] for s in batch):
+                return
+            ran = self._step(batch, partial(self._deliver, batch, run))
+
+    def _step(self, batch: Batch, deliver: abc.Callable[[], None]) -> bool:
+        """`deliver` sends the last step's text. Returns whether there was a pass."""
+        began, asynchronous = time.perf_counter(), self.backend.asynchronous
+        asked = self._await_drafts(batch)
+        parts = self._segments(batch)
+        segments = list(chain.from_iterable(parts.values()))
+        try:
+            if not asynchronous:
+                deliver()  # The event loop handles it while the kernel runs.
+            logits = self.backend.forward(segments) if segments else None
+            if asynchronous:
+                deliver()
+            inquiries = self._share_out(logits, parts)
+            began += self._await_masks([s for s in asked if not s.slow] if segments else batch, len(batch))
+            if not self._sample(batch) and asynchronous and segments:
+                mx.synchronize()  # Passes must not queue up on the device, where nothing can cancel them.
+            for sequence, rows in inquiries.items():
+                _attempt(sequence, decoding.read_branches, logits, rows)
+            for sequence in parts:
+                sequence.keep_logits()
+        except Exception as error:
+            for sequence in parts or batch:
+                sequence.fail(error)
+        else:
+            if positions := sum(len(segment.tokens) for segment in segments):
+                wanted = sum(segment.wanted for segment in segments)
+                self._time.learn(len(segments), positions, wanted, time.perf_counter() - began)
+            self._ask_early(batch)
+        logits = None
+        self.backend.tidy()
+        self._passes += bool(segments)
+        return bool(segments)
+
+    def _await_drafts(self, batch: Batch) -> list[Sequence]:
+        """Waiting holds up every sequence, so it is brief. Returns all whose masks are new to this step."""
+        self._request_masks(batch)
+        asked, self._asked = {s: needed for s, needed in self._asked.items() if s in batch}, {}
+        patience = self._patience(len(batch))
+        # A sequence's first request connects it to a worker, which is too slow for others to wait for.
+        self._wait((s for s, needed in asked.items() if needed and (s.answered or len(batch) == 1)), patience)
+        if not self.backend.asynchronous:  # A mask that comes first narrows the head, or shows the answer to be over.
+            quick = [s for s, needed in asked.items() if not needed and s.answered and _keeps_up(s, patience)]
+            self._wait(quick, min(limits.MASK_LEAD_SECONDS * len(quick), patience))
+        return list(asked)
+
+    def _ask_early(self, batch: Batch) -> None:
+        """Masks start as soon as their tokens are known. The next step will most likely have the same room to draft."""
+        self._request_masks(
+            {s: Feed(s.id, 1, feed.draft) for s, feed in batch.items() if s.masks and feed.tokens and s.answered},
+            len(batch),
+        )
+
+    def _request_masks(self, batch: Batch, rows: int = 0) -> None:
+        rows = rows or len(batch)
+        # A lone sequence's prompt ends in the pass that it drafts for, so that is no guide to its later passes.
+        load = StepLoad(rows, sum(max(feed.tokens - 1, 0) for feed in batch.values()) if rows > 1 else 0)
+        patience = self._patience(rows)
+        for sequence, feed in batch.items():
+            if sequence.masks and sequence.masks.busy:
+                continue
+            may_draft = feed.draft and _keeps_up(sequence, patience)
+            plan = _attempt(sequence, decoding.plan_draft, feed, self._time, load) if may_draft else None
+            if _attempt(sequence, decoding.request_masks, feed, plan):
+                self._asked[sequence] = bool(plan) or decoding.is_reconsidering(sequence)
+        self._masks.send()
+
+    def _segments(self, batch: Batch) -> dict[Sequence, list[Segment[RowCache]]]:
+        parts = {}
+        for sequence, feed in batch.items():
+            if not (feed.branches or decoding.is_reconsidering(sequence)):
+                sequence.cache.drop_checkpoint()  # The step has no room for it.
+            if found := _attempt(sequence, decoding.segments, feed, self.backend.few):
+                parts[sequence] = found
+        return parts
+
+    def _share_out(self, logits: Array, parts: dict[Sequence, list[Segment[RowCache]]]) -> dict[Sequence, range]:
+        """Gives each sequence its rows of the logits. Returns those of the inquiries, which are read after sampling."""
+        inquiries, rows = {}, range(0)
+        for sequence, segments in parts.items():
+            rows = range(rows.stop, rows.stop + sum(segment.wanted for segment in segments))
+            if isinstance(sequence.state, Inquiring):
+                inquiries[sequence] = rows
+            elif rows:
+                decoding.hold(sequence, logits, rows)
+        return inquiries
+
+    def _await_masks(self, sequences: abc.Iterable[Sequence], rows: int) -> float:
+        """A late mask gets one grace period. Returns the time that this added to the step."""
+        if not self.backend.asynchronous:
+            return self._wait(sequences, limits.MASK_GRACE_SECONDS)
+        self._wait(sequences, limits.MASK_GRACE_SECONDS + self._patience(rows))  # The device is busy meanwhile.
+        return 0
+
+    def _sample(self, batch: Batch) -> bool:
+        """Returns whether anything was sampled. A device takes all the positions at once. A CPU takes a few at a time,
+        which stay in its cache, and so is spared those after a wrong guess."""
+        most = sys.maxsize if self.backend.asynchronous else limits.SAMPLED_POSITIONS_CPU
+        waiting, sampled = deque(batch), False
+        while waiting:
+            offers: dict[Sequence, list[Draw]] = {}
+            held: list[HeldLogits] = []
+            while waiting and len(held) < most:
+                if draws := _attempt(sequence := waiting.popleft(), decoding.draws, most - len(held)):
+                    offers[sequence] = draws
+                    held += list(sequence.logits)[: len(draws)]
+            if not offers:
+                break
+            samples, sampled = sample(self._stacked(held), list(chain.from_iterable(offers.values()))), True
+            for sequence, draws in offers.items():
+                _attempt(sequence, decoding.commit, draws, samples[: len(draws)])
+                del samples[: len(draws)]
+            waiting.extendleft(sequence for sequence in offers if sequence.logits)
+        return sampled
+
+    def _stacked(self, held: list[HeldLogits]) -> Array:
+        """`[positions, vocab]`. Mostly they are neighbours in one array, and then this copies nothing."""
+        xp: Any = mx if self.backend.asynchronous else np
+        runs = [
+            [each for _, each in run]
+            for _, run in groupby(enumerate(held), lambda h: (id(h[1].source), h[1].row - h[0]))
+        ]
+        slices = [xp.asarray(run[0].source[run[0].row : run[-1].row + 1]) for run in runs]
+        return slices[0] if len(slices) == 1 else xp.concatenate(slices)
+
+    def _deliver(self, batch: Batch, run: Run) -> None:
+        reports = [s.report(0, self._passes) for s in batch if s.spec.streamed and not s.has_ended]
+        if progress := [report for report in reports if isinstance(report, Progress)]:
+            run.deliver(progress)
+
+    def _patience(self, rows: int) -> float:
+        """How long a step may wait for its drafts. A lone sequence holds up nobody."""
+        share = limits.DRAFT_LEAD_SHARE * self._time.seconds(rows, rows) if rows and self._time.known else 0
+        return max(share, limits.DRAFT_SECONDS if rows == 1 else 0, limits.MASK_LEAD_SECONDS)
+
+    def _wait(self, sequences: abc.Iterable[Sequence], seconds: float) -> float:
+        channels = [sequence.masks for sequence in sequences if sequence.masks and sequence.masks.busy]
+        return self._masks.wait(channels, seconds) if channels else 0
 
     def _apply(self, change: Change) -> None:
         match change:
             case Open(id_, spec):
-                self.rows[id_] = self._new_row(id_, spec)
+                self.rows[id_] = self._open(id_, spec)
             case Attach(id_):
-                self.rows[id_].attempt(partial(self.rows[id_].attach, change))
+                _attempt(self.rows[id_], Sequence.attach, change, self._masks, *self._for_steering)
             case Adopt(id_):
-                self.rows[id_].attempt(partial(self._adopt, change))
-            case Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].end, MaskloopError):
+                _attempt(self.rows[id_], self._adopt, change)
+            case Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].state, Failed):
                 self.prefixes[prefix] = self.rows[id_].cache.clone()
                 self.prefixes[prefix].rewind(tokens)
             case Forget(prefix) if prefix in self.prefixes:
                 self.prefixes.pop(prefix).close()
             case Pause(id_, evict):
-                self.rows[id_].attempt(self.rows[id_].pause)
+                _attempt(self.rows[id_], Sequence.pause)
                 if evict:
-                    self.rows[id_].evict(self._forward.new_cache())
+                    self.rows[id_].evict(self.backend.new_cache())
             case Close(id_) if id_ in self.rows:
+                self._asked.pop(self.rows[id_], None)
                 self.rows.pop(id_).close()
 
-    def _new_row(self, id_: RequestId, spec: SequenceSpec) -> Row:
-        guided = not isinstance(spec.guide, Unconstrained)
+    def _open(self, id_: RequestId, spec: SequenceSpec) -> Sequence:
+        guided, cache = not isinstance(spec.guide, Unconstrained), self.backend.new_cache()
         record = self._records[guided, spec.sampling.temperature > 0]
-        cache = self._forward.new_cache()
         drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
-        return Row(id_, spec, cache, drafter, self._backend, self._classes, self._shared, self._looks.masks)
+        sequence = Sequence(id_, spec, self._vocabulary, cache, drafter)
+        if not guided:
+            sequence.attach(None, self._masks, *self._for_steering)
+        return sequence
 
-    def _adopt(self, change: Adopt) -> None:
+    def _adopt(self, sequence: Sequence, change: Adopt) -> None:
         source = change.source
         cache: RowCache | None
         if isinstance(source, Prefix):
             cache = self.prefixes.pop(source, None) if change.move else self.prefixes.get(source)
         else:
-            cache = None if isinstance(self.rows[source].end, MaskloopError) else self.rows[source].cache
+            cache = None if isinstance(self.rows[source].state, Failed) else self.rows[source].cache
         if cache is not None:
-            self.rows[change.row].adopt(cache if change.move else cache.clone(), change.tokens)
+            sequence.adopt(cache if change.move else cache.clone(), change.tokens)
 
-    def _advance(self, fed: dict[Row, Feed], ran: set[Row]) -> None:
-        """Adds to `ran` the rows that have a part in the pass."""
-        began = time.perf_counter()
-        started = self._looks.before_pass(fed)
-        few = self._forward.few
-        segments = {row: part for row, feed in fed.items() if (part := row.attempt(partial(row.segments, feed, few)))}
-        ran.update(segments)
+
+def _attempt(sequence: Sequence, action: abc.Callable[..., T], *arguments: Any) -> T | None:
+    """Acts on the sequence, unless it has ended. If that raises, the sequence alone fails."""
+    if not sequence.has_ended:
         try:
-            self._run_pass(segments, overlap=any(row.filling for row in started))
-            # A late mask gets one grace period, and more only while the step has nothing else to do.
-            awaited = [row for row in started if not row.slow] if segments else fed
-            began += wait_for(self._looks.masks, awaited, limits.MASK_GRACE_SECONDS)
-            self._sample(list(fed))
-            for row in segments:
-                row.keep_apart()
+            return action(sequence, *arguments)
         except Exception as error:
-            for row in segments or fed:
-                row.fail(error)
-        else:
-            parts = list(chain.from_iterable(segments.values()))
-            if positions := sum(len(part.tokens) for part in parts):
-                wanted = sum(part.wanted for part in parts)
-                self._looks.time.learn(len(parts), positions, wanted, time.perf_counter() - began)
-            self._looks.after_sampling(fed)
+            sequence.fail(error)
+    return None
 
-    def _run_pass(self, segments: dict[Row, list[Segment[Any]]], *, overlap: bool) -> None:
-        """With no masks to `overlap` with, nothing is evaluated here, and sampling joins the same graph."""
-        if not segments:
-            return
-        logits = self._backend.take(self._forward.forward(list(chain.from_iterable(segments.values()))))
-        if overlap:
-            self._backend.finish(logits)
-        start = 0
-        for row, parts in segments.items():
-            wanted = sum(part.wanted for part in parts)
-            row.attempt(partial(row.hold, logits[start : start + wanted]))
-            start += wanted
 
-    def _sample(self, rows: list[Row]) -> None:
-        """One round for each position: a row stays in for as long as its draft holds."""
-        while draws := {row: draw for row in rows if (draw := row.attempt(row.draw))}:
-            self._backend.finish(*(array for draw in draws.values() for array in draw.arrays))
-            for row, draw in draws.items():
-                row.attempt(partial(row.commit, draw))
-            rows = list(draws)
+def _needs(sequence: Sequence) -> tuple[object, ...]:
+    """What the actors must hear of as soon as it changes."""
+    return sequence.has_ended, sequence.answered > 0, sequence.slow, sequence.branches_wanted
+
+
+def _keeps_up(sequence: Sequence, patience: float) -> bool:
+    """Whether its last masks came soon enough that the next are worth waiting for."""
+    return sequence.masks is None or (sequence.masks.last_seconds <= 2 * patience and not sequence.masks.slow)

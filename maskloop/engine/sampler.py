@@ -1,194 +1,320 @@
-"""One row's chain of stages: logit bias, penalties, grammar, temperature, top-k, top-p, min-p."""
+"""Chooses a token at each position of a step, for all sequences at once.
+
+The order is: logit bias, penalties, the grammar's mask, pooling, temperature, top-k, top-p, min-p. Logprobs are read
+before the temperature. A choice depends only on the logits, the seed and the tokens before it. So the positions of a
+draft can be sampled together, and neither the batch nor a rewind changes a draw.
+"""
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
+import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from maskloop.engine import stages
-from maskloop.engine.arrays import Array, Backend, log_total, on_host
-from maskloop.errors import ModelError
-from maskloop.grammar.match.pooling import unpacked
-from maskloop.grammar.protocol import Matcher, Position, Sampling, Vocabulary, Weight
+from maskloop import limits
+from maskloop.engine import logits as ops
+from maskloop.engine.backends.protocol import Array, TokenIds
+from maskloop.grammar.match.pooling import may_be_empty, unbiased, unpacked
+from maskloop.grammar.protocol import Position, SequenceSpec, Unconstrained, Vocabulary, Weight, mask_of
 from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
 from maskloop.types import Alternatives, Logprob, with_alternatives
 
+_LEAST_LEFT = 1e-6
+"""A discount leaves a token this share of its probability at least, since only a mask may rule a token out."""
 
-@dataclass(frozen=True)
-class Draw:
-    """A choice that may not have been computed yet, so that a whole batch's can be computed at once."""
+_NO_GRAMMAR = Position(None, False)
 
-    token: Array
-    peak: Array
-    """The best logit that the grammar and the bias leave."""
-    logprobs: tuple[Array, ...] = ()
-    """The token's log-probability, then the likeliest ids and theirs."""
-    weight: tuple[Array, ...] = ()
-    share: tuple[Array, ...] = ()
-    """The token's log-probability after the discount."""
-    watched: tuple[Array, ...] = ()
-    """Under a grammar: the likeliest token with no mask, and the logits before and after the mask."""
 
-    @property
-    def arrays(self) -> list[Array]:
-        return [self.token, self.peak, *self.logprobs, *self.weight, *self.share, *self.watched]
+class Draw(NamedTuple):
+    """A position to sample. It follows the first `start` tokens of the sampler's answer, and then `path`."""
+
+    sampler: "Sampler"
+    start: int
+    path: Path = ()
+    position: Position = _NO_GRAMMAR
+    among: Sequence[int] | None = None
+    """The token must be one of these, unless the mask or the bias forbids them all."""
+
+
+@dataclass(slots=True)
+class Sample:
+    token: int
+    peak: float
+    """The best logit that the mask leaves. Unless it is finite, the token means nothing."""
+    own: int
+    """The likeliest token with no mask, if the position `is_watched`."""
+    read_odds: Callable[[], Odds]
+    logprob: Logprob | None = None
+    weight: Weight | None = None
+    share: float = 1.0
+    """The token's probability, if the answer may be repaired."""
+    is_valid: bool = True
+    """False if `top_p` needed more candidates than were examined. The next draw will examine more."""
+
+    def odds(self) -> Odds:
+        """Copies the position's own row to the host, once, and lets go of the batch's arrays."""
+        odds = self.read_odds()
+        self.read_odds = lambda: odds
+        return odds
 
 
 class Sampler:
-    """`matcher` is None only for free text. Logprobs are read after the mask, before the temperature."""
+    """One sequence's settings. It reads the sequence's `answer`, and keeps no copy that would have to be rewound."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        vocabulary: Vocabulary,
-        sampling: Sampling,
-        prompt: Sequence[int],
-        matcher: Matcher | None,
-        *,
-        repairs: bool = False,
-        pooled: bool = True,
-    ) -> None:
-        xp = self._xp = backend.xp
-        self._token_bytes = vocabulary.tokens
-        self._top = sampling.logprobs
-        self._weighs = sampling.confidence
-        self._banned = {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
-
-        self._adjusting: list[stages.Stage] = []
-        if matcher is None and vocabulary.padding_ids:
-            self._adjusting.append(stages.Ban(xp, vocabulary.padding_ids))
-        self._bias = stages.Bias(xp, sampling.logit_bias) if sampling.logit_bias else None
-        if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
-            self._adjusting.append(stages.Penalties(xp, sampling, prompt))
-        self.grammar = None
-        if matcher is not None:
-            self.grammar = stages.GrammarStage(backend, vocabulary, matcher, sampling.logit_bias, pooled=pooled)
-
-        self.discount = stages.Discount(xp) if repairs else None
-        self._drawing: list[stages.Stage] = []
-        if not sampling.is_greedy:
-            self._drawing.append(stages.Temperature(sampling.temperature))
-            if sampling.top_k:
-                self._drawing.append(stages.TopK(xp, sampling.top_k))
-            if sampling.top_p < 1:
-                self._drawing.append(stages.TopP(xp, sampling.top_p))
-            if sampling.min_p:
-                self._drawing.append(stages.MinP(xp, sampling.min_p))
-            self._drawing.append(stages.Noise(backend, sampling.seed))
-        self._stages = [*self._adjusting, *filter(None, [self.grammar, self.discount]), *self._drawing]
-        self._tokens: list[int] = []
-
-    def draw(self, logits: Array, among: Sequence[int] | None = None) -> Draw:
-        """Choose from `[vocab]` logits, and `among` these tokens if the mask allows any. Changes no state."""
-        with np.errstate(all="ignore"):  # `settle` reports logits that aren't finite.
-            xp, raw = self._xp, logits
-            own = self._adjusted(logits, self.grammar.positions[0].mask if self.grammar else None)
-            logits, among = self._masked(own, among)
-            scores, peak = logits, logits.max()
-            discounted = logits = self.discount.apply(logits) if self.discount else logits
-            logits = stages.Only(xp, among).apply(logits) if among else logits
-            token = _through(self._drawing, logits).argmax()
-            draw = Draw(token, peak, watched=(own.argmax(), own, scores) if self.grammar else ())
-            if self.discount:
-                draw = replace(draw, share=(discounted[token] - log_total(xp, discounted),))
-            if self._top is None and not self._weighs:
-                return draw
-            logprobs = scores - peak - xp.log(xp.exp(scores - peak).sum())
-            if self._weighs:
-                draw = replace(draw, weight=(logprobs[token], self._allowed(raw)))
-            if self._top is None:
-                return draw
-            count = min(self._top, scores.size)
-            best = xp.argpartition(-logprobs, max(count - 1, 0))[:count]
-            return replace(draw, logprobs=(logprobs[token], best, logprobs[best]))
-
-    def commit(self, draw: Draw) -> tuple[int, Logprob | None, Weight | None]:
-        """Accept a draw. Gives what `settle` does, and its weight if that was asked for."""
-        token, logprob = self.settle(draw)
-        self.accept(token)
-        if self.discount:
-            self.discount.note(math.exp(draw.share[0].item()))
-        return token, logprob, Weight(*(each.item() for each in draw.weight)) if draw.weight else None
-
-    def settle(self, draw: Draw) -> tuple[int, Logprob | None]:
-        """The token of a draw, and its logprob if that was asked for."""
-        if not math.isfinite(peak := draw.peak.item()):
-            raise ModelError(f"no token can be chosen: the best logit among the allowed tokens is {peak}")
-        token = int(draw.token.item())
-        if not draw.logprobs:
-            return token, None
-        own, ids, values = (each.tolist() for each in draw.logprobs)
-        best = sorted((-value, other) for other, value in zip(ids, values, strict=True) if value > -math.inf)
-        others = array("I", [other for _, other in best])
-        pieces = tuple(self._token_bytes[other] for other in others)
-        top = Alternatives(others, pieces, array("f", [-value for value, _ in best]))
-        return token, with_alternatives(Logprob(token=token, bytes=self._token_bytes[token], logprob=own), top)
-
-    def accept(self, token: int) -> None:
-        self._tokens.append(token)
-        for stage in self._stages:
-            stage.accept(token)
-
-    def rollback(self, count: int) -> None:
-        del self._tokens[len(self._tokens) - count :]
-        for stage in self._stages:
-            stage.rollback(count)
+    def __init__(self, spec: SequenceSpec, vocabulary: Vocabulary, answer: Sequence[int]) -> None:
+        sampling = self.sampling = spec.sampling
+        self.vocabulary = vocabulary
+        self.pools = not spec.options
+        self.repairs = False
+        """Whether the answer may be sent back for breaking a rule, so that each token's `share` is needed."""
+        self.top_k = sampling.top_k if sampling.top_k < len(vocabulary.tokens) else 0
+        self.candidates = self.top_k or (limits.NUCLEUS_TOKENS if sampling.top_p < 1 else 0)
+        """How many of the likeliest tokens top-k and top-p examine."""
+        self.free_mask: bytes | None = None
+        """Free text has no grammar to forbid the ids that only pad the logits."""
+        if vocabulary.padding_ids and isinstance(spec.guide, Unconstrained) and not spec.thought:
+            width = len(vocabulary.tokens)
+            padding = int.from_bytes(mask_of(vocabulary.padding_ids, width), "little")
+            self.free_mask = mask_of((), width, (1 << width) - 1 ^ padding)
+        self.is_penalised = bool(
+            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        self._answer, self._prompt = answer, spec.prompt
+        self._prompt_ids = np.unique(np.array(spec.prompt if sampling.repetition_penalty != 1 else (), np.intp))
+        self._bias = _sparse(sampling.logit_bias)
+        self._discounts: dict[int, dict[int, float]] = {}
+        """For each start of the answer, by its hash: the logarithm by which some next tokens are lowered."""
 
     def odds(self, start: int, path: Path, logits: Array, position: Position) -> Odds:
         """See `maskloop.grammar.steering.inquiry.Model`."""
-        with self._moved(start, path):
-            own = self._adjusted(logits, position.mask)
-            return normalised(own, self.grammar.allow(own, position) if self.grammar else own)
+        draws = [Draw(self, start, path, position)]
+        with np.errstate(all="ignore"):
+            own = _adjusted(logits[None], draws)
+            return _odds(own, _allowed(own, draws, [None]), 0)
 
     def own_choice(self, start: int, path: Path, logits: Array) -> int:
-        with self._moved(start, path):
-            return int(_through(self._drawing, self._adjusted(logits, None)).argmax().item())
+        draws = [Draw(self, start, path)]
+        with np.errstate(all="ignore"):
+            own = _adjusted(logits[None], draws)
+            while True:
+                tokens, _, kept = _chosen(own, draws)
+                if kept is None or self.had_enough(int(kept[0]), self.candidates):
+                    return int(tokens[0])
 
-    @contextmanager
-    def _moved(self, start: int, path: Path) -> Iterator[None]:
-        """The penalties and the noise are as they would be after the path."""
+    def had_enough(self, kept: int, examined: int) -> bool:
+        """Whether top-p stopped before it ran out of candidates. If not, it gets more from now on."""
+        if self.top_k or kept < examined or examined >= len(self.vocabulary.tokens):
+            return True
+        self.candidates = examined * limits.NUCLEUS_GROWTH
+        return False
 
-        def move(back: int, tokens: Sequence[int]) -> None:
-            for stage in (*self._adjusting, *self._drawing):
-                stage.rollback(back)
-                for token in tokens:
-                    stage.accept(token)
+    def blame(self, choices: Sequence[int], shares: Sequence[float]) -> None:
+        """The answer's tokens at these indices led to a value that is now banned. Each loses the probability that went
+        through it to that value. With the ban alone, the model would start the value again and garble its end."""
+        lost = 1.0
+        for index in reversed(choices):
+            discounts, token = self._discounts.setdefault(hash(self._before(index)), {}), self._answer[index]
+            discounts[token] = discounts.get(token, 0) + math.log(max(1 - lost, _LEAST_LEFT))
+            lost *= shares[index]
 
-        move(len(self._tokens) - start, path)
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        finally:
-            move(len(path), self._tokens[start:])
+    def discounts(self, draw: Draw) -> tuple[TokenIds, NDArray[np.float32]] | None:
+        found = self._discounts and self._discounts.get(hash(self._before(draw.start, draw.path)))
+        return _sparse(found) if found else None
 
-    def _adjusted(self, logits: Array, mask: bytes | None) -> Array:
-        return _through(self._adjusting, self._bias.apply(logits, mask) if self._bias else logits)
+    def bias(self, mask: bytes | None) -> tuple[TokenIds, NDArray[np.float32]]:
+        """A token that the mask forbids gets no bias, or the model would seem to wish for it."""
+        ids, amounts = self._bias
+        if mask is None:
+            return ids, amounts
+        return ids, np.where(np.frombuffer(mask, np.uint8)[ids >> 3] >> (ids & 7) & 1, amounts, np.float32(0))
 
-    def _masked(self, logits: Array, among: Sequence[int] | None) -> tuple[Array, Sequence[int] | None]:
-        """And those of `among` that may be chosen. If pooling would leave none of them, it is left out."""
-        if self.grammar is None:
-            return logits, among
-        position = self.grammar.positions[0]
-        among = among and [token for token in among if position.allows(token) and token not in self._banned]
-        is_given_away = among and position.pools and np.isin(among, unpacked(position.pools)[0]).all()
-        return self.grammar.allow(logits, position, pooled=not is_given_away), among
+    def penalties(self, draw: Draw) -> tuple[TokenIds, NDArray[Any], NDArray[Any]]:
+        """Tokens, with a factor and an amount for each. Repetition counts the prompt and the answer; presence and
+        frequency count the answer alone. With a window, all three count that many of the last tokens."""
+        sampling, counted, uncounted = self.sampling, self._before(draw.start, draw.path), self._prompt_ids
+        if (window := sampling.penalty_window) is not None:
+            counted, uncounted = (self._prompt[-window:] + counted)[-window:] if window else (), uncounted[:0]
+        ids, counts = np.unique(np.array(counted, np.intp), return_counts=True)
+        ids = np.concatenate([ids, np.setdiff1d(uncounted, ids, assume_unique=True)])
+        amounts = np.zeros(len(ids))
+        amounts[: len(counts)] = counts * sampling.frequency_penalty + sampling.presence_penalty
+        return ids, np.full(len(ids), sampling.repetition_penalty), amounts
 
-    def _allowed(self, logits: Array) -> Array:
-        masked = self.grammar.allow(logits, self.grammar.positions[0], pooled=False) if self.grammar else logits
-        return log_total(self._xp, masked) - log_total(self._xp, logits)
+    def _before(self, start: int, path: Path = ()) -> Path:
+        return (*self._answer[:start], *path)
 
 
-def normalised(own: Array, allowed: Array) -> Odds:
-    own, allowed = on_host(own), on_host(allowed)
+def sample(logits: Array, draws: Sequence[Draw]) -> list[Sample]:
+    """`logits` are `[draws, vocab]`. If they are MLX's, this is the step's one blocking evaluation."""
+    with np.errstate(all="ignore"):  # `Sample.peak` shows the logits that aren't finite.
+        own = _adjusted(logits, draws)
+        among = [_choosable(draw) for draw in draws]
+        allowed = _allowed(own, draws, among)
+        discounts = {i: pair for i, draw in enumerate(draws) if (pair := draw.sampler.discounts(draw))}
+        discounted = ops.biased(allowed, *_unzipped(discounts)) if discounts else allowed
+        narrowed = ops.masked(discounted, [mask_of(tokens, logits.shape[1]) if tokens else None for tokens in among])
+        tokens, truncated, kept = _chosen(narrowed, draws)
+
+        # Only what some position needs is computed, and only for those positions.
+        watched = [i for i, draw in enumerate(draws) if is_watched(draw.position)]
+        repaired = [i for i, draw in enumerate(draws) if draw.sampler.repairs]
+        weighed = [i for i, draw in enumerate(draws) if draw.sampler.sampling.confidence]
+        listed = [i for i, draw in enumerate(draws) if draw.sampler.sampling.logprobs is not None]
+        scored = sorted({*weighed, *listed})
+        wanted = {"token": tokens, "peak": allowed.max(axis=1), "own": own.argmax(axis=1) if watched else tokens}
+        if kept is not None:
+            wanted["kept"] = kept
+        if repaired:
+            wanted["share"] = _logprobs(discounted, tokens, repaired)[0]
+        if weighed:
+            raw = ops.rows(logits, weighed)
+            unpooled = ops.masked(raw, [draws[i].position.mask for i in weighed])
+            wanted["allowed"] = ops.log_total(unpooled) - ops.log_total(raw)
+        if scored:
+            wanted["logprob"], logprobs = _logprobs(allowed, tokens, scored)
+            wanted["top"], wanted["top ids"] = _best(
+                logprobs, max(draws[i].sampler.sampling.logprobs or 1 for i in scored)
+            )
+    odds = _evaluate(wanted, own, allowed, [i for i in watched if (slot := draws[i].position.slot) and not slot.free])
+    found = {name: values.tolist() for name, values in wanted.items()}
+
+    samples = list(map(Sample, found["token"], found["peak"], found["own"], odds))
+    examined = max(draw.sampler.candidates for draw in draws if not draw.sampler.sampling.is_greedy) if truncated else 0
+    for n, i in enumerate(truncated):
+        samples[i].is_valid = draws[i].sampler.had_enough(found["kept"][n], examined)
+    for n, i in enumerate(repaired):
+        samples[i].share = math.exp(found["share"][n])
+    for n, i in enumerate(scored):
+        if draws[i].sampler.sampling.confidence:
+            samples[i].weight = Weight(found["logprob"][n], found["allowed"][weighed.index(i)])
+        if draws[i].sampler.sampling.logprobs is not None and math.isfinite(samples[i].peak):
+            top = zip(found["top"][n], found["top ids"][n], strict=True)
+            samples[i].logprob = _logprob(draws[i].sampler, samples[i].token, found["logprob"][n], list(top))
+    return samples
+
+
+def is_watched(position: Position) -> bool:
+    """Whether it matters what the model would have written with no mask. Inside a key, it doesn't."""
+    slot = position.slot
+    return slot is not None and not (slot.is_key and slot.size)
+
+
+def few_tokens(position: Position, most: int) -> TokenIds | None:
+    """The ids whose logits a position reads, if there are some, and no more than `most`. One may come twice."""
+    if position.mask is None or is_watched(position):
+        return None
+    packed = np.frombuffer(position.mask, np.uint8)
+    if not 0 < np.count_nonzero(packed) <= most:
+        return None
+    (places,) = packed.nonzero()
+    rows, bits = np.unpackbits(packed[places, None], axis=1, bitorder="little").nonzero()
+    ids: TokenIds = places[rows] * 8 + bits
+    if position.pools:
+        ids = np.concatenate([ids, unpacked(position.pools)[0]])
+    return ids if len(ids) <= most else None
+
+
+def _adjusted(logits: Array, draws: Sequence[Draw]) -> Array:
+    """After the caller's bias and penalties."""
+    if bias := {i: d.sampler.bias(d.position.mask) for i, d in enumerate(draws) if d.sampler.sampling.logit_bias}:
+        logits = ops.biased(logits, *_unzipped(bias))
+    penalties = {i: draw.sampler.penalties(draw) for i, draw in enumerate(draws) if draw.sampler.is_penalised}
+    if penalties := {i: found for i, found in penalties.items() if len(found[0])}:
+        logits = ops.penalised(logits, *_unzipped(penalties))
+    return logits
+
+
+def _choosable(draw: Draw) -> list[int] | None:
+    bias = draw.sampler.sampling.logit_bias
+    return [t for t in draw.among if draw.position.allows(t) and bias.get(t) != -math.inf] if draw.among else None
+
+
+def _allowed(own: Array, draws: Sequence[Draw], among: Sequence[Sequence[int] | None]) -> Array:
+    """After masks and pooling. A position isn't pooled if that would leave none of the tokens that it must be among."""
+    allowed = ops.masked(own, [draw.position.mask or draw.sampler.free_mask for draw in draws])
+    pools, opened = {}, []
+    for i, ((sampler, _, _, position, _), tokens) in enumerate(zip(draws, among, strict=True)):
+        moves, bias = position.pools, sampler.sampling.logit_bias
+        if not (sampler.pools and position.mask) or (tokens and moves and np.isin(tokens, unpacked(moves)[0]).all()):
+            continue
+        if moves := unbiased(moves, bias) if moves and bias else moves:
+            pools[i] = tuple(unpacked(moves))
+        if may_be_empty(position, sampler.vocabulary):
+            opened.append(i)
+    if pools:
+        allowed = ops.pooled(own, allowed, *_unzipped(pools))
+    return ops.favouring_members(own, allowed, opened, draws[0].sampler.vocabulary) if opened else allowed
+
+
+def _chosen(logits: Array, draws: Sequence[Draw]) -> tuple[Array, list[int], Array | None]:
+    """`[positions]` tokens; the positions that have top-k or top-p; and how many tokens each of those kept."""
+    random = [i for i, draw in enumerate(draws) if not draw.sampler.sampling.is_greedy]
+    if not random:
+        return logits.argmax(axis=1), [], None
+    xp, scores, samplers = ops.library(logits), ops.rows(logits, random), [draws[i].sampler for i in random]
+    temperatures = ops.column(logits, [sampler.sampling.temperature for sampler in samplers])
+    weights, kept = xp.exp((scores - scores.max(axis=1, keepdims=True)) / temperatures), None
+    if cut := [n for n, sampler in enumerate(samplers) if sampler.candidates]:
+        top_k, top_p = [samplers[n].top_k for n in cut], [samplers[n].sampling.top_p for n in cut]
+        most = max(sampler.candidates for sampler in samplers)
+        weights[xp.array(cut)], kept = ops.truncated(ops.rows(weights, cut), top_k, top_p, most)
+    if any(floors := [sampler.sampling.min_p for sampler in samplers]):
+        weights = weights * (weights >= ops.column(logits, floors))
+    tokens = ops.drawn(weights, [(draws[i].sampler.sampling.seed, draws[i].start + len(draws[i].path)) for i in random])
+    if len(random) < len(draws):
+        tokens, some = logits.argmax(axis=1), tokens
+        tokens[xp.array(random)] = some
+    return tokens, [random[n] for n in cut], kept
+
+
+def _logprobs(logits: Array, tokens: Array, positions: Sequence[int]) -> tuple[Array, Array]:
+    """At these positions: that of the token, and those of the whole vocabulary."""
+    logits = ops.rows(logits, positions)
+    logprobs = logits - ops.log_total(logits)[:, None]
+    return ops.at(logprobs, ops.rows(tokens, positions)), logprobs
+
+
+def _best(logprobs: Array, count: int) -> tuple[Array, Array]:
+    xp, (values, tokens) = ops.library(logprobs), ops.largest(logprobs, count)
+    order = xp.argsort(-values, axis=1)[:, :count]
+    return xp.take_along_axis(values, order, axis=1), xp.take_along_axis(tokens, order, axis=1)
+
+
+def _logprob(sampler: Sampler, token: int, logprob: float, top: list[tuple[float, int]]) -> Logprob:
+    best = sorted((-value, other) for value, other in top[: sampler.sampling.logprobs] if value > -math.inf)
+    others, pieces = array("I", [other for _, other in best]), sampler.vocabulary.tokens
+    values = array("f", [-value for value, _ in best])
+    alternatives = Alternatives(others, tuple(pieces[other] for other in others), values)
+    return with_alternatives(Logprob(token=token, bytes=pieces[token], logprob=logprob), alternatives)
+
+
+def _evaluate(wanted: dict[str, Array], own: Array, allowed: Array, read: list[int]) -> list[Callable[[], Odds]]:
+    """Gives each position's `Sample.odds`. On a device, those likely to be `read` are fetched in this evaluation."""
+    odds: list[Callable[[], Odds]] = [partial(_odds, own, allowed, i) for i in range(len(own))]
+    if isinstance(own, mx.array):
+        fetched = [ops.rows(each, read) for each in (own, allowed) if read]
+        mx.eval(wanted, fetched)
+        for n, i in enumerate(read):
+            odds[i] = partial(lambda n: _odds(np.asarray(fetched[0]), np.asarray(fetched[1]), n), n)
+    return odds
+
+
+def _odds(own: Array, allowed: Array, position: int) -> Odds:
+    own, allowed = np.asarray(own[position]), np.asarray(allowed[position])
     with np.errstate(all="ignore"):
         total = np.float32(log_sum(own))
         return Odds(own - total, allowed - total)
 
 
-def _through(chain: Sequence[stages.Stage], logits: Array) -> Array:
-    for stage in chain:
-        logits = stage.apply(logits)
-    return logits
+def _sparse(amounts: Any) -> tuple[TokenIds, NDArray[np.float32]]:
+    return np.array(list(amounts), np.intp), np.array(list(amounts.values()), np.float32)
+
+
+def _unzipped(by_position: dict[int, Any]) -> list[ops.Sparse]:
+    """From a tuple of arrays for each position, to a mapping for each place in the tuples."""
+    return [dict(zip(by_position, arrays, strict=True)) for arrays in zip(*by_position.values(), strict=True)]

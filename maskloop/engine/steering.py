@@ -1,8 +1,8 @@
-"""A row's side of going back and choosing again. See `maskloop.grammar.steering` for the rest.
+"""A sequence's side of going back and choosing again. `maskloop.grammar.steering` has the rest.
 
 Three things can send an answer back: a value that the masks have bent, a rule that is broken, and the token limit. The
-first is seen in the logits, by the watcher. The other two are seen by the grammar, which reviews the answer with each
-look, and once more before it ends. Each gives a `Revision`. Text that one might take back is not sent.
+watcher sees the first in the logits. The grammar sees the other two, as it reviews the answer with each request for
+masks, and once more before the answer ends. Each gives a `Revision`. Text that one might take back is not sent.
 """
 
 from collections import deque
@@ -10,21 +10,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
+import numpy as np
+
 from maskloop import limits
-from maskloop.engine.arrays import on_host
+from maskloop.engine.output import Output
 from maskloop.engine.protocol import Attach
 from maskloop.grammar.protocol import Directions, Mark, Position, Review, ReviewRequest, SequenceSpec, Thought
-from maskloop.grammar.steering import explanation as findings
-from maskloop.grammar.steering import scoring
+from maskloop.grammar.steering import explanation, scoring
 from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Inquiry, Reconsidering, Revision
+from maskloop.grammar.steering.inquiry import Inquiry, Path, Reconsidering, Revision
 from maskloop.grammar.steering.watcher import Watcher
 from maskloop.grammar.steering.written import Seen
 from maskloop.types import FinishReason
 
 
 def thought_within(spec: SequenceSpec, attach: Attach | None) -> Thought | None:
-    """With a budget that leaves room for an answer, if the row must close one."""
+    """With a budget that leaves room for an answer, if the sequence must close one."""
     thought = spec.thought
     if thought is None or attach is None or not spec.closes:
         return thought
@@ -33,15 +34,14 @@ def thought_within(spec: SequenceSpec, attach: Attach | None) -> Thought | None:
 
 
 class Steering:
-    def __init__(self, context: Context, attach: Attach) -> None:
+    def __init__(self, context: Context, attach: Attach, output: Output) -> None:
+        self._output = output
         spec = self._spec = context.spec
         repairs = limits.REPAIRS if attach.grammar.repairable else 0
         self.directions = Directions(spec.closes, spec.streamed, repairs, limits.REPAIR_TOKENS)
         self.is_reviewed = spec.closes or repairs > 0
-        self.proposed: FinishReason | None = None
-        """The ending that awaits its review."""
         self.picks = deque[Sequence[int]]()
-        """What the last revision has yet to write."""
+        """What the last revision has yet to write: for each of the next tokens, those that it may be."""
         self.watcher = Watcher(context)
         self._context = context
         self._grammar = attach.grammar.spec
@@ -56,17 +56,23 @@ class Steering:
         """The tokens that will never be taken back."""
         return min(self._reviewed, self.watcher.settled) if self.is_reviewed else self.watcher.settled
 
-    def closed_early(self, thinking_tokens: int) -> bool:
-        thought_was_cut = self._shortens_thought and thinking_tokens >= self._thinking_room
+    @property
+    def closed_early(self) -> bool:
+        thought_was_cut = self._shortens_thought and self._output.thinking_tokens >= self._thinking_room
         return self.directions.closing or self._ended_at_limit or thought_was_cut
 
-    def candidates(self, position: Position) -> Sequence[int] | None:
-        """The only tokens that the sampler may take next, if it is limited."""
-        if self.picks:
-            return self.picks[0]
+    def candidates(self, position: Position, ahead: Path = ()) -> Sequence[int] | None:
+        """The only tokens that the sampler may take next, if it is limited.
+
+        With a draft `ahead`, this is a forecast for the position after that, to be checked when the answer gets there.
+        """
+        if len(self.picks) > len(ahead):
+            return self.picks[len(ahead)]
         options, thought = self.watcher.values.option_tokens(), self._spec.thought
         if not (options and position.slot):
             return None
+        if ahead:
+            return self._context.after_option((*self._output.tokens[self._output.thinking_tokens :], *ahead))
         return [*options, *thought.opening[:1]] if thought and not self.watcher.written else options
 
     def picked(self, most: int) -> list[int]:
@@ -90,14 +96,16 @@ class Steering:
         self.picks = deque(revision.picks)
         self._reviewed = min(self._reviewed, revision.keep)
 
-    def query(self, answered: int) -> ReviewRequest:
-        return ReviewRequest(
-            self.directions, self._spec.max_tokens - answered, answered - self._reviewed, self.proposed is not None
-        )
+    def review_request(self, *, final: bool) -> ReviewRequest | None:
+        """None if the answer needs no review, or is past its limit for a moment to settle a value."""
+        answered = len(self._output.tokens)
+        left = self._spec.max_tokens - answered
+        is_due = self.is_reviewed and left >= 0
+        return ReviewRequest(self.directions, left, answered - self._reviewed, final) if is_due else None
 
-    def hear(self, review: Review, answered: int) -> Revision | FinishReason | None:
-        """Gives the way back, or the ending if one was proposed and stands."""
-        proposed, self.proposed, before, self.directions = self.proposed, None, self.directions, review.directions
+    def take_review(self, review: Review, proposed: FinishReason | None) -> Revision | FinishReason | None:
+        """Gives the way back; or the ending, if one was `proposed` and stands."""
+        answered, before, self.directions = len(self._output.tokens), self.directions, review.directions
         if review.held is not None:
             self._reviewed = max(self._reviewed, answered - review.held)
         if review.back or self.directions.ending != before.ending:
@@ -112,12 +120,14 @@ class Steering:
     def close(self) -> None:
         self._context.shared.release(self._context)
 
-    def findings(self, text: bytes, before: Sequence[int] | None, *, finished: bool) -> Inquiry[findings.Explanation]:
-        """`before` are the tokens that a choice's options follow, if the answer got that far."""
-        scores: tuple[float, ...] = ()
+    def explain(self, *, finished: bool) -> Inquiry[explanation.Explanation]:
+        """For an answer that has ended: what was overruled, and the scores of a choice's options."""
+        output, scores = self._output, tuple[float, ...]()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
-        if self._spec.options and self._spec.sampling.confidence and before is not None:
-            scores = yield from scoring.scores(self._context, tuple(before), on_host)
-        written = self.watcher.written
-        found = yield from findings.overruled(self._context, written, self._grammar, text, finished=finished)
+        if self._spec.options and self._spec.sampling.confidence and len(output.tokens) > output.thinking_tokens:
+            scores = yield from scoring.scores(
+                self._context, tuple(output.tokens[: output.thinking_tokens]), np.asarray
+            )
+        text, written = output.text.written, self.watcher.written
+        found = yield from explanation.overruled(self._context, written, self._grammar, text, finished=finished)
         return replace(found, scores=scores)

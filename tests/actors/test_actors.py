@@ -208,7 +208,7 @@ async def test_closing_the_runtime_ends_open_requests(intake):
 async def test_if_the_engine_itself_raises_its_rows_end_and_the_next_is_served(rig, monkeypatch, caplog):
     async with rig() as (runtime, engine, _):
         with monkeypatch.context() as patch:
-            patch.setattr(engine.inner._forward, "new_cache", lambda: 1 / 0)
+            patch.setattr(engine.inner.backend, "new_cache", lambda: 1 / 0)
             with pytest.raises(ModelError, match="ZeroDivisionError"):
                 await start(runtime)
         assert (await start(runtime)).usage.completion_tokens == 4

@@ -12,9 +12,8 @@ import maskloop
 from maskloop import Gbnf, Regex, limits
 from maskloop.actors.policy.memory import Forecast, Tenant, allow_drafts
 from maskloop.engine import drafts
-from maskloop.engine.drafts import Drafter, Record
+from maskloop.engine.drafts import Drafter, DraftRecord, StepLoad, StepTime
 from maskloop.engine.protocol import Feed
-from maskloop.engine.timing import Load, StepTime
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.match import guessing
 from maskloop.grammar.protocol import BYTES, DraftPlan, Guess, Position, Vocabulary
@@ -107,23 +106,23 @@ def test_the_price_of_a_position_is_learnt_through_noise_and_stalls(weights, pos
         time.learn(*step, seconds(*step) * rng.uniform(0.8, 1.2) + (rng.random() < 0.02))
     for rows in (1, 16):
         narrow, wide = (seconds(rows, width, width) for width in (rows, rows + 1))
-        assert time.price(Load(rows), 1) == pytest.approx((wide - narrow) * rows / narrow, rel=0.2, abs=0.06)
+        assert time.price(StepLoad(rows), 1) == pytest.approx((wide - narrow) * rows / narrow, rel=0.2, abs=0.06)
 
 
 def test_guesses_that_fail_stop_being_drafted_and_start_again_when_they_hold():
-    drafter = Drafter(Record(), BYTES, guided=False, replays=False)
+    drafter = Drafter(DraftRecord(), BYTES, guided=False, replays=False)
 
     def drafted(rows=1):
-        plan = drafter.plan(b"abcdefgh abcd", 8, StepTime(), Load(rows))
+        plan = drafter.plan(b"abcdefgh abcd", 8, StepTime(), StepLoad(rows))
         reply = plan and guessing.look_ahead(guessing.FreeText(), Position(None, False), plan, BYTES)
         return [guess.drafted for guess in reply.guesses] if reply else None
 
     assert drafted()[0]
     assert drafted(rows=16) is None
-    assert StepTime().price(Load(4, prompt=30), 1) > 1.5 * StepTime().price(Load(4), 1)
+    assert StepTime().price(StepLoad(4, prompt=30), 1) > 1.5 * StepTime().price(StepLoad(4), 1)
     for token, expected in [(1, False), (0, True)]:
         for kind in list(range(len(SURE))) * 40:
-            drafter.judge(Guess(0, kind, drafted=False), token)
+            drafter.verify(Guess(0, kind, drafted=False), token)
         assert drafted()[0] is expected
 
 
@@ -139,7 +138,7 @@ def test_drafts_take_only_free_memory_and_stay_within_the_token_limit(rows, free
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-async def test_b35_a_batch_gives_the_same_answers_with_drafts_on_and_off(tmp_path, path, eager, architecture):
+async def test_a_batch_gives_the_same_answers_with_drafts_on_and_off(tmp_path, path, eager, architecture):
     folder = tiny.save(tmp_path, tiny.model(architecture), tiny.config(architecture))
     record = Regex(r'\{"name": "[a-c]{6}", "code": \d{3}(, "more": true)?\}')
     few = {"logit_bias": dict.fromkeys(b"abc", 9), "max_tokens": 40}
@@ -158,7 +157,7 @@ async def test_b35_a_batch_gives_the_same_answers_with_drafts_on_and_off(tmp_pat
     assert all(drafted < plain for plain, drafted in zip(*passes, strict=True))
 
 
-async def test_b36_an_answer_ends_at_a_stop_in_the_middle_of_a_draft(scripted, eager):
+async def test_an_answer_ends_at_a_stop_in_the_middle_of_a_draft(scripted, eager):
     async with scripted(*"1234") as runtime:
         for output in (None, Regex(r"\d*")):
             for options, text, tokens in [({}, "1234", 5), ({"stop": "3"}, "12", 3)]:

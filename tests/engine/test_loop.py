@@ -10,8 +10,7 @@ import pytest
 from mlx import nn
 
 from maskloop import ModelError, Regex, limits
-from maskloop.engine import drafts, looks
-from maskloop.engine.arrays import DeviceBackend, HostBackend
+from maskloop.engine import decoding, drafts
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
 from maskloop.engine.backends.mlx.forward import MlxForward
@@ -33,8 +32,8 @@ PATTERN = Regex(r"(\d[a-f]-){6}")
 def engine_for(vocabulary, monkeypatch):
     for wait in ("MASK_LEAD_SECONDS", "MASK_GRACE_SECONDS"):  # No mask is late unless a test makes it so.
         monkeypatch.setattr(limits, wait, 60)
-    return lambda architecture="llama", backend=HostBackend: Engine(
-        MlxForward(tiny.model(architecture), asynchronous=backend is DeviceBackend), vocabulary
+    return lambda architecture="llama", asynchronous=False: Engine(
+        MlxForward(tiny.model(architecture), asynchronous=asynchronous), vocabulary
     )
 
 
@@ -51,7 +50,8 @@ def given_guesses(monkeypatch):
 
     monkeypatch.setattr(guessing, "_guess", guess)
     monkeypatch.setattr(drafts, "_MARGIN", 0)
-    monkeypatch.setattr(looks.Looks, "after_sampling", lambda *_: None)  # That is before the test has guessed.
+    monkeypatch.setattr(decoding, "may_repeat", lambda plan: True)
+    monkeypatch.setattr(Engine, "_ask_early", lambda *_: None)  # That is before the test has guessed.
     GUESSES.clear()
 
 
@@ -72,18 +72,18 @@ def opening(row, grammar=None, max_tokens=24, stop=(), thought=None, **sampling)
 def finish(engine, row, changes=(), draft=lambda answered: ()):
     """Returns the answer's tokens and the last report."""
     while True:
-        answered = len(engine.rows[row].tokens) - len(PROMPT) if row in engine.rows else 0
+        answered = len(engine.rows[row].input.tokens) - len(PROMPT) if row in engine.rows else 0
         report = step_with(engine, row, draft(answered), changes)
         changes = ()
         if isinstance(report, Fault) or report.finish:
-            return engine.rows[row].tokens[len(PROMPT) :], report
+            return engine.rows[row].input.tokens[len(PROMPT) :], report
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
 @pytest.mark.parametrize("output", [None, PATTERN, Regex(r"\d{4,}")])
-@pytest.mark.parametrize("backend", [HostBackend, DeviceBackend])
-def test_b35_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_, architecture, output, backend):
-    engine, rng = engine_for(architecture, backend), random.Random(3)
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_, architecture, output, asynchronous):
+    engine, rng = engine_for(architecture, asynchronous), random.Random(3)
     options = {"grammar": output and compile_(output), "temperature": 1, "frequency_penalty": 0.5, "seed": 5}
     expected, plain = finish(engine, 0, opening(0, **options))
 
@@ -97,14 +97,14 @@ def test_b35_drafts_right_or_wrong_never_change_the_answer(engine_for, compile_,
     assert output or plain.forward_passes == len(expected)
 
 
-def test_b34_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
+def test_each_position_of_a_draft_has_its_own_mask(engine_for, compile_):
     engine = engine_for()
     engine.step(opening(0, compile_(Regex("1-2-3-4"))), [Feed(0, 99)])
     report = step_with(engine, 0, b"-2x3")
     assert (report.text, report.forward_passes) == ("-2-", 2)
 
 
-def test_b36_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
+def test_nothing_after_a_stop_string_in_a_draft_is_kept(engine_for, compile_):
     engine = engine_for()
     grammar, bias = compile_(Regex("1(-2(-3-4)?)?")), dict.fromkeys(b"-23", 99)
     engine.step(opening(0, grammar, stop=("-3",), logit_bias=bias), [Feed(0, 99)])
@@ -118,7 +118,7 @@ def test_a_draft_that_the_step_has_no_room_for_is_cut(engine_for, compile_):
     assert (report.text, engine.rows[0].cache.length) == ("1-2", len(PROMPT) + 2)
 
 
-def test_b36_an_empty_mask_is_fatal_only_where_it_is_reached(engine_for, compile_, monkeypatch):
+def test_an_empty_mask_is_fatal_only_where_it_is_reached(engine_for, compile_, monkeypatch):
     fill = Matcher.mask
     monkeypatch.setattr(Matcher, "mask", lambda self: bytes(36) if self.tokens[-1:] == [ord("b")] else fill(self))
     engine, grammar = engine_for(), compile_(Regex("1[ab]2"))
@@ -185,9 +185,9 @@ def test_a_row_that_is_paused_in_mid_mask_answers_as_it_would_have(engine_for, c
     assert late.slow
     engine.step([Pause(0)], [])
     stuck_masks.set()
-    while not engine.step([Pause(0)] if engine.rows[0].filling is None else [], [Feed(0, 99)])[0].finish:
+    while not engine.step([Pause(0)] if not engine.rows[0].masks.busy else [], [Feed(0, 99)])[0].finish:
         pass
-    assert engine.rows[0].tokens[len(PROMPT) :] == finish(engine, 1, opening(1, **options))[0]
+    assert engine.rows[0].input.tokens[len(PROMPT) :] == finish(engine, 1, opening(1, **options))[0]
 
 
 def test_an_answer_that_nothing_can_follow_ends_without_another_pass(engine_for, compile_):
@@ -212,17 +212,8 @@ def test_a_failed_pass_ends_its_rows_and_the_next_is_served(engine_for, monkeypa
     assert finish(engine, 3, opening(3))[0] == expected
 
 
-def test_a_step_of_plain_rows_does_no_mask_work_and_is_one_graph(engine_for, monkeypatch):
-    engine, graphs = engine_for(backend=DeviceBackend), []
-    monkeypatch.setattr(DeviceBackend, "allow", None)
-    monkeypatch.setattr(DeviceBackend, "finish", lambda _, *arrays: graphs.append([a.shape for a in arrays]))
-    reports = engine.step(opening(0) + opening(1, temperature=1), [Feed(0, 99), Feed(1, 99)])
-    assert [report.completion_tokens for report in reports] == [1, 1]
-    assert graphs == [[()] * 4]
-
-
 @pytest.mark.parametrize("opens", [(), (tiny.TURN, 10)])
-def test_b34_the_grammar_starts_after_the_thinking_whatever_a_draft_holds(engine_for, compile_, vocabulary, opens):
+def test_the_grammar_starts_after_the_thinking_whatever_a_draft_holds(engine_for, compile_, vocabulary, opens):
     engine, thought = engine_for(), Thought(opens, (tiny.TURN, 10, 10), budget=5)
     options = {"grammar": compile_(PATTERN), "thought": thought, "max_tokens": 40, "temperature": 1, "seed": 2}
     options["logit_bias"] = dict.fromkeys(b"0123456789abcdef-", 20) | {tiny.TURN: 40 if opens else -20}

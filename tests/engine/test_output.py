@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskloop.engine.text import AnswerText
+from maskloop.engine.output import AnswerText
 
 words = st.text("ab é🌲", min_size=1, max_size=3)
 

@@ -72,7 +72,7 @@ def test_no_pass_takes_more_than_its_estimate(tmp_path, path, architecture, monk
     folder = tiny.save(tmp_path, tiny.model(architecture, **changes), tiny.config(architecture, **changes))
     monkeypatch.setattr(loading.family, "serves", lambda _: False)  # MLX counts none of the decoder's memory.
     loaded = loading.load(files.find(folder))
-    forward, cost = loaded.engine._forward, loaded.budget.cost
+    forward, cost = loaded.engine.backend, loaded.budget.cost
     cache, before = forward.new_cache(), mx.get_active_memory()
     for chunk in (16, 128, 1, 128, 4, 128, 1):
         mx.reset_peak_memory()

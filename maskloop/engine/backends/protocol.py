@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from maskloop.engine.arrays import Array, TokenIds
+import numpy as np
+from numpy.typing import NDArray
+
 from maskloop.sizing.model.cache import Cache
+
+Array = Any
+TokenIds = NDArray[np.intp]
 
 
 class RowCache(Protocol):

@@ -3,18 +3,15 @@
 import json
 import math
 import random
-from collections import deque
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
 from maskloop import Choice, JsonSchema, Regex
-from maskloop.engine.arrays import few_tokens
-from maskloop.engine.sampler import Sampler
+from maskloop.engine.sampler import Draw, Sampler, few_tokens, sample
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.match.pooling import heir, unpacked
-from maskloop.grammar.protocol import Sampling, Vocabulary
+from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Vocabulary
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.tools.formats import TAGGED
 from maskloop.grammar.tools.offer import Offer
@@ -37,15 +34,15 @@ class Rig:
         assert all(map(matcher.accept, text.encode()))
         return matcher
 
-    def chances(self, backend, output, text, wishes, **sampling):
+    def chances(self, as_array, output, text, wishes, **sampling):
         """What the sampler makes of a model's probabilities for the token after `text`."""
         matcher = self.matcher(output, text)
         logits = np.full(len(self.vocabulary.tokens), -math.inf, np.float32)
         for piece, chance in wishes.items():
             logits[self.vocabulary.ids[piece.encode()]] = math.log(chance)
-        sampler = Sampler(backend, self.vocabulary, Sampling(logprobs=20, **sampling), (), matcher)
-        sampler.grammar.positions = deque([matcher.position()])
-        _, logprob = sampler.settle(sampler.draw(backend.take(mx.array(logits))))
+        spec = SequenceSpec(prompt=(), max_tokens=1, guide=GrammarPending(), sampling=Sampling(logprobs=20, **sampling))
+        draw = Draw(Sampler(spec, self.vocabulary, []), 0, position=matcher.position())
+        logprob = sample(as_array(logits[None]), [draw])[0].logprob
         assert logprob.token == logprob.top[0].token
         return {other.bytes.decode(): math.exp(other.logprob) for other in logprob.top}
 
@@ -123,8 +120,8 @@ CASES = {
 
 
 @pytest.mark.parametrize(("given", "expected"), CASES.values(), ids=CASES)
-def test_the_chances_of_the_next_token(usual, backend, given, expected):
-    assert usual.chances(backend, *given) == pytest.approx(expected, abs=1e-5)
+def test_the_chances_of_the_next_token(usual, as_array, given, expected):
+    assert usual.chances(as_array, *given) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -137,11 +134,11 @@ def test_the_chances_of_the_next_token(usual, backend, given, expected):
     ],
 )
 def test_beside_a_bias_tokens_are_pooled_but_the_bias_means_the_very_token_that_it_names(
-    usual, backend, bias, expected
+    usual, as_array, bias, expected
 ):
     wishes = {'"': 0.1, '"}': 0.2, '"\n': 0.7}
     bias = {usual.vocabulary.ids[piece.encode()]: math.log(factor) for piece, factor in bias.items()}
-    assert usual.chances(backend, record(a=TEXT), '{"a": "x', wishes, logit_bias=bias) == pytest.approx(
+    assert usual.chances(as_array, record(a=TEXT), '{"a": "x', wishes, logit_bias=bias) == pytest.approx(
         expected, abs=1e-5
     )
 

@@ -151,10 +151,10 @@ async def test_searches_that_share_a_batch_and_are_evicted_give_what_each_does_a
 async def test_cancelling_a_search_frees_its_branches(rig):
     async with rig() as (runtime, engine, _):
         task = asyncio.create_task(runtime.generate("go", raw=True, output=Choice(LONG)))
-        while not any(row._branches.caches for row in engine.inner.rows.values()):
+        while not any(row.forks for row in engine.inner.rows.values()):
             assert not task.done()
             await asyncio.sleep(0)
-        (copy, *_), *_ = (row._branches.caches for row in engine.inner.rows.values())
+        (copy, *_), *_ = ([fork.cache for fork in row.forks] for row in engine.inner.rows.values())
         task.cancel()
         await asyncio.wait([task])
     assert not copy.layers

@@ -10,13 +10,12 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
-from maskloop.engine.arrays import TokenIds
 from maskloop.engine.backends.mlx.allocator import Allocator
 from maskloop.engine.backends.mlx.cache import LayerCaches
 from maskloop.engine.backends.mlx.head import Head
 from maskloop.engine.backends.mlx.modules import Module
 from maskloop.engine.backends.mlx.ragged import RaggedModel
-from maskloop.engine.backends.protocol import Segment
+from maskloop.engine.backends.protocol import Segment, TokenIds
 from maskloop.log import logger
 from maskloop.sizing import device
 

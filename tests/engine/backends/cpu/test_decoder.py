@@ -226,7 +226,7 @@ def test_loading_picks_the_pass_and_closing_frees_its_weights(tmp_path, monkeypa
 
     monkeypatch.setattr(pages, "pages", watched)
     loaded = loading.load(files.find(tiny.save(tmp_path, tiny.model(architecture), tiny.config(architecture))))
-    assert type(loaded.engine._forward) is kind
+    assert type(loaded.engine.backend) is kind
     (slab,) = slabs
     assert slab() is not None
     loaded.engine.close()
