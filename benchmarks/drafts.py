@@ -26,8 +26,8 @@ class Alternating:
         batch._engine = self
         self.rows, self.seconds, self.tokens = 0, [0, 0], [0, 0]
 
-    async def step(self, changes, feeds):
-        reports = await self._engine.step(changes, feeds)
+    async def step(self, changes, feeds, run):
+        reports = await self._engine.step(changes, feeds)  # With no run, so that it can change at each step.
         on, now = self._batch._drafts, time.perf_counter()
         if [feed.tokens for feed in feeds] == [1] * self.rows:
             self.seconds[on] += now - self._last

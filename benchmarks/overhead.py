@@ -1,123 +1,79 @@
-"""What masks and actors add to a decoding step.
+"""The share of a decoding step on the CPU backend that is spent outside the model's pass.
 
-A bare step is the forward pass and an argmax, in a plain loop. A full step is the time from one step's start
-to the next, while callers stream answers under a JSON Schema that is new in each round. Short rounds of the
-two alternate on one loaded model, since a machine's speed drifts by more than the difference.
-
-"Outside the pass" is the part of a full step that isn't the forward pass. It is far less noisy than the
-comparison, but misses the time that other threads take from the pass.
+Callers use a runtime with its default settings. A step is the time from the start of one pass to the start of the next,
+so it has all the waits for masks, the sampling, and the actors' turns. Only steps in which every row decodes count.
+It misses the time that the workers and the event loop take from the pass itself, which `speed.py` includes.
 """
 
 import argparse
 import asyncio
-import random
-import statistics
+import itertools
 import time
-from contextlib import AsyncExitStack, closing
-from functools import partial
-from itertools import pairwise
+from unittest.mock import patch
 
+from comparison.workloads import CHARACTER, FORMS, GENRES, PLACES, TOPICS
 from defaults import MODEL
 
-from maskloop.engine.backends.protocol import Segment
-from maskloop.grammar.workers.pool import Pool
-from maskloop.runtime.api import Runtime
-from maskloop.runtime.compiler import IsolatedCompiler
-from maskloop.runtime.host import Host
-from maskloop.runtime.intake.request import Intake
-from maskloop.runtime.model import model_thread
-from maskloop.runtime.threads import ThreadedEngine, run_on
+import maskloop
+from maskloop.engine.backends.cpu.decoder import Decoder
+from maskloop.engine.loop import Engine
 
-STEPS = 16
+TARGET = 0.1
 
 
-def prompt(row):
-    return f"List {row + 2} cities."
+def request(workload, n):
+    if workload == "text":
+        return f"({n}) " + FORMS[n % len(FORMS)].format(TOPICS[n % len(TOPICS)]), None
+    return f"({n}) Invent a character for a {GENRES[n % len(GENRES)]} set in a {PLACES[n % len(PLACES)]}.", CHARACTER
 
 
-def schema(label):
-    city = {"name": {"type": "string"}, "population": {"type": "integer"}, "coastal": {"type": "boolean"}}
-    item = {"type": "object", "properties": city, "required": list(city)}
-    return {"title": label, "type": "array", "items": item, "minItems": 4}
+async def measure(runtime, requests, streamed):
+    """For each counted step: its seconds, and those of its pass."""
+    passes, forward, step = [], Decoder.forward, Engine._step
+    is_counted = False
 
+    def noted_step(engine, batch, deliver):
+        nonlocal is_counted
+        is_counted = len(batch) == len(requests) and all(sequence.answered for sequence in batch)
+        return step(engine, batch, deliver)
 
-def bare_round(loaded, rows):
-    forward, backend = loaded.engine.backend, loaded.engine._backend
-    caches = [forward.new_cache() for _ in range(rows)]
-    feeds = [loaded.tokenizer.encode_raw(prompt(row)) for row in range(rows)]
-    starts = []
-    for _ in range(STEPS + 1):
-        logits = backend.take(forward([Segment(*row, wanted=1) for row in zip(caches, feeds, strict=True)]))
-        feeds = [[token] for token in logits.argmax(axis=-1).tolist()]
-        starts.append(time.perf_counter())
-    return statistics.mean(end - start for start, end in pairwise(starts))
-
-
-class TimedForward:
-    """Logs each pass: its start, its length, and its tokens for each row."""
-
-    def __init__(self, forward):
-        self.new_cache, self.few = forward.new_cache, 0  # A bare step runs the whole head too.
-        self._forward = forward
-        self.log = []
-
-    def __call__(self, segments):
-        started = time.perf_counter()
-        logits = self._forward(segments)
-        self.log.append((started, time.perf_counter() - started, [len(segment.tokens) for segment in segments]))
+    def timed_forward(backend, segments):
+        began = time.perf_counter()
+        logits = forward(backend, segments)
+        passes.append((began, time.perf_counter() - began, is_counted))
         return logits
 
+    async def ask(prompt, schema):
+        if not streamed:
+            return await runtime.generate(prompt, output=schema, max_tokens=64)
+        async with runtime.stream(prompt, output=schema, max_tokens=64) as stream:
+            return [chunk async for chunk in stream]
 
-async def full_round(runtime, forward, rows, label):
-    async def read(row):
-        async with runtime.stream(prompt(row), raw=True, output=schema(label), max_tokens=STEPS + 2) as stream:
-            async for _ in stream:
-                pass
-
-    forward.log.clear()
-    await asyncio.gather(*map(read, range(rows)))
-    steps = [(end - start, pass_) for (start, pass_, fed), (end, *_) in pairwise(forward.log) if fed == [1] * rows]
-    step, pass_ = map(statistics.mean, zip(*steps, strict=True))
-    return step, step / pass_ - 1
+    with patch.object(Engine, "_step", noted_step), patch.object(Decoder, "forward", timed_forward):
+        await asyncio.gather(*itertools.starmap(ask, requests))
+    return [(end - start, seconds) for (start, seconds, counts), (end, *_) in itertools.pairwise(passes) if counts]
 
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=60)
-    arguments = parser.parse_args()
-
-    async with AsyncExitStack() as stack:
-        pool = stack.enter_context(closing(Pool()))
-        loaded, lane = await stack.enter_async_context(model_thread(arguments.model, None, None, None))
-        forward = loaded.engine.backend = TimedForward(loaded.engine.backend)
-        engine, intake = ThreadedEngine(loaded.engine, lane), Intake(loaded.tokenizer, 1024)
-        pool.start(loaded.tokenizer.vocabulary)
-        compiler = IsolatedCompiler(pool)
-        sizes = {"context": 1024, "budget": loaded.budget, "prefill_tokens": loaded.prefill_tokens}
-        host = Host(engine, compiler, drafts=False, **sizes)
-
-        async def prepare(*request):
-            return intake.prepare(*request)
-
-        async with host.running():
-            runtime = Runtime(host, prepare)
-            for rows in (1, 8):
-                bare, rounds = [], []
-                for index in range(arguments.rounds):
-                    bare.append(await run_on(lane, partial(bare_round, loaded, rows)))
-                    rounds.append(await full_round(runtime, forward, rows, f"round {index} of {rows} rows"))
-                full, outside = zip(*rounds, strict=True)
-                added = [ours / plain - 1 for ours, plain in zip(full, bare, strict=True)]
-                resampled = [statistics.median(random.choices(added, k=len(added))) for _ in range(2000)]
-                low, *_, high = statistics.quantiles(resampled, n=40)
-                median = statistics.median(added)
-                print(
-                    f"{rows} rows: bare {statistics.median(bare) * 1e3:.1f} ms, "
-                    f"full {statistics.median(full) * 1e3:.1f} ms; "
-                    f"added {median:+.1%} (target under 5%), 95% interval {low:+.1%} to {high:+.1%}; "
-                    f"outside the pass {statistics.median(outside):.1%}"
-                )
+    parser.add_argument("--rounds", type=int, default=6)
+    arguments, numbers = parser.parse_args(), itertools.count()
+    print(f"| Workload | Streamed | Rows | Step, ms | Outside the pass (target {TARGET:.0%}) |\n|---|---|---|---|---|")
+    async with maskloop.Runtime.open(arguments.model, backend="cpu") as runtime:
+        for workload, streamed, rows in itertools.product(("text", "invention"), (False, True), (1, 16)):
+            steps = []
+            for _ in range(arguments.rounds):
+                steps += await measure(runtime, [request(workload, next(numbers)) for _ in range(rows)], streamed)
+            whole, inside = map(sum, zip(*steps, strict=True))
+            cells = (
+                workload,
+                "yes" if streamed else "no",
+                rows,
+                f"{whole / len(steps) * 1e3:.1f}",
+                f"{1 - inside / whole:.1%}",
+            )
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

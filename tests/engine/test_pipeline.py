@@ -13,7 +13,12 @@ from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Un
 from tests.support import tiny
 
 ENDLESS = {tiny.EOS: -99, tiny.END: -99}
-KEYS = Regex(r"(\d-[a-f]{3}=){20}")
+
+
+def long_key(number):
+    """A schema whose answer begins with many tokens at which nothing is searched."""
+    key = f"key number {number}" * 9
+    return {"type": "object", "properties": {key: {}}, "required": [key]}
 
 
 @pytest.fixture
@@ -46,7 +51,7 @@ def feeds(engine, draft=0):
 
 
 def test_a_run_ends_at_a_rows_first_token(start):
-    assert [report.completion_tokens for report in start([None, KEYS])[1]] == [1, 1]
+    assert [report.completion_tokens for report in start([None, long_key(1)])[1]] == [1, 1]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -81,7 +86,7 @@ def test_a_run_stops_when_one_row_finishes(start):
 
 
 def test_masks_are_asked_for_and_the_next_pass_begun_before_text_is_decoded(start, monkeypatch):
-    (engine, _), events = start([KEYS]), []
+    (engine, _), events = start([long_key(1)]), []
     for owner, name in [(MaskChannel, "request"), (MlxForward, "forward"), (Sequence, "append"), (Sequence, "report")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, name=name, real=real: events.append(name) or real(*a))
@@ -91,11 +96,7 @@ def test_masks_are_asked_for_and_the_next_pass_begun_before_text_is_decoded(star
 
 @pytest.mark.parametrize("draft", [0, 6])
 def test_a_step_of_many_rows_with_every_setting_blocks_once(start, monkeypatch, draft):
-    outputs = [
-        {"type": "object", "properties": {f"key number {row}" * 9: {}}, "required": [f"key number {row}" * 9]}
-        for row in range(7)
-    ]
-    engine, first = start([None, *outputs], top_p=0.9, frequency_penalty=0.1, logprobs=2, max_tokens=200)
+    engine, _ = start([None, *map(long_key, range(7))], top_p=0.9, frequency_penalty=0.1, logprobs=2, max_tokens=200)
     engine.step([], feeds(engine, draft))
     evaluations, real = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *arrays: evaluations.append(arrays) or real(*arrays))
