@@ -14,11 +14,18 @@ class ContextError(MaskloopError):
 
 
 class BudgetError(MaskloopError):
-    """The work can never fit in the memory budget, or an answer that must be whole can't fit in its tokens."""
+    """The work can never fit in the memory budget, or an answer that must be whole can't fit in its tokens.
+
+    In the second case, the message's count of tokens comes from a bounded search. It can be a little high, or too low
+    where that search finds no answer that passes the final check, as for 150 distinct integers.
+    """
 
 
 class OverloadedError(MaskloopError):
-    """The runtime holds as many requests as it will take. Try again later."""
+    """Too many requests are open, too many constraints wait to compile, or the workers are out of memory.
+
+    Try again later.
+    """
 
 
 class IncompleteError(MaskloopError):
@@ -38,7 +45,7 @@ class ModelError(MaskloopError):
 
 
 class UnavailableError(MaskloopError):
-    """The runtime is closed, or a part that the request needs can't be loaded."""
+    """The runtime is closed or belongs to a parent process, its workers get no CPU, or a library can't be loaded."""
 
 
 class ArgumentError(MaskloopError, ValueError):

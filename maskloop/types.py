@@ -21,10 +21,13 @@ _DOUBTFUL_BELOW = 0.5
 
 @dataclass(frozen=True)
 class JsonSchema:
-    """JSON that satisfies `schema`: a dict, JSON text, or a type that Pydantic can adapt.
+    """JSON that satisfies `schema`: a dict, JSON text, a file's bytes, or a type that Pydantic can adapt.
+
+    Bytes may be UTF-8, UTF-16 or UTF-32. A keyword from any draft applies, whichever draft the schema declares.
 
     An object with declared properties gets no others unless its schema asks for them or `extra_keys` is
     set. Fixed whitespace is the layout of `json.dumps`; flexible allows any layout, in bounded runs.
+    Flexible also allows exponents, except under `multipleOf`, and `\\u` escapes in keys and constants.
     """
 
     schema: Any
@@ -65,7 +68,12 @@ class Gbnf:
 
 @dataclass(frozen=True)
 class Lark:
-    """Text in the language of a Lark grammar, from its `start` rule."""
+    """Text in the language of a Lark grammar, from its `start` rule.
+
+    Priorities and aliases shape only a parse tree, so they change nothing. A lookaround can't see into a token,
+    `%json`, `%lark` or `%regex`, and is refused there. A declared terminal matches nothing, except for `_INDENT` and
+    `_DEDENT`. In a grammar with those, brackets don't continue a line.
+    """
 
     text: str
 
@@ -143,18 +151,18 @@ def alternatives(entry: Logprob) -> Alternatives:
 
 @dataclass(frozen=True, kw_only=True)
 class Confidence:
-    """What the model made of one value of its answer."""
+    """How sure the model was of one value of its answer. Objects and arrays have one, as well as their members."""
 
     probability: float
-    """That it would write this value here, of those that the masks allowed."""
+    """The product over the value's tokens, taken after the penalties and the masks, and before the temperature."""
     masked: float
-    """The part of its probability that the masks removed along the value."""
+    """The share of the model's probability that the masks removed along the value."""
     wanted: str | None = None
-    """If the value was overruled: the text that the model would have written with no mask."""
+    """If the value was overruled: the start of what the model would have written with no mask, without quotes."""
 
     @property
     def doubtful(self) -> bool:
-        """Whether it is worth a second look."""
+        """Whether the value was overruled, or the model gave it less than an even chance."""
         return self.probability < _DOUBTFUL_BELOW or self.wanted is not None
 
 
@@ -163,6 +171,8 @@ class Usage:
     """What a request cost. `cached_tokens` are the prompt tokens that it did not compute itself.
 
     Those and `forward_passes` depend on what else has run, so `==` leaves them out: equal answers stay equal.
+    `completion_tokens` counts a stop token, but no token that was taken back. An answer that nothing can follow
+    ends without a stop token.
     """
 
     prompt_tokens: int
@@ -179,7 +189,10 @@ def call_id() -> str:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call that the model wants made. `arguments` fit the tool's schema."""
+    """A call that the model wants made. `arguments` fit the tool's schema.
+
+    They are plain JSON, in which a `Decimal` that a float can't hold is a string with every digit.
+    """
 
     name: str
     arguments: dict[str, Any]
@@ -242,13 +255,21 @@ class Result(Generic[T_co]):
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     closed_early: bool = False
-    """It is whole and valid, but `on_limit="close"` ended it before the model would have."""
+    """Whether `on_limit="close"` ended the answer before the model would have. It is still whole and valid."""
     overruled: dict[str, Reason] = field(default_factory=dict, hash=False)
-    """The JSON pointer of each value that is not what the model set out to write, and why."""
+    """The JSON pointer of each value that is not what the model set out to write, and why.
+
+    Wanting another layout, another key, or quotes round the same number doesn't count. The pointer "" also counts
+    when the model would have begun with a sentence, unless it gave a choice's options 1% or more.
+    """
     confidence: dict[str, Confidence] | None = field(default=None, hash=False)
-    """By JSON pointer, if it was asked for."""
+    """The confidence in each value, by JSON pointer, if it was asked for."""
     probabilities: dict[str, float] | None = field(default=None, hash=False)
-    """Of each option of a choice, if confidence was asked for."""
+    """The probability of each option of a choice, if confidence was asked for.
+
+    An option is scored with its end, so "good" takes nothing from "good enough". Masks, penalties and `logit_bias`
+    play no part in these scores.
+    """
     _decode_seconds: float = 0.0
     """From its first token to its last."""
 
