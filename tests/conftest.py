@@ -1,3 +1,10 @@
+"""Fixtures that all tests share.
+
+`scripts/test` runs the tests, and passes its arguments to pytest. `.ci/run` installs afresh and runs the linters too.
+Most tests use real xgrammar, and tiny mlx-lm models that tests/support/tiny.py builds. A few download a trained
+SmolLM2, and the run's summary says which.
+"""
+
 import gc
 import signal
 import sys
