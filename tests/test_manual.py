@@ -1,7 +1,19 @@
-"""Runs the examples in README.md, docs/ and examples/. docs/testing.md says how each kind is found."""
+"""Holds the manual, which is README.md and docs/, to the code: its examples, its links, its names and its length.
+
+Examples are found by their form, so a new one needs no test of its own.
+
+- A page's Python blocks run in order, in one namespace that starts with an open `runtime`. They may use `await`.
+  A small trained model stands in for the default one.
+- A block that defines `test_` functions is run by pytest, as is examples/test_*.py.
+- A Python block or a `curl` line that names 127.0.0.1:11435 is sent to a daemon on a tiny model. So is
+  examples/with_*.py, by tests/server/test_examples_of_clients.py. Any other script in examples/ runs with no arguments.
+- A `maskloop` line in an `sh` block is parsed.
+- A relative link is followed to its file and heading.
+"""
 
 import ast
 import asyncio
+import dataclasses
 import inspect
 import re
 import runpy
@@ -13,8 +25,9 @@ import httpx
 import pytest
 
 import maskloop
-from maskloop import cli
+from maskloop import cli, sizing, testing, types
 from maskloop.engine.model import files
+from maskloop.runtime.intake.options import Options
 from tests.support import tiny
 from tests.support.processes import run_pytest
 
@@ -126,9 +139,47 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def undocumented(names):
+    """The names that are in no example and no code span of the manual."""
+    code = " ".join(re.findall(r"`+([^`]+)`+", "".join(page.read_text(encoding="utf-8") for page in PAGES)))
+    return {name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", code)}
+
+
+def test_the_manual_has_every_public_name_option_and_field():
+    names = [*maskloop.__all__, *sizing.__all__, *testing.__all__, *Options.__annotations__]
+    names += inspect.signature(maskloop.load).parameters
+    for kind in (types.Result, types.Chunk, types.Usage, types.Confidence, types.Logprob, types.Stats):
+        names += [field.name for field in dataclasses.fields(kind)]
+    assert not undocumented(names)
+
+
+@pytest.mark.parametrize("command", ["run", "batch", "serve", "size", "check"])
+def test_the_manual_has_every_flag(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    flags = re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out)
+    assert flags
+    assert not undocumented(flags)
+
+
+def test_the_manual_has_every_route(daemon):
+    routes = httpx.get(f"{daemon.url}/openapi.json").json()["paths"]
+    assert routes
+    assert not undocumented(route.replace("{name}", "NAME") for route in routes)
+
+
+@pytest.mark.parametrize(
+    ("pages", "most"), [(PAGES, 12_000), ([ROOT / "docs/benchmarks.md"], 1500)], ids=["manual", "benchmarks"]
+)
+def test_the_manual_stays_short(pages, most):
+    """Words are counted as `wc -w` counts them, code and tables included."""
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in pages}
+    assert sum(words.values()) <= most, words
