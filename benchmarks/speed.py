@@ -16,7 +16,7 @@ from comparison import machine, report, turns, workloads
 from comparison.contenders import Maskloop, Stock
 from comparison.llama import Llama
 from comparison.process import Process
-from comparison.records import LLAMA, OURS, STOCK, UNDRAFTED, UnfairError
+from comparison.records import LLAMA, OTHER, OURS, STOCK, UNDRAFTED, UnfairError
 from defaults import MODEL
 
 
@@ -28,11 +28,12 @@ def parse():
     add("--model", default=MODEL)
     add("--llama", metavar="URL", help="a llama-server with the same model, such as http://127.0.0.1:8080")
     add("--llama-classification", metavar="URL", help="another for that workload, where other flags are faster")
+    add("--other", type=Path, metavar="CHECKOUT", help="another version of maskloop, with its kernel built in place")
     add("--out", type=Path, default=Path("speed.json"), help="the raw results, written again after each cell")
     add("--report", type=Path, metavar="FILE", help="print the tables of an earlier run, and run nothing")
     add("--workloads", nargs="*", choices=names, default=names)
     add("--clients", nargs="+", type=int, choices=(1, 4, 16), default=(1, 4, 16))
-    add("--contenders", nargs="+", choices=turns.ORDER, help="default: all, but llama-server only with --llama")
+    add("--contenders", nargs="+", choices=turns.ORDER, help="default: all that are available")
     add("--scale", type=float, default=1, help="multiplies the requests in each cell, but for the file at one client")
     add("--requests", type=int, help="in each cell, in place of its own number")
     add("--max-tokens", type=int, help="in place of each workload's own limit")
@@ -41,7 +42,10 @@ def parse():
     add("--shared-rounds", type=int, default=3, help="of a cold and a second request under a long prompt")
     add("--no-stream", action="store_true", help="wait for whole answers, which leaves out the first token's time")
     arguments = parser.parse_args()
-    arguments.contenders = arguments.contenders or [name for name in turns.ORDER if name != LLAMA or arguments.llama]
+    given = {LLAMA: arguments.llama, OTHER: arguments.other}
+    arguments.contenders = arguments.contenders or [name for name in turns.ORDER if given.get(name, True)]
+    if OTHER in arguments.contenders and not arguments.other:
+        parser.error(f"{OTHER} needs --other CHECKOUT")
     if LLAMA in arguments.contenders and not (arguments.llama or "").startswith("http://"):
         parser.error("llama-server needs --llama http://HOST:PORT")
     if "extraction" in arguments.workloads and not (arguments.report or (arguments.data and arguments.data.is_file())):
@@ -66,6 +70,7 @@ def makers(arguments):
     every = {
         LLAMA: partial(Llama, arguments.llama, streamed),
         OURS: partial(Maskloop, arguments.model, streamed),
+        OTHER: partial(Maskloop, arguments.model, streamed, arguments.other and arguments.other.resolve()),
         UNDRAFTED: partial(Maskloop, arguments.model, streamed, drafts=False),
         STOCK: partial(Stock, arguments.model),
     }

@@ -5,15 +5,20 @@ A contender is an async context manager with `pid`, the process that runs the mo
 """
 
 import os
+import sys
 import time
+from pathlib import Path
 
 from comparison.records import Answer, UnfairError
 
 
 class Maskloop:
-    def __init__(self, model, streamed, **settings):
+    def __init__(self, model, streamed, checkout=None, **settings):
+        sys.path[:0] = [str(checkout)] if checkout else []
         import maskloop
 
+        if checkout and not Path(maskloop.__file__).is_relative_to(checkout):
+            raise UnfairError(f"{checkout} is no checkout of maskloop")
         self.pid = os.getpid()
         self._streamed = streamed
         self._opening = maskloop.Runtime.open(model, **settings)

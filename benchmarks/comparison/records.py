@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 OURS, UNDRAFTED, LLAMA, STOCK = "maskloop", "no-drafts", "llama-server", "stock"
+OTHER = "other-checkout"
 
 
 class UnfairError(Exception):

@@ -3,7 +3,7 @@
 import statistics
 
 from comparison import ratios
-from comparison.records import LLAMA, OURS, STOCK, UNDRAFTED
+from comparison.records import LLAMA, OTHER, OURS, STOCK, UNDRAFTED
 
 TOKENS_A_PASS = 3
 SECOND_REQUEST_SOONER = 10
@@ -42,13 +42,13 @@ def render(run):
 def _measures(run):
     limit = max(_known(run["cells"], "bandwidth"), default=None)
     for cell in run["cells"]:
-        for name in (OURS, UNDRAFTED, LLAMA, STOCK):
+        for name in (OURS, OTHER, UNDRAFTED, LLAMA, STOCK):
             if not (turns := _turns(cell["groups"], name)):
                 continue
             answers = _answers(turns)
             seconds = sum(turn["seconds"] for turn in turns)
             valid, peak = _known(answers, "valid"), cell["peak_bytes"].get(name)
-            throttle = _quotient(turns, "passes", "seconds")
+            rate = _quotient(turns, "passes", "seconds")
             yield (
                 *(cell["workload"], cell["clients"], name, len(answers)),
                 _milliseconds(statistics.median, _known(answers, "first_token")),
@@ -59,7 +59,7 @@ def _measures(run):
                 _shown(_quotient(answers, "cached", "prompt_tokens"), ".0%"),
                 f"{sum(valid)} of {len(valid)}" if valid else "",
                 _shown(peak and peak / 2**20, ",.0f"),
-                _shown(limit and throttle and throttle * run["weight_bytes"] / limit, ".0%"),
+                _shown(limit and rate and rate * run["weight_bytes"] / limit, ".0%"),
             )
 
 
@@ -109,7 +109,7 @@ def _targets(run):
 
 def _ratios(run):
     for cell in run["cells"]:
-        for other in (UNDRAFTED, LLAMA, STOCK):
+        for other in (OTHER, UNDRAFTED, LLAMA, STOCK):
             if ratio := ratios.against(cell, other):
                 yield cell, other, ratio
 

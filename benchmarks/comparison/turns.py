@@ -10,10 +10,10 @@ from dataclasses import asdict
 import jsonschema
 
 from comparison import machine
-from comparison.records import LLAMA, OURS, STOCK, UNDRAFTED, UnfairError
+from comparison.records import LLAMA, OTHER, OURS, STOCK, UNDRAFTED, UnfairError
 
-ORDER = (LLAMA, OURS, UNDRAFTED, STOCK)
-"""maskloop is next to both of the contenders that come close to it."""
+ORDER = (LLAMA, OURS, OTHER, UNDRAFTED, STOCK)
+"""maskloop is near the contenders that come close to it."""
 LEAST_GROUP = 8
 """For several clients. With more requests than clients, new prompts arrive beside running answers."""
 
