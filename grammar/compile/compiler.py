@@ -3,7 +3,6 @@
 Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ import xgrammar
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar.compile import embedded, lowering
-from maskloop.grammar.compile.emptiness import matches_nothing
-from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar import xgrammar_internals
+from maskloop.grammar.compile import lowering
+from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.match import checks
 from maskloop.grammar.match.answers.documents import Documents
 from maskloop.grammar.match.answers.slots import Slots
@@ -38,10 +37,6 @@ from maskloop.grammar.steering.spelling import Spelling
 from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.offer import Offer
 from maskloop.types import Rule, ToolCall
-
-_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
-_RULE_ATTRIBUTES = re.compile(r"^[^\s\[]+(\[.*?\]) ::=", re.MULTILINE)
-_ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])")
 
 
 @dataclass(frozen=True)
@@ -84,12 +79,9 @@ class Grammar:
         return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
 
     @cached_property
-    def _attributes(self) -> list[tuple[str, int]]:
-        """Those by which xgrammar ends a rule early, and their values. The automata that closing follows lack them."""
-        if self.spec.kind not in ("lark", "structural tag"):
-            return []
-        heads = " ".join(_RULE_ATTRIBUTES.findall(str(self.compiled.grammar)))
-        return [(name, int(most or 0)) for name, most in _ENDS_EARLY.findall(heads)]
+    def _early_endings(self) -> list[tuple[str, int]]:
+        may_have_any = self.spec.kind in ("lark", "structural tag")
+        return xgrammar_internals.early_endings(self.compiled.grammar) if may_have_any else []
 
     @cached_property
     def _markers(self) -> dict[int, bytes]:
@@ -119,7 +111,7 @@ class Grammar:
 
     def shortest(self, room: int) -> int:
         """See `maskloop.grammar.protocol.Grammar`."""
-        if attribute := next((name for name, most in self._attributes if name != "max_tokens" or most < room), None):
+        if attribute := next((name for name, most in self._early_endings if name != "max_tokens" or most < room), None):
             raise ConstraintError(
                 f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
                 f'take {attribute} out of the grammar, or use on_limit="cut"'
@@ -167,8 +159,8 @@ class Compiler:
         if spec.kind in lowering.KINDS:
             return lowering.lower(spec, tokens)
         with _refusing(spec):
-            built = xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text, tokens)).serialize_json()
-        if matches_nothing(built):
+            built = xgrammar.Grammar.from_structural_tag(lowering.in_structural_tag(spec.text, tokens)).serialize_json()
+        if xgrammar_internals.matches_nothing(built):
             raise ConstraintError(
                 f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
             )
@@ -188,8 +180,7 @@ def _refusing(spec: GrammarSpec) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
-        raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
+        raise ConstraintError(f"the {spec.kind} can't be compiled: {xgrammar_internals.reason(error)}") from None
 
 
 def _in_range(ids: frozenset[int], vocabulary: Vocabulary) -> list[int]:

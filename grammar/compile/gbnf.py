@@ -5,16 +5,15 @@ next one starts, however its lines are broken.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile import token_names
 from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.tree import Chars, Either, Repeat, Tree, Written, sequence
-from maskloop.grammar.compile.regular.writing import Writer
-from maskloop.grammar.compile.rules import Rules, Run, literal
-from maskloop.grammar.spec import bounds
+from maskloop.grammar.compile.regular.tree import QUANTIFIERS, Chars, Either, Repeat, Symbols, Tree, concat
+from maskloop.grammar.compile.regular.writing import RuleWriter
+from maskloop.grammar.compile.rules import Rules, literal, token_ids, token_symbol
+from maskloop.grammar.spec.bounds import SourcePosition
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\r\n]*)++)
@@ -26,18 +25,17 @@ _TOKEN = re.compile(
 )
 _CHARACTER = re.compile(r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|.", re.DOTALL)
 _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def root(text: str, rules: Rules, tokens: Sequence[bytes] | None) -> int:
     """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
-    return _Parser(text, rules, tokens).root()
+    return _GbnfParser(text, rules, tokens).root()
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, text: str, rules: Rules, tokens: Sequence[bytes] | None) -> None:
         self._text, self._rules, self._tokens = text, rules, tokens
-        self._writer = Writer(rules)
+        self._writer = RuleWriter(rules)
         self._ahead = [part for part in _TOKEN.finditer(text) if part.lastgroup != "space"][::-1]
         self._bodies: dict[str, Tree] = {}
         self._uses: dict[str, re.Match[str]] = {}
@@ -62,16 +60,16 @@ class _Parser:
         return self._rules.later(name, lambda: self._writer.alternatives(self._bodies[name]))
 
     def _alternatives(self) -> Tree:
-        options = [sequence(*self._items())]
+        options = [concat(*self._items())]
         while self._takes("|"):
-            options.append(sequence(*self._items()))
+            options.append(concat(*self._items()))
         return Either(tuple(options))
 
     def _items(self) -> Iterator[Tree]:
         while self._ahead and self._ahead[-1].lastgroup != "head" and self._ahead[-1][0] not in ("|", ")"):
             item = self._item(self._ahead.pop())
             while self._ahead and self._ahead[-1].lastgroup == "count":
-                item = Written(self._writer.tree(item)) if isinstance(item, Repeat) else item  # Counts can pile up.
+                item = Symbols(self._writer.tree(item)) if isinstance(item, Repeat) else item  # Counts can pile up.
                 item = Repeat(item, *self._count(self._ahead.pop()))
             yield item
 
@@ -79,13 +77,14 @@ class _Parser:
         match part.lastgroup, part[0]:
             case "name", name:
                 self._uses.setdefault(name, part)
-                return Written((self._named(name),))
+                return Symbols((self._named(name),))
             case "text", text:
-                return Written(literal("".join(self._character(part, c) for c in _CHARACTER.findall(text[1:-1]))))
+                return Symbols(literal("".join(self._character(part, c) for c in _CHARACTER.findall(text[1:-1]))))
             case "class", _:
                 return Chars(self._class(part))
             case "token", _:
-                return Written(self._token(part))
+                ids = token_ids(part[0], self._tokens, SourcePosition(self._text, part.start()))
+                return Symbols((self._rules.rule(token_symbol(ids, self._tokens or ())),))
             case _, ".":
                 return Chars(charsets.ALL)
             case _, "(":
@@ -96,8 +95,8 @@ class _Parser:
         return self._refuse(part, f"expected a text, a class, a name or a group, but found {part[0]!r:.40}")
 
     def _count(self, part: re.Match[str]) -> tuple[int, int | None]:
-        if part[0] in _COUNTS:
-            return _COUNTS[part[0]]
+        if part[0] in QUANTIFIERS:
+            return QUANTIFIERS[part[0]]
         low, comma, high = (text.strip() for text in part[0][1:-1].partition(","))
         if not (low or high) or (high and int(low or 0) > int(high)):
             self._refuse(part, f"{part[0]} is no count; write {{2}}, {{2,}} or {{2,5}}")
@@ -127,17 +126,8 @@ class _Parser:
             return _CONTROLS[written[1]]
         return self._refuse(part, f"{written} is not an escape that GBNF has, or not a character")
 
-    def _token(self, part: re.Match[str]) -> Run:
-        try:
-            ids = token_names.ids(part[0].removeprefix("!"), self._tokens, negated=part[0].startswith("!"))
-        except ConstraintError as error:
-            self._refuse(part, str(error), type(error))
-        return (self._rules.rule(token_names.symbol(ids, self._tokens or ())),)
-
     def _takes(self, mark: str) -> bool:
         return bool(self._ahead and self._ahead[-1][0] == mark and self._ahead.pop())
 
-    def _refuse(
-        self, part: re.Match[str], problem: str, error: Callable[[str], Exception] = ConstraintError
-    ) -> NoReturn:
-        raise error(f"grammar at {bounds.place(self._text, part.start())}: {problem}")
+    def _refuse(self, part: re.Match[str], problem: str) -> NoReturn:
+        SourcePosition(self._text, part.start()).refuse(problem)

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile import gbnf, token_names
+from maskloop.grammar.compile import gbnf
 from maskloop.grammar.compile.lark import lowering as lark
-from maskloop.grammar.compile.lowered import Lowered
-from maskloop.grammar.compile.regular.writing import Writer, wide_states
-from maskloop.grammar.compile.rules import Rules
-from maskloop.grammar.compile.schema import lowering
+from maskloop.grammar.compile.regular.writing import RuleWriter, wide_states
+from maskloop.grammar.compile.rules import Lowered, NeedsModelError, Rules
+from maskloop.grammar.compile.schema import lowering as schemas
 from maskloop.grammar.match import checks
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.tools import lowering as calls
@@ -27,11 +27,10 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     if spec.kind == "lark":
         return lark.lower(spec.text, tokens)
     if spec.kind == "schema":
-        spaces = limits.WHITESPACE_RUN if spec.whitespace == "flexible" else None
-        return lowering.lower(checks.schema(spec), extra_keys=spec.extra_keys, spaces=spaces)
+        return schemas.lower(spec)
     rules, exact, slow = Rules(), True, None
     if spec.kind == "regex":
-        root, exact, slow = _regex(spec, Writer(rules))
+        root, exact, slow = _regex(spec, RuleWriter(rules))
     elif spec.kind == "choice":
         root = rules.words([(option, ()) for option in json.loads(spec.text)])
     else:
@@ -47,11 +46,11 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
 def vet(spec: GrammarSpec) -> None:
     """Raises `ConstraintError` for the faults that need no model or xgrammar to find."""
     if spec.kind in KINDS:
-        with suppress(token_names.NeedsModelError):
+        with suppress(NeedsModelError):
             lower(spec)
 
 
-def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:
+def _regex(spec: GrammarSpec, writer: RuleWriter) -> tuple[int, bool, str | None]:
     """Its rule, whether that is exact, and why it is slow."""
     pattern = checks.regex(spec)
     if pattern.automaton is None:
@@ -60,3 +59,35 @@ def _regex(spec: GrammarSpec, writer: Writer) -> tuple[int, bool, str | None]:
     is_slow = wide_states(pattern.automaton) > limits.SLOW_STATES
     slow = "the regex counts many characters of free text" if is_slow else None
     return writer.automaton(pattern.automaton), pattern.exact, slow
+
+
+def in_structural_tag(source: str, tokens: Sequence[bytes] | None) -> str:
+    tag = json.loads(source)
+    pending = [tag]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and (grammar := _own_grammar(node, tokens)):
+            node.clear()
+            node |= {"type": "grammar", "grammar": grammar}
+        elif isinstance(node, dict | list):
+            pending.extend(node.values() if isinstance(node, dict) else node)
+    return json.dumps(tag, ensure_ascii=False)
+
+
+def _own_grammar(node: dict[str, Any], tokens: Sequence[bytes] | None) -> str | None:
+    """A format is known by its keys, since xgrammar lets its "type" be left out."""
+    if node.get("syntax") == "lark" and isinstance(node.get("grammar"), str):
+        return lower(GrammarSpec("lark", node["grammar"]), tokens).grammar
+    is_schema, is_regex = "json_schema" in node, isinstance(node.get("pattern"), str)
+    if not (is_schema or is_regex):
+        return None
+    unsafe = {name: bool(node.get(name)) for name in ("any_order", "excludes")}
+    unsafe |= {"style": node.get("style", "json") != "json", "type": node.get("type") == "qwen_xml_parameter"}
+    if name := next((name for name, is_set in unsafe.items() if is_set), None):
+        raise ConstraintError(
+            f'the structural tag has "{name}": {json.dumps(node[name])}, for which xgrammar drops rules; leave it out'
+        )
+    if is_regex:
+        return schemas.fully_masked(lower(GrammarSpec("regex", node["pattern"])))
+    spaces = node.get("max_whitespace_cnt")
+    return schemas.embedded(node["json_schema"], max(spaces, 0) if isinstance(spaces, int) else limits.WHITESPACE_RUN)

@@ -7,13 +7,21 @@ drops every alternative that can't end, so masks never lead a model into a dead 
 import os.path
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
+from maskloop.errors import ConstraintError
+from maskloop.grammar.spec.bounds import SourcePosition
+from maskloop.types import Rule
+
+T = TypeVar("T")
 Symbol = int | str
 Run = tuple[Symbol, ...]
 """One alternative: symbols in a row."""
 
 _UNSAFE = re.compile(r"[^ !#-\[\]-~]")
+_TOKEN_IDS = re.compile(r"<\[(?:\*|(\^?)(\d{1,10}(?:-\d{1,10})?(?:,\d{1,10}(?:-\d{1,10})?)*))\]>")
 _UNROLLED = 128
 """Up to here, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
 _LARGEST_COUNT = 2**31 - 2
@@ -28,6 +36,15 @@ def spelt(code: int) -> str:
 
 def literal(text: str) -> Run:
     return ('"' + _UNSAFE.sub(lambda unsafe: spelt(ord(unsafe[0])), text) + '"',) if text else ()
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yields `starts`, then all that `following` leads to from them, breadth first and once each."""
+    seen = set(found := list(dict.fromkeys(starts)))
+    for each in found:
+        yield each
+        found += (fresh := [other for other in dict.fromkeys(following(each)) if other not in seen])
+        seen.update(fresh)
 
 
 class Rules:
@@ -112,11 +129,11 @@ class Rules:
             chain.append((self.rule((), (symbol, *chain[-1])),))
         return (symbol,) * low + chain[high - low]
 
-    def finish(self, root: int) -> "Finished":
+    def finish(self, root: int) -> "FinishedRules":
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return Finished(self._bodies, self._needs, self._budgets, root, self._prefix)
+        return FinishedRules(self._bodies, self._needs, self._budgets, root, self._prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -132,7 +149,7 @@ class Rules:
         return (self.rule(head, (self._block(symbol, power), *tail)),)
 
 
-class Finished:
+class FinishedRules:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
     def __init__(
@@ -145,7 +162,7 @@ class Finished:
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
         for rule, others in needs.items():
             calls[rule] = [called | others for called in calls[rule]]
-        self.productive = productive = _productive(calls)
+        self.productive = productive = productive_rules(calls)
         self.used = {root} & productive
         # xgrammar gives wrong masks for a root rule that refers to itself.
         lines = [f"{prefix}root ::= {prefix}r{root}"]
@@ -166,7 +183,7 @@ class Finished:
         return f"{self._prefix}r{rule}"
 
 
-def _productive(calls: list[list[set[int]]]) -> set[int]:
+def productive_rules(calls: list[list[set[int]]]) -> set[int]:
     """`calls` has the rules that each alternative of each rule calls."""
     waiting = defaultdict(list)
     productive: set[int] = set()
@@ -188,3 +205,48 @@ def _productive(calls: list[list[set[int]]]) -> set[int]:
                 productive.add(number)
                 found.append(number)
     return productive
+
+
+@dataclass(frozen=True)
+class Lowered:
+    grammar: str
+    """In xgrammar's EBNF; or, for a structural tag, in its serialised form."""
+    enforced: tuple[Rule, ...]
+    checked_after: tuple[Rule, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def repairable(self) -> bool:
+        """A Pydantic validator doesn't count, since only the caller's process can run it. It isn't a keyword."""
+        return any(rule.keyword == "regex" or rule.pointer.endswith(f"/{rule.keyword}") for rule in self.checked_after)
+
+
+class NeedsModelError(ConstraintError):
+    """The grammar names tokens."""
+
+
+def token_ids(written: str, tokens: Sequence[bytes] | None, place: SourcePosition) -> frozenset[int]:
+    """The tokens with text that `<text>`, `<[1,3-8]>`, `<[^1]>` or `<[*]>` allows. In GBNF, a leading `!` negates."""
+    negated, written = written.startswith("!"), written.removeprefix("!")
+    if tokens is None:
+        place.refuse(f"{written} names a token, so checking it needs a model", NeedsModelError)
+    if listed := _TOKEN_IDS.fullmatch(written.replace(" ", "")):
+        ends = [[int(end) for end in text.split("-")] for text in listed[2].split(",")] if listed[2] else []
+        if any(pair[0] > pair[-1] or pair[-1] >= len(tokens) for pair in ends):
+            place.refuse(f"{written} is not among the model's {len(tokens):,} tokens")
+        named = {token for pair in ends for token in range(pair[0], pair[-1] + 1)}
+        negated ^= listed[1] != ""
+    else:
+        text = written.encode()
+        named = {token for token, piece in enumerate(tokens) if piece == text}
+    allowed = set(range(len(tokens))) - named if negated and (named or listed) else named
+    if not (usable := frozenset(token for token in allowed if tokens[token])):
+        place.refuse(f"{written} is not a token with text; special tokens have none, and can't be produced")
+    return usable
+
+
+def token_symbol(allowed: frozenset[int], tokens: Sequence[bytes]) -> Run:
+    """It lists whichever are fewer, the tokens that are allowed or the others."""
+    others = set(range(len(tokens))) - allowed
+    macro, listed = ("ExcludeToken", others) if 0 < len(others) < len(allowed) else ("Token", allowed)
+    return (f"{macro}({', '.join(map(str, sorted(listed)))})",)

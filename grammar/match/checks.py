@@ -12,7 +12,7 @@ from maskloop.grammar.protocol import GrammarSpec
 
 
 @functools.lru_cache(limits.WORKER_GRAMMARS)
-def schema(spec: GrammarSpec) -> reading.Schema:
+def schema(spec: GrammarSpec) -> reading.ParsedSchema:
     """Raises `ConstraintError` if it is malformed."""
     return reading.read(json.loads(spec.text), typed=spec.typed)
 
@@ -41,7 +41,7 @@ def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:
         raise AnswerError(problem, text) from None
 
 
-def _check_json(read: reading.Schema, text: str) -> None:
+def _check_json(read: reading.ParsedSchema, text: str) -> None:
     try:
         value = json.loads(text)
         # Parsed JSON can hold what no program can use: half a surrogate pair, or a float past the largest.

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
@@ -17,6 +17,25 @@ _STRING_OR_BRACKET = re.compile(rf"{QUOTED_STRING}|[\[\]{{}}]", re.DOTALL)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _LONGEST_INTEGER_BITS = 14_000  # Python prints at most 4,300 digits.
 _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+
+
+class SourcePosition(NamedTuple):
+    """A position in the text of a GBNF or Lark grammar, for messages."""
+
+    source: str
+    offset: int
+    within: str = "grammar"
+    """What messages call the text: the caller's grammar, or one that it imports."""
+
+    def __str__(self) -> str:
+        line, column = (
+            self.source.count("\n", 0, self.offset) + 1,
+            self.offset - self.source.rfind("\n", 0, self.offset),
+        )
+        return f"{self.within} at line {line}, column {column}"
+
+    def refuse(self, problem: str, error: type[ConstraintError] = ConstraintError) -> NoReturn:
+        raise error(f"{self}: {problem}") from None
 
 
 def bounded_text(text: object, what: str) -> str:
@@ -45,14 +64,14 @@ def written(value: object, what: str) -> str:
     return bounded_text(out.getvalue(), what)
 
 
+def normalised(source: object, what: str) -> str:
+    """Compact JSON for a value, or for the value that a text holds."""
+    return written(parsed(source, what), what)
+
+
 def pointer(parent: str, *keys: str | int) -> str:
     """The JSON pointer of the path `keys` inside `parent`."""
     return parent + "".join(f"/{str(key).replace('~', '~0').replace('/', '~1')}" for key in keys)
-
-
-def place(text: str, offset: int) -> str:
-    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-    return f"line {line}, column {column}"
 
 
 def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:

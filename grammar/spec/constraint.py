@@ -10,11 +10,11 @@ from typing import Any, Literal, get_args
 import pydantic
 
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar.compile.schema import documents, nulls, wrappers
-from maskloop.grammar.compile.schema.keywords import RULES
+from maskloop.grammar.compile.schema import documents
+from maskloop.grammar.compile.schema.documents import RULES
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import bounds, decimals
-from maskloop.grammar.spec.pytypes import building, narrowing
+from maskloop.grammar.spec.pytypes import narrowing, pydantic_internals
 from maskloop.grammar.spec.pytypes.schema import json_schema
 from maskloop.process import throttle
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag, Whitespace
@@ -100,9 +100,7 @@ def resolve(output: object) -> Constraint:
         case StructuralTag(tag):
             if isinstance(tag, pydantic.BaseModel):
                 tag = tag.model_dump(mode="json")
-            return Constraint(
-                GrammarSpec("structural tag", bounds.written(bounds.parsed(tag, "structural tag"), "structural tag"))
-            )
+            return Constraint(GrammarSpec("structural tag", bounds.normalised(tag, "structural tag")))
         case str() | bytes() | list() | tuple() | set() | re.Pattern():
             raise ConstraintError(
                 f"output can't be a bare {type(output).__name__}; "
@@ -123,7 +121,7 @@ def _json_schema(output: JsonSchema) -> Constraint:
     source, adapter = output.schema, None
     if not isinstance(source, Mapping | bool | str | bytes):
         try:
-            adapter = building.adapter(source)
+            adapter = pydantic_internals.adapter(source)
             source = json_schema(adapter)
         except ConstraintError:
             raise
@@ -131,8 +129,8 @@ def _json_schema(output: JsonSchema) -> Constraint:
             raise ConstraintError(
                 f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
             ) from error
-    text = bounds.written(wrappers.unwrapped(bounds.parsed(source, "schema")), "schema")
-    text = text if adapter else nulls.without_nulls(text)
+    text = bounds.written(documents.unwrapped(bounds.parsed(source, "schema")), "schema")
+    text = text if adapter else documents.without_nulls(text)
     spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
     return Constraint(spec, adapter)
 

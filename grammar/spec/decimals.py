@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 import pydantic
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import core_schema
 
 from maskloop.grammar.compile.schema.documents import EXTENSION
-from maskloop.grammar.spec.pytypes.core import NOT_SCHEMAS
+from maskloop.grammar.spec.pytypes.pydantic_internals import NOT_SCHEMAS, changed_validator
 
 MARK = f'"{EXTENSION}":{{"decimal":true'
 """It is in the text of a schema that has a `Decimal`."""
@@ -23,11 +23,11 @@ MARK = f'"{EXTENSION}":{{"decimal":true'
 _NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
 
 
-Takers = list[list[dict[str, Any]]]
+Candidates = list[list[dict[str, Any]]]
 """For each type that the object or array around a number may be, the branches that may take the number."""
 
 
-class Written(float):
+class ExactFloat(float):
     """A number with a point or an exponent, which remembers its digits. It serves as `json`'s `parse_float`."""
 
     def __init__(self, digits: str) -> None:
@@ -42,9 +42,9 @@ class _StandIns:
         self._floats: dict[str, float] = {}
         self._written: dict[float, set[str]] = {}
 
-    def read(self, digits: str) -> Written:
+    def read(self, digits: str) -> ExactFloat:
         self._written.setdefault(float(digits), set()).add(digits)
-        return Written(digits)
+        return ExactFloat(digits)
 
     def add(self, digits: str) -> float:
         """The nearest float that is free. All of the answer must have been read."""
@@ -69,32 +69,28 @@ def validate(adapter: pydantic.TypeAdapter[Any], text: str, root: dict[str, Any]
     exact = json.dumps(_rewritten(value, root, partial(_for_pydantic, stand_ins)), ensure_ascii=False)
     if not stand_ins.decimals:
         return adapter.validate_json(exact)
-    # Only its pickled form shows a validator's settings. A plugin of Pydantic's wraps the validator.
-    # From Pydantic 2.13, those settings also stop a model's own validator being used in place of its changed schema.
-    own: Any = getattr(adapter.validator, "_schema_validator", adapter.validator)
-    schema, *settings = own.__reduce__()[1]
-    return SchemaValidator(_looking_up(schema, stand_ins.look_up), *settings).validate_json(exact)
+    return changed_validator(adapter, lambda schema: _with_lookup(schema, stand_ins.look_up)).validate_json(exact)
 
 
 def plain(value: object, root: object) -> Any:
-    """Parsed JSON with no `Written` left. A `Decimal` that no float holds is a string, as its schema allows."""
+    """Parsed JSON with no `ExactFloat` left. A `Decimal` that no float holds is a string, as its schema allows."""
 
-    def number(digits: str, takers: Takers) -> str | float:
-        is_decimal = any(_takes_decimal(leaf) for each in takers for leaf in each)
+    def number(digits: str, candidates: Candidates) -> str | float:
+        is_decimal = any(_takes_decimal(leaf) for each in candidates for leaf in each)
         return digits if is_decimal and not _fits_a_float(digits) else float(digits)
 
     return _rewritten(value, root, number)
 
 
-def _looking_up(part: Any, look_up: Callable[[object], Decimal]) -> Any:
+def _with_lookup(part: Any, look_up: Callable[[object], Decimal]) -> Any:
     """A copy of part of a Pydantic core schema, in which each `Decimal`, and each union with one, tries that first."""
     if type(part) in (list, tuple):
-        return type(part)(_looking_up(each, look_up) for each in part)
+        return type(part)(_with_lookup(each, look_up) for each in part)
     if not isinstance(part, dict):
         return part
     kind = part.get("type")
     kept = NOT_SCHEMAS if isinstance(kind, str) else ()
-    copy: Any = {key: value if key in kept else _looking_up(value, look_up) for key, value in part.items()}
+    copy: Any = {key: value if key in kept else _with_lookup(value, look_up) for key, value in part.items()}
     choices = [each[0] if isinstance(each, tuple) else each for each in part["choices"]] if kind == "union" else [part]
     if kind not in ("union", "decimal") or not any(map(_is_decimal, choices)):
         return copy
@@ -111,16 +107,16 @@ def _is_decimal(schema: dict[str, Any]) -> bool:
     return bool(schema["type"] == "decimal")
 
 
-def _for_pydantic(stand_ins: _StandIns, digits: str, takers: Takers) -> str | float:
+def _for_pydantic(stand_ins: _StandIns, digits: str, candidates: Candidates) -> str | float:
     """A string or a stand-in, if the number may be a `Decimal`."""
-    every = [leaf for each in takers for leaf in each]
+    every = [leaf for each in candidates for leaf in each]
     rivals = [leaf for leaf in every if not _takes_decimal(leaf)]
     if len(rivals) == len(every):
         return float(digits)
     if not rivals:
         return digits
     may_be_float = any(leaf.get("type") == "number" for leaf in rivals) or any(
-        not any(map(_takes_decimal, each)) and any("type" not in leaf for leaf in each) for each in takers
+        not any(map(_takes_decimal, each)) and any("type" not in leaf for leaf in each) for each in candidates
     )
     return float(digits) if may_be_float and _fits_a_float(digits) else stand_ins.add(digits)
 
@@ -129,8 +125,8 @@ def _fits_a_float(digits: str) -> bool:
     return Decimal(repr(float(digits))) == Decimal(digits)
 
 
-def _rewritten(document: object, root: Any, number: Callable[[str, Takers], str | float]) -> Any:
-    """A copy, with what `number` gives for each `Written`."""
+def _rewritten(document: object, root: Any, number: Callable[[str, Candidates], str | float]) -> Any:
+    """A copy, with what `number` gives for each `ExactFloat`."""
 
     def leaves(node: Any, value: object) -> Iterator[dict[str, Any]]:
         """The branches that `value` may have taken."""
@@ -146,7 +142,7 @@ def _rewritten(document: object, root: Any, number: Callable[[str, Takers], str 
             yield node
 
     def rewritten(value: Any, nodes: list[Any]) -> Any:
-        if isinstance(value, Written):
+        if isinstance(value, ExactFloat):
             digits = value.digits
             return number(
                 digits, [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]

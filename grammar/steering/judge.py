@@ -156,7 +156,7 @@ def _opened(event: Opened, text: Text, outer: _Open | None, root: Node) -> _Open
     return _Open(event.step, wanted, broken, outer)
 
 
-def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
+def _blame(event: Closed, text: Text, fault: validation.Violation) -> Breach:
     """An object that has too few keys may have had one twice, and then that key is to blame."""
     values = list(spans(text[: event.end], event.start)) if event.is_container else []
     value = dict(values).get(fault.path, event)

@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import xgrammar
-from xgrammar.testing import _print_grammar_fsms
+
+from maskloop.grammar.xgrammar_internals import printed_automata
 
 NEVER = 1 << 256
 """The cost of what can't be done. Repeats can multiply to any size, so larger costs are cut to this."""
@@ -62,7 +63,7 @@ class Network:
         self.rules: dict[str, int] = {}
         """Each rule's number, by its name."""
         finals = set[int]()
-        for line in _print_grammar_fsms(grammar).split("\n"):
+        for line in printed_automata(grammar).split("\n"):
             if rule := _RULE.fullmatch(line):
                 self.rules[rule[1]] = len(self.starts)
                 self.starts.append(int(rule[2]))

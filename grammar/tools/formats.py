@@ -6,7 +6,27 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from maskloop.grammar.compile.schema.notations import Notation, Quotes, Tags
+
+@dataclass(frozen=True)
+class Tags:
+    """Each argument is `key`, its name, then `text` and a bare string or else `json` and JSON, then `end`."""
+
+    key: str
+    text: str
+    json: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Quotes:
+    """JSON with bare keys, no spaces, and `mark` around each string."""
+
+    mark: str
+
+
+Notation = Tags | Quotes | None
+"""None is JSON."""
+
 
 NAME = r"[\w.:/ -]{1,128}"
 NUMBER = "#"
@@ -14,7 +34,7 @@ NUMBER = "#"
 
 
 @dataclass(frozen=True)
-class Format:
+class CallFormat:
     """A call is `before`, the name, `after`, the arguments and `tail`. `opening` and `closing` go around them all."""
 
     before: str
@@ -72,19 +92,21 @@ def _written(value: Any, notation: Notation) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _deepseek(call: str, after: str, tail: str, between: str) -> Format:
+def _deepseek(call: str, after: str, tail: str, between: str) -> CallFormat:
     def mark(words: str) -> str:
         return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
     sep = mark("tool sep")
     before, after, tail = mark("tool call begin") + call.format(sep), after.format(sep), tail + mark("tool call end")
-    return Format(before, after, tail, between, mark("tool calls begin"), mark("tool calls end"))
+    return CallFormat(before, after, tail, between, mark("tool calls begin"), mark("tool calls end"))
 
 
-def _dsml(calls: str, space: str = "") -> Format:
+def _dsml(calls: str, space: str = "") -> CallFormat:
     ns = f"\uff5cDSML\uff5c{space}"
     tags = Tags(f'<{ns}parameter name="', '" string="true">', '" string="false">', f"</{ns}parameter>\n")
-    return Format(f'<{ns}invoke name="', '">\n', f"</{ns}invoke>\n", "", f"<{ns}{calls}>\n", f"</{ns}{calls}>", tags)
+    return CallFormat(
+        f'<{ns}invoke name="', '">\n', f"</{ns}invoke>\n", "", f"<{ns}{calls}>\n", f"</{ns}{calls}>", tags
+    )
 
 
 def _tags(key: str, value: str, end: str) -> Tags:
@@ -95,18 +117,18 @@ PLAIN, TAGGED = "plain", "qwen_3"
 """For a model with no format of its own: the first, unless the answer is JSON too."""
 
 FORMATS = {
-    PLAIN: Format('{"name": "', '", "arguments": ', "}", "\n", leads='{"name"'),
-    TAGGED: Format('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n"),
-    "exaone": Format('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>", "\n"),
-    "llama": Format('{"name": "', '", "parameters": ', "}", None, leads='{"name"'),
-    "kimi": Format(
+    PLAIN: CallFormat('{"name": "', '", "arguments": ', "}", "\n", leads='{"name"'),
+    TAGGED: CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n"),
+    "exaone": CallFormat('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>", "\n"),
+    "llama": CallFormat('{"name": "', '", "parameters": ', "}", None, leads='{"name"'),
+    "kimi": CallFormat(
         "<|tool_call_begin|>functions.",
         f":{NUMBER}<|tool_call_argument_begin|>",
         "<|tool_call_end|>",
         opening="<|tool_calls_section_begin|>",
         closing="<|tool_calls_section_end|>",
     ),
-    "harmony": Format(
+    "harmony": CallFormat(
         "<|channel|>commentary to=functions.",
         "<|constrain|>json<|message|>",
         "",  # Its end is a stop token.
@@ -120,17 +142,17 @@ FORMATS = {
     "deepseek_v3_2": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v4_1": _dsml("calls", " "),
-    "qwen_3_5": Format(
+    "qwen_3_5": CallFormat(
         "<tool_call>\n<function=",
         ">\n",
         "</function>\n</tool_call>",
         "\n",
         notation=_tags("<parameter=", ">\n", "\n</parameter>\n"),
     ),
-    "mimo": Format(
+    "mimo": CallFormat(
         "<tool_call><function=", ">", "</function></tool_call>", notation=_tags("<parameter=", ">", "</parameter>")
     ),
-    "minimax": Format(
+    "minimax": CallFormat(
         '<invoke name="',
         '">\n',
         "</invoke>\n",
@@ -138,17 +160,17 @@ FORMATS = {
         closing="</minimax:tool_call>",
         notation=_tags('<parameter name="', '">', "</parameter>\n"),
     ),
-    "glm_4_7": Format(
+    "glm_4_7": CallFormat(
         "<tool_call>", "", "</tool_call>", notation=_tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
     ),
-    "glm_4_5": Format(
+    "glm_4_5": CallFormat(
         "<tool_call>",
         "\n",
         "</tool_call>",
         "\n",
         notation=_tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
     ),
-    "gemma_4": Format("<|tool_call>call:", "", "<tool_call|>", notation=Quotes('<|"|>')),
+    "gemma_4": CallFormat("<|tool_call>call:", "", "<tool_call|>", notation=Quotes('<|"|>')),
 }
 
 

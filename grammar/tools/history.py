@@ -1,4 +1,4 @@
-"""Earlier calls and their results, made ready for a chat template: in its own terms, or else as plain text.
+"""What a model's chat template can show, and earlier calls and results made ready for it.
 
 Most templates show no ids, so a model can tell which call a result answers only by its place. `paired` therefore puts
 each result where its call says, and the other functions here take a conversation in that order.
@@ -7,16 +7,56 @@ each result where its call says, and the other functions here take a conversatio
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from itertools import count, groupby, takewhile
 from typing import Any
 
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.grammar.spec import bounds
-from maskloop.grammar.tools.formats import Format
+from maskloop.grammar.tools.formats import CallFormat
 from maskloop.process import throttle
 from maskloop.types import ToolCall
+
+
+class Gap(Flag):
+    """What a chat template raises at, or drops. `maskloop.engine.model.gaps` has samples of each."""
+
+    NONE = 0
+    HISTORY = auto()
+    SYSTEM = auto()
+    SYSTEM_UNLESS_USER_ENDS = auto()
+    LATER_SYSTEM = auto()
+    OTHER_ROLES = auto()
+    TWO_USERS = auto()
+    TWO_ASSISTANTS = auto()
+    ASSISTANT_FIRST = auto()
+    NO_USER = auto()
+    EMPTY_REPLY = auto()
+    LONE_RESULT = auto()
+    CALLS = auto()
+    SEVERAL_CALLS = auto()
+    TEXT_WITH_CALL = auto()
+    TEXT_BEFORE_CALL = auto()
+    UNANSWERED_CALL = auto()
+    USER_AFTER_RESULT = auto()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a model's chat template knows of roles, of tools and of thinking."""
+
+    calls: str | None = None
+    """The name of its format for tool calls, if that is one of ours."""
+    gaps: Gap = Gap.CALLS
+    gaps_with_tools: Gap = Gap.CALLS
+    roles: frozenset[str] = frozenset()
+    """Unusual ones that it has a place for."""
+    arguments_as_text: bool = False
+    lists_tools: bool = False
+    thinks: bool = False
+    reads_effort: bool = False
+
 
 Message = dict[str, Any]
 
@@ -31,7 +71,7 @@ SHOWN = ("role", "content", "name", "tool_calls", "tool_call_id", *_THINKING)
 
 
 @dataclass
-class _Call:
+class _PastCall:
     id: str | None
     name: str
     arguments: dict[str, Any]
@@ -39,11 +79,11 @@ class _Call:
 
 
 @dataclass
-class _Round:
+class _Exchange:
     """A turn of the assistant, and what follows it until its next one."""
 
     said: list[Message] = field(default_factory=list)
-    calls: list[_Call] = field(default_factory=list)
+    calls: list[_PastCall] = field(default_factory=list)
     after: list[Message] = field(default_factory=list)
 
 
@@ -56,7 +96,7 @@ def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
     turns: list[Message] = []
     numbers = count()
     earlier: dict[str | None, Message] = {}
-    for each in _rounds(messages):
+    for each in _exchanges(messages):
         rest = _unmatched(each, earlier)
         calls, results = [], []
         for call in sorted(each.calls, key=lambda call: not call.results):
@@ -70,7 +110,7 @@ def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
         for turn in rest:
             if turn["role"] == "tool":
                 turn = turn | earlier.get(_id(turn.get("tool_call_id")), {})
-                turn = turn if lone_results and not calls else _told(turn)
+                turn = turn if lone_results and not calls else _as_user_text(turn)
             turns.append(turn)
     return turns
 
@@ -128,12 +168,12 @@ def with_arguments_as_text(turns: Sequence[Message]) -> list[Message]:
     ]
 
 
-def spelt_out(turns: Sequence[Message], form: Format) -> list[Message]:
+def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
     """For a template that knows nothing of tools. Results come as one user's turn, so that roles alternate."""
     spelt: list[Message] = []
     last_role = None
     for given in turns:
-        turn = _told(given) if given["role"] == "tool" else dict(given)
+        turn = _as_user_text(given) if given["role"] == "tool" else dict(given)
         if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
             written = form.write([(call["name"], call["arguments"]) for call in calls])
             turn["content"] = "\n".join(filter(None, (turn["content"], written)))
@@ -145,7 +185,7 @@ def spelt_out(turns: Sequence[Message], form: Format) -> list[Message]:
     return [turn | {"content": "\n".join(turn["content"])} for turn in spelt]
 
 
-def instructions(declarations: Sequence[Message], form: Format) -> str:
+def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
     """For the system prompt, where the template lists no tools."""
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     example = form.write([("tool name", {"key": "value"})])
@@ -160,13 +200,13 @@ def _is_joinable(run: Sequence[Message]) -> bool:
     return run[-1]["role"] == "assistant" and "tool_calls" in run[-1]
 
 
-def _told(result: Message) -> Message:
+def _as_user_text(result: Message) -> Message:
     return {"role": "user", "content": f"{result.get('name') or 'The tool'} returned: {result['content']}"}
 
 
-def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
+def _exchanges(messages: Sequence[Message]) -> Iterator[_Exchange]:
     """Some clients send one turn as several messages, so all that the assistant adds to its calls joins them."""
-    current = _Round()
+    current = _Exchange()
     for index, message in enumerate(messages):
         throttle.spend(4)
         turn = {key: value for key, value in message.items() if key not in (*_THINKING, "tool_calls")}
@@ -178,23 +218,23 @@ def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
             continue
         if current.after or not current.calls:
             yield current
-            current = _Round()
+            current = _Exchange()
         current.said.append(turn)
         current.calls += calls
     yield current
 
 
-def _unmatched(round_: _Round, earlier: Mapping[str | None, Message]) -> list[Message]:
+def _unmatched(exchange: _Exchange, earlier: Mapping[str | None, Message]) -> list[Message]:
     """Gives results to their calls, and returns the other messages. Ids count first, then names, and then places."""
-    by_id: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
-    by_name: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
-    for call in round_.calls:
+    by_id: defaultdict[str | None, deque[_PastCall]] = defaultdict(deque)
+    by_name: defaultdict[str | None, deque[_PastCall]] = defaultdict(deque)
+    for call in exchange.calls:
         by_id[call.id].append(call)
         by_name[call.name].append(call)
     by_id.pop(None, None)
-    left = dict(enumerate(round_.after))
+    left = dict(enumerate(exchange.after))
     unknown = []
-    for place, turn in enumerate(round_.after):
+    for place, turn in enumerate(exchange.after):
         if turn["role"] != "tool":
             continue
         if same := by_id.get(id_ := _id(turn.get("tool_call_id"))):
@@ -202,7 +242,7 @@ def _unmatched(round_: _Round, earlier: Mapping[str | None, Message]) -> list[Me
             (same.popleft() if len(same) > 1 else same[0]).results.append(left.pop(place))
         elif id_ not in earlier:
             unknown.append(place)
-    in_order = deque(round_.calls)
+    in_order = deque(exchange.calls)
     for is_by_name in (True, False):
         for place in filter(left.__contains__, unknown):
             name = _id(left[place].get("name"))
@@ -218,7 +258,7 @@ def _id(given: object) -> str | None:
     return str(given) or None if isinstance(given, str | int) else None
 
 
-def _calls(index: int, message: Message) -> list[_Call]:
+def _calls(index: int, message: Message) -> list[_PastCall]:
     given = message.get("tool_calls") or ()
     fault = f'the "tool_calls" of message {index} must be a list of calls, each with a name and an object of arguments'
     if not isinstance(given, list | tuple):
@@ -233,18 +273,18 @@ def _calls(index: int, message: Message) -> list[_Call]:
             arguments = _arguments(function.get("arguments"), f"arguments of a call in message {index}")
         except ConstraintError as error:
             raise ArgumentError(str(error)) from None
-        calls.append(_Call(_id(call.get("id")), function["name"], arguments))
+        calls.append(_PastCall(_id(call.get("id")), function["name"], arguments))
     return calls
 
 
 def _arguments(given: object, what: str) -> dict[str, Any]:
     """Templates need an object. A model may have written anything, or been cut off, and clients send that back."""
-    if isinstance(given, str):
+    try:
+        value = json.loads(bounds.normalised(given, what))
+    except ConstraintError:
+        if not isinstance(given, str):
+            raise
         value = given.strip() and given
-        with suppress(ConstraintError):
-            value = json.loads(bounds.written(bounds.parsed(given, what), what))
-    else:
-        value = json.loads(bounds.written(bounds.parsed(given, what), what))
     if value in (None, "", []):  # PHP writes an empty object as [].
         return {}
     return value if isinstance(value, dict) else {"invalid_arguments": value}

@@ -6,18 +6,20 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from itertools import count
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.grammar.compile.schema import documents
-from maskloop.grammar.compile.schema.nulls import without_nulls
+from maskloop.grammar.compile.schema.documents import without_nulls
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.spec.pytypes import functions
-from maskloop.grammar.tools import naming
-from maskloop.grammar.tools.formats import FORMATS, NAME, Format
+from maskloop.grammar.spec.pytypes.pydantic_internals import generic_parts
+from maskloop.grammar.tools.formats import FORMATS, NAME, CallFormat
 from maskloop.types import JsonSchema
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
@@ -56,7 +58,7 @@ class Offer:
     """The format's special tokens."""
 
     @property
-    def form(self) -> Format:
+    def form(self) -> CallFormat:
         return FORMATS[self.format]
 
     @property
@@ -79,7 +81,7 @@ def read_tools(given: Sequence[object]) -> dict[str, Tool]:
     """Raises `ArgumentError` or `ConstraintError`."""
     tools: dict[str, Tool] = {}
     size = 0
-    for index, (each, own) in enumerate(zip(given, naming.names(given), strict=True)):
+    for index, (each, own) in enumerate(zip(given, _tool_names(given), strict=True)):
         tool = _tool(index, _tidied(each) if own is None else {"name": own, "parameters": each})
         if tools.setdefault(tool.name, tool) is not tool:
             raise ArgumentError(f"two tools are named {tool.name!r}; rename one")
@@ -99,7 +101,7 @@ def chosen(tools: Mapping[str, Tool], choice: object) -> tuple[dict[str, Tool], 
     if isinstance(choice, Mapping | str):
         name = _function(choice).get("name") if isinstance(choice, Mapping) else choice
     else:
-        name = next((tool.name for tool in tools.values() if tool.source == choice), None) or naming.name(choice)
+        name = next((tool.name for tool in tools.values() if tool.source == choice), None) or _tool_name(choice)
     if not isinstance(name, str) or name not in tools:
         raise ArgumentError(
             f'tool_choice must be "auto", "none", "required" or one of the tools ({", ".join(tools):.200}), '
@@ -167,5 +169,54 @@ def _schema(parameters: Constraint) -> Any:
 
 def _description(source: object, parameters: Constraint) -> str:
     """A generic model's docstring stays with the class that it was made from."""
-    generic = getattr(source, "__pydantic_generic_metadata__", {}).get("origin")
+    generic = next(iter(generic_parts(source)), None)
     return _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")
+
+
+_LONGEST = 120
+"""A name may have 128 characters, and may need a number after it."""
+
+
+def _tool_name(tool: Any) -> str | None:
+    """None unless it is a class or a function. A generic's arguments follow its name: `Box[int]` is `Box_int`."""
+    if functions.is_function(tool):
+        return functions.name(tool)
+    if get_origin(tool) is Annotated:
+        return _tool_name(get_args(tool)[0])
+    if not isinstance(get_origin(tool) or tool, type) or get_origin(tool) in (Union, UnionType):
+        return None
+    return "_".join(re.findall(r"\w+", _spelt(tool)))[:_LONGEST] if _is_generic(tool) else str(tool.__name__)
+
+
+def _tool_names(tools: Sequence[Any]) -> list[str | None]:
+    """As `name`, but a generic's name is numbered if another tool has it. Raises `ArgumentError`."""
+    found = [_tool_name(tool) for tool in tools]
+    if "<lambda>" in found:
+        index = found.index("<lambda>")
+        raise ArgumentError(f'tool {index} is a lambda, which has no name; offer {{"name": ..., "parameters": it}}')
+    owners: dict[str | None, object] = {
+        own: tool for own, tool in zip(found, tools, strict=True) if not _is_generic(tool)
+    }
+    for index, (own, tool) in enumerate(zip(found, tools, strict=True)):
+        if own and _is_generic(tool):
+            candidates = (own if number == 1 else f"{own}_{number}" for number in count(1))
+            found[index] = next(each for each in candidates if owners.setdefault(each, tool) == tool)
+    return found
+
+
+def _is_generic(tool: Any) -> bool:
+    """Pydantic makes a class for each set of arguments, with those in its name."""
+    return get_origin(tool) is not None or (isinstance(tool, type) and "[" in tool.__name__)
+
+
+def _spelt(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _spelt(arguments[0])
+    if origin in (Union, UnionType, Literal):
+        return " or ".join(map(_spelt, arguments))
+    if origin is not None:
+        return " ".join(map(_spelt, (origin, *arguments)))
+    if parts := generic_parts(kind):
+        return " ".join(map(_spelt, parts))
+    return "None" if kind is type(None) else str(getattr(kind, "__name__", kind))

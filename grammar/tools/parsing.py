@@ -9,17 +9,17 @@ from typing import Any
 from maskloop.errors import AnswerError
 from maskloop.grammar.compile.schema.cases import Cases
 from maskloop.grammar.compile.schema.nodes import Claim, Kind, goal, kind_of
-from maskloop.grammar.compile.schema.notations import Notation, Quotes, Tags
 from maskloop.grammar.compile.schema.shapes import Object, Shape
 from maskloop.grammar.match import checks
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import decimals
+from maskloop.grammar.tools.formats import Notation, Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Speech
 from maskloop.types import ToolCall
 
 _MOST_READINGS = 64
-_read_json = json.JSONDecoder(parse_float=decimals.Written).raw_decode
+_read_json = json.JSONDecoder(parse_float=decimals.ExactFloat).raw_decode
 
 
 def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
@@ -79,7 +79,7 @@ def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[s
     start = re.compile(f"{re.escape(tags.key)}(.*?)({re.escape(tags.json)}|{re.escape(tags.text)})", re.DOTALL)
     closing = tags.end.lstrip()
     readings: dict[str, list[Any]] = {}
-    kinds = _Kinds(schema)
+    kinds = _ArgumentKinds(schema)
     while opened := start.match(text, at):
         key, end = opened[1], text.index(closing, opened.end())
         string, at = text[opened.end() : end].removesuffix(tags.end.removesuffix(closing)), end + len(closing)
@@ -94,7 +94,7 @@ def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[s
     return _first_that_fits(schema, readings), at
 
 
-class _Kinds:
+class _ArgumentKinds:
     """Most tags don't say whether a value is a string, so the schema must."""
 
     def __init__(self, schema: GrammarSpec) -> None:
@@ -142,4 +142,4 @@ def _quoted(mark: str, text: str, at: int) -> tuple[Any, int]:
             around.append(part[0])
         elif part[0] in ("}", "]"):
             del around[-1:]
-    return json.loads("".join(pieces), parse_float=decimals.Written), at
+    return json.loads("".join(pieces), parse_float=decimals.ExactFloat), at

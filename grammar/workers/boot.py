@@ -8,16 +8,14 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 from maskloop import limits
 from maskloop.errors import UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import receive, send
 from maskloop.grammar.workers.sockets import End
+from maskloop.grammar.xgrammar_internals import import_without_torch
 
 _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
 _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
@@ -33,7 +31,7 @@ def main(fd: int, reports: int, parent: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.alarm(limits.WORKER_START_SECONDS)
     try:
-        _import_xgrammar()
+        import_without_torch()
         from maskloop.grammar.compile.compiler import Compiler
         from maskloop.grammar.compile.lowering import lower
         from maskloop.grammar.workers.supervisor import Supervisor
@@ -62,23 +60,3 @@ def _make_way() -> None:
             os.sched_setaffinity(0, cores[len(cores) // 2 :])
         with suppress(OSError):  # If memory runs out, the kernel ends a worker first, whose jobs then run again.
             Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _import_xgrammar() -> None:
-    """xgrammar imports torch and transformers, for helpers that we never call.
-
-    They would cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe.
-    """
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    import_module("tvm_ffi")  # xgrammar's binding, which can do without torch.
-    sys.modules.update({name: _Placeholder(name) for name in ("torch", "transformers")})
-    import_module("xgrammar")
-
-
-class _Placeholder(ModuleType):
-    """A module in which every name is an empty class."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return type(name, (), {"__init__": lambda *_, **__: None})

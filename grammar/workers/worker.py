@@ -9,7 +9,7 @@ from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
 from maskloop.grammar.compile import lowering
 from maskloop.grammar.compile.compiler import Compiler, Grammar
-from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.match.matcher import Matcher
 from maskloop.grammar.protocol import GrammarSpec, MaskReply, Position, Review
 from maskloop.grammar.workers.messages import (

@@ -12,7 +12,7 @@ from maskloop import limits
 from maskloop.engine.protocol import Adopt, Attach, Change, Close, Fault, Feed, Open, Pause, Progress, RequestId, Run
 from maskloop.errors import MaskloopError, compile_fault, step_fault
 from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
-from maskloop.grammar.tools.dialect import Dialect
+from maskloop.grammar.tools.history import Dialect
 from maskloop.testing import judge
 from maskloop.testing.script import tokens
 from maskloop.types import FinishReason, ToolCall

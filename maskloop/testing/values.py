@@ -11,7 +11,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.grammar.spec.pytypes import aliases, building, core, structs
+from maskloop.grammar.spec.pytypes import aliases, pydantic_internals, records
 
 Places = dict[type, dict[str, aliases.Path]]
 """For each class, where Pydantic reads each of its fields."""
@@ -43,7 +43,7 @@ def plain(value: object) -> Any:
 
 
 def _of_struct(value: object) -> Any:
-    if not structs.is_struct(type(value)):
+    if not records.is_struct(type(value)):
         raise PydanticSerializationError(f"JSON can't hold a {type(value).__name__}")
     return sys.modules["msgspec"].to_builtins(value, enc_hook=plain, str_keys=True)
 
@@ -73,10 +73,10 @@ def _places(cls: type) -> Places:
     """Of the classes inside it too, since a plain dataclass takes its aliases from the model around it."""
     found: Places = {cls: {}}
     try:
-        schema = building.adapter(cls).core_schema
+        schema = pydantic_internals.adapter(cls).core_schema
     except ConstraintError:
         return found
-    for part, _ in core.walk(schema):
+    for part, _ in pydantic_internals.walk(schema):
         if part["type"] in ("model", "dataclass") and not part.get("root_model"):
             inner = part["schema"]
             while "fields" not in inner:  # Validators may come between a class and its fields.

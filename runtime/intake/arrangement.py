@@ -7,9 +7,8 @@ as far as they can, so a prompt that grows by a turn still starts with the token
 from itertools import groupby, pairwise
 
 from maskloop.grammar.tools import history
-from maskloop.grammar.tools.dialect import Dialect, Gap
 from maskloop.grammar.tools.formats import FORMATS, PLAIN
-from maskloop.grammar.tools.history import Message
+from maskloop.grammar.tools.history import Dialect, Gap, Message
 from maskloop.grammar.tools.offer import Offer
 from maskloop.process import throttle
 from maskloop.runtime.intake.messages import ROLES

@@ -13,9 +13,8 @@ from maskloop.errors import ArgumentError, ConstraintError, ContextError
 from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Thought, Unconstrained, Vocabulary
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools import history
-from maskloop.grammar.tools.dialect import Dialect
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED
-from maskloop.grammar.tools.history import Message
+from maskloop.grammar.tools.history import Dialect, Message
 from maskloop.grammar.tools.offer import Offer, Tool, chosen, read_tools
 from maskloop.process import throttle
 from maskloop.runtime.intake import messages as conversation

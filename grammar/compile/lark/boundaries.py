@@ -6,63 +6,65 @@ boundary that it starts from and each set of them that it is to leave (the const
 told apart only where the lexemes that can come next read differently after them, so most rules are written once.
 """
 
+import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from maskloop import limits
 from maskloop.grammar.compile.lark.lexemes import Boundary, Lexeme, Scanner
-from maskloop.grammar.compile.lark.matching import ALWAYS, Ending
-from maskloop.grammar.compile.regular.writing import Writer, wide_states
-from maskloop.grammar.compile.rules import Finished, Rules, Run, Symbol, literal
+from maskloop.grammar.compile.lark.matching import ALWAYS, MatchEnd
+from maskloop.grammar.compile.regular.writing import RuleWriter, wide_states
+from maskloop.grammar.compile.rules import FinishedRules, Rules, Run, Symbol, literal
 
 _Boundaries = frozenset[Boundary]
 
 
 @dataclass(eq=False)
-class _Node:
+class _Phrase:
     """A lexeme, a rule, or the rest of an alternative. It stands for those of its texts that have a lexeme."""
 
     lexeme: Lexeme | None = None
-    ways: list[tuple["_Node", "_Node | None"]] = field(default_factory=list)
+    ways: list[tuple["_Phrase", "_Phrase | None"]] = field(default_factory=list)
     """Each is a head, and the tail after it."""
     optional: bool = False
     """Whether it also has the text with no lexeme."""
     first: frozenset[Lexeme] = frozenset()
     budget: str = ""
-    users: list["_Node"] = field(default_factory=list)
+    users: list["_Phrase"] = field(default_factory=list)
 
 
 class Boundaries:
     def __init__(self, rules: Rules, lexemes: Mapping[str, Lexeme], ignored: Sequence[Lexeme]) -> None:
         """`lexemes` are by the terminals that stand for them in the grammar that is to be written."""
-        self._rules, self._writer, self._lexemes = rules, Writer(rules), lexemes
+        self._rules, self._writer, self._lexemes = rules, RuleWriter(rules), lexemes
         self._scanner = Scanner(list(lexemes.values()), ignored)
         self._kinds: dict[Lexeme, list[Boundary]] = defaultdict(list)
         self._alike: dict[tuple[object, ...], Boundary] = {}
-        self._ends: dict[tuple[_Node, Boundary], dict[Boundary, None]] = {}
+        self._ends: dict[tuple[_Phrase, Boundary], dict[Boundary, None]] = {}
         """The boundaries that a node can leave."""
-        self._written: dict[object, Run] = {}
+        self._lexeme = functools.cache(self._write_lexeme)
+        self._automata: dict[Hashable, int] = {}
         self._left_by: dict[Boundary, Lexeme] = {}
         self.slow: dict[Lexeme, None] = {}
         """Those with many states whose first mask takes long."""
         self.clash: tuple[Lexeme, Lexeme] | None = None
         """A lexeme, and one that can never follow it."""
 
-    def write(self, grammar: Finished, start: Boundary) -> int | None:
+    def write(self, grammar: FinishedRules, start: Boundary) -> int | None:
         """Its rule, or None if it matches nothing."""
-        root = _nodes(grammar, self._lexemes)
+        root = _phrases(grammar, self._lexemes)
         ends = self._find_ends(root, start := self._like(root, start))
-        for (node, before), afters in self._ends.items():
-            if node.lexeme and node.lexeme.counted:
-                self._check_stands_alone(node.lexeme, before, frozenset(afters))
+        for (phrase, before), afters in self._ends.items():
+            if phrase.lexeme and phrase.lexeme.counted:
+                self._check_stands_alone(phrase.lexeme, before, frozenset(afters))
         return self._rules.rule(self._run(root, start, ends)) if ends else None
 
-    def _like(self, node: _Node, boundary: Boundary) -> Boundary:
+    def _like(self, phrase: _Phrase, boundary: Boundary) -> Boundary:
         """The first boundary after which the node reads as it does after this one."""
-        if (key := (node.first, boundary)) not in self._alike:
-            kinds = tuple(self._kind(lexeme, boundary) for lexeme in node.first)
-            self._alike[key] = self._alike.setdefault((tuple(node.first), kinds), boundary)
+        if (key := (phrase.first, boundary)) not in self._alike:
+            kinds = tuple(self._kind(lexeme, boundary) for lexeme in phrase.first)
+            self._alike[key] = self._alike.setdefault((tuple(phrase.first), kinds), boundary)
         return self._alike[key]
 
     def _kind(self, lexeme: Lexeme, boundary: Boundary) -> Boundary:
@@ -73,21 +75,21 @@ class Boundaries:
             self._alike[key] = same or boundary
         return self._alike[key]
 
-    def _find_ends(self, root: _Node, start: Boundary) -> _Boundaries:
+    def _find_ends(self, root: _Phrase, start: Boundary) -> _Boundaries:
         """Rules recurse, so each is looked at again whenever one that it uses has gained a boundary."""
         pending = deque([(root, start)])
         queued = set(pending)
-        readers: dict[tuple[_Node, Boundary], dict[tuple[_Node, Boundary], None]] = defaultdict(dict)
+        readers: dict[tuple[_Phrase, Boundary], dict[tuple[_Phrase, Boundary], None]] = defaultdict(dict)
         self._ends[root, start] = {}
 
-        def ends(node: _Node, before: Boundary) -> Iterable[Boundary]:
-            if (used := (node, self._like(node, before))) not in self._ends:
-                self._ends[used] = dict.fromkeys(self._lexeme_ends(node.lexeme, used[1]) if node.lexeme else ())
-                queue([] if node.lexeme else [used])
+        def ends(phrase: _Phrase, before: Boundary) -> Iterable[Boundary]:
+            if (used := (phrase, self._like(phrase, before))) not in self._ends:
+                self._ends[used] = dict.fromkeys(self._lexeme_ends(phrase.lexeme, used[1]) if phrase.lexeme else ())
+                queue([] if phrase.lexeme else [used])
             readers[used][key] = None
             return self._ends[used]
 
-        def queue(keys: Iterable[tuple[_Node, Boundary]]) -> None:
+        def queue(keys: Iterable[tuple[_Phrase, Boundary]]) -> None:
             pending.extend(fresh := [each for each in keys if each not in queued])
             queued.update(fresh)
 
@@ -109,23 +111,21 @@ class Boundaries:
             self.clash = self.clash or (self._left_by[before], lexeme)
         return ends
 
-    def _reached(self, node: _Node, before: Boundary, afters: _Boundaries) -> _Boundaries:
-        return afters.intersection(self._ends[node, self._like(node, before)])
+    def _reached(self, phrase: _Phrase, before: Boundary, afters: _Boundaries) -> _Boundaries:
+        return afters.intersection(self._ends[phrase, self._like(phrase, before)])
 
-    def _run(self, node: _Node, before: Boundary, afters: _Boundaries) -> Run:
+    def _run(self, phrase: _Phrase, before: Boundary, afters: _Boundaries) -> Run:
         """For the node's texts that leave one of `afters`. There must be some."""
-        key = node, before, afters = node, self._like(node, before), self._reached(node, before, afters)
-        if node.lexeme:
-            if key not in self._written:
-                self._written[key] = self._lexeme(node.lexeme, before, afters)
-            return self._written[key]
-        if len(node.ways) == 1 and node.ways[0][0].lexeme and not (node.ways[0][1] or node.budget):
-            return self._run(node.ways[0][0], before, afters)
-        rule = self._rules.later(key, lambda: self._alternatives(node, before, afters))
-        return (self._rules.budgeted(node.budget, (rule,)) if node.budget else rule,)
+        key = phrase, before, afters = phrase, self._like(phrase, before), self._reached(phrase, before, afters)
+        if phrase.lexeme:
+            return self._lexeme(phrase.lexeme, before, afters)
+        if len(phrase.ways) == 1 and phrase.ways[0][0].lexeme and not (phrase.ways[0][1] or phrase.budget):
+            return self._run(phrase.ways[0][0], before, afters)
+        rule = self._rules.later(key, lambda: self._alternatives(phrase, before, afters))
+        return (self._rules.budgeted(phrase.budget, (rule,)) if phrase.budget else rule,)
 
-    def _alternatives(self, node: _Node, before: Boundary, afters: _Boundaries) -> Iterator[Run]:
-        for head, tail in node.ways:
+    def _alternatives(self, phrase: _Phrase, before: Boundary, afters: _Boundaries) -> Iterator[Run]:
+        for head, tail in phrase.ways:
             if tail is None:
                 if self._reached(head, before, afters):
                     yield self._run(head, before, afters)
@@ -137,7 +137,7 @@ class Boundaries:
                 if self._reached(tail, middle, afters):
                     yield *self._run(head, before, frozenset(group)), *self._run(tail, middle, afters)
 
-    def _lexeme(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> Run:
+    def _write_lexeme(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> Run:
         if lexeme.texts:
             texts = [text for text, after in self._scanner.spelt(lexeme, before).items() if after in afters]
             return literal(texts[0]) if len(texts) == 1 else (self._rules.words([(text, ()) for text in texts]),)
@@ -151,13 +151,13 @@ class Boundaries:
             return lexeme.foreign
         # Lexemes often have the same texts under different boundaries, and then share their masks.
         key = tuple((accepts, *edges.items()) for accepts, edges in automaton.states)
-        if key not in self._written:
-            self._written[key] = (self._writer.automaton(automaton),)
-        return *self._written[key], *lexeme.foreign
+        if key not in self._automata:
+            self._automata[key] = self._writer.automaton(automaton)
+        return self._automata[key], *lexeme.foreign
 
     def _check_stands_alone(self, lexeme: Lexeme, before: Boundary, afters: _Boundaries) -> None:
         """Counts that are not unrolled are exact only if the lexeme neither limits its neighbours nor is limited."""
-        plain, automaton = replace(lexeme, ending=Ending.ANYWHERE), self._scanner.automaton(lexeme, before, afters)
+        plain, automaton = replace(lexeme, ending=MatchEnd.ANYWHERE), self._scanner.automaton(lexeme, before, afters)
         every = self._scanner.automaton(plain, Boundary(), frozenset(self._scanner.ends(plain, Boundary())))
         next_ones = ((each, end) for end in afters for each in self._lexemes.values() if (each, end) in self._alike)
         if (every - automaton).states or not all(
@@ -169,44 +169,48 @@ class Boundaries:
             )
 
 
-def _nodes(grammar: Finished, lexemes: Mapping[str, Lexeme]) -> _Node:
+def _phrases(grammar: FinishedRules, lexemes: Mapping[str, Lexeme]) -> _Phrase:
     """The root's node."""
-    symbols: dict[Symbol, _Node] = {name: _Node(lexeme, first=frozenset({lexeme})) for name, lexeme in lexemes.items()}
-    symbols |= {rule: _Node(budget=grammar.budgets.get(rule, "")) for rule in grammar.bodies}
-    rests: dict[tuple[_Node, _Node], _Node] = {}
+    symbols: dict[Symbol, _Phrase] = {
+        name: _Phrase(lexeme, first=frozenset({lexeme})) for name, lexeme in lexemes.items()
+    }
+    symbols |= {rule: _Phrase(budget=grammar.budgets.get(rule, "")) for rule in grammar.bodies}
+    rests: dict[tuple[_Phrase, _Phrase], _Phrase] = {}
     for rule, body in grammar.bodies.items():
         symbols[rule].optional = () in body
         for run in filter(None, body):
             tail = symbols[run[-1]] if len(run) > 1 else None
             for symbol in reversed(run[1:-1]):
                 way = symbols[symbol], tail or symbols[symbol]
-                tail = rests.setdefault(way, _Node(ways=[way]))
+                tail = rests.setdefault(way, _Phrase(ways=[way]))
             symbols[rule].ways.append((symbols[run[0]], tail))
-    nodes = [*symbols.values(), *rests.values()]
-    for node in nodes:
-        for part in {part for way in node.ways for part in way if part}:
-            part.users.append(node)
-    _spread([node for node in nodes if node.optional], _becomes_optional)
-    for node in nodes:
-        shorter = [(head, None) for head, tail in node.ways if tail and tail.optional]
-        shorter += [(tail, None) for head, tail in node.ways if tail and head.optional]
-        node.ways = [way for way in dict.fromkeys([*node.ways, *shorter]) if way != (node, None)]
-    _spread([node for node in nodes if node.lexeme], _gains_first)
+    phrases = [*symbols.values(), *rests.values()]
+    for phrase in phrases:
+        for part in {part for way in phrase.ways for part in way if part}:
+            part.users.append(phrase)
+    _spread([phrase for phrase in phrases if phrase.optional], _becomes_optional)
+    for phrase in phrases:
+        shorter = [(head, None) for head, tail in phrase.ways if tail and tail.optional]
+        shorter += [(tail, None) for head, tail in phrase.ways if tail and head.optional]
+        phrase.ways = [way for way in dict.fromkeys([*phrase.ways, *shorter]) if way != (phrase, None)]
+    _spread([phrase for phrase in phrases if phrase.lexeme], _gains_first)
     return symbols[grammar.root]
 
 
-def _spread(changed: list[_Node], changes: Callable[[_Node], bool]) -> None:
+def _spread(changed: list[_Phrase], changes: Callable[[_Phrase], bool]) -> None:
     while changed:
-        changed = [node for node in dict.fromkeys(user for each in changed for user in each.users) if changes(node)]
+        changed = [
+            phrase for phrase in dict.fromkeys(user for each in changed for user in each.users) if changes(phrase)
+        ]
 
 
-def _becomes_optional(node: _Node) -> bool:
-    was = node.optional
-    node.optional |= any(head.optional and (tail is None or tail.optional) for head, tail in node.ways)
-    return node.optional != was
+def _becomes_optional(phrase: _Phrase) -> bool:
+    was = phrase.optional
+    phrase.optional |= any(head.optional and (tail is None or tail.optional) for head, tail in phrase.ways)
+    return phrase.optional != was
 
 
-def _gains_first(node: _Node) -> bool:
-    was = node.first
-    node.first = was.union(*[head.first for head, _ in node.ways])
-    return len(node.first) > len(was)
+def _gains_first(phrase: _Phrase) -> bool:
+    was = phrase.first
+    phrase.first = was.union(*[head.first for head, _ in phrase.ways])
+    return len(phrase.first) > len(was)

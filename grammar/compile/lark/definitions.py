@@ -1,6 +1,8 @@
 """What a grammar's names stand for, once its imports, `%override` and `%extend` have been applied.
 
 Only the grammars that come with the lark package can be imported. A caller's grammar never names a file.
+
+This is the only module that imports that package, whose terminal patterns are no public interface.
 """
 
 import functools
@@ -17,14 +19,14 @@ from lark.load_grammar import TerminalTreeToPattern, eval_escaping
 from maskloop import limits
 from maskloop.grammar.compile.lark import syntax
 from maskloop.grammar.compile.lark.syntax import (
+    Alternatives,
     Counted,
     Definition,
-    Document,
     Expression,
+    GrammarFile,
     Import,
     Literal,
     Name,
-    Options,
     Range,
     Series,
     Substring,
@@ -34,12 +36,14 @@ from maskloop.grammar.compile.lark.syntax import (
 _BUNDLED = ("common", "lark", "python", "unicode")
 _BRACED_ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,6})\}|\\.")
 _HALF_PAIR = re.compile(r"[\ud800-\udfff]")
+_ANY_TEXT = re.compile(r"\((?:\?:)?(?:\.\|\n|\n\|\.)\)\*|\[\\s\\S\]\*|\(\?s:\.\*\)")
+"""The spellings that xgrammar knows for any text."""
 _JOINER = TerminalTreeToPattern()
 """The package joins a terminal's parts as text, and sorts its options. Both decide where a match ends."""
 
 
 class Definitions:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: GrammarFile) -> None:
         """Raises `ConstraintError`."""
         self.by_name: dict[str, Definition] = {}
         self._imported: dict[Name, Definition] = {}
@@ -61,7 +65,7 @@ class Definitions:
     def unwrapped(self, expression: Expression, *, rules: bool = False) -> Expression:
         """Without brackets around one item, and with the body in place of a terminal's name, or a plain rule's."""
         for _ in range(limits.CONSTRAINT_DEPTH):
-            if isinstance(expression, Series | Options) and len(expression.items) == 1:
+            if isinstance(expression, Series | Alternatives) and len(expression.items) == 1:
                 expression = expression.items[0]
             elif isinstance(expression, Name) and (rules or is_terminal(expression.name)):
                 found = self.find(expression)
@@ -82,10 +86,28 @@ class Definitions:
             expression.place.refuse(f"written out, this passes {limits.CONSTRAINT_BYTES:,} characters; make it a rule")
         return pattern
 
+    def source(self, expression: Expression) -> str:
+        """The regex that the lark package would match a terminal's body with."""
+        return self.pattern(expression).to_regexp()
+
+    def label(self, expression: Expression) -> str:
+        """What messages call a terminal."""
+        if isinstance(expression, Name):
+            return expression.name
+        value = (pattern := self.pattern(expression)).value
+        return f"{value!r:.40}" if isinstance(pattern, PatternStr) else f"/{value:.40}/".replace("\n", "\\n")
+
+    def after_any_text(self, expression: Expression) -> tuple[str, str] | None:
+        """If `expression` is one regex that begins with "any text": the rest of it, without and with its flags."""
+        if not (isinstance(expression, Literal) and isinstance(pattern := self.pattern(expression), PatternRE)):
+            return None
+        start = ("s" in pattern.flags and re.match(r"\.\*", pattern.value)) or _ANY_TEXT.match(pattern.value)
+        return (rest := pattern.value[start.end() :], PatternRE(rest, pattern.flags).to_regexp()) if start else None
+
     def texts(self, expression: Expression) -> list[str]:
         """If it is a string or a choice of strings, with no flags. Else there are none."""
         inner = self.unwrapped(expression)
-        options = map(self.unwrapped, inner.items) if isinstance(inner, Options) else [inner]
+        options = map(self.unwrapped, inner.items) if isinstance(inner, Alternatives) else [inner]
         patterns = [self.pattern(each) if isinstance(each, Literal) else None for each in options]
         texts = [each.value for each in patterns if isinstance(each, PatternStr) and not each.flags]
         return texts if len(texts) == len(patterns) and not _HALF_PAIR.search("".join(texts)) else []
@@ -102,7 +124,7 @@ class Definitions:
                 return PatternRE(f"[{low[1:-1]}-{high[1:-1]}]")
             case Series(_, items):
                 return _JOINER.expansion([self.pattern(item) for item in items])
-            case Options(_, items):
+            case Alternatives(_, items):
                 return _JOINER.expansions([self.pattern(item) for item in items])
             case Counted(_, item, _, _, operator):
                 return _JOINER.expr([self.pattern(item), operator])
@@ -160,7 +182,11 @@ class Definitions:
         if new.directive and not old:
             new.place.refuse(f"'{new.name}' must be defined or imported before {new.directive}")
         if old and new.directive == "%extend":
-            if not (isinstance(old.body, Options) and new.body) or old.parameters != new.parameters or new.attributes:
+            if (
+                not (isinstance(old.body, Alternatives) and new.body)
+                or old.parameters != new.parameters
+                or new.attributes
+            ):
                 new.place.refuse(
                     f"%extend needs '{new.name}' to have a body and the same parameters, and adds no attribute"
                 )
@@ -182,7 +208,7 @@ def _names(definition: Definition) -> Iterator[Name]:
 
 
 @functools.cache
-def _bundled(module: str) -> Document:
+def _bundled(module: str) -> GrammarFile:
     source = (resources.files("lark") / "grammars" / f"{module}.lark").read_text("utf-8")
     return syntax.read(source, f"{module}.lark")
 

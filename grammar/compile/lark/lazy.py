@@ -1,51 +1,80 @@
-"""Rules that end at the first place where they can: those with `lazy`, `suffix` or `stop`.
+"""The attributes that llguidance and xgrammar give a rule, as in `thought[suffix="</think>", max_tokens=200]`.
 
-Each becomes a regex or two, so the grammar stays an ordinary one, and closing can follow it.
+A rule with `lazy`, `suffix` or `stop` ends at the first place where it can. Each such rule becomes a regex or two, so
+the grammar stays an ordinary one, for which `on_limit="close"` can plan an ending.
 """
 
 import re
 from typing import NamedTuple
 
-from lark.lexer import PatternRE
-
-from maskloop.grammar.compile.lark import attributes
 from maskloop.grammar.compile.lark.definitions import Definitions
 from maskloop.grammar.compile.lark.syntax import (
+    Alternatives,
     Counted,
     Definition,
     Expression,
-    Literal,
     Name,
-    Options,
-    Place,
     Series,
-    Token,
+    TokenName,
 )
+from maskloop.grammar.spec.bounds import SourcePosition
 
+_BUDGETS = {"max_tokens": range(1, 1_000_001), "max_chars": range(2**31)}
+"""The values that xgrammar takes."""
 _ANY = r"(?s:.*)"
-_ANY_TEXT = re.compile(r"\((?:\?:)?(?:\.\|\n|\n\|\.)\)\*|\[\\s\\S\]\*|\(\?s:\.\*\)")
-"""The spellings that xgrammar knows for any text."""
+_MARKERS = ("suffix", "stop")
+_OTHERS = ("lazy", "capture", "stop_capture", "temperature")
 
 
-class Plan(NamedTuple):
+class RuleAttributes(NamedTuple):
+    lazy: bool
+    """Whether the rule ends at the first place where it can, as one with a marker does."""
+    marker: Expression | None
+    budget: str
+    """As xgrammar's EBNF has it, or empty."""
+
+
+def attributes_of(definition: Definition) -> RuleAttributes:
+    """Raises `ConstraintError`."""
+    given, refuse = definition.attributes, definition.place.refuse
+    markers, budgets = [], []
+    for name, value in given.items():
+        if name in _BUDGETS:
+            if not (isinstance(value, float) and value.is_integer() and int(value) in _BUDGETS[name]):
+                allowed = _BUDGETS[name]
+                refuse(f"{name} must be a whole number from {allowed[0]} to {allowed[-1]:,}")
+            budgets.append(f"{name}={value:.0f}")
+        elif name in _MARKERS:
+            markers.append(
+                value if isinstance(value, Expression) else refuse(f"{name} takes a string, a regex or a terminal")
+            )
+        elif name not in _OTHERS:
+            refuse(f"{name} is not an attribute; there are {', '.join([*_BUDGETS, *_MARKERS, *_OTHERS])}")
+    if len(markers) > 1:
+        refuse("a rule can't have both suffix and stop; keep one")
+    lazy = "lazy" in given or bool(markers)
+    return RuleAttributes(lazy, markers[0] if markers else None, f"[{', '.join(budgets)}]" if budgets else "")
+
+
+class LazyRule(NamedTuple):
     name: str
-    place: Place
-    text: str | list[Token]
+    place: SourcePosition
+    text: str | list[TokenName]
     """A regex whose shortest match is taken, or the tokens that a run of any others stops at."""
     marker: str | None = None
     """A regex for what comes straight after."""
     rest: tuple[Expression, ...] = ()
 
 
-def plan(rule: Definition, definitions: Definitions) -> Plan | None:
+def lazy_rule(rule: Definition, definitions: Definitions) -> LazyRule | None:
     """None unless the rule is lazy."""
-    own = attributes.of(rule)
+    own = attributes_of(rule)
     if rule.body is None or not own.lazy:
         return None
     if rule.parameters:
         rule.place.refuse(f"the template {rule.name} can't be lazy; make it a plain rule")
-    if isinstance(trigger := _trigger(rule, definitions), Token):
-        return Plan(rule.name, rule.place, [trigger], rest=(trigger,))
+    if isinstance(trigger := _trigger(rule, definitions), TokenName):
+        return LazyRule(rule.name, rule.place, [trigger], rest=(trigger,))
     items = _items(rule.body)
     marker = own.marker or (items.pop() if own.budget and len(items) > 1 else None)
     text = "".join(_source(item, definitions) for item in items)
@@ -53,11 +82,11 @@ def plan(rule: Definition, definitions: Definitions) -> Plan | None:
     if own.marker and not definitions.pattern(own.marker).value:
         own.marker.place.refuse("the marker is empty; give it some text, or take the attribute out")
     if own.budget and marker:
-        return Plan(rule.name, rule.place, f"{text}(?={ending})", ending)
-    return Plan(rule.name, rule.place, text + ending)
+        return LazyRule(rule.name, rule.place, f"{text}(?={ending})", ending)
+    return LazyRule(rule.name, rule.place, text + ending)
 
 
-def dispatch(definitions: Definitions) -> dict[Definition, Plan]:
+def dispatch(definitions: Definitions) -> dict[Definition, LazyRule]:
     """For `start: (a | b)* tail`, where `a` and `b` begin with any text up to a trigger, and `tail` is any text.
 
     That is how llguidance writes tool calls among free text. None of its texts may hold any trigger, or a call could
@@ -69,64 +98,53 @@ def dispatch(definitions: Definitions) -> dict[Definition, Plan]:
             tail = definitions.find(last)
         case _:
             return {}
-    heads: dict[Definition, tuple[str | Token, tuple[Expression, ...]]] = {}
+    heads: dict[Definition, tuple[str | TokenName, tuple[Expression, ...]]] = {}
     calls = definitions.unwrapped(calls)
-    for option in calls.items if isinstance(calls, Options) else [calls]:
+    for option in calls.items if isinstance(calls, Alternatives) else [calls]:
         use = definitions.unwrapped(option)
         call = definitions.find(use) if isinstance(use, Name) else None
         match _items(call.body) if call and call.body and not call.parameters else []:
             case [Name() as head, *_] if trigger := _trigger(definitions.find(head), definitions):
                 heads[definitions.find(head)] = trigger, ()
-            case [text, Token() as token, *rest] if call and _is_any_text(text, definitions):
+            case [text, TokenName() as token, *rest] if call and _is_any_text(text, definitions):
                 heads[call] = token, tuple(rest)
             case _:
                 return {}
-    tokens = [trigger for trigger, _ in heads.values() if isinstance(trigger, Token)]
+    tokens = [trigger for trigger, _ in heads.values() if isinstance(trigger, TokenName)]
     if 0 < len(tokens) < len(heads):
         tokens[0].place.refuse("the triggers of calls must be all strings or all tokens")
     triggers = "|".join(trigger for trigger, _ in heads.values() if isinstance(trigger, str))
-    plans = {tail: Plan(tail.name, tail.place, tokens or rf"{_ANY}(?={triggers}|\Z)")}
+    plans = {tail: LazyRule(tail.name, tail.place, tokens or rf"{_ANY}(?={triggers}|\Z)")}
     for rule, (trigger, after) in heads.items():
-        if isinstance(trigger, Token):
-            plans[rule] = Plan(rule.name, rule.place, tokens, rest=(trigger, *after))
+        if isinstance(trigger, TokenName):
+            plans[rule] = LazyRule(rule.name, rule.place, tokens, rest=(trigger, *after))
         else:
-            plans[rule] = Plan(rule.name, rule.place, f"{_ANY}(?={triggers})", trigger)
+            plans[rule] = LazyRule(rule.name, rule.place, f"{_ANY}(?={triggers})", trigger)
     return plans
 
 
-def _trigger(rule: Definition, definitions: Definitions) -> str | Token | None:
+def _trigger(rule: Definition, definitions: Definitions) -> str | TokenName | None:
     """If the rule is lazy, and is any text up to a token or a regex."""
-    own = attributes.of(rule)
+    own = attributes_of(rule)
     if rule.body is None or rule.parameters or not own.lazy:
         return None
     match [*_items(rule.body), *filter(None, [own.marker])]:
         case [text, trigger] if _is_any_text(text, definitions):
-            return trigger if isinstance(trigger, Token) else _source(trigger, definitions)
-        case [Literal() as whole] if isinstance(pattern := definitions.pattern(whole), PatternRE):
-            rest = _after_any_text(pattern)
-            return (
-                PatternRE(rest, pattern.flags).to_regexp() if rest and not re.search(r"^[?+]|(?<!\\)\|", rest) else None
-            )
+            return trigger if isinstance(trigger, TokenName) else _source(trigger, definitions)
+        case [whole] if rest := definitions.after_any_text(whole):
+            return rest[1] if rest[0] and not re.search(r"^[?+]|(?<!\\)\|", rest[0]) else None
     return None
 
 
 def _items(body: Expression) -> list[Expression]:
-    only = body.items[0] if isinstance(body, Options) and len(body.items) == 1 else body
+    only = body.items[0] if isinstance(body, Alternatives) and len(body.items) == 1 else body
     return list(only.items) if isinstance(only, Series) else [only]
 
 
 def _is_any_text(expression: Expression, definitions: Definitions) -> bool:
-    literal = definitions.unwrapped(expression, rules=True)
-    pattern = definitions.pattern(literal) if isinstance(literal, Literal) else None
-    return isinstance(pattern, PatternRE) and _after_any_text(pattern) == ""
-
-
-def _after_any_text(pattern: PatternRE) -> str | None:
-    """The rest of the regex, if it begins with any text."""
-    if "s" in pattern.flags and pattern.value.startswith(".*"):
-        return pattern.value.removeprefix(".*")
-    return pattern.value[start.end() :] if (start := _ANY_TEXT.match(pattern.value)) else None
+    rest = definitions.after_any_text(definitions.unwrapped(expression, rules=True))
+    return rest is not None and not rest[0]
 
 
 def _source(expression: Expression, definitions: Definitions) -> str:
-    return f"(?:{definitions.pattern(expression).to_regexp()})"
+    return f"(?:{definitions.source(expression)})"

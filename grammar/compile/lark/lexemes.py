@@ -9,7 +9,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from maskloop import limits
@@ -19,21 +20,21 @@ from maskloop.grammar.compile.lark.matching import (
     NEVER,
     Condition,
     Context,
-    Ending,
-    Match,
-    Matching,
+    MatchEnd,
+    PartialMatch,
+    ReSimulator,
     both,
     either,
 )
-from maskloop.grammar.compile.lark.syntax import Place
-from maskloop.grammar.compile.regular import charsets, derivatives
+from maskloop.grammar.compile.regular import automaton, charsets
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.compile.regular.charsets import Charset
-from maskloop.grammar.compile.regular.tree import ANYTHING, Tree, one_of, sequence, walk
-from maskloop.grammar.compile.rules import Run
+from maskloop.grammar.compile.regular.tree import ANYTHING, Concat, Either, Repeat, Tree, concat, one_of, walk
+from maskloop.grammar.compile.rules import Run, reachable
+from maskloop.grammar.spec.bounds import SourcePosition
 
 
-class Edge(enum.Enum):
+class Barrier(enum.Enum):
     """What no terminal can see past."""
 
     END = enum.auto()
@@ -44,12 +45,12 @@ class Edge(enum.Enum):
 @dataclass(frozen=True, eq=False)
 class Lexeme:
     name: str
-    place: Place
+    place: SourcePosition
     tree: Tree
-    ending: Ending = Ending.AS_RE
+    ending: MatchEnd = MatchEnd.AS_RE
     skips: bool = True
     """Whether ignored text may come first."""
-    edge: Edge | None = None
+    barrier: Barrier | None = None
     foreign: Run = ()
     """What follows the edge."""
     counted: Tree | None = None
@@ -77,11 +78,13 @@ class Boundary(NamedTuple):
     """By which this line's indent differs from its block's. No text can follow until they are settled."""
 
 
+_SMALL_COUNT = 12
+"""A terminal whose counts are no larger may share one automaton with the ignored text before it."""
 _SPACE = charsets.of(" ")
-_Matches = frozenset[tuple[Match, Condition]]
+_Matches = frozenset[tuple[PartialMatch, Condition]]
 
 
-class _State(NamedTuple):
+class _ScanState(NamedTuple):
     """Each match counts only under its condition, which is what earlier terminals still ask."""
 
     ignored: _Matches
@@ -90,11 +93,11 @@ class _State(NamedTuple):
     after: Boundary | None
     """If the lexeme can end here."""
     borrows_space: bool = False
-    then: "_State | None" = None
+    then: "_ScanState | None" = None
     """If a space is owed: the state after it."""
 
 
-_STUCK = _State(frozenset(), frozenset(), None, None)
+_STUCK = _ScanState(frozenset(), frozenset(), None, None)
 
 
 class Scanner:
@@ -102,9 +105,9 @@ class Scanner:
 
     def __init__(self, lexemes: Sequence[Lexeme], ignored: Sequence[Lexeme]) -> None:
         self._ignored = ignored
-        self._matching = Matching(each.tree for each in [*lexemes, *ignored])
-        self._edges: dict[Lexeme, dict[_State, dict[_State, Charset]]] = defaultdict(dict)
+        self._simulator = ReSimulator(each.tree for each in [*lexemes, *ignored])
         self._states_left = limits.LARK_STATES
+        self._step = functools.cache(self._find_step)
         self._moved = functools.cache(self._find_moved)
         self._skipping = functools.cache(self._find_skipping)
 
@@ -112,15 +115,11 @@ class Scanner:
         """The boundaries that it can leave."""
         if lexeme.texts:
             return list(dict.fromkeys(self.spelt(lexeme, before).values()))
+        most = limits.LARK_TERMINAL_STATES + sum(1 for _ in walk(lexeme.tree))
         with _refusing(lexeme):
-            found = [self._start(lexeme, before)]
-            seen, most = set(found), limits.LARK_TERMINAL_STATES + sum(1 for _ in walk(lexeme.tree))
-            for state in found:
-                fresh = [target for target in self._step(lexeme, state) if target not in seen]
-                found += fresh
-                seen.update(fresh)
-                if len(found) > most:
-                    raise TooLargeError
+            states = reachable([self._start(lexeme, before)], lambda state: self._step(lexeme, state))
+            if len(found := list(islice(states, most + 1))) > most:
+                raise TooLargeError
         return list(dict.fromkeys(after for state in found if (after := self._after(lexeme, state))))
 
     def spelt(self, lexeme: Lexeme, before: Boundary) -> dict[str, Boundary]:
@@ -130,8 +129,8 @@ class Scanner:
             for text in lexeme.texts:
                 condition, context = before.condition, before.context
                 for code in map(ord, text):
-                    context = self._matching.context(context, code)
-                    condition = self._matching.remainder(condition, code, context)
+                    context = self._simulator.context(context, code)
+                    condition = self._simulator.remainder(condition, code, context)
                 afters[text] = Boundary(condition, context)
         return {text: after for text, after in afters.items() if after.condition}
 
@@ -149,23 +148,21 @@ class Scanner:
         """Whether it has the same texts after both, and leaves the same boundaries."""
         if lexeme.texts:
             return self.spelt(lexeme, one) == self.spelt(lexeme, other)
-        with _refusing(lexeme):
-            pairs = [(self._start(lexeme, one), self._start(lexeme, other))]
-            seen = set(pairs)
-            for left, right in pairs:
-                ours, theirs = self._step(lexeme, left), self._step(lexeme, right)
-                if self._after(lexeme, left) != self._after(lexeme, right) or sum(ours.values()) != sum(
-                    theirs.values()
-                ):
-                    return False
-                for a, charset in ours.items():
-                    if theirs.get(a) != charset:
-                        fresh = {(a, b) for b, also in theirs.items() if a != b and charset & also} - seen
-                        pairs += fresh
-                        seen |= fresh
-        return True
 
-    def _start(self, lexeme: Lexeme, before: Boundary) -> _State:
+        def signature(state: _ScanState) -> tuple[Boundary | None, Charset]:
+            return self._after(lexeme, state), sum(self._step(lexeme, state).values())
+
+        def following(pair: tuple[_ScanState, _ScanState]) -> Iterator[tuple[_ScanState, _ScanState]]:
+            ours, theirs = (self._step(lexeme, state) for state in pair)
+            for left, charset in ours.items():
+                if theirs.get(left) != charset:
+                    yield from ((left, right) for right, also in theirs.items() if left != right and charset & also)
+
+        with _refusing(lexeme):
+            pairs = reachable([(self._start(lexeme, one), self._start(lexeme, other))], following)
+            return all(signature(left) == signature(right) for left, right in pairs)
+
+    def _start(self, lexeme: Lexeme, before: Boundary) -> _ScanState:
         needed, left = lexeme.shift or (0, 0)
         if before.levels != needed:
             return _STUCK
@@ -176,7 +173,7 @@ class Scanner:
         start = self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
         return _STUCK._replace(then=start) if before.owes_space else start._replace(borrows_space=before.lends_space)
 
-    def _after(self, lexeme: Lexeme, state: _State) -> Boundary | None:
+    def _after(self, lexeme: Lexeme, state: _ScanState) -> Boundary | None:
         if state.after is None or state.borrows_space or lexeme.counted or lexeme.shift:
             return state.after
         spaced = (target.after for target, charset in self._step(lexeme, state).items() if charset & _SPACE)
@@ -186,20 +183,18 @@ class Scanner:
             return state.after._replace(owes_space=True) if state.after in spaced else None
         return state.after
 
-    def _step(self, lexeme: Lexeme, state: _State) -> dict[_State, Charset]:
+    def _find_step(self, lexeme: Lexeme, state: _ScanState) -> dict[_ScanState, Charset]:
         if state.then:
             return {state.then: _SPACE}
-        if (edges := self._edges[lexeme].get(state)) is not None:
-            return edges
         self._states_left -= 1
         if self._states_left < 0:
             lexeme.place.refuse(
                 f"the terminals need over {limits.LARK_STATES:,} states in all; use fewer or simpler ones"
             )
-        matches, moves = state.ignored | state.own, defaultdict[_State, Charset](int)
-        sets = frozenset[int]().union(*[match.sets | self._matching.sets(given) for match, given in matches])
-        for code, block in self._matching.blocks(sets) if matches else ():
-            context = self._matching.context(state.context, code)
+        matches, moves = state.ignored | state.own, defaultdict[_ScanState, Charset](int)
+        sets = frozenset[int]().union(*[match.sets | self._simulator.sets(given) for match, given in matches])
+        for code, block in self._simulator.blocks(sets) if matches else ():
+            context = self._simulator.context(state.context, code)
             ignored, ready = self._moved(state.ignored, code, context)
             own, ends = self._moved(state.own, code, context)
             if ignored or ready or own or ends:
@@ -207,38 +202,61 @@ class Scanner:
                 moves[target] |= block
         if state.borrows_space and not sum(moves.values()) & _SPACE:
             moves[state._replace(borrows_space=False)] |= _SPACE
-        self._edges[lexeme][state] = moves
         return moves
 
     def _state(
         self, lexeme: Lexeme, ignored: _Matches, own: _Matches, ends: Condition, ready: Condition, context: Context
-    ) -> _State:
+    ) -> _ScanState:
         """`ready` is the condition under which the terminal may begin here."""
         if ready:
-            begun = self._matching.start(lexeme.tree, lexeme.ending, context)
+            begun = self._simulator.start(lexeme.tree, lexeme.ending, context)
             own, ends = _merged([*own, (begun, ready)]), either(ends, both(ready, begun.ends))
-        if lexeme.edge is None:
-            return _State(ignored, own, context if ignored or own else None, Boundary(ends, context) if ends else None)
-        if lexeme.edge is Edge.FOREIGN and any(thread.looks for clause in ends for thread, _ in clause):
+        if lexeme.barrier is None:
+            return _ScanState(
+                ignored, own, context if ignored or own else None, Boundary(ends, context) if ends else None
+            )
+        if lexeme.barrier is Barrier.FOREIGN and any(thread.in_lookahead for clause in ends for thread, _ in clause):
             raise matching.UnknownTextError
-        return _State(ignored, own, context, Boundary(context=None) if matching.holds_at_the_end(ends) else None)
+        return _ScanState(ignored, own, context, Boundary(context=None) if matching.holds_at_the_end(ends) else None)
 
     def _find_skipping(self, ignored: _Matches, ready: Condition, context: Context) -> _Matches:
         """With those that begin here."""
-        begun = [(self._matching.start(each.tree, each.ending, context), ready) for each in self._ignored if ready]
+        begun = [(self._simulator.start(each.tree, each.ending, context), ready) for each in self._ignored if ready]
         return _merged([*ignored, *begun])
 
     def _find_moved(self, matches: _Matches, code: int, context: Context) -> tuple[_Matches, Condition]:
         """Past a character, and the condition under which one of them ends there."""
         moved = [
-            (self._matching.advance(match, code, context), self._matching.remainder(given, code, context))
+            (self._simulator.advance(match, code, context), self._simulator.remainder(given, code, context))
             for match, given in matches
         ]
         return _merged(moved), either(*[both(given, match.ends) for match, given in moved])
 
 
-def _merged(matches: list[tuple[Match, Condition]]) -> _Matches:
-    merged: dict[Match, Condition] = {}
+def is_lazy(tree: Tree) -> bool:
+    return any(isinstance(part, Repeat) and part.lazy for part in walk(tree))
+
+
+def counts_far(tree: Tree) -> bool:
+    return any(isinstance(part, Repeat) and (part.high or part.low) > _SMALL_COUNT for part in walk(tree))
+
+
+def uncounted(tree: Tree, times: int = 1) -> Tree:
+    """With `*` or `+` for each count that is too large to unroll. It is `tree` itself if there is none."""
+    if isinstance(tree, Repeat):
+        is_large = times * (count := tree.high or tree.low or 1) > limits.LARK_COUNT
+        item = uncounted(tree.item, times if is_large else times * count)
+        if is_large:
+            return replace(tree, item=item, low=min(tree.low, 1), high=None)
+        return tree if item is tree.item else replace(tree, item=item)
+    if isinstance(tree, Concat | Either):
+        items = tuple([uncounted(item, times) for item in tree.items])
+        return tree if items == tree.items else replace(tree, items=items)
+    return tree
+
+
+def _merged(matches: list[tuple[PartialMatch, Condition]]) -> _Matches:
+    merged: dict[PartialMatch, Condition] = {}
     for match, given in matches:
         if match.threads and given:
             merged[match] = either(merged[match], given) if match in merged else given
@@ -247,7 +265,7 @@ def _merged(matches: list[tuple[Match, Condition]]) -> _Matches:
 
 @functools.cache
 def _ending_in(text: str) -> Automaton:
-    return derivatives.automaton(sequence(ANYTHING, *map(one_of, text)))
+    return automaton.from_tree(concat(ANYTHING, *map(one_of, text)))
 
 
 @contextmanager

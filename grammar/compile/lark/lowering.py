@@ -1,39 +1,48 @@
 """A Lark grammar as rules over lexemes, and from there as a grammar for xgrammar."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
-
-from lark.lexer import Pattern, PatternStr
+from itertools import accumulate, pairwise
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile import token_names
-from maskloop.grammar.compile.lark import attributes, indentation, lazy, regexes, syntax
+from maskloop.grammar.compile.lark import lazy, syntax
 from maskloop.grammar.compile.lark.boundaries import Boundaries
 from maskloop.grammar.compile.lark.definitions import Definitions
-from maskloop.grammar.compile.lark.lexemes import Boundary, Edge, Lexeme
-from maskloop.grammar.compile.lark.matching import Ending
+from maskloop.grammar.compile.lark.lexemes import Barrier, Boundary, Lexeme, counts_far, is_lazy, uncounted
+from maskloop.grammar.compile.lark.matching import MatchEnd
 from maskloop.grammar.compile.lark.syntax import (
+    Alternatives,
     Counted,
     Definition,
-    Document,
     Expression,
+    GrammarFile,
+    InlineSchema,
     Literal,
     Name,
     Nested,
-    Options,
-    Schema,
     Series,
     Substring,
-    Token,
+    TokenName,
 )
-from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar.compile.regular import parsing
 from maskloop.grammar.compile.regular.tree import EMPTY, Tree, asserts
-from maskloop.grammar.compile.rules import Rules, Run, literal
-from maskloop.grammar.compile.schema import enclosed
+from maskloop.grammar.compile.rules import (
+    FinishedRules,
+    Lowered,
+    Rules,
+    Run,
+    Symbol,
+    literal,
+    reachable,
+    token_ids,
+    token_symbol,
+)
+from maskloop.grammar.compile.schema.lowering import embedded
+from maskloop.grammar.spec.bounds import SourcePosition
 from maskloop.types import Rule
 
 _Arguments = Mapping[str, int | Definition]
@@ -42,9 +51,9 @@ _Arguments = Mapping[str, int | Definition]
 
 def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
     """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
-    output = _Output(tokens)
+    output = _SharedOutput(tokens)
     try:
-        finished = output.rules.finish(_Lowering(syntax.read(text), output).root())
+        finished = output.rules.finish(_LarkLowering(syntax.read(text), output).root())
     except RecursionError:
         raise ConstraintError(
             "the grammar's terminals or groups are nested too deeply to follow; flatten them"
@@ -53,7 +62,7 @@ def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
 
 
 @dataclass
-class _Output:
+class _SharedOutput:
     """What a grammar shares with those that are nested in it."""
 
     tokens: Sequence[bytes] | None
@@ -62,8 +71,8 @@ class _Output:
     warnings: dict[str, None] = field(default_factory=dict)
 
 
-class _Lowering:
-    def __init__(self, document: Document, output: _Output) -> None:
+class _LarkLowering:
+    def __init__(self, document: GrammarFile, output: _SharedOutput) -> None:
         self._document, self._output = document, output
         self._definitions = Definitions(document)
         self._rules = Rules()
@@ -71,7 +80,7 @@ class _Lowering:
         self._symbols: dict[Hashable, int] = {}
         self._instances: set[Hashable] = set()
         self._declared: list[Definition] = []
-        self._newline = indentation.newline(self._definitions)
+        self._newline = _newline_terminal(self._definitions)
         self._has_gaps = bool(document.ignored or self._newline)
         self._gap = self._terminal(Lexeme("ignored text", document.place, EMPTY))
         self._dispatch = lazy.dispatch(self._definitions)
@@ -80,10 +89,10 @@ class _Lowering:
         place = self._document.place
         if "start" not in self._definitions.by_name:
             place.refuse('the rule "start" is not found; the answer starts there, so add it')
-        end = self._symbol(Lexeme("the end", place, EMPTY, edge=Edge.END))
+        end = self._symbol(Lexeme("the end", place, EMPTY, barrier=Barrier.END))
         grammar = self._rules.finish(self._rules.rule((self._name(Name(place, "start"), {}), end)))
         if self._newline and grammar.used:
-            grammar = indentation.by_depth(grammar, self._lexeme(Name(place, self._newline)), self._terminal)
+            grammar = _by_depth(grammar, self._lexeme(Name(place, self._newline)), self._terminal)
         for each in self._declared:
             problem = f"{each.name} is only declared, so no text matches it; give it a body with %override"
             if not grammar.used:
@@ -108,20 +117,20 @@ class _Lowering:
 
     def _alternatives(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> list[Run]:
         """`loose` terminals are under a budget, so they may end anywhere."""
-        options = expression.items if isinstance(expression, Options) else [expression]
+        options = expression.items if isinstance(expression, Alternatives) else [expression]
         strings = {each: None for each in options if _is_string(each)} if len(options) > 1 else {}
         runs = [self._run(each, arguments, loose=loose) for each in options if each not in strings]
         if strings:  # Together they are a trie, where a mask would cost time for each alternative that is open.
-            joined = Options(expression.place, tuple(strings))
+            joined = Alternatives(expression.place, tuple(strings))
             lexeme = self._fixed(joined, self._definitions.texts(joined))
-            runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=Ending.ANYWHERE)),))
+            runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=MatchEnd.ANYWHERE)),))
         return runs
 
     def _run(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> Run:
         match expression:
             case Series(_, items):
                 return tuple([symbol for item in items for symbol in self._run(item, arguments, loose=loose)])
-            case Options():
+            case Alternatives():
                 return (self._rules.rule(*self._alternatives(expression, arguments, loose=loose)),)
             case Counted(_, item, low, high):
                 return self._rules.repeat(
@@ -129,12 +138,12 @@ class _Lowering:
                 )
             case Name(_, name) if name in arguments or not syntax.is_terminal(name):
                 return (self._name(expression, arguments),)
-            case Name(_, name) if self._newline and name in (self._newline, indentation.INDENT, indentation.DEDENT):
+            case Name(_, name) if self._newline and name in (self._newline, _INDENT, _DEDENT):
                 return (name,)
         match self._definitions.unwrapped(expression):
             case Name() as declared if self._definitions.find(declared).body is None:
                 return (self._name(declared, {}),)
-            case Token() | Schema() | Nested() | Substring() as foreign:
+            case TokenName() | InlineSchema() | Nested() | Substring() as foreign:
                 return (self._foreign(foreign, self._written(foreign)),)
         if (key := (self._definitions.pattern(expression), loose)) not in self._symbols:
             texts = sorted(self._definitions.texts(expression))
@@ -170,31 +179,29 @@ class _Lowering:
         if definition.body is None:
             self._declared.append(definition)
             return []
-        own = attributes.of(definition)
+        own = lazy.attributes_of(definition)
         if "temperature" in definition.attributes:
             self._output.warnings[f"{definition.place}: the request's temperature applies, not a rule's"] = None
-        if plan := self._dispatch.get(definition) or lazy.plan(definition, self._definitions):
+        if plan := self._dispatch.get(definition) or lazy.lazy_rule(definition, self._definitions):
             return [self._lazily(plan, own.budget)]
         runs = self._alternatives(definition.body, arguments, loose=bool(own.budget))
         return [(self._rules.budgeted(own.budget, *runs),)] if own.budget else runs
 
-    def _lazily(self, plan: lazy.Plan, budget: str) -> Run:
+    def _lazily(self, plan: lazy.LazyRule, budget: str) -> Run:
         """A budget covers the text, and leaves the marker out, so that the marker is what comes when it is spent."""
         if isinstance(plan.text, list):
             tokens = self._output.tokens or ()
-            others = self._ids(Token(plan.place, "<[*]>")).difference(*map(self._ids, plan.text))
+            others = self._ids(TokenName(plan.place, "<[*]>")).difference(*map(self._ids, plan.text))
             rules = self._output.rules
-            text = self._foreign(
-                Expression(plan.place), (rules.loop((rules.rule(token_names.symbol(others, tokens)),)),)
-            )
+            text = self._foreign(Expression(plan.place), (rules.loop((rules.rule(token_symbol(others, tokens)),)),))
         else:
             text = self._symbol(self._earliest(plan, plan.text))
         text = self._rules.budgeted(budget, (text,)) if budget else text
         marker = () if plan.marker is None else (self._symbol(replace(self._earliest(plan, plan.marker), skips=False)),)
         return text, *marker, *self._run(Series(plan.place, plan.rest), {}, loose=False)
 
-    def _earliest(self, plan: lazy.Plan, source: str) -> Lexeme:
-        return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], Ending.EARLIEST)
+    def _earliest(self, plan: lazy.LazyRule, source: str) -> Lexeme:
+        return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], MatchEnd.EARLIEST)
 
     def _fixed(self, expression: Expression, texts: list[str]) -> Lexeme | None:
         """None where an automaton is better: for a few short texts after ignored text, it makes masks quicker."""
@@ -204,45 +211,40 @@ class _Lowering:
         return Lexeme(name, expression.place, EMPTY, texts=tuple(texts))
 
     def _lexeme(self, expression: Expression, *, loose: bool = False) -> Lexeme:
-        pattern, place = self._definitions.pattern(expression), expression.place
-        name = _called(expression, pattern)
-        tree, can_be_empty = _parsed(pattern.to_regexp(), name, place)
+        name, place = self._definitions.label(expression), expression.place
+        tree, can_be_empty = _parsed(self._definitions.source(expression), name, place)
         # The package refuses a terminal that can be empty. Grammars for llguidance have them, for free text.
-        ending = Ending.ANYWHERE if can_be_empty or (loose and not regexes.is_lazy(tree)) else Ending.AS_RE
-        short = tree if asserts(tree) else regexes.uncounted(tree)
-        counted = None if short is tree else tree
-        return Lexeme(name, place, short, ending, counted=counted)
+        ending = MatchEnd.ANYWHERE if can_be_empty or (loose and not is_lazy(tree)) else MatchEnd.AS_RE
+        short = tree if asserts(tree) else uncounted(tree)
+        return Lexeme(name, place, short, ending, counted=None if short is tree else tree)
 
-    def _written(self, expression: Token | Schema | Nested | Substring) -> Run:
+    def _written(self, expression: TokenName | InlineSchema | Nested | Substring) -> Run:
         """In the output's rules."""
         rules, schemas = self._output.rules, self._output.schemas
         match expression:
-            case Token():
-                return (rules.rule(token_names.symbol(self._ids(expression), self._output.tokens or ())),)
+            case TokenName():
+                return (rules.rule(token_symbol(self._ids(expression), self._output.tokens or ())),)
             case Nested(_, document):
-                return (_Lowering(document, self._output).root(),)
+                return (_LarkLowering(document, self._output).root(),)
             case Substring(_, chunks):
                 listed = ", ".join(str(piece) for chunk in chunks for piece in literal(chunk))
                 return (rules.rule((f"Substring({listed})",)),) if chunks else ()
-            case Schema(place, schema):
+            case InlineSchema(place, schema):
                 try:
-                    schemas.append(enclosed.grammar(schema, limits.WHITESPACE_RUN, prefix := f"s{len(schemas)}_"))
+                    schemas.append(embedded(schema, limits.WHITESPACE_RUN, prefix := f"s{len(schemas)}_"))
                 except ConstraintError as error:
                     place.refuse(str(error))
                 return (f"{prefix}root",)
 
-    def _ids(self, token: Token) -> frozenset[int]:
-        try:
-            return token_names.ids(token.written, self._output.tokens)
-        except ConstraintError as error:
-            token.place.refuse(str(error), type(error))
+    def _ids(self, token: TokenName) -> frozenset[int]:
+        return token_ids(token.written, self._output.tokens, token.place)
 
     def _foreign(self, expression: Expression, run: Run) -> int:
-        return self._symbol(Lexeme("this", expression.place, EMPTY, edge=Edge.FOREIGN, foreign=run))
+        return self._symbol(Lexeme("this", expression.place, EMPTY, barrier=Barrier.FOREIGN, foreign=run))
 
     def _symbol(self, lexeme: Lexeme) -> int:
         """In one automaton with a count, each length of ignored text would need its own copy of the count's states."""
-        if lexeme.skips and self._has_gaps and (lexeme.texts or regexes.counts_far(lexeme.counted or lexeme.tree)):
+        if lexeme.skips and self._has_gaps and (lexeme.texts or counts_far(lexeme.counted or lexeme.tree)):
             return self._rules.rule((self._gap, self._symbol(replace(lexeme, skips=False))))
         return self._rules.rule((self._terminal(lexeme),))
 
@@ -256,19 +258,64 @@ def _is_string(option: Expression) -> bool:
     return isinstance(only, Literal) and only.written.startswith('"')
 
 
-def _called(expression: Expression, pattern: Pattern) -> str:
-    """For messages."""
-    if isinstance(expression, Name):
-        return expression.name
-    return (
-        f"{pattern.value!r:.40}" if isinstance(pattern, PatternStr) else f"/{pattern.value:.40}/".replace("\n", "\\n")
-    )
-
-
-def _parsed(source: str, name: str, place: syntax.Place) -> tuple[Tree, bool]:
+def _parsed(source: str, name: str, place: SourcePosition) -> tuple[Tree, bool]:
     try:
-        return regexes.parse(source)
+        return parsing.parse_exactly(source)
     except re.error as error:
         place.refuse(f"{name} doesn't compile: {error.msg}")
-    except regexes.BeyondMasksError as error:
+    except parsing.BeyondMasksError as error:
         place.refuse(f"masks can't follow {name}, since it has {error}")
+
+
+_INDENT, _DEDENT = "_INDENT", "_DEDENT"
+_NEWLINES = ("_NEWLINE", "_NL")
+_WIDTH = 4
+
+
+def _newline_terminal(definitions: Definitions) -> str | None:
+    """The name of the terminal that ends a line, if the grammar has blocks by indentation."""
+    known = definitions.by_name
+    if all(name in known and known[name].body is None for name in (_INDENT, _DEDENT)):
+        return next((name for name in _NEWLINES if name in known and known[name].body), None)
+    return None
+
+
+def _by_depth(grammar: FinishedRules, line_end: Lexeme, terminal: Callable[[Lexeme], str]) -> FinishedRules:
+    """`grammar` has the three terminals under their own names. `terminal` gives a new lexeme its symbol."""
+    rules, deepest, lined = Rules(), limits.LARK_INDENTS, _users(grammar, {line_end.name, _INDENT, _DEDENT})
+
+    def shift(before: int, after: int) -> str:
+        return terminal(replace(line_end, tree=EMPTY, shift=(before, after)))
+
+    lines = [terminal(replace(line_end, column=_WIDTH * level)) for level in range(deepest + 1)]
+    changes = {levels: shift(0, levels) for levels in range(-deepest, 2)}
+    indent = shift(1, 0)
+    dedent = rules.rule(*((shift(-levels, 1 - levels),) for levels in range(1, deepest + 1)))
+
+    def symbol(old: Symbol, depth: int) -> Symbol:
+        if old == line_end.name:
+            return rules.rule(*((line, changes[level - depth]) for level, line in enumerate(lines[: depth + 2])))
+        if isinstance(old, str):
+            return indent if old == _INDENT else dedent if old == _DEDENT else old
+        depth = depth if old in lined else 0
+        rule = rules.later((old, depth), lambda: body(old, depth))
+        return rules.budgeted(grammar.budgets[old], (rule,)) if old in grammar.budgets else rule
+
+    def body(rule: int, outer: int) -> Iterator[Run]:
+        for run in grammar.bodies[rule]:
+            depths = list(accumulate(({_INDENT: 1, _DEDENT: -1}.get(str(each), 0) for each in run), initial=outer))
+            if min(depths) < outer or depths[-1] != outer:
+                line_end.place.refuse(f"each {_INDENT} needs its {_DEDENT} later in the same option of a rule")
+            if max(depths) <= deepest:
+                yield tuple(map(symbol, run, depths))
+
+    return rules.finish(rules.rule((symbol(grammar.root, 0),)))
+
+
+def _users(grammar: FinishedRules, terminals: set[Symbol]) -> set[Symbol]:
+    """The terminals, and the rules that lead to any of them."""
+    direct: dict[Symbol, set[Symbol]] = defaultdict(set)
+    for rule, body in grammar.bodies.items():
+        for used in (each for run in body for each in run):
+            direct[used].add(rule)
+    return set(reachable(terminals, direct.__getitem__))

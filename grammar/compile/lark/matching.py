@@ -18,16 +18,15 @@ from maskloop.grammar.compile.regular.tree import (
     Ahead,
     Behind,
     Chars,
+    Concat,
     Either,
-    Preceded,
     Repeat,
-    Sequence,
     Tree,
     walk,
 )
 
 
-class Ending(enum.Enum):
+class MatchEnd(enum.Enum):
     """Where a terminal ends, of the places where it could."""
 
     AS_RE = enum.auto()
@@ -36,17 +35,17 @@ class Ending(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Thread:
+class MatchThread:
     """`head`, of which `done` repeats are behind us, and then `rest`."""
 
     head: Tree
     done: int
-    rest: "Thread | None"
-    looks: bool
+    rest: "MatchThread | None"
+    in_lookahead: bool
     """Whether it is part of a lookahead."""
 
 
-Condition = frozenset[frozenset[tuple[Thread, bool]]]
+Condition = frozenset[frozenset[tuple[MatchThread, bool]]]
 """On the text from here on. It holds if, in one of its sets, each thread does or doesn't succeed, as is said."""
 ALWAYS: Condition = frozenset({frozenset()})
 NEVER: Condition = frozenset()
@@ -64,13 +63,13 @@ class UnknownTextError(Exception):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Match:
+class PartialMatch:
     """In progress. Each thread is at a character, and counts only under its condition."""
 
-    threads: tuple[tuple[Thread, Condition], ...]
+    threads: tuple[tuple[MatchThread, Condition], ...]
     ends: Condition
     """Under which the terminal ends here."""
-    ending: Ending
+    ending: MatchEnd
     sets: frozenset[int]
     """The numbers of the sets that the next character is tested against."""
 
@@ -98,7 +97,7 @@ def holds_at_the_end(condition: Condition) -> bool:
     return any(not any(holds for _, holds in clause) for clause in condition)
 
 
-class Matching:
+class ReSimulator:
     """For the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
 
     def __init__(self, trees: Iterable[Tree]) -> None:
@@ -108,17 +107,14 @@ class Matching:
         for part in (part for tree in trees for part in walk(tree)):
             if isinstance(part, Chars):
                 self._set_of[part] = self._number(part.charset)
-            elif isinstance(part, Behind | Preceded):
-                self._run_of[part] = tuple(
-                    map(self._number, part.run if isinstance(part, Preceded) else [part.charset])
-                )
+            elif isinstance(part, Behind):
+                self._run_of[part] = tuple(map(self._number, part.run))
         self._charsets = list(self._numbers)
         self._starts = {run[:end] for run in self._run_of.values() for end in range(1, len(run) + 1)}
         self._longest = max(map(len, self._starts), default=0)
         self._watched = frozenset(number for run in self._starts for number in run)
-        self._threads: dict[Hashable, Thread] = {}
-        self._matches: dict[Hashable, Match] = {}
-        self._match_end, self._lookahead_end = Thread(EMPTY, 0, None, False), Thread(EMPTY, 0, None, True)
+        self._matches: dict[Hashable, PartialMatch] = {}
+        self._match_end, self._lookahead_end = MatchThread(EMPTY, 0, None, False), MatchThread(EMPTY, 0, None, True)
         self.start = functools.cache(self._start)
         self.advance = functools.cache(self._advance)
         self.remainder = functools.cache(self._remainder)
@@ -126,12 +122,13 @@ class Matching:
         self.sets = functools.cache(self._sets)
         self.blocks = functools.cache(self._blocks)
         self._has = functools.cache(lambda number, code: bool(self._charsets[number] >> code & 1))
+        self._then = functools.cache(lambda head, rest, done: MatchThread(head, done, rest, rest.in_lookahead))
         self._succeeds = functools.cache(self._find_succeeds)
 
-    def _start(self, tree: Tree, ending: Ending, context: Context) -> Match:
-        return self._match([(self._then(tree, self._match_end), ALWAYS)], ending, context)
+    def _start(self, tree: Tree, ending: MatchEnd, context: Context) -> PartialMatch:
+        return self._match([(self._then(tree, self._match_end, 0), ALWAYS)], ending, context)
 
-    def _advance(self, match: Match, code: int, context: Context) -> Match:
+    def _advance(self, match: PartialMatch, code: int, context: Context) -> PartialMatch:
         """Past a character. `context` is the one after it."""
         moved = [
             (thread.rest, self.remainder(condition, code, context))
@@ -143,7 +140,7 @@ class Matching:
     def _remainder(self, condition: Condition, code: int, context: Context) -> Condition:
         """What a condition still asks, past a character."""
 
-        def left(thread: Thread, holds: bool) -> Condition:
+        def left(thread: MatchThread, holds: bool) -> Condition:
             reads = thread.rest and self._has(self._set_of[thread.head], code)
             succeeds = self._succeeds(thread.rest, context) if reads else NEVER
             return succeeds if holds else negated(succeeds)
@@ -169,37 +166,38 @@ class Matching:
                 blocks = [half for block in blocks for half in (block & charset, block & ~charset) if half]
         return [(spans(block)[0][0], block) for block in [*singles, *blocks] if spans(block)]
 
-    def _match(self, threads: list[tuple[Thread, Condition]], ending: Ending, context: Context) -> Match:
-        waiting: list[tuple[Thread, Condition]] = []
+    def _match(self, threads: list[tuple[MatchThread, Condition]], ending: MatchEnd, context: Context) -> PartialMatch:
+        waiting: list[tuple[MatchThread, Condition]] = []
         ends, still_open = NEVER, ALWAYS
         for thread, own in self._settled(threads, context):
             if not (condition := both(own, still_open)):
                 continue
             if thread.rest:
                 waiting.append((thread, condition))
-            elif ending is Ending.AS_RE:
+            elif ending is MatchEnd.AS_RE:
                 beaten = [negated(both(given, _test(earlier))) for earlier, given in waiting]
                 ends = either(ends, functools.reduce(both, beaten, condition))
                 still_open = both(still_open, negated(own))
             else:
                 ends = either(ends, condition)
-        if ending is Ending.EARLIEST:
+        if ending is MatchEnd.EARLIEST:
             waiting = [(thread, left) for thread, own in waiting if (left := both(own, negated(ends)))]
-        if (
-            key := (tuple(waiting) if ending is Ending.AS_RE else frozenset(waiting), ends, ending)
-        ) not in self._matches:
+        key = tuple(waiting) if ending is MatchEnd.AS_RE else frozenset(waiting), ends, ending
+        if key not in self._matches:
             sets = frozenset(self._set_of[thread.head] for thread, _ in waiting)
             sets = sets.union(*[self.sets(condition) for _, condition in waiting])
-            self._matches[key] = Match(tuple(waiting), ends, ending, sets)
+            self._matches[key] = PartialMatch(tuple(waiting), ends, ending, sets)
         return self._matches[key]
 
-    def _find_succeeds(self, thread: Thread, context: Context) -> Condition:
+    def _find_succeeds(self, thread: MatchThread, context: Context) -> Condition:
         settled = list(self._settled([(thread, ALWAYS)], context))
         plain = frozenset(frozenset({(each, True)}) for each, given in settled if each.rest and given == ALWAYS)
         others = [both(given, _test(each)) for each, given in settled if not (each.rest and given == ALWAYS)]
         return either(plain, *others) if others else plain
 
-    def _settled(self, threads: list[tuple[Thread, Condition]], context: Context) -> Iterator[tuple[Thread, Condition]]:
+    def _settled(
+        self, threads: list[tuple[MatchThread, Condition]], context: Context
+    ) -> Iterator[tuple[MatchThread, Condition]]:
         """Where they next read a character, or end, in the order that `re` would get there."""
         pending = [(thread, condition, frozenset[Hashable]()) for thread, condition in reversed(threads)]
         seen: dict[Hashable, Condition] = {}
@@ -216,20 +214,19 @@ class Matching:
             elif isinstance(head, Repeat):
                 pending += [(way, condition, now) for way, now in self._repeated(head, thread.done, rest, begun)][::-1]
             elif isinstance(head, Either):
-                pending += [(self._then(item, rest), condition, begun) for item in reversed(head.items)]
-            elif isinstance(head, Sequence):
+                pending += [(self._then(item, rest, 0), condition, begun) for item in reversed(head.items)]
+            elif isinstance(head, Concat):
                 for item in reversed(head.items):
-                    rest = self._then(item, rest)
+                    rest = self._then(item, rest, 0)
                 pending.append((rest, condition, begun))
             else:
                 pending.append((rest, both(condition, self._asserted(head, context)), begun))
 
     def _repeated(
-        self, head: Repeat, done: int, rest: Thread, begun: frozenset[Hashable]
-    ) -> list[tuple[Thread, frozenset[Hashable]]]:
+        self, head: Repeat, done: int, rest: MatchThread, begun: frozenset[Hashable]
+    ) -> list[tuple[MatchThread, frozenset[Hashable]]]:
         """`begun` has the repeats whose latest turn has taken no text yet. `re` gives those no further turn."""
-        count = done + 1 if head.high is not None else min(done + 1, head.low)
-        again = self._then(head.item, self._then(head, rest, count))
+        again = self._then(head.item, self._then(head, rest, head.counted(done)), 0)
         if done < head.low:
             return [(again, begun)]
         ways = [(rest, begun - {(head, rest)})]
@@ -239,22 +236,17 @@ class Matching:
 
     def _asserted(self, head: Tree, context: Context) -> Condition:
         if isinstance(head, Ahead):
-            ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end), context)
+            ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end, 0), context)
             return ahead if head.holds else negated(ahead)
         run = self._run_of[head]
         if context is None or any(known[0] == _KNOWN and len(known) < len(run) for known in context):
             raise UnknownTextError
-        return ALWAYS if isinstance(head, Behind | Preceded) and (not run or run in context) == head.holds else NEVER
-
-    def _then(self, head: Tree, rest: Thread, done: int = 0) -> Thread:
-        if (key := (head, done, rest)) not in self._threads:
-            self._threads[key] = Thread(head, done, rest, rest.looks)
-        return self._threads[key]
+        return ALWAYS if isinstance(head, Behind) and (not run or run in context) == head.holds else NEVER
 
     def _number(self, charset: Charset) -> int:
         return self._numbers.setdefault(charset, len(self._numbers))
 
 
-def _test(thread: Thread) -> Condition:
+def _test(thread: MatchThread) -> Condition:
     """That it succeeds."""
     return frozenset({frozenset({(thread, True)})}) if thread.rest else ALWAYS

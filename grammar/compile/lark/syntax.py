@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from maskloop.errors import ConstraintError
+from maskloop.grammar.compile.regular.tree import QUANTIFIERS
 from maskloop.grammar.spec import bounds
+from maskloop.grammar.spec.bounds import SourcePosition
 
 _SPACE = re.compile(r"(?:[ \t\r\f\ufeff]|\\ *\r?\n|(?://|#)[^\n]*)*+")
 _SPACE_AND_LINES = re.compile(r"(?:[\s\ufeff]|\\ *\r?\n|(?://|#)[^\n]*)*+")
@@ -15,26 +16,12 @@ _NAME = r"_*[A-Za-z](?:[A-Za-z0-9_]|-(?!>))*+"
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"i?'
 _REGEX = r"/(?:[^/\\]++|\\[\s\S])++/[imslux]*"
 _COUNT = r"[*+?]|~\s*\+?(\d{1,10})(?:\s*\.\.\s*\+?(\d{1,10}))?|\{\s*(?=[\d,])(\d{0,10})\s*(?:(,)\s*(\d{0,10})\s*)?\}"
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _END_OF_OPTION = r"(?=[\n|)\]}]|->|\Z)"
-
-
-class Place(NamedTuple):
-    source: str
-    offset: int
-    within: str
-    """The caller's grammar, or one that it imports."""
-
-    def __str__(self) -> str:
-        return f"{self.within} at {bounds.place(self.source, self.offset)}"
-
-    def refuse(self, problem: str, error: Callable[[str], Exception] = ConstraintError) -> NoReturn:
-        raise error(f"{self}: {problem}") from None
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    place: Place = field(repr=False)
+    place: SourcePosition = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +49,7 @@ class Series(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Options(Expression):
+class Alternatives(Expression):
     items: tuple[Expression, ...]
 
 
@@ -76,12 +63,12 @@ class Counted(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Token(Expression):
+class TokenName(Expression):
     written: str
 
 
 @dataclass(frozen=True, eq=False)
-class Schema(Expression):
+class InlineSchema(Expression):
     schema: object
 
 
@@ -92,14 +79,14 @@ class Substring(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Nested(Expression):
-    document: "Document"
+    document: "GrammarFile"
 
 
 @dataclass(eq=False)
 class Definition:
     """Of a rule, a template or a terminal. One that is only declared has no body."""
 
-    place: Place
+    place: SourcePosition
     name: str
     body: Expression | None
     parameters: tuple[str, ...] = ()
@@ -109,15 +96,15 @@ class Definition:
 
 
 class Import(NamedTuple):
-    place: Place
+    place: SourcePosition
     module: str
     name: str
     alias: str
 
 
 @dataclass
-class Document:
-    place: Place
+class GrammarFile:
+    place: SourcePosition
     definitions: list[Definition] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
     ignored: list[Expression] = field(default_factory=list)
@@ -125,9 +112,9 @@ class Document:
     """Whether ignored text may come before the first terminal."""
 
 
-def read(source: str, within: str = "grammar") -> Document:
+def read(source: str, within: str = "grammar") -> GrammarFile:
     """Raises `ConstraintError`."""
-    return _Reader(source, within).document(r"\Z")
+    return _LarkParser(source, within).document(r"\Z")
 
 
 def is_terminal(name: str) -> bool:
@@ -138,22 +125,22 @@ def walk(expression: Expression) -> Iterator[Expression]:
     """It and all that is in it, short of a nested grammar."""
     yield expression
     match expression:
-        case Series(_, inner) | Options(_, inner) | Name(_, _, inner):
+        case Series(_, inner) | Alternatives(_, inner) | Name(_, _, inner):
             for item in inner:
                 yield from walk(item)
         case Counted(_, item):
             yield from walk(item)
 
 
-class _Reader:
+class _LarkParser:
     def __init__(self, source: str, within: str) -> None:
         self._source, self._within = source, within
         self._at = 0
         self._space = _SPACE
 
-    def document(self, end: str) -> Document:
+    def document(self, end: str) -> GrammarFile:
         outer, self._space = self._space, _SPACE
-        document = Document(self._place())
+        document = GrammarFile(self._place())
         while not self._take(end, _SPACE_AND_LINES):
             self._at = self._skipped(_SPACE_AND_LINES)
             self._statement(document)
@@ -161,7 +148,7 @@ class _Reader:
         self._space = outer
         return document
 
-    def _statement(self, document: Document) -> None:
+    def _statement(self, document: GrammarFile) -> None:
         place = self._place()
         match (directive := self._take(r"%[a-z_]+")) and directive[0]:
             case None | "%override" | "%extend" as directive_name:
@@ -202,7 +189,7 @@ class _Reader:
         number = self._take(r"-?\d+(\.\d*)?([eE][+-]?\d+)?")
         return name, float(number[0]) if number else self._atom()
 
-    def _imports(self, place: Place) -> list[Import]:
+    def _imports(self, place: SourcePosition) -> list[Import]:
         path = self._expect(rf"\.?{_NAME}(?:\.{_NAME})*", "a name, as in common.INT,")[0]
         if self._take(r"\("):
             names = self._listed(lambda: self._expect(_NAME, "a name")[0], ")")
@@ -210,11 +197,11 @@ class _Reader:
         module, _, name = path.rpartition(".")
         return [Import(place, module, name, self._expect(_NAME, "a name")[0] if self._take("->") else name)]
 
-    def _options(self) -> Options:
+    def _options(self) -> Alternatives:
         place, options = self._place(), [self._series()]
         while self._take(r"\|", _SPACE_AND_LINES):
             options.append(self._series())
-        return Options(place, tuple(options))
+        return Alternatives(place, tuple(options))
 
     def _series(self) -> Series:
         place, items = self._place(), []
@@ -228,8 +215,8 @@ class _Reader:
         place = self._place()
         if not (count := self._take(_COUNT)):
             return item
-        if count[0] in _COUNTS:
-            return Counted(item.place, item, *_COUNTS[count[0]], count[0])
+        if count[0] in QUANTIFIERS:
+            return Counted(item.place, item, *QUANTIFIERS[count[0]], count[0])
         first, last, comma = count[1] or count[3], count[2] or count[5], count[2] or count[4]
         low = int(first or 0)
         high = int(last) if last else None if comma else low
@@ -257,12 +244,12 @@ class _Reader:
             return inner if bracket[0] == "(" else Counted(place, inner, 0, 1, "?")
         return self._extension(place)
 
-    def _extension(self, place: Place) -> Expression:
+    def _extension(self, place: SourcePosition) -> Expression:
         if token := self._take(r"<[^<>\n]+>"):
-            return Token(place, token[0])
+            return TokenName(place, token[0])
         if self._take("%json"):
             bounds.written(schema := self._json("the schema after %json"), "schema")
-            return Schema(place, schema)
+            return InlineSchema(place, schema)
         if self._take(r"%lark\s*\{"):
             return Nested(place, self.document(r"\}"))
         if self._take("%regex"):
@@ -312,5 +299,5 @@ class _Reader:
         skipped = (space or self._space).match(self._source, self._at)
         return skipped.end() if skipped else self._at
 
-    def _place(self) -> Place:
-        return Place(self._source, self._skipped(), self._within)
+    def _place(self) -> SourcePosition:
+        return SourcePosition(self._source, self._skipped(), self._within)

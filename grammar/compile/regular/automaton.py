@@ -1,13 +1,35 @@
-"""Deterministic automata over characters, in which patterns, formats and lengths can be met and negated."""
+"""Deterministic automata over characters, in which patterns, formats and lengths can be met and negated.
+
+A tree becomes an automaton by derivatives: each state is the set of texts that may still follow.
+That set is a union of terms. A term is a thread (what is left of one way through the tree), an intersection or a
+complement. So a lookahead is only an intersection with the rest of the match, wherever it stands. A lookbehind
+needs the last character, so a state also records which of the tree's `Behind` sets held it.
+"""
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from maskloop import limits
 from maskloop.grammar.compile.regular.charsets import ALL, Charset, spans
+from maskloop.grammar.compile.regular.tree import (
+    ANYTHING,
+    EMPTY,
+    Ahead,
+    Behind,
+    Chars,
+    Concat,
+    Either,
+    Repeat,
+    Tree,
+    concat,
+    one_of,
+    walk,
+)
+from maskloop.grammar.compile.rules import reachable
 
 S = TypeVar("S", bound=Hashable)
 
@@ -16,7 +38,7 @@ class TooLargeError(Exception):
     """The automaton would have more states than it may."""
 
 
-class State(NamedTuple):
+class AutomatonState(NamedTuple):
     accepts: bool
     edges: Mapping[int, Charset]
     """For each next state, the characters that lead to it."""
@@ -26,7 +48,7 @@ class State(NamedTuple):
 class Automaton:
     """It starts in state 0. Every state leads to acceptance, so the empty language has no states."""
 
-    states: tuple[State, ...]
+    states: tuple[AutomatonState, ...]
 
     def accepts(self, text: str) -> bool:
         state = self.states[0] if self.states else None
@@ -56,7 +78,7 @@ class Automaton:
         return explore((0, 0), step) if self.states and (low or high is not None) else self
 
 
-EVERYTHING = Automaton((State(True, {0: ALL}),))
+EVERYTHING = Automaton((AutomatonState(True, {0: ALL}),))
 NOTHING = Automaton(())
 
 
@@ -76,14 +98,14 @@ def explore(
                     numbers[target] = len(found)
                     found.append(target)
                 edges[numbers[target]] = charset
-        states.append(State(accepts, edges))
-    return _tidy(states)
+        states.append(AutomatonState(accepts, edges))
+    return _reduced(states)
 
 
 @functools.lru_cache(256)
 def runs(charset: Charset) -> Automaton:
     """Any number of these characters."""
-    return Automaton((State(True, {0: charset}),))
+    return Automaton((AutomatonState(True, {0: charset}),))
 
 
 def trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], set[int]]:
@@ -104,7 +126,9 @@ def trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], set[int]]:
 def words(texts: frozenset[str]) -> Automaton:
     """It takes room in proportion to its texts, so there is no limit."""
     edges, ends = trie(texts)
-    return _tidy([State(n in ends, {to: 1 << ord(c) for c, to in out.items()}) for n, out in enumerate(edges)])
+    return _reduced(
+        [AutomatonState(n in ends, {to: 1 << ord(c) for c, to in out.items()}) for n, out in enumerate(edges)]
+    )
 
 
 def union(automata: Iterable[Automaton]) -> Automaton:
@@ -116,7 +140,7 @@ def _product(left: Automaton, right: Automaton, in_both: bool) -> Automaton:
     """The texts of `left` that `right` has too, or else those that it lacks. -1 is where `right` has failed."""
 
     def step(pair: tuple[int, int]) -> tuple[bool, dict[tuple[int, int], Charset]]:
-        ours, theirs = left.states[pair[0]], right.states[pair[1]] if pair[1] >= 0 else State(False, {})
+        ours, theirs = left.states[pair[0]], right.states[pair[1]] if pair[1] >= 0 else AutomatonState(False, {})
         moves = {}
         for target, charset in ours.edges.items():
             for their_target, their_charset in theirs.edges.items():
@@ -132,7 +156,7 @@ def _product(left: Automaton, right: Automaton, in_both: bool) -> Automaton:
     return explore((0, 0), step, max(limits.AUTOMATON_STATES, 2 * (len(left.states) + len(right.states))))
 
 
-def _tidy(states: list[State]) -> Automaton:
+def _reduced(states: list[AutomatonState]) -> Automaton:
     """Drops dead states, and merges those with equal futures. That is minimal, but for loops of several states."""
     live = _live(states)
     if 0 not in live:
@@ -158,25 +182,20 @@ def _tidy(states: list[State]) -> Automaton:
             kept.append(number)
     kept.sort(key=lambda number: number != same[0])
     place = {number: index for index, number in enumerate(kept)}
-    return Automaton(tuple(State(states[n].accepts, {place[to]: on for to, on in edges(n).items()}) for n in kept))
+    return Automaton(
+        tuple(AutomatonState(states[n].accepts, {place[to]: on for to, on in edges(n).items()}) for n in kept)
+    )
 
 
-def _live(states: list[State]) -> set[int]:
+def _live(states: list[AutomatonState]) -> set[int]:
     sources = defaultdict(list)
     for number, state in enumerate(states):
         for target in state.edges:
             sources[target].append(number)
-    pending = [number for number, state in enumerate(states) if state.accepts]
-    live = set(pending)
-    while pending:
-        for source in sources[pending.pop()]:
-            if source not in live:
-                live.add(source)
-                pending.append(source)
-    return live
+    return set(reachable((number for number, state in enumerate(states) if state.accepts), sources.__getitem__))
 
 
-def _children_first(states: list[State], live: set[int]) -> list[int]:
+def _children_first(states: list[AutomatonState], live: set[int]) -> list[int]:
     order, unseen, path = [], live - {0}, [(0, iter(states[0].edges))]
     while path:
         child = next((target for target in path[-1][1] if target in unseen), None)
@@ -186,3 +205,210 @@ def _children_first(states: list[State], live: set[int]) -> list[int]:
             unseen.remove(child)
             path.append((child, iter(states[child].edges)))
     return order
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Continuation:
+    """`head`, of which `done` repeats are behind us, and then `rest`."""
+
+    head: Tree
+    done: int
+    rest: "_Continuation | None"
+    signature: int
+    spent: tuple[int, ...]
+    """Threads with one `signature` differ only in these counts of optional repeats. Fewer can only match more."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Intersection:
+    parts: frozenset["_Texts"]
+
+
+@dataclass(frozen=True, slots=True)
+class _Complement:
+    part: "_Texts"
+
+
+_Texts = frozenset[_Continuation | _Intersection | _Complement]
+_Derivative = tuple[_Texts, frozenset[Charset]]
+_Step = tuple[bool, dict[_Texts, Charset]]
+"""Whether the text may end here, and what may follow each character."""
+
+_STOP = _Continuation(EMPTY, 0, None, -1, ())
+_GO_ON = _Continuation(ANYTHING, 0, None, -2, ())
+_ANY: _Texts = frozenset({_GO_ON})
+
+
+def from_tree(tree: Tree) -> Automaton:
+    """For whole matches. Raises `TooLargeError`."""
+    try:
+        return _Deriver(tree).run()
+    except RecursionError:
+        raise TooLargeError from None
+
+
+def holding(text: str, after: Tree = ANYTHING) -> Automaton:
+    """The texts that have `text` straight after a match of `after`."""
+    return from_tree(concat(after, *map(one_of, text), ANYTHING))
+
+
+class _Deriver:
+    def __init__(self, tree: Tree) -> None:
+        self._threads: dict[Hashable, _Continuation] = {}
+        self._signatures: dict[Hashable, int] = {}
+        self._work_left = limits.AUTOMATON_WORK
+        self._start = frozenset({self._then(tree, _STOP)})
+        self._contexts: dict[frozenset[Charset], Charset] = {frozenset(): ALL}
+        for watched in {part.run[0] for part in walk(tree) if isinstance(part, Behind)}:
+            halves = (((held | {watched}, on & watched), (held, on & ~watched)) for held, on in self._contexts.items())
+            self._contexts = {held: on for pair in halves for held, on in pair if on}
+
+    def run(self) -> Automaton:
+        def step(state: _Derivative) -> tuple[bool, dict[_Derivative, Charset]]:
+            accepts, moves = self._step(*state, set())
+            edges: dict[_Derivative, Charset] = {(_ANY, frozenset()): moves.pop(_ANY, 0)}
+            for texts, charset in moves.items():
+                edges |= {(texts, held): charset & some for held, some in self._contexts.items()}
+            return accepts, edges
+
+        start: _Derivative = self._start, frozenset()
+        return explore(start, step)
+
+    def _then(self, head: Tree, rest: _Continuation, done: int = 0) -> _Continuation:
+        if head is ANYTHING and rest in (_STOP, _GO_ON):
+            return _GO_ON
+        if (key := (head, done, rest)) not in self._threads:
+            optional = isinstance(head, Repeat) and head.high is not None and done >= head.low
+            signature = self._signatures.setdefault(
+                (head, optional or str(done), rest.signature), len(self._signatures)
+            )
+            self._threads[key] = _Continuation(
+                head, done, rest, signature, (done, *rest.spent) if optional else rest.spent
+            )
+        return self._threads[key]
+
+    def _step(
+        self,
+        terms: Iterable[_Continuation | _Intersection | _Complement],
+        held: frozenset[Charset],
+        seen: set[_Continuation],
+    ) -> _Step:
+        """`seen` threads are in the union already, whatever is asserted from here on."""
+        accepts, pending = False, list(terms)
+        moves: dict[Charset, set[_Continuation | _Intersection | _Complement]] = defaultdict(set)
+        steps: list[_Step] = []
+        while pending:
+            self._spend(1)
+            term = pending.pop()
+            if isinstance(term, _Complement):
+                steps.append(_negated(self._step(term.part, held, set())))
+            elif isinstance(term, _Intersection):
+                steps.append(_intersected(self._step(part, held, set()) for part in term.parts))
+            elif term is _GO_ON:
+                return True, {_ANY: ALL}
+            elif term.rest is None:
+                accepts = True
+            elif term not in seen:
+                seen.add(term)
+                if isinstance(term.head, Chars):
+                    moves[term.head.charset].add(term.rest)
+                elif isinstance(term.head, Ahead):
+                    ahead = self._step([self._then(term.head.item, _GO_ON)], held, set())
+                    rest = self._step([term.rest], held, seen.copy())
+                    steps.append(_intersected([ahead if term.head.holds else _negated(ahead), rest]))
+                else:
+                    pending += self._unfolded(term, term.rest, held)
+        for ends, edges in steps:
+            accepts |= ends
+            for texts, charset in edges.items():
+                moves[charset] |= texts
+        return accepts, self._partition(moves)
+
+    def _unfolded(
+        self, thread: _Continuation, rest: _Continuation, held: frozenset[Charset]
+    ) -> Iterator[_Continuation]:
+        match thread.head:
+            case Concat(items):
+                for item in reversed(items):
+                    rest = self._then(item, rest)
+                yield rest
+            case Either(items):
+                yield from (self._then(item, rest) for item in items)
+            case Repeat(item, low, high) as repeat:
+                if thread.done >= low:
+                    yield rest
+                if thread.done != high:
+                    yield self._then(item, self._then(repeat, rest, repeat.counted(thread.done)))
+            case Behind((charset,), holds) if (charset in held) == holds:
+                yield rest
+
+    def _partition(
+        self, moves: dict[Charset, set[_Continuation | _Intersection | _Complement]]
+    ) -> dict[_Texts, Charset]:
+        """The moves may share characters. What is returned doesn't."""
+        parts: dict[Charset, _Texts] = {}
+        covered = 0
+        for charset, terms in moves.items():
+            if charset & covered:
+                self._spend(len(parts) // 8)
+                for old in [old for old in parts if old & charset]:
+                    texts = parts.pop(old)
+                    parts[old & charset] = texts | terms
+                    if old & ~charset:
+                        parts[old & ~charset] = texts
+            if charset & ~covered:
+                parts[charset & ~covered] = frozenset(terms)
+            covered |= charset
+        edges: dict[_Texts, Charset] = defaultdict(int)
+        for charset, texts in parts.items():
+            edges[self._pruned(texts)] |= charset
+        return edges
+
+    def _pruned(self, texts: _Texts) -> _Texts:
+        """Without this, `(a+b?){1,100}` has a state for each range of counts that the text so far could mean."""
+        if _GO_ON in texts:
+            return _ANY
+        counted = [term for term in texts if isinstance(term, _Continuation) and term.spent]
+        best: dict[int, list[_Continuation]] = defaultdict(list)
+        covered = []
+        for thread in sorted(counted, key=operator.attrgetter("spent")):
+            self._spend(len(kept := best[thread.signature]))
+            if any(all(map(operator.le, other.spent, thread.spent)) for other in kept):
+                covered.append(thread)
+            else:
+                kept.append(thread)
+        return texts.difference(covered)
+
+    def _spend(self, work: int) -> None:
+        self._work_left -= work
+        if self._work_left < 0:
+            raise TooLargeError
+
+
+def _negated(step: _Step) -> _Step:
+    accepts, edges = step
+    moves: dict[_Texts, Charset] = {frozenset({_Complement(texts)}): on for texts, on in edges.items() if texts != _ANY}
+    if others := ~sum(edges.values()):
+        moves[_ANY] = others
+    return not accepts, moves
+
+
+def _intersected(steps: Iterable[_Step]) -> _Step:
+    accepts, edges = True, {_ANY: ALL}
+    for also, more in steps:
+        accepts &= also
+        joint: dict[_Texts, Charset] = defaultdict(int)
+        for left, ours in edges.items():
+            for right, theirs in more.items():
+                if common := ours & theirs:
+                    joint[_both(left, right)] |= common
+        edges = joint
+    return accepts, edges
+
+
+def _both(*sides: _Texts) -> _Texts:
+    parts: set[_Texts] = set()
+    for side in sides:
+        only = next(iter(side)) if len(side) == 1 else None
+        parts |= only.parts if isinstance(only, _Intersection) else {side} - {_ANY}
+    return frozenset({_Intersection(frozenset(parts))}) if len(parts) > 1 else next(iter(parts), _ANY)

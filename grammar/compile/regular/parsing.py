@@ -1,16 +1,17 @@
 """From a regex to a tree, by way of Python's own parser, so that the two never disagree on syntax.
 
-What no automaton can do (a backreference, a long lookbehind, an atomic group) becomes something that matches more,
-and the tree is then not exact.
+That parser is private to `re`. This is the only module that imports it, or knows the opcodes that it gives.
 """
 
+import itertools
 import re
 import warnings
 from dataclasses import dataclass, replace
-from importlib import import_module
+from re import _parser
 from typing import Any
 
-from maskloop.grammar.compile.regular import charsets
+from maskloop import limits
+from maskloop.grammar.compile.regular import charsets, pattern
 from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import (
     ANYTHING,
@@ -20,16 +21,16 @@ from maskloop.grammar.compile.regular.tree import (
     Ahead,
     Behind,
     Chars,
+    Concat,
     Either,
     Repeat,
     Tree,
+    concat,
     either,
     optional,
-    sequence,
     source_of,
 )
 
-_parser: Any = import_module("re._parser")
 _NEWLINE = charsets.of("\n")
 _DIGITS = charsets.of("0123456789")
 _GREED = {"MIN_REPEAT": "?", "POSSESSIVE_REPEAT": "+"}
@@ -37,7 +38,7 @@ _CATEGORIES = {"DIGIT": r"\d+", "SPACE": r"\s+", "WORD": r"\w+"}
 
 
 @dataclass(frozen=True)
-class Scope:
+class _RegexScope:
     flags: int
     negated: bool = False
     last: bool = True
@@ -45,27 +46,27 @@ class Scope:
     all_digits: bool = False
     """Whether `\\d` has the digits of every script even where it produces one."""
 
-    def within(self, added: int, removed: int) -> "Scope":
+    def within(self, added: int, removed: int) -> "_RegexScope":
         flags = self.flags & ~re.ASCII if added & re.UNICODE else self.flags
         return replace(self, flags=(flags | added) & ~removed)
 
-    def looking(self, holds: bool) -> "Scope":
+    def in_lookaround(self, holds: bool) -> "_RegexScope":
         return replace(self, negated=self.negated == holds, last=False)
 
 
 def parse(source: str) -> tuple[Tree, bool]:
     """The tree, and whether it is exact. Raises `re.error`."""
-    parsed, reader = parsed_by_re(source), Reader()
-    return reader.sequence(parsed, Scope(parsed.state.flags)), not reader.guesses
+    parsed, builder = _parsed_by_re(source), _TreeBuilder()
+    return builder.sequence(parsed, _RegexScope(parsed.state.flags)), not builder.approximations
 
 
-def plainly(source: str) -> str:
+def spelt_out(source: str) -> str:
     """The same regex with every class spelt out, for an engine whose `\\w` and `{e}` mean other things."""
-    parsed = parsed_by_re(source)
-    return _plain(parsed, Scope(parsed.state.flags, last=False))
+    parsed = _parsed_by_re(source)
+    return _plain(parsed, _RegexScope(parsed.state.flags, last=False))
 
 
-def parsed_by_re(source: str) -> Any:
+def _parsed_by_re(source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(source)
@@ -73,11 +74,11 @@ def parsed_by_re(source: str) -> Any:
         raise re.error(str(error)) from None
 
 
-def _plain(parts: Any, scope: Scope) -> str:
+def _plain(parts: Any, scope: _RegexScope) -> str:
     return "".join(_plain_part(str(op), value, scope) for op, value in parts or ())
 
 
-def _plain_part(op: str, value: Any, scope: Scope) -> str:
+def _plain_part(op: str, value: Any, scope: _RegexScope) -> str:
     match op:
         case "BRANCH":
             return f"(?:{'|'.join(_plain(branch, scope) for branch in value[1])})"
@@ -88,28 +89,28 @@ def _plain_part(op: str, value: Any, scope: Scope) -> str:
             return f"(?:{_plain(value[2], scope)}){{{value[0]},{high}}}{_GREED.get(op, '')}"
         case "ASSERT" | "ASSERT_NOT":
             holds = op == "ASSERT"
-            return f"(?{'<' * (value[0] < 0)}{'!='[holds]}{_plain(value[1], scope.looking(holds))})"
+            return f"(?{'<' * (value[0] < 0)}{'!='[holds]}{_plain(value[1], scope.in_lookaround(holds))})"
         case "ATOMIC_GROUP":
             return f"(?>{_plain(value, scope)})"
         case "GROUPREF":
             return f"(?{'i' * bool(scope.flags & re.IGNORECASE)}:\\g<{value}>)"
         case "GROUPREF_EXISTS":
             return f"(?({value[0]}){_plain(value[1], scope)}|{_plain(value[2], scope)})"
-    return source_of(Reader().sequence([(op, value)], scope))
+    return source_of(_TreeBuilder().sequence([(op, value)], scope))
 
 
-class Reader:
+class _TreeBuilder:
     def __init__(self) -> None:
-        self.guesses = 0
+        self.approximations = 0
         self._groups: dict[int, tuple[Any, int]] = {}
 
-    def sequence(self, parts: Any, scope: Scope) -> Tree:
+    def sequence(self, parts: Any, scope: _RegexScope) -> Tree:
         inner, final = replace(scope, last=False), len(parts) - 1
-        return sequence(
+        return concat(
             *[self.part(str(op), value, scope if n == final else inner) for n, (op, value) in enumerate(parts)]
         )
 
-    def part(self, op: str, value: Any, scope: Scope) -> Tree:
+    def part(self, op: str, value: Any, scope: _RegexScope) -> Tree:
         match op:
             case "LITERAL" | "NOT_LITERAL":
                 charset = _cased(1 << value, scope.flags)
@@ -125,7 +126,7 @@ class Reader:
                 self._groups[group] = parts, scope.within(added, removed).flags
                 return self.sequence(parts, scope.within(added, removed))
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
-                self.guesses += op == "POSSESSIVE_REPEAT"
+                self.approximations += op == "POSSESSIVE_REPEAT"
                 low, high, parts = value
                 item = self.sequence(parts, replace(scope, last=False))
                 return Repeat(item, low, None if high == _parser.MAXREPEAT else high, lazy=op == "MIN_REPEAT")
@@ -135,38 +136,38 @@ class Reader:
                 return self.lookaround(value[0], value[1], op == "ASSERT", scope)
             case "FAILURE":
                 return Either(())
-        self.guesses += 1
-        return self._guess(op, value, scope)
+        self.approximations += 1
+        return self._approximated(op, value, scope)
 
-    def lookaround(self, direction: int, parts: Any, holds: bool, scope: Scope) -> Tree:
-        before = self.guesses
-        item = self.sequence(parts, scope.looking(holds))
-        if self.guesses == before:
+    def lookaround(self, direction: int, parts: Any, holds: bool, scope: _RegexScope) -> Tree:
+        before = self.approximations
+        item = self.sequence(parts, scope.in_lookaround(holds))
+        if self.approximations == before:
             if direction > 0:
                 return Ahead(item, holds)
             if isinstance(item, Chars):
-                return Behind(item.charset, holds)
-        self.guesses += 1
+                return Behind((item.charset,), holds)
+        self.approximations += 1
         return EMPTY
 
-    def _guess(self, op: str, value: Any, scope: Scope) -> Tree:
+    def _approximated(self, op: str, value: Any, scope: _RegexScope) -> Tree:
         if op == "ATOMIC_GROUP":
             return self.sequence(value, scope)
         if op == "GROUPREF_EXISTS":
             return either(*(self.sequence(branch or [], scope) for branch in value[1:]))
         # A backreference matches only what its group can.
         group, flags = self._groups[value]
-        if not _is_portable(group) or scope.flags & ~flags & re.IGNORECASE:
+        if not _is_self_contained(group) or scope.flags & ~flags & re.IGNORECASE:
             return ANYTHING
-        return self.sequence(group, Scope(flags, last=False))
+        return self.sequence(group, _RegexScope(flags, last=False))
 
 
-def _is_portable(parts: Any) -> bool:
+def _is_self_contained(parts: Any) -> bool:
     """Whether it means the same wherever it is written, and refers to no other group."""
     return not re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts))
 
 
-def _class(items: Any, scope: Scope) -> Charset:
+def _class(items: Any, scope: _RegexScope) -> Charset:
     negated = str(items[0][0]) == "NEGATE"
     listed = shorthands = 0
     for op, value in items[negated:]:
@@ -189,13 +190,90 @@ def _cased(charset: Charset, flags: int) -> Charset:
     return charsets.in_any_case(charset, ascii_only=bool(flags & re.ASCII)) if flags & re.IGNORECASE else charset
 
 
-def _anchor(name: str, scope: Scope) -> Tree:
+def _anchor(name: str, scope: _RegexScope) -> Tree:
     lines = scope.flags & re.MULTILINE
     if name.startswith("AT_BEGINNING"):
-        return Behind(~_NEWLINE, holds=False) if lines and name == "AT_BEGINNING" else START
+        return Behind((~_NEWLINE,), holds=False) if lines and name == "AT_BEGINNING" else START
     if name == "AT_END_STRING" or (name == "AT_END" and scope.last and not lines):
         return END
     if name == "AT_END":
-        return Ahead(Chars(~_NEWLINE), holds=False) if lines else Ahead(sequence(optional(Chars(_NEWLINE)), END), True)
+        return Ahead(Chars(~_NEWLINE), holds=False) if lines else Ahead(concat(optional(Chars(_NEWLINE)), END), True)
     word, alike = _category("WORD", scope.flags), name == "AT_NON_BOUNDARY"
-    return either(*(sequence(Behind(word, was), Ahead(Chars(word), was == alike)) for was in (True, False)))
+    return either(*(concat(Behind((word,), was), Ahead(Chars(word), was == alike)) for was in (True, False)))
+
+
+class BeyondMasksError(Exception):
+    """It says what the regex has that no automaton can follow, and the way out."""
+
+
+def parse_exactly(source: str) -> tuple[Tree, bool]:
+    """The tree, and whether it can match without taking a character. Raises `re.error` and `BeyondMasksError`."""
+    parsed = _parsed_by_re(pattern.from_python(source))
+    builder = _ExactTreeBuilder({int(group) for group in re.findall(r"\(GROUPREF, (\d+)\)", repr(parsed))})
+    return builder.sequence(
+        parsed, _RegexScope(parsed.state.flags, last=False, all_digits=True)
+    ), not parsed.getwidth()[0]
+
+
+class _ExactTreeBuilder(_TreeBuilder):
+    def __init__(self, referred: set[int]) -> None:
+        super().__init__()
+        self._referred = referred
+        self._captured: dict[int, tuple[Charset, ...]] = {}
+
+    def sequence(self, parts: Any, scope: _RegexScope) -> Tree:
+        """What follows a group that is referred back to is written once for each text that the group can match."""
+        at = next((n for n, (op, it) in enumerate(parts) if str(op) == "SUBPATTERN" and it[0] in self._referred), None)
+        if at is None:
+            return super().sequence(parts, scope)
+        group, options = parts[at][1][0], []
+        for text in _runs(super().sequence(parts[at : at + 1], scope), "a group that is referred back to", single=True):
+            self._captured[group] = text
+            options.append(concat(*map(Chars, text), self.sequence(parts[at + 1 :], scope)))
+        self._captured.pop(group, None)
+        return concat(super().sequence(parts[:at], scope), Either(tuple(options)))
+
+    def part(self, op: str, value: Any, scope: _RegexScope) -> Tree:
+        if op == "GROUPREF" and value in self._captured:
+            return concat(*[self.part("LITERAL", one.bit_length() - 1, scope) for one in self._captured[value]])
+        if op == "POSSESSIVE_REPEAT" and isinstance(item := self.sequence(value[2], scope), Chars):
+            greedy = super().part("MAX_REPEAT", value, scope)
+            most = [Repeat(item, value[1], value[1])] if isinstance(greedy, Repeat) and greedy.high is not None else []
+            return Either((*most, concat(greedy, Ahead(item, holds=False))))
+        if op in ("POSSESSIVE_REPEAT", "ATOMIC_GROUP"):
+            raise BeyondMasksError("an atomic or possessive group; use a plain one")
+        if op in ("GROUPREF", "GROUPREF_EXISTS"):
+            raise BeyondMasksError(
+                "a reference to a group that may have been skipped or repeated; list the cases with |"
+            )
+        return super().part(op, value, scope)
+
+    def lookaround(self, direction: int, parts: Any, holds: bool, scope: _RegexScope) -> Tree:
+        item = self.sequence(parts, scope.in_lookaround(holds))
+        if direction > 0:
+            return Ahead(item, holds)
+        tests = tuple(Behind(run, holds) for run in _runs(item, "a lookbehind", single=False))
+        return Either(tests) if holds else Concat(tests)
+
+
+def _runs(tree: Tree, what: str, *, single: bool) -> list[tuple[Charset, ...]]:
+    """Each way to match it, as a set for each character. With `single`, each set has one member."""
+    runs: list[tuple[Charset, ...]] | None = None
+    most = limits.LARK_CHOICES
+    match tree:
+        case Chars(charset) if single:
+            codes = (code for low, high in charsets.spans(charset) for code in range(low, high + 1))
+            runs = [(1 << code,) for code in itertools.islice(codes, most + 1)]
+        case Chars(charset):
+            runs = [(charset,)]
+        case Either(items):
+            runs = [run for item in items for run in _runs(item, what, single=single)]
+        case Concat(items):
+            ways = itertools.product(*[_runs(item, what, single=single) for item in items])
+            runs = [sum(way, ()) for way in itertools.islice(ways, most + 1)]
+        case Repeat(item, low, int(high), lazy) if high <= most:
+            counts = range(low, high + 1) if lazy else range(high, low - 1, -1)
+            runs = _runs(Either(tuple(Concat((item,) * count) for count in counts)), what, single=single)
+    if runs is None or len(runs) > most:
+        raise BeyondMasksError(f"{what} that is not a choice of up to {most} fixed texts; simplify it")
+    return runs

@@ -14,7 +14,7 @@ class Chars:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Sequence:
+class Concat:
     items: tuple["Tree", ...]
 
 
@@ -31,6 +31,10 @@ class Repeat:
     lazy: bool = False
     """It matters only where a match may end before the text does."""
 
+    def counted(self, done: int) -> int:
+        """The count after one more turn. With no upper limit it stops at `low`, so that states stay finite."""
+        return done + 1 if self.high is not None else min(done + 1, self.low)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ahead:
@@ -42,37 +46,31 @@ class Ahead:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Behind:
-    """Whether there is a character before here, and it is in `charset`."""
-
-    charset: Charset
-    holds: bool
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Preceded:
-    """Whether the text so far ends with a character of each set in turn. Only a Lark terminal has one."""
+    """Tests whether the text so far ends with a character of each set in turn. Only Lark's have several sets."""
 
     run: tuple[Charset, ...]
     holds: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Written:
+class Symbols:
     """Symbols of a grammar. No automaton can be made of a tree that has them."""
 
     run: Run
 
 
-Tree = Chars | Sequence | Either | Repeat | Ahead | Behind | Preceded | Written
+Tree = Chars | Concat | Either | Repeat | Ahead | Behind | Symbols
 
-EMPTY = Sequence(())
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+EMPTY = Concat(())
 ANYTHING = Repeat(Chars(ALL))
-START = Behind(ALL, holds=False)
+START = Behind((ALL,), holds=False)
 END = Ahead(Chars(ALL), holds=False)
 
 
-def sequence(*items: Tree) -> Tree:
-    return items[0] if len(items) == 1 else Sequence(items)
+def concat(*items: Tree) -> Tree:
+    return items[0] if len(items) == 1 else Concat(items)
 
 
 def either(*items: Tree) -> Tree:
@@ -84,7 +82,7 @@ def one_of(characters: str) -> Chars:
 
 
 def optional(*items: Tree) -> Repeat:
-    return Repeat(sequence(*items), 0, 1)
+    return Repeat(concat(*items), 0, 1)
 
 
 def searched(tree: Tree) -> Tree:
@@ -99,9 +97,9 @@ def unanchored(tree: Tree) -> Tree:
 
 def asserts(tree: Tree) -> bool:
     """Whether it has an anchor or a lookaround."""
-    if isinstance(tree, Sequence | Either):
+    if isinstance(tree, Concat | Either):
         return any(map(asserts, tree.items))
-    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind | Preceded)
+    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
 
 
 def source_of(tree: Tree) -> str:
@@ -109,7 +107,7 @@ def source_of(tree: Tree) -> str:
     match tree:
         case Chars(charset):
             return charsets.written(charset)
-        case Sequence(items):
+        case Concat(items):
             return "".join(map(source_of, items))
         case Either(items):
             return f"(?:{'|'.join(map(source_of, items)) if items else '(?!)'})"
@@ -117,13 +115,13 @@ def source_of(tree: Tree) -> str:
             return f"(?:{source_of(item)}){{{low},{'' if high is None else high}}}"
         case Ahead(item, holds):
             return f"(?{'!='[holds]}{source_of(item)})"
-        case Behind(charset, holds):
+        case Behind((charset,), holds):
             return f"(?<{'!='[holds]}{charsets.written(charset)})"
     raise TypeError("a grammar's symbols have no regex")
 
 
 def flattened(tree: Tree) -> list[Tree]:
-    return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Sequence) else [tree]
+    return [leaf for item in tree.items for leaf in flattened(item)] if isinstance(tree, Concat) else [tree]
 
 
 def walk(tree: Tree) -> Iterator[Tree]:
@@ -131,7 +129,7 @@ def walk(tree: Tree) -> Iterator[Tree]:
     yield tree
     if isinstance(tree, Repeat | Ahead):
         yield from walk(tree.item)
-    elif isinstance(tree, Sequence | Either):
+    elif isinstance(tree, Concat | Either):
         for item in tree.items:
             yield from walk(item)
 
@@ -145,5 +143,5 @@ def _padded(tree: Tree, anchor: Tree, padding: Tree) -> Tree:
     elif isinstance(edge, Either) and any(anchor in flattened(item) for item in edge.items):
         padded = Either(tuple(_padded(item, anchor, padding) for item in edge.items))
     else:
-        padded = sequence(*[padding, edge][::step])
-    return sequence(*[padded, *others][::step])
+        padded = concat(*[padding, edge][::step])
+    return concat(*[padded, *others][::step])

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from maskloop.grammar.compile.regular import charsets
 from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, trie
 from maskloop.grammar.compile.regular.charsets import ALL, ASCII, Charset
-from maskloop.grammar.compile.regular.tree import Chars, Either, Repeat, Sequence, Tree, Written
+from maskloop.grammar.compile.regular.tree import Chars, Concat, Either, Repeat, Symbols, Tree
 from maskloop.grammar.compile.rules import Rules, Run, Symbol
 
 _INTRICATE_SPANS = 12
@@ -44,14 +44,14 @@ def wide_states(automaton: Automaton) -> int:
     )
 
 
-class Writer:
+class RuleWriter:
     """Writes text as it is. A subclass may spell characters in other ways, and close the text."""
 
     end: Run = ()
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self._leaving: dict[Charset, int] = {}
+        self.anything_after = functools.cache(self._anything_after)
 
     def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
         """The symbols of which each is one way to write a character of the set."""
@@ -62,12 +62,12 @@ class Writer:
     def tree(self, tree: Tree) -> Run:
         """Without `end`. Anchors and lookarounds are left out."""
         match tree:
-            case Written(run):
+            case Symbols(run):
                 return run
-            case Sequence(items):
+            case Concat(items):
                 return tuple([symbol for item in items for symbol in self.tree(item)])
             case Chars() | Either():
-                return (self._symbol(tree),)
+                return (self._one(self.alternatives(tree)),)
             case Repeat(item, 0, None):
                 return (self.rules.loop(*self.alternatives(item)),)
             case Repeat(item, low, high):
@@ -119,11 +119,9 @@ class Writer:
             (self, ALL), lambda: [self.end, *((symbol, self.anything()) for symbol in self.spellings(ALL))]
         )
 
-    def anything_after(self, charset: Charset) -> int:
+    def _anything_after(self, charset: Charset) -> int:
         """A rule of its own, so that its costly mask is filled once for all the states and grammars that have it."""
-        if charset not in self._leaving:
-            self._leaving[charset] = self.rules.rule(*((symbol, self.anything()) for symbol in self.spellings(charset)))
-        return self._leaving[charset]
+        return self.rules.rule(*((symbol, self.anything()) for symbol in self.spellings(charset)))
 
     def anything_but(self, texts: Iterable[str]) -> int:
         """With `end`. Most objects that allow other keys need this, and it is far quicker than an automaton."""
@@ -142,9 +140,6 @@ class Writer:
         if isinstance(tree, Either):
             return [run for item in tree.items for run in self.alternatives(item)]
         return [self.tree(tree)]
-
-    def _symbol(self, tree: Tree) -> Symbol:
-        return self._one(self.alternatives(tree))
 
     def _one(self, alternatives: list[Run]) -> Symbol:
         only = alternatives[0] if len(alternatives) == 1 else ()

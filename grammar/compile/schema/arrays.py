@@ -10,17 +10,17 @@ from maskloop.grammar.compile.schema.facts import Contains, Unique
 from maskloop.grammar.compile.schema.layout import Layout
 from maskloop.grammar.compile.schema.nodes import Claim, goal
 from maskloop.grammar.compile.schema.shapes import Array
-from maskloop.grammar.compile.schema.strings import Notes
+from maskloop.grammar.compile.schema.strings import Caveats
 
 _Counts = tuple[int, ...]
 
 
 class ArrayRules:
-    def __init__(self, shape: Array, layout: Layout, notes: Notes) -> None:
+    def __init__(self, shape: Array, layout: Layout, caveats: Caveats) -> None:
         self._shape, self._layout, self._high = shape, layout, shape.high
-        if not layout.extra_keys and shape.is_closed and shape.low <= shape.horizon:
-            self._high = shape.horizon if shape.high is None else min(shape.high, shape.horizon)
-        self._last = max(shape.horizon, shape.low, self._high or 0)
+        if not layout.extra_keys and shape.is_closed and shape.low <= shape.tail_start:
+            self._high = shape.tail_start if shape.high is None else min(shape.high, shape.tail_start)
+        self._last = max(shape.tail_start, shape.low, self._high or 0)
         """The index stops here."""
         self._counted: list[Contains] = []
         for fact in shape.all(Contains):
@@ -28,9 +28,9 @@ class ArrayRules:
             if (self._last + 1) * counts <= limits.COUNTER_STATES and len(self._counted) < 3:
                 self._counted.append(fact)
             elif fact.low or fact.high is not None:
-                notes.unmasked.append(fact.rule)
+                caveats.unmasked.append(fact.rule)
         if self._high is None or self._high > 1:
-            notes.unmasked += [fact.rule for fact in shape.all(Unique)]
+            caveats.unmasked += [fact.rule for fact in shape.all(Unique)]
 
     def run(self) -> Run:
         start = (0,) * len(self._counted)
@@ -45,7 +45,7 @@ class ArrayRules:
         if index == self._high:
             return
         layout, own = self._layout, self._shape.item(index)
-        if not self._counted and index >= self._shape.horizon and self._last > index + 1:
+        if not self._counted and index >= self._shape.tail_start and self._last > index + 1:
             item = layout.value(own), *layout.gap
             more = layout.rules.rule((*layout.separator(","), *item))
             most = None if self._high is None else self._high - index - 1

@@ -4,25 +4,26 @@ It is lazy: the goals of keys and items are expanded only when asked for, so rec
 would have too many cases, one factor is replaced by what its cases have in common, and its rule goes unmasked.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
 from maskloop import limits
-from maskloop.grammar.compile.schema import leaves
+from maskloop.grammar.compile.schema import facts
+from maskloop.grammar.compile.schema.documents import FOR_KIND
 from maskloop.grammar.compile.schema.facts import (
     Among,
+    Branched,
     Case,
     Evaluated,
     Fact,
-    Fork,
     Intent,
     Members,
     Required,
     Unmasked,
 )
-from maskloop.grammar.compile.schema.keywords import FOR_KIND
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, KINDS, NEVER, Claim, Goal, Kind, Node, kind_of
 from maskloop.grammar.compile.schema.shapes import Shape, shape
 from maskloop.types import Rule
@@ -31,13 +32,13 @@ _BRANCHING = ("anyOf", "oneOf", "if", "not", *DEPENDENCIES)
 _UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
 _FOR_SOME_KIND = frozenset().union(*FOR_KIND.values())
 _OTHER_KINDS = Intent(other_kinds=True)
-_SIGHT = 4
+_SEARCH_DEPTH = 4
 """How many levels of keys and items are searched for a contradiction."""
-_NESTING = 24
+_NESTED_SEARCHES = 24
 """How many such searches may be inside one another."""
 
 
-class _UnknownError(Exception):
+class _CircularSearchError(Exception):
     """A search for a contradiction has met the very claim that it serves."""
 
 
@@ -46,7 +47,7 @@ class Cases:
         self._done: dict[Hashable, list[Case]] = {}
         self._open: set[Hashable] = set()
         self._possible: dict[Hashable, bool] = {}
-        self._constants: dict[tuple[Node, str], dict[Kind, list[Any]]] = {}
+        self._constants = functools.cache(_constants)
         self._work_left = self._reserve = limits.SCHEMA_WORK
         self._searches = 0
 
@@ -57,25 +58,25 @@ class Cases:
         found = (shape(kind, case) for case in self._of_goal(goal, kind))
         return [each for each in found if not each.is_empty()]
 
-    def possible(self, goal: Goal, sight: int = _SIGHT) -> bool:
+    def possible(self, goal: Goal, depth: int = _SEARCH_DEPTH) -> bool:
         """False only if no value can meet the goal."""
-        if not goal or not sight or self._searches > _NESTING:
+        if not goal or not depth or self._searches > _NESTED_SEARCHES:
             return True
-        if (goal, sight) not in self._possible:
+        if (goal, depth) not in self._possible:
             self._searches += 1
             try:
                 cases = ((kind, case) for kind in KINDS for case in self._of_goal(goal, kind))
-                self._possible[goal, sight] = any(self._viable(kind, case, sight - 1) for kind, case in cases)
-            except _UnknownError:
+                self._possible[goal, depth] = any(self._viable(kind, case, depth - 1) for kind, case in cases)
+            except _CircularSearchError:
                 return True
             finally:
                 self._searches -= 1
-        return self._possible[goal, sight]
+        return self._possible[goal, depth]
 
-    def _viable(self, kind: Kind, case: Case, sight: int = _SIGHT) -> bool:
+    def _viable(self, kind: Kind, case: Case, depth: int = _SEARCH_DEPTH) -> bool:
         self._work_left -= 1 + len(case) // 16
         summed = shape(kind, case)
-        return not summed.is_empty() and all(self.possible(goal, sight) for _, goal in summed.needs())
+        return not summed.is_empty() and all(self.possible(goal, depth) for _, goal in summed.needs())
 
     def _of_goal(self, goal: Goal, kind: Kind) -> list[Case]:
         if len(goal) == 1:
@@ -86,12 +87,12 @@ class Cases:
 
     def _of(self, claim: Claim, kind: Kind, watched: bool = False) -> list[Case]:
         """`watched` says that an "unevaluated" keyword depends on exactly which subschemas hold."""
-        if claim.holds and "type" in claim.node and not leaves.of_type(claim, kind):
+        if claim.holds and "type" in claim.node and not facts.of_type(claim, kind):
             return []
         key = claim, kind, watched
         if key not in self._done:
             if key in self._open:
-                raise _UnknownError
+                raise _CircularSearchError
             self._open.add(key)
             try:
                 self._done[key] = self._holding(claim, kind, watched) if claim.holds else self._failing(claim, kind)
@@ -108,31 +109,33 @@ class Cases:
         for keyword in sorted(node, key=_BRANCHING.__contains__):
             rule = claim.rule(keyword)
             if keyword == "type":
-                cases = self._both(kind, cases, leaves.of_type(claim, kind))
+                cases = self._both(kind, cases, facts.of_type(claim, kind))
             elif keyword in ("enum", "const"):
                 cases = self._both(kind, cases, self._among(claim, keyword, kind))
             elif keyword == "allOf":
-                cases = self._all(kind, (self._of(claim.about(part), kind, watched) for part in node[keyword]), cases)
+                cases = self._all(
+                    kind, (self._of(claim.for_node(part), kind, watched) for part in node[keyword]), cases
+                )
             elif keyword == "oneOf":
                 cases = self._exactly_one(claim, kind, watched, cases)
             elif keyword == "validator":
                 cases = self._both(kind, cases, [(Unmasked(Rule(node.pointer, node[keyword])),)])
             elif keyword in _BRANCHING and (keyword in own or keyword not in DEPENDENCIES):
-                forks = (_forked(rule, fork) for fork in self._forks(claim, keyword, kind, watched))
+                forks = (_branched(rule, fork) for fork in self._branchings(claim, keyword, kind, watched))
                 cases = self._all(kind, forks, cases)
             elif keyword in own and keyword != last:
-                cases = self._both(kind, cases, [tuple(leaves.holding(claim, keyword))])
+                cases = self._both(kind, cases, [tuple(facts.holding(claim, keyword))])
             if not cases:
                 break
-        cases = [leaves.unevaluated(claim, last, case) for case in cases] if last in node else cases
+        cases = [facts.unevaluated(claim, last, case) for case in cases] if last in node else cases
         return [tuple(map(_as_mention, case)) for case in cases] if claim.is_condition else cases
 
-    def _forks(self, claim: Claim, keyword: str, kind: Kind, watched: bool) -> Iterator[list[Case]]:
+    def _branchings(self, claim: Claim, keyword: str, kind: Kind, watched: bool) -> Iterator[list[Case]]:
         """Lists of cases, with one of each to hold."""
         node, rule = claim.node, claim.rule(keyword)
 
         def of(name: str) -> list[Case]:
-            return self._of(claim.about(node[name]), kind, watched) if name in node else [()]
+            return self._of(claim.for_node(node[name]), kind, watched) if name in node else [()]
 
         if keyword == "not":
             yield self._of(Claim(node["not"], False, rule), kind)
@@ -140,14 +143,14 @@ class Cases:
             met, unmet = (self._of(Claim(node["if"], holds, rule, True), kind, watched) for holds in (True, False))
             yield self._both(kind, met, of("then")) + self._both(kind, unmet, of("else"))
         elif keyword == "anyOf":
-            branches = [self._of(claim.about(branch), kind, watched) for branch in node[keyword]]
+            branches = [self._of(claim.for_node(branch), kind, watched) for branch in node[keyword]]
             yield self._any_together(kind, branches) if watched else [case for cases in branches for case in cases]
         else:
             for name, rest in node[keyword].items():
                 present: list[Case] = [(Required([name]), Intent(named=[name]))]
                 yield [
                     (Members({name: NEVER}),),
-                    *self._both(kind, present, self._of(claim.about(rest), kind, watched)),
+                    *self._both(kind, present, self._of(claim.for_node(rest), kind, watched)),
                 ]
 
     def _failing(self, claim: Claim, kind: Kind) -> list[Case]:
@@ -156,17 +159,17 @@ class Cases:
             cases += (_without(case, Intent, Evaluated) for case in self._ways_to_fail(claim, keyword, kind))
             if () in cases:
                 return [()]
-        return _forked(claim.rule("not"), cases)
+        return _branched(claim.rule("not"), cases)
 
     def _ways_to_fail(self, claim: Claim, keyword: str, kind: Kind) -> Iterable[Case]:
         node, rule = claim.node, claim.rule(keyword)
 
         def of(child: Node, *, holds: bool = False) -> list[Case]:
-            return self._of(claim.about(child, holds=holds), kind)
+            return self._of(claim.for_node(child, holds=holds), kind)
 
         match keyword:
             case "type":
-                yield from leaves.of_type(claim, kind)
+                yield from facts.of_type(claim, kind)
             case "enum" | "const":
                 yield from self._among(claim, keyword, kind)
             case "not":
@@ -191,37 +194,32 @@ class Cases:
                 for name, rest in node[keyword].items():
                     yield from self._both(kind, [(Required([name]),)], of(rest))
             case _ if keyword in FOR_KIND[kind]:
-                yield from leaves.failing(claim, keyword)
+                yield from facts.failing(claim, keyword)
 
     def _among(self, claim: Claim, keyword: str, kind: Kind) -> list[Case]:
-        node, rule = claim.node, claim.rule(keyword)
-        if (node, keyword) not in self._constants:
-            self._constants[node, keyword] = by_kind = defaultdict(list)
-            for value in node[keyword] if keyword == "enum" else [node[keyword]]:
-                by_kind[kind_of(value)].append(_as_node(value, node.pointer))
-        values = self._constants[node, keyword][kind]
+        rule, values = claim.rule(keyword), self._constants(claim.node, keyword)[kind]
         if kind in ("array", "object"):
             each = [self._of(Claim(value, claim.holds, rule), kind) for value in values]
             # An equal value evaluates nothing.
             matched = (_without(case, Evaluated) for cases in each for case in cases)
-            return _forked(rule, list(matched)) if claim.holds else self._all(kind, each)
+            return _branched(rule, list(matched)) if claim.holds else self._all(kind, each)
         among = Among(dict.fromkeys(values), claim.holds, rule)
         if claim.holds:
-            return [(among, leaves.THIS_KIND)] if values else []
+            return [(among, facts.THIS_KIND)] if values else []
         return [(among,) if values else ()]
 
     def _exactly_one(self, claim: Claim, kind: Kind, watched: bool, context: list[Case]) -> list[Case]:
         """Each branch, less the others. Most branches can be seen not to overlap, and then need no negation."""
         rule, nodes = claim.rule("oneOf"), claim.node["oneOf"]
-        branches = [self._of(claim.about(node), kind, watched) for node in nodes]
-        whole = _forked(rule, [case for cases in branches for case in cases])
+        branches = [self._of(claim.for_node(node), kind, watched) for node in nodes]
+        whole = _branched(rule, [case for cases in branches for case in cases])
         if len(context) > 1 and self._is_too_many(context, whole):
-            context = self._both(kind, context, [_hull(whole)])
+            context = self._both(kind, context, [_widened(whole)])
             return [(*case, Unmasked(rule)) for case in context]
         branches = [self._both(kind, context, cases) for cases in branches]
         required = [[shape(kind, case).required for case in cases] for cases in branches]
         result: list[Case] = []
-        for cases, rivals in zip(branches, self._rivals(kind, branches), strict=True):
+        for cases, rivals in zip(branches, self._overlapping(kind, branches), strict=True):
             for case in cases:
                 parts = [case]
                 for rival in rivals:
@@ -232,7 +230,7 @@ class Cases:
                 if gave_up:
                     parts = [(*case, Unmasked(rule, [keys for rival in rivals for keys in required[rival]]))]
                 result += parts
-        return _forked(rule, result)
+        return _branched(rule, result)
 
     def _less(self, kind: Kind, case: Case, rival: list[Case], node: Node, rule: Rule) -> list[Case]:
         if not any(self._viable(kind, _joined(case, other)) for other in rival):
@@ -240,10 +238,10 @@ class Cases:
         ways = (_joined(case, way) for way in self._of(Claim(node, False, rule), kind))
         return [way for way in ways if self._viable(kind, way)]
 
-    def _rivals(self, kind: Kind, branches: list[list[Case]]) -> list[list[int]]:
+    def _overlapping(self, kind: Kind, branches: list[list[Case]]) -> list[list[int]]:
         """For each branch, those that may overlap it. A constant or a discriminator spares comparing every pair."""
         live = [index for index, cases in enumerate(branches) if cases]
-        tags = [(index, self._tags(shape(kind, case))) for index in live for case in branches[index]]
+        tags = [(index, self._discriminators(shape(kind, case))) for index in live for case in branches[index]]
         by_tag: list[dict[Hashable, set[int]]] = []
         for key in [key for key in tags[0][1] if all(key in found for _, found in tags)] if len(live) > 2 else ():
             holders: dict[Hashable, set[int]] = defaultdict(set)
@@ -261,7 +259,7 @@ class Cases:
                 rivals[index] |= group
         return [sorted(found - {index}) for index, found in enumerate(rivals)]
 
-    def _tags(self, summed: Shape) -> dict[Hashable, list[Hashable]]:
+    def _discriminators(self, summed: Shape) -> dict[Hashable, list[Hashable]]:
         """The value itself, and its required keys, where they have few values."""
         tags: dict[Hashable, list[Hashable]] = {} if summed.values is None else {None: summed.values}
         for name, goal in summed.needs():
@@ -296,8 +294,8 @@ class Cases:
             if not several or len(product) <= max(limits.SCHEMA_CASES, len(left) + len(right)):
                 return product
         if len(left) < len(right):
-            return self._both(kind, [_hull(left)], right)
-        return self._both(kind, left, [_hull(right)])
+            return self._both(kind, [_widened(left)], right)
+        return self._both(kind, left, [_widened(right)])
 
     def _is_too_many(self, left: list[Case], right: list[Case]) -> bool:
         return len(left) * len(right) > min(self._work_left, limits.SCHEMA_CASES**2)
@@ -307,16 +305,16 @@ def _joined(left: Case, right: Case) -> Case:
     return tuple(dict.fromkeys(left + right)) if left and right else left or right
 
 
-def _forked(rule: Rule, cases: list[Case]) -> list[Case]:
-    fork = Fork(rule)
+def _branched(rule: Rule, cases: list[Case]) -> list[Case]:
+    fork = Branched(rule)
     return [(*case, fork) for case in cases] if len(cases) > 1 else cases
 
 
-def _hull(cases: list[Case]) -> Case:
+def _widened(cases: list[Case]) -> Case:
     """One case that allows all that these do, and their keys."""
     common = set(cases[0]).intersection(*cases[1:])
     every = dict.fromkeys(fact for case in cases for fact in case)
-    unmasked = {fact.rule: None for fact in every if isinstance(fact, Fork | Unmasked)}
+    unmasked = {fact.rule: None for fact in every if isinstance(fact, Branched | Unmasked)}
     kept = (fact for fact in every if fact in common or isinstance(fact, Intent))
     return (*kept, *map(Unmasked, unmasked), Evaluated(known=False))
 
@@ -327,6 +325,13 @@ def _without(case: Case, *kinds: type) -> Case:
 
 def _as_mention(fact: Fact) -> Fact:
     return Intent(named=[*(fact.declared or ()), *fact.named]) if isinstance(fact, Intent) else fact
+
+
+def _constants(node: Node, keyword: str) -> dict[Kind, list[Any]]:
+    by_kind = defaultdict(list)
+    for value in node[keyword] if keyword == "enum" else [node[keyword]]:
+        by_kind[kind_of(value)].append(_as_node(value, node.pointer))
+    return by_kind
 
 
 def _as_node(value: Any, pointer: str) -> Any:

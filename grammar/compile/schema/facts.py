@@ -4,13 +4,13 @@ A case is a list of facts that all hold, and a schema is a list of cases of whic
 cases, and dropping a fact can only allow more. Facts are equal only to themselves.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from maskloop.grammar.compile.regular.pattern import Pattern
-from maskloop.grammar.compile.schema.nodes import Claim, Node
+from maskloop.grammar.compile.schema.nodes import NEVER, Claim, Kind, Node
 from maskloop.types import Rule
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Numeral:
 
 
 @fact
-class Item:
+class ItemAt:
     """If the array reaches this index."""
 
     index: int
@@ -80,7 +80,7 @@ class Item:
 
 
 @fact
-class Items:
+class ItemsFrom:
     start: int
     claim: Claim
 
@@ -114,7 +114,7 @@ class Required:
 
 
 @fact
-class Keys:
+class KeyRule:
     """The claim holds for each key of a set, or else for at least one.
 
     The set is the keys that match `pattern`, or with no pattern, those that the other two fields leave over.
@@ -134,7 +134,7 @@ class Keys:
 
 
 @fact
-class Names:
+class KeyNames:
     claim: Claim
     rule: Rule
 
@@ -149,7 +149,7 @@ class Unmasked:
 
 
 @fact
-class Fork:
+class Branched:
     """This rule made the case one of several."""
 
     rule: Rule
@@ -181,7 +181,127 @@ class Intent:
     other_kinds: bool = False
 
 
-Fact = (Among | Size | Bound | Integer | Multiple | Matches | Numeral | Item | Items | Contains | Unique | Members) | (
-    Required | Keys | Names | Unmasked | Fork | Evaluated | Intent
-)
+Fact = (
+    Among | Size | Bound | Integer | Multiple | Matches | Numeral | ItemAt | ItemsFrom | Contains | Unique | Members
+) | (Required | KeyRule | KeyNames | Unmasked | Branched | Evaluated | Intent)
 Case = tuple[Fact, ...]
+
+
+THIS_KIND = Intent(this_kind=True)
+_INTEGER = Integer()
+_WANTS_MORE = Intent(wants_more=True)
+_EVERYTHING = Evaluated(everything=True)
+_UNKNOWN = Evaluated(known=False)
+
+
+def of_type(claim: Claim, kind: Kind) -> list[Case]:
+    """The cases in which the node's "type" holds, or fails, as the claim says."""
+    types = claim.node["type"]
+    if kind in types:
+        return [(THIS_KIND,)] if claim.holds else []
+    if kind == "number" and "integer" in types:
+        rule = claim.rule("type")
+        return [(THIS_KIND, _INTEGER)] if claim.holds else [(Multiple(Fraction(1), False, rule),)]
+    return [] if claim.holds else [()]
+
+
+def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
+    """One case."""
+    node, value, rule = claim.node, claim.node[keyword], claim.rule(keyword)
+    match keyword:
+        case "properties":
+            yield Members({name: claim.for_node(child) for name, child in value.items()})
+            # No properties at the root is a tool that takes no arguments. Anywhere else, it is a free-form object.
+            yield from (Intent(declared=value if value or not node.pointer else None), Evaluated(names=value))
+        case "required":
+            yield from (Required(value), Intent(named=value, leading=node.discriminators))
+        case "patternProperties":
+            yield from (KeyRule(pattern, (), (), claim.for_node(child), True, rule) for pattern, child in value.items())
+            yield from (Intent(declared={} if value else None), Evaluated(patterns=value))
+        case "additionalProperties":
+            yield from (_others(claim, holds=True), _WANTS_MORE, _EVERYTHING)
+        case "propertyNames":
+            yield KeyNames(claim.for_node(value), rule)
+        case "prefixItems":
+            yield from (ItemAt(index, claim.for_node(child)) for index, child in enumerate(value))
+            yield from (Intent(declared={} if value else None), Evaluated(items=len(value)))
+        case "items":
+            yield from (ItemsFrom(len(node.get("prefixItems", ())), claim.for_node(value)), _WANTS_MORE, _EVERYTHING)
+        case "contains":
+            yield Contains(
+                0, claim._replace(node=value, blame=rule), node.get("minContains", 1), node.get("maxContains"), rule
+            )
+            yield from (_WANTS_MORE, _UNKNOWN)
+        case "uniqueItems":
+            yield Unique(rule)
+        case "numeral":
+            yield Numeral(claim.for_node(value), rule)
+        case _:
+            yield from _measured(claim, keyword)
+
+
+def failing(claim: Claim, keyword: str) -> Iterator[Case]:
+    node, value, rule = claim.node, claim.node[keyword], claim.rule(keyword)
+    match keyword:
+        case "properties":
+            for name, child in value.items():
+                yield Required([name]), Members({name: claim.for_node(child, holds=False)})
+        case "required":
+            yield from ((Members({name: NEVER}),) for name in value)
+        case "patternProperties":
+            for pattern, child in value.items():
+                yield (KeyRule(pattern, (), (), claim.for_node(child, holds=False), False, rule),)
+        case "additionalProperties":
+            yield (_others(claim, holds=False),)
+        case "prefixItems":
+            for index, child in enumerate(value):
+                yield Size(index + 1, None, rule), ItemAt(index, claim.for_node(child, holds=False))
+        case "items":
+            yield (Contains(len(node.get("prefixItems", ())), claim.for_node(value, holds=False), 1, None, rule),)
+        case "contains":
+            if (fewest := node.get("minContains", 1)) > 0:
+                yield (Contains(0, claim.for_node(value), 0, fewest - 1, rule),)
+            if "maxContains" in node:
+                yield (Contains(0, claim.for_node(value), node["maxContains"] + 1, None, rule),)
+        case "propertyNames" | "uniqueItems" | "unevaluatedItems" | "unevaluatedProperties" | "numeral":
+            yield (Unmasked(rule),)
+        case _:
+            yield from ((fact,) for fact in _measured(claim, keyword))
+
+
+def unevaluated(claim: Claim, keyword: str, case: Case) -> Case:
+    """`case`, which holds all of the node's other facts, and then the keyword."""
+    seen = [fact for fact in case if isinstance(fact, Evaluated)]
+    inner, rule = claim.for_node(claim.node[keyword]), claim.rule(keyword)
+    if any(fact.everything for fact in seen):
+        return case
+    rest: Fact
+    if not all(fact.known for fact in seen):
+        rest = Unmasked(rule)
+    elif keyword == "unevaluatedItems":
+        rest = ItemsFrom(max((fact.items for fact in seen), default=0), inner)
+    else:
+        names, patterns = {n for fact in seen for n in fact.names}, [p for fact in seen for p in fact.patterns]
+        rest = KeyRule(None, names, patterns, inner, True, rule)
+    return (*case, rest, _EVERYTHING, *([] if isinstance(rest, Unmasked) else [_WANTS_MORE]))
+
+
+def _others(claim: Claim, *, holds: bool) -> KeyRule:
+    node, rule = claim.node, claim.rule("additionalProperties")
+    inner = claim.for_node(node["additionalProperties"], holds=holds)
+    return KeyRule(None, node.get("properties", ()), node.get("patternProperties", ()), inner, holds, rule)
+
+
+def _measured(claim: Claim, keyword: str) -> Iterator[Fact]:
+    """The keywords whose negation is one fact of the same form. Nothing is yielded for one that can't fail."""
+    value, holds, rule = claim.node[keyword], claim.holds, claim.rule(keyword)
+    if keyword in ("pattern", "format"):
+        yield Matches(value, holds, rule)
+    elif keyword == "multipleOf":
+        yield Multiple(Fraction(str(value)), holds, rule)
+    elif keyword.endswith("imum"):
+        yield Bound(value, keyword.endswith("inimum") == holds, keyword.startswith("exclusive") == holds)
+    elif keyword.startswith("max"):
+        yield Size(0, value, rule) if holds else Size(value + 1, None, rule)
+    elif value:
+        yield Size(value, None, rule) if holds else Size(0, value - 1, rule)

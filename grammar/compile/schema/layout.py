@@ -1,16 +1,82 @@
-"""What the rules for arrays and objects need from the lowering that calls them."""
+"""How JSON is spelt: the escapes in a string, and the whitespace and punctuation around values."""
 
+import functools
 import json
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.writing import terminal
+from maskloop.grammar.compile.regular.charsets import ALL, Charset
+from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
 from maskloop.grammar.compile.rules import Rules, Run, literal
-from maskloop.grammar.compile.schema.escapes import QUOTE
 from maskloop.grammar.compile.schema.nodes import Goal
 from maskloop.grammar.match.keys.listing import Punctuation
+
+QUOTE = literal('"')
+MUST_ESCAPE = charsets.span(0, 0x1F) | charsets.of('"\\')
+
+_SHORT = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_PRINTABLE = charsets.span(0x20, 0x7E)
+_SURROGATES = charsets.span(0xD800, 0xDFFF)
+
+
+class StringWriter(RuleWriter):
+    """Writes what follows a string's opening quote.
+
+    Where only some characters will do, printable ASCII is written as itself. Half a surrogate pair is never written.
+    """
+
+    end = QUOTE
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._escape = functools.cache(self._new_escape)
+
+    def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
+        return (*super().spellings(charset & ~MUST_ESCAPE, copied=copied), *self.escape(charset))
+
+    def escape(self, charset: Charset) -> Run:
+        """One rule, or none if no character of the set has an escape."""
+        return self._escape(charset if charset == ALL else charset & (MUST_ESCAPE | ~_PRINTABLE))
+
+    def _new_escape(self, charset: Charset) -> Run:
+        coded = charset if charset == ALL else charset & ~_PRINTABLE
+        short = charsets.of("".join(_SHORT[c] for c in _SHORT if (coded | charset & MUST_ESCAPE) >> ord(c) & 1))
+        ways = [terminal(short)] if short else []
+        if basic := coded & charsets.span(0, 0xFFFF) & ~_SURROGATES:
+            ways.append((*literal("u"), *self._hex(basic, 4)))
+        ways += self._pairs(coded >> 0x10000)
+        return (self.rules.rule((*literal("\\"), self.rules.rule(*ways))),) if ways else ()
+
+    def _pairs(self, astral: Charset) -> Iterator[Run]:
+        every = (1 << 1024) - 1
+        groups = {every: every} if astral == ALL else _grouped(astral, 1024, 1024)
+        for lows, highs in groups.items():
+            yield *literal("u"), *self._hex(highs << 0xD800, 4), *literal("\\u"), *self._hex(lows << 0xDC00, 4)
+
+    def _hex(self, numbers: int, width: int) -> Run:
+        if not width:
+            return ()
+        ways = []
+        for rest, firsts in _grouped(numbers, 16, 16 ** (width - 1)).items():
+            digits = (firsts & 0x3FF) << ord("0") | firsts >> 10 << ord("A") | firsts >> 10 << ord("a")
+            ways.append((*terminal(digits), *self._hex(rest, width - 1)))
+        return ways[0] if len(ways) == 1 else (self.rules.rule(*ways),)
+
+
+@functools.lru_cache(256)
+def _grouped(bits: int, count: int, size: int) -> dict[int, int]:
+    """Cuts `bits` into `count` blocks. For each block that isn't empty, the set of places that hold its like."""
+    places: dict[int, int] = defaultdict(int)
+    for place in range(count):
+        if not bits:
+            break
+        if block := bits & (1 << size) - 1:
+            places[block] |= 1 << place
+        bits >>= size
+    return places
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,28 @@
 """The last pass: a rule for each goal, whose alternatives are its shapes."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import islice
 
 from maskloop import limits
-from maskloop.grammar.compile.lowered import Lowered
+from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular.automaton import Automaton
-from maskloop.grammar.compile.regular.writing import Writer
-from maskloop.grammar.compile.rules import Finished, Rules, Run
+from maskloop.grammar.compile.regular.writing import RuleWriter
+from maskloop.grammar.compile.rules import FinishedRules, Lowered, Rules, Run, reachable
 from maskloop.grammar.compile.schema import numbers
 from maskloop.grammar.compile.schema.arrays import ArrayRules
 from maskloop.grammar.compile.schema.cases import Cases
-from maskloop.grammar.compile.schema.documents import located, refuse
-from maskloop.grammar.compile.schema.escapes import QUOTE, StringWriter
-from maskloop.grammar.compile.schema.facts import Fork, Integer, Multiple, Unmasked
-from maskloop.grammar.compile.schema.keys import KeySpace
-from maskloop.grammar.compile.schema.layout import Layout
+from maskloop.grammar.compile.schema.documents import located, refuse, unwrapped
+from maskloop.grammar.compile.schema.facts import Branched, Integer, Multiple, Unmasked
+from maskloop.grammar.compile.schema.layout import QUOTE, Layout, StringWriter
 from maskloop.grammar.compile.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
-from maskloop.grammar.compile.schema.objects import Demands, Key, ObjectRules
-from maskloop.grammar.compile.schema.reading import Schema
+from maskloop.grammar.compile.schema.objects import KeyDemands, KeySpace, ObjectKey, OrderedRules, UnorderedRules
+from maskloop.grammar.compile.schema.reading import ParsedSchema, read
 from maskloop.grammar.compile.schema.shapes import Array, Number, Object, Shape, String
-from maskloop.grammar.compile.schema.strings import Notes, Strings
-from maskloop.grammar.compile.schema.unordered import UnorderedRules
+from maskloop.grammar.compile.schema.strings import Caveats, Strings
+from maskloop.grammar.match import checks
 from maskloop.grammar.match.keys.listing import Listing
+from maskloop.grammar.protocol import GrammarSpec
 from maskloop.types import Rule
 
 _CONSTANTS: dict[Kind, tuple[object, ...]] = {"null": (None,), "boolean": (True, False)}
@@ -31,21 +31,43 @@ _LIMITS = [("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length
 
 
 Shapes = list[tuple[Kind, Shape]]
-Writing = Callable[[Rules, Cases, bool, int | None], "Lowering"]
+NewLowering = Callable[[Rules, Cases, bool, int | None], "JsonLowering"]
 
 
-def lower(
-    schema: Schema, *, extra_keys: bool, spaces: int | None, writing: Writing | None = None, prefix: str = ""
+def lower(spec: GrammarSpec, new_lowering: NewLowering | None = None, prefix: str = "") -> Lowered:
+    """The grammar of a schema, in JSON unless `new_lowering` writes another notation. Raises `ConstraintError`."""
+    spaces = limits.WHITESPACE_RUN if spec.whitespace == "flexible" else None
+    return _lower(checks.schema(spec), new_lowering or JsonLowering, spec.extra_keys, spaces, prefix)
+
+
+def embedded(schema: object, spaces: int, prefix: str = "") -> str:
+    """The grammar of a schema inside a structural tag or a Lark grammar. Raises `ConstraintError`.
+
+    No matcher can remember its keys there, so they keep the schema's order.
+    """
+    return fully_masked(_lower(read(unwrapped(schema)), partial(JsonLowering, ordered=True), False, spaces, prefix))
+
+
+def fully_masked(lowered: Lowered) -> str:
+    """The grammar of an embedded part. Nothing marks where that lies in the answer, so it can have no final check."""
+    if lowered.checked_after:
+        raise ConstraintError(
+            f"the rule {lowered.checked_after[0]} can't be enforced inside a structural tag or a Lark grammar; "
+            "drop it, or pass that part alone as the output"
+        )
+    return lowered.grammar
+
+
+def _lower(
+    schema: ParsedSchema, new_lowering: NewLowering, extra_keys: bool, spaces: int | None, prefix: str
 ) -> Lowered:
-    """Raises `ConstraintError` if no value can match."""
-    writing = writing or Lowering
     warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
     try:
-        lowering = writing(Rules(prefix), cases, extra_keys, spaces)
+        lowering = new_lowering(Rules(prefix), cases, extra_keys, spaces)
         finished = lowering.finish(root)
         if not finished.used and not extra_keys:
             warnings.append("no value fits the schema without undeclared keys or items, so they are allowed")
-            lowering = writing(Rules(prefix), cases, True, spaces)
+            lowering = new_lowering(Rules(prefix), cases, True, spaces)
             finished = lowering.finish(root)
     except RecursionError:
         refuse("", "its subschemas apply one another too deeply to follow; flatten its chains of references")
@@ -53,9 +75,9 @@ def lower(
         refuse("", f"matching one of its own keys or values against a pattern took over {limits.PATTERN_SECONDS:g} s")
     if not finished.used:
         refuse(*lowering.contradiction(root, finished))
-    notes = [notes for rule, notes in lowering.notes.items() if rule in finished.used]
-    unmasked = dict.fromkeys(rule for each in notes for rule in each.unmasked)
-    slow = dict.fromkeys(pair for each in notes for pair in each.slow)
+    caveats = [each for rule, each in lowering.caveats.items() if rule in finished.used]
+    unmasked = dict.fromkeys(rule for each in caveats for rule in each.unmasked)
+    slow = dict.fromkeys(pair for each in caveats for pair in each.slow)
     warnings += lowering.warnings
     warnings += [located(rule.pointer, f"masks will be slow, since {reason}") for rule, reason in slow]
     enforced = dict.fromkeys(_enforced(schema, unmasked))
@@ -63,25 +85,21 @@ def lower(
     return Lowered(text, tuple(enforced), tuple(unmasked), tuple(dict.fromkeys(warnings)))
 
 
-def _enforced(schema: Schema, unmasked: Collection[Rule]) -> Iterator[Rule]:
+def _enforced(schema: ParsedSchema, unmasked: Collection[Rule]) -> Iterator[Rule]:
     """A rule inside an unmasked one may be broken with it."""
 
     def is_unmasked(node: Node, keyword: str) -> bool:
         return node.rule("if" if keyword in ("then", "else") else keyword) in unmasked
 
-    pending = [inner for node in schema.nodes for key in node if is_unmasked(node, key) for inner in node.under(key)]
-    inside = set()
-    while pending:
-        if (node := pending.pop()) not in inside:
-            inside.add(node)
-            pending += (inner for keyword in node for inner in node.under(keyword))
+    below = (inner for node in schema.nodes for key in node if is_unmasked(node, key) for inner in node.under(key))
+    inside = set(reachable(below, lambda node: (inner for keyword in node for inner in node.under(keyword))))
     for node in schema.nodes:
         if node not in inside and node.get("type") != []:
             keywords = (keyword for keyword in node if keyword not in ("validator", "numeral"))
             yield from (node.rule(keyword) for keyword in keywords if not is_unmasked(node, keyword))
 
 
-class Lowering:
+class JsonLowering:
     """Writes JSON."""
 
     def __init__(
@@ -93,16 +111,16 @@ class Lowering:
         self._counted_strings: set[int] = set()
         self._cases = cases
         self._rules = rules
-        self._plain = Writer(self._rules)
+        self._plain = RuleWriter(self._rules)
         self._layout = Layout(self._rules, self._value, spaces, extra_keys)
         self._strings = Strings(StringWriter(self._rules), self._value)
         self._numbers: dict[object, tuple[Run, bool]] = {}
         self._goals: dict[Goal, None] = {}
         self.warnings: list[str] = []
-        self.notes: dict[int, Notes] = {}
+        self.caveats: dict[int, Caveats] = {}
         """They count only if their rules are used."""
 
-    def finish(self, root: Goal) -> Finished:
+    def finish(self, root: Goal) -> FinishedRules:
         finished = self._rules.finish(self._root(root))
         lone = [each for each in self._goals if len(each) == 1 and each[0].holds and not each[0].blame]
         lost = (each for each in lone if self._value(each) not in finished.productive and not _forbids(each[0].node))
@@ -110,12 +128,12 @@ class Lowering:
             self.warnings.append(f"{located(*self.contradiction(wanted, finished))}; it is left out of every answer")
         return finished
 
-    def listing(self, finished: Finished) -> Listing:
+    def listing(self, finished: FinishedRules) -> Listing:
         """What the matcher needs to remember keys."""
         objects = [listed for each in self._unordered if (listed := each.listed(finished))]
         return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
 
-    def contradiction(self, root: Goal, finished: Finished) -> tuple[str, str]:
+    def contradiction(self, root: Goal, finished: FinishedRules) -> tuple[str, str]:
         """The place, and the problem: follows what is required, down to where nothing fits."""
         path, place = {root: None}, ""
         while True:
@@ -153,23 +171,25 @@ class Lowering:
         constants: list[tuple[str, Run]] = []
         is_crowded = sum(shape.values is None for _, shape in shapes) > limits.SLOW_CASES
         for kind, shape in shapes:
-            notes = self._notes(shape)
+            caveats = self._caveats(shape)
             if is_crowded:
-                notes.slow += [(fork.rule, "they follow its many branches at once") for fork in shape.all(Fork)[-1:]]
+                caveats.slow += [
+                    (fork.rule, "they follow its many branches at once") for fork in shape.all(Branched)[-1:]
+                ]
             if kind in _CONSTANTS or shape.values is not None:
                 values = shape.values or filter(shape.admits, _CONSTANTS[kind])
                 whole = map(int, values) if shape.all(Integer) else values  # type: ignore[arg-type]
-                tail = self._noted((), notes)
+                tail = self._with_caveats((), caveats)
                 constants += [(text, tail) for value in whole for text in self._layout.spellings(value)]
             else:
-                yield self._noted(self._run(shape, notes), notes)
+                yield self._with_caveats(self._run(shape, caveats), caveats)
         if constants:
             yield (self._rules.words(constants),)
 
     def _intended(self, wanted: Goal, shapes: Shapes) -> Shapes:
         """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
-        shapes = [(kind, shape) for kind, shape in shapes if not shape.is_stray] or shapes
-        clean = [(kind, shape) for kind, shape in shapes if not _needs_junk(shape)]
+        shapes = [(kind, shape) for kind, shape in shapes if not shape.is_unintended] or shapes
+        clean = [(kind, shape) for kind, shape in shapes if not _needs_undeclared_key(shape)]
         # A negated claim comes from one of an outer value's cases, and that value has others.
         if clean or not shapes or not all(claim.holds for claim in wanted):
             return clean
@@ -177,48 +197,50 @@ class Lowering:
         self.warnings.append(located(wanted[0].node.pointer, problem))
         return shapes
 
-    def _notes(self, shape: Shape) -> Notes:
-        return Notes([fact.rule for fact in shape.all(Unmasked)])
+    def _caveats(self, shape: Shape) -> Caveats:
+        return Caveats([fact.rule for fact in shape.all(Unmasked)])
 
-    def _noted(self, run: Run, notes: Notes) -> Run:
-        if not (notes.unmasked or notes.slow):
+    def _with_caveats(self, run: Run, caveats: Caveats) -> Run:
+        if not (caveats.unmasked or caveats.slow):
             return run
         rule = self._rules.later(object(), lambda: [run])
-        self.notes[rule] = notes
+        self.caveats[rule] = caveats
         return (rule,)
 
-    def _run(self, shape: Shape, notes: Notes) -> Run:
+    def _run(self, shape: Shape, caveats: Caveats) -> Run:
         if isinstance(shape, Number):
-            return self._number(shape, notes)
+            return self._number(shape, caveats)
         if isinstance(shape, String):
-            body = self._strings.body(shape, notes)
+            body = self._strings.body(shape, caveats)
             if (shape.low or shape.high) and len(body) == 1 and isinstance(body[0], int):
                 self._counted_strings.add(body[0])
             return *QUOTE, *body
         if isinstance(shape, Array):
-            return ArrayRules(shape, self._layout, notes).run()
+            return ArrayRules(shape, self._layout, caveats).run()
         assert isinstance(shape, Object)
-        keys = KeySpace(shape, self._layout, self._cases, self._strings, notes)
-        return self._object(shape, keys.known(), keys.others(), self._layout, notes)
+        keys = KeySpace(shape, self._layout, self._cases, self._strings, caveats)
+        return self._object(shape, keys.known(), keys.others(), self._layout, caveats)
 
-    def _object(self, shape: Object, known: list[Key], others: list[Key], layout: Layout, notes: Notes) -> Run:
-        demands = Demands(shape, known, others, notes)
+    def _object(
+        self, shape: Object, known: list[ObjectKey], others: list[ObjectKey], layout: Layout, caveats: Caveats
+    ) -> Run:
+        demands = KeyDemands(shape, known, others, caveats)
         if self._ordered or not (unordered := UnorderedRules(known, others, demands, layout)).applies:
-            return ObjectRules(known, others, demands, layout).run()
+            return OrderedRules(known, others, demands, layout).run()
         self._unordered.append(unordered)
         return (unordered.rule(),)
 
-    def _number(self, shape: Number, notes: Notes) -> Run:
-        if (key := shape.outline()) not in self._numbers:
+    def _number(self, shape: Number, caveats: Caveats) -> Run:
+        if (key := shape.signature()) not in self._numbers:
             language, exact = numbers.language(shape, any_layout=self._layout.flexible)
             run = (self._plain.automaton(language),) if isinstance(language, Automaton) else self._plain.tree(language)
             self._numbers[key] = run, exact
         run, exact = self._numbers[key]
-        notes.unmasked += [] if exact else [fact.rule for fact in shape.all(Multiple)]
+        caveats.unmasked += [] if exact else [fact.rule for fact in shape.all(Multiple)]
         return run
 
 
-def _needs_junk(shape: Shape) -> bool:
+def _needs_undeclared_key(shape: Shape) -> bool:
     return isinstance(shape, Object) and shape.is_closed and not shape.required.keys() <= shape.intended.keys()
 
 

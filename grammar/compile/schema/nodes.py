@@ -54,7 +54,7 @@ class Claim(NamedTuple):
     is_condition: bool = False
     """A condition may name keys, but it doesn't say what the value is for."""
 
-    def about(self, node: Node, *, holds: bool = True) -> "Claim":
+    def for_node(self, node: Node, *, holds: bool = True) -> "Claim":
         return Claim(node, holds, self.blame, self.is_condition)
 
     def rule(self, keyword: str) -> Rule:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from maskloop import limits
-from maskloop.grammar.compile.regular import charsets, derivatives, parsing
+from maskloop.grammar.compile.regular import automaton, charsets, parsing
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.compile.regular.tree import (
     EMPTY,
@@ -22,11 +22,11 @@ from maskloop.grammar.compile.regular.tree import (
     Either,
     Repeat,
     Tree,
+    concat,
     either,
     one_of,
     optional,
 )
-from maskloop.grammar.compile.regular.tree import sequence as row
 from maskloop.grammar.compile.schema.facts import Among, Bound, Integer, Multiple
 from maskloop.grammar.compile.schema.shapes import Number
 
@@ -34,7 +34,7 @@ _DIGIT = one_of("0123456789")
 _POINT, _MINUS, _ZERO, _E = one_of("."), one_of("-"), one_of("0"), one_of("eE")
 _STEPPED_DIGITS = 20
 """Each digit multiplies the states that track a remainder. This many hold 64 bits."""
-_EXACT = Ahead(row(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
+_EXACT = Ahead(concat(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
 """With its point, a text this long means the same as the float that it becomes."""
 
 _MANTISSA = 20
@@ -91,11 +91,11 @@ def _stepped(shape: Number) -> Automaton:
         # Rounding keeps a number's decimals few, but can change any other remainder.
         is_safe = all(holds and _is_unit(step) for step, holds in steps)
         fixed = either(*(form for ends in _ranges(shape) for form in _fixed(ends, digits)))
-        forms.append(fixed if is_safe else row(_EXACT, fixed))
-    automaton = derivatives.automaton(Either(tuple(forms)))
+        forms.append(fixed if is_safe else concat(_EXACT, fixed))
+    stepped = automaton.from_tree(Either(tuple(forms)))
     for step, holds in steps:
-        automaton = automaton & _multiples(step) if holds else automaton - _multiples(step)
-    return automaton
+        stepped = stepped & _multiples(step) if holds else stepped - _multiples(step)
+    return stepped
 
 
 def _is_unit(step: Fraction) -> bool:
@@ -135,7 +135,7 @@ def _integers(ends: _Range, digits: int) -> Iterator[Tree]:
         beyond = 10 ** max(digits, len(str(least)) + 1)
         beyond = beyond if most is None else min(most + 1, beyond)
         unit = 10 ** max(len(str(least)) - limits.DIGIT_RUN, 0)  # Past that many digits, bounds are rounded inward.
-        yield from (row(sign, form) for form in _naturals(-(-least // unit) * unit, beyond // unit * unit - 1))
+        yield from (concat(sign, form) for form in _naturals(-(-least // unit) * unit, beyond // unit * unit - 1))
 
 
 def _naturals(low: int, high: int) -> Iterator[Tree]:
@@ -153,14 +153,14 @@ def _naturals(low: int, high: int) -> Iterator[Tree]:
         yield _between("1".ljust(longest, "0"), last)
         longest -= 1
     if shortest <= longest:
-        yield row(_digits(1, 9), Repeat(_DIGIT, shortest - 1, longest - 1))
+        yield concat(_digits(1, 9), Repeat(_DIGIT, shortest - 1, longest - 1))
 
 
 def _between(low: str, high: str) -> Tree:
     """For digits of one length."""
     if not low.strip("0") and not high.strip("9"):
         return Repeat(_DIGIT, len(low), len(low))
-    return either(*(row(first, _between(bottom, top)) for first, bottom, top in _by_first_digit(low, high)))
+    return either(*(concat(first, _between(bottom, top)) for first, bottom, top in _by_first_digit(low, high)))
 
 
 def _by_first_digit(low: str, high: str) -> list[tuple[Tree, str, str]]:
@@ -189,7 +189,7 @@ def _float(bound: Bound | None, *, lower: bool) -> float:
 def _fixed(ends: _Range, digits: int) -> Iterator[Tree]:
     for sign, least, most in _magnitudes(ends):
         most = min(most, 10**digits - Fraction(1, 10**digits))
-        yield from (row(sign, form) for form in _decimals(least, most, digits, point_needed=True))
+        yield from (concat(sign, form) for form in _decimals(least, most, digits, point_needed=True))
 
 
 def _decimals(least: Fraction, most: Fraction, places: int, *, point_needed: bool) -> Iterator[Tree]:
@@ -198,9 +198,9 @@ def _decimals(least: Fraction, most: Fraction, places: int, *, point_needed: boo
     if (first, low) > (last, high):
         return
     for start, stop, bottom, top in _split(first, last, low, high, 0, scale - 1):
-        fraction = row(_POINT, _fraction(f"{bottom:0{places}}", f"{top:0{places}}", needed=True))
+        fraction = concat(_POINT, _fraction(f"{bottom:0{places}}", f"{top:0{places}}", needed=True))
         tail = fraction if point_needed or bottom else optional(fraction)
-        yield from (row(whole, tail) for whole in _naturals(start, stop))
+        yield from (concat(whole, tail) for whole in _naturals(start, stop))
 
 
 def _split(first: int, last: int, low: N, high: N, least: N, most: N) -> Iterator[tuple[int, int, N, N]]:
@@ -221,7 +221,7 @@ def _fraction(low: str, high: str, *, needed: bool = False) -> Tree:
     may_end = not low.strip("0")
     if may_end and not (high.strip("9") and high.strip("0")):
         return Repeat(_DIGIT if high.strip("0") else _ZERO, int(needed), len(low))
-    forms = [row(first, _fraction(bottom, top)) for first, bottom, top in _by_first_digit(low, high)]
+    forms = [concat(first, _fraction(bottom, top)) for first, bottom, top in _by_first_digit(low, high)]
     return either(*forms, *[EMPTY] * (may_end and not needed))
 
 
@@ -235,9 +235,9 @@ def _scientific(ends: _Range, *, bounded_too: bool) -> Iterator[Tree]:
         low, high = least / Fraction(10) ** first, most / Fraction(10) ** last
         for start, stop, bottom, top in _split(first, last, low, high, Fraction(1), 10 - Fraction(1, 10**_MANTISSA)):
             mantissa = either(*_decimals(bottom, top, _MANTISSA, point_needed=False))
-            positive = row(optional(one_of("+")), optional(_ZERO), either(*_naturals(max(start, 0), stop)))
-            negative = row(_MINUS, optional(_ZERO), either(*_naturals(max(-stop, 1), -start)))
-            yield row(sign, mantissa, _E, either(positive, negative))
+            positive = concat(optional(one_of("+")), optional(_ZERO), either(*_naturals(max(start, 0), stop)))
+            negative = concat(_MINUS, optional(_ZERO), either(*_naturals(max(-stop, 1), -start)))
+            yield concat(sign, mantissa, _E, either(positive, negative))
 
 
 def _exponent(value: Fraction) -> int:

@@ -1,70 +1,76 @@
-"""The rules for an object with a fixed order: known keys in the schema's order, then any others. See `unordered`."""
+"""The rules for an object: which keys it may have, and in what order they may come."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 from maskloop import limits
-from maskloop.grammar.compile.rules import Run, literal
-from maskloop.grammar.compile.schema.facts import Intent, Keys
+from maskloop.grammar.compile.regular import automaton
+from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError
+from maskloop.grammar.compile.regular.pattern import Pattern
+from maskloop.grammar.compile.rules import FinishedRules, Run, literal
+from maskloop.grammar.compile.schema.cases import Cases
+from maskloop.grammar.compile.schema.facts import Intent, KeyNames, KeyRule, Numeral, Unmasked
 from maskloop.grammar.compile.schema.layout import Layout
 from maskloop.grammar.compile.schema.nodes import Goal, goal
-from maskloop.grammar.compile.schema.shapes import Object
-from maskloop.grammar.compile.schema.strings import Notes
+from maskloop.grammar.compile.schema.shapes import Object, String
+from maskloop.grammar.compile.schema.strings import Caveats, Strings
+from maskloop.grammar.match.keys.listing import FreeObject, Group, Member
 
 _MOST_WANTED = 4
 
 
 @dataclass(frozen=True)
-class Key:
+class ObjectKey:
     """A known key, or a set of other keys that the schema treats alike."""
 
     spelling: str | Run
     """The known key itself, or the symbols that follow the opening quote."""
     goal: Goal
-    covered_by: frozenset[Keys]
+    covered_by: frozenset[KeyRule]
 
 
-class _State(NamedTuple):
+class _OrderedState(NamedTuple):
     index: int  # type: ignore[assignment]
     """Of the first known key that may still come."""
     count: int  # type: ignore[assignment]
-    wanted: tuple[Keys, ...]
+    wanted: tuple[KeyRule, ...]
     """The facts of the form "at least one key" that no key has met yet."""
 
 
-class Demands:
+class KeyDemands:
     """What masks hold an object's keys to, as a whole. What they can't is added to the notes."""
 
-    def __init__(self, shape: Object, known: list[Key], others: list[Key], notes: Notes) -> None:
+    def __init__(self, shape: Object, known: list[ObjectKey], others: list[ObjectKey], caveats: Caveats) -> None:
         self.required = [index for index, key in enumerate(known) if key.spelling in shape.required]
         self.is_possible = len(self.required) == len(shape.required)
         leading = {name for intent in shape.all(Intent) for name in intent.leading}
         self.leading = sum(known[index].spelling in leading for index in self.required)
         """How many required keys come before any optional one."""
 
-        wanted = [fact for fact in shape.all(Keys) if not fact.each]
+        wanted = [fact for fact in shape.all(KeyRule) if not fact.each]
         self.wanted = tuple(wanted[:_MOST_WANTED])
-        notes.unmasked += [fact.rule for fact in wanted[_MOST_WANTED:]]
+        caveats.unmasked += [fact.rule for fact in wanted[_MOST_WANTED:]]
 
         self.low = shape.low if shape.low > len(shape.required) else 0
         self.high = shape.high if others or len(known) > (shape.high or 0) else None
         room = limits.COUNTER_STATES // (len(known) + 1) >> len(self.wanted)
         if self.high is not None and self.high > room:
-            notes.unmasked += shape.size_rules(low=False)
+            caveats.unmasked += shape.size_rules(low=False)
             self.high = None
         # Masks can't stop one of the other keys from coming twice, and a reader then counts it once.
         if self.low > room or (others and self.low > len(shape.required) + 1):
-            notes.unmasked += shape.size_rules(low=True)
+            caveats.unmasked += shape.size_rules(low=True)
             self.low = self.low if self.low <= room else 0
         if others and len(self.wanted) > 0:
-            notes.unmasked += [fact.rule for fact in self.wanted if goal([fact.claim])]
+            caveats.unmasked += [fact.rule for fact in self.wanted if goal([fact.claim])]
 
 
-class ObjectRules:
-    def __init__(self, known: list[Key], others: list[Key], demands: Demands, layout: Layout) -> None:
+class OrderedRules:
+    def __init__(self, known: list[ObjectKey], others: list[ObjectKey], demands: KeyDemands, layout: Layout) -> None:
         self._known, self._others, self._layout = known, others, layout
         self._required, self._needed = demands.required, set(demands.required)
         self._is_possible, self._wanted = demands.is_possible, demands.wanted
@@ -72,31 +78,31 @@ class ObjectRules:
         self._block = max(8, math.isqrt(len(known)))
 
     def run(self) -> Run:
-        start, rules = _State(0, 0, self._wanted), self._layout.rules
+        start, rules = _OrderedState(0, 0, self._wanted), self._layout.rules
         ways = [*self._ends(start), (*self._layout.key_start, self._next(start))] if self._is_possible else []
         return *self._layout.braces[0], *self._layout.gap, rules.rule(*ways)
 
-    def _ends(self, state: _State) -> Iterator[Run]:
+    def _ends(self, state: _OrderedState) -> Iterator[Run]:
         if state.count >= self._low and not state.wanted and not (self._required and self._required[-1] >= state.index):
             yield self._layout.braces[1]
 
-    def _after(self, state: _State) -> int:
+    def _after(self, state: _OrderedState) -> int:
         def body() -> list[Run]:
             return [*self._ends(state), (*self._layout.separator(","), *self._layout.key_start, self._next(state))]
 
         return self._layout.rules.later((self, "after", state), body)
 
-    def _next(self, state: _State) -> int:
+    def _next(self, state: _OrderedState) -> int:
         """What follows a key's opening quote. Only the laxest settings let a model put off the known keys."""
         if self._layout.extra_keys and self._layout.flexible and self._others and state.index < len(self._known):
             return self._layout.rules.rule((self._keys(state),), *self._other_keys(state))
         return self._keys(state)
 
-    def _other_keys(self, state: _State) -> Iterator[Run]:
+    def _other_keys(self, state: _OrderedState) -> Iterator[Run]:
         for key in self._others if state.count != self._high else ():
             yield from ((*key.spelling, *run) for run in self._values(key, state, state.index))
 
-    def _keys(self, state: _State) -> int:
+    def _keys(self, state: _OrderedState) -> int:
         """The known keys that may come next, and the others if all of those may be left out.
 
         A mask costs time for each key that could come next. So whole blocks of optional keys are one trie each.
@@ -124,7 +130,7 @@ class ObjectRules:
 
         return self._layout.rules.later((self, "keys", state), body)
 
-    def _values(self, key: Key, state: _State, index: int) -> Iterator[Run]:
+    def _values(self, key: ObjectKey, state: _OrderedState, index: int) -> Iterator[Run]:
         """What follows the key's closing quote."""
         layout = self._layout
         count = state.count + 1 if self._high is not None else min(state.count + 1, self._low)
@@ -132,5 +138,229 @@ class ObjectRules:
         for meets in product(*([True, False] if goal([fact.claim]) else [True] for fact in covering)):
             met = [fact for fact, does in zip(covering, meets, strict=True) if does]
             value = layout.value(goal([*key.goal, *(fact.claim for fact in met)]) if met else key.goal)
-            after = self._after(_State(index, count, tuple(fact for fact in state.wanted if fact not in met)))
+            after = self._after(_OrderedState(index, count, tuple(fact for fact in state.wanted if fact not in met)))
             yield *layout.member(value), after
+
+
+class KeySpace:
+    def __init__(self, shape: Object, layout: Layout, cases: Cases, strings: Strings, caveats: Caveats) -> None:
+        self._shape, self._cases, self._strings, self._caveats = shape, cases, strings, caveats
+        self._facts = shape.all(KeyRule)
+        self._patterns = list(
+            dict.fromkeys(p for fact in self._facts for p in ([fact.pattern] if fact.pattern else fact.but_patterns))
+        )
+        has_enough = bool(self._patterns) or shape.low <= len(shape.intended)
+        self._closed = not layout.extra_keys and shape.is_closed and has_enough
+        if self._closed and not self._patterns:
+            possible = (
+                fact for fact in shape.all(Unmasked) if fact.rivals is None or any(map(self._can_have, fact.rivals))
+            )
+            caveats.unmasked = [fact.rule for fact in possible]
+        names = cases.shapes(goal(fact.claim for fact in shape.all(KeyNames)), "string")
+        self._names = [each for each in names if isinstance(each, String)]
+        caveats.unmasked += [fact.rule for each in names for fact in each.all(Unmasked)]
+
+    def _can_have(self, names: Collection[str]) -> bool:
+        return all(name in self._shape.intended or name in self._shape.required for name in names)
+
+    def known(self) -> list[ObjectKey]:
+        shape = self._shape
+        names = shape.intended | shape.required if self._closed else shape.known
+        return [
+            ObjectKey(
+                name,
+                shape.member(name) or (shape.declaration(name) if self._closed else ()),
+                frozenset(fact for fact in self._facts if not fact.each and fact.covers(name)),
+            )
+            for name in names
+            if any(each.admits(name) for each in self._names)
+        ]
+
+    def others(self) -> list[ObjectKey]:
+        """Sets of keys, by which of the patterns they match."""
+        if not self._patterns and (self._closed or not self._cases.possible(self._key((), ()).goal)):
+            return []
+        if not self._patterns and not self._shape.known:
+            return [self._key(self._strings.body(each, self._caveats), ()) for each in self._names]
+        unknown = (self._strings.writer.anything_but(self._shape.known),)
+        if not self._patterns and not self._shape.all(KeyNames):
+            return [self._key(unknown, ())]
+        self._caveats.unmasked += [fact.rule for each in self._names for fact in each.all(Numeral)]
+        try:
+            names = automaton.union(self._strings.language(each, self._caveats) for each in self._names)
+            return list(self._keys(self._regions(names)))
+        except TooLargeError:
+            self._caveats.unmasked += [fact.rule for fact in self._facts]
+            self._caveats.unmasked += [fact.rule for fact in self._shape.all(KeyNames)]
+        if len(self._patterns) == 1 and (self._closed or not self._cases.possible(self._key((), ()).goal)):
+            (only,), writer = self._patterns, self._strings.writer
+            return [self._key((*writer.tree(only.tree), *writer.end), (only,))]
+        return [ObjectKey(unknown, (), frozenset(self._facts))]
+
+    def _regions(self, names: Automaton) -> dict[tuple[Pattern, ...], Automaton]:
+        """Raises `TooLargeError`."""
+        regions: dict[tuple[Pattern, ...], Automaton] = {(): names}
+        for pattern in self._patterns:
+            if pattern.automaton is None or not pattern.exact or len(regions) > limits.SCHEMA_CASES:
+                raise TooLargeError
+            for matched, keys in list(regions.items()):
+                if (inside := keys & pattern.automaton).states:
+                    regions[*matched, pattern] = inside
+                    regions[matched] = keys - pattern.automaton
+            regions = {matched: keys for matched, keys in regions.items() if keys.states}
+        return regions
+
+    def _keys(self, regions: dict[tuple[Pattern, ...], Automaton]) -> Iterator[ObjectKey]:
+        for matched, keys in regions.items():
+            if (matched or not self._closed) and self._cases.possible(self._key((), matched).goal):
+                unknown = keys - automaton.words(frozenset(filter(keys.accepts, self._shape.known)))
+                yield self._key((self._strings.writer.automaton(unknown),), matched)
+
+    def _key(self, spelling: Run, matched: tuple[Pattern, ...]) -> ObjectKey:
+        covering = [
+            fact
+            for fact in self._facts
+            if (fact.pattern in matched if fact.pattern else not any(p in matched for p in fact.but_patterns))
+        ]
+        return ObjectKey(spelling, goal(fact.claim for fact in covering if fact.each), frozenset(covering))
+
+
+_MOST_MOVES = 20_000
+"""Where "minProperties" needs several optional keys, the rules name those that have come. This bounds their size."""
+
+
+class _UnorderedState(NamedTuple):
+    required: int
+    """How many required keys have come."""
+    optional: int
+    """How many other keys have come, as far as that matters."""
+    wanted: frozenset[KeyRule]
+    """The facts of the form "at least one key" that no key has met yet."""
+    seen: frozenset[int] = frozenset()
+    """The optional keys that have come, while there are too few."""
+
+
+class UnorderedRules:
+    def __init__(self, known: list[ObjectKey], others: list[ObjectKey], demands: KeyDemands, layout: Layout) -> None:
+        self._known, self._others, self._demands, self._layout = known, others, demands, layout
+        self._required = required = demands.required
+        self._optional = sorted(set(range(len(known))).difference(required))
+        self._any_order = layout.extra_keys and layout.flexible
+        self._fewest = max(demands.low - len(required), 0)
+        self._most = None if demands.high is None else demands.high - len(required)
+        self._wanted = frozenset(
+            fact
+            for fact in demands.wanted
+            if not (_asks_only_for_a_key(fact) and any(fact in known[i].covered_by for i in required))
+        )
+        alike = defaultdict(list)
+        for index in self._optional:
+            alike[known[index].covered_by & self._wanted].append(index)
+        self._alike = {meets: frozenset(indexes) for meets, indexes in alike.items()}
+        self._all_required = frozenset(required)
+        self._groups: dict[frozenset[int], int] = {}
+
+    @property
+    def applies(self) -> bool:
+        """Whether there is more than one order, and counting keys is enough to avoid dead ends."""
+        has_orders = len(self._known) + bool(self._others) > 1 if self._optional else False
+        has_orders |= self._any_order and len(self._required) > 1
+        if not has_orders or not self._demands.is_possible or not all(map(_asks_only_for_a_key, self._wanted)):
+            return False
+        moves = 0
+        for count in range(min(self._fewest, len(self._optional) + 1) if self._fewest > 1 else 0):
+            states = math.comb(len(self._optional), count) * (self._fewest - count if self._others else 1)
+            moves += states * len(self._optional) * (len(self._required) + 1)
+            if moves > _MOST_MOVES:
+                return False
+        return True
+
+    def rule(self) -> int:
+        layout, start = self._layout, _UnorderedState(0, 0, self._wanted)
+        inside = layout.rules.rule(*self._ends(start), (*layout.key_start, self._next(start)))
+        self._rule = layout.rules.later(self, lambda: [(*layout.braces[0], *layout.gap, inside)])
+        self._members = [self._member(key) for key in self._known]
+        layout.rules.needs(self._rule, (self._members[index] for index in self._required))
+        return self._rule
+
+    def listed(self, finished: FinishedRules) -> FreeObject | None:
+        """None if no answer can hold the object."""
+        if self._rule not in finished.used:
+            return None
+        groups = {indexes: rule for indexes, rule in self._groups.items() if rule in finished.used}
+        kept = sorted({index for indexes in groups for index in indexes if self._members[index] in finished.used})
+        places = {index: place for place, index in enumerate(kept)}
+        names = [str(self._known[index].spelling) for index in kept]
+        members = [
+            Member(name, self._layout.key_spellings(name), finished.name(self._members[index]))
+            for name, index in zip(names, kept, strict=True)
+        ]
+        owed = self._all_required if self._any_order else None
+        listed = [
+            Group(finished.name(rule), sorted(places[at] for at in indexes if at in places), indexes == owed)
+            for indexes, rule in groups.items()
+        ]
+        return FreeObject(finished.name(self._rule), members, listed, self._layout.punctuation)
+
+    def _ends(self, state: _UnorderedState) -> Iterator[Run]:
+        if state.required == len(self._required) and state.optional >= self._fewest and not state.wanted:
+            yield self._layout.braces[1]
+
+    def _after(self, state: _UnorderedState) -> int:
+        def body() -> list[Run]:
+            return [*self._ends(state), (*self._layout.separator(","), *self._layout.key_start, self._next(state))]
+
+        return self._layout.rules.later((self, "after", state), body)
+
+    def _next(self, state: _UnorderedState) -> int:
+        """What follows a key's opening quote."""
+
+        def body() -> Iterator[Run]:
+            return ((member, self._after(onward)) for member, onward in self._moves(state))
+
+        return self._layout.rules.later((self, "next", state), body)
+
+    def _moves(self, state: _UnorderedState) -> Iterator[tuple[int, _UnorderedState]]:
+        """Each rule for a member that may come, and the state after it."""
+        if state.required < len(self._required):
+            group = self._required_group(state.required)
+            yield group, state._replace(required=state.required + 1)
+        if state.optional == self._most or (state.required < self._demands.leading and not self._any_order):
+            return
+        if self._fewest > max(state.optional, 1):
+            for index in self._optional:
+                if index not in state.seen:
+                    yield self._group(frozenset([index])), self._counted(state, self._known[index].covered_by, index)
+        else:
+            yield from ((self._group(indexes), self._counted(state, meets)) for meets, indexes in self._alike.items())
+        for key in self._others if self._any_order or state.required == len(self._required) else ():
+            yield self._layout.rules.rule((*key.spelling, self._member(key))), self._counted(state, key.covered_by)
+
+    def _counted(self, state: _UnorderedState, meets: frozenset[KeyRule], *seen: int) -> _UnorderedState:
+        count = min(state.optional + 1, self._fewest) if self._most is None else state.optional + 1
+        return _UnorderedState(
+            state.required, count, state.wanted - meets, state.seen.union(seen) if count < self._fewest else frozenset()
+        )
+
+    def _required_group(self, count: int) -> int:
+        return self._group(self._all_required if self._any_order else frozenset([self._required[count]]))
+
+    def _group(self, indexes: frozenset[int]) -> int:
+        if indexes not in self._groups:
+            self._groups[indexes] = self._layout.rules.words(
+                [
+                    (text, (self._members[index],))
+                    for index in sorted(indexes)
+                    for text in self._layout.key_spellings(str(self._known[index].spelling))
+                ]
+            )
+        return self._groups[indexes]
+
+    def _member(self, key: ObjectKey) -> int:
+        """What follows the key's closing quote."""
+        return self._layout.rules.rule(self._layout.member(self._layout.value(key.goal)))
+
+
+def _asks_only_for_a_key(fact: KeyRule) -> bool:
+    """Otherwise it asks for a value too, and every key that could have had such a value may be used up."""
+    return all(not claim.holds and claim.node.get("type") == [] for claim in goal([fact.claim]))

@@ -41,7 +41,7 @@ class Shape:
         return {name: None for fact in self.all(facts.Required) for name in fact.names}
 
     @property
-    def is_stray(self) -> bool:
+    def is_unintended(self) -> bool:
         """No "type" names its kind, and the keywords are about other kinds."""
         intents = self.all(facts.Intent)
         return any(intent.other_kinds for intent in intents) and not any(intent.this_kind for intent in intents)
@@ -80,7 +80,7 @@ class Number(Shape):
         bounds = (bound for bound in self.all(facts.Bound) if bound.lower == lower)
         return max(bounds, key=lambda bound: (bound.value if lower else -bound.value, bound.exclusive), default=None)
 
-    def outline(self) -> Hashable:
+    def signature(self) -> Hashable:
         """Equal for shapes that say the same."""
         return (
             bool(self.all(facts.Integer)),
@@ -123,29 +123,29 @@ class String(Shape):
 
 class Array(Shape):
     @cached_property
-    def horizon(self) -> int:
+    def tail_start(self) -> int:
         """From this index on, all items are alike."""
-        starts = [fact.start for fact in self.all(facts.Items)] + [fact.start for fact in self.all(facts.Contains)]
+        starts = [fact.start for fact in self.all(facts.ItemsFrom)] + [fact.start for fact in self.all(facts.Contains)]
         return max([*starts, *(index + 1 for index in self._placed)], default=0)
 
     @cached_property
     def _placed(self) -> dict[int, list[Claim]]:
         placed = defaultdict(list)
-        for fact in self.all(facts.Item):
+        for fact in self.all(facts.ItemAt):
             placed[fact.index].append(fact.claim)
         return placed
 
     def item(self, index: int) -> Goal:
-        return goal([*self._placed.get(index, ()), *(f.claim for f in self.all(facts.Items) if f.start <= index)])
+        return goal([*self._placed.get(index, ()), *(f.claim for f in self.all(facts.ItemsFrom) if f.start <= index)])
 
     def is_empty(self) -> bool:
         return super().is_empty() or any(f.high is not None and f.low > f.high for f in self.all(facts.Contains))
 
     def needs(self) -> Iterator[tuple[int, Goal]]:
-        yield from ((index, self.item(index)) for index in range(min(self.low, self.horizon + 1)))
+        yield from ((index, self.item(index)) for index in range(min(self.low, self.tail_start + 1)))
         for fact in self.all(facts.Contains):
             if fact.low:
-                everywhere = (items.claim for items in self.all(facts.Items) if items.start <= fact.start)
+                everywhere = (items.claim for items in self.all(facts.ItemsFrom) if items.start <= fact.start)
                 yield fact.start, goal([*everywhere, fact.claim])
 
 
@@ -161,7 +161,7 @@ class Object(Shape):
     def known(self) -> dict[str, None]:
         """Every key that some fact names."""
         ruled = {name: None for fact in self.all(facts.Members) for name in fact.claims}
-        excepted = {name: None for fact in self.all(facts.Keys) for name in sorted(fact.but_names)}
+        excepted = {name: None for fact in self.all(facts.KeyRule) for name in sorted(fact.but_names)}
         return self.intended | self.required | ruled | excepted
 
     def declaration(self, name: str) -> Goal:
@@ -171,7 +171,7 @@ class Object(Shape):
 
     def member(self, name: str) -> Goal:
         own = (fact.claims[name] for fact in self.all(facts.Members) if name in fact.claims)
-        return goal([*own, *(fact.claim for fact in self.all(facts.Keys) if fact.each and fact.covers(name))])
+        return goal([*own, *(fact.claim for fact in self.all(facts.KeyRule) if fact.each and fact.covers(name))])
 
     def is_empty(self) -> bool:
         return super().is_empty() or (self.high is not None and len(self.required) > self.high)

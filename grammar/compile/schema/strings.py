@@ -1,5 +1,6 @@
 """The rules for strings. Each starts after the opening quote."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,19 +12,20 @@ from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import Chars, Repeat, flattened
 from maskloop.grammar.compile.regular.writing import is_intricate, is_wide, wide_states
 from maskloop.grammar.compile.rules import Run
-from maskloop.grammar.compile.schema.escapes import MUST_ESCAPE, QUOTE, StringWriter
 from maskloop.grammar.compile.schema.facts import Among, Matches, Numeral
+from maskloop.grammar.compile.schema.layout import MUST_ESCAPE, QUOTE, StringWriter
 from maskloop.grammar.compile.schema.nodes import Goal, goal
 from maskloop.grammar.compile.schema.shapes import String
 from maskloop.types import Rule
 
 _SHORT = 2
 """Up to this length, counting needs no tricks."""
-_LONGEST = 2**30
+LONGEST_COUNT = 2**30
+"""Longer limits are cut to this one, which no answer reaches, since xgrammar counts in 32 bits."""
 
 
 @dataclass
-class Notes:
+class Caveats:
     unmasked: list[Rule] = field(default_factory=list)
     slow: list[tuple[Rule, str]] = field(default_factory=list)
 
@@ -33,10 +35,10 @@ class Strings:
         self._value = value
         self.writer = writer
         self._rules = writer.rules
-        self._sized: dict[tuple[Automaton, int, int | None], Automaton] = {}
+        self._within = functools.cache(self._sized)
         self._states_left = limits.SCHEMA_STATES
 
-    def body(self, shape: String, notes: Notes) -> Run:
+    def body(self, shape: String, caveats: Caveats) -> Run:
         if numerals := shape.all(Numeral):
             return self._value(goal(fact.claim for fact in numerals)), *QUOTE
         matches = shape.all(Matches)
@@ -49,13 +51,13 @@ class Strings:
         if not matches and not excludes:
             return self._counted(ALL, shape.low, shape.high)
         if large := next((fact for fact in matches if fact.holds and fact.pattern.automaton is None), None):
-            return self._undetermined(shape, large, notes)
-        language = self.language(shape, notes)
+            return self._without_automaton(shape, large, caveats)
+        language = self.language(shape, caveats)
         if matches and wide_states(language) > limits.SLOW_STATES:
-            notes.slow.append((matches[0].rule, "its pattern or its length counts many characters of free text"))
+            caveats.slow.append((matches[0].rule, "its pattern or its length counts many characters of free text"))
         return (self.writer.automaton(language),)
 
-    def language(self, shape: String, notes: Notes) -> Automaton:
+    def language(self, shape: String, caveats: Caveats) -> Automaton:
         if shape.values is not None:
             return automaton.words(frozenset(shape.values))
         language = EVERYTHING
@@ -64,35 +66,34 @@ class Strings:
             if own and (fact.holds or fact.pattern.exact):
                 with suppress(TooLargeError):
                     language, masked = language & own if fact.holds else language - own, fact.pattern.exact
-            notes.unmasked += [] if masked else [fact.rule]
+            caveats.unmasked += [] if masked else [fact.rule]
         for among in shape.all(Among):
             try:
                 language -= automaton.words(frozenset(among.values))
             except TooLargeError:
-                notes.unmasked.append(among.rule)
+                caveats.unmasked.append(among.rule)
         with suppress(TooLargeError):
             return self._within(language, shape.low, shape.high)
-        notes.unmasked += shape.size_rules(low=False)
+        caveats.unmasked += shape.size_rules(low=False)
         with suppress(TooLargeError):
             return self._within(language, shape.low, None)
-        notes.unmasked += shape.size_rules(low=True)
+        caveats.unmasked += shape.size_rules(low=True)
         return language
 
-    def _within(self, language: Automaton, low: int, high: int | None) -> Automaton:
-        if (language, low, high) not in self._sized:
-            if self._states_left < 0 and max(low, high or 0) > _SHORT:
-                raise TooLargeError
-            self._sized[language, low, high] = sized = language.sized(low, high)
-            self._states_left -= len(sized.states) - len(language.states)
-        return self._sized[language, low, high]
+    def _sized(self, language: Automaton, low: int, high: int | None) -> Automaton:
+        if self._states_left < 0 and max(low, high or 0) > _SHORT:
+            raise TooLargeError
+        sized = language.sized(low, high)
+        self._states_left -= len(sized.states) - len(language.states)
+        return sized
 
-    def _undetermined(self, shape: String, fact: Matches, notes: Notes) -> Run:
+    def _without_automaton(self, shape: String, fact: Matches, caveats: Caveats) -> Run:
         """The pattern as it is written, for xgrammar to follow every way at once. No other rule can join it."""
-        notes.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
-        notes.unmasked += [among.rule for among in shape.all(Among)]
-        notes.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
-        notes.unmasked += [] if fact.pattern.exact_as_rules else [fact.rule]
-        notes.slow.append((fact.rule, "its pattern is too large for an automaton"))
+        caveats.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
+        caveats.unmasked += [among.rule for among in shape.all(Among)]
+        caveats.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
+        caveats.unmasked += [] if fact.pattern.exact_as_rules else [fact.rule]
+        caveats.slow.append((fact.rule, "its pattern is too large for an automaton"))
         return (*self.writer.tree(fact.pattern.tree), *QUOTE)
 
     def _counted(self, charset: Charset, low: int, high: int | None) -> Run:
@@ -117,7 +118,7 @@ class Strings:
 
     def _at_most(self, charset: Charset, character: int, count: int) -> int:
         """Half of the count at a time, so that a shortcut that knows only its half has room for the rest."""
-        rules, count = self._rules, min(count, _LONGEST)
+        rules, count = self._rules, min(count, LONGEST_COUNT)
         if not count:
             return rules.rule(QUOTE)
         block = 1 << max(count.bit_length() - 2, 0)
@@ -128,6 +129,6 @@ class Strings:
 
     def _shortcut(self, charset: Charset, low: int, high: int | None) -> Iterator[Run]:
         """xgrammar counts only a negated class that is followed by a character outside it."""
-        if high != 0 and low <= min(high or low, _LONGEST):
+        if high != 0 and low <= min(high or low, LONGEST_COUNT):
             others = charsets.members(~charset | MUST_ESCAPE)
-            yield f"[^{others}\\ud800-\\udfff]{{{low},{min(_LONGEST, high or _LONGEST)}}}", *QUOTE
+            yield f"[^{others}\\ud800-\\udfff]{{{low},{min(LONGEST_COUNT, high or LONGEST_COUNT)}}}", *QUOTE

@@ -18,7 +18,7 @@ _first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_error
 """For one check. jsonschema finds every error in every branch, which is exponential in a recursive union."""
 
 
-class Fault(NamedTuple):
+class Violation(NamedTuple):
     path: tuple[str | int, ...]
     """Of the part of the value to change."""
     keyword: str
@@ -39,12 +39,12 @@ def breach(root: Node, value: object) -> str | None:
     return f'answer at {place} breaks "{rule.keyword}" (at {rule.pointer} in the schema): {error.message[:300]}'
 
 
-def fault(node: Node, value: object) -> Fault | None:
+def fault(node: Node, value: object) -> Violation | None:
     """As `breach`, for a program."""
     if (error := _error(node, value)) is None:
         return None
     repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
-    return Fault((*error.absolute_path, *repeat), error.validator, _nearness(error), error.validator_value)
+    return Violation((*error.absolute_path, *repeat), error.validator, _nearness(error), error.validator_value)
 
 
 def identity(value: object) -> Hashable:

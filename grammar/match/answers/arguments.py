@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from maskloop.grammar.compile.schema.notations import Quotes, Tags
 from maskloop.grammar.match.answers.scanning import Text
+from maskloop.grammar.tools.formats import Quotes, Tags
 
 
 class Argument(NamedTuple):

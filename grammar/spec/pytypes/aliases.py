@@ -40,35 +40,35 @@ def _lookups(name: str, alias: Any, config: Mapping[str, Any]) -> list[Path]:
 
 
 @dataclass
-class Place:
+class AliasTree:
     """A value in a record's JSON: the schemas of the fields that read it whole, and the places inside it."""
 
     schemas: list[JsonSchemaValue] = field(default_factory=list)
-    inside: dict[Any, "Place"] = field(default_factory=dict)
+    inside: dict[Any, "AliasTree"] = field(default_factory=dict)
     required: bool = False
 
     def add(self, path: Path, schema: JsonSchemaValue, *, required: bool) -> None:
-        place = self
+        branch = self
         for step in path:
             if isinstance(step, int) and abs(step) > limits.ALIAS_INDEX:
                 raise ConstraintError(
                     f"the alias path {list(path)} has an index past the limit of {limits.ALIAS_INDEX:,}; "
                     "read the whole list into a field"
                 )
-            if place.inside and type(step) is not type(next(iter(place.inside))):
+            if branch.inside and type(step) is not type(next(iter(branch.inside))):
                 raise ConstraintError(
                     f"the alias path {list(path)} and another take one value for both a list and an object; change one"
                 )
-            place = place.inside.setdefault(step, Place())
-            place.required |= required
-        place.schemas.append(schema)
+            branch = branch.inside.setdefault(step, AliasTree())
+            branch.required |= required
+        branch.schemas.append(schema)
 
     def object(self) -> JsonSchemaValue:
-        made = {"type": "object", "properties": {key: place._schema() for key, place in self.inside.items()}}
-        required = [key for key, place in self.inside.items() if place.required]
+        made = {"type": "object", "properties": {key: branch.schema() for key, branch in self.inside.items()}}
+        required = [key for key, branch in self.inside.items() if branch.required]
         return made | {"required": required} if required else made
 
-    def _schema(self) -> JsonSchemaValue:
+    def schema(self) -> JsonSchemaValue:
         parts = list(self.schemas)
         if self.inside:
             parts.append(self._array() if isinstance(next(iter(self.inside)), int) else self.object())
@@ -77,13 +77,13 @@ class Place:
     def _array(self) -> JsonSchemaValue:
         back = min(self.inside) < 0
         # An index from the end has a known place only if the length is fixed, which another field may not want.
-        places = [self.inside.get(index) for index in indices(self.inside) if index >= 0 or not self.schemas]
+        branches = [self.inside.get(index) for index in indices(self.inside) if index >= 0 or not self.schemas]
         made: JsonSchemaValue = {"type": "array"}
-        if places:
-            made["prefixItems"] = [place._schema() if place else {} for place in places]
-        needed = [index + 1 if index >= 0 else -index for index, place in self.inside.items() if place.required]
+        if branches:
+            made["prefixItems"] = [branch.schema() if branch else {} for branch in branches]
+        needed = [index + 1 if index >= 0 else -index for index, branch in self.inside.items() if branch.required]
         if back and not self.schemas:
-            return made | {"minItems": len(places), "maxItems": len(places)}
+            return made | {"minItems": len(branches), "maxItems": len(branches)}
         if needed:
             made["minItems"] = max(needed)
         return made | {EXTENSION: {"validator": "validation_alias"}} if back else made

@@ -12,7 +12,7 @@ import typing_extensions
 from pydantic.fields import FieldInfo
 
 from maskloop.errors import ConstraintError
-from maskloop.grammar.spec.pytypes import records, refusals
+from maskloop.grammar.spec.pytypes import pydantic_internals, records
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -154,7 +154,9 @@ def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
             holder, getattr(declared, "__globals__", {}), near, include_extras=True
         )
     except NameError as error:
-        raise ConstraintError(refusals.located(parameter.name, refusals.undefined(error.name))) from None
+        raise ConstraintError(
+            pydantic_internals.located(parameter.name, pydantic_internals.undefined(error.name))
+        ) from None
     except Exception as error:
         raise ConstraintError(f"the annotation of {parameter.name!r} can't be evaluated: {error}") from error
     return hints[parameter.name]

@@ -8,13 +8,12 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 from pydantic.json_schema import JsonSchemaValue
 
 from maskloop.grammar.compile.schema.documents import EXTENSION
-from maskloop.grammar.spec.pytypes import core
+from maskloop.grammar.spec.pytypes import pydantic_internals
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 ASCII = r"^[\x00-\x7f]*$"
@@ -25,7 +24,7 @@ _LENGTHS = {
     "max_length": {"string": "maxLength", "array": "maxItems", "object": "maxProperties"},
 }
 
-Rule = Mapping[str, Any]
+PydanticRule = Mapping[str, Any]
 """Pydantic's names for it, such as `{"ge": 1}`."""
 
 
@@ -35,30 +34,26 @@ def with_flags(compiled: re.Pattern[Any]) -> Any:
     return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
-def checked_by(schema: dict[str, Any]) -> Rule | None:
+def checked_by(schema: dict[str, Any]) -> PydanticRule | None:
     """The rule, if this core schema is such a function."""
-    function = core.function_of(schema)
-    is_own = isinstance(function, partial) and getattr(function.func, "__module__", "").startswith("pydantic.")
-    return function.keywords if is_own and function.keywords.keys() & {*_NUMERIC, *_LENGTHS} else None
+    rule = pydantic_internals.own_check_arguments(schema)
+    return rule if rule.keys() & {*_NUMERIC, *_LENGTHS} else None
 
 
-def without_keywords(schema: dict[str, Any], rule: Rule) -> dict[str, Any]:
-    """The core schema of such a function, less what Pydantic would write for its rule."""
-    written = {keyword for name in rule for keyword in (name, BOUNDS.get(name), *_LENGTHS.get(name, {}).values())}
-    metadata = schema.get("metadata", {})
-    kept = {key: value for key, value in metadata.get("pydantic_js_updates", {}).items() if key not in written}
-    return schema | {"metadata": metadata | {"pydantic_js_updates": kept}}
+def keywords_of(rule: PydanticRule) -> set[str | None]:
+    """The keywords under which Pydantic may write the rule."""
+    return {keyword for name in rule for keyword in (name, BOUNDS.get(name), *_LENGTHS.get(name, {}).values())}
 
 
-def in_step(step: dict[str, Any]) -> list[Rule] | None:
+def in_step(step: dict[str, Any]) -> list[PydanticRule] | None:
     """The rules in a later step of a chain, or None if it is not Pydantic's check of a string."""
-    if not getattr(core.function_of(step), "__module__", "").startswith("pydantic._internal._known"):
+    if not pydantic_internals.is_own_string_check(step):
         return None
     pattern = ASCII if step["schema"].get("ascii_only") else step["schema"].get("pattern")
     return [] if pattern is None else [{"pattern": with_flags(pattern) if isinstance(pattern, re.Pattern) else pattern}]
 
 
-def number_keywords(rule: Rule) -> JsonSchemaValue:
+def number_keywords(rule: PydanticRule) -> JsonSchemaValue:
     number: JsonSchemaValue = {}
     for name, keyword in (BOUNDS | {"multiple_of": "multipleOf"}).items():
         if rule.get(name) is not None and (value := Decimal(str(rule[name]))).is_finite():
@@ -74,7 +69,7 @@ def number_keywords(rule: Rule) -> JsonSchemaValue:
 class Narrowing:
     """Puts one rule on each branch of a JSON Schema. `resolve` follows a reference, if its target is finished."""
 
-    def __init__(self, rule: Rule, resolve: Callable[[JsonSchemaValue], JsonSchemaValue]) -> None:
+    def __init__(self, rule: PydanticRule, resolve: Callable[[JsonSchemaValue], JsonSchemaValue]) -> None:
         self._rule, self._resolve = rule, resolve
         self._name = next(iter(rule))
         # Pydantic's remainder is a float's, by which 0.3 is no multiple of 0.1. No keyword counts digits.

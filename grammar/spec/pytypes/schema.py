@@ -5,37 +5,40 @@ a rule that only Pydantic can check.
 """
 
 import enum
+import functools
+import itertools
 import json
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import PydanticOmit
 
+from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile.schema import syntax
+from maskloop.grammar.compile.schema import formats
 from maskloop.grammar.compile.schema.documents import EXTENSION, walk
-from maskloop.grammar.spec.pytypes import aliases, flags, narrowing, refusals, structs
-from maskloop.grammar.spec.pytypes.core import function_of
+from maskloop.grammar.spec.pytypes import aliases, narrowing, pydantic_internals, records
+from maskloop.grammar.spec.pytypes.pydantic_internals import function_of
 from maskloop.process import throttle
 
-_OFFSETS = {"aware": syntax.OFFSET, "naive": "", None: f"{syntax.OFFSET}?"}
+_OFFSETS = {"aware": formats.OFFSET, "naive": "", None: f"{formats.OFFSET}?"}
 _CLOCK_PARTS = r"T(?=\d)(\d{1,5}H)?(\d{1,7}M)?(\d{1,9}(\.\d{1,6})?S)?"
 _DURATION = rf"^-?P(?=.)(\d{{1,4}}Y)?(\d{{1,4}}M)?(\d{{1,4}}W)?(\d{{1,6}}D)?({_CLOCK_PARTS})?$"
 _URLS = ("url", "multi-host-url")
 _ONLY_PYDANTIC_KNOWS = frozenset({"complex", "fraction", "json", *_URLS})
 _RISKY_SETTINGS = ("str_strip_whitespace", "val_json_bytes", "validate_default", "custom_init", "post_init")
 _LOOSE_FORMATS = re.compile(r"ipv(4|6|any)(network|interface)|ipvanyaddress|base64(url)?|fraction|zoneinfo")
-_HARMLESS = frozenset({"path_validator", "SecretStr", "SecretBytes", "forbid_inf_nan_check", structs.BUILDS_ONLY})
-"""Functions that only wrap a value, or that check what JSON can't break."""
+_HARMLESS = pydantic_internals.HARMLESS_VALIDATORS | {records.BUILDS_ONLY}
 
 
 def json_schema(adapter: pydantic.TypeAdapter[Any]) -> JsonSchemaValue:
     """Raises `ConstraintError`, or whatever the type's own hooks do."""
     try:
-        made = adapter.json_schema(schema_generator=_Generator)
+        made = adapter.json_schema(schema_generator=_SchemaGenerator)
     except pydantic.PydanticInvalidForJsonSchema as error:
         raise ConstraintError(error.message) from None
     for node in walk(made):
@@ -47,7 +50,7 @@ def json_schema(adapter: pydantic.TypeAdapter[Any]) -> JsonSchemaValue:
     return made
 
 
-class _Generator(GenerateJsonSchema):
+class _SchemaGenerator(pydantic_internals.FieldsGenerator):
     def __init__(self, *settings: Any, **named: Any) -> None:
         super().__init__(*settings, **named)
         self._record: Any = {"config": {}}
@@ -59,7 +62,7 @@ class _Generator(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         throttle.spend(16)
         if rule := narrowing.checked_by(schema):
-            made = super().generate_inner(narrowing.without_keywords(schema, rule))
+            made = super().generate_inner(pydantic_internals.without_keywords(schema, narrowing.keywords_of(rule)))
             return self._narrowed(made, rule, in_place="ref" in schema)
         outer = self._record
         self._record = schema if schema["type"] in ("model", "dataclass", "typed-dict") else outer
@@ -71,11 +74,11 @@ class _Generator(GenerateJsonSchema):
     def _extended(self, schema: Any, made: JsonSchemaValue) -> JsonSchemaValue:
         # Pydantic's URL classes wrap a schema that this method is never given.
         core = schema["schema"] if schema["type"] == "function-wrap" and schema["schema"]["type"] in _URLS else schema
-        refusals.refuse_unreadable(core)
+        pydantic_internals.refuse_unreadable(core)
         if core["type"] == "enum" and issubclass(core["cls"], enum.Flag):
             self._flags[made["$ref"]] = core["cls"]
             target = self.resolve_ref_schema(made)
-            if (legend := flags.legend(core["cls"])) not in target.get("description", ""):
+            if (legend := _flag_legend(core["cls"])) not in target.get("description", ""):
                 target["description"] = f"{target.get('description', '')}\n{legend}".lstrip()
         more = self._keywords(core, made)
         if name := _validator(core, made):
@@ -86,7 +89,9 @@ class _Generator(GenerateJsonSchema):
             target[EXTENSION] = target.get(EXTENSION, {}) | more
         return made
 
-    def _narrowed(self, made: JsonSchemaValue, rule: narrowing.Rule, *, in_place: bool = False) -> JsonSchemaValue:
+    def _narrowed(
+        self, made: JsonSchemaValue, rule: narrowing.PydanticRule, *, in_place: bool = False
+    ) -> JsonSchemaValue:
         """`in_place` is for a rule that is part of a definition."""
         target = self.resolve_ref_schema(made) if in_place else made
         narrowed = narrowing.Narrowing(rule, self._finished).apply(target)
@@ -101,11 +106,11 @@ class _Generator(GenerateJsonSchema):
         except (RuntimeError, KeyError):
             return {}
 
-    def _named_required_fields_schema(self, named_required_fields: Sequence[tuple[str, bool, Any]]) -> JsonSchemaValue:
+    def fields_schema(self, described: Sequence[tuple[str, bool, Any]]) -> JsonSchemaValue:
         """Each field is put where Pydantic will look for it. A dataclass reads none that has `init=False`."""
-        fields = [each for each in named_required_fields if each[2].get("init", True)]
+        fields = [each for each in described if each[2].get("init", True)]
         paths = aliases.paths({name: field for name, _, field in fields}, self._record.get("config", {}))
-        root, outer = aliases.Place(), self._field
+        root, outer = aliases.AliasTree(), self._field
         for name, required, field in fields:
             self._field = name
             try:
@@ -126,12 +131,14 @@ class _Generator(GenerateJsonSchema):
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         """The error keeps Pydantic's class, so that a union can still drop the branch."""
         if schema["type"] in ("callable", "is-subclass"):
-            problem = refusals.code_in_place_of_data("a Callable" if schema["type"] == "callable" else "a class")
+            problem = pydantic_internals.code_in_place_of_data(
+                "a Callable" if schema["type"] == "callable" else "a class"
+            )
         elif schema["type"] == "is-instance":
-            problem = refusals.only_an_instance(schema["cls"])
+            problem = pydantic_internals.only_an_instance(schema["cls"])
         else:
             problem = f"nothing says what JSON {error_info:.120} takes; annotate it with pydantic.WithJsonSchema"
-        raise pydantic.PydanticInvalidForJsonSchema(refusals.located(self._field, problem))
+        raise pydantic.PydanticInvalidForJsonSchema(pydantic_internals.located(self._field, problem))
 
     def is_subclass_schema(self, schema: Any) -> JsonSchemaValue:
         return self.handle_invalid_for_json_schema(schema, "")
@@ -140,7 +147,7 @@ class _Generator(GenerateJsonSchema):
         made = super().enum_schema(schema)
         if issubclass(schema["cls"], enum.Flag):
             del made["enum"]
-            made |= flags.keywords(schema["cls"])
+            made |= _flag_keywords(schema["cls"])
         return made
 
     def chain_schema(self, schema: Any) -> JsonSchemaValue:
@@ -175,9 +182,9 @@ class _Generator(GenerateJsonSchema):
     def _keywords(self, core: Any, made: JsonSchemaValue) -> JsonSchemaValue:
         kind, written = core["type"], made.get("format")
         if (kind, written) in (("datetime", "date-time"), ("time", "time")):
-            day = f"{syntax.DATE}T" if kind == "datetime" else ""
-            offset = _OFFSETS.get(core.get("tz_constraint"), syntax.OFFSET)
-            return {"format": "", "pattern": f"^{day}{syntax.LOCAL_TIME}{offset}$"}
+            day = f"{formats.DATE}T" if kind == "datetime" else ""
+            offset = _OFFSETS.get(core.get("tz_constraint"), formats.OFFSET)
+            return {"format": "", "pattern": f"^{day}{formats.LOCAL_TIME}{offset}$"}
         if (kind, written) == ("timedelta", "duration"):
             return {"format": "", "pattern": _DURATION}
         if kind == "uuid" and core.get("version"):
@@ -232,3 +239,36 @@ def _validator(core: Any, made: JsonSchemaValue) -> str | None:
         return str(made["format"])
     settings = core | core.get("config", {})
     return next((name for name in _RISKY_SETTINGS if settings.get(name) not in (None, False, "utf8")), None)
+
+
+def _flag_keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
+    """They replace "enum"."""
+    values = {member.value for member in cls.__members__.values() if member.value > 0}
+    every = functools.reduce(operator.or_, values, 0)
+    step = every & -every or 1
+    span: JsonSchemaValue = {"type": "integer", "minimum": 0, "maximum": every}
+    if step > 1:
+        span["multipleOf"] = step
+    if all(1 << bit in values for bit in range(step.bit_length() - 1, every.bit_length())):
+        return span
+    combinations = {0}
+    for value in values:
+        throttle.spend(len(combinations) // 16)
+        combinations |= {each | value for each in combinations}
+        if len(combinations) > limits.FLAG_COMBINATIONS:
+            return span | {EXTENSION: {"validator": cls.__name__}}
+    return span | {EXTENSION: {"enum": sorted(combinations)}}
+
+
+def _flag_legend(cls: type[enum.Flag]) -> str:
+    """A model can't tell what the numbers stand for unless it is told."""
+    members = {name: member.value for name, member in cls.__members__.items() if member.value > 0}
+    if len(members) > limits.SPELT_FLAGS:
+        listed = ", ".join(f"{name} = {value}" for name, value in members.items())
+        return f"The sum of the flags that apply, or 0 for none: {listed}"
+    names: dict[int, str] = {}
+    for count in range(len(members) + 1):
+        for chosen in itertools.combinations(members, count):
+            value = functools.reduce(operator.or_, (members[name] for name in chosen), 0)
+            names.setdefault(value, " and ".join(chosen) or "none")
+    return ", ".join(f"{name} = {value}" for value, name in sorted(names.items()))

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
 
-from maskloop.grammar.tools.dialect import Gap
-from maskloop.grammar.tools.history import Message
+from maskloop.grammar.tools.history import Gap, Message
 
 Render = Callable[[list[Message]], str]
 """Gives an empty string if the template raises."""

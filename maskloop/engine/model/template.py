@@ -9,9 +9,8 @@ from jinja2 import TemplateError
 
 from maskloop.engine.model.gaps import Render, gaps, own_roles, shows_a_question
 from maskloop.errors import ArgumentError
-from maskloop.grammar.tools.dialect import Dialect, Gap
 from maskloop.grammar.tools.formats import FORMATS, recognise
-from maskloop.grammar.tools.history import Message, paired, with_arguments_as_text
+from maskloop.grammar.tools.history import Dialect, Gap, Message, paired, with_arguments_as_text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from maskloop.grammar.compile.schema.keywords import RULES
+from maskloop.grammar.compile.schema.documents import RULES
 from maskloop.grammar.spec import bounds
 from maskloop.server.bodies import OFF, Items, Json, Part, Unsupported
 from maskloop.server.faults import HttpError, invalid
