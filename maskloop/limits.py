@@ -12,13 +12,13 @@ CONSTRAINT_DEPTH = 128
 """The parsers behind a compile recurse once for each level."""
 
 FLAG_COMBINATIONS = 4096
-"""Of a `Flag` with gaps between its bits. Masks list them, and their number doubles with each member."""
+"""The most values that masks list for a `Flag` with gaps between its bits. Each member doubles their number."""
 
 SPELT_FLAGS = 4
 """Small models add badly, so the prompt lists each combination of a `Flag` with this few members: 16 at most."""
 
 ALIAS_INDEX = 1000
-"""In an `AliasPath`. The model must write each item before it, and the schema must list them."""
+"""The largest index in an `AliasPath`. The model must write each item before it, and the schema must list them."""
 
 COMPILE_SECONDS = 10.0
 """An ordinary compile takes milliseconds. This and the deadlines of masks and checks count a worker's CPU time."""
@@ -106,10 +106,10 @@ PROMPT_CUT_TOKENS = 64
 of this many characters before it is tokenised whole, and a cut between two is taken to add this many tokens at most."""
 
 WHITESPACE_RUN = 32
-"""With flexible whitespace: room for deep indentation, but an end to a model that only wants spaces."""
+"""The longest run of flexible whitespace. It allows deep indentation, but stops a model that only wants spaces."""
 
 DIGIT_RUN = 64
-"""On each side of a number's point: room for any ordinary number, but an end to a model that only wants digits."""
+"""The most digits on each side of a point. It allows any ordinary number, but stops a model that only wants digits."""
 
 AUTOMATON_STATES = 2000
 AUTOMATON_WORK = 150_000
@@ -131,10 +131,10 @@ LARK_CHOICES = 64
 """The texts that a lookbehind, or a group that is referred back to, may stand for. Each is written out."""
 
 LARK_INDENTS = 6
-"""Blocks within blocks, where indentation marks them. The grammar grows with the square of this."""
+"""The deepest nesting of blocks that are marked by indentation. The grammar grows with the square of this."""
 
 LARK_TEMPLATES = 10_000
-"""Uses of templates with different arguments. One that calls itself with a longer argument would never end."""
+"""The most uses of templates with different arguments. One that calls itself with a longer argument never ends."""
 
 SLOW_STATES = 100
 SLOW_CASES = 200
@@ -152,7 +152,7 @@ RULE_CACHE_BYTES = 32 * MIB
 """Masks of the rules that grammars have in common, such as strings and numbers, in each worker."""
 
 PATTERN_SECONDS = 2.0
-"""For one match of a pattern that no automaton can decide, since it can backtrack for ever."""
+"""The time allowed for one match of a pattern that no automaton can decide, since that can backtrack for ever."""
 
 MASK_LEAD_SECONDS = 0.001
 """How long a pass waits for each of its masks first, but no longer in all than for drafts. One that is in time can

@@ -1,4 +1,4 @@
-"""Specs to grammars, with xgrammar.
+"""Compiles specs into grammars, with xgrammar.
 
 Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
 """
@@ -49,7 +49,7 @@ class Grammar:
     repairable: bool
     pooling: Pooling | None
     listing: Listing
-    """Of the objects whose keys may come in any order."""
+    """The objects whose keys may come in any order."""
     index: TokenIndex
 
     @cached_property
@@ -98,11 +98,11 @@ class Grammar:
         return Matcher(inner, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
 
     def parser(self) -> Parser:
-        """For one answer."""
+        """Makes a parser for one answer."""
         return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
 
     def recogniser(self, stops: list[int]) -> Recogniser:
-        """It is xgrammar's own matcher unless some object's keys may come in any order."""
+        """Makes xgrammar's own matcher, wrapped so that it remembers keys if some object's may come in any order."""
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
         if not self.listing.objects:
             return inner
@@ -123,7 +123,7 @@ class Grammar:
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
     def check(self, text: str) -> list[ToolCall]:
-        """For a text that the masks admitted. Gives the calls that it makes. Raises `AnswerError`."""
+        """Runs the final check on a text that the masks admitted, and returns its tool calls. Raises `AnswerError`."""
         if self.spec.kind == "tools":
             return parsing.check(self.spec, text)
         # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
@@ -138,7 +138,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._pooling = Pooling(vocabulary)  # Once, before workers fork.
+        self._pooling = Pooling(vocabulary)  # It is built here so that forked workers share it.
         self._index = TokenIndex(vocabulary.tokens)
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
@@ -154,12 +154,12 @@ class Compiler:
         return self.load(spec, lowered.grammar, repairable=lowered.repairable)
 
     def build(self, spec: GrammarSpec) -> Lowered:
-        """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        """Lowers a spec. Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
         tokens = None if self._vocabulary == BYTES else self._vocabulary.tokens
         if spec.kind in lowering.KINDS:
             return lowering.lower(spec, tokens)
         with _refusing(spec):
-            built = xgrammar.Grammar.from_structural_tag(lowering.in_structural_tag(spec.text, tokens)).serialize_json()
+            built = xgrammar.Grammar.from_structural_tag(lowering.lower_parts(spec.text, tokens)).serialize_json()
         if xgrammar_internals.matches_nothing(built):
             raise ConstraintError(
                 f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"

@@ -28,7 +28,7 @@ _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
 
 
 def root(text: str, rules: Rules, tokens: Sequence[bytes] | None) -> int:
-    """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
+    """Adds a grammar to `rules`, and returns its root. `tokens` is the model's vocabulary. Raises `ConstraintError`."""
     return _GbnfParser(text, rules, tokens).root()
 
 

@@ -1,4 +1,4 @@
-"""A schema, a regex, a choice, GBNF or Lark, as a grammar for xgrammar. It needs no xgrammar itself."""
+"""Lowers a schema, a regex, a choice, GBNF, Lark or tools to a grammar for xgrammar. It needs no xgrammar itself."""
 
 import json
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def vet(spec: GrammarSpec) -> None:
 
 
 def _regex(spec: GrammarSpec, writer: RuleWriter) -> tuple[int, bool, str | None]:
-    """Its rule, whether that is exact, and why it is slow."""
+    """Returns the regex's rule, whether that rule is exact, and why its masks will be slow, if they will."""
     pattern = checks.regex(spec)
     if pattern.automaton is None:
         root = writer.rules.rule(writer.tree(pattern.tree))
@@ -61,7 +61,8 @@ def _regex(spec: GrammarSpec, writer: RuleWriter) -> tuple[int, bool, str | None
     return writer.automaton(pattern.automaton), pattern.exact, slow
 
 
-def in_structural_tag(source: str, tokens: Sequence[bytes] | None) -> str:
+def lower_parts(source: str, tokens: Sequence[bytes] | None) -> str:
+    """Replaces the schemas, regexes and Lark grammars in a structural tag with grammars of our own."""
     tag = json.loads(source)
     pending = [tag]
     while pending:
@@ -75,7 +76,7 @@ def in_structural_tag(source: str, tokens: Sequence[bytes] | None) -> str:
 
 
 def _own_grammar(node: dict[str, Any], tokens: Sequence[bytes] | None) -> str | None:
-    """A format is known by its keys, since xgrammar lets its "type" be left out."""
+    """Our grammar for one part of a structural tag. A part is known by its keys, since its "type" may be left out."""
     if node.get("syntax") == "lark" and isinstance(node.get("grammar"), str):
         return lower(GrammarSpec("lark", node["grammar"]), tokens).grammar
     is_schema, is_regex = "json_schema" in node, isinstance(node.get("pattern"), str)

@@ -23,12 +23,12 @@ Run = tuple[Symbol, ...]
 _UNSAFE = re.compile(r"[^ !#-\[\]-~]")
 _TOKEN_IDS = re.compile(r"<\[(?:\*|(\^?)(\d{1,10}(?:-\d{1,10})?(?:,\d{1,10}(?:-\d{1,10})?)*))\]>")
 _UNROLLED = 128
-"""Up to here, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
+"""Up to this count, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
 _LARGEST_COUNT = 2**31 - 2
 
 
 def spelt(code: int) -> str:
-    """Safe in a text or a class, for `re` and for xgrammar alike."""
+    """Spells a character so that it is safe in a text or a class, for `re` and for xgrammar alike."""
     if code < 128 and chr(code).isalnum():
         return chr(code)
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
@@ -54,20 +54,20 @@ class Rules:
         self._bodies: list[tuple[Run, ...]] = []
         self._numbers: dict[Hashable, int] = {}
         self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
-        """For a terminal and a count: up to that many of it."""
+        """`_chains[terminal][n]` matches up to `n` of that terminal."""
         self._needs: dict[int, set[int]] = {}
         self._budgets: dict[int, str] = {}
         self._pending: deque[tuple[int, Callable[[], Iterable[Run]]]] = deque()
 
     def rule(self, *alternatives: Run) -> int:
-        """With no alternatives, it matches nothing."""
+        """Returns the rule with these alternatives. One with none matches nothing."""
         if alternatives not in self._numbers:
             self._numbers[alternatives] = len(self._bodies)
             self._bodies.append(alternatives)
         return self._numbers[alternatives]
 
     def later(self, key: Hashable, body: Callable[[], Iterable[Run]]) -> int:
-        """The rule known by `key`. Its body is asked for once, by `finish`, so rules may recurse and Python won't."""
+        """The rule known by `key`. `finish` asks for its body once, so rules can recurse without Python recursing."""
         if (None, key) not in self._numbers:
             self._numbers[None, key] = len(self._bodies)
             self._pending.append((len(self._bodies), body))
@@ -85,11 +85,11 @@ class Rules:
         return rule
 
     def shared(self, *alternatives: Run) -> int:
-        """A rule that stays one. xgrammar copies a rule that has only terminals into each rule that it begins."""
+        """A rule that is never inlined. xgrammar copies a rule with only terminals into each rule that it begins."""
         return self.rule((self.rule(*alternatives),))
 
     def words(self, entries: Iterable[tuple[str, Run]]) -> int:
-        """Each text, then its symbols. It is a trie, because a mask costs time for each alternative that is open."""
+        """A choice of texts, each followed by its symbols. It is a trie, as each open alternative slows a mask."""
 
         def body() -> Iterable[Run]:
             groups = defaultdict(list)
@@ -104,7 +104,7 @@ class Rules:
         return self.later(object(), body)
 
     def loop(self, *alternatives: Run) -> int:
-        """Any number of them. xgrammar has a fast path for a class that is followed by its own rule."""
+        """Any number of the alternatives. xgrammar has a fast path for a class that is followed by its own rule."""
 
         def body() -> list[Run]:
             return [(), *((*run, self.loop(*alternatives)) for run in alternatives if run)]
@@ -158,7 +158,7 @@ class FinishedRules:
         self._prefix = prefix
         self.root, self.budgets = root, budgets
         self.bodies: dict[int, list[Run]] = defaultdict(list)
-        """Of each rule that is used: the alternatives that can end."""
+        """For each rule that is used, the alternatives that can end."""
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
         for rule, others in needs.items():
             calls[rule] = [called | others for called in calls[rule]]
@@ -184,7 +184,7 @@ class FinishedRules:
 
 
 def productive_rules(calls: list[list[set[int]]]) -> set[int]:
-    """`calls` has the rules that each alternative of each rule calls."""
+    """Finds the rules that match some text, in linear time. `calls[rule][alternative]` has the rules that it calls."""
     waiting = defaultdict(list)
     productive: set[int] = set()
     found = []
@@ -210,19 +210,19 @@ def productive_rules(calls: list[list[set[int]]]) -> set[int]:
 @dataclass(frozen=True)
 class Lowered:
     grammar: str
-    """In xgrammar's EBNF; or, for a structural tag, in its serialised form."""
+    """The grammar in xgrammar's EBNF or, for a structural tag, in xgrammar's serialised form."""
     enforced: tuple[Rule, ...]
     checked_after: tuple[Rule, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @property
     def repairable(self) -> bool:
-        """A Pydantic validator doesn't count, since only the caller's process can run it. It isn't a keyword."""
+        """Whether a worker can check some unmasked rule. A Pydantic validator runs only in the caller's process."""
         return any(rule.keyword == "regex" or rule.pointer.endswith(f"/{rule.keyword}") for rule in self.checked_after)
 
 
 class NeedsModelError(ConstraintError):
-    """The grammar names tokens."""
+    """The grammar names tokens, so it can't be lowered without a model's vocabulary."""
 
 
 def token_ids(written: str, tokens: Sequence[bytes] | None, place: SourcePosition) -> frozenset[int]:
@@ -246,7 +246,7 @@ def token_ids(written: str, tokens: Sequence[bytes] | None, place: SourcePositio
 
 
 def token_symbol(allowed: frozenset[int], tokens: Sequence[bytes]) -> Run:
-    """It lists whichever are fewer, the tokens that are allowed or the others."""
+    """The symbol for a set of tokens. It lists whichever are fewer, the allowed tokens or the others."""
     others = set(range(len(tokens))) - allowed
     macro, listed = ("ExcludeToken", others) if 0 < len(others) < len(allowed) else ("Token", allowed)
     return (f"{macro}({', '.join(map(str, sorted(listed)))})",)

@@ -39,7 +39,7 @@ class SourcePosition(NamedTuple):
 
 
 def bounded_text(text: object, what: str) -> str:
-    """`text`, without a byte order mark, if it is within the size limit. Bytes may be UTF-8, 16 or 32."""
+    """Returns `text` without a byte order mark, or refuses it as too large. Bytes may be UTF-8, 16 or 32."""
     if not isinstance(text, str | bytes):
         raise ConstraintError(f"the {what} must be text, not {type(text).__name__}")
     _check_size(len(text), what)
@@ -54,12 +54,12 @@ def bounded_text(text: object, what: str) -> str:
 
 
 def parsed(source: object, what: str) -> object:
-    """A value as it is, or the one that a text holds."""
+    """Parses `source` as JSON if it is text. Any other value is returned as it is."""
     return _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
 
 
 def written(value: object, what: str) -> str:
-    """Compact JSON. Keys keep their order."""
+    """Writes a value as compact JSON, with its keys in their order."""
     _write(value, [], out := io.StringIO(), what)
     return bounded_text(out.getvalue(), what)
 
@@ -75,7 +75,7 @@ def pointer(parent: str, *keys: str | int) -> str:
 
 
 def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
-    """`tokens` finds the brackets of `text`, and steps over the parts in which a bracket doesn't count."""
+    """Refuses a text nested too deeply. `tokens` finds its brackets, and steps over those that are only characters."""
     depth = 0
     for token in tokens.finditer(text):
         throttle.spend()
@@ -84,7 +84,7 @@ def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
 
 
 def unique_members(clash: Callable[[str], Exception], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep the last of a key's two values in silence. `clash` makes the error."""
+    """A hook for `json.loads`, which would keep the last of a key's two values in silence. `clash` makes the error."""
     throttle.spend(len(pairs))
     members: dict[str, Any] = {}
     for key, value in pairs:
@@ -111,10 +111,10 @@ def _parse(text: str, what: str) -> Any:
 
 
 def _write(node: object, path: list[str | int], out: io.StringIO, what: str) -> None:
-    """A cyclic or much-shared value ends at a limit.
+    """Writes JSON piece by piece, so that a cyclic or much-shared value soon meets a limit.
 
-    `json.dumps` can't rest, and makes a tuple for each member of an object at once. A few large objects then set
-    off a full garbage collection, which stops every thread.
+    `json.dumps` can't pause for the model's thread, and makes a tuple for each member of an object at once. A few
+    large objects then set off a full garbage collection, which stops every thread.
     """
     throttle.spend()
     if isinstance(node, list | tuple | dict | Mapping):

@@ -38,7 +38,7 @@ class Constraint:
     """What the options of a choice stand for. They are for the prompt alone, so they are not in the spec."""
 
     def value(self, text: str) -> Any:
-        """An answer that has passed its grammar's check, in the caller's type. Raises `AnswerError`."""
+        """Converts an answer that has passed its grammar's check to the caller's type. Raises `AnswerError`."""
         if self.adapter is None:
             return json.loads(text) if self.spec.kind == "schema" else text
         try:
@@ -49,7 +49,7 @@ class Constraint:
             raise AnswerError(f"Pydantic rejects the answer: {error}", text) from error
 
     def options(self) -> dict[str, str]:
-        """If it is a choice, or a schema that is one among strings: each option, by its text in an answer."""
+        """Maps each possible answer to its option, for a choice or an enum of strings. Otherwise it is empty."""
         if self.spec.kind == "choice":
             return {option: option for option in json.loads(self.spec.text)}
         root = json.loads(self.spec.text) if self.spec.kind == "schema" and '"enum"' in self.spec.text else None
@@ -63,7 +63,7 @@ class Constraint:
         return {json.dumps(option, ensure_ascii=False): option for option in root["enum"]} if are_strings else {}
 
     def description(self, *, always: bool) -> str | None:
-        """Words for the prompt. Unless `always`, only where masks hide something: descriptions or labels."""
+        """Describes the constraint for the prompt. Unless `always`, only one with descriptions or labels needs it."""
         kind, text = self.spec.kind, self.spec.text
         if kind == "choice" and self.meanings:
             meant = {option: f" for: {meaning}" for option, meaning in self.meanings.items()}

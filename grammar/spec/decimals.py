@@ -18,13 +18,13 @@ from maskloop.grammar.compile.schema.documents import EXTENSION
 from maskloop.grammar.spec.pytypes.pydantic_internals import NOT_SCHEMAS, changed_validator
 
 MARK = f'"{EXTENSION}":{{"decimal":true'
-"""It is in the text of a schema that has a `Decimal`."""
+"""The text of a schema contains this if its type has a `Decimal`."""
 
 _NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
 
 
 Candidates = list[list[dict[str, Any]]]
-"""For each type that the object or array around a number may be, the branches that may take the number."""
+"""For each schema that may apply to a number's position, the branches of it that may take the number."""
 
 
 class ExactFloat(float):
@@ -47,7 +47,7 @@ class _StandIns:
         return ExactFloat(digits)
 
     def add(self, digits: str) -> float:
-        """The nearest float that is free. All of the answer must have been read."""
+        """Returns the nearest float that no other number uses. The whole answer must have been `read` first."""
         if digits not in self._floats:
             near = float(digits)
             towards = 0.0 if abs(near) > 1 else math.inf
@@ -73,7 +73,7 @@ def validate(adapter: pydantic.TypeAdapter[Any], text: str, root: dict[str, Any]
 
 
 def plain(value: object, root: object) -> Any:
-    """Parsed JSON with no `ExactFloat` left. A `Decimal` that no float holds is a string, as its schema allows."""
+    """Replaces each `ExactFloat` with a float, or with a string if it is a `Decimal` that no float can hold."""
 
     def number(digits: str, candidates: Candidates) -> str | float:
         is_decimal = any(_takes_decimal(leaf) for each in candidates for leaf in each)
@@ -83,7 +83,7 @@ def plain(value: object, root: object) -> Any:
 
 
 def _with_lookup(part: Any, look_up: Callable[[object], Decimal]) -> Any:
-    """A copy of part of a Pydantic core schema, in which each `Decimal`, and each union with one, tries that first."""
+    """Copies part of a Pydantic core schema, so that each `Decimal`, and each union with one, tries `look_up` first."""
     if type(part) in (list, tuple):
         return type(part)(_with_lookup(each, look_up) for each in part)
     if not isinstance(part, dict):
@@ -101,14 +101,14 @@ def _with_lookup(part: Any, look_up: Callable[[object], Decimal]) -> Any:
 
 
 def _is_decimal(schema: dict[str, Any]) -> bool:
-    """With or without validators around it."""
+    """Whether a core schema is a `Decimal`, with or without validators around it."""
     while schema["type"].startswith("function-") and "schema" in schema:
         schema = schema["schema"]
     return bool(schema["type"] == "decimal")
 
 
 def _for_pydantic(stand_ins: _StandIns, digits: str, candidates: Candidates) -> str | float:
-    """A string or a stand-in, if the number may be a `Decimal`."""
+    """What Pydantic is given for a number: a string or a stand-in if it may be a `Decimal`, and otherwise a float."""
     every = [leaf for each in candidates for leaf in each]
     rivals = [leaf for leaf in every if not _takes_decimal(leaf)]
     if len(rivals) == len(every):
@@ -126,7 +126,7 @@ def _fits_a_float(digits: str) -> bool:
 
 
 def _rewritten(document: object, root: Any, number: Callable[[str, Candidates], str | float]) -> Any:
-    """A copy, with what `number` gives for each `ExactFloat`."""
+    """Copies `document`, with each `ExactFloat` replaced by what `number` gives for it."""
 
     def leaves(node: Any, value: object) -> Iterator[dict[str, Any]]:
         """The branches that `value` may have taken."""
@@ -164,7 +164,7 @@ def _takes_decimal(node: dict[str, Any]) -> bool:
 
 
 def _may_take(node: dict[str, Any], digits: str) -> bool:
-    """As a number, or once it is quoted."""
+    """Whether a branch may take these digits, either as a number or in quotes."""
     if "const" in node or "enum" in node:
         return any(value in (digits, float(digits)) for value in _constants(node))
     is_text = node.get("type", "string") == "string" and node.get("format") not in _NEVER_NUMERIC
@@ -176,7 +176,7 @@ def _constants(node: dict[str, Any]) -> list[Any]:
 
 
 def _may_fit(node: dict[str, Any], value: dict[str, Any]) -> bool:
-    """By its required keys and its constants, which is how unions of models differ."""
+    """Whether an object has a branch's required keys and constants, which is how the models of a union differ."""
     tags = ((value[key], rule) for key, rule in node.get("properties", {}).items() if key in value)
     fits = (tag in (_constants(rule) or [tag]) for tag, rule in tags if isinstance(rule, dict) and type(tag) is str)
     return all(key in value for key in node.get("required", ())) and all(fits)

@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call. The names are xgrammar's, whose tags the tests hold these to."""
+"""How each family of models writes a tool call. The formats have xgrammar's names, and match its structural tags."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Tags:
-    """Each argument is `key`, its name, then `text` and a bare string or else `json` and JSON, then `end`."""
+    """Nothing is escaped. An argument is `key`, its name, `text` and a string or `json` and JSON, then `end`."""
 
     key: str
     text: str
@@ -19,18 +19,18 @@ class Tags:
 
 @dataclass(frozen=True)
 class Quotes:
-    """JSON with bare keys, no spaces, and `mark` around each string."""
+    """A notation like JSON, with bare keys, no spaces, no escapes, and `mark` around each string."""
 
     mark: str
 
 
 Notation = Tags | Quotes | None
-"""None is JSON."""
+"""How a call's arguments are written. None means JSON."""
 
 
 NAME = r"[\w.:/ -]{1,128}"
 NUMBER = "#"
-"""In a format's `after`: the call's number in the conversation."""
+"""In a format's `after`, this stands for the call's number in the conversation."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class CallFormat:
     after: str
     tail: str
     between: str | None = ""
-    """None if a reply has only one call."""
+    """The text between two calls, or None if a reply has only one call."""
     opening: str = ""
     closing: str = ""
     notation: Notation = None
     leads: str = ""
     """If set, a reply calls tools only if it starts with this. Otherwise its calls start at the first tag."""
     answer: str = ""
-    """Comes before a reply that calls nothing."""
+    """The text that comes before a reply that calls nothing."""
     sign: str = ""
-    """What the model's template writes for a call, if not what the model does."""
+    """The text by which the chat template is recognised, if it writes a call otherwise than the model does."""
 
     @cached_property
     def trigger(self) -> str:
@@ -58,7 +58,7 @@ class CallFormat:
 
     @cached_property
     def head(self) -> re.Pattern[str]:
-        """A call up to its arguments. The group is the name."""
+        """A regex for a call up to its arguments. Its one group is the tool's name."""
         return re.compile(rf"{re.escape(self.before)}({NAME})" + r"\d+".join(map(re.escape, self.after.split(NUMBER))))
 
     @property
@@ -114,7 +114,7 @@ def _tags(key: str, value: str, end: str) -> Tags:
 
 
 PLAIN, TAGGED = "plain", "qwen_3"
-"""For a model with no format of its own: the first, unless the answer is JSON too."""
+"""A model with no format of its own uses `PLAIN`, or `TAGGED` if the answer is JSON too."""
 
 FORMATS = {
     PLAIN: CallFormat('{"name": "', '", "arguments": ', "}", "\n", leads='{"name"'),
@@ -131,7 +131,7 @@ FORMATS = {
     "harmony": CallFormat(
         "<|channel|>commentary to=functions.",
         "<|constrain|>json<|message|>",
-        "",  # Its end is a stop token.
+        "",  # A stop token ends the call.
         None,
         leads="<|channel|>commentary",
         answer="<|channel|>final<|message|>",
@@ -175,7 +175,7 @@ FORMATS = {
 
 
 def recognise(rendered: str, call: tuple[str, dict[str, Any]]) -> str | None:
-    """The format in which a chat template wrote `call`: the one that fits exactly, or else but for whitespace."""
+    """Names the format in which a chat template wrote `call`. An exact fit wins over one that differs in whitespace."""
     signs = {name: form.sign or form.write([call]) for name, form in FORMATS.items() if name != PLAIN}
     exact = [name for name, sign in signs.items() if sign in rendered]
     near = [name for name, sign in signs.items() if "".join(sign.split()) in "".join(rendered.split())]

@@ -20,7 +20,7 @@ from maskloop.types import ToolCall
 
 
 class Gap(Flag):
-    """What a chat template raises at, or drops. `maskloop.engine.model.gaps` has samples of each."""
+    """A kind of conversation that a template raises at, or drops. Samples of each are tried when the model loads."""
 
     NONE = 0
     HISTORY = auto()
@@ -47,11 +47,11 @@ class Dialect:
     """What a model's chat template knows of roles, of tools and of thinking."""
 
     calls: str | None = None
-    """The name of its format for tool calls, if that is one of ours."""
+    """The name of the template's format for tool calls, if that is in `FORMATS`."""
     gaps: Gap = Gap.CALLS
     gaps_with_tools: Gap = Gap.CALLS
     roles: frozenset[str] = frozenset()
-    """Unusual ones that it has a place for."""
+    """The unusual roles, such as "document", that the template has a place for."""
     arguments_as_text: bool = False
     lists_tools: bool = False
     thinks: bool = False
@@ -61,10 +61,10 @@ class Dialect:
 Message = dict[str, Any]
 
 AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in plain words."
-"""Without it, a model that was not trained on tools answers a result with the same call, for ever."""
+"""Without this nudge, a model that was not trained on tools answers a result with the same call, for ever."""
 
 _THINKING = ("thinking", "reasoning", "reasoning_content")
-"""Callers and templates each use one of these names."""
+"""The keys under which a message may hold thinking. Each caller and each template uses one of them."""
 
 SHOWN = ("role", "content", "name", "tool_calls", "tool_call_id", *_THINKING)
 """The keys of a message that reach a prompt. Callers keep their own data in others."""
@@ -79,7 +79,7 @@ class _PastCall:
 
 
 @dataclass
-class _Exchange:
+class _AssistantTurn:
     """A turn of the assistant, and what follows it until its next one."""
 
     said: list[Message] = field(default_factory=list)
@@ -96,7 +96,7 @@ def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
     turns: list[Message] = []
     numbers = count()
     earlier: dict[str | None, Message] = {}
-    for each in _exchanges(messages):
+    for each in _assistant_turns(messages):
         rest = _unmatched(each, earlier)
         calls, results = [], []
         for call in sorted(each.calls, key=lambda call: not call.results):
@@ -142,7 +142,7 @@ def with_text_apart(turns: Sequence[Message]) -> list[Message]:
 
 
 def one_call_a_turn(turns: Sequence[Message]) -> list[Message]:
-    """Each is followed by its result. Those that have none come first, so that a last result stays last."""
+    """Gives each call its own turn, before its result. Unanswered calls come first, so a last result stays last."""
     split: list[Message] = []
     waiting: deque[Message] = deque()
     for index, turn in enumerate(turns):
@@ -169,7 +169,7 @@ def with_arguments_as_text(turns: Sequence[Message]) -> list[Message]:
 
 
 def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
-    """For a template that knows nothing of tools. Results come as one user's turn, so that roles alternate."""
+    """Writes calls and results as plain text. Results come as one user's turn, so that roles alternate."""
     spelt: list[Message] = []
     last_role = None
     for given in turns:
@@ -186,7 +186,7 @@ def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
 
 
 def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
-    """For the system prompt, where the template lists no tools."""
+    """Describes the tools for the system prompt, where the template lists none."""
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     example = form.write([("tool name", {"key": "value"})])
     shape = "be one line of JSON, in the form" if form.is_bare else "have the form"
@@ -204,9 +204,9 @@ def _as_user_text(result: Message) -> Message:
     return {"role": "user", "content": f"{result.get('name') or 'The tool'} returned: {result['content']}"}
 
 
-def _exchanges(messages: Sequence[Message]) -> Iterator[_Exchange]:
+def _assistant_turns(messages: Sequence[Message]) -> Iterator[_AssistantTurn]:
     """Some clients send one turn as several messages, so all that the assistant adds to its calls joins them."""
-    current = _Exchange()
+    current = _AssistantTurn()
     for index, message in enumerate(messages):
         throttle.spend(4)
         turn = {key: value for key, value in message.items() if key not in (*_THINKING, "tool_calls")}
@@ -218,23 +218,23 @@ def _exchanges(messages: Sequence[Message]) -> Iterator[_Exchange]:
             continue
         if current.after or not current.calls:
             yield current
-            current = _Exchange()
+            current = _AssistantTurn()
         current.said.append(turn)
         current.calls += calls
     yield current
 
 
-def _unmatched(exchange: _Exchange, earlier: Mapping[str | None, Message]) -> list[Message]:
-    """Gives results to their calls, and returns the other messages. Ids count first, then names, and then places."""
+def _unmatched(assistant: _AssistantTurn, earlier: Mapping[str | None, Message]) -> list[Message]:
+    """Gives each result to its call by id, or else by name, or else by position. Returns the other messages."""
     by_id: defaultdict[str | None, deque[_PastCall]] = defaultdict(deque)
     by_name: defaultdict[str | None, deque[_PastCall]] = defaultdict(deque)
-    for call in exchange.calls:
+    for call in assistant.calls:
         by_id[call.id].append(call)
         by_name[call.name].append(call)
     by_id.pop(None, None)
-    left = dict(enumerate(exchange.after))
+    left = dict(enumerate(assistant.after))
     unknown = []
-    for place, turn in enumerate(exchange.after):
+    for place, turn in enumerate(assistant.after):
         if turn["role"] != "tool":
             continue
         if same := by_id.get(id_ := _id(turn.get("tool_call_id"))):
@@ -242,7 +242,7 @@ def _unmatched(exchange: _Exchange, earlier: Mapping[str | None, Message]) -> li
             (same.popleft() if len(same) > 1 else same[0]).results.append(left.pop(place))
         elif id_ not in earlier:
             unknown.append(place)
-    in_order = deque(exchange.calls)
+    in_order = deque(assistant.calls)
     for is_by_name in (True, False):
         for place in filter(left.__contains__, unknown):
             name = _id(left[place].get("name"))
@@ -278,7 +278,7 @@ def _calls(index: int, message: Message) -> list[_PastCall]:
 
 
 def _arguments(given: object, what: str) -> dict[str, Any]:
-    """Templates need an object. A model may have written anything, or been cut off, and clients send that back."""
+    """Reads a call's arguments as an object, which templates need. Clients send back whatever a model wrote."""
     try:
         value = json.loads(bounds.normalised(given, what))
     except ConstraintError:

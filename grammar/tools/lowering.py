@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile.regular import automaton, charsets
-from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError
+from maskloop.grammar.compile.regular import charsets
+from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError, holding
 from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import ANYTHING, EMPTY, Chars, Repeat
 from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
@@ -15,7 +15,7 @@ from maskloop.grammar.compile.rules import Lowered, Rules, Run, literal
 from maskloop.grammar.compile.schema import lowering
 from maskloop.grammar.compile.schema.cases import Cases
 from maskloop.grammar.compile.schema.documents import refuse
-from maskloop.grammar.compile.schema.facts import Among, Matches, Numeral
+from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
 from maskloop.grammar.compile.schema.layout import Layout, StringWriter
 from maskloop.grammar.compile.schema.lowering import JsonLowering, Shapes
 from maskloop.grammar.compile.schema.nodes import Goal, goal
@@ -27,8 +27,13 @@ from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.tools.formats import NUMBER, Notation, Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
 
-_DIGITS = 4
+_CALL_NUMBER_DIGITS = 4
 _LEADING_SPACES = 2
+_OPENER = "<"
+"""Every tag starts with this character."""
+_SHORT = 8
+"""The longest string that an automaton counts. Each character takes a state for each character of the tag."""
+_IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
 
 
 def lower(spec: GrammarSpec) -> Lowered:
@@ -46,7 +51,7 @@ def lower(spec: GrammarSpec) -> Lowered:
 
     new_lowering = partial(_ArgumentsLowering, notation=offer.form.notation)
     tools = {name: part(schema, new_lowering, f"tool {name!r}: ") for name, schema in offer.tools.items()}
-    answer = part(offer.output, lowering.JsonLowering, "") if offer.output else _free_text(offer, rules)
+    answer = part(offer.output, JsonLowering, "") if offer.output else _free_text(offer, rules)
     # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
     spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
     lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
@@ -60,7 +65,7 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
     form = offer.form
     after, *numbered = map(literal, form.after.split(NUMBER))
     for rest in numbered:
-        after = (*after, *rules.repeat("[0-9]", 1, _DIGITS), *rest)
+        after = (*after, *rules.repeat("[0-9]", 1, _CALL_NUMBER_DIGITS), *rest)
     named = rules.words([(form.before + name, (*after, *run)) for name, run in tools.items()])
     call = rules.rule((named, *literal(form.tail)))
     more = () if form.between is None else rules.repeat(rules.rule((*literal(form.between), call)), 0, offer.most - 1)
@@ -72,18 +77,12 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
 def _free_text(offer: Offer, rules: Rules) -> Run:
     """Any text that would not be read as the start of a call."""
     before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-    calling = automaton.holding(offer.form.trigger, before)
-    return (RuleWriter(rules).automaton(automaton.EVERYTHING - calling),)
-
-
-_OPENER = "<"
-"""Every tag starts with it."""
-_SHORT = 8
-"""Each character that an automaton counts takes a state for each character of the tag."""
+    calling = holding(offer.form.trigger, before)
+    return (RuleWriter(rules).automaton(EVERYTHING - calling),)
 
 
 class _BareWriter(StringWriter):
-    """Characters stand for themselves. `ending` is the tag, with any newlines around it."""
+    """Writes a string with no quotes or escapes. `ending` is the tag that ends it, with any newlines around the tag."""
 
     def __init__(self, rules: Rules, ending: str, allowed: Charset) -> None:
         super().__init__(rules)
@@ -95,11 +94,13 @@ class _BareWriter(StringWriter):
 
 
 class _BareStrings(Strings):
+    """The rules for strings that end at a tag, and so must never hold that tag."""
+
     writer: _BareWriter
 
     def body(self, shape: String, caveats: Caveats) -> Run:
         writer, tag = self.writer, self.writer.ending.strip()
-        if numerals := shape.all(Numeral):
+        if numerals := shape.all(QuotedNumber):
             return self._value(goal(fact.claim for fact in numerals)), *writer.end
         if shape.values is not None:
             return (writer.rules.words([(text, writer.end) for text in shape.values if not (tag and tag in text)]),)
@@ -111,10 +112,10 @@ class _BareStrings(Strings):
             caveats.unmasked += sizes
             return (self._counted_to_a_tag(shape.low, shape.high),)
         try:
-            return (writer.automaton(self.language(shape, caveats) - _holding(tag)),)
+            return (writer.automaton(self.language(shape, caveats) - holding(tag)),)
         except TooLargeError:
             caveats.unmasked += rules + sizes
-            return (writer.automaton(EVERYTHING - _holding(tag)),)
+            return (writer.automaton(EVERYTHING - holding(tag)),)
 
     def _sized(self, language: Automaton, low: int, high: int | None) -> Automaton:
         edges = (charset for state in language.states for charset in state.edges.values())
@@ -137,18 +138,14 @@ class _BareStrings(Strings):
         return self.writer.rules.rule(ended, (f"{others}{{0,{high - 1}}}", *literal(_OPENER), onward))
 
 
-_holding = cache(automaton.holding)
-
-
 @cache
 def _after_opener(tag: str) -> Automaton:
-    return EVERYTHING - _holding(tag) - _holding(tag[1:], EMPTY)
-
-
-_IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
+    return EVERYTHING - holding(tag) - holding(tag[1:], EMPTY)
 
 
 class _ArgumentsLowering(JsonLowering):
+    """Writes a tool's arguments, which are an object, in JSON or in a model's own notation."""
+
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
         super().__init__(rules, cases, extra_keys, None if notation else spaces)
         self._notation = notation
@@ -157,18 +154,19 @@ class _ArgumentsLowering(JsonLowering):
             end = notation.mark if isinstance(notation, Quotes) else notation.end
             self._texts = _BareStrings(_BareWriter(rules, end, ALL), self._value)
         if isinstance(notation, Quotes):
-            self._layout = _QuotesLayout(rules, self._value, None, extra_keys, notation)
+            self._layout = _BareLayout(rules, self._value, None, extra_keys, key_start=(), notation=notation)
 
     def _root(self, root: Goal) -> int:
-        self._value(root)  # A refusal is explained from these rules.
+        self._value(root)  # If nothing fits, `contradiction` explains why from these rules.
         shapes = self._shapes(root)
         objects = [pair for pair in shapes if pair[0] == "object"]
         if shapes and not objects:
             refuse("", 'a call\'s arguments are an object; wrap the value in {"type": "object", "properties": ...}')
         if not isinstance(tags := self._notation, Tags):
             return self._rules.later(object(), lambda: self._ways(objects))
-        layout = _TagsLayout(
-            self._rules, lambda wanted: self._tagged(wanted, tags), None, self._layout.extra_keys, tags
+        value = partial(self._tagged, tags=tags)
+        layout = _BareLayout(
+            self._rules, value, None, self._layout.extra_keys, literal(tags.key), ((), ()), notation=tags
         )
         caveats = [(shape, self._caveats(shape)) for _, shape in objects]
         return self._rules.rule(*(self._with_caveats(self._bare(shape, layout, own), own) for shape, own in caveats))
@@ -185,7 +183,7 @@ class _ArgumentsLowering(JsonLowering):
         return super()._run(shape, caveats)
 
     def _bare(self, shape: Shape, layout: Layout, caveats: Caveats) -> Run:
-        """An object whose keys have no quotes. Models that write `Quotes` were shown them in order."""
+        """Writes an object whose keys have no quotes. The templates that write `Quotes` sort their keys."""
         assert isinstance(shape, Object)
         keys = KeySpace(shape, layout, self._cases, self._keys, caveats)
         known = keys.known()
@@ -209,44 +207,21 @@ class _ArgumentsLowering(JsonLowering):
                 yield self._with_caveats(self._texts.body(shape, caveats), caveats)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _BareLayout(Layout):
+    """The layout of an object whose keys have no quotes."""
+
+    notation: Tags | Quotes
+
     @property
-    def key_start(self) -> Run:
-        return ()
+    def punctuation(self) -> Punctuation:
+        if isinstance(tags := self.notation, Quotes):
+            return Punctuation(",", "", ":", ":", ":" + tags.mark[-1])
+        key_end = os.path.commonprefix([tags.text, tags.json])  # noqa: RUF071
+        return Punctuation("", tags.key, key_end, key_end, tags.end[-1])
 
     def key_spellings(self, key: str) -> list[str]:
         return [key]
 
     def separator(self, mark: str) -> Run:
-        return literal(mark)
-
-
-@dataclass(frozen=True)
-class _QuotesLayout(_BareLayout):
-    quotes: Quotes
-
-    @property
-    def punctuation(self) -> Punctuation:
-        return Punctuation(",", "", ":", ":", ":" + self.quotes.mark[-1])
-
-
-@dataclass(frozen=True)
-class _TagsLayout(_BareLayout):
-    tags: Tags
-
-    @property
-    def punctuation(self) -> Punctuation:
-        key_end = os.path.commonprefix([self.tags.text, self.tags.json])  # noqa: RUF071
-        return Punctuation("", self.tags.key, key_end, key_end, self.tags.end[-1])
-
-    @property
-    def braces(self) -> tuple[Run, Run]:
-        return (), ()
-
-    @property
-    def key_start(self) -> Run:
-        return literal(self.tags.key)
-
-    def separator(self, mark: str) -> Run:
-        return ()
+        return literal(mark) if isinstance(self.notation, Quotes) else ()

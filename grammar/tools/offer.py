@@ -25,6 +25,8 @@ from maskloop.types import JsonSchema
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _NEAR_MISSES = ("schema", "json_schema", "properties", "params", "parameter", "arguments", "args", "args_schema")
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
+_LONGEST_NAME = 120
+"""The longest name made for a generic. A name may have 128 characters, and may need a number after it."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ class Tool:
     description: str
     parameters: Constraint
     source: object = field(default=None, compare=False)
-    """The class or function that it was made from."""
+    """The class or function that the tool was made from."""
 
     def declaration(self) -> dict[str, Any]:
-        """As chat templates take it."""
+        """The tool in the form that chat templates take."""
         schema = _schema(self.parameters)
         for node in documents.walk(schema) if self.parameters.spec.typed else ():
             node.pop(documents.EXTENSION, None)
@@ -55,7 +57,7 @@ class Offer:
     output: GrammarSpec | None = None
     """What a reply that calls nothing must fit."""
     markers: Mapping[str, int] = field(default_factory=dict)
-    """The format's special tokens."""
+    """The ids of the format's special tokens, by their text."""
 
     @property
     def form(self) -> CallFormat:
@@ -157,7 +159,7 @@ def _tool(index: int, given: object) -> Tool:
 
 
 def _schema(parameters: Constraint) -> Any:
-    """A type's own keywords are brought to the root, where chat templates look for its properties."""
+    """A tool's schema for the prompt. A type's keywords move to the root, where chat templates look for properties."""
     root = json.loads(parameters.spec.text)
     if not parameters.spec.typed or not root.get("$ref", "").startswith("#/$defs/"):
         return root
@@ -168,28 +170,24 @@ def _schema(parameters: Constraint) -> Any:
 
 
 def _description(source: object, parameters: Constraint) -> str:
-    """A generic model's docstring stays with the class that it was made from."""
+    """A type's docstring. A generic model's stays with the class that the model was made from."""
     generic = next(iter(generic_parts(source)), None)
     return _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")
 
 
-_LONGEST = 120
-"""A name may have 128 characters, and may need a number after it."""
-
-
 def _tool_name(tool: Any) -> str | None:
-    """None unless it is a class or a function. A generic's arguments follow its name: `Box[int]` is `Box_int`."""
+    """The name of a class or a function, or None. A generic's arguments follow its name: `Box[int]` is `Box_int`."""
     if functions.is_function(tool):
         return functions.name(tool)
     if get_origin(tool) is Annotated:
         return _tool_name(get_args(tool)[0])
     if not isinstance(get_origin(tool) or tool, type) or get_origin(tool) in (Union, UnionType):
         return None
-    return "_".join(re.findall(r"\w+", _spelt(tool)))[:_LONGEST] if _is_generic(tool) else str(tool.__name__)
+    return "_".join(re.findall(r"\w+", _spelt(tool)))[:_LONGEST_NAME] if _is_generic(tool) else str(tool.__name__)
 
 
 def _tool_names(tools: Sequence[Any]) -> list[str | None]:
-    """As `name`, but a generic's name is numbered if another tool has it. Raises `ArgumentError`."""
+    """Names each tool as `_tool_name` does, but numbers a generic whose name is taken. Raises `ArgumentError`."""
     found = [_tool_name(tool) for tool in tools]
     if "<lambda>" in found:
         index = found.index("<lambda>")

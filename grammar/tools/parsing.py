@@ -23,7 +23,7 @@ _read_json = json.JSONDecoder(parse_float=decimals.ExactFloat).raw_decode
 
 
 def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
-    """Raises `AnswerError`."""
+    """Checks a finished reply, and returns its calls. Raises `AnswerError`."""
     offer = Offer.of(spec)
     said, rest = Speech(offer).feed(text, final=True)
     if not rest:
@@ -95,7 +95,7 @@ def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[s
 
 
 class _ArgumentKinds:
-    """Most tags don't say whether a value is a string, so the schema must."""
+    """The kinds of value that each argument may have. Most tags don't say whether a value is a string."""
 
     def __init__(self, schema: GrammarSpec) -> None:
         self._cases = Cases()
@@ -114,7 +114,7 @@ class _ArgumentKinds:
 
 
 def _first_that_fits(schema: GrammarSpec, readings: dict[str, list[Any]]) -> dict[str, Any]:
-    """Or the first of all, whose fault is then reported."""
+    """Picks the first reading of the arguments that fits the schema. If none does, the first is checked and fails."""
     each = islice(product(*readings.values()), _MOST_READINGS)
     candidates = [dict(zip(readings, values, strict=True)) for values in each]
     for arguments in candidates if len(candidates) > 1 else ():
@@ -125,7 +125,7 @@ def _first_that_fits(schema: GrammarSpec, readings: dict[str, list[Any]]) -> dic
 
 
 def _quoted(mark: str, text: str, at: int) -> tuple[Any, int]:
-    """A key may hold anything, so it ends at the colon that a value follows."""
+    """Reads arguments in the `Quotes` notation. A key may hold anything, so it ends at a colon that a value follows."""
     key = re.compile(rf"(?!}})(.*?):(?={mark}|[{{\[]|(?:true|false|null|-?\d[\d.eE+-]*)[,}}])", re.DOTALL)
     token = re.compile(rf"{mark}(.*?){mark}|[{{}}\[\],]|[\w.+-]+", re.DOTALL)
     pieces: list[str] = []

@@ -20,7 +20,7 @@ class Speech:
         self.calling = False
 
     def feed(self, text: str, *, final: bool = False) -> tuple[str, str]:
-        """The new part of each. Whitespace around a call, or before free text, is not part of either."""
+        """Returns the new speech and the new text of calls. Whitespace around a call or before free text is dropped."""
         form, anywhere = self._offer.form, self._offer.talks_first
         if self.calling:
             return "", text
@@ -51,7 +51,7 @@ class Speech:
 
 
 class Reader:
-    """Arguments in JSON pass on as they come. Those in another notation come whole, once they have been checked."""
+    """Streams a reply's calls. Arguments in JSON pass on as they come, and others come whole once they are checked."""
 
     def __init__(self, offer: Offer) -> None:
         self._form = offer.form
@@ -59,7 +59,7 @@ class Reader:
         self._calls: list[tuple[str, str]] = []
         self._unread = ""
         self._depth: int | None = None
-        """None between calls."""
+        """The depth of braces inside a call's arguments, or None between calls."""
         self._in_string = False
 
     def feed(self, text: str) -> tuple[str, Sequence[CallPiece]]:
@@ -70,7 +70,7 @@ class Reader:
         return said, tuple(self._pieces())
 
     def finish(self, calls: Sequence[ToolCall]) -> tuple[str, Sequence[CallPiece]]:
-        """See `maskloop.actors.protocol.CallReader`."""
+        """Returns the speech that was held back, and the checked `calls` unless they have been streamed already."""
         whole = (
             CallPiece(index=index, id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
             for index, call in enumerate(calls)

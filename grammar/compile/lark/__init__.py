@@ -4,5 +4,5 @@ That parser is Earley's, and where it expects a terminal it calls `re.match`. So
 picks by looking at the text around it: `NAME NAME` never matches `ab`, and `/<.*?>/` stops at the first `>`.
 
     text ─▶ syntax ─▶ definitions ─▶ lowering: rules over lexemes ─▶ boundaries: rules over characters
-                       └─▶ regexes ─▶ matching ─▶ lexemes ───────────────┘
+                       └─▶ regex trees ─▶ matching ─▶ lexemes ───────────┘
 """

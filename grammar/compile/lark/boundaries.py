@@ -22,13 +22,13 @@ _Boundaries = frozenset[Boundary]
 
 @dataclass(eq=False)
 class _Phrase:
-    """A lexeme, a rule, or the rest of an alternative. It stands for those of its texts that have a lexeme."""
+    """A lexeme, a rule, or the rest of an alternative. It stands only for those of its texts that hold a lexeme."""
 
     lexeme: Lexeme | None = None
     ways: list[tuple["_Phrase", "_Phrase | None"]] = field(default_factory=list)
-    """Each is a head, and the tail after it."""
+    """The phrase's alternatives, each as a first part and the rest."""
     optional: bool = False
-    """Whether it also has the text with no lexeme."""
+    """Whether the phrase may also be left out."""
     first: frozenset[Lexeme] = frozenset()
     budget: str = ""
     users: list["_Phrase"] = field(default_factory=list)
@@ -36,23 +36,23 @@ class _Phrase:
 
 class Boundaries:
     def __init__(self, rules: Rules, lexemes: Mapping[str, Lexeme], ignored: Sequence[Lexeme]) -> None:
-        """`lexemes` are by the terminals that stand for them in the grammar that is to be written."""
+        """`lexemes` maps each terminal of the grammar that is to be written to its lexeme."""
         self._rules, self._writer, self._lexemes = rules, RuleWriter(rules), lexemes
         self._scanner = Scanner(list(lexemes.values()), ignored)
         self._kinds: dict[Lexeme, list[Boundary]] = defaultdict(list)
         self._alike: dict[tuple[object, ...], Boundary] = {}
         self._ends: dict[tuple[_Phrase, Boundary], dict[Boundary, None]] = {}
-        """The boundaries that a node can leave."""
+        """For a phrase and the boundary before it, the boundaries that it can leave."""
         self._lexeme = functools.cache(self._write_lexeme)
         self._automata: dict[Hashable, int] = {}
         self._left_by: dict[Boundary, Lexeme] = {}
         self.slow: dict[Lexeme, None] = {}
-        """Those with many states whose first mask takes long."""
+        """The lexemes that have many states whose first mask takes long."""
         self.clash: tuple[Lexeme, Lexeme] | None = None
-        """A lexeme, and one that can never follow it."""
+        """A lexeme and one that can never follow it, to explain a grammar that matches nothing."""
 
     def write(self, grammar: FinishedRules, start: Boundary) -> int | None:
-        """Its rule, or None if it matches nothing."""
+        """Writes the grammar over characters. Returns its root rule, or None if it matches nothing."""
         root = _phrases(grammar, self._lexemes)
         ends = self._find_ends(root, start := self._like(root, start))
         for (phrase, before), afters in self._ends.items():
@@ -61,7 +61,7 @@ class Boundaries:
         return self._rules.rule(self._run(root, start, ends)) if ends else None
 
     def _like(self, phrase: _Phrase, boundary: Boundary) -> Boundary:
-        """The first boundary after which the node reads as it does after this one."""
+        """Returns the first boundary seen after which the phrase has the same texts as after this one."""
         if (key := (phrase.first, boundary)) not in self._alike:
             kinds = tuple(self._kind(lexeme, boundary) for lexeme in phrase.first)
             self._alike[key] = self._alike.setdefault((tuple(phrase.first), kinds), boundary)
@@ -76,7 +76,7 @@ class Boundaries:
         return self._alike[key]
 
     def _find_ends(self, root: _Phrase, start: Boundary) -> _Boundaries:
-        """Rules recurse, so each is looked at again whenever one that it uses has gained a boundary."""
+        """Fills `_ends`. Rules recurse, so each is visited again whenever one that it uses has gained a boundary."""
         pending = deque([(root, start)])
         queued = set(pending)
         readers: dict[tuple[_Phrase, Boundary], dict[tuple[_Phrase, Boundary], None]] = defaultdict(dict)
@@ -115,7 +115,7 @@ class Boundaries:
         return afters.intersection(self._ends[phrase, self._like(phrase, before)])
 
     def _run(self, phrase: _Phrase, before: Boundary, afters: _Boundaries) -> Run:
-        """For the node's texts that leave one of `afters`. There must be some."""
+        """The symbols for the phrase's texts that leave one of `afters`. There must be some such text."""
         key = phrase, before, afters = phrase, self._like(phrase, before), self._reached(phrase, before, afters)
         if phrase.lexeme:
             return self._lexeme(phrase.lexeme, before, afters)
@@ -149,7 +149,7 @@ class Boundaries:
             self.slow[lexeme] = None
         if automaton.states == ((True, {}),):
             return lexeme.foreign
-        # Lexemes often have the same texts under different boundaries, and then share their masks.
+        # A lexeme often has the same texts after different boundaries. One rule then serves, and so do its masks.
         key = tuple((accepts, *edges.items()) for accepts, edges in automaton.states)
         if key not in self._automata:
             self._automata[key] = self._writer.automaton(automaton)
@@ -170,7 +170,7 @@ class Boundaries:
 
 
 def _phrases(grammar: FinishedRules, lexemes: Mapping[str, Lexeme]) -> _Phrase:
-    """The root's node."""
+    """Splits a grammar's alternatives into phrases of two parts, and returns the root's phrase."""
     symbols: dict[Symbol, _Phrase] = {
         name: _Phrase(lexeme, first=frozenset({lexeme})) for name, lexeme in lexemes.items()
     }

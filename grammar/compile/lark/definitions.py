@@ -18,28 +18,15 @@ from lark.load_grammar import TerminalTreeToPattern, eval_escaping
 
 from maskloop import limits
 from maskloop.grammar.compile.lark import syntax
-from maskloop.grammar.compile.lark.syntax import (
-    Alternatives,
-    Counted,
-    Definition,
-    Expression,
-    GrammarFile,
-    Import,
-    Literal,
-    Name,
-    Range,
-    Series,
-    Substring,
-    is_terminal,
-)
+from maskloop.grammar.compile.lark.syntax import Definition, Expression, GrammarFile, Literal, Name
 
 _BUNDLED = ("common", "lark", "python", "unicode")
 _BRACED_ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,6})\}|\\.")
 _HALF_PAIR = re.compile(r"[\ud800-\udfff]")
 _ANY_TEXT = re.compile(r"\((?:\?:)?(?:\.\|\n|\n\|\.)\)\*|\[\\s\\S\]\*|\(\?s:\.\*\)")
-"""The spellings that xgrammar knows for any text."""
+"""The ways of writing "any text" as a regex that xgrammar knows."""
 _JOINER = TerminalTreeToPattern()
-"""The package joins a terminal's parts as text, and sorts its options. Both decide where a match ends."""
+"""lark joins a terminal's parts as text, and sorts its alternatives. Both steps decide where a match ends."""
 
 
 class Definitions:
@@ -47,9 +34,9 @@ class Definitions:
         """Raises `ConstraintError`."""
         self.by_name: dict[str, Definition] = {}
         self._imported: dict[Name, Definition] = {}
-        """The names in an imported terminal. An `%override` doesn't reach into it, as in the package."""
+        """What each name inside an imported terminal means. As in lark, an `%override` doesn't reach into one."""
         self._renamed: dict[Name, str] = {}
-        """The names in an imported rule, as this grammar knows them."""
+        """What this grammar calls each name that an imported rule uses."""
         self._patterns: dict[Definition, Pattern | None] = {}
         for module in dict.fromkeys(each.module for each in document.imports):
             self._import([each for each in document.imports if each.module == module])
@@ -63,11 +50,11 @@ class Definitions:
         return found or use.place.refuse(f"unknown name '{use.name}'; define it, or %import it")
 
     def unwrapped(self, expression: Expression, *, rules: bool = False) -> Expression:
-        """Without brackets around one item, and with the body in place of a terminal's name, or a plain rule's."""
+        """Strips brackets around one item, and replaces a terminal's name (with `rules`, a rule's too) by its body."""
         for _ in range(limits.CONSTRAINT_DEPTH):
-            if isinstance(expression, Series | Alternatives) and len(expression.items) == 1:
+            if isinstance(expression, syntax.Series | syntax.AnyOf) and len(expression.items) == 1:
                 expression = expression.items[0]
-            elif isinstance(expression, Name) and (rules or is_terminal(expression.name)):
+            elif isinstance(expression, Name) and (rules or syntax.is_terminal(expression.name)):
                 found = self.find(expression)
                 if found.body is None or found.parameters or found.attributes:
                     break
@@ -77,7 +64,7 @@ class Definitions:
         return expression
 
     def pattern(self, expression: Expression) -> Pattern:
-        """For a terminal's body. Raises `ConstraintError`."""
+        """Joins a terminal's body into one of lark's patterns. Raises `ConstraintError`."""
         try:
             pattern = self._joined(expression)
         except (GrammarError, re.error, regex.error, OverflowError, ValueError) as error:
@@ -105,9 +92,9 @@ class Definitions:
         return (rest := pattern.value[start.end() :], PatternRE(rest, pattern.flags).to_regexp()) if start else None
 
     def texts(self, expression: Expression) -> list[str]:
-        """If it is a string or a choice of strings, with no flags. Else there are none."""
+        """The texts of a string, or of a choice of strings, that has no flags. Any other expression has none."""
         inner = self.unwrapped(expression)
-        options = map(self.unwrapped, inner.items) if isinstance(inner, Alternatives) else [inner]
+        options = map(self.unwrapped, inner.items) if isinstance(inner, syntax.AnyOf) else [inner]
         patterns = [self.pattern(each) if isinstance(each, Literal) else None for each in options]
         texts = [each.value for each in patterns if isinstance(each, PatternStr) and not each.flags]
         return texts if len(texts) == len(patterns) and not _HALF_PAIR.search("".join(texts)) else []
@@ -116,19 +103,19 @@ class Definitions:
         match expression:
             case Literal():
                 return _literal(expression)
-            case Range(place, low, high):
+            case syntax.Range(place, low, high):
                 if any(
                     end.endswith("i") or len(_unescaped(end[1:-1]).replace("\\\\", "\\")) != 1 for end in (low, high)
                 ):
                     place.refuse("each end of a range is one character, without a flag")
                 return PatternRE(f"[{low[1:-1]}-{high[1:-1]}]")
-            case Series(_, items):
+            case syntax.Series(_, items):
                 return _JOINER.expansion([self.pattern(item) for item in items])
-            case Alternatives(_, items):
+            case syntax.AnyOf(_, items):
                 return _JOINER.expansions([self.pattern(item) for item in items])
-            case Counted(_, item, _, _, operator):
+            case syntax.Counted(_, item, _, _, operator):
                 return _JOINER.expr([self.pattern(item), operator])
-            case Substring(place, chunks):
+            case syntax.Substring(place, chunks):
                 if len(chunks) > limits.LARK_CHOICES:
                     place.refuse(f"a substring of over {limits.LARK_CHOICES} pieces must stand alone; use a rule")
                 runs = ("".join(chunks[a:b]) for a in range(len(chunks)) for b in range(a + 1, len(chunks) + 1))
@@ -148,7 +135,7 @@ class Definitions:
             f"{use.name} refers to itself, which a terminal or a lazy rule can't; make it a plain rule"
         )
 
-    def _import(self, imports: list[Import]) -> None:
+    def _import(self, imports: list[syntax.Import]) -> None:
         place, module = imports[0].place, imports[0].module
         if module not in _BUNDLED:
             place.refuse(
@@ -170,7 +157,7 @@ class Definitions:
                 each.place.refuse(f"'{each.alias}' is imported twice; rename one with ->")
         for definition in copies:
             for use in _names(definition):
-                if is_terminal(definition.name):
+                if syntax.is_terminal(definition.name):
                     self._imported[use] = copies[inner.find(use)]
                 else:
                     self._renamed[use] = renamed(use.name)
@@ -183,7 +170,7 @@ class Definitions:
             new.place.refuse(f"'{new.name}' must be defined or imported before {new.directive}")
         if old and new.directive == "%extend":
             if (
-                not (isinstance(old.body, Alternatives) and new.body)
+                not (isinstance(old.body, syntax.AnyOf) and new.body)
                 or old.parameters != new.parameters
                 or new.attributes
             ):
@@ -195,9 +182,9 @@ class Definitions:
             self.by_name[new.name] = replace(new)
 
     def _check_names(self, definition: Definition) -> None:
-        """A fault is refused even in a rule that nothing uses."""
+        """Refuses an unknown or misplaced name, even in a rule that nothing uses."""
         for use in _names(definition):
-            if is_terminal(definition.name) and not is_terminal(use.name):
+            if syntax.is_terminal(definition.name) and not syntax.is_terminal(use.name):
                 use.place.refuse(f"the terminal {definition.name} can't use the rule '{use.name}'; make it a rule")
             self.find(use)
 
@@ -224,7 +211,7 @@ def _literal(literal: Literal) -> Pattern:
 
 
 def _unescaped(body: str) -> str:
-    """Beyond the package, `\\u{1F332}` is a character, and so are two escapes that are a surrogate pair."""
+    """Reads escapes as lark does, and also `\\u{1F332}` and two escapes that form a surrogate pair."""
     body = _BRACED_ESCAPE.sub(lambda escape: f"\\U{escape[1]:0>8}" if escape[1] else escape[0], body)
     text: str = eval_escaping(body)  # type: ignore[no-untyped-call]
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

@@ -7,23 +7,17 @@ the grammar stays an ordinary one, for which `on_limit="close"` can plan an endi
 import re
 from typing import NamedTuple
 
+from maskloop.grammar.compile.lark import syntax
 from maskloop.grammar.compile.lark.definitions import Definitions
-from maskloop.grammar.compile.lark.syntax import (
-    Alternatives,
-    Counted,
-    Definition,
-    Expression,
-    Name,
-    Series,
-    TokenName,
-)
+from maskloop.grammar.compile.lark.syntax import Definition, Expression, Name, TokenName
 from maskloop.grammar.spec.bounds import SourcePosition
 
 _BUDGETS = {"max_tokens": range(1, 1_000_001), "max_chars": range(2**31)}
-"""The values that xgrammar takes."""
-_ANY = r"(?s:.*)"
+"""The values that xgrammar takes for each limit on a rule's length."""
 _MARKERS = ("suffix", "stop")
 _OTHERS = ("lazy", "capture", "stop_capture", "temperature")
+
+_ANY = r"(?s:.*)"
 
 
 class RuleAttributes(NamedTuple):
@@ -31,7 +25,7 @@ class RuleAttributes(NamedTuple):
     """Whether the rule ends at the first place where it can, as one with a marker does."""
     marker: Expression | None
     budget: str
-    """As xgrammar's EBNF has it, or empty."""
+    """The limits on the rule's length as xgrammar's EBNF writes them, or an empty string."""
 
 
 def attributes_of(definition: Definition) -> RuleAttributes:
@@ -60,14 +54,14 @@ class LazyRule(NamedTuple):
     name: str
     place: SourcePosition
     text: str | list[TokenName]
-    """A regex whose shortest match is taken, or the tokens that a run of any others stops at."""
+    """A regex whose shortest match is taken, or a list of tokens, for any run of tokens that holds none of them."""
     marker: str | None = None
-    """A regex for what comes straight after."""
+    """A regex for what must come straight after `text`."""
     rest: tuple[Expression, ...] = ()
 
 
 def lazy_rule(rule: Definition, definitions: Definitions) -> LazyRule | None:
-    """None unless the rule is lazy."""
+    """Restates a lazy rule as regexes. Returns None for any other rule."""
     own = attributes_of(rule)
     if rule.body is None or not own.lazy:
         return None
@@ -87,20 +81,20 @@ def lazy_rule(rule: Definition, definitions: Definitions) -> LazyRule | None:
 
 
 def dispatch(definitions: Definitions) -> dict[Definition, LazyRule]:
-    """For `start: (a | b)* tail`, where `a` and `b` begin with any text up to a trigger, and `tail` is any text.
+    """Restates `start: (a | b)* tail`, where `a` and `b` begin with any text up to a trigger, and `tail` is any text.
 
     That is how llguidance writes tool calls among free text. None of its texts may hold any trigger, or a call could
     pass for free text. For any other grammar, it is empty.
     """
     start = definitions.by_name.get("start")
     match _items(start.body) if start and start.body else []:
-        case [Counted(_, calls, 0, None), Name() as last] if _is_any_text(last, definitions):
+        case [syntax.Counted(_, calls, 0, None), Name() as last] if _is_any_text(last, definitions):
             tail = definitions.find(last)
         case _:
             return {}
     heads: dict[Definition, tuple[str | TokenName, tuple[Expression, ...]]] = {}
     calls = definitions.unwrapped(calls)
-    for option in calls.items if isinstance(calls, Alternatives) else [calls]:
+    for option in calls.items if isinstance(calls, syntax.AnyOf) else [calls]:
         use = definitions.unwrapped(option)
         call = definitions.find(use) if isinstance(use, Name) else None
         match _items(call.body) if call and call.body and not call.parameters else []:
@@ -124,7 +118,7 @@ def dispatch(definitions: Definitions) -> dict[Definition, LazyRule]:
 
 
 def _trigger(rule: Definition, definitions: Definitions) -> str | TokenName | None:
-    """If the rule is lazy, and is any text up to a token or a regex."""
+    """The token or regex that ends a lazy rule, if the rule is any text up to one."""
     own = attributes_of(rule)
     if rule.body is None or rule.parameters or not own.lazy:
         return None
@@ -137,8 +131,8 @@ def _trigger(rule: Definition, definitions: Definitions) -> str | TokenName | No
 
 
 def _items(body: Expression) -> list[Expression]:
-    only = body.items[0] if isinstance(body, Alternatives) and len(body.items) == 1 else body
-    return list(only.items) if isinstance(only, Series) else [only]
+    only = body.items[0] if isinstance(body, syntax.AnyOf) and len(body.items) == 1 else body
+    return list(only.items) if isinstance(only, syntax.Series) else [only]
 
 
 def _is_any_text(expression: Expression, definitions: Definitions) -> bool:

@@ -15,17 +15,7 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.compile.lark import matching
-from maskloop.grammar.compile.lark.matching import (
-    ALWAYS,
-    NEVER,
-    Condition,
-    Context,
-    MatchEnd,
-    PartialMatch,
-    ReSimulator,
-    both,
-    either,
-)
+from maskloop.grammar.compile.lark.matching import ALWAYS, Condition, Context, MatchEnd, PartialMatch
 from maskloop.grammar.compile.regular import automaton, charsets
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.compile.regular.charsets import Charset
@@ -35,11 +25,11 @@ from maskloop.grammar.spec.bounds import SourcePosition
 
 
 class Barrier(enum.Enum):
-    """What no terminal can see past."""
+    """A point in the text that no terminal's lookaround can see past."""
 
     END = enum.auto()
     FOREIGN = enum.auto()
-    """A token, a schema or a nested grammar."""
+    """The start of a token, a schema or a nested grammar."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,19 +42,19 @@ class Lexeme:
     """Whether ignored text may come first."""
     barrier: Barrier | None = None
     foreign: Run = ()
-    """What follows the edge."""
+    """The symbols that follow a `FOREIGN` barrier."""
     counted: Tree | None = None
-    """The real tree, where `tree` has a loop in place of a large count."""
+    """The terminal's real tree, where `tree` has a loop in place of a large count."""
     texts: tuple[str, ...] = ()
     """Fixed texts, in place of a tree. They need no automaton, and nothing is skipped before them."""
     column: int | None = None
-    """For the end of a line: the spaces that the next one is indented by."""
+    """If the lexeme ends a line, the number of spaces by which the next line is indented."""
     shift: tuple[int, int] | None = None
-    """For a lexeme that takes no text: the `levels` that it needs, and those that it leaves."""
+    """If the lexeme only changes `Boundary.levels`, the value that it needs and the value that it leaves."""
 
 
 class Boundary(NamedTuple):
-    """All that the text before a lexeme means for the text after."""
+    """All that the text before a lexeme imposes on the text after it."""
 
     condition: Condition = ALWAYS
     context: Context = frozenset()
@@ -75,7 +65,7 @@ class Boundary(NamedTuple):
     owes_space: bool = False
     """Whether the next lexeme must take that space, since it is the last of an indent that is counted."""
     levels: int = 0
-    """By which this line's indent differs from its block's. No text can follow until they are settled."""
+    """The levels by which this line's indent differs from its block's. No text can follow until this is 0."""
 
 
 _SMALL_COUNT = 12
@@ -85,34 +75,34 @@ _Matches = frozenset[tuple[PartialMatch, Condition]]
 
 
 class _ScanState(NamedTuple):
-    """Each match counts only under its condition, which is what earlier terminals still ask."""
+    """A state of a lexeme's automaton. Each match counts only under a condition, which earlier terminals have set."""
 
     ignored: _Matches
     own: _Matches
     context: Context
     after: Boundary | None
-    """If the lexeme can end here."""
+    """The boundary that the lexeme leaves if it ends here, or None if it can't."""
     borrows_space: bool = False
     then: "_ScanState | None" = None
-    """If a space is owed: the state after it."""
+    """If a space must come first, the state after that space."""
 
 
 _STUCK = _ScanState(frozenset(), frozenset(), None, None)
 
 
 class Scanner:
-    """For one grammar. It raises `ConstraintError` for a lexeme that it can't follow."""
+    """Builds the automata of one grammar's lexemes. It raises `ConstraintError` for one that it can't follow."""
 
     def __init__(self, lexemes: Sequence[Lexeme], ignored: Sequence[Lexeme]) -> None:
         self._ignored = ignored
-        self._simulator = ReSimulator(each.tree for each in [*lexemes, *ignored])
+        self._simulator = matching.ReSimulator(each.tree for each in [*lexemes, *ignored])
         self._states_left = limits.LARK_STATES
         self._step = functools.cache(self._find_step)
         self._moved = functools.cache(self._find_moved)
         self._skipping = functools.cache(self._find_skipping)
 
     def ends(self, lexeme: Lexeme, before: Boundary) -> list[Boundary]:
-        """The boundaries that it can leave."""
+        """The boundaries that the lexeme can leave when it follows `before`."""
         if lexeme.texts:
             return list(dict.fromkeys(self.spelt(lexeme, before).values()))
         most = limits.LARK_TERMINAL_STATES + sum(1 for _ in walk(lexeme.tree))
@@ -123,7 +113,7 @@ class Scanner:
         return list(dict.fromkeys(after for state in found if (after := self._after(lexeme, state))))
 
     def spelt(self, lexeme: Lexeme, before: Boundary) -> dict[str, Boundary]:
-        """Those of its fixed texts that can follow, and the boundary that each leaves."""
+        """Maps each of the lexeme's fixed texts that can follow `before` to the boundary that it leaves."""
         afters = {}
         with _refusing(lexeme):
             for text in lexeme.texts:
@@ -135,7 +125,7 @@ class Scanner:
         return {text: after for text, after in afters.items() if after.condition}
 
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
-        """Of its texts that lead from one boundary to any of the others."""
+        """The automaton of the lexeme's texts that lead from `before` to any of `afters`."""
         with _refusing(lexeme):
             texts = explore(
                 self._start(lexeme, before),
@@ -145,7 +135,7 @@ class Scanner:
             return texts if lexeme.column is None else texts & _ending_in("\n".ljust(lexeme.column))
 
     def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
-        """Whether it has the same texts after both, and leaves the same boundaries."""
+        """Whether the lexeme has the same texts after both boundaries, and each text leaves the same boundary."""
         if lexeme.texts:
             return self.spelt(lexeme, one) == self.spelt(lexeme, other)
 
@@ -170,7 +160,7 @@ class Scanner:
             return _STUCK._replace(after=before._replace(levels=left))
         skips = lexeme.skips and before.skips
         ignored = self._skipping(frozenset(), before.condition, before.context) if skips else frozenset()
-        start = self._state(lexeme, ignored, frozenset(), NEVER, before.condition, before.context)
+        start = self._state(lexeme, ignored, frozenset(), matching.NEVER, before.condition, before.context)
         return _STUCK._replace(then=start) if before.owes_space else start._replace(borrows_space=before.lends_space)
 
     def _after(self, lexeme: Lexeme, state: _ScanState) -> Boundary | None:
@@ -210,7 +200,7 @@ class Scanner:
         """`ready` is the condition under which the terminal may begin here."""
         if ready:
             begun = self._simulator.start(lexeme.tree, lexeme.ending, context)
-            own, ends = _merged([*own, (begun, ready)]), either(ends, both(ready, begun.ends))
+            own, ends = _merged([*own, (begun, ready)]), matching.either(ends, matching.both(ready, begun.ends))
         if lexeme.barrier is None:
             return _ScanState(
                 ignored, own, context if ignored or own else None, Boundary(ends, context) if ends else None
@@ -220,17 +210,17 @@ class Scanner:
         return _ScanState(ignored, own, context, Boundary(context=None) if matching.holds_at_the_end(ends) else None)
 
     def _find_skipping(self, ignored: _Matches, ready: Condition, context: Context) -> _Matches:
-        """With those that begin here."""
+        """Adds the matches of ignored text that begin here, under the condition `ready`."""
         begun = [(self._simulator.start(each.tree, each.ending, context), ready) for each in self._ignored if ready]
         return _merged([*ignored, *begun])
 
     def _find_moved(self, matches: _Matches, code: int, context: Context) -> tuple[_Matches, Condition]:
-        """Past a character, and the condition under which one of them ends there."""
+        """Advances the matches past a character. Also returns the condition under which one of them ends there."""
         moved = [
             (self._simulator.advance(match, code, context), self._simulator.remainder(given, code, context))
             for match, given in matches
         ]
-        return _merged(moved), either(*[both(given, match.ends) for match, given in moved])
+        return _merged(moved), matching.either(*[matching.both(given, match.ends) for match, given in moved])
 
 
 def is_lazy(tree: Tree) -> bool:
@@ -242,7 +232,7 @@ def counts_far(tree: Tree) -> bool:
 
 
 def uncounted(tree: Tree, times: int = 1) -> Tree:
-    """With `*` or `+` for each count that is too large to unroll. It is `tree` itself if there is none."""
+    """Puts `*` or `+` in place of each count too large to unroll. Returns `tree` itself if there is none."""
     if isinstance(tree, Repeat):
         is_large = times * (count := tree.high or tree.low or 1) > limits.LARK_COUNT
         item = uncounted(tree.item, times if is_large else times * count)
@@ -259,7 +249,7 @@ def _merged(matches: list[tuple[PartialMatch, Condition]]) -> _Matches:
     merged: dict[PartialMatch, Condition] = {}
     for match, given in matches:
         if match.threads and given:
-            merged[match] = either(merged[match], given) if match in merged else given
+            merged[match] = matching.either(merged[match], given) if match in merged else given
     return frozenset(merged.items())
 
 

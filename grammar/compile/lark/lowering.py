@@ -14,20 +14,7 @@ from maskloop.grammar.compile.lark.boundaries import Boundaries
 from maskloop.grammar.compile.lark.definitions import Definitions
 from maskloop.grammar.compile.lark.lexemes import Barrier, Boundary, Lexeme, counts_far, is_lazy, uncounted
 from maskloop.grammar.compile.lark.matching import MatchEnd
-from maskloop.grammar.compile.lark.syntax import (
-    Alternatives,
-    Counted,
-    Definition,
-    Expression,
-    GrammarFile,
-    InlineSchema,
-    Literal,
-    Name,
-    Nested,
-    Series,
-    Substring,
-    TokenName,
-)
+from maskloop.grammar.compile.lark.syntax import Definition, Expression, GrammarFile, Name
 from maskloop.grammar.compile.regular import parsing
 from maskloop.grammar.compile.regular.tree import EMPTY, Tree, asserts
 from maskloop.grammar.compile.rules import (
@@ -45,8 +32,11 @@ from maskloop.grammar.compile.schema.lowering import embedded
 from maskloop.grammar.spec.bounds import SourcePosition
 from maskloop.types import Rule
 
+_INDENT, _DEDENT = "_INDENT", "_DEDENT"
+_NEWLINES = ("_NEWLINE", "_NL")
+_INDENT_WIDTH = 4
 _Arguments = Mapping[str, int | Definition]
-"""For each parameter of a template: a rule, or another template."""
+"""Maps each parameter of a template to a rule, or to another template."""
 
 
 def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
@@ -116,23 +106,23 @@ class _LarkLowering:
         return place.refuse("the grammar matches nothing; look for an empty class, or a rule with no base case")
 
     def _alternatives(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> list[Run]:
-        """`loose` terminals are under a budget, so they may end anywhere."""
-        options = expression.items if isinstance(expression, Alternatives) else [expression]
+        """`loose` says that the rule has a limit on its length, so its terminals may end anywhere."""
+        options = expression.items if isinstance(expression, syntax.AnyOf) else [expression]
         strings = {each: None for each in options if _is_string(each)} if len(options) > 1 else {}
         runs = [self._run(each, arguments, loose=loose) for each in options if each not in strings]
-        if strings:  # Together they are a trie, where a mask would cost time for each alternative that is open.
-            joined = Alternatives(expression.place, tuple(strings))
+        if strings:  # The strings become one trie, since each alternative that is open slows a mask.
+            joined = syntax.AnyOf(expression.place, tuple(strings))
             lexeme = self._fixed(joined, self._definitions.texts(joined))
             runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=MatchEnd.ANYWHERE)),))
         return runs
 
     def _run(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> Run:
         match expression:
-            case Series(_, items):
+            case syntax.Series(_, items):
                 return tuple([symbol for item in items for symbol in self._run(item, arguments, loose=loose)])
-            case Alternatives():
+            case syntax.AnyOf():
                 return (self._rules.rule(*self._alternatives(expression, arguments, loose=loose)),)
-            case Counted(_, item, low, high):
+            case syntax.Counted(_, item, low, high):
                 return self._rules.repeat(
                     self._rules.rule(*self._alternatives(item, arguments, loose=loose)), low, high
                 )
@@ -143,7 +133,7 @@ class _LarkLowering:
         match self._definitions.unwrapped(expression):
             case Name() as declared if self._definitions.find(declared).body is None:
                 return (self._name(declared, {}),)
-            case TokenName() | InlineSchema() | Nested() | Substring() as foreign:
+            case syntax.TokenName() | syntax.InlineSchema() | syntax.Nested() | syntax.Substring() as foreign:
                 return (self._foreign(foreign, self._written(foreign)),)
         if (key := (self._definitions.pattern(expression), loose)) not in self._symbols:
             texts = sorted(self._definitions.texts(expression))
@@ -188,23 +178,23 @@ class _LarkLowering:
         return [(self._rules.budgeted(own.budget, *runs),)] if own.budget else runs
 
     def _lazily(self, plan: lazy.LazyRule, budget: str) -> Run:
-        """A budget covers the text, and leaves the marker out, so that the marker is what comes when it is spent."""
+        """Writes a lazy rule. Its budget leaves the marker out, so that the marker comes once the budget is spent."""
         if isinstance(plan.text, list):
             tokens = self._output.tokens or ()
-            others = self._ids(TokenName(plan.place, "<[*]>")).difference(*map(self._ids, plan.text))
+            others = self._ids(syntax.TokenName(plan.place, "<[*]>")).difference(*map(self._ids, plan.text))
             rules = self._output.rules
             text = self._foreign(Expression(plan.place), (rules.loop((rules.rule(token_symbol(others, tokens)),)),))
         else:
             text = self._symbol(self._earliest(plan, plan.text))
         text = self._rules.budgeted(budget, (text,)) if budget else text
         marker = () if plan.marker is None else (self._symbol(replace(self._earliest(plan, plan.marker), skips=False)),)
-        return text, *marker, *self._run(Series(plan.place, plan.rest), {}, loose=False)
+        return text, *marker, *self._run(syntax.Series(plan.place, plan.rest), {}, loose=False)
 
     def _earliest(self, plan: lazy.LazyRule, source: str) -> Lexeme:
         return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], MatchEnd.EARLIEST)
 
     def _fixed(self, expression: Expression, texts: list[str]) -> Lexeme | None:
-        """None where an automaton is better: for a few short texts after ignored text, it makes masks quicker."""
+        """A lexeme for fixed texts. A few short ones after ignored text get None: an automaton masks them quicker."""
         if not texts or not all(texts) or (self._has_gaps and sum(map(len, texts)) <= limits.LARK_SHORT_TEXTS):
             return None
         name = expression.name if isinstance(expression, Name) else f"{texts[0]!r:.40}"
@@ -213,37 +203,37 @@ class _LarkLowering:
     def _lexeme(self, expression: Expression, *, loose: bool = False) -> Lexeme:
         name, place = self._definitions.label(expression), expression.place
         tree, can_be_empty = _parsed(self._definitions.source(expression), name, place)
-        # The package refuses a terminal that can be empty. Grammars for llguidance have them, for free text.
+        # lark refuses a terminal that can be empty. Grammars for llguidance have them, for free text.
         ending = MatchEnd.ANYWHERE if can_be_empty or (loose and not is_lazy(tree)) else MatchEnd.AS_RE
         short = tree if asserts(tree) else uncounted(tree)
         return Lexeme(name, place, short, ending, counted=None if short is tree else tree)
 
-    def _written(self, expression: TokenName | InlineSchema | Nested | Substring) -> Run:
-        """In the output's rules."""
+    def _written(self, expression: syntax.TokenName | syntax.InlineSchema | syntax.Nested | syntax.Substring) -> Run:
+        """Writes a part that has no lexemes straight into the output's rules."""
         rules, schemas = self._output.rules, self._output.schemas
         match expression:
-            case TokenName():
+            case syntax.TokenName():
                 return (rules.rule(token_symbol(self._ids(expression), self._output.tokens or ())),)
-            case Nested(_, document):
+            case syntax.Nested(_, document):
                 return (_LarkLowering(document, self._output).root(),)
-            case Substring(_, chunks):
+            case syntax.Substring(_, chunks):
                 listed = ", ".join(str(piece) for chunk in chunks for piece in literal(chunk))
                 return (rules.rule((f"Substring({listed})",)),) if chunks else ()
-            case InlineSchema(place, schema):
+            case syntax.InlineSchema(place, schema):
                 try:
                     schemas.append(embedded(schema, limits.WHITESPACE_RUN, prefix := f"s{len(schemas)}_"))
                 except ConstraintError as error:
                     place.refuse(str(error))
                 return (f"{prefix}root",)
 
-    def _ids(self, token: TokenName) -> frozenset[int]:
+    def _ids(self, token: syntax.TokenName) -> frozenset[int]:
         return token_ids(token.written, self._output.tokens, token.place)
 
     def _foreign(self, expression: Expression, run: Run) -> int:
         return self._symbol(Lexeme("this", expression.place, EMPTY, barrier=Barrier.FOREIGN, foreign=run))
 
     def _symbol(self, lexeme: Lexeme) -> int:
-        """In one automaton with a count, each length of ignored text would need its own copy of the count's states."""
+        """Ignored text is split from a long terminal, or each length of it would copy the terminal's states."""
         if lexeme.skips and self._has_gaps and (lexeme.texts or counts_far(lexeme.counted or lexeme.tree)):
             return self._rules.rule((self._gap, self._symbol(replace(lexeme, skips=False))))
         return self._rules.rule((self._terminal(lexeme),))
@@ -254,8 +244,8 @@ class _LarkLowering:
 
 
 def _is_string(option: Expression) -> bool:
-    only = option.items[0] if isinstance(option, Series) and len(option.items) == 1 else None
-    return isinstance(only, Literal) and only.written.startswith('"')
+    only = option.items[0] if isinstance(option, syntax.Series) and len(option.items) == 1 else None
+    return isinstance(only, syntax.Literal) and only.written.startswith('"')
 
 
 def _parsed(source: str, name: str, place: SourcePosition) -> tuple[Tree, bool]:
@@ -267,11 +257,6 @@ def _parsed(source: str, name: str, place: SourcePosition) -> tuple[Tree, bool]:
         place.refuse(f"masks can't follow {name}, since it has {error}")
 
 
-_INDENT, _DEDENT = "_INDENT", "_DEDENT"
-_NEWLINES = ("_NEWLINE", "_NL")
-_WIDTH = 4
-
-
 def _newline_terminal(definitions: Definitions) -> str | None:
     """The name of the terminal that ends a line, if the grammar has blocks by indentation."""
     known = definitions.by_name
@@ -281,13 +266,19 @@ def _newline_terminal(definitions: Definitions) -> str | None:
 
 
 def _by_depth(grammar: FinishedRules, line_end: Lexeme, terminal: Callable[[Lexeme], str]) -> FinishedRules:
-    """`grammar` has the three terminals under their own names. `terminal` gives a new lexeme its symbol."""
+    """Rewrites a grammar that has `_INDENT` and `_DEDENT`. `terminal` gives a new lexeme its symbol.
+
+    The lark package leaves those two to its `Indenter`. Any width at any depth is not context-free, so here a block is
+    always four spaces deeper than its parent, down to a limit. Each rule that can hold a newline is written once for
+    each depth, and a newline says by how many levels the next line differs. `_INDENT` and `_DEDENT` take no text, and
+    each accounts for one of those levels.
+    """
     rules, deepest, lined = Rules(), limits.LARK_INDENTS, _users(grammar, {line_end.name, _INDENT, _DEDENT})
 
     def shift(before: int, after: int) -> str:
         return terminal(replace(line_end, tree=EMPTY, shift=(before, after)))
 
-    lines = [terminal(replace(line_end, column=_WIDTH * level)) for level in range(deepest + 1)]
+    lines = [terminal(replace(line_end, column=_INDENT_WIDTH * level)) for level in range(deepest + 1)]
     changes = {levels: shift(0, levels) for levels in range(-deepest, 2)}
     indent = shift(1, 0)
     dedent = rules.rule(*((shift(-levels, 1 - levels),) for levels in range(1, deepest + 1)))

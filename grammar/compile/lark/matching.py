@@ -13,17 +13,7 @@ from dataclasses import dataclass
 from maskloop import limits
 from maskloop.grammar.compile.regular.automaton import TooLargeError
 from maskloop.grammar.compile.regular.charsets import ALL, Charset, spans
-from maskloop.grammar.compile.regular.tree import (
-    EMPTY,
-    Ahead,
-    Behind,
-    Chars,
-    Concat,
-    Either,
-    Repeat,
-    Tree,
-    walk,
-)
+from maskloop.grammar.compile.regular.tree import EMPTY, Ahead, Behind, Chars, Concat, Either, Repeat, Tree, walk
 
 
 class MatchEnd(enum.Enum):
@@ -36,24 +26,23 @@ class MatchEnd(enum.Enum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MatchThread:
-    """`head`, of which `done` repeats are behind us, and then `rest`."""
+    """One way through a regex: `head`, which has been repeated `done` times, and then `rest`."""
 
     head: Tree
     done: int
     rest: "MatchThread | None"
     in_lookahead: bool
-    """Whether it is part of a lookahead."""
 
 
 Condition = frozenset[frozenset[tuple[MatchThread, bool]]]
-"""On the text from here on. It holds if, in one of its sets, each thread does or doesn't succeed, as is said."""
+"""A test of the text to come. It holds if, in one of its sets, each thread succeeds or fails as its flag says."""
 ALWAYS: Condition = frozenset({frozenset()})
 NEVER: Condition = frozenset()
 
 Context = frozenset[tuple[int, ...]] | None
-"""The starts of lookbehinds that the text so far ends with, as numbers of sets. None if that text is unknown.
+"""The prefixes of lookbehinds that the text so far ends with, as numbers of charsets. None if that text is unknown.
 
-A run of `_KNOWN` stands for the last few characters, where the text before them is unknown."""
+A run of `_KNOWN` counts the characters read since unknown text, while a lookbehind could still reach that text."""
 
 _KNOWN = -1
 
@@ -64,14 +53,14 @@ class UnknownTextError(Exception):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PartialMatch:
-    """In progress. Each thread is at a character, and counts only under its condition."""
+    """A match in progress. Each thread waits for a character, and counts only under its condition."""
 
     threads: tuple[tuple[MatchThread, Condition], ...]
     ends: Condition
-    """Under which the terminal ends here."""
+    """The condition under which the terminal ends here."""
     ending: MatchEnd
     sets: frozenset[int]
-    """The numbers of the sets that the next character is tested against."""
+    """The numbers of the charsets that the next character is tested against."""
 
 
 def either(*conditions: Condition) -> Condition:
@@ -98,7 +87,7 @@ def holds_at_the_end(condition: Condition) -> bool:
 
 
 class ReSimulator:
-    """For the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
+    """Matches the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
 
     def __init__(self, trees: Iterable[Tree]) -> None:
         self._numbers: dict[Charset, int] = {}
@@ -129,7 +118,7 @@ class ReSimulator:
         return self._match([(self._then(tree, self._match_end, 0), ALWAYS)], ending, context)
 
     def _advance(self, match: PartialMatch, code: int, context: Context) -> PartialMatch:
-        """Past a character. `context` is the one after it."""
+        """Moves a match past a character. `context` is the one after that character."""
         moved = [
             (thread.rest, self.remainder(condition, code, context))
             for thread, condition in match.threads
@@ -138,7 +127,7 @@ class ReSimulator:
         return self._match(moved, match.ending, context)
 
     def _remainder(self, condition: Condition, code: int, context: Context) -> Condition:
-        """What a condition still asks, past a character."""
+        """What a condition still requires once a character has been read."""
 
         def left(thread: MatchThread, holds: bool) -> Condition:
             reads = thread.rest and self._has(self._set_of[thread.head], code)
@@ -157,7 +146,7 @@ class ReSimulator:
         return frozenset(self._set_of[thread.head] for clause in condition for thread, _ in clause)
 
     def _blocks(self, sets: frozenset[int]) -> list[tuple[int, Charset]]:
-        """The characters that these sets and the lookbehinds can't tell apart: one of them, and all."""
+        """Groups the characters that these sets and the lookbehinds can't tell apart, each group with one member."""
         charsets = [self._charsets[number] for number in sorted(sets | self._watched)]
         singles = [charset for charset in charsets if charset > 0 and not charset & charset - 1]
         blocks = [ALL - sum(singles)]
@@ -198,7 +187,7 @@ class ReSimulator:
     def _settled(
         self, threads: list[tuple[MatchThread, Condition]], context: Context
     ) -> Iterator[tuple[MatchThread, Condition]]:
-        """Where they next read a character, or end, in the order that `re` would get there."""
+        """Runs each thread on to its next character, or to its end, in the order that `re` would get there."""
         pending = [(thread, condition, frozenset[Hashable]()) for thread, condition in reversed(threads)]
         seen: dict[Hashable, Condition] = {}
         while pending:
@@ -225,7 +214,7 @@ class ReSimulator:
     def _repeated(
         self, head: Repeat, done: int, rest: MatchThread, begun: frozenset[Hashable]
     ) -> list[tuple[MatchThread, frozenset[Hashable]]]:
-        """`begun` has the repeats whose latest turn has taken no text yet. `re` gives those no further turn."""
+        """The ways on from a repeat. `begun` has the repeats whose latest turn took no text, which `re` then ends."""
         again = self._then(head.item, self._then(head, rest, head.counted(done)), 0)
         if done < head.low:
             return [(again, begun)]
@@ -248,5 +237,5 @@ class ReSimulator:
 
 
 def _test(thread: MatchThread) -> Condition:
-    """That it succeeds."""
+    """The condition that the thread succeeds."""
     return frozenset({frozenset({(thread, True)})}) if thread.rest else ALWAYS

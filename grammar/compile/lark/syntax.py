@@ -49,7 +49,7 @@ class Series(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Alternatives(Expression):
+class AnyOf(Expression):
     items: tuple[Expression, ...]
 
 
@@ -59,7 +59,7 @@ class Counted(Expression):
     low: int
     high: int | None
     operator: str
-    """As a regex has it."""
+    """The count as a regex writes it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class Nested(Expression):
 
 @dataclass(eq=False)
 class Definition:
-    """Of a rule, a template or a terminal. One that is only declared has no body."""
+    """A rule, a template or a terminal. One that is only declared has no body."""
 
     place: SourcePosition
     name: str
@@ -92,7 +92,7 @@ class Definition:
     parameters: tuple[str, ...] = ()
     attributes: dict[str, Expression | float | None] = field(default_factory=dict)
     directive: str = ""
-    """`%override` or `%extend`, if it has one."""
+    """`%override`, `%extend`, or an empty string."""
 
 
 class Import(NamedTuple):
@@ -122,10 +122,10 @@ def is_terminal(name: str) -> bool:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    """It and all that is in it, short of a nested grammar."""
+    """Yields the expression and all that is inside it, except the inside of a nested grammar."""
     yield expression
     match expression:
-        case Series(_, inner) | Alternatives(_, inner) | Name(_, _, inner):
+        case Series(_, inner) | AnyOf(_, inner) | Name(_, _, inner):
             for item in inner:
                 yield from walk(item)
         case Counted(_, item):
@@ -197,11 +197,11 @@ class _LarkParser:
         module, _, name = path.rpartition(".")
         return [Import(place, module, name, self._expect(_NAME, "a name")[0] if self._take("->") else name)]
 
-    def _options(self) -> Alternatives:
+    def _options(self) -> AnyOf:
         place, options = self._place(), [self._series()]
         while self._take(r"\|", _SPACE_AND_LINES):
             options.append(self._series())
-        return Alternatives(place, tuple(options))
+        return AnyOf(place, tuple(options))
 
     def _series(self) -> Series:
         place, items = self._place(), []

@@ -1,9 +1,8 @@
-"""Deterministic automata over characters, in which patterns, formats and lengths can be met and negated.
+"""Deterministic automata over characters, in which patterns, formats and lengths can be intersected and negated.
 
-A tree becomes an automaton by derivatives: each state is the set of texts that may still follow.
-That set is a union of terms. A term is a thread (what is left of one way through the tree), an intersection or a
-complement. So a lookahead is only an intersection with the rest of the match, wherever it stands. A lookbehind
-needs the last character, so a state also records which of the tree's `Behind` sets held it.
+A tree becomes an automaton by derivatives: a state is the set of texts that may still follow, as a union of terms. A
+term is a thread (what is left of one way through the tree), an intersection or a complement. So a lookahead is only an
+intersection with the rest of the match. A state also records which lookbehinds' sets held the last character.
 """
 
 import functools
@@ -46,7 +45,7 @@ class AutomatonState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """It starts in state 0. Every state leads to acceptance, so the empty language has no states."""
+    """A match starts in state 0. Every state can lead to acceptance, so the empty language has no states."""
 
     states: tuple[AutomatonState, ...]
 
@@ -68,7 +67,7 @@ class Automaton:
         return EVERYTHING - (EVERYTHING - self - other) if self.states else other
 
     def sized(self, low: int, high: int | None) -> "Automaton":
-        """Those of its texts that have from `low` to `high` characters."""
+        """Keeps only the texts that have from `low` to `high` characters."""
 
         def step(pair: tuple[int, int]) -> tuple[bool, dict[tuple[int, int], Charset]]:
             (accepts, edges), count = self.states[pair[0]], pair[1]
@@ -85,7 +84,7 @@ NOTHING = Automaton(())
 def explore(
     start: S, step: Callable[[S], tuple[bool, Mapping[S, Charset]]], most: int = limits.AUTOMATON_STATES
 ) -> Automaton:
-    """The automaton that `step` describes: whether a state accepts, and where it leads. Raises `TooLargeError`."""
+    """Builds an automaton. `step` says whether a state accepts, and where it leads. Raises `TooLargeError`."""
     numbers, found, states = {start: 0}, [start], []
     for state in found:
         if len(found) > most:
@@ -104,7 +103,7 @@ def explore(
 
 @functools.lru_cache(256)
 def runs(charset: Charset) -> Automaton:
-    """Any number of these characters."""
+    """The automaton for any number of these characters."""
     return Automaton((AutomatonState(True, {0: charset}),))
 
 
@@ -124,7 +123,7 @@ def trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], set[int]]:
 
 @functools.lru_cache(256)
 def words(texts: frozenset[str]) -> Automaton:
-    """It takes room in proportion to its texts, so there is no limit."""
+    """The automaton for exactly these texts. It grows only in proportion to them, so it has no limit."""
     edges, ends = trie(texts)
     return _reduced(
         [AutomatonState(n in ends, {to: 1 << ord(c) for c, to in out.items()}) for n, out in enumerate(edges)]
@@ -137,7 +136,7 @@ def union(automata: Iterable[Automaton]) -> Automaton:
 
 @functools.lru_cache(256)
 def _product(left: Automaton, right: Automaton, in_both: bool) -> Automaton:
-    """The texts of `left` that `right` has too, or else those that it lacks. -1 is where `right` has failed."""
+    """Intersects the two, or subtracts `right` from `left`. State -1 means that `right` has rejected the text."""
 
     def step(pair: tuple[int, int]) -> tuple[bool, dict[tuple[int, int], Charset]]:
         ours, theirs = left.states[pair[0]], right.states[pair[1]] if pair[1] >= 0 else AutomatonState(False, {})
@@ -157,7 +156,7 @@ def _product(left: Automaton, right: Automaton, in_both: bool) -> Automaton:
 
 
 def _reduced(states: list[AutomatonState]) -> Automaton:
-    """Drops dead states, and merges those with equal futures. That is minimal, but for loops of several states."""
+    """Drops dead states, and merges equivalent ones. The result is minimal, except for loops of several states."""
     live = _live(states)
     if 0 not in live:
         return NOTHING
@@ -209,14 +208,14 @@ def _children_first(states: list[AutomatonState], live: set[int]) -> list[int]:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Continuation:
-    """`head`, of which `done` repeats are behind us, and then `rest`."""
+    """What is left of one way through a tree: `head`, which has been repeated `done` times, and then `rest`."""
 
     head: Tree
     done: int
     rest: "_Continuation | None"
     signature: int
     spent: tuple[int, ...]
-    """Threads with one `signature` differ only in these counts of optional repeats. Fewer can only match more."""
+    """The optional repeats used up so far. Of two threads with one `signature`, that with fewer matches more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,13 +239,14 @@ _ANY: _Texts = frozenset({_GO_ON})
 
 
 def from_tree(tree: Tree) -> Automaton:
-    """For whole matches. Raises `TooLargeError`."""
+    """The automaton for the texts that `tree` matches whole. Raises `TooLargeError`."""
     try:
         return _Deriver(tree).run()
     except RecursionError:
         raise TooLargeError from None
 
 
+@functools.lru_cache(256)
 def holding(text: str, after: Tree = ANYTHING) -> Automaton:
     """The texts that have `text` straight after a match of `after`."""
     return from_tree(concat(after, *map(one_of, text), ANYTHING))
@@ -293,7 +293,7 @@ class _Deriver:
         held: frozenset[Charset],
         seen: set[_Continuation],
     ) -> _Step:
-        """`seen` threads are in the union already, whatever is asserted from here on."""
+        """Derives a union of terms. Threads in `seen` are in the union already, whatever is asserted from here on."""
         accepts, pending = False, list(terms)
         moves: dict[Charset, set[_Continuation | _Intersection | _Complement]] = defaultdict(set)
         steps: list[_Step] = []
@@ -345,7 +345,7 @@ class _Deriver:
     def _partition(
         self, moves: dict[Charset, set[_Continuation | _Intersection | _Complement]]
     ) -> dict[_Texts, Charset]:
-        """The moves may share characters. What is returned doesn't."""
+        """Splits moves whose charsets overlap into edges whose charsets don't."""
         parts: dict[Charset, _Texts] = {}
         covered = 0
         for charset, terms in moves.items():
@@ -365,7 +365,7 @@ class _Deriver:
         return edges
 
     def _pruned(self, texts: _Texts) -> _Texts:
-        """Without this, `(a+b?){1,100}` has a state for each range of counts that the text so far could mean."""
+        """Drops threads that others cover. `(a+b?){1,100}` would otherwise have a state for each range of counts."""
         if _GO_ON in texts:
             return _ANY
         counted = [term for term in texts if isinstance(term, _Continuation) and term.spent]

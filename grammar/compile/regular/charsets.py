@@ -48,12 +48,12 @@ def spans(charset: Charset) -> tuple[tuple[int, int], ...]:
 
 
 def members(charset: Charset) -> str:
-    """What stands between a class's brackets, for `re` and for xgrammar alike."""
+    """Writes the set as it stands between a class's brackets, for `re` and for xgrammar alike."""
     return "".join(spelt(low) if low == high else f"{spelt(low)}-{spelt(high)}" for low, high in spans(charset))
 
 
 def written(charset: Charset) -> str:
-    """As one item of a regex."""
+    """Writes the set as one item of a regex."""
     if charset < 0 and spans(~charset):
         return f"[^{members(~charset)}]"
     return f"[{members(charset)}]" if spans(charset) else "(?!)"

@@ -42,9 +42,9 @@ class _RegexScope:
     flags: int
     negated: bool = False
     last: bool = True
-    """Whether the match must end where this part does."""
+    """Whether the match must end where this part of the regex does."""
     all_digits: bool = False
-    """Whether `\\d` has the digits of every script even where it produces one."""
+    """Whether `\\d` allows the digits of every script. Otherwise a model may write only ASCII ones for it."""
 
     def within(self, added: int, removed: int) -> "_RegexScope":
         flags = self.flags & ~re.ASCII if added & re.UNICODE else self.flags
@@ -55,7 +55,10 @@ class _RegexScope:
 
 
 def parse(source: str) -> tuple[Tree, bool]:
-    """The tree, and whether it is exact. Raises `re.error`."""
+    """Returns the tree, and whether it is exact. Raises `re.error`.
+
+    What no automaton can do (a backreference, a long lookbehind, an atomic group) becomes something that matches more.
+    """
     parsed, builder = _parsed_by_re(source), _TreeBuilder()
     return builder.sequence(parsed, _RegexScope(parsed.state.flags)), not builder.approximations
 
@@ -163,7 +166,7 @@ class _TreeBuilder:
 
 
 def _is_self_contained(parts: Any) -> bool:
-    """Whether it means the same wherever it is written, and refers to no other group."""
+    """Whether a group means the same wherever it is written, and refers to no other group."""
     return not re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts))
 
 
@@ -203,11 +206,14 @@ def _anchor(name: str, scope: _RegexScope) -> Tree:
 
 
 class BeyondMasksError(Exception):
-    """It says what the regex has that no automaton can follow, and the way out."""
+    """No automaton can follow the regex. The message names the feature at fault, and the way out."""
 
 
 def parse_exactly(source: str) -> tuple[Tree, bool]:
-    """The tree, and whether it can match without taking a character. Raises `re.error` and `BeyondMasksError`."""
+    """Returns an exact tree for a Lark terminal, and whether it can match without taking a character.
+
+    The tree's alternatives are in the order that `re` tries them. Raises `re.error` and `BeyondMasksError`.
+    """
     parsed = _parsed_by_re(pattern.from_python(source))
     builder = _ExactTreeBuilder({int(group) for group in re.findall(r"\(GROUPREF, (\d+)\)", repr(parsed))})
     return builder.sequence(
@@ -257,7 +263,7 @@ class _ExactTreeBuilder(_TreeBuilder):
 
 
 def _runs(tree: Tree, what: str, *, single: bool) -> list[tuple[Charset, ...]]:
-    """Each way to match it, as a set for each character. With `single`, each set has one member."""
+    """Lists each way to match `tree`, as a charset for each character. With `single`, each charset has one member."""
     runs: list[tuple[Charset, ...]] | None = None
     most = limits.LARK_CHOICES
     match tree:

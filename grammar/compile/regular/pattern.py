@@ -27,11 +27,11 @@ class Pattern:
     tree: Tree
     exact: bool
     test: Callable[[str], object]
-    """Decides where an automaton can't."""
+    """Tests a text by backtracking, where an automaton can't decide."""
 
     @functools.cached_property
     def automaton(self) -> Automaton | None:
-        """None if it would be too large."""
+        """The pattern's automaton, or None if that would be too large."""
         try:
             return automaton.from_tree(self.tree)
         except TooLargeError:
@@ -39,11 +39,11 @@ class Pattern:
 
     @property
     def exact_as_rules(self) -> bool:
-        """Whether it stays exact with no automaton. Rules that are written from `tree` leave its assertions out."""
+        """Whether rules written straight from `tree` are exact. They leave its anchors and lookarounds out."""
         return self.exact and not asserts(self.tree)
 
     def matches(self, text: str) -> bool:
-        """Linear in the text if there is an exact automaton. If not, it may raise `TimeoutError`."""
+        """Takes linear time if there is an exact automaton. Otherwise it may raise `TimeoutError`."""
         if self.automaton is None:
             return bool(self.test(text))
         return self.automaton.accepts(text) and (self.exact or bool(self.test(text)))
@@ -115,7 +115,7 @@ def from_ecma(source: str) -> str:
 
 
 def from_pydantic(source: str) -> str:
-    """Pydantic matches with Rust's regex, or with `re` if told to. What is returned suits both. Raises `re.error`."""
+    """Respells a pattern so that it suits both of Pydantic's engines, Rust's regex and `re`. Raises `re.error`."""
 
     def listed(posix: re.Match[str]) -> str:
         return charsets.members(charsets.matching(regex.compile(f"(?a)[{posix[0]}]+")))
@@ -176,7 +176,7 @@ def _class(source: str, unicode: bool) -> str:
 
 
 def _unicode_shorthand(part: str, *, negated: bool) -> Charset:
-    """Engines differ on these. A character is allowed only if both would allow it, and as a digit only if ASCII."""
+    """Engines differ on `\\d`, `\\s` and `\\w`. Both must allow a character, and a digit must be ASCII."""
     if part.lower() not in (r"\d", r"\s", r"\w"):
         return _escaped(part)
     one, other = (charsets.matching(engine.compile(f"{part.lower()}+")) for engine in (re, regex))

@@ -29,7 +29,7 @@ class Repeat:
     low: int = 0
     high: int | None = None
     lazy: bool = False
-    """It matters only where a match may end before the text does."""
+    """Whether the fewest turns are tried first, which matters only where a match may end before the text does."""
 
     def counted(self, done: int) -> int:
         """The count after one more turn. With no upper limit it stops at `low`, so that states stay finite."""
@@ -38,7 +38,7 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ahead:
-    """Whether the text from here on starts with `item`."""
+    """Tests whether the text from here on starts with `item`."""
 
     item: "Tree"
     holds: bool
@@ -96,14 +96,14 @@ def unanchored(tree: Tree) -> Tree:
 
 
 def asserts(tree: Tree) -> bool:
-    """Whether it has an anchor or a lookaround."""
+    """Whether the tree has an anchor or a lookaround."""
     if isinstance(tree, Concat | Either):
         return any(map(asserts, tree.items))
     return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
 
 
 def source_of(tree: Tree) -> str:
-    """As a regex."""
+    """Writes the tree as a regex."""
     match tree:
         case Chars(charset):
             return charsets.written(charset)
@@ -125,7 +125,7 @@ def flattened(tree: Tree) -> list[Tree]:
 
 
 def walk(tree: Tree) -> Iterator[Tree]:
-    """It, and all that is in it."""
+    """Yields the tree and every tree inside it."""
     yield tree
     if isinstance(tree, Repeat | Ahead):
         yield from walk(tree.item)

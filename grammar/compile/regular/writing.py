@@ -1,4 +1,4 @@
-"""Trees and automata, as rules.
+"""Writes trees and automata as rules.
 
 xgrammar keeps a mask for each state of a rule, but must try again, at every step, each token that runs past the
 rule's end. So a state of an automaton is a rule that ends by calling the next, and ends only with the whole text.
@@ -23,7 +23,7 @@ _WORDS = charsets.of("aeiost")
 
 @functools.lru_cache(1024)
 def terminal(charset: Charset) -> Run:
-    """One symbol, or none for the empty set."""
+    """The set as one symbol, or as no symbol if it is empty."""
     return (f"[{charsets.members(charset)}]",) if charsets.spans(charset) else ()
 
 
@@ -37,7 +37,7 @@ def is_intricate(charset: Charset) -> bool:
 
 
 def wide_states(automaton: Automaton) -> int:
-    """The states whose first mask means trying that much, one token at a time. A loop is quicker."""
+    """Counts the states whose first mask must try much of the vocabulary, token by token. A loop doesn't count."""
     return sum(
         any(is_wide(charset) and target != number for target, charset in state.edges.items())
         for number, state in enumerate(automaton.states)
@@ -54,13 +54,13 @@ class RuleWriter:
         self.anything_after = functools.cache(self._anything_after)
 
     def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
-        """The symbols of which each is one way to write a character of the set."""
+        """Returns a symbol for each way to write a character of the set. `copied` keeps a large class in the rule."""
         if copied or not is_intricate(charset):
             return terminal(charset)
         return (*terminal(charset & ASCII), self.rules.shared(terminal(charset & ~ASCII)))
 
     def tree(self, tree: Tree) -> Run:
-        """Without `end`. Anchors and lookarounds are left out."""
+        """The symbols for a tree, without `end`. Anchors and lookarounds are left out."""
         match tree:
             case Symbols(run):
                 return run
@@ -79,7 +79,7 @@ class RuleWriter:
         return ()
 
     def automaton(self, automaton: Automaton) -> int:
-        """With `end`."""
+        """The rule for an automaton's texts, each followed by `end`."""
         entries = Counter(target for state in automaton.states for target in state.edges)
         entries[0] += 1
         copied = len(automaton.states) <= _FEW_STATES
@@ -114,17 +114,17 @@ class RuleWriter:
         return rule(0) if automaton.states else self.rules.rule()
 
     def anything(self) -> int:
-        """Any text, with `end`."""
+        """The rule for any text, followed by `end`."""
         return self.rules.later(
             (self, ALL), lambda: [self.end, *((symbol, self.anything()) for symbol in self.spellings(ALL))]
         )
 
     def _anything_after(self, charset: Charset) -> int:
-        """A rule of its own, so that its costly mask is filled once for all the states and grammars that have it."""
+        """A character of the set, then any text. It is one rule, so that states and grammars share its costly mask."""
         return self.rules.rule(*((symbol, self.anything()) for symbol in self.spellings(charset)))
 
     def anything_but(self, texts: Iterable[str]) -> int:
-        """With `end`. Most objects that allow other keys need this, and it is far quicker than an automaton."""
+        """Any text but these, then `end`. Most objects that allow other keys need it, and an automaton is slower."""
         edges, ends = trie(texts)
         rules = [0] * len(edges)
         for state in reversed(range(len(edges))):

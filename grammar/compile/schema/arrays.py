@@ -21,7 +21,7 @@ class ArrayRules:
         if not layout.extra_keys and shape.is_closed and shape.low <= shape.tail_start:
             self._high = shape.tail_start if shape.high is None else min(shape.high, shape.tail_start)
         self._last = max(shape.tail_start, shape.low, self._high or 0)
-        """The index stops here."""
+        """The index is counted only this far, since all later items are alike."""
         self._counted: list[Contains] = []
         for fact in shape.all(Contains):
             counts = math.prod((each.high or each.low) + 2 for each in [*self._counted, fact])
@@ -56,7 +56,7 @@ class ArrayRules:
             yield value, *layout.gap, self._after(min(index + 1, self._last), tuple(count for count, _ in ways))
 
     def _ways(self, index: int, count: int, fact: Contains) -> Iterator[tuple[int, list[Claim]]]:
-        """Whether or not an item counts: the count after it, and what it must then meet."""
+        """An item may count towards "contains" or not. Yields each new count, with what the item must then meet."""
         if index < fact.start or (fact.high is None and count >= fact.low):
             yield count, []
             return

@@ -13,17 +13,7 @@ from typing import Any
 from maskloop import limits
 from maskloop.grammar.compile.schema import facts
 from maskloop.grammar.compile.schema.documents import FOR_KIND
-from maskloop.grammar.compile.schema.facts import (
-    Among,
-    Branched,
-    Case,
-    Evaluated,
-    Fact,
-    Intent,
-    Members,
-    Required,
-    Unmasked,
-)
+from maskloop.grammar.compile.schema.facts import Case, Evaluated, Fact, Intent, Unmasked
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, KINDS, NEVER, Claim, Goal, Kind, Node, kind_of
 from maskloop.grammar.compile.schema.shapes import Shape, shape
 from maskloop.types import Rule
@@ -59,7 +49,7 @@ class Cases:
         return [each for each in found if not each.is_empty()]
 
     def possible(self, goal: Goal, depth: int = _SEARCH_DEPTH) -> bool:
-        """False only if no value can meet the goal."""
+        """Returns False only if no value can meet the goal. True proves nothing."""
         if not goal or not depth or self._searches > _NESTED_SEARCHES:
             return True
         if (goal, depth) not in self._possible:
@@ -86,7 +76,7 @@ class Cases:
         return self._done[goal, kind]
 
     def _of(self, claim: Claim, kind: Kind, watched: bool = False) -> list[Case]:
-        """`watched` says that an "unevaluated" keyword depends on exactly which subschemas hold."""
+        """The cases of one claim. `watched` says that an "unevaluated" keyword depends on which subschemas hold."""
         if claim.holds and "type" in claim.node and not facts.of_type(claim, kind):
             return []
         key = claim, kind, watched
@@ -105,7 +95,7 @@ class Cases:
         watched = watched or last in node
         own = FOR_KIND[kind].intersection(node)
         cases: list[Case] = [(_OTHER_KINDS,) if not own and not _FOR_SOME_KIND.isdisjoint(node) else ()]
-        # In the order written, which gives keys theirs; but branches last, when most can be ruled out.
+        # Keywords keep their order, which becomes the keys'. Branching ones go last, when most can be ruled out.
         for keyword in sorted(node, key=_BRANCHING.__contains__):
             rule = claim.rule(keyword)
             if keyword == "type":
@@ -131,7 +121,7 @@ class Cases:
         return [tuple(map(_as_mention, case)) for case in cases] if claim.is_condition else cases
 
     def _branchings(self, claim: Claim, keyword: str, kind: Kind, watched: bool) -> Iterator[list[Case]]:
-        """Lists of cases, with one of each to hold."""
+        """Yields lists of cases for a keyword that branches. One case of each list must hold."""
         node, rule = claim.node, claim.rule(keyword)
 
         def of(name: str) -> list[Case]:
@@ -147,9 +137,9 @@ class Cases:
             yield self._any_together(kind, branches) if watched else [case for cases in branches for case in cases]
         else:
             for name, rest in node[keyword].items():
-                present: list[Case] = [(Required([name]), Intent(named=[name]))]
+                present: list[Case] = [(facts.Required([name]), Intent(named=[name]))]
                 yield [
-                    (Members({name: NEVER}),),
+                    (facts.Members({name: NEVER}),),
                     *self._both(kind, present, self._of(claim.for_node(rest), kind, watched)),
                 ]
 
@@ -192,7 +182,7 @@ class Cases:
                 yield (Unmasked(rule),)
             case _ if keyword in DEPENDENCIES and kind == "object":
                 for name, rest in node[keyword].items():
-                    yield from self._both(kind, [(Required([name]),)], of(rest))
+                    yield from self._both(kind, [(facts.Required([name]),)], of(rest))
             case _ if keyword in FOR_KIND[kind]:
                 yield from facts.failing(claim, keyword)
 
@@ -200,16 +190,16 @@ class Cases:
         rule, values = claim.rule(keyword), self._constants(claim.node, keyword)[kind]
         if kind in ("array", "object"):
             each = [self._of(Claim(value, claim.holds, rule), kind) for value in values]
-            # An equal value evaluates nothing.
+            # A match with "enum" or "const" doesn't count as evaluating any key or item.
             matched = (_without(case, Evaluated) for cases in each for case in cases)
             return _branched(rule, list(matched)) if claim.holds else self._all(kind, each)
-        among = Among(dict.fromkeys(values), claim.holds, rule)
+        among = facts.Among(dict.fromkeys(values), claim.holds, rule)
         if claim.holds:
             return [(among, facts.THIS_KIND)] if values else []
         return [(among,) if values else ()]
 
     def _exactly_one(self, claim: Claim, kind: Kind, watched: bool, context: list[Case]) -> list[Case]:
-        """Each branch, less the others. Most branches can be seen not to overlap, and then need no negation."""
+        """The cases of "oneOf": each branch, less the others. Most can be seen not to overlap, and need no negation."""
         rule, nodes = claim.rule("oneOf"), claim.node["oneOf"]
         branches = [self._of(claim.for_node(node), kind, watched) for node in nodes]
         whole = _branched(rule, [case for cases in branches for case in cases])
@@ -260,7 +250,7 @@ class Cases:
         return [sorted(found - {index}) for index, found in enumerate(rivals)]
 
     def _discriminators(self, summed: Shape) -> dict[Hashable, list[Hashable]]:
-        """The value itself, and its required keys, where they have few values."""
+        """Lists the possible values of each required key that has few, and under None, those of the value itself."""
         tags: dict[Hashable, list[Hashable]] = {} if summed.values is None else {None: summed.values}
         for name, goal in summed.needs():
             lists = (claim.node.get("enum") or [claim.node.get("const", [])] for claim in goal if claim.holds)
@@ -306,15 +296,15 @@ def _joined(left: Case, right: Case) -> Case:
 
 
 def _branched(rule: Rule, cases: list[Case]) -> list[Case]:
-    fork = Branched(rule)
+    fork = facts.Branched(rule)
     return [(*case, fork) for case in cases] if len(cases) > 1 else cases
 
 
 def _widened(cases: list[Case]) -> Case:
-    """One case that allows all that these do, and their keys."""
+    """One case that allows all that these do, and keeps the keys that they declare."""
     common = set(cases[0]).intersection(*cases[1:])
     every = dict.fromkeys(fact for case in cases for fact in case)
-    unmasked = {fact.rule: None for fact in every if isinstance(fact, Branched | Unmasked)}
+    unmasked = {fact.rule: None for fact in every if isinstance(fact, facts.Branched | Unmasked)}
     kept = (fact for fact in every if fact in common or isinstance(fact, Intent))
     return (*kept, *map(Unmasked, unmasked), Evaluated(known=False))
 

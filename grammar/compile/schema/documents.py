@@ -24,6 +24,21 @@ _HOLD_SCHEMAS = ONE_SCHEMA | SCHEMA_LISTS
 _NAME_SCHEMAS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+FOR_KIND: dict[Kind, frozenset[str]] = {
+    "object": frozenset(
+        {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"}
+        | {"required", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
+    ),
+    "array": frozenset({"prefixItems", "items", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"}),
+    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral"}),
+    "number": frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"}),
+    "boolean": frozenset(),
+    "null": frozenset(),
+}
+"""For each kind of value, the keywords that apply to that kind alone."""
+_TYPES = (*KINDS, "integer")
+_WRAPPER_KEYS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
 
 
 def located(place: str, problem: str) -> str:
@@ -35,7 +50,7 @@ def refuse(place: str, problem: str) -> NoReturn:
 
 
 def children(schema: dict[str, Any]) -> Iterator[tuple[tuple[str | int, ...], dict[str, Any]]]:
-    """The subschemas that are objects, each with its path."""
+    """Yields the subschemas that are objects, each with its path. The schema may be malformed, and mix drafts."""
     for keyword, value in schema.items():
         if keyword in _NAME_SCHEMAS and isinstance(value, dict):
             yield from (((keyword, name), child) for name, child in value.items() if isinstance(child, dict))
@@ -52,23 +67,6 @@ def walk(root: object) -> Iterator[dict[str, Any]]:
         schema = pending.pop()
         pending += (child for _, child in children(schema))
         yield schema
-
-
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-FOR_KIND: dict[Kind, frozenset[str]] = {
-    "object": frozenset(
-        {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"}
-        | {"required", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
-    ),
-    "array": frozenset({"prefixItems", "items", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"}),
-    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral"}),
-    "number": frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"}),
-    "boolean": frozenset(),
-    "null": frozenset(),
-}
-"""The keywords of nodes that say nothing of other kinds of value."""
-
-_TYPES = (*KINDS, "integer")
 
 
 def _is_number(value: Any) -> bool:
@@ -143,14 +141,14 @@ def rules_in(schema: dict[str, Any], place: str) -> dict[str, Any]:
 
 @functools.lru_cache(1024)
 def meant(unknown: str) -> str | None:
-    """The keyword of which this may be a misspelling."""
+    """The keyword of which an unknown key may be a misspelling."""
     if unknown in _FORM_OF or unknown in _ANNOTATIONS or unknown.startswith("x-") or len(unknown) > 40:
         return None
     return next(iter(difflib.get_close_matches(unknown, _FORM_OF, 1, 0.82)), None)
 
 
 def without_nulls(text: str, *, of_tool: bool = False) -> str:
-    """A schema in compact JSON, as if such keywords had been left out.
+    """Drops null keywords from a schema in compact JSON. Go and other clients write them for keywords that are unset.
 
     In a schema that a person wrote, a null "type" may mean the type "null", so it stays to be refused. Tools come
     from programs, which also write an empty string there.
@@ -165,15 +163,12 @@ def without_nulls(text: str, *, of_tool: bool = False) -> str:
     return bounds.written(root, "schema")
 
 
-_HOLDERS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
-
-
 def unwrapped(document: object) -> object:
-    """Raises `ConstraintError`."""
-    for _ in _HOLDERS:
+    """Takes a schema out of a response format or a tool's definition. A wrapper itself would allow any value."""
+    for _ in _WRAPPER_KEYS:
         if not isinstance(document, Mapping):
             break
-        key = next((key for key in _HOLDERS if key in document), None)
+        key = next((key for key in _WRAPPER_KEYS if key in document), None)
         if key is None or (document.get("type") not in ("json_schema", "function") and document.keys() & RULES):
             break
         if not isinstance(document[key], Mapping | bool):

@@ -30,7 +30,7 @@ class Among:
 
 @fact
 class Size:
-    """In characters, items or keys."""
+    """The value has from `low` to `high` characters, items or keys."""
 
     low: int
     high: int | None
@@ -46,7 +46,7 @@ class Bound:
 
 @fact
 class Integer:
-    """As a multiple of 1, but it is also written without a point."""
+    """The number is a multiple of 1, and is written without a point."""
 
 
 @fact
@@ -64,7 +64,7 @@ class Matches:
 
 
 @fact
-class Numeral:
+class QuotedNumber:
     """The string holds a number, written as in JSON."""
 
     claim: Claim
@@ -73,7 +73,7 @@ class Numeral:
 
 @fact
 class ItemAt:
-    """If the array reaches this index."""
+    """The item at `index` meets the claim, if the array is that long."""
 
     index: int
     claim: Claim
@@ -87,7 +87,7 @@ class ItemsFrom:
 
 @fact
 class Contains:
-    """How many of the items from `start` on meet the claim."""
+    """From `low` to `high` of the items from `start` on meet the claim."""
 
     start: int
     claim: Claim
@@ -103,7 +103,7 @@ class Unique:
 
 @fact
 class Members:
-    """For those of the keys that are there."""
+    """Each of these keys that is present has a value that meets its claim."""
 
     claims: Mapping[str, Claim]
 
@@ -115,7 +115,7 @@ class Required:
 
 @fact
 class KeyRule:
-    """The claim holds for each key of a set, or else for at least one.
+    """The claim holds for the value of `each` key of a set, or else for that of at least one.
 
     The set is the keys that match `pattern`, or with no pattern, those that the other two fields leave over.
     """
@@ -141,11 +141,11 @@ class KeyNames:
 
 @fact
 class Unmasked:
-    """A fact is missing here, and this rule can be broken."""
+    """Masks can't express `rule` in this case, so only the final check enforces it."""
 
     rule: Rule
     rivals: Collection[Collection[str]] | None = None
-    """If given, it can be broken only by an object that has all the keys of one of these."""
+    """If given, the rule can be broken only by an object that has all the keys of one of these sets."""
 
 
 @fact
@@ -157,7 +157,7 @@ class Branched:
 
 @fact
 class Evaluated:
-    """What the "unevaluated" keywords leave alone. If it is not `known`, they can't be masked."""
+    """The keys and items that "unevaluated" keywords skip. Unless they are `known`, those keywords can't be masked."""
 
     names: Collection[str] = ()
     patterns: Collection[Pattern] = ()
@@ -171,18 +171,29 @@ class Intent:
     """What the author had in mind, which decides what masks allow by default."""
 
     declared: Mapping[str, Node] | None = None
-    """As in "properties"."""
+    """The keys under "properties". It is None if the schema declares no keys or items."""
     named: Collection[str] = ()
     leading: Collection[str] = ()
     """Required keys that come before any optional one, which would otherwise choose a branch unseen."""
     wants_more: bool = False
-    """It asks for keys or items beyond the declared."""
+    """Whether the schema asks for keys or items beyond the declared ones."""
     this_kind: bool = False
     other_kinds: bool = False
 
 
 Fact = (
-    Among | Size | Bound | Integer | Multiple | Matches | Numeral | ItemAt | ItemsFrom | Contains | Unique | Members
+    Among
+    | Size
+    | Bound
+    | Integer
+    | Multiple
+    | Matches
+    | QuotedNumber
+    | ItemAt
+    | ItemsFrom
+    | Contains
+    | Unique
+    | Members
 ) | (Required | KeyRule | KeyNames | Unmasked | Branched | Evaluated | Intent)
 Case = tuple[Fact, ...]
 
@@ -206,12 +217,12 @@ def of_type(claim: Claim, kind: Kind) -> list[Case]:
 
 
 def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
-    """One case."""
+    """Yields the facts of the one case in which a keyword holds, for a keyword with no logic of its own."""
     node, value, rule = claim.node, claim.node[keyword], claim.rule(keyword)
     match keyword:
         case "properties":
             yield Members({name: claim.for_node(child) for name, child in value.items()})
-            # No properties at the root is a tool that takes no arguments. Anywhere else, it is a free-form object.
+            # Empty "properties" means a tool with no arguments at the root, and a free-form object anywhere else.
             yield from (Intent(declared=value if value or not node.pointer else None), Evaluated(names=value))
         case "required":
             yield from (Required(value), Intent(named=value, leading=node.discriminators))
@@ -235,7 +246,7 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
         case "uniqueItems":
             yield Unique(rule)
         case "numeral":
-            yield Numeral(claim.for_node(value), rule)
+            yield QuotedNumber(claim.for_node(value), rule)
         case _:
             yield from _measured(claim, keyword)
 
@@ -270,7 +281,7 @@ def failing(claim: Claim, keyword: str) -> Iterator[Case]:
 
 
 def unevaluated(claim: Claim, keyword: str, case: Case) -> Case:
-    """`case`, which holds all of the node's other facts, and then the keyword."""
+    """Adds an "unevaluated" keyword to `case`, which must already hold all of the node's other facts."""
     seen = [fact for fact in case if isinstance(fact, Evaluated)]
     inner, rule = claim.for_node(claim.node[keyword]), claim.rule(keyword)
     if any(fact.everything for fact in seen):
@@ -293,7 +304,7 @@ def _others(claim: Claim, *, holds: bool) -> KeyRule:
 
 
 def _measured(claim: Claim, keyword: str) -> Iterator[Fact]:
-    """The keywords whose negation is one fact of the same form. Nothing is yielded for one that can't fail."""
+    """Yields the fact of a keyword whose negation has the same form, or nothing if the keyword says nothing."""
     value, holds, rule = claim.node[keyword], claim.holds, claim.rule(keyword)
     if keyword in ("pattern", "format"):
         yield Matches(value, holds, rule)

@@ -119,7 +119,7 @@ _TESTS: dict[str, Callable[[str], bool]] = {
     "idn-hostname": _is_idn_hostname,
     "regex": _is_regex,
 }
-"""For what a pattern of a fair size can't say."""
+"""The final checks of the formats that no pattern of a fair size can describe."""
 
 
 def named(name: str) -> pattern.Pattern | None:

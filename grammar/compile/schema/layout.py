@@ -38,7 +38,7 @@ class StringWriter(RuleWriter):
         return (*super().spellings(charset & ~MUST_ESCAPE, copied=copied), *self.escape(charset))
 
     def escape(self, charset: Charset) -> Run:
-        """One rule, or none if no character of the set has an escape."""
+        """The rule for the escapes of the set's characters, or no symbol if none of them has an escape."""
         return self._escape(charset if charset == ALL else charset & (MUST_ESCAPE | ~_PRINTABLE))
 
     def _new_escape(self, charset: Charset) -> Run:
@@ -68,7 +68,7 @@ class StringWriter(RuleWriter):
 
 @functools.lru_cache(256)
 def _grouped(bits: int, count: int, size: int) -> dict[int, int]:
-    """Cuts `bits` into `count` blocks. For each block that isn't empty, the set of places that hold its like."""
+    """Cuts `bits` into `count` blocks of `size`, and maps each block but 0 to a bit set of the places that hold it."""
     places: dict[int, int] = defaultdict(int)
     for place in range(count):
         if not bits:
@@ -81,12 +81,16 @@ def _grouped(bits: int, count: int, size: int) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Layout:
+    """What the rules for arrays and objects need from the lowering that calls them."""
+
     rules: Rules
     value: Callable[[Goal], int]
-    """The rule for the values that meet a goal."""
+    """Gives the rule for the values that meet a goal."""
     spaces: int | None
     """The longest run of whitespace, or None for the fixed layout."""
     extra_keys: bool
+    key_start: Run = QUOTE
+    braces: tuple[Run, Run] = literal("{"), literal("}")
 
     @property
     def flexible(self) -> bool:
@@ -94,23 +98,15 @@ class Layout:
 
     @cached_property
     def gap(self) -> Run:
-        """Room for whitespace. No two may meet, or the run would be twice as long."""
+        """Optional whitespace. Two gaps must never be adjacent, or the run could be twice as long."""
         return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, self.spaces or 0)
-
-    @property
-    def braces(self) -> tuple[Run, Run]:
-        return literal("{"), literal("}")
-
-    @property
-    def key_start(self) -> Run:
-        return QUOTE
 
     @property
     def punctuation(self) -> Punctuation:
         return Punctuation("," if self.flexible else ", ", '"', "", ":", '"')
 
     def key_spellings(self, key: str) -> list[str]:
-        """What follows `key_start`."""
+        """The ways to write what follows `key_start`, up to the end of the key."""
         return [text[1:] for text in self.spellings(key)]
 
     def member(self, value: int) -> Run:
@@ -123,7 +119,7 @@ class Layout:
         return (*literal(mark), *self.gap) if self.flexible else literal(f"{mark} ")
 
     def spellings(self, value: object) -> list[str]:
-        """Of a scalar."""
+        """The ways to write a scalar."""
         plain = json.dumps(value, ensure_ascii=False)
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             return [plain, str(int(value))]

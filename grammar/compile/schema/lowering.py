@@ -1,4 +1,4 @@
-"""The last pass: a rule for each goal, whose alternatives are its shapes."""
+"""The last pass: each goal becomes a rule, whose alternatives are the goal's shapes."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -16,7 +16,7 @@ from maskloop.grammar.compile.schema.documents import located, refuse, unwrapped
 from maskloop.grammar.compile.schema.facts import Branched, Integer, Multiple, Unmasked
 from maskloop.grammar.compile.schema.layout import QUOTE, Layout, StringWriter
 from maskloop.grammar.compile.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
-from maskloop.grammar.compile.schema.objects import KeyDemands, KeySpace, ObjectKey, OrderedRules, UnorderedRules
+from maskloop.grammar.compile.schema.objects import KeyDemands, KeySpace, OrderedRules, SchemaKey, UnorderedRules
 from maskloop.grammar.compile.schema.reading import ParsedSchema, read
 from maskloop.grammar.compile.schema.shapes import Array, Number, Object, Shape, String
 from maskloop.grammar.compile.schema.strings import Caveats, Strings
@@ -86,7 +86,7 @@ def _lower(
 
 
 def _enforced(schema: ParsedSchema, unmasked: Collection[Rule]) -> Iterator[Rule]:
-    """A rule inside an unmasked one may be broken with it."""
+    """Yields the rules that masks enforce. A rule inside an unmasked one doesn't count, as it may be broken with it."""
 
     def is_unmasked(node: Node, keyword: str) -> bool:
         return node.rule("if" if keyword in ("then", "else") else keyword) in unmasked
@@ -100,7 +100,7 @@ def _enforced(schema: ParsedSchema, unmasked: Collection[Rule]) -> Iterator[Rule
 
 
 class JsonLowering:
-    """Writes JSON."""
+    """Writes the rules for one schema's values in JSON. A subclass writes the notations of tool calls."""
 
     def __init__(
         self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, ordered: bool = False
@@ -118,7 +118,7 @@ class JsonLowering:
         self._goals: dict[Goal, None] = {}
         self.warnings: list[str] = []
         self.caveats: dict[int, Caveats] = {}
-        """They count only if their rules are used."""
+        """Caveats by rule. They are reported only if the finished grammar uses that rule."""
 
     def finish(self, root: Goal) -> FinishedRules:
         finished = self._rules.finish(self._root(root))
@@ -134,7 +134,7 @@ class JsonLowering:
         return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
 
     def contradiction(self, root: Goal, finished: FinishedRules) -> tuple[str, str]:
-        """The place, and the problem: follows what is required, down to where nothing fits."""
+        """Explains why nothing fits, as a place and a problem. It follows required keys and items down to the cause."""
         path, place = {root: None}, ""
         while True:
             here = next(reversed(path))
@@ -187,10 +187,10 @@ class JsonLowering:
             yield (self._rules.words(constants),)
 
     def _intended(self, wanted: Goal, shapes: Shapes) -> Shapes:
-        """A schema with "properties" and no "type" means an object. And a key is not written just to break a rival."""
+        """Drops unintended shapes: other kinds where there is no "type", and keys that only break another branch."""
         shapes = [(kind, shape) for kind, shape in shapes if not shape.is_unintended] or shapes
         clean = [(kind, shape) for kind, shape in shapes if not _needs_undeclared_key(shape)]
-        # A negated claim comes from one of an outer value's cases, and that value has others.
+        # A negated claim may be left with no shape: it serves one case of an outer value, which has others.
         if clean or not shapes or not all(claim.holds for claim in wanted):
             return clean
         problem = 'its branches overlap, so every value needs a key that is there only to break one; add "required"'
@@ -222,7 +222,7 @@ class JsonLowering:
         return self._object(shape, keys.known(), keys.others(), self._layout, caveats)
 
     def _object(
-        self, shape: Object, known: list[ObjectKey], others: list[ObjectKey], layout: Layout, caveats: Caveats
+        self, shape: Object, known: list[SchemaKey], others: list[SchemaKey], layout: Layout, caveats: Caveats
     ) -> Run:
         demands = KeyDemands(shape, known, others, caveats)
         if self._ordered or not (unordered := UnorderedRules(known, others, demands, layout)).applies:
@@ -245,5 +245,5 @@ def _needs_undeclared_key(shape: Shape) -> bool:
 
 
 def _forbids(node: Node) -> bool:
-    """Whether it is `false`, or one of the ways to write that."""
+    """Whether the node is the schema `false`, or one of the ways to write that."""
     return node.get("type") == [] or ("not" in node and not node["not"])

@@ -13,7 +13,7 @@ DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
 
 class Node(dict[str, Any]):
-    """Only the keywords that are rules, as draft 2020-12 has them.
+    """A subschema with only the keywords that are rules, as draft 2020-12 has them.
 
     Subschemas are nodes, and a reference is one more member of "allOf", so nodes can form cycles. Patterns and
     formats are `Pattern`s, and "type" is a list. A node is equal only to itself.
@@ -27,7 +27,7 @@ class Node(dict[str, Any]):
         super().__init__(keywords)
         self.pointer = pointer
         self.spelt: dict[str, str] = {}
-        """The keywords that were written under other names."""
+        """For each keyword that the user wrote under another name, that name."""
         self.discriminators: list[str] = []
         """The keys by which Pydantic picks one of its branches."""
 
@@ -45,20 +45,20 @@ class Node(dict[str, Any]):
 
 
 class Claim(NamedTuple):
-    """That a value satisfies a node, or that it doesn't."""
+    """A claim that a value satisfies a node, or that it doesn't."""
 
     node: Node
     holds: bool = True
     blame: Rule | None = None
-    """The rule that is broken if masks miss a part of this claim, where that isn't the part itself."""
+    """The rule to report if masks miss a part of this claim. With None, the part itself is reported."""
     is_condition: bool = False
-    """A condition may name keys, but it doesn't say what the value is for."""
+    """Whether the node is under "if". It may then name keys, but doesn't declare what the value is for."""
 
     def for_node(self, node: Node, *, holds: bool = True) -> "Claim":
         return Claim(node, holds, self.blame, self.is_condition)
 
     def rule(self, keyword: str) -> Rule:
-        """What is broken if masks miss this keyword of the node."""
+        """The rule to report if masks miss this keyword of the node."""
         return self.blame or self.node.rule(keyword)
 
     def negated(self, rule: Rule) -> "Claim":
@@ -72,7 +72,7 @@ NEVER = Claim(Node("", type=[]))
 
 
 def goal(claims: Iterable[Claim]) -> Goal:
-    """In its plainest form, so that equal goals share their rules."""
+    """Joins claims into a goal in its plainest form, so that equal goals share their rules."""
     plain: dict[tuple[Node, bool], Claim] = {}
     for claim in claims:
         node = claim.node

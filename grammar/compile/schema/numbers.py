@@ -33,9 +33,9 @@ from maskloop.grammar.compile.schema.shapes import Number
 _DIGIT = one_of("0123456789")
 _POINT, _MINUS, _ZERO, _E = one_of("."), one_of("-"), one_of("0"), one_of("eE")
 _STEPPED_DIGITS = 20
-"""Each digit multiplies the states that track a remainder. This many hold 64 bits."""
+"""The most digits in a number under "multipleOf", where each digit adds many states. Twenty hold 64 bits."""
 _EXACT = Ahead(concat(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
-"""With its point, a text this long means the same as the float that it becomes."""
+"""Allows only a text so short that it means the same as the float that it becomes."""
 
 _MANTISSA = 20
 
@@ -43,14 +43,14 @@ _ANY_NUMBER, _ = parsing.parse(
     rf"-?((0|[1-9]\d{{0,{limits.DIGIT_RUN - 1}}})(\.\d{{1,{limits.DIGIT_RUN}}})?([eE](-\d{{1,3}}|\+?0?\d\d?))?"
     rf"|\d(\.\d{{1,{_MANTISSA}}})?[eE]\+?([12]\d\d|30[0-7])|1(\.([0-6]\d{{0,{_MANTISSA}}}|7976931348623157))?[eE]\+?308)"
 )
-"""Short of overflow. It is written out, because it is in most grammars and the general way gives more rules."""
+"""Any number short of overflow. Most grammars have it, and this regex gives fewer rules than the general way."""
 
 N = TypeVar("N", int, str, Fraction)
 _Range = tuple[Bound | None, Bound | None]
 
 
 def language(shape: Number, *, any_layout: bool) -> tuple[Tree | Automaton, bool]:
-    """And whether it enforces the shape's `Multiple` facts."""
+    """Returns the texts of a shape's numbers, and whether those enforce its `Multiple` facts."""
     multiples = shape.all(Multiple)
     is_trivial = not multiples or bool(shape.all(Integer) and shape.step == 1 and all(f.holds for f in multiples))
     if not is_trivial:
@@ -81,14 +81,14 @@ def _ranges(shape: Number) -> list[_Range]:
 
 
 def _stepped(shape: Number) -> Automaton:
-    """Raises `TooLargeError`."""
+    """The automaton for a shape that has `Multiple` facts. Raises `TooLargeError`."""
     steps = [(fact.step, False) for fact in shape.all(Multiple) if not fact.holds]
     steps += [(shape.step, True)] if shape.step else []
     ends = [abs(bound.value) for bound in shape.all(Bound) if abs(bound.value) < 10**limits.DIGIT_RUN]
     digits = max([_STEPPED_DIGITS, *(len(str(int(end))) for end in ends)])
     forms = [form for ends in _ranges(shape) for form in _integers(ends, digits)]
     if not shape.all(Integer):
-        # Rounding keeps a number's decimals few, but can change any other remainder.
+        # Rounding to a float keeps a multiple of 1, 0.1, 0.01 and so on, but may spoil any other multiple.
         is_safe = all(holds and _is_unit(step) for step, holds in steps)
         fixed = either(*(form for ends in _ranges(shape) for form in _fixed(ends, digits)))
         forms.append(fixed if is_safe else concat(_EXACT, fixed))
@@ -103,7 +103,7 @@ def _is_unit(step: Fraction) -> bool:
 
 
 def _multiples(step: Fraction) -> Automaton:
-    """A state is a remainder, and how many decimals have been read, or None before the point."""
+    """The multiples of `step`. A state is a remainder, and the count of decimals read, or None before the point."""
     places = next(n for n in range(sys.maxsize) if 10**n % step.denominator == 0)
     modulus = int(step * 10**places)
     reach = max(places, len(str(modulus)))
@@ -157,7 +157,7 @@ def _naturals(low: int, high: int) -> Iterator[Tree]:
 
 
 def _between(low: str, high: str) -> Tree:
-    """For digits of one length."""
+    """The runs of digits from `low` to `high`, which have one length."""
     if not low.strip("0") and not high.strip("9"):
         return Repeat(_DIGIT, len(low), len(low))
     return either(*(concat(first, _between(bottom, top)) for first, bottom, top in _by_first_digit(low, high)))
@@ -204,7 +204,7 @@ def _decimals(least: Fraction, most: Fraction, places: int, *, point_needed: boo
 
 
 def _split(first: int, last: int, low: N, high: N, least: N, most: N) -> Iterator[tuple[int, int, N, N]]:
-    """The pairs from (first, low) to (last, high), as blocks. The second of a pair runs from `least` to `most`."""
+    """Splits the pairs from (first, low) to (last, high) into rectangles. A pair's second is from `least` to `most`."""
     if first == last:
         yield first, last, low, high
         return
@@ -217,7 +217,7 @@ def _split(first: int, last: int, low: N, high: N, least: N, most: N) -> Iterato
 
 
 def _fraction(low: str, high: str, *, needed: bool = False) -> Tree:
-    """Decimals within the two, which have one length. Zeros at the end may be left off."""
+    """The digits after a point, from `low` to `high`, which have one length. Zeros at the end may be left off."""
     may_end = not low.strip("0")
     if may_end and not (high.strip("9") and high.strip("0")):
         return Repeat(_DIGIT if high.strip("0") else _ZERO, int(needed), len(low))
@@ -226,7 +226,7 @@ def _fraction(low: str, high: str, *, needed: bool = False) -> Tree:
 
 
 def _scientific(ends: _Range, *, bounded_too: bool) -> Iterator[Tree]:
-    """With one digit before the point, as programs write them."""
+    """The numbers in range with an exponent, and with one digit before the point, as programs write them."""
     for sign, least, most in _magnitudes(ends):
         least = max(least, Fraction(1, 10**323))
         if least > most or not (bounded_too or most > 10**limits.DIGIT_RUN):

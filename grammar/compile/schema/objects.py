@@ -1,4 +1,4 @@
-"""The rules for an object: which keys it may have, and in what order they may come."""
+"""The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError
 from maskloop.grammar.compile.regular.pattern import Pattern
 from maskloop.grammar.compile.rules import FinishedRules, Run, literal
 from maskloop.grammar.compile.schema.cases import Cases
-from maskloop.grammar.compile.schema.facts import Intent, KeyNames, KeyRule, Numeral, Unmasked
+from maskloop.grammar.compile.schema.facts import Intent, KeyNames, KeyRule, QuotedNumber, Unmasked
 from maskloop.grammar.compile.schema.layout import Layout
 from maskloop.grammar.compile.schema.nodes import Goal, goal
 from maskloop.grammar.compile.schema.shapes import Object, String
@@ -21,10 +21,13 @@ from maskloop.grammar.compile.schema.strings import Caveats, Strings
 from maskloop.grammar.match.keys.listing import FreeObject, Group, Member
 
 _MOST_WANTED = 4
+"""Masks follow this many facts of the form "at least one key". Each doubles the states."""
+_MOST_MOVES = 20_000
+"""The limit on one object's rules where "minProperties" needs several optional keys, and states must list them."""
 
 
 @dataclass(frozen=True)
-class ObjectKey:
+class SchemaKey:
     """A known key, or a set of other keys that the schema treats alike."""
 
     spelling: str | Run
@@ -35,16 +38,16 @@ class ObjectKey:
 
 class _OrderedState(NamedTuple):
     index: int  # type: ignore[assignment]
-    """Of the first known key that may still come."""
+    """The index of the first known key that may still come."""
     count: int  # type: ignore[assignment]
     wanted: tuple[KeyRule, ...]
     """The facts of the form "at least one key" that no key has met yet."""
 
 
 class KeyDemands:
-    """What masks hold an object's keys to, as a whole. What they can't is added to the notes."""
+    """What masks require of an object's keys as a whole. What they can't enforce is added to `caveats`."""
 
-    def __init__(self, shape: Object, known: list[ObjectKey], others: list[ObjectKey], caveats: Caveats) -> None:
+    def __init__(self, shape: Object, known: list[SchemaKey], others: list[SchemaKey], caveats: Caveats) -> None:
         self.required = [index for index, key in enumerate(known) if key.spelling in shape.required]
         self.is_possible = len(self.required) == len(shape.required)
         leading = {name for intent in shape.all(Intent) for name in intent.leading}
@@ -70,7 +73,9 @@ class KeyDemands:
 
 
 class OrderedRules:
-    def __init__(self, known: list[ObjectKey], others: list[ObjectKey], demands: KeyDemands, layout: Layout) -> None:
+    """Writes an object with a fixed order: the known keys in the schema's order, then any others."""
+
+    def __init__(self, known: list[SchemaKey], others: list[SchemaKey], demands: KeyDemands, layout: Layout) -> None:
         self._known, self._others, self._layout = known, others, layout
         self._required, self._needed = demands.required, set(demands.required)
         self._is_possible, self._wanted = demands.is_possible, demands.wanted
@@ -93,7 +98,7 @@ class OrderedRules:
         return self._layout.rules.later((self, "after", state), body)
 
     def _next(self, state: _OrderedState) -> int:
-        """What follows a key's opening quote. Only the laxest settings let a model put off the known keys."""
+        """The rule after a key's opening quote. Only extra keys with flexible whitespace may precede a known key."""
         if self._layout.extra_keys and self._layout.flexible and self._others and state.index < len(self._known):
             return self._layout.rules.rule((self._keys(state),), *self._other_keys(state))
         return self._keys(state)
@@ -130,7 +135,7 @@ class OrderedRules:
 
         return self._layout.rules.later((self, "keys", state), body)
 
-    def _values(self, key: ObjectKey, state: _OrderedState, index: int) -> Iterator[Run]:
+    def _values(self, key: SchemaKey, state: _OrderedState, index: int) -> Iterator[Run]:
         """What follows the key's closing quote."""
         layout = self._layout
         count = state.count + 1 if self._high is not None else min(state.count + 1, self._low)
@@ -163,11 +168,11 @@ class KeySpace:
     def _can_have(self, names: Collection[str]) -> bool:
         return all(name in self._shape.intended or name in self._shape.required for name in names)
 
-    def known(self) -> list[ObjectKey]:
+    def known(self) -> list[SchemaKey]:
         shape = self._shape
         names = shape.intended | shape.required if self._closed else shape.known
         return [
-            ObjectKey(
+            SchemaKey(
                 name,
                 shape.member(name) or (shape.declaration(name) if self._closed else ()),
                 frozenset(fact for fact in self._facts if not fact.each and fact.covers(name)),
@@ -176,8 +181,8 @@ class KeySpace:
             if any(each.admits(name) for each in self._names)
         ]
 
-    def others(self) -> list[ObjectKey]:
-        """Sets of keys, by which of the patterns they match."""
+    def others(self) -> list[SchemaKey]:
+        """The keys that the schema doesn't name, in sets by the patterns that they match."""
         if not self._patterns and (self._closed or not self._cases.possible(self._key((), ()).goal)):
             return []
         if not self._patterns and not self._shape.known:
@@ -185,7 +190,7 @@ class KeySpace:
         unknown = (self._strings.writer.anything_but(self._shape.known),)
         if not self._patterns and not self._shape.all(KeyNames):
             return [self._key(unknown, ())]
-        self._caveats.unmasked += [fact.rule for each in self._names for fact in each.all(Numeral)]
+        self._caveats.unmasked += [fact.rule for each in self._names for fact in each.all(QuotedNumber)]
         try:
             names = automaton.union(self._strings.language(each, self._caveats) for each in self._names)
             return list(self._keys(self._regions(names)))
@@ -195,10 +200,10 @@ class KeySpace:
         if len(self._patterns) == 1 and (self._closed or not self._cases.possible(self._key((), ()).goal)):
             (only,), writer = self._patterns, self._strings.writer
             return [self._key((*writer.tree(only.tree), *writer.end), (only,))]
-        return [ObjectKey(unknown, (), frozenset(self._facts))]
+        return [SchemaKey(unknown, (), frozenset(self._facts))]
 
     def _regions(self, names: Automaton) -> dict[tuple[Pattern, ...], Automaton]:
-        """Raises `TooLargeError`."""
+        """Splits `names` by the patterns that they match. Raises `TooLargeError`."""
         regions: dict[tuple[Pattern, ...], Automaton] = {(): names}
         for pattern in self._patterns:
             if pattern.automaton is None or not pattern.exact or len(regions) > limits.SCHEMA_CASES:
@@ -210,38 +215,43 @@ class KeySpace:
             regions = {matched: keys for matched, keys in regions.items() if keys.states}
         return regions
 
-    def _keys(self, regions: dict[tuple[Pattern, ...], Automaton]) -> Iterator[ObjectKey]:
+    def _keys(self, regions: dict[tuple[Pattern, ...], Automaton]) -> Iterator[SchemaKey]:
         for matched, keys in regions.items():
             if (matched or not self._closed) and self._cases.possible(self._key((), matched).goal):
                 unknown = keys - automaton.words(frozenset(filter(keys.accepts, self._shape.known)))
                 yield self._key((self._strings.writer.automaton(unknown),), matched)
 
-    def _key(self, spelling: Run, matched: tuple[Pattern, ...]) -> ObjectKey:
+    def _key(self, spelling: Run, matched: tuple[Pattern, ...]) -> SchemaKey:
         covering = [
             fact
             for fact in self._facts
             if (fact.pattern in matched if fact.pattern else not any(p in matched for p in fact.but_patterns))
         ]
-        return ObjectKey(spelling, goal(fact.claim for fact in covering if fact.each), frozenset(covering))
-
-
-_MOST_MOVES = 20_000
-"""Where "minProperties" needs several optional keys, the rules name those that have come. This bounds their size."""
+        return SchemaKey(spelling, goal(fact.claim for fact in covering if fact.each), frozenset(covering))
 
 
 class _UnorderedState(NamedTuple):
     required: int
     """How many required keys have come."""
     optional: int
-    """How many other keys have come, as far as that matters."""
+    """How many other keys have come, counted only as far as a limit needs."""
     wanted: frozenset[KeyRule]
     """The facts of the form "at least one key" that no key has met yet."""
     seen: frozenset[int] = frozenset()
-    """The optional keys that have come, while there are too few."""
+    """The optional keys that have come. They are listed only while "minProperties" is not met."""
 
 
 class UnorderedRules:
-    def __init__(self, known: list[ObjectKey], others: list[ObjectKey], demands: KeyDemands, layout: Layout) -> None:
+    """Writes an object whose keys have no fixed order. The rules only count keys, and the matcher stops repeats.
+
+    Optional keys come anywhere. Required keys keep their order, unless extra keys and flexible whitespace are both on.
+    Keys that change the count alike share one trie, which every state calls, so the rules grow in step with the keys.
+
+    The matcher relies on two things. Each rule between the braces ends by calling the next. And the shortest way to
+    end, after any member, takes no optional key that could have been used.
+    """
+
+    def __init__(self, known: list[SchemaKey], others: list[SchemaKey], demands: KeyDemands, layout: Layout) -> None:
         self._known, self._others, self._demands, self._layout = known, others, demands, layout
         self._required = required = demands.required
         self._optional = sorted(set(range(len(known))).difference(required))
@@ -262,7 +272,7 @@ class UnorderedRules:
 
     @property
     def applies(self) -> bool:
-        """Whether there is more than one order, and counting keys is enough to avoid dead ends."""
+        """Whether the keys have more than one order, and counting them is enough to avoid dead ends."""
         has_orders = len(self._known) + bool(self._others) > 1 if self._optional else False
         has_orders |= self._any_order and len(self._required) > 1
         if not has_orders or not self._demands.is_possible or not all(map(_asks_only_for_a_key, self._wanted)):
@@ -284,7 +294,7 @@ class UnorderedRules:
         return self._rule
 
     def listed(self, finished: FinishedRules) -> FreeObject | None:
-        """None if no answer can hold the object."""
+        """Describes the object for the matcher, or returns None if no answer can hold it."""
         if self._rule not in finished.used:
             return None
         groups = {indexes: rule for indexes, rule in self._groups.items() if rule in finished.used}
@@ -356,11 +366,11 @@ class UnorderedRules:
             )
         return self._groups[indexes]
 
-    def _member(self, key: ObjectKey) -> int:
+    def _member(self, key: SchemaKey) -> int:
         """What follows the key's closing quote."""
         return self._layout.rules.rule(self._layout.member(self._layout.value(key.goal)))
 
 
 def _asks_only_for_a_key(fact: KeyRule) -> bool:
-    """Otherwise it asks for a value too, and every key that could have had such a value may be used up."""
+    """Whether any value will do for the key. If not, every key that could have had such a value may be used up."""
     return all(not claim.holds and claim.node.get("type") == [] for claim in goal([fact.claim]))

@@ -134,7 +134,7 @@ class References:
 class ParsedSchema:
     root: Node
     nodes: list[Node]
-    """Those that the root can reach. An unused definition is no rule, and isn't read."""
+    """The nodes that the root can reach. An unused definition is no rule, and isn't read."""
     warnings: list[str]
 
 

@@ -16,7 +16,7 @@ F = TypeVar("F")
 
 
 class Shape:
-    """This class serves for null and the booleans."""
+    """What one case allows. Null and the booleans use this class, and the other kinds have subclasses."""
 
     def __init__(self, case: Case) -> None:
         self._facts: dict[type, list[Any]] = defaultdict(list)
@@ -31,24 +31,24 @@ class Shape:
 
     @cached_property
     def values(self) -> list[Any] | None:
-        """All that it admits, if it is a list."""
+        """Every value that the shape admits, if an "enum" or a "const" lists them."""
         lists = [fact.values for fact in self.all(facts.Among) if fact.holds]
         return [value for value in min(lists, key=len) if self.admits(value)] if lists else None
 
     @cached_property
     def required(self) -> dict[str, None]:
-        """Only an object has any."""
+        """The required keys, in order. Only an object has any."""
         return {name: None for fact in self.all(facts.Required) for name in fact.names}
 
     @property
     def is_unintended(self) -> bool:
-        """No "type" names its kind, and the keywords are about other kinds."""
+        """Whether no "type" names this kind of value, while the schema's keywords are about other kinds."""
         intents = self.all(facts.Intent)
         return any(intent.other_kinds for intent in intents) and not any(intent.this_kind for intent in intents)
 
     @property
     def is_closed(self) -> bool:
-        """It declares keys or items, and doesn't ask for others."""
+        """Whether the schema declares keys or items, and doesn't ask for others."""
         intents = self.all(facts.Intent)
         return any(i.declared is not None for i in intents) and not any(intent.wants_more for intent in intents)
 
@@ -56,15 +56,15 @@ class Shape:
         return [size.rule for size in self.all(facts.Size) if (size.low if low else size.high is not None)]
 
     def admits(self, value: Any) -> bool:
-        """For a scalar."""
+        """Whether the shape allows a scalar."""
         return all((value in fact.values) == fact.holds for fact in self.all(facts.Among))
 
     def is_empty(self) -> bool:
-        """Whether it can be seen to admit nothing, whatever its `needs`."""
+        """Whether the shape can be seen to admit nothing, without examining its `needs`."""
         return self.values == [] or (self.high is not None and self.low > self.high)
 
     def needs(self) -> Iterator[tuple[str | int, Goal]]:
-        """The keys or items that it must have."""
+        """Yields the keys or items that a value must have, each with its goal."""
         yield from ()
 
 
@@ -81,7 +81,7 @@ class Number(Shape):
         return max(bounds, key=lambda bound: (bound.value if lower else -bound.value, bound.exclusive), default=None)
 
     def signature(self) -> Hashable:
-        """Equal for shapes that say the same."""
+        """A key that is equal for shapes that allow the same numbers."""
         return (
             bool(self.all(facts.Integer)),
             frozenset((bound.value, bound.lower, bound.exclusive) for bound in self.all(facts.Bound)),
@@ -165,7 +165,7 @@ class Object(Shape):
         return self.intended | self.required | ruled | excepted
 
     def declaration(self, name: str) -> Goal:
-        """What the key is declared to be, if only once. That outlives a branch whose rule has gone unmasked."""
+        """The key's declared schema, if it has only one. Masks keep to it even where its branch's rule is unmasked."""
         nodes = {i.declared[name] for i in self.all(facts.Intent) if i.declared and name in i.declared}
         return goal(map(Claim, nodes)) if len(nodes) == 1 else ()
 

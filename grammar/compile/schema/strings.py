@@ -12,20 +12,22 @@ from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import Chars, Repeat, flattened
 from maskloop.grammar.compile.regular.writing import is_intricate, is_wide, wide_states
 from maskloop.grammar.compile.rules import Run
-from maskloop.grammar.compile.schema.facts import Among, Matches, Numeral
+from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
 from maskloop.grammar.compile.schema.layout import MUST_ESCAPE, QUOTE, StringWriter
 from maskloop.grammar.compile.schema.nodes import Goal, goal
 from maskloop.grammar.compile.schema.shapes import String
 from maskloop.types import Rule
 
 _SHORT = 2
-"""Up to this length, counting needs no tricks."""
+"""Up to this length, a small automaton does the counting."""
 LONGEST_COUNT = 2**30
 """Longer limits are cut to this one, which no answer reaches, since xgrammar counts in 32 bits."""
 
 
 @dataclass
 class Caveats:
+    """The rules that one shape's masks leave to the final check, and those that make them slow, with the reason."""
+
     unmasked: list[Rule] = field(default_factory=list)
     slow: list[tuple[Rule, str]] = field(default_factory=list)
 
@@ -39,7 +41,7 @@ class Strings:
         self._states_left = limits.SCHEMA_STATES
 
     def body(self, shape: String, caveats: Caveats) -> Run:
-        if numerals := shape.all(Numeral):
+        if numerals := shape.all(QuotedNumber):
             return self._value(goal(fact.claim for fact in numerals)), *QUOTE
         matches = shape.all(Matches)
         excludes = bool(shape.all(Among))
@@ -88,7 +90,7 @@ class Strings:
         return sized
 
     def _without_automaton(self, shape: String, fact: Matches, caveats: Caveats) -> Run:
-        """The pattern as it is written, for xgrammar to follow every way at once. No other rule can join it."""
+        """Writes a pattern's tree as rules, whose ways xgrammar follows all at once. The other rules go unmasked."""
         caveats.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
         caveats.unmasked += [among.rule for among in shape.all(Among)]
         caveats.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
@@ -117,7 +119,7 @@ class Strings:
         return (self._rules.rule(exact, *self._shortcut(charset, low, high), *((*escaped, *run) for run in resumed)),)
 
     def _at_most(self, charset: Charset, character: int, count: int) -> int:
-        """Half of the count at a time, so that a shortcut that knows only its half has room for the rest."""
+        """Up to `count` characters, a block at a time. A shortcut inside a block may use the count left after it."""
         rules, count = self._rules, min(count, LONGEST_COUNT)
         if not count:
             return rules.rule(QUOTE)
@@ -128,7 +130,7 @@ class Strings:
         return rules.rule(*self._shortcut(charset, 0, count), (*some, rules.rule(*ends)), onward)
 
     def _shortcut(self, charset: Charset, low: int, high: int | None) -> Iterator[Run]:
-        """xgrammar counts only a negated class that is followed by a character outside it."""
+        """A run with no escapes, then the quote. xgrammar counts only a negated class that ends at a non-member."""
         if high != 0 and low <= min(high or low, LONGEST_COUNT):
             others = charsets.members(~charset | MUST_ESCAPE)
             yield f"[^{others}\\ud800-\\udfff]{{{low},{min(LONGEST_COUNT, high or LONGEST_COUNT)}}}", *QUOTE

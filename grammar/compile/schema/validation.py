@@ -1,4 +1,4 @@
-"""The final check of a value against nodes. It shares only their patterns with the masks."""
+"""The final check of a value against nodes. It is the only module that imports jsonschema, or extends it."""
 
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
@@ -15,15 +15,15 @@ from maskloop.grammar.spec.bounds import pointer
 Errors = Iterator[ValidationError]
 
 _first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_errors")
-"""For one check. jsonschema finds every error in every branch, which is exponential in a recursive union."""
+"""One check's results by node and value. Without them, jsonschema takes exponential time on a recursive union."""
 
 
 class Violation(NamedTuple):
     path: tuple[str | int, ...]
-    """Of the part of the value to change."""
+    """The path to the part of the value that must change."""
     keyword: str
     nearness: tuple[bool, int]
-    """Of several alternatives, the value was most likely meant for the one where this is greatest."""
+    """Ranks the branches of a union: the value was most likely meant for the one where this is greatest."""
     limit: Any
     """The keyword's value."""
 
@@ -40,7 +40,7 @@ def breach(root: Node, value: object) -> str | None:
 
 
 def fault(node: Node, value: object) -> Violation | None:
-    """As `breach`, for a program."""
+    """Finds the same error as `breach`, as data for a repair."""
     if (error := _error(node, value)) is None:
         return None
     repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
@@ -69,13 +69,13 @@ def _nearness(error: Any) -> tuple[bool, int]:
 
 
 def _first_repeat(items: list[Any]) -> list[int]:
-    """Its index, if there is one."""
+    """The index of the first item that repeats an earlier one, in a list that is empty if there is none."""
     places: dict[Hashable, int] = {}
     return next(([at] for at, item in enumerate(items) if places.setdefault(identity(item), at) != at), [])
 
 
 def _unique_items(validator: Any, wanted: bool, value: Any, node: Node) -> Errors:
-    """jsonschema's own compares every pair of objects."""
+    """Takes linear time, where jsonschema's own check compares every pair of objects."""
     if wanted and isinstance(value, list) and _first_repeat(value):
         yield ValidationError(f"{value!r:.200} has non-unique elements")
 
@@ -88,7 +88,7 @@ def _first_error(validator: Any, node: Node, value: object) -> Any:
 
 
 def _any_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Errors:
-    """Reports the branch that came nearest."""
+    """Reports the error of the branch that came nearest."""
     if all(_first_error(validator, branch, value) for branch in branches):
         errors = (_first_error(validator, branch, value) for branch in branches)
         yield ValidationError.create_from(max(errors, key=_nearness))
@@ -107,7 +107,7 @@ def _pattern(validator: Any, pattern: Pattern, value: Any, node: Node) -> Errors
 
 
 def _multiple_of(validator: Any, step: float, value: Any, node: Node) -> Errors:
-    """As decimals. By floats, 19.99 is no multiple of 0.01."""
+    """Divides as decimals, since in floats 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 

@@ -1,4 +1,4 @@
-"""Where Pydantic looks for each field of a record. Its own JSON Schema names a key that it may never read."""
+"""Finds where Pydantic looks for each field of a record. Its own JSON Schema may name a key that it never reads."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ def paths(fields: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Pat
 
 
 def indices(used: Collection[int]) -> list[int]:
-    """Those of the shortest list in which each of `used`, from the start or from the end, has an item of its own."""
+    """The indices of the shortest list in which each of `used`, positive or negative, has an item of its own."""
     return [*range(max(used) + 1), *range(min(used), 0)]
 
 
@@ -41,7 +41,7 @@ def _lookups(name: str, alias: Any, config: Mapping[str, Any]) -> list[Path]:
 
 @dataclass
 class AliasTree:
-    """A value in a record's JSON: the schemas of the fields that read it whole, and the places inside it."""
+    """A value in a record's JSON: the schemas of the fields that read it whole, and its own keys or items."""
 
     schemas: list[JsonSchemaValue] = field(default_factory=list)
     inside: dict[Any, "AliasTree"] = field(default_factory=dict)

@@ -24,7 +24,7 @@ else:
 
 
 def is_function(given: object) -> bool:
-    """Classes, and typing's forms such as `list[int]`, can be called too, but are types."""
+    """Classes and forms such as `list[int]` can be called too, but they count as types."""
     is_form = get_origin(given) is not None or type(given).__module__ in ("typing", "typing_extensions")
     return callable(given) and not isinstance(given, type) and not is_form
 
@@ -36,12 +36,12 @@ def name(function: Any) -> str:
 
 
 def description(function: Any) -> str:
-    """Its docstring, up to the sections on parameters and results."""
+    """The function's docstring, up to the sections on parameters and results."""
     return (_docstring(function).description or "").strip()
 
 
 def parameters(function: Any) -> Any:
-    """A `TypedDict`. Raises `ConstraintError`."""
+    """Restates the function's parameters as a `TypedDict`. Raises `ConstraintError`."""
     listed = _open_parameters(function)
     said = {
         each.strip(" *\\"): entry.description
@@ -55,7 +55,7 @@ def parameters(function: Any) -> Any:
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             fields[each.name] = _field(kind, each.default, said.get(each.name))
         elif each.annotation is each.empty:
-            continue  # Nothing says what they take, and the function works without them.
+            continue  # Nothing says what bare *args and **kwargs take, and the function works without them.
         elif each.kind is each.VAR_POSITIONAL:
             items: Any = list
             fields[each.name] = _field(_unpacked(kind) or items[kind], (), said.get(each.name))
@@ -67,7 +67,7 @@ def parameters(function: Any) -> Any:
 
 
 def _open_parameters(function: Any) -> list[inspect.Parameter]:
-    """Those that a partial has bound are the program's, so the model can neither see nor change them."""
+    """The parameters that the model fills in. It can neither see nor change those that a partial has bound."""
     try:
         listed = list(_signature(function).parameters.values())
     except (ValueError, TypeError) as error:
@@ -84,7 +84,7 @@ def _open_parameters(function: Any) -> list[inspect.Parameter]:
 
 
 def _keyword_fields(keywords: Any, said: Mapping[str, str | None]) -> dict[str, Any]:
-    """Those of `**kwargs: Unpack[keywords]`."""
+    """The fields that `**kwargs: Unpack[keywords]` stands for."""
     fields = {}
     for key, hint in typing_extensions.get_type_hints(keywords, include_extras=True).items():
         # A TypedDict doesn't know which keys are required if its annotations were strings.
@@ -123,7 +123,7 @@ def _layers(function: Any) -> list[Any]:
 
 
 def _docstring(function: Any) -> docstring_parser.Docstring:
-    """In Google's, NumPy's, Sphinx's or Epydoc's style. A partial's own is about partials, unless it was given one."""
+    """Parses a docstring in any common style. A partial's describes partials, so it counts only if it was set."""
     layers = [each for each in _layers(function) if not isinstance(each, functools.partial) or "__doc__" in vars(each)]
     own = layers[0]
     if (
@@ -138,7 +138,7 @@ def _docstring(function: Any) -> docstring_parser.Docstring:
 
 
 def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
-    """Evaluated, if it is a string, among the names that the function's own body or class can see."""
+    """Evaluates a parameter's annotation, among the names that the function's own body or class can see."""
     if parameter.annotation is parameter.empty:
         return Any
     layers = _layers(function)

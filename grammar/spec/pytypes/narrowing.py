@@ -25,17 +25,17 @@ _LENGTHS = {
 }
 
 PydanticRule = Mapping[str, Any]
-"""Pydantic's names for it, such as `{"ge": 1}`."""
+"""A rule in Pydantic's words, such as `{"ge": 1}`."""
 
 
 def with_flags(compiled: re.Pattern[Any]) -> Any:
-    """Its source, with its flags written inline."""
+    """The source of a compiled regex, with its flags written inline."""
     letters = "".join(letter for letter in "aimsx" if compiled.flags & getattr(re, letter.upper()))
     return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
 def checked_by(schema: dict[str, Any]) -> PydanticRule | None:
-    """The rule, if this core schema is such a function."""
+    """The rule that a core schema checks, if it is one of Pydantic's own checking functions."""
     rule = pydantic_internals.own_check_arguments(schema)
     return rule if rule.keys() & {*_NUMERIC, *_LENGTHS} else None
 
@@ -76,7 +76,7 @@ class Narrowing:
         self._is_exact = self._name != "max_digits" and not isinstance(rule.get("multiple_of"), float)
 
     def apply(self, schema: JsonSchemaValue) -> JsonSchemaValue:
-        """Where masks can't hold all of the rule, it is also listed as checked after."""
+        """Adds the rule to `schema`. A rule that masks can't fully enforce is also listed as checked after."""
         is_numeric = all(isinstance(value, int | float | Decimal) for value in self._rule.values())
         made = self._narrowed(schema, converted=False) if is_numeric or self._name not in _NUMERIC else None
         if made is not None and self._is_exact:
@@ -85,7 +85,7 @@ class Narrowing:
         return made | {EXTENSION: {"validator": self._name} | made.get(EXTENSION, {})}
 
     def _narrowed(self, schema: JsonSchemaValue, *, converted: bool) -> JsonSchemaValue | None:
-        """None for a branch that Pydantic would always reject, as it does a string under a bound.
+        """Adds the rule to a branch. Gives None if Pydantic would always reject it, as it does a string under a bound.
 
         `converted` says that a validator comes between the JSON and the rule, and may change the value's type.
         """

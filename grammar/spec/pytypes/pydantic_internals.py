@@ -45,7 +45,7 @@ def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def _readable(kind: Any) -> Any:
-    """A model has built its own schema already."""
+    """What to give `TypeAdapter`. A model has built its own schema already, and any other type needs our builder."""
     if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
         return kind
     builder = _SchemaBuilder()
@@ -116,7 +116,7 @@ class _SchemaBuilder(_Subclassable):
 
 
 def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
-    """Each schema in it, with the name of the nearest field around it."""
+    """Yields each core schema inside `root`, with the name of the nearest field around it."""
     pending: list[tuple[Any, str | None]] = [(root, None)]
     seen: set[int] = set()
     while pending:
@@ -192,7 +192,7 @@ def located(field: str | None, problem: str) -> str:
 
 
 def _no_json_form(kind: object) -> str:
-    """Why `kind` is no use as a type."""
+    """Explains why `kind` can't be the type of an answer."""
     named = get_origin(kind) or kind
     if isinstance(named, type):
         return (
@@ -205,7 +205,7 @@ def _no_json_form(kind: object) -> str:
 
 
 def only_an_instance(cls: type) -> str:
-    """Why a class that was let into a model by `arbitrary_types_allowed` is no use."""
+    """Explains why a class that `arbitrary_types_allowed` let into a model can't be read from JSON."""
     if records.is_struct(cls):
         return f"a Pydantic model can't read the Struct {cls.__name__} from JSON; use a dataclass or a Struct around it"
     return _no_json_form(cls)
@@ -223,7 +223,7 @@ def code_in_place_of_data(what: str) -> str:
 
 
 def _refuse_unsafe(schema: object) -> None:
-    """All of the schema is searched, since a field that hides from its JSON Schema is still validated."""
+    """Refuses a type that would run code of the model's choice. Fields hidden from the JSON Schema count too."""
     for part, field in walk(schema):
         if part["type"] == "call" and not _is_named_tuple(part["function"]):
             raise ConstraintError(located(field, _function_as_type(part["function"])))
@@ -234,7 +234,7 @@ def _refuse_unsafe(schema: object) -> None:
 
 
 def refuse_unreadable(part: dict[str, Any]) -> None:
-    """Pydantic describes these, but can't read them back from JSON, so no answer could pass."""
+    """Refuses enums and literals that Pydantic describes but can't read from JSON, since no answer could pass."""
     for value in part.get("expected", ()):
         if isinstance(value, enum.Enum) and not isinstance(value, str | int):
             raise ConstraintError(f"Pydantic can't read Literal[{value}] from JSON; make it a StrEnum or an IntEnum")
@@ -252,5 +252,5 @@ def _function_as_type(function: object) -> str:
 
 
 def _is_named_tuple(function: object) -> bool:
-    """Pydantic 2.13 builds one by a call."""
+    """Pydantic 2.13 builds a named tuple by a call, and that call is safe."""
     return isinstance(function, type) and issubclass(function, tuple)

@@ -34,7 +34,7 @@ _META_NOTES = ("title", "description", "examples")
 
 @dataclass(frozen=True, eq=False)
 class _FieldKeywords:
-    """Keywords for a field's JSON Schema. Those that the field gives itself come first."""
+    """Keywords to add to a field's JSON Schema. Where the field gives the same keyword, its own value wins."""
 
     keywords: JsonSchemaValue
 
@@ -43,7 +43,7 @@ class _FieldKeywords:
 
 
 def field(kind: Any, *, required: bool, default: object, description: str | None = None) -> Any:
-    """The `default` is only shown to the model. Whoever takes the record fills it in."""
+    """The annotation of one field. `default` is only shown to the model: whoever takes the record fills it in."""
     keywords: JsonSchemaValue = {"description": description} if description else {}
     if not required and isinstance(default, _SHOWN) and type(default).__module__ != "msgspec":
         with suppress(ValueError):
@@ -53,7 +53,7 @@ def field(kind: Any, *, required: bool, default: object, description: str | None
 
 
 def record(name: str, fields: Mapping[str, Any], *, doc: str | None = None, **settings: Any) -> Any:
-    """`settings` are `TypedDict`'s own: `closed` or `extra_items`."""
+    """Makes a `TypedDict`. `settings` are its own: `closed` or `extra_items`."""
     make: Any = TypedDict
     made = make(name, dict(fields), **settings)
     made.__doc__ = doc
@@ -72,7 +72,7 @@ def backported(original: Any) -> Any:
 
 
 def is_struct(kind: object) -> bool:
-    """With or without type arguments."""
+    """Whether `kind` is a msgspec `Struct`, with or without type arguments."""
     origin = get_origin(kind) or kind
     return "msgspec" in sys.modules and isinstance(origin, type) and issubclass(origin, sys.modules["msgspec"].Struct)
 
@@ -119,7 +119,7 @@ def base64_bytes(kind: Callable[[bytes], object]) -> Any:
 
 
 def from_meta(annotation: Any) -> list[Any]:
-    """A `msgspec.Meta`, which Pydantic would ignore, as Pydantic's own annotations. Any other stays as it is."""
+    """Restates a `msgspec.Meta`, which Pydantic would ignore, in Pydantic's terms. Other annotations are unchanged."""
     if "msgspec" not in sys.modules or not isinstance(annotation, sys.modules["msgspec"].Meta):
         return [annotation]
     given = {name: value for name in _META_RULES + _META_NOTES if (value := getattr(annotation, name)) is not None}
@@ -133,7 +133,7 @@ def from_meta(annotation: Any) -> list[Any]:
 
 
 def _always_set(kind: Any) -> Any:
-    """A field is unset by leaving its key out, so `UnsetType` is no value to write."""
+    """Takes `UnsetType` out of a union. A field is unset by leaving its key out, so that is no value to write."""
     unset = sys.modules["msgspec"].UnsetType
     if unset not in get_args(kind):
         return kind

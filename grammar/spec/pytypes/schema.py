@@ -57,7 +57,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
         """The core schema of the nearest model, dataclass or TypedDict."""
         self._field: str | None = None
         self._flags: dict[str | None, type[enum.Flag]] = {}
-        """By the reference to each."""
+        """The `Flag` classes met so far, by their "$ref"."""
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         throttle.spend(16)
@@ -92,7 +92,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
     def _narrowed(
         self, made: JsonSchemaValue, rule: narrowing.PydanticRule, *, in_place: bool = False
     ) -> JsonSchemaValue:
-        """`in_place` is for a rule that is part of a definition."""
+        """Adds a rule to a schema, or with `in_place`, to the definition that the schema refers to."""
         target = self.resolve_ref_schema(made) if in_place else made
         narrowed = narrowing.Narrowing(rule, self._finished).apply(target)
         if in_place:
@@ -100,7 +100,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
         return made if in_place else narrowed
 
     def _finished(self, made: JsonSchemaValue) -> JsonSchemaValue:
-        """What it refers to. Nothing is known yet of a definition from inside itself."""
+        """Follows a reference. Inside a definition that is still being built, a reference to it gives `{}`."""
         try:
             return self.resolve_ref_schema(made)
         except (RuntimeError, KeyError):
@@ -151,7 +151,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
         return made
 
     def chain_schema(self, schema: Any) -> JsonSchemaValue:
-        """Pydantic describes only the first step."""
+        """Adds the rules of a chain's later steps, since Pydantic describes only the first."""
         made = super().chain_schema(schema)
         for step in schema["steps"][1:]:
             rules = narrowing.in_step(step)
@@ -199,7 +199,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
         return {}
 
     def _keys(self, key: JsonSchemaValue) -> JsonSchemaValue:
-        """JSON's keys are strings, whatever Python's are."""
+        """The keywords for a dict's keys. In JSON they are strings, whatever type Python gives them."""
         if flag := self._flags.get(key.get("$ref")):  # Pydantic reads no combination from a key.
             return {"propertyNames": {"enum": [str(member.value) for member in flag.__members__.values()]}}
         kind = self.resolve_ref_schema(key).get("type")
@@ -234,7 +234,7 @@ def _validator(core: Any, made: JsonSchemaValue) -> str | None:
     if not all(isinstance(key, str | enum.IntEnum) for key in keys.get("members") or keys.get("expected", ())):
         return "keys"
     if kind == "bytes" and "max_length" in core:
-        return "max_length"  # It counts bytes, and a schema characters.
+        return "max_length"  # Pydantic counts bytes, where a schema counts characters.
     if _LOOSE_FORMATS.fullmatch(str(made.get("format"))) and kind not in ("model-field", "default"):
         return str(made["format"])
     settings = core | core.get("config", {})
@@ -242,7 +242,7 @@ def _validator(core: Any, made: JsonSchemaValue) -> str | None:
 
 
 def _flag_keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
-    """They replace "enum"."""
+    """Keywords that allow any combination of a `Flag`'s members. Pydantic's own "enum" lists only the members."""
     values = {member.value for member in cls.__members__.values() if member.value > 0}
     every = functools.reduce(operator.or_, values, 0)
     step = every & -every or 1
@@ -261,7 +261,7 @@ def _flag_keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
 
 
 def _flag_legend(cls: type[enum.Flag]) -> str:
-    """A model can't tell what the numbers stand for unless it is told."""
+    """Tells the model what a `Flag`'s numbers stand for."""
     members = {name: member.value for name, member in cls.__members__.items() if member.value > 0}
     if len(members) > limits.SPELT_FLAGS:
         listed = ", ".join(f"{name} = {value}" for name, value in members.items())

@@ -47,6 +47,16 @@ def tree(anchor, reference):
         (tree({"$dynamicAnchor": "t"}, {"$dynamicRef": "#t"}), [[[[]]]], [[[[], []]]]),
         (tree({"$recursiveAnchor": True}, {"$recursiveRef": "#"}), [[[[]]]], [[[[], []]]]),
         (NULL | {"$defs": {"unused": {"$ref": "https://example.org/a"}}}, [None], [1]),
+        # Schemas in use mix drafts, repeat ids, and have malformed parts that nothing refers to.
+        (DRAFT_7 | {"$ref": "#n", "$defs": {"n": {"$anchor": "n", **NULL}}}, [None], [1]),
+        (NULL | {"$defs": {"unused": {"$schema": 1, "$id": 2, "$anchor": [], "properties": 3}}}, [None], [1]),
+        (
+            {"$id": "a", "type": "array", "items": {"$ref": "#"}, "$defs": {"b": {"$id": "b", "not": {"$id": "a"}}}},
+            [[[]]],
+            [[1]],
+        ),
+        ({"$ref": "#%C3%A9", "$defs": {"n": {"$id": "#é", **NULL}}}, [None], [1]),
+        ({"$ref": "#/$defs/100%25/anyOf/1", "$defs": {"100%": {"anyOf": [INTEGER, NULL]}}}, [None], [1]),
         (INTEGER | {"nullable": True, "minimum": 1, "format": "int32"}, [None, 2**40], [0]),
         ({"allOf": [INTEGER], "nullable": True}, [None, 1], ["a"]),
         ({"type": "string", "nullable": True, "enum": ["a"]}, ["a"], [None]),
@@ -127,6 +137,12 @@ def test_only_the_rules_that_masks_miss_are_listed(schema, pointers):
         ({"anyOf": [NULL, {"$ref": "#"}]}, "lead back to each other"),
         ({"$ref": "https://json-schema.org/draft/2020-12/schema"}, "nothing is fetched"),
         ({"$ref": "http://[", "$id": "a:b"}, "is not a URI"),
+        ({"$id": "a:b", "$defs": {"d": {"$id": "http://["}}}, "at /$defs/d: 'http://[' is not a URI"),
+        *(
+            ({"title": "T", "allOf": [{"$ref": target}]}, f"""at /allOf/0: "$ref" is '{target}', which names no part""")
+            for target in ("#/allOf/1", "#/allOf/-1", "#/allOf/x", "#/title", "#/title/0", "#anchor", "#a/b")
+        ),
+        ({"$ref": "#n", "$defs": {"a/b": {"$anchor": "n", "minItems": "1"}}}, "at /$defs/a~1b/minItems: it must be"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "draft 3 is not supported"),
         ({"pattern": "[[:alpha:]]"}, "at /pattern: the pattern '[[:alpha:]]' doesn't compile: [:alpha:] is a POSIX"),
         ({"exclusiveMinimum": True}, 'there is no "minimum"'),
