@@ -1,9 +1,8 @@
-"""Specs to grammars, with xgrammar.
+"""Compiles specs into grammars, with xgrammar.
 
 Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ import xgrammar
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError
-from maskloop.grammar.compile import embedded, lowering
-from maskloop.grammar.compile.emptiness import matches_nothing
-from maskloop.grammar.compile.lowered import Lowered
+from maskloop.grammar import xgrammar_internals
+from maskloop.grammar.compile import lowering
+from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.match import checks
 from maskloop.grammar.match.answers.documents import Documents
 from maskloop.grammar.match.answers.slots import Slots
@@ -39,10 +38,6 @@ from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.offer import Offer
 from maskloop.types import Rule, ToolCall
 
-_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
-_RULE_ATTRIBUTES = re.compile(r"^[^\s\[]+(\[.*?\]) ::=", re.MULTILINE)
-_ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])")
-
 
 @dataclass(frozen=True)
 class Grammar:
@@ -54,7 +49,7 @@ class Grammar:
     repairable: bool
     pooling: Pooling | None
     listing: Listing
-    """Of the objects whose keys may come in any order."""
+    """The objects whose keys may come in any order."""
     index: TokenIndex
 
     @cached_property
@@ -84,12 +79,9 @@ class Grammar:
         return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
 
     @cached_property
-    def _attributes(self) -> list[tuple[str, int]]:
-        """Those by which xgrammar ends a rule early, and their values. The automata that closing follows lack them."""
-        if self.spec.kind not in ("lark", "structural tag"):
-            return []
-        heads = " ".join(_RULE_ATTRIBUTES.findall(str(self.compiled.grammar)))
-        return [(name, int(most or 0)) for name, most in _ENDS_EARLY.findall(heads)]
+    def _early_endings(self) -> list[tuple[str, int]]:
+        may_have_any = self.spec.kind in ("lark", "structural tag")
+        return xgrammar_internals.early_endings(self.compiled.grammar) if may_have_any else []
 
     @cached_property
     def _markers(self) -> dict[int, bytes]:
@@ -106,11 +98,11 @@ class Grammar:
         return Matcher(inner, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
 
     def parser(self) -> Parser:
-        """For one answer."""
+        """Makes a parser for one answer."""
         return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
 
     def recogniser(self, stops: list[int]) -> Recogniser:
-        """It is xgrammar's own matcher unless some object's keys may come in any order."""
+        """Makes xgrammar's own matcher, wrapped so that it remembers keys if some object's may come in any order."""
         inner = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=stops or None)
         if not self.listing.objects:
             return inner
@@ -119,7 +111,7 @@ class Grammar:
 
     def shortest(self, room: int) -> int:
         """See `maskloop.grammar.protocol.Grammar`."""
-        if attribute := next((name for name, most in self._attributes if name != "max_tokens" or most < room), None):
+        if attribute := next((name for name, most in self._early_endings if name != "max_tokens" or most < room), None):
             raise ConstraintError(
                 f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
                 f'take {attribute} out of the grammar, or use on_limit="cut"'
@@ -131,7 +123,7 @@ class Grammar:
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
     def check(self, text: str) -> list[ToolCall]:
-        """For a text that the masks admitted. Gives the calls that it makes. Raises `AnswerError`."""
+        """Runs the final check on a text that the masks admitted, and returns its tool calls. Raises `AnswerError`."""
         if self.spec.kind == "tools":
             return parsing.check(self.spec, text)
         # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
@@ -146,7 +138,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._pooling = Pooling(vocabulary)  # Once, before workers fork.
+        self._pooling = Pooling(vocabulary)  # It is built here so that forked workers share it.
         self._index = TokenIndex(vocabulary.tokens)
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
@@ -162,13 +154,13 @@ class Compiler:
         return self.load(spec, lowered.grammar, repairable=lowered.repairable)
 
     def build(self, spec: GrammarSpec) -> Lowered:
-        """Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
+        """Lowers a spec. Raises `ConstraintError` if it is malformed, or can be seen to match nothing."""
         tokens = None if self._vocabulary == BYTES else self._vocabulary.tokens
         if spec.kind in lowering.KINDS:
             return lowering.lower(spec, tokens)
         with _refusing(spec):
-            built = xgrammar.Grammar.from_structural_tag(embedded.in_structural_tag(spec.text, tokens)).serialize_json()
-        if matches_nothing(built):
+            built = xgrammar.Grammar.from_structural_tag(lowering.lower_parts(spec.text, tokens)).serialize_json()
+        if xgrammar_internals.matches_nothing(built):
             raise ConstraintError(
                 f"the {spec.kind} matches nothing, since it recurses with no way to end; add a base case"
             )
@@ -188,8 +180,7 @@ def _refusing(spec: GrammarSpec) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0][:500]
-        raise ConstraintError(f"the {spec.kind} can't be compiled: {reason}") from None
+        raise ConstraintError(f"the {spec.kind} can't be compiled: {xgrammar_internals.reason(error)}") from None
 
 
 def _in_range(ids: frozenset[int], vocabulary: Vocabulary) -> list[int]:

@@ -7,20 +7,28 @@ drops every alternative that can't end, so masks never lead a model into a dead 
 import os.path
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
+from maskloop.errors import ConstraintError
+from maskloop.grammar.spec.bounds import SourcePosition
+from maskloop.types import Rule
+
+T = TypeVar("T")
 Symbol = int | str
 Run = tuple[Symbol, ...]
 """One alternative: symbols in a row."""
 
 _UNSAFE = re.compile(r"[^ !#-\[\]-~]")
+_TOKEN_IDS = re.compile(r"<\[(?:\*|(\^?)(\d{1,10}(?:-\d{1,10})?(?:,\d{1,10}(?:-\d{1,10})?)*))\]>")
 _UNROLLED = 128
-"""Up to here, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
+"""Up to this count, each repeat of a terminal is a state of its own, whose mask xgrammar keeps."""
 _LARGEST_COUNT = 2**31 - 2
 
 
 def spelt(code: int) -> str:
-    """Safe in a text or a class, for `re` and for xgrammar alike."""
+    """Spells a character so that it is safe in a text or a class, for `re` and for xgrammar alike."""
     if code < 128 and chr(code).isalnum():
         return chr(code)
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
@@ -30,6 +38,15 @@ def literal(text: str) -> Run:
     return ('"' + _UNSAFE.sub(lambda unsafe: spelt(ord(unsafe[0])), text) + '"',) if text else ()
 
 
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yields `starts`, then all that `following` leads to from them, breadth first and once each."""
+    seen = set(found := list(dict.fromkeys(starts)))
+    for each in found:
+        yield each
+        found += (fresh := [other for other in dict.fromkeys(following(each)) if other not in seen])
+        seen.update(fresh)
+
+
 class Rules:
     def __init__(self, prefix: str = "") -> None:
         """Grammars with different prefixes can be joined. One calls another by the terminal `<prefix>root`."""
@@ -37,20 +54,20 @@ class Rules:
         self._bodies: list[tuple[Run, ...]] = []
         self._numbers: dict[Hashable, int] = {}
         self._chains: dict[str, list[Run]] = defaultdict(lambda: [()])
-        """For a terminal and a count: up to that many of it."""
+        """`_chains[terminal][n]` matches up to `n` of that terminal."""
         self._needs: dict[int, set[int]] = {}
         self._budgets: dict[int, str] = {}
         self._pending: deque[tuple[int, Callable[[], Iterable[Run]]]] = deque()
 
     def rule(self, *alternatives: Run) -> int:
-        """With no alternatives, it matches nothing."""
+        """Returns the rule with these alternatives. One with none matches nothing."""
         if alternatives not in self._numbers:
             self._numbers[alternatives] = len(self._bodies)
             self._bodies.append(alternatives)
         return self._numbers[alternatives]
 
     def later(self, key: Hashable, body: Callable[[], Iterable[Run]]) -> int:
-        """The rule known by `key`. Its body is asked for once, by `finish`, so rules may recurse and Python won't."""
+        """The rule known by `key`. `finish` asks for its body once, so rules can recurse without Python recursing."""
         if (None, key) not in self._numbers:
             self._numbers[None, key] = len(self._bodies)
             self._pending.append((len(self._bodies), body))
@@ -68,11 +85,11 @@ class Rules:
         return rule
 
     def shared(self, *alternatives: Run) -> int:
-        """A rule that stays one. xgrammar copies a rule that has only terminals into each rule that it begins."""
+        """A rule that is never inlined. xgrammar copies a rule with only terminals into each rule that it begins."""
         return self.rule((self.rule(*alternatives),))
 
     def words(self, entries: Iterable[tuple[str, Run]]) -> int:
-        """Each text, then its symbols. It is a trie, because a mask costs time for each alternative that is open."""
+        """A choice of texts, each followed by its symbols. It is a trie, as each open alternative slows a mask."""
 
         def body() -> Iterable[Run]:
             groups = defaultdict(list)
@@ -87,7 +104,7 @@ class Rules:
         return self.later(object(), body)
 
     def loop(self, *alternatives: Run) -> int:
-        """Any number of them. xgrammar has a fast path for a class that is followed by its own rule."""
+        """Any number of the alternatives. xgrammar has a fast path for a class that is followed by its own rule."""
 
         def body() -> list[Run]:
             return [(), *((*run, self.loop(*alternatives)) for run in alternatives if run)]
@@ -112,11 +129,11 @@ class Rules:
             chain.append((self.rule((), (symbol, *chain[-1])),))
         return (symbol,) * low + chain[high - low]
 
-    def finish(self, root: int) -> "Finished":
+    def finish(self, root: int) -> "FinishedRules":
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return Finished(self._bodies, self._needs, self._budgets, root, self._prefix)
+        return FinishedRules(self._bodies, self._needs, self._budgets, root, self._prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -132,7 +149,7 @@ class Rules:
         return (self.rule(head, (self._block(symbol, power), *tail)),)
 
 
-class Finished:
+class FinishedRules:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
     def __init__(
@@ -141,11 +158,11 @@ class Finished:
         self._prefix = prefix
         self.root, self.budgets = root, budgets
         self.bodies: dict[int, list[Run]] = defaultdict(list)
-        """Of each rule that is used: the alternatives that can end."""
+        """For each rule that is used, the alternatives that can end."""
         calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
         for rule, others in needs.items():
             calls[rule] = [called | others for called in calls[rule]]
-        self.productive = productive = _productive(calls)
+        self.productive = productive = productive_rules(calls)
         self.used = {root} & productive
         # xgrammar gives wrong masks for a root rule that refers to itself.
         lines = [f"{prefix}root ::= {prefix}r{root}"]
@@ -166,8 +183,8 @@ class Finished:
         return f"{self._prefix}r{rule}"
 
 
-def _productive(calls: list[list[set[int]]]) -> set[int]:
-    """`calls` has the rules that each alternative of each rule calls."""
+def productive_rules(calls: list[list[set[int]]]) -> set[int]:
+    """Finds the rules that match some text, in linear time. `calls[rule][alternative]` has the rules that it calls."""
     waiting = defaultdict(list)
     productive: set[int] = set()
     found = []
@@ -188,3 +205,48 @@ def _productive(calls: list[list[set[int]]]) -> set[int]:
                 productive.add(number)
                 found.append(number)
     return productive
+
+
+@dataclass(frozen=True)
+class Lowered:
+    grammar: str
+    """The grammar in xgrammar's EBNF or, for a structural tag, in xgrammar's serialised form."""
+    enforced: tuple[Rule, ...]
+    checked_after: tuple[Rule, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def repairable(self) -> bool:
+        """Whether a worker can check some unmasked rule. A Pydantic validator runs only in the caller's process."""
+        return any(rule.keyword == "regex" or rule.pointer.endswith(f"/{rule.keyword}") for rule in self.checked_after)
+
+
+class NeedsModelError(ConstraintError):
+    """The grammar names tokens, so it can't be lowered without a model's vocabulary."""
+
+
+def token_ids(written: str, tokens: Sequence[bytes] | None, place: SourcePosition) -> frozenset[int]:
+    """The tokens with text that `<text>`, `<[1,3-8]>`, `<[^1]>` or `<[*]>` allows. In GBNF, a leading `!` negates."""
+    negated, written = written.startswith("!"), written.removeprefix("!")
+    if tokens is None:
+        place.refuse(f"{written} names a token, so checking it needs a model", NeedsModelError)
+    if listed := _TOKEN_IDS.fullmatch(written.replace(" ", "")):
+        ends = [[int(end) for end in text.split("-")] for text in listed[2].split(",")] if listed[2] else []
+        if any(pair[0] > pair[-1] or pair[-1] >= len(tokens) for pair in ends):
+            place.refuse(f"{written} is not among the model's {len(tokens):,} tokens")
+        named = {token for pair in ends for token in range(pair[0], pair[-1] + 1)}
+        negated ^= listed[1] != ""
+    else:
+        text = written.encode()
+        named = {token for token, piece in enumerate(tokens) if piece == text}
+    allowed = set(range(len(tokens))) - named if negated and (named or listed) else named
+    if not (usable := frozenset(token for token in allowed if tokens[token])):
+        place.refuse(f"{written} is not a token with text; special tokens have none, and can't be produced")
+    return usable
+
+
+def token_symbol(allowed: frozenset[int], tokens: Sequence[bytes]) -> Run:
+    """The symbol for a set of tokens. It lists whichever are fewer, the allowed tokens or the others."""
+    others = set(range(len(tokens))) - allowed
+    macro, listed = ("ExcludeToken", others) if 0 < len(others) < len(allowed) else ("Token", allowed)
+    return (f"{macro}({', '.join(map(str, sorted(listed)))})",)

@@ -1,22 +1,39 @@
-"""An offer of tools as a grammar: the reply's frame, and one grammar for each schema in it."""
+"""An offer of tools as a grammar: the text around the calls, and their arguments in JSON or a model's own notation."""
 
-from functools import partial
+import os.path
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
 
-from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile.lowered import Lowered
-from maskloop.grammar.compile.regular import automaton, charsets, derivatives
-from maskloop.grammar.compile.regular.tree import ANYTHING, Chars, Repeat
-from maskloop.grammar.compile.regular.writing import Writer, terminal
-from maskloop.grammar.compile.rules import Rules, Run, literal
-from maskloop.grammar.compile.schema import arguments, lowering
-from maskloop.grammar.match import checks
+from maskloop.grammar.compile.regular import charsets
+from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError, holding
+from maskloop.grammar.compile.regular.charsets import ALL, Charset
+from maskloop.grammar.compile.regular.tree import ANYTHING, EMPTY, Chars, Repeat
+from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
+from maskloop.grammar.compile.rules import Lowered, Rules, Run, literal
+from maskloop.grammar.compile.schema import lowering
+from maskloop.grammar.compile.schema.cases import Cases
+from maskloop.grammar.compile.schema.documents import refuse
+from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
+from maskloop.grammar.compile.schema.layout import Layout, StringWriter
+from maskloop.grammar.compile.schema.lowering import JsonLowering, Shapes
+from maskloop.grammar.compile.schema.nodes import Goal, goal
+from maskloop.grammar.compile.schema.objects import KeySpace
+from maskloop.grammar.compile.schema.shapes import Object, Shape, String
+from maskloop.grammar.compile.schema.strings import LONGEST_COUNT, Caveats, Strings
+from maskloop.grammar.match.keys.listing import Punctuation
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.grammar.tools.formats import NUMBER
+from maskloop.grammar.tools.formats import NUMBER, Notation, Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
 
-_DIGITS = 4
+_CALL_NUMBER_DIGITS = 4
 _LEADING_SPACES = 2
+_OPENER = "<"
+"""Every tag starts with this character."""
+_SHORT = 8
+"""The longest string that an automaton counts. Each character takes a state for each character of the tag."""
+_IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
 
 
 def lower(spec: GrammarSpec) -> Lowered:
@@ -24,21 +41,17 @@ def lower(spec: GrammarSpec) -> Lowered:
     offer, rules = Offer.of(spec), Rules()
     parts: list[Lowered] = []
 
-    def part(schema: GrammarSpec, writing: lowering.Writing, what: str) -> Run:
+    def part(schema: GrammarSpec, new_lowering: lowering.NewLowering, what: str) -> Run:
         prefix = f"p{len(parts)}_"
-        spaces = limits.WHITESPACE_RUN if schema.whitespace == "flexible" else None
         try:
-            read = checks.schema(schema)
-            parts.append(
-                lowering.lower(read, extra_keys=schema.extra_keys, spaces=spaces, writing=writing, prefix=prefix)
-            )
+            parts.append(lowering.lower(schema, new_lowering, prefix))
         except ConstraintError as error:
             raise ConstraintError(f"{what}{error}") from None
         return (f"{prefix}root",)
 
-    writing = partial(arguments.Arguments, notation=offer.form.notation)
-    tools = {name: part(schema, writing, f"tool {name!r}: ") for name, schema in offer.tools.items()}
-    answer = part(offer.output, lowering.Lowering, "") if offer.output else _free_text(offer, rules)
+    new_lowering = partial(_ArgumentsLowering, notation=offer.form.notation)
+    tools = {name: part(schema, new_lowering, f"tool {name!r}: ") for name, schema in offer.tools.items()}
+    answer = part(offer.output, JsonLowering, "") if offer.output else _free_text(offer, rules)
     # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
     spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
     lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
@@ -52,7 +65,7 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
     form = offer.form
     after, *numbered = map(literal, form.after.split(NUMBER))
     for rest in numbered:
-        after = (*after, *rules.repeat("[0-9]", 1, _DIGITS), *rest)
+        after = (*after, *rules.repeat("[0-9]", 1, _CALL_NUMBER_DIGITS), *rest)
     named = rules.words([(form.before + name, (*after, *run)) for name, run in tools.items()])
     call = rules.rule((named, *literal(form.tail)))
     more = () if form.between is None else rules.repeat(rules.rule((*literal(form.between), call)), 0, offer.most - 1)
@@ -64,5 +77,151 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
 def _free_text(offer: Offer, rules: Rules) -> Run:
     """Any text that would not be read as the start of a call."""
     before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-    calling = derivatives.holding(offer.form.trigger, before)
-    return (Writer(rules).automaton(automaton.EVERYTHING - calling),)
+    calling = holding(offer.form.trigger, before)
+    return (RuleWriter(rules).automaton(EVERYTHING - calling),)
+
+
+class _BareWriter(StringWriter):
+    """Writes a string with no quotes or escapes. `ending` is the tag that ends it, with any newlines around the tag."""
+
+    def __init__(self, rules: Rules, ending: str, allowed: Charset) -> None:
+        super().__init__(rules)
+        self.ending, self.end = ending, literal(ending)
+        self._allowed = allowed
+
+    def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
+        return RuleWriter.spellings(self, charset & self._allowed, copied=copied) or (self.rules.rule(),)
+
+
+class _BareStrings(Strings):
+    """The rules for strings that end at a tag, and so must never hold that tag."""
+
+    writer: _BareWriter
+
+    def body(self, shape: String, caveats: Caveats) -> Run:
+        writer, tag = self.writer, self.writer.ending.strip()
+        if numerals := shape.all(QuotedNumber):
+            return self._value(goal(fact.claim for fact in numerals)), *writer.end
+        if shape.values is not None:
+            return (writer.rules.words([(text, writer.end) for text in shape.values if not (tag and tag in text)]),)
+        if not tag:
+            return (writer.automaton(self.language(shape, caveats)),)
+        rules = [fact.rule for fact in shape.all(Matches)] + [fact.rule for fact in shape.all(Among)]
+        sizes = shape.size_rules(low=True) + shape.size_rules(low=False)
+        if not rules and max(shape.low, shape.high or 0) > _SHORT:
+            caveats.unmasked += sizes
+            return (self._counted_to_a_tag(shape.low, shape.high),)
+        try:
+            return (writer.automaton(self.language(shape, caveats) - holding(tag)),)
+        except TooLargeError:
+            caveats.unmasked += rules + sizes
+            return (writer.automaton(EVERYTHING - holding(tag)),)
+
+    def _sized(self, language: Automaton, low: int, high: int | None) -> Automaton:
+        edges = (charset for state in language.states for charset in state.edges.values())
+        if self.writer.ending and max(low, high or 0) > _SHORT and any(each & charsets.of(_OPENER) for each in edges):
+            raise TooLargeError
+        return super()._sized(language, low, high)
+
+    def _counted_to_a_tag(self, low: int, high: int | None) -> int:
+        """xgrammar counts quickly up to a character that is left out, so masks count only as far as the first "<".
+
+        A newline that belongs before the tag is counted too. At the limit it may be left out.
+        """
+        newline, _, rest = self.writer.ending.partition(_OPENER)
+        high = LONGEST_COUNT if high is None else min(high, LONGEST_COUNT)
+        others = f"[^{_OPENER}\\ud800-\\udfff]"
+        ended = (f"{others}{{{low and low + len(newline)},{high}}}", *literal(_OPENER + rest))
+        if low + len(newline) > high:
+            ended = (f"{others}{{{high},{high}}}", *self.writer.end)
+        onward = self.writer.automaton(_after_opener(self.writer.ending.strip()))
+        return self.writer.rules.rule(ended, (f"{others}{{0,{high - 1}}}", *literal(_OPENER), onward))
+
+
+@cache
+def _after_opener(tag: str) -> Automaton:
+    return EVERYTHING - holding(tag) - holding(tag[1:], EMPTY)
+
+
+class _ArgumentsLowering(JsonLowering):
+    """Writes a tool's arguments, which are an object, in JSON or in a model's own notation."""
+
+    def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
+        super().__init__(rules, cases, extra_keys, None if notation else spaces)
+        self._notation = notation
+        self._keys = _BareStrings(_BareWriter(rules, "", _IN_BARE_KEY), self._value)
+        if notation:
+            end = notation.mark if isinstance(notation, Quotes) else notation.end
+            self._texts = _BareStrings(_BareWriter(rules, end, ALL), self._value)
+        if isinstance(notation, Quotes):
+            self._layout = _BareLayout(rules, self._value, None, extra_keys, key_start=(), notation=notation)
+
+    def _root(self, root: Goal) -> int:
+        self._value(root)  # If nothing fits, `contradiction` explains why from these rules.
+        shapes = self._shapes(root)
+        objects = [pair for pair in shapes if pair[0] == "object"]
+        if shapes and not objects:
+            refuse("", 'a call\'s arguments are an object; wrap the value in {"type": "object", "properties": ...}')
+        if not isinstance(tags := self._notation, Tags):
+            return self._rules.later(object(), lambda: self._ways(objects))
+        value = partial(self._tagged, tags=tags)
+        layout = _BareLayout(
+            self._rules, value, None, self._layout.extra_keys, literal(tags.key), ((), ()), notation=tags
+        )
+        caveats = [(shape, self._caveats(shape)) for _, shape in objects]
+        return self._rules.rule(*(self._with_caveats(self._bare(shape, layout, own), own) for shape, own in caveats))
+
+    def _ways(self, shapes: Shapes) -> Iterator[Run]:
+        if isinstance(self._notation, Quotes):
+            yield from ((*literal(self._notation.mark), *run) for run in self._strings_of(shapes))
+            shapes = [pair for pair in shapes if pair[0] != "string"]
+        yield from super()._ways(shapes)
+
+    def _run(self, shape: Shape, caveats: Caveats) -> Run:
+        if isinstance(self._notation, Quotes) and isinstance(shape, Object):
+            return self._bare(shape, self._layout, caveats)
+        return super()._run(shape, caveats)
+
+    def _bare(self, shape: Shape, layout: Layout, caveats: Caveats) -> Run:
+        """Writes an object whose keys have no quotes. The templates that write `Quotes` sort their keys."""
+        assert isinstance(shape, Object)
+        keys = KeySpace(shape, layout, self._cases, self._keys, caveats)
+        known = keys.known()
+        if isinstance(self._notation, Quotes):
+            known.sort(key=lambda key: str(key.spelling).lower())
+        return self._object(shape, known, keys.others(), layout, caveats)
+
+    def _tagged(self, wanted: Goal, tags: Tags) -> int:
+        def body() -> Iterator[Run]:
+            shapes = self._shapes(wanted)
+            yield from ((*literal(tags.text), *run) for run in self._strings_of(shapes))
+            others = self._rules.rule(*self._ways([pair for pair in shapes if pair[0] != "string"]))
+            yield *literal(tags.json), others, *literal(tags.end)
+
+        return self._rules.later((tags, wanted), body)
+
+    def _strings_of(self, shapes: Shapes) -> Iterator[Run]:
+        for _, shape in shapes:
+            if isinstance(shape, String):
+                caveats = self._caveats(shape)
+                yield self._with_caveats(self._texts.body(shape, caveats), caveats)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BareLayout(Layout):
+    """The layout of an object whose keys have no quotes."""
+
+    notation: Tags | Quotes
+
+    @property
+    def punctuation(self) -> Punctuation:
+        if isinstance(tags := self.notation, Quotes):
+            return Punctuation(",", "", ":", ":", ":" + tags.mark[-1])
+        key_end = os.path.commonprefix([tags.text, tags.json])  # noqa: RUF071
+        return Punctuation("", tags.key, key_end, key_end, tags.end[-1])
+
+    def key_spellings(self, key: str) -> list[str]:
+        return [key]
+
+    def separator(self, mark: str) -> Run:
+        return literal(mark) if isinstance(self.notation, Quotes) else ()

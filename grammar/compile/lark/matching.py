@@ -13,21 +13,10 @@ from dataclasses import dataclass
 from maskloop import limits
 from maskloop.grammar.compile.regular.automaton import TooLargeError
 from maskloop.grammar.compile.regular.charsets import ALL, Charset, spans
-from maskloop.grammar.compile.regular.tree import (
-    EMPTY,
-    Ahead,
-    Behind,
-    Chars,
-    Either,
-    Preceded,
-    Repeat,
-    Sequence,
-    Tree,
-    walk,
-)
+from maskloop.grammar.compile.regular.tree import EMPTY, Ahead, Behind, Chars, Concat, Either, Repeat, Tree, walk
 
 
-class Ending(enum.Enum):
+class MatchEnd(enum.Enum):
     """Where a terminal ends, of the places where it could."""
 
     AS_RE = enum.auto()
@@ -36,25 +25,24 @@ class Ending(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Thread:
-    """`head`, of which `done` repeats are behind us, and then `rest`."""
+class MatchThread:
+    """One way through a regex: `head`, which has been repeated `done` times, and then `rest`."""
 
     head: Tree
     done: int
-    rest: "Thread | None"
-    looks: bool
-    """Whether it is part of a lookahead."""
+    rest: "MatchThread | None"
+    in_lookahead: bool
 
 
-Condition = frozenset[frozenset[tuple[Thread, bool]]]
-"""On the text from here on. It holds if, in one of its sets, each thread does or doesn't succeed, as is said."""
+Condition = frozenset[frozenset[tuple[MatchThread, bool]]]
+"""A test of the text to come. It holds if, in one of its sets, each thread succeeds or fails as its flag says."""
 ALWAYS: Condition = frozenset({frozenset()})
 NEVER: Condition = frozenset()
 
 Context = frozenset[tuple[int, ...]] | None
-"""The starts of lookbehinds that the text so far ends with, as numbers of sets. None if that text is unknown.
+"""The prefixes of lookbehinds that the text so far ends with, as numbers of charsets. None if that text is unknown.
 
-A run of `_KNOWN` stands for the last few characters, where the text before them is unknown."""
+A run of `_KNOWN` counts the characters read since unknown text, while a lookbehind could still reach that text."""
 
 _KNOWN = -1
 
@@ -64,15 +52,15 @@ class UnknownTextError(Exception):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Match:
-    """In progress. Each thread is at a character, and counts only under its condition."""
+class PartialMatch:
+    """A match in progress. Each thread waits for a character, and counts only under its condition."""
 
-    threads: tuple[tuple[Thread, Condition], ...]
+    threads: tuple[tuple[MatchThread, Condition], ...]
     ends: Condition
-    """Under which the terminal ends here."""
-    ending: Ending
+    """The condition under which the terminal ends here."""
+    ending: MatchEnd
     sets: frozenset[int]
-    """The numbers of the sets that the next character is tested against."""
+    """The numbers of the charsets that the next character is tested against."""
 
 
 def either(*conditions: Condition) -> Condition:
@@ -98,8 +86,8 @@ def holds_at_the_end(condition: Condition) -> bool:
     return any(not any(holds for _, holds in clause) for clause in condition)
 
 
-class Matching:
-    """For the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
+class ReSimulator:
+    """Matches the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
 
     def __init__(self, trees: Iterable[Tree]) -> None:
         self._numbers: dict[Charset, int] = {}
@@ -108,17 +96,14 @@ class Matching:
         for part in (part for tree in trees for part in walk(tree)):
             if isinstance(part, Chars):
                 self._set_of[part] = self._number(part.charset)
-            elif isinstance(part, Behind | Preceded):
-                self._run_of[part] = tuple(
-                    map(self._number, part.run if isinstance(part, Preceded) else [part.charset])
-                )
+            elif isinstance(part, Behind):
+                self._run_of[part] = tuple(map(self._number, part.run))
         self._charsets = list(self._numbers)
         self._starts = {run[:end] for run in self._run_of.values() for end in range(1, len(run) + 1)}
         self._longest = max(map(len, self._starts), default=0)
         self._watched = frozenset(number for run in self._starts for number in run)
-        self._threads: dict[Hashable, Thread] = {}
-        self._matches: dict[Hashable, Match] = {}
-        self._match_end, self._lookahead_end = Thread(EMPTY, 0, None, False), Thread(EMPTY, 0, None, True)
+        self._matches: dict[Hashable, PartialMatch] = {}
+        self._match_end, self._lookahead_end = MatchThread(EMPTY, 0, None, False), MatchThread(EMPTY, 0, None, True)
         self.start = functools.cache(self._start)
         self.advance = functools.cache(self._advance)
         self.remainder = functools.cache(self._remainder)
@@ -126,13 +111,14 @@ class Matching:
         self.sets = functools.cache(self._sets)
         self.blocks = functools.cache(self._blocks)
         self._has = functools.cache(lambda number, code: bool(self._charsets[number] >> code & 1))
+        self._then = functools.cache(lambda head, rest, done: MatchThread(head, done, rest, rest.in_lookahead))
         self._succeeds = functools.cache(self._find_succeeds)
 
-    def _start(self, tree: Tree, ending: Ending, context: Context) -> Match:
-        return self._match([(self._then(tree, self._match_end), ALWAYS)], ending, context)
+    def _start(self, tree: Tree, ending: MatchEnd, context: Context) -> PartialMatch:
+        return self._match([(self._then(tree, self._match_end, 0), ALWAYS)], ending, context)
 
-    def _advance(self, match: Match, code: int, context: Context) -> Match:
-        """Past a character. `context` is the one after it."""
+    def _advance(self, match: PartialMatch, code: int, context: Context) -> PartialMatch:
+        """Moves a match past a character. `context` is the one after that character."""
         moved = [
             (thread.rest, self.remainder(condition, code, context))
             for thread, condition in match.threads
@@ -141,9 +127,9 @@ class Matching:
         return self._match(moved, match.ending, context)
 
     def _remainder(self, condition: Condition, code: int, context: Context) -> Condition:
-        """What a condition still asks, past a character."""
+        """What a condition still requires once a character has been read."""
 
-        def left(thread: Thread, holds: bool) -> Condition:
+        def left(thread: MatchThread, holds: bool) -> Condition:
             reads = thread.rest and self._has(self._set_of[thread.head], code)
             succeeds = self._succeeds(thread.rest, context) if reads else NEVER
             return succeeds if holds else negated(succeeds)
@@ -160,7 +146,7 @@ class Matching:
         return frozenset(self._set_of[thread.head] for clause in condition for thread, _ in clause)
 
     def _blocks(self, sets: frozenset[int]) -> list[tuple[int, Charset]]:
-        """The characters that these sets and the lookbehinds can't tell apart: one of them, and all."""
+        """Groups the characters that these sets and the lookbehinds can't tell apart, each group with one member."""
         charsets = [self._charsets[number] for number in sorted(sets | self._watched)]
         singles = [charset for charset in charsets if charset > 0 and not charset & charset - 1]
         blocks = [ALL - sum(singles)]
@@ -169,38 +155,39 @@ class Matching:
                 blocks = [half for block in blocks for half in (block & charset, block & ~charset) if half]
         return [(spans(block)[0][0], block) for block in [*singles, *blocks] if spans(block)]
 
-    def _match(self, threads: list[tuple[Thread, Condition]], ending: Ending, context: Context) -> Match:
-        waiting: list[tuple[Thread, Condition]] = []
+    def _match(self, threads: list[tuple[MatchThread, Condition]], ending: MatchEnd, context: Context) -> PartialMatch:
+        waiting: list[tuple[MatchThread, Condition]] = []
         ends, still_open = NEVER, ALWAYS
         for thread, own in self._settled(threads, context):
             if not (condition := both(own, still_open)):
                 continue
             if thread.rest:
                 waiting.append((thread, condition))
-            elif ending is Ending.AS_RE:
+            elif ending is MatchEnd.AS_RE:
                 beaten = [negated(both(given, _test(earlier))) for earlier, given in waiting]
                 ends = either(ends, functools.reduce(both, beaten, condition))
                 still_open = both(still_open, negated(own))
             else:
                 ends = either(ends, condition)
-        if ending is Ending.EARLIEST:
+        if ending is MatchEnd.EARLIEST:
             waiting = [(thread, left) for thread, own in waiting if (left := both(own, negated(ends)))]
-        if (
-            key := (tuple(waiting) if ending is Ending.AS_RE else frozenset(waiting), ends, ending)
-        ) not in self._matches:
+        key = tuple(waiting) if ending is MatchEnd.AS_RE else frozenset(waiting), ends, ending
+        if key not in self._matches:
             sets = frozenset(self._set_of[thread.head] for thread, _ in waiting)
             sets = sets.union(*[self.sets(condition) for _, condition in waiting])
-            self._matches[key] = Match(tuple(waiting), ends, ending, sets)
+            self._matches[key] = PartialMatch(tuple(waiting), ends, ending, sets)
         return self._matches[key]
 
-    def _find_succeeds(self, thread: Thread, context: Context) -> Condition:
+    def _find_succeeds(self, thread: MatchThread, context: Context) -> Condition:
         settled = list(self._settled([(thread, ALWAYS)], context))
         plain = frozenset(frozenset({(each, True)}) for each, given in settled if each.rest and given == ALWAYS)
         others = [both(given, _test(each)) for each, given in settled if not (each.rest and given == ALWAYS)]
         return either(plain, *others) if others else plain
 
-    def _settled(self, threads: list[tuple[Thread, Condition]], context: Context) -> Iterator[tuple[Thread, Condition]]:
-        """Where they next read a character, or end, in the order that `re` would get there."""
+    def _settled(
+        self, threads: list[tuple[MatchThread, Condition]], context: Context
+    ) -> Iterator[tuple[MatchThread, Condition]]:
+        """Runs each thread on to its next character, or to its end, in the order that `re` would get there."""
         pending = [(thread, condition, frozenset[Hashable]()) for thread, condition in reversed(threads)]
         seen: dict[Hashable, Condition] = {}
         while pending:
@@ -216,20 +203,19 @@ class Matching:
             elif isinstance(head, Repeat):
                 pending += [(way, condition, now) for way, now in self._repeated(head, thread.done, rest, begun)][::-1]
             elif isinstance(head, Either):
-                pending += [(self._then(item, rest), condition, begun) for item in reversed(head.items)]
-            elif isinstance(head, Sequence):
+                pending += [(self._then(item, rest, 0), condition, begun) for item in reversed(head.items)]
+            elif isinstance(head, Concat):
                 for item in reversed(head.items):
-                    rest = self._then(item, rest)
+                    rest = self._then(item, rest, 0)
                 pending.append((rest, condition, begun))
             else:
                 pending.append((rest, both(condition, self._asserted(head, context)), begun))
 
     def _repeated(
-        self, head: Repeat, done: int, rest: Thread, begun: frozenset[Hashable]
-    ) -> list[tuple[Thread, frozenset[Hashable]]]:
-        """`begun` has the repeats whose latest turn has taken no text yet. `re` gives those no further turn."""
-        count = done + 1 if head.high is not None else min(done + 1, head.low)
-        again = self._then(head.item, self._then(head, rest, count))
+        self, head: Repeat, done: int, rest: MatchThread, begun: frozenset[Hashable]
+    ) -> list[tuple[MatchThread, frozenset[Hashable]]]:
+        """The ways on from a repeat. `begun` has the repeats whose latest turn took no text, which `re` then ends."""
+        again = self._then(head.item, self._then(head, rest, head.counted(done)), 0)
         if done < head.low:
             return [(again, begun)]
         ways = [(rest, begun - {(head, rest)})]
@@ -239,22 +225,17 @@ class Matching:
 
     def _asserted(self, head: Tree, context: Context) -> Condition:
         if isinstance(head, Ahead):
-            ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end), context)
+            ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end, 0), context)
             return ahead if head.holds else negated(ahead)
         run = self._run_of[head]
         if context is None or any(known[0] == _KNOWN and len(known) < len(run) for known in context):
             raise UnknownTextError
-        return ALWAYS if isinstance(head, Behind | Preceded) and (not run or run in context) == head.holds else NEVER
-
-    def _then(self, head: Tree, rest: Thread, done: int = 0) -> Thread:
-        if (key := (head, done, rest)) not in self._threads:
-            self._threads[key] = Thread(head, done, rest, rest.looks)
-        return self._threads[key]
+        return ALWAYS if isinstance(head, Behind) and (not run or run in context) == head.holds else NEVER
 
     def _number(self, charset: Charset) -> int:
         return self._numbers.setdefault(charset, len(self._numbers))
 
 
-def _test(thread: Thread) -> Condition:
-    """That it succeeds."""
+def _test(thread: MatchThread) -> Condition:
+    """The condition that the thread succeeds."""
     return frozenset({frozenset({(thread, True)})}) if thread.rest else ALWAYS

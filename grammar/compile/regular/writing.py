@@ -1,4 +1,4 @@
-"""Trees and automata, as rules.
+"""Writes trees and automata as rules.
 
 xgrammar keeps a mask for each state of a rule, but must try again, at every step, each token that runs past the
 rule's end. So a state of an automaton is a rule that ends by calling the next, and ends only with the whole text.
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from maskloop.grammar.compile.regular import charsets
 from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, trie
 from maskloop.grammar.compile.regular.charsets import ALL, ASCII, Charset
-from maskloop.grammar.compile.regular.tree import Chars, Either, Repeat, Sequence, Tree, Written
+from maskloop.grammar.compile.regular.tree import Chars, Concat, Either, Repeat, Symbols, Tree
 from maskloop.grammar.compile.rules import Rules, Run, Symbol
 
 _INTRICATE_SPANS = 12
@@ -23,7 +23,7 @@ _WORDS = charsets.of("aeiost")
 
 @functools.lru_cache(1024)
 def terminal(charset: Charset) -> Run:
-    """One symbol, or none for the empty set."""
+    """The set as one symbol, or as no symbol if it is empty."""
     return (f"[{charsets.members(charset)}]",) if charsets.spans(charset) else ()
 
 
@@ -37,37 +37,37 @@ def is_intricate(charset: Charset) -> bool:
 
 
 def wide_states(automaton: Automaton) -> int:
-    """The states whose first mask means trying that much, one token at a time. A loop is quicker."""
+    """Counts the states whose first mask must try much of the vocabulary, token by token. A loop doesn't count."""
     return sum(
         any(is_wide(charset) and target != number for target, charset in state.edges.items())
         for number, state in enumerate(automaton.states)
     )
 
 
-class Writer:
+class RuleWriter:
     """Writes text as it is. A subclass may spell characters in other ways, and close the text."""
 
     end: Run = ()
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self._leaving: dict[Charset, int] = {}
+        self.anything_after = functools.cache(self._anything_after)
 
     def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
-        """The symbols of which each is one way to write a character of the set."""
+        """Returns a symbol for each way to write a character of the set. `copied` keeps a large class in the rule."""
         if copied or not is_intricate(charset):
             return terminal(charset)
         return (*terminal(charset & ASCII), self.rules.shared(terminal(charset & ~ASCII)))
 
     def tree(self, tree: Tree) -> Run:
-        """Without `end`. Anchors and lookarounds are left out."""
+        """The symbols for a tree, without `end`. Anchors and lookarounds are left out."""
         match tree:
-            case Written(run):
+            case Symbols(run):
                 return run
-            case Sequence(items):
+            case Concat(items):
                 return tuple([symbol for item in items for symbol in self.tree(item)])
             case Chars() | Either():
-                return (self._symbol(tree),)
+                return (self._one(self.alternatives(tree)),)
             case Repeat(item, 0, None):
                 return (self.rules.loop(*self.alternatives(item)),)
             case Repeat(item, low, high):
@@ -79,7 +79,7 @@ class Writer:
         return ()
 
     def automaton(self, automaton: Automaton) -> int:
-        """With `end`."""
+        """The rule for an automaton's texts, each followed by `end`."""
         entries = Counter(target for state in automaton.states for target in state.edges)
         entries[0] += 1
         copied = len(automaton.states) <= _FEW_STATES
@@ -114,19 +114,17 @@ class Writer:
         return rule(0) if automaton.states else self.rules.rule()
 
     def anything(self) -> int:
-        """Any text, with `end`."""
+        """The rule for any text, followed by `end`."""
         return self.rules.later(
             (self, ALL), lambda: [self.end, *((symbol, self.anything()) for symbol in self.spellings(ALL))]
         )
 
-    def anything_after(self, charset: Charset) -> int:
-        """A rule of its own, so that its costly mask is filled once for all the states and grammars that have it."""
-        if charset not in self._leaving:
-            self._leaving[charset] = self.rules.rule(*((symbol, self.anything()) for symbol in self.spellings(charset)))
-        return self._leaving[charset]
+    def _anything_after(self, charset: Charset) -> int:
+        """A character of the set, then any text. It is one rule, so that states and grammars share its costly mask."""
+        return self.rules.rule(*((symbol, self.anything()) for symbol in self.spellings(charset)))
 
     def anything_but(self, texts: Iterable[str]) -> int:
-        """With `end`. Most objects that allow other keys need this, and it is far quicker than an automaton."""
+        """Any text but these, then `end`. Most objects that allow other keys need it, and an automaton is slower."""
         edges, ends = trie(texts)
         rules = [0] * len(edges)
         for state in reversed(range(len(edges))):
@@ -142,9 +140,6 @@ class Writer:
         if isinstance(tree, Either):
             return [run for item in tree.items for run in self.alternatives(item)]
         return [self.tree(tree)]
-
-    def _symbol(self, tree: Tree) -> Symbol:
-        return self._one(self.alternatives(tree))
 
     def _one(self, alternatives: list[Run]) -> Symbol:
         only = alternatives[0] if len(alternatives) == 1 else ()

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from maskloop import limits
-from maskloop.grammar.compile.regular import charsets, derivatives, parsing
+from maskloop.grammar.compile.regular import automaton, charsets, parsing
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
 from maskloop.grammar.compile.regular.tree import (
     EMPTY,
@@ -22,20 +22,20 @@ from maskloop.grammar.compile.regular.tree import (
     Either,
     Repeat,
     Tree,
+    concat,
     either,
     one_of,
     optional,
 )
-from maskloop.grammar.compile.regular.tree import sequence as row
 from maskloop.grammar.compile.schema.facts import Among, Bound, Integer, Multiple
 from maskloop.grammar.compile.schema.shapes import Number
 
 _DIGIT = one_of("0123456789")
 _POINT, _MINUS, _ZERO, _E = one_of("."), one_of("-"), one_of("0"), one_of("eE")
 _STEPPED_DIGITS = 20
-"""Each digit multiplies the states that track a remainder. This many hold 64 bits."""
-_EXACT = Ahead(row(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
-"""With its point, a text this long means the same as the float that it becomes."""
+"""The most digits in a number under "multipleOf", where each digit adds many states. Twenty hold 64 bits."""
+_EXACT = Ahead(concat(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
+"""Allows only a text so short that it means the same as the float that it becomes."""
 
 _MANTISSA = 20
 
@@ -43,14 +43,14 @@ _ANY_NUMBER, _ = parsing.parse(
     rf"-?((0|[1-9]\d{{0,{limits.DIGIT_RUN - 1}}})(\.\d{{1,{limits.DIGIT_RUN}}})?([eE](-\d{{1,3}}|\+?0?\d\d?))?"
     rf"|\d(\.\d{{1,{_MANTISSA}}})?[eE]\+?([12]\d\d|30[0-7])|1(\.([0-6]\d{{0,{_MANTISSA}}}|7976931348623157))?[eE]\+?308)"
 )
-"""Short of overflow. It is written out, because it is in most grammars and the general way gives more rules."""
+"""Any number short of overflow. Most grammars have it, and this regex gives fewer rules than the general way."""
 
 N = TypeVar("N", int, str, Fraction)
 _Range = tuple[Bound | None, Bound | None]
 
 
 def language(shape: Number, *, any_layout: bool) -> tuple[Tree | Automaton, bool]:
-    """And whether it enforces the shape's `Multiple` facts."""
+    """Returns the texts of a shape's numbers, and whether those enforce its `Multiple` facts."""
     multiples = shape.all(Multiple)
     is_trivial = not multiples or bool(shape.all(Integer) and shape.step == 1 and all(f.holds for f in multiples))
     if not is_trivial:
@@ -81,21 +81,21 @@ def _ranges(shape: Number) -> list[_Range]:
 
 
 def _stepped(shape: Number) -> Automaton:
-    """Raises `TooLargeError`."""
+    """The automaton for a shape that has `Multiple` facts. Raises `TooLargeError`."""
     steps = [(fact.step, False) for fact in shape.all(Multiple) if not fact.holds]
     steps += [(shape.step, True)] if shape.step else []
     ends = [abs(bound.value) for bound in shape.all(Bound) if abs(bound.value) < 10**limits.DIGIT_RUN]
     digits = max([_STEPPED_DIGITS, *(len(str(int(end))) for end in ends)])
     forms = [form for ends in _ranges(shape) for form in _integers(ends, digits)]
     if not shape.all(Integer):
-        # Rounding keeps a number's decimals few, but can change any other remainder.
+        # Rounding to a float keeps a multiple of 1, 0.1, 0.01 and so on, but may spoil any other multiple.
         is_safe = all(holds and _is_unit(step) for step, holds in steps)
         fixed = either(*(form for ends in _ranges(shape) for form in _fixed(ends, digits)))
-        forms.append(fixed if is_safe else row(_EXACT, fixed))
-    automaton = derivatives.automaton(Either(tuple(forms)))
+        forms.append(fixed if is_safe else concat(_EXACT, fixed))
+    stepped = automaton.from_tree(Either(tuple(forms)))
     for step, holds in steps:
-        automaton = automaton & _multiples(step) if holds else automaton - _multiples(step)
-    return automaton
+        stepped = stepped & _multiples(step) if holds else stepped - _multiples(step)
+    return stepped
 
 
 def _is_unit(step: Fraction) -> bool:
@@ -103,7 +103,7 @@ def _is_unit(step: Fraction) -> bool:
 
 
 def _multiples(step: Fraction) -> Automaton:
-    """A state is a remainder, and how many decimals have been read, or None before the point."""
+    """The multiples of `step`. A state is a remainder, and the count of decimals read, or None before the point."""
     places = next(n for n in range(sys.maxsize) if 10**n % step.denominator == 0)
     modulus = int(step * 10**places)
     reach = max(places, len(str(modulus)))
@@ -135,7 +135,7 @@ def _integers(ends: _Range, digits: int) -> Iterator[Tree]:
         beyond = 10 ** max(digits, len(str(least)) + 1)
         beyond = beyond if most is None else min(most + 1, beyond)
         unit = 10 ** max(len(str(least)) - limits.DIGIT_RUN, 0)  # Past that many digits, bounds are rounded inward.
-        yield from (row(sign, form) for form in _naturals(-(-least // unit) * unit, beyond // unit * unit - 1))
+        yield from (concat(sign, form) for form in _naturals(-(-least // unit) * unit, beyond // unit * unit - 1))
 
 
 def _naturals(low: int, high: int) -> Iterator[Tree]:
@@ -153,14 +153,14 @@ def _naturals(low: int, high: int) -> Iterator[Tree]:
         yield _between("1".ljust(longest, "0"), last)
         longest -= 1
     if shortest <= longest:
-        yield row(_digits(1, 9), Repeat(_DIGIT, shortest - 1, longest - 1))
+        yield concat(_digits(1, 9), Repeat(_DIGIT, shortest - 1, longest - 1))
 
 
 def _between(low: str, high: str) -> Tree:
-    """For digits of one length."""
+    """The runs of digits from `low` to `high`, which have one length."""
     if not low.strip("0") and not high.strip("9"):
         return Repeat(_DIGIT, len(low), len(low))
-    return either(*(row(first, _between(bottom, top)) for first, bottom, top in _by_first_digit(low, high)))
+    return either(*(concat(first, _between(bottom, top)) for first, bottom, top in _by_first_digit(low, high)))
 
 
 def _by_first_digit(low: str, high: str) -> list[tuple[Tree, str, str]]:
@@ -189,7 +189,7 @@ def _float(bound: Bound | None, *, lower: bool) -> float:
 def _fixed(ends: _Range, digits: int) -> Iterator[Tree]:
     for sign, least, most in _magnitudes(ends):
         most = min(most, 10**digits - Fraction(1, 10**digits))
-        yield from (row(sign, form) for form in _decimals(least, most, digits, point_needed=True))
+        yield from (concat(sign, form) for form in _decimals(least, most, digits, point_needed=True))
 
 
 def _decimals(least: Fraction, most: Fraction, places: int, *, point_needed: bool) -> Iterator[Tree]:
@@ -198,13 +198,13 @@ def _decimals(least: Fraction, most: Fraction, places: int, *, point_needed: boo
     if (first, low) > (last, high):
         return
     for start, stop, bottom, top in _split(first, last, low, high, 0, scale - 1):
-        fraction = row(_POINT, _fraction(f"{bottom:0{places}}", f"{top:0{places}}", needed=True))
+        fraction = concat(_POINT, _fraction(f"{bottom:0{places}}", f"{top:0{places}}", needed=True))
         tail = fraction if point_needed or bottom else optional(fraction)
-        yield from (row(whole, tail) for whole in _naturals(start, stop))
+        yield from (concat(whole, tail) for whole in _naturals(start, stop))
 
 
 def _split(first: int, last: int, low: N, high: N, least: N, most: N) -> Iterator[tuple[int, int, N, N]]:
-    """The pairs from (first, low) to (last, high), as blocks. The second of a pair runs from `least` to `most`."""
+    """Splits the pairs from (first, low) to (last, high) into rectangles. A pair's second is from `least` to `most`."""
     if first == last:
         yield first, last, low, high
         return
@@ -217,16 +217,16 @@ def _split(first: int, last: int, low: N, high: N, least: N, most: N) -> Iterato
 
 
 def _fraction(low: str, high: str, *, needed: bool = False) -> Tree:
-    """Decimals within the two, which have one length. Zeros at the end may be left off."""
+    """The digits after a point, from `low` to `high`, which have one length. Zeros at the end may be left off."""
     may_end = not low.strip("0")
     if may_end and not (high.strip("9") and high.strip("0")):
         return Repeat(_DIGIT if high.strip("0") else _ZERO, int(needed), len(low))
-    forms = [row(first, _fraction(bottom, top)) for first, bottom, top in _by_first_digit(low, high)]
+    forms = [concat(first, _fraction(bottom, top)) for first, bottom, top in _by_first_digit(low, high)]
     return either(*forms, *[EMPTY] * (may_end and not needed))
 
 
 def _scientific(ends: _Range, *, bounded_too: bool) -> Iterator[Tree]:
-    """With one digit before the point, as programs write them."""
+    """The numbers in range with an exponent, and with one digit before the point, as programs write them."""
     for sign, least, most in _magnitudes(ends):
         least = max(least, Fraction(1, 10**323))
         if least > most or not (bounded_too or most > 10**limits.DIGIT_RUN):
@@ -235,9 +235,9 @@ def _scientific(ends: _Range, *, bounded_too: bool) -> Iterator[Tree]:
         low, high = least / Fraction(10) ** first, most / Fraction(10) ** last
         for start, stop, bottom, top in _split(first, last, low, high, Fraction(1), 10 - Fraction(1, 10**_MANTISSA)):
             mantissa = either(*_decimals(bottom, top, _MANTISSA, point_needed=False))
-            positive = row(optional(one_of("+")), optional(_ZERO), either(*_naturals(max(start, 0), stop)))
-            negative = row(_MINUS, optional(_ZERO), either(*_naturals(max(-stop, 1), -start)))
-            yield row(sign, mantissa, _E, either(positive, negative))
+            positive = concat(optional(one_of("+")), optional(_ZERO), either(*_naturals(max(start, 0), stop)))
+            negative = concat(_MINUS, optional(_ZERO), either(*_naturals(max(-stop, 1), -start)))
+            yield concat(sign, mantissa, _E, either(positive, negative))
 
 
 def _exponent(value: Fraction) -> int:
