@@ -1,4 +1,10 @@
-"""What the engine and a grammar say to each other. It imports neither MLX nor xgrammar."""
+"""What the engine and a grammar say to each other. This module imports neither MLX nor xgrammar.
+
+A `GrammarSpec` is compiled into a `Grammar`, which gives each answer a `Matcher`. Before each token the engine asks the
+matcher for a `Position`: the mask of allowed tokens, and what part of the answer comes next. With a `DraftPlan`, the
+matcher also guesses the next tokens and gives the position after each, so that one pass can verify them all. An answer
+that may be repaired or closed early also sends a `ReviewRequest`, and the `Review` may send it back.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,19 +20,19 @@ class Vocabulary:
     """The one table of token bytes that masks are built from and answers are decoded from."""
 
     tokens: Sequence[bytes]
-    """As wide as the logits. Special tokens and padding are empty."""
+    """Each token's bytes, by id, for as many ids as the logits have. Special tokens and padding are empty."""
     stop_ids: frozenset[int]
     padding_ids: Sequence[int] = ()
     """Ids that the logits cover and the tokenizer doesn't."""
 
     @cached_property
     def with_text(self) -> int:
-        """Bit `t` is set if token `t` has text."""
+        """A set of tokens as an integer: bit `t` is set if token `t` has text."""
         return int("".join("1" if piece else "0" for piece in reversed(self.tokens)), 2)
 
     @cached_property
     def ids(self) -> Mapping[bytes, int]:
-        """Of two tokens with the same text, the later: SentencePiece lists its fallback bytes first."""
+        """Token ids by their text. Of two with one text the later wins, as SentencePiece lists fallback bytes first."""
         return {piece: token for token, piece in enumerate(self.tokens) if piece}
 
     @cached_property
@@ -35,17 +41,17 @@ class Vocabulary:
 
     @cached_property
     def string_ends(self) -> Sequence[int]:
-        """The tokens of a quote and then a mark of JSON, which a model means as the end of a string, not its start."""
+        """The tokens in which JSON punctuation follows a quote. A model uses them to end a string, not to start one."""
         return [token for token, piece in enumerate(self.tokens) if piece[:2] in (b'"]', b'"}', b'",', b'":', b'""')]
 
     @cached_property
     def closing_brackets(self) -> Sequence[int]:
-        """The tokens that begin with one, whitespace aside."""
+        """The tokens that begin with `]` or `}`, whitespace aside."""
         return [token for token, piece in enumerate(self.tokens) if piece.lstrip().startswith((b"]", b"}"))]
 
 
 BYTES = Vocabulary([*(bytes([byte]) for byte in range(256)), b""], frozenset({256}))
-"""Stands in where there is no model."""
+"""A vocabulary of single bytes and one stop token, for work with a grammar when no model is loaded."""
 
 
 @dataclass(frozen=True)
@@ -63,48 +69,47 @@ class GrammarSpec:
 
 
 Pools = NewType("Pools", bytes)
-"""Two rows of int32: tokens that are never chosen, and for each the allowed token that takes its probability.
-
-If that is the token itself, none does. See `maskloop.grammar.match.pooling`.
-"""
+"""Packed int32 `[2, pairs]`: donor tokens, which are never chosen, and the allowed heir that takes each one's
+probability. A donor that is its own heir just loses its probability. See `maskloop.grammar.match.pooling`."""
 
 
 class Place(Enum):
     BEFORE_VALUE = auto()
     AFTER_VALUE = auto()
     IN_WORD = auto()
-    """In a number or a literal of JSON, which might end here."""
+    """Inside a JSON number or literal, which might end here."""
     IN_STRING = auto()
     IN_ESCAPE = auto()
     IN_TEXT = auto()
-    """In text that isn't JSON, where each word counts as a value."""
+    """Inside text that isn't JSON, where each word counts as a value."""
     IN_OPTION = auto()
-    """In an answer that isn't JSON, and is one of a list."""
+    """Inside an answer that isn't JSON, and that must be one of a fixed list of texts."""
 
 
 class Slot(NamedTuple):
-    """What a position is part of."""
+    """The part of the answer that the next token will be written into."""
 
     place: Place
     size: int = 0
+    """The bytes of the current JSON value that are written so far."""
     escape: int = 0
-    """The bytes of the JSON value that are written so far, and of those the ones of an unfinished escape."""
+    """How many of those bytes belong to an unfinished escape."""
     is_key: bool = False
     in_array: bool = False
     is_first: bool = False
-    """It follows an opening bracket."""
+    """The position directly follows an opening bracket."""
     listed: bool = False
-    """The value is one of a list of constants."""
+    """The value must be one of a list of constants, such as an enum."""
     steps: tuple[float, ...] = ()
-    """What a number here may have to be a multiple of."""
+    """The `multipleOf` values that may apply to a number here."""
     free: bool = False
-    """Prose may follow."""
+    """The mask allows ordinary prose next, so the value is free text rather than a fixed shape."""
     forced: int | None = None
-    """If the mask leaves no choice of text: the token that a tokenizer would spell it with."""
+    """Where the mask allows only one text: the token that a tokenizer would begin that text with."""
 
 
 class Position(NamedTuple):
-    """What a grammar says of one place in an answer."""
+    """What a grammar says about the next token of an answer."""
 
     mask: bytes | None
     """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
@@ -118,7 +123,7 @@ class Position(NamedTuple):
         return mask_allows(self.mask, token)
 
     def allows_only(self, tokens: frozenset[int]) -> bool:
-        """Whether it forbids every token but these."""
+        """Whether the mask forbids every token but these."""
         if self.mask is None:
             return False
         others = bytearray(self.mask)
@@ -130,55 +135,60 @@ class Position(NamedTuple):
 class Guess(NamedTuple):
     token: int
     kind: int
+    """Where the guess came from, as an index into `DraftPlan.rates`."""
     drafted: bool
-    """It is worth a place in the pass, and the position after it has a mask."""
+    """The token is likely enough for the next pass to verify it, and the position after it has a mask."""
 
 
 class DraftPlan(NamedTuple):
-    """Draft up to `most` tokens, while the chance that all hold is `least` or more."""
+    """Draft up to `most` tokens, for as long as the chance that all of them are right is `least` or more."""
 
     text: bytes
-    """The prompt and the answer so far, or the end of them."""
+    """The end of the prompt and the answer so far. Guesses are copied from it."""
     rates: tuple[float, ...]
-    """How often each kind of guess holds."""
+    """How often each kind of guess has been right."""
     least: float
     most: int
 
 
 class Directions(NamedTuple):
-    """How an answer is steered. The row sets the first four fields, and then keeps whatever each review gives it."""
+    """How an answer is being repaired or closed. The engine sets the first four fields, and each review updates them.
+
+    The engine keeps this and sends it with each review, so any worker can take the answer over.
+    """
 
     closes: bool = False
     streamed: bool = False
     repairs: int = 0
     spare: int = 0
-    """The repairs that are left, and the tokens that they may take back."""
+    """`repairs` is the number of repairs left, and `spare` the number of tokens that they may still take back."""
     start: int = 0
-    """The position that it was last sent back to."""
+    """The length, in tokens, that the answer was last sent back to. The fields below apply from there."""
     kept: bytes = b""
     dead: frozenset[bytes] = frozenset()
-    """From there, its text must begin with `kept`, and with none of `dead`."""
+    """After a repair, the new text must begin with `kept`, and with none of the `dead` texts."""
     way_out: tuple[int, bytes] | None = None
-    """Unless it begins with this token again, it must begin with this text instead."""
+    """A token and a text that ends an array. Unless the model takes that token again, the text replaces `kept`."""
     closing: bool = False
-    """Only tokens that leave room for an ending are allowed."""
+    """The answer met its token limit, so masks allow only the tokens that leave room for an ending."""
     ending: tuple[int, ...] | None = None
-    """Only these are."""
+    """The exact tokens that must end the answer, if a review has dictated them."""
     judging: bool = True
+    """Values are still checked as they end. This stops once an ending is dictated, or repair has given up."""
 
 
 class ReviewRequest(NamedTuple):
-    """The answer has room for `left` more tokens, and its last `unsettled` may be taken back."""
+    """The answer has room for `left` more tokens, and its last `unsettled` tokens may still be taken back."""
 
     directions: Directions
     left: int
     unsettled: int
     final: bool
-    """It means to end here."""
+    """The answer will end here, unless the review sends it back."""
 
 
 class Mark(NamedTuple):
-    """The byte of an answer from which the model would have written something else."""
+    """The offset of a byte in the answer at which the model was overruled, and why."""
 
     offset: int
     reason: Reason
@@ -187,42 +197,44 @@ class Mark(NamedTuple):
 class Review(NamedTuple):
     directions: Directions
     back: int = 0
-    """The tokens to take back."""
+    """How many tokens to take back."""
     blamed: tuple[int, ...] = ()
-    """The indices, among those, of the choices that led to a breach."""
+    """The indices, among the tokens taken back, of the choices that broke a rule."""
     mark: Mark | None = None
     held: int | None = None
-    """Only so many of the last tokens may still be taken back. None if no more have become safe."""
+    """How many of the last tokens a stream must still hold back. None if it may send no more than it already could."""
     complete: bool = False
+    """The answer must close within its limit, and is whole as it stands."""
 
 
 class MaskReply(NamedTuple):
-    """The next position and those along a draft, with the guess at each."""
+    """A matcher's reply: the next position, then the one after each drafted guess. `guesses[i]` is for
+    `positions[i]`."""
 
     positions: Sequence[Position] = ()
     guesses: Sequence[Guess] = ()
     cut: int | None = None
-    """The answer ends at a stop string, this many bytes back."""
+    """If a stop string ends the answer: how many bytes to cut from its end."""
     review: Review | None = None
     reply: Any = None
-    """To an inquiry's question."""
+    """The result of an `Ask`, the question that a steering inquiry puts to the grammar."""
 
 
 class Walker(Protocol):
-    """The part of a `Matcher` that a draft walks."""
+    """The part of a `Matcher` that drafting needs."""
 
     def position(self) -> Position: ...
 
     def accept(self, token: int) -> bool:
-        """A token that the grammar forbids gives False, now, or `ConstraintError`, at the next question."""
+        """Advance by a token. If it is forbidden, return False, or else raise `ConstraintError` from a later call."""
 
     def rollback(self, count: int) -> None: ...
 
 
 class Matcher(Walker, Protocol):
-    """One answer's position in a grammar. One thread at a time may use it, but for `close`.
+    """One answer's position in a grammar. One thread at a time may use it, though any thread may `close` it.
 
-    All but `accept`, `rollback` and `close` may be slow: keep them off the model's thread.
+    Every method but `accept`, `rollback` and `close` may be slow, so keep those calls off the model's thread.
     """
 
     @property
@@ -230,32 +242,32 @@ class Matcher(Walker, Protocol):
         """Whether the answer could end here."""
 
     def ahead(self, plan: DraftPlan) -> MaskReply:
-        """See `maskloop.grammar.match.guessing`. It ends where it began."""
+        """The next position, and a draft from there. The matcher is left where it was."""
 
     def complete_without(self, count: int) -> bool:
         """Whether the answer would be complete with its last `count` bytes taken off."""
 
     def review(self, query: ReviewRequest) -> Review:
-        """See `maskloop.grammar.steering`. Masks follow the review's course from then on."""
+        """Decide whether the answer must go back. Later masks obey the directions in the result."""
 
     def close(self) -> None:
-        """Stop the work on a question in progress, and free what the matcher holds."""
+        """Stop any call in progress, and release what the matcher holds."""
 
 
 def mask_allows(mask: bytes | None, token: int) -> bool:
-    """Reads a `Position.mask`."""
+    """Whether a `Position.mask` allows the token."""
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 
 def mask_of(tokens: Iterable[int], width: int, bits: int = 0) -> bytes:
-    """A `Position.mask` that allows the tokens, and those of the `bits`."""
+    """A `Position.mask` over `width` tokens that allows `tokens`, and those whose bits are set in `bits`."""
     for token in tokens:
         bits |= 1 << token
     return bits.to_bytes(-(-width // 32) * 4, "little")
 
 
 class Grammar(Protocol):
-    """A compiled constraint. Any number of rows and threads may share it."""
+    """A compiled constraint. Any number of sequences and threads may share it."""
 
     @property
     def spec(self) -> GrammarSpec: ...
@@ -265,25 +277,25 @@ class Grammar(Protocol):
 
     @property
     def repairable(self) -> bool:
-        """Whether `check` has rules that masks don't enforce."""
+        """Whether the constraint has rules that masks can't enforce, so that an answer may need repair."""
 
     def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
 
     async def shortest(self, room: int) -> int:
-        """The tokens that it takes to close an answer from its start. It looks harder if that seems over `room`."""
+        """The tokens in a shortest whole answer. If a quick count is over `room`, a slower search tries to beat it."""
 
     async def check(self, text: str) -> Sequence[ToolCall]:
-        """The final check, which gives the calls that the text makes. Raises `AnswerError`."""
+        """The final check of a finished answer. Returns the tool calls that it makes, or raises `AnswerError`."""
 
 
 @dataclass(frozen=True)
 class Unconstrained:
-    """The row is free text."""
+    """The sequence is free text."""
 
 
 @dataclass(frozen=True)
 class GrammarPending:
-    """The row has a constraint, and may not sample until its grammar arrives."""
+    """The sequence has a constraint, and may not sample until its grammar arrives."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,20 +322,21 @@ class Sampling:
 
 
 class Weight(NamedTuple):
-    """Of one token, as logarithms: its probability among the allowed tokens, and that of them all with no mask."""
+    """What one token adds to a value's confidence."""
 
     chosen: float
     allowed: float
+    """Log-probabilities: `chosen` is the token's among the allowed tokens, and `allowed` is theirs with no mask."""
     size: int = 0
-    """In bytes."""
+    """The token's length in bytes."""
 
 
 @dataclass(frozen=True)
 class Thought:
-    """The tokens around a model's thinking. It chooses the first of each, and the rest follow by force."""
+    """The tokens that open and close thinking. The model chooses the first of each, and the rest are forced."""
 
     opening: tuple[int, ...]
-    """Empty if the prompt has opened it."""
+    """Empty if the prompt has already opened the thinking."""
     closing: tuple[int, ...]
     budget: int | None = None
 
@@ -336,22 +349,22 @@ class SequenceSpec:
     max_tokens: int
     guide: Unconstrained | GrammarPending
     asked_tokens: int | None = None
-    """The caller's own limit, which `max_tokens` holds within the context."""
+    """The limit that the caller asked for. `max_tokens` is that limit, cut to fit the context."""
     sampling: Sampling = Sampling()
     stop_strings: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
-    """Beside the vocabulary's own."""
+    """Stop tokens in addition to the vocabulary's own."""
     drop_leading_space: bool = False
     """SentencePiece starts a reply with a space that is not part of it."""
     thought: Thought | None = None
     markers: Mapping[int, bytes] = field(default_factory=dict)
-    """The special tokens of a tool call's format. In this row, each has its name for text."""
+    """The special tokens of the tool-call format, each with the text that it stands for in this answer."""
     closes: bool = False
     """The answer must be whole within `max_tokens`."""
     streamed: bool = False
     """Somebody reads the answer as it comes."""
     options: tuple[tuple[int, ...], ...] = ()
-    """If the answer is a choice: its options, as the tokenizer spells them."""
+    """If the answer is a choice: the tokens of each option, as the tokenizer spells it."""
     overrun: int = 0
     """How far past `max_tokens` the model may be run, to settle a value or to read what it wanted."""
     scope: str = ""
@@ -359,5 +372,5 @@ class SequenceSpec:
 
     @property
     def reach(self) -> int:
-        """The most tokens that may follow the prompt in its cache."""
+        """The most tokens that may follow the prompt in the sequence's cache."""
         return self.max_tokens + self.overrun

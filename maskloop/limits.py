@@ -203,7 +203,7 @@ DRAFT_TOKENS = 24
 """The longest draft: a long key and its value. Few guesses hold for longer."""
 
 DRAFT_SOURCE_BYTES = 256 * KIB
-"""Guesses are looked up in this much of the latest text, so that a lookup's time has a bound."""
+"""Guesses are copied from this much of the latest text, so that the time to search it has a bound."""
 
 DRAFT_SECONDS = 0.02
 DRAFT_DEADLINE_SECONDS = 1.0
@@ -215,65 +215,67 @@ DRAFT_LEAD_SHARE = 0.5
 
 REPAIRS = 100
 REPAIR_TOKENS = 2048
-"""The times that one answer may be sent back, and the tokens that it may lose by that, before it is made to fail."""
+"""How many times one answer may be sent back for repair, and how many tokens it may lose in all, before it fails."""
 
 BRANCHES = 6
 BRANCH_TOKENS = 8
-"""The prefixes that a search expands in one pass, and the tokens that each may bring. A CPU runs this many rows in
-little more than the time of one."""
+"""The prefixes that a value's search expands in one pass, and the most tokens that each may add to that pass. A CPU
+runs this many branches in little more than the time of one."""
 
 SEARCH_ROUNDS = 24
 LISTED_ROUNDS = 96
 SEARCH_FANOUT = 24
 LISTED_FANOUT = 256
-"""The passes that the search for one value may take, and the likeliest tokens that it keeps at each position: for a
-date or the like, and for a member of a list. A `Choice` is searched to its end."""
+"""The most passes that the search for one value may take, and how many of the likeliest tokens it keeps at each
+position. SEARCH_ is for a date or the like, and LISTED_ for a member of an enum. A `Choice` is searched to its end."""
 
 BANNING_BIAS = -100
 """OpenAI's clients ban a token with this. No respelling uses one that has it."""
 
 ENDING_MASKS = 48
-"""The masks that are tried for the least ending of a value that the model would have ended sooner."""
+"""When masks make a value run on past where the model would end it, this many are tried to find a shorter ending."""
 
 SEARCHED_OPTIONS = 4096
 """A `Choice` with more is searched as an enum is, since spelling each option would take longer than the answer."""
 
 KEPT_CHOICES = ROWS
-"""The latest choices whose scores are kept, for the samples of a prompt that are still waiting for a seat."""
+"""Scores are kept for this many recent choices, so that a prompt's samples that are still queued can reuse them."""
 
 SHARED_ROUNDS = 4
-"""The rounds of a search that one step takes from what other samples have computed. Each is about a millisecond."""
+"""A search that reuses other samples' results needs no pass, so it yields to the batch after this many rounds. Each
+takes about a millisecond."""
 
 VALUE_TOKENS = 32
 """A longer value is searched and held back in pieces of this length, unless it is a member of a list."""
 
 OWN_VALUE_TOKENS = 16
-"""How much of a value is read in the model's own form, before the search for an allowed one."""
+"""The tokens for which the model may write a value in its own form, with no mask, before an allowed one is sought."""
 
 WANTED_TOKENS = 48
-"""How much of what the model wanted is read, for each value that was overruled."""
+"""The most tokens that are generated to report what the model wanted, for each value that was overruled."""
 
 LAST_REPAIRS = 0.25
-"""With no more than this share of either left, an array that repeats an item is ended if it may be."""
+"""Once only this share of REPAIRS or of REPAIR_TOKENS is left, an array that repeats an item is ended, if it may be."""
 
 NEAR_MULTIPLES = 16
-"""Those on each side of a number that are tried in its place."""
+"""When a number breaks `multipleOf`, this many multiples on each side of it are tried in its place."""
 
 CLOSING_BYTES = 32 * KIB
-"""A longer ending is taken to need a token for each byte, since counting its tokens takes a state for each."""
+"""An ending longer than this is assumed to need a token for each byte, since counting takes a parser state a byte."""
 
 CLOSING_BEAM = 4
 CLOSING_WALKS = 256
 CLOSING_STATES = 20_000
-"""The search for an answer with fewer tokens than the shortest in bytes: its width, and its work, a second or two."""
+"""The beam search for an ending with fewer tokens than the one with fewest bytes: its width, the states that it may
+expand, and the states that the parser may hold. That comes to a second or two."""
 
-WITNESS_BYTES = 40
-WITNESS_WORK = 20_000
-"""The search for an ending that passes the rules that are checked after: the bytes that it tries at one place, and
-in all."""
+VALID_ENDING_BYTES = 40
+VALID_ENDING_WORK = 20_000
+"""The search for an ending that also passes the rules which masks can't enforce: how many other bytes it tries at one
+place, and how many it reads in all."""
 
 AMPLE_ROOM = 16
-"""With this many tokens for each byte of the shortest ending, a stream doesn't wait for that search."""
+"""With this many tokens left for each byte of the shortest ending, a stream is sent on without that search."""
 
 PREFIXES = 32
 PREFIX_SHARE = 1 / 4

@@ -20,21 +20,17 @@ from maskloop.grammar.match import checks
 from maskloop.grammar.match.answers.documents import Documents
 from maskloop.grammar.match.answers.slots import Slots
 from maskloop.grammar.match.keys import listing
+from maskloop.grammar.match.keys.keyed_parser import KeyedNetwork, KeyedParser, SkimmingParser
 from maskloop.grammar.match.keys.listing import Listing
-from maskloop.grammar.match.keys.network import KeyedNetwork
-from maskloop.grammar.match.keys.parser import KeyedParser
-from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
-from maskloop.grammar.match.keys.skimming import SkimmingParser
-from maskloop.grammar.match.keys.tokens import TokenIndex
+from maskloop.grammar.match.keys.recogniser import KeyedRecogniser, TokenIndex
 from maskloop.grammar.match.matcher import Matcher, Recogniser
+from maskloop.grammar.match.network import Network
+from maskloop.grammar.match.parser import LIST_SOURCE_BYTES, Parser, is_list
 from maskloop.grammar.match.pooling import Pooling
 from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary
-from maskloop.grammar.steering import lists
-from maskloop.grammar.steering.holding import Holding
-from maskloop.grammar.steering.network import Network
-from maskloop.grammar.steering.parser import Parser
-from maskloop.grammar.steering.reviewer import Reviewer
-from maskloop.grammar.steering.spelling import Spelling
+from maskloop.grammar.steering.in_worker.endings import Spelling
+from maskloop.grammar.steering.in_worker.judge import Holding
+from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.offer import Offer
 from maskloop.types import Rule, ToolCall
@@ -80,8 +76,8 @@ class Grammar:
     @cached_property
     def _is_list(self) -> bool:
         kind, source = self.spec.kind, self.spec.text
-        may_be = kind in ("regex", "gbnf", "lark") and "|" in source and len(source) <= lists.SOURCE_BYTES
-        return kind == "choice" or (may_be and lists.is_list(self.parser().start, len(source)))
+        may_be = kind in ("regex", "gbnf", "lark") and "|" in source and len(source) <= LIST_SOURCE_BYTES
+        return kind == "choice" or (may_be and is_list(self.parser().start, len(source)))
 
     @cached_property
     def _attributes(self) -> list[tuple[str, int]]:

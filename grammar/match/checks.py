@@ -13,27 +13,27 @@ from maskloop.grammar.protocol import GrammarSpec
 
 @functools.lru_cache(limits.WORKER_GRAMMARS)
 def schema(spec: GrammarSpec) -> reading.Schema:
-    """Raises `ConstraintError` if it is malformed."""
+    """The parsed schema. Raises `ConstraintError` if it is malformed."""
     return reading.read(json.loads(spec.text), typed=spec.typed)
 
 
 def regex(spec: GrammarSpec) -> pattern.Pattern:
-    """Raises `ConstraintError` if it is malformed."""
+    """The compiled regex. Raises `ConstraintError` if it is malformed."""
     try:
         return pattern.python(spec.text)
     except re.error as error:
-        problem = error if error.pattern == spec.text else error.msg  # A respelt regex has other positions.
+        problem = error if error.pattern == spec.text else error.msg  # Offsets in a rewritten regex would mislead.
         raise ConstraintError(f"the regex doesn't compile: {problem}") from None
 
 
 def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:
-    """Raises `AnswerError`. `masked` says that masks admitted the text; they enforce the other kinds in full."""
+    """Raises `AnswerError` if the text breaks a schema or a regex. Masks enforce every other kind in full."""
     try:
         if spec.kind == "schema":
             _check_json(schema(spec), text)
         elif spec.kind == "regex":
             compiled = regex(spec)
-            # A large regex that masks enforce could otherwise fail only by backtracking for too long.
+            # Skip a regex that the masks enforced exactly: a large one could only fail by backtracking too long.
             if not (masked and compiled.exact_as_rules) and not compiled.matches(text):
                 raise AnswerError("the answer doesn't match the regex", text)
     except TimeoutError:

@@ -1,8 +1,9 @@
-"""Drafts: guesses at an answer's next tokens, from the text that its grammar forces, its keys, and text seen before.
+"""Drafts: guesses at an answer's next tokens, which one pass of the model then verifies.
 
-The sources give bytes, not tokens, since a word that the prompt has after a space is spelt differently after a
-quote. Each guess passes the mask of its position, and the next starts from it, so the sources chain freely.
-A guess has a *kind*, by which the engine counts how often such guesses hold.
+There are three sources: text that the grammar forces, the likeliest next key, and what followed the same text earlier
+in the prompt or the answer (prompt lookup). They give bytes, not tokens, since a word is spelt differently after a
+space and after a quote. Each guess must pass the mask at its position, so the sources chain freely. Each guess also has
+a *kind*, and the engine counts how often each kind is right.
 """
 
 import re
@@ -15,13 +16,14 @@ from maskloop.grammar.match.pooling import heir
 from maskloop.grammar.protocol import DraftPlan, Guess, MaskReply, Position, Vocabulary, Walker
 
 _MATCHES = (1, 2, 3, 5, 8, 12, 24)
-"""Bytes at the end of the text that are looked for earlier in it."""
+"""The lengths, in bytes, of the suffixes of the text that are searched for earlier in it."""
 _TRIES = 3
-"""For each of those, the latest places that are tried against the mask."""
+"""For each length, how many of the latest occurrences are tried against the mask."""
 
 FORCED, FORCED_TO_ITS_END, FORCED_AND_COPIED, FORCED_THEN_COPIED, CLOSING, KEY, COPIED = range(7)
 PRIORS = (0.85, 0.85, 0.85, 0.6, 0.6, 0.7, *(rate * n / (n + 3) for n in _MATCHES for rate in (0.5, 0.8)))
-"""For each kind, until it is measured. From COPIED on, each match has two: before punctuation, and before a word."""
+"""How often each kind is right, until the engine has measured it. From COPIED on, each length of match has two
+kinds: one for a guess of punctuation, and one for a word."""
 
 _SENTENCE_END = re.compile(rb"[.;!?]\s|\r?\n")
 _CLOSERS = (b'",', b'"}', b'"]', b",", b"}")
@@ -38,11 +40,12 @@ class FreeText:
         return True
 
     def rollback(self, count: int) -> None:
-        """It has no state."""
+        """Free text has no state to roll back."""
 
 
 def may_repeat(plan: DraftPlan) -> bool:
-    """A quick test, that most steps of free text fail: whether any match is long enough to be worth a draft."""
+    """Whether the text ends in a match long enough to be worth a draft. Most steps of free text fail this quick
+    test."""
     kind = next((kind for kind in range(COPIED, len(PRIORS)) if plan.rates[kind] >= plan.least), len(PRIORS) - 1)
     return plan.text.rfind(plan.text[-_MATCHES[(kind - COPIED) // 2] :], 0, -1) >= 0
 
@@ -55,9 +58,9 @@ def look_ahead(
     forced: Callable[[], bytes] = bytes,
     likely_key: Callable[[], bytes] = bytes,
 ) -> MaskReply:
-    """From the matcher's position, which is `first`, along a draft; and back.
+    """Draft from the matcher's position, which is `first`, and then roll the matcher back to it.
 
-    The first guess that isn't worth its place is given too, so that rates are learnt without drafting.
+    The first guess that is too unlikely to draft is returned too, so that the engine learns its rate at no cost.
     """
     guesses: list[Guess] = []
     positions, text, chance = [first], bytearray(plan.text), 1.0
@@ -87,33 +90,34 @@ def _guess(
     copied = _copied(text, position, vocabulary)
     if token is None:
         return copied
-    # The last of the forced text may well share a token with what follows it.
+    # The end of the forced text often shares a token with what follows it, so prefer a copy that covers it all.
     if copied and vocabulary.tokens[copied[0]].startswith(forced):
         return copied[0], FORCED_AND_COPIED if copied[0] == token else FORCED_THEN_COPIED
     return token, FORCED_TO_ITS_END
 
 
 def _copied(text: bytearray, position: Position, vocabulary: Vocabulary) -> tuple[int, int] | None:
-    for match, start in _sequels(text):
-        sequel = bytes(text[start : start + WORD_BYTES])
-        if _SENTENCE_END.match(sequel) and (token := _closer(position, vocabulary.ids)) is not None:
+    for match, start in _earlier_matches(text):
+        following = bytes(text[start : start + WORD_BYTES])
+        if _SENTENCE_END.match(following) and (token := _closer(position, vocabulary.ids)) is not None:
             return token, CLOSING
-        if (token := first_token(sequel, position, vocabulary.ids)) is not None:
+        if (token := first_token(following, position, vocabulary.ids)) is not None:
             return token, COPIED + 2 * match + bool(_WORDY.match(vocabulary.tokens[token]))
     return None
 
 
 def _closer(position: Position, ids: Mapping[bytes, int]) -> int | None:
-    """A JSON value that is copied from prose mostly ends with its sentence. Where a line may break, it isn't one."""
+    """A token that ends a JSON value, as a copy from prose mostly ends with its sentence. None where a line may
+    break."""
     if b"\n" not in ids or position.allows(ids[b"\n"]):
         return None
     return next((ids[closer] for closer in _CLOSERS if closer in ids and position.allows(ids[closer])), None)
 
 
-def _sequels(text: bytearray) -> Iterator[tuple[int, int]]:
-    """Where the text went on when it last ended as it does now, longest match first: the match's index, and the place.
+def _earlier_matches(text: bytearray) -> Iterator[tuple[int, int]]:
+    """Earlier occurrences of the text's suffixes, longest first, each as an index into `_MATCHES` and its end offset.
 
-    A longer match can't be later than a shorter one, so finding them all reads the text once.
+    The latest occurrence of a longer suffix can't be later than that of a shorter one, so this reads the text once.
     """
     ends, end = [], len(text) - 1
     for size in _MATCHES:

@@ -1,13 +1,14 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskloop.grammar.match.answers.slots import Slots
 from maskloop.grammar.match.guessing import look_ahead
+from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
 from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.grammar.match.pooling import Pooling
 from maskloop.grammar.protocol import (
@@ -21,7 +22,7 @@ from maskloop.grammar.protocol import (
     Slot,
     Vocabulary,
 )
-from maskloop.grammar.steering.reviewer import Reviewer
+from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 
 _PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
 """Where a mask allows all of these, the text is taken to be free."""
@@ -29,7 +30,7 @@ _UNICODE_ESCAPE = len(rb"\u0000")
 
 
 class Recogniser(Protocol):
-    """The calls of xgrammar's `GrammarMatcher` that are used."""
+    """The methods of xgrammar's `GrammarMatcher` that a `Matcher` uses."""
 
     def accept_token(self, token: int, /) -> bool: ...
 
@@ -46,15 +47,8 @@ class Recogniser(Protocol):
     def is_terminated(self) -> bool: ...
 
 
-@runtime_checkable
-class ChoosesKeys(Protocol):
-    """A recogniser for objects whose keys may come in any order."""
-
-    def likely_key(self) -> bytes: ...
-
-
 class Matcher:
-    """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
+    """One thread at a time may use it. `tokens` and xgrammar's own history always have the same length."""
 
     def __init__(
         self,
@@ -78,7 +72,7 @@ class Matcher:
         self._slots = new_slots(self.tokens)
         self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
         self._forced = b""
-        """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
+        """The rest of the last forced text. Asking xgrammar again at each token would take quadratic time."""
 
     @property
     def complete(self) -> bool:
@@ -87,7 +81,7 @@ class Matcher:
 
     @property
     def terminated(self) -> bool:
-        """Whether it has accepted a stop token. If so, it has no next mask."""
+        """Whether a stop token has been accepted, after which there is no next mask."""
         return self._inner.is_terminated()
 
     def mask(self) -> bytes | None:
@@ -97,8 +91,9 @@ class Matcher:
     def position(self) -> Position:
         position = Position(self.mask(), self.complete)
         position = position._replace(slot=self._slot(position))
-        is_pooled = self._pooling and self._slots.has_fixed_layout
-        return position._replace(pools=self._pooling.pools(position, self)) if self._pooling and is_pooled else position
+        if self._pooling and self._slots.has_fixed_layout:
+            return position._replace(pools=self._pooling.pools(position, self.forced, self.admits))
+        return position
 
     def forced(self) -> bytes:
         """Text that must come next."""
@@ -111,7 +106,7 @@ class Matcher:
         return accepted
 
     def follow(self, directions: Directions, room: int) -> Reviewer:
-        """Steer from here on, as a review would have it. The whole answer may take `room` tokens."""
+        """Obey the directions of an earlier review from here on. The whole answer may take `room` tokens."""
         self._reviewer = self._reviewer or self._new_reviewer(self.tokens)
         self._reviewer.follow(directions, room)
         return self._reviewer
@@ -162,10 +157,10 @@ class Matcher:
         return complete
 
     def close(self) -> None:
-        """It holds only memory, and nothing can stop its work but the end of its process."""
+        """Nothing to do: this matcher holds only memory, and only the end of its process can stop its work."""
 
     def _likely_key(self) -> bytes:
-        return self._inner.likely_key() if isinstance(self._inner, ChoosesKeys) else b""
+        return self._inner.likely_key() if isinstance(self._inner, KeyedRecogniser) else b""
 
     def _slot(self, position: Position) -> Slot | None:
         if (slot := self._slots.current()) is None or position.mask is None:

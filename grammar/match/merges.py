@@ -13,7 +13,7 @@ _CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
 
 
 def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
-    """The token that a tokenizer would begin the text with; or, if that is masked, the longest that isn't."""
+    """The token that a tokenizer would begin the text with. If the mask forbids that, the longest that it allows."""
     if not (word := _WORD.match(text, 0, WORD_BYTES)):
         return None
     for piece in (_first_piece(word[0], ids), *(word[0][:size] for size in range(len(word[0]), 0, -1))):
@@ -23,13 +23,13 @@ def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> in
 
 
 def allowed_starts(text: bytes, position: Position, ids: Mapping[bytes, int]) -> list[int]:
-    """The tokens that the text begins with and the mask allows, the shortest first."""
+    """The allowed tokens that are prefixes of the text, the shortest first."""
     starts = (ids.get(text[: size + 1]) for size in range(len(text)))
     return [token for token in starts if token is not None and position.allows(token)]
 
 
 def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:
-    """By byte-pair encoding. Vocabularies list tokens in the order of their merges, so ids serve as ranks."""
+    """The word's first token under byte-pair encoding. Vocabularies are in the order of merges, so ids are ranks."""
     if word in ids:
         return word
     pieces: list[bytes] = []

@@ -1,21 +1,23 @@
-"""Finds the tokens that say the same thing in JSON of the fixed layout, so that their probabilities can be added up.
+"""Pooling: adding up the probabilities of tokens that say the same thing, in JSON with fixed whitespace.
 
-Masks alone push a model off its natural tokens in three ways:
+A mask alone pushes a model off its natural tokens in three ways:
 
-- *Endings.* A model that means to end a value spreads that over the ways to lay the ending out. The masks forbid most
-  of them, and so the value runs on.
-- *Stubs.* One that means to break the line after a bracket takes the token that stops at the bracket. It has never
-  seen that before a quote, and so it garbles the string or closes the array or the object.
-- *Crumbs.* One that has to write a key that it didn't expect takes the shortest tokens, and can't read them back.
+- *Endings.* A model that means to end a value spreads its probability over many layouts of the ending. The mask forbids
+  most of them, and so the value runs on.
+- *Stubs.* A model that means to break the line after a bracket takes the token that stops at the bracket. It has never
+  seen that token before a quote, so it garbles the string or closes the container.
+- *Fragments.* A model that is forced to write a key that it didn't expect takes the shortest tokens, and then can't
+  read the key back.
 
-A token that gives its probability away is never chosen. Its text can always be written with others.
+In each case a *donor* token gives its probability to an allowed *heir*. A donor is never chosen, but its text can
+always be written with other tokens.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,21 +28,14 @@ from maskloop.grammar.protocol import Place, Pools, Position, Vocabulary
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
 _MARKS = re.compile(rb"\s*(?:[],:}].*)?", re.DOTALL)
 _NEXT_MARKS = (b"}", b"]", b",", b":")
-"""An ending that can't be had stands for the first of these that can. Mostly it broke the line, as before a bracket."""
+"""A forbidden ending counts for the first of these that is allowed. Brackets lead, as most such endings break a
+line."""
 _OPENERS = re.compile(rb"(?!{\Z) ?[{[]*")
-"""A lone brace is a stub too, but models get more fields right when they may take it."""
+"""The tokens that may be stubs. A lone brace is left out: models get more fields right when they may take it."""
 _VALUE_STARTS = [bytes([byte]) for byte in b'0123456789"[]{}-tfn']
 _CLOSERS = (b"]", b"}")
 _MEMBER_STARTS = [start for start in _VALUE_STARTS if start not in _CLOSERS]
 _TABLES = 1024
-
-
-class Sequel(Protocol):
-    """What a grammar says of the text that comes next."""
-
-    def forced(self) -> bytes: ...
-
-    def admits(self, text: bytes) -> bool: ...
 
 
 class _Ending(NamedTuple):
@@ -48,13 +43,13 @@ class _Ending(NamedTuple):
 
     token: int
     body: bytes
-    """Its part of the value, with the closing quote."""
+    """The part of the token that belongs to the value, with the closing quote."""
     marks: bytes
-    """What follows that, with no whitespace."""
+    """The punctuation after that, without whitespace."""
 
 
 class Pooling:
-    """For one vocabulary. Any number of threads may share it."""
+    """Finds the pools at each position, for one vocabulary. Any number of threads may share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         ids = self._ids = vocabulary.ids
@@ -75,27 +70,27 @@ class Pooling:
         self._bits = {place: _bits([ending.token for ending in endings]) for place, endings in self._endings.items()}
         self._of_endings = lru_cache(_TABLES)(self._table)
 
-    def pools(self, position: Position, sequel: Sequel) -> Pools | None:
-        """Text that isn't JSON has only crumbs."""
+    def pools(self, position: Position, forced: Callable[[], bytes], admits: Callable[[bytes], bool]) -> Pools | None:
+        """`forced` gives the text that must come next, and `admits` says whether a text may come next."""
         if position.mask is None or position.complete or position.slot is None:
             return None
         place = Place.AFTER_VALUE if position.slot.place is Place.IN_WORD else position.slot.place
         if place is Place.BEFORE_VALUE:
-            return _packed(self._stubs(position, sequel))
+            return _packed(self._stubs(position, admits))
         if place is Place.IN_ESCAPE:
             return None
-        crumbs = {} if position.slot.free else self._crumbs(position, sequel.forced()[:WORD_BYTES])
-        if crumbs or place not in self._bits:
-            return _packed(crumbs)
+        fragments = {} if position.slot.free else self._fragments(position, forced()[:WORD_BYTES])
+        if fragments or place not in self._bits:
+            return _packed(fragments)
         places, bits = self._bits[place]
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
 
-    def _crumbs(self, position: Position, forced: bytes) -> dict[int, int]:
+    def _fragments(self, position: Position, forced: bytes) -> dict[int, int]:
         if (natural := first_token(forced, position, self._ids)) is None:
             return {}
         return {token: natural for token in allowed_starts(forced, position, self._ids) if token != natural}
 
-    def _stubs(self, position: Position, sequel: Sequel) -> dict[int, int]:
+    def _stubs(self, position: Position, admits: Callable[[bytes], bool]) -> dict[int, int]:
         """A stub is a token that a tokenizer would have joined to whatever may follow it."""
         moves: dict[int, int] = {}
         for piece in self._openers:
@@ -103,7 +98,7 @@ class Pooling:
                 continue
             heirs = []
             for start in _VALUE_STARTS:
-                if sequel.admits(piece + start):
+                if admits(piece + start):
                     joined = self._ids.get(piece + start)
                     if joined is None or not position.allows(joined):
                         break
@@ -115,6 +110,7 @@ class Pooling:
         return moves
 
     def _table(self, place: Place, allowed: bytes) -> Pools | None:
+        """The pools of the endings at a place. `allowed` has a byte for each ending, which is 0 if it is masked."""
         endings = list(zip(self._endings[place], allowed, strict=True))
         by_body: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
         for ending, is_allowed in endings:
@@ -122,7 +118,7 @@ class Pooling:
                 by_body[ending.body].setdefault(ending.marks, ending.token)
         possible = {marks[:1] for options in by_body.values() for marks in options}
         if {b",", b"]"} <= possible:
-            return None  # Whether an array goes on is left to the model. Pooled, more of them close too early.
+            return None  # The model decides whether an array goes on: with pooling, more arrays close too early.
         likeliest = next((mark for mark in _NEXT_MARKS if mark in possible), b"")
         moves = {}
         for (token, body, marks), is_allowed in endings:
@@ -138,11 +134,12 @@ class Pooling:
 
 
 def unpacked(pools: Pools) -> NDArray[np.int32]:
+    """`[2, pairs]`: the donors, and their heirs."""
     return np.frombuffer(pools, np.int32).reshape(2, -1)
 
 
 def unbiased(pools: Pools, bias: Mapping[int, float]) -> Pools | None:
-    """A bias means the very token that it names. So that token gives nothing away, and if shunned takes nothing."""
+    """A logit bias is meant for one exact token. So a biased token is no donor, and one biased down is no heir."""
     pairs = zip(*unpacked(pools).tolist(), strict=True)
     return _packed({donor: heir for donor, heir in pairs if donor not in bias and bias.get(heir, 0) >= 0})
 
@@ -157,7 +154,7 @@ def may_be_empty(position: Position, vocabulary: Vocabulary) -> bool:
 
 
 def heir(pools: Pools | None, token: int) -> int:
-    """The token that takes this one's probability, or else itself."""
+    """The token that takes this one's probability, or the token itself if it is no donor."""
     if pools is None:
         return token
     donors, heirs = unpacked(pools)
@@ -166,7 +163,7 @@ def heir(pools: Pools | None, token: int) -> int:
 
 
 def _bits(tokens: list[int]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
-    """Where they are in a mask."""
+    """Where the tokens are in a mask: the index of each one's byte, and its bit in that byte."""
     ids = np.array(tokens, np.intp)
     return ids >> 3, (1 << (ids & 7)).astype(np.uint8)
 

@@ -1,23 +1,11 @@
-"""Going back and choosing again: where masks bend a value, a rule is broken, or the answer meets its limit.
+"""Steering: going back in an answer and choosing again.
 
-The model runs freely, and is sent back only when it has gone wrong.
+The model runs freely under its masks, and is sent back only when something has gone wrong. That can happen in three
+ways, which are seen in two places:
 
-Beside the model, since these read its logits:
+    in_engine/   A mask has bent a value away from what the model meant. Seeing that takes the model's logits.
+    in_worker/   A value breaks a rule that masks can't enforce (repair), or the answer is about to run out of
+                 tokens (closing). Seeing those takes the grammar, which lives in a worker process.
 
-    inquiry         how they ask for passes and masks, and the revision that they end in
-    watcher         sees where the masks turn the model, by way of `whole_values` and `free_strings`
-    search, value   the tree of one value's prefixes, and the likeliest value in it
-    respelling      legal spellings of what the model is saying, by way of `numerals` and `escaping`
-    findings        what was overruled, what the model wanted, and the scores of a choice's options
-
-In a worker, since these follow the grammar:
-
-    network         xgrammar's automata for a grammar's rules, with the least text that ends each
-    parser          states along a text. xgrammar can't say how far its own are from an end
-    spelling        how a vocabulary's tokens move between states, and the fewest that reach an end
-    judge           the rules that are checked after, applied to each value as it ends
-    bans            the texts that a repair forbids
-    holding         the text that a stream keeps back for a repair
-    witness         an ending that passes the judge as well as the masks
-    pilot           one answer's use of all these
+Neither half imports the other. The engine joins them, and holds back any streamed text that either might take back.
 """

@@ -12,7 +12,7 @@ from maskloop.engine.arrays import Array
 from maskloop.engine.backends.protocol import RowCache, Segment
 from maskloop.engine.protocol import Feed
 from maskloop.engine.tape import Tape
-from maskloop.grammar.steering.inquiry import Probe
+from maskloop.grammar.steering.in_engine.inquiry import Probe
 
 
 @dataclass(eq=False)

@@ -36,8 +36,7 @@ from maskloop.engine.protocol import (
 from maskloop.engine.sequence import Row
 from maskloop.errors import MaskloopError
 from maskloop.grammar.protocol import SequenceSpec, Unconstrained, Vocabulary
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.grammar.steering.in_engine.context import Shared, TokenClasses
 
 
 class Engine:

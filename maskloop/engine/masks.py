@@ -9,7 +9,7 @@ from typing import NamedTuple
 from maskloop import limits
 from maskloop.grammar.match.guessing import FORCED
 from maskloop.grammar.protocol import DraftPlan, Guess, MaskReply, Matcher, Position, ReviewRequest
-from maskloop.grammar.steering.inquiry import Ask, Path, shared_start
+from maskloop.grammar.steering.in_engine.inquiry import Ask, Path, shared_start
 from maskloop.process.threads import SerialThread
 
 

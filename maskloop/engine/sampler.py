@@ -13,7 +13,7 @@ from maskloop.engine.arrays import Array, Backend, log_total, on_host
 from maskloop.errors import ModelError
 from maskloop.grammar.match.pooling import unpacked
 from maskloop.grammar.protocol import Matcher, Position, Sampling, Vocabulary, Weight
-from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
+from maskloop.grammar.steering.in_engine.inquiry import Odds, Path, log_sum
 from maskloop.types import Alternatives, Logprob, with_alternatives
 
 
@@ -138,7 +138,7 @@ class Sampler:
             stage.rollback(count)
 
     def odds(self, start: int, path: Path, logits: Array, position: Position) -> Odds:
-        """See `maskloop.grammar.steering.inquiry.Model`."""
+        """See `maskloop.grammar.steering.in_engine.inquiry.Model`."""
         with self._moved(start, path):
             own = self._adjusted(logits, position.mask)
             return normalised(own, self.grammar.allow(own, position) if self.grammar else own)

@@ -21,10 +21,9 @@ from maskloop.engine.writer import Writer
 from maskloop.errors import MaskloopError, step_fault
 from maskloop.grammar.match.guessing import FreeText, look_ahead, may_repeat
 from maskloop.grammar.protocol import DraftPlan, Guess, Position, SequenceSpec, Unconstrained
-from maskloop.grammar.steering.explanation import Explanation
-from maskloop.grammar.steering.inquiry import Probe, Wait
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.grammar.steering.in_engine.context import Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.explanation import Explanation
+from maskloop.grammar.steering.in_engine.inquiry import Probe, Wait
 from maskloop.types import FinishReason
 
 T = TypeVar("T")

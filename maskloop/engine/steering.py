@@ -14,12 +14,10 @@ from maskloop import limits
 from maskloop.engine.arrays import on_host
 from maskloop.engine.protocol import Attach
 from maskloop.grammar.protocol import Directions, Mark, Position, Review, ReviewRequest, SequenceSpec, Thought
-from maskloop.grammar.steering import explanation as findings
-from maskloop.grammar.steering import scoring
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Inquiry, Reconsidering, Revision
-from maskloop.grammar.steering.watcher import Watcher
-from maskloop.grammar.steering.written import Seen
+from maskloop.grammar.steering.in_engine import explanation as findings
+from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Reconsidering, Revision, Seen
+from maskloop.grammar.steering.in_engine.watcher import Watcher
 from maskloop.types import FinishReason
 
 
@@ -117,7 +115,7 @@ class Steering:
         scores: tuple[float, ...] = ()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and before is not None:
-            scores = yield from scoring.scores(self._context, tuple(before), on_host)
+            scores = yield from findings.scores(self._context, tuple(before), on_host)
         written = self.watcher.written
         found = yield from findings.overruled(self._context, written, self._grammar, text, finished=finished)
         return replace(found, scores=scores)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from maskloop.engine.backends.protocol import RowCache
-from maskloop.grammar.steering.inquiry import shared_start
+from maskloop.grammar.steering.in_engine.inquiry import shared_start
 
 
 class Tape:

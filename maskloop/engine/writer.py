@@ -16,12 +16,9 @@ from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.engine.transcript import Transcript
 from maskloop.errors import ConstraintError
 from maskloop.grammar.protocol import DraftPlan, MaskReply, Matcher, Place, Position, Review, SequenceSpec
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.explanation import Explanation
-from maskloop.grammar.steering.inquiry import Inquiry, Probe, Question, Revision, Wait
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
-from maskloop.grammar.steering.written import Seen
+from maskloop.grammar.steering.in_engine.context import Context, Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.explanation import Explanation
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Probe, Question, Revision, Seen, Wait
 from maskloop.types import FinishReason
 
 T = TypeVar("T")

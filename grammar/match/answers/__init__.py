@@ -1,12 +1,8 @@
-"""Reading an answer that masks have admitted, whole or as it grows. Nothing here needs xgrammar.
+"""Reading the values of an answer, whole or as it grows. Masks have admitted the text, so nothing here validates it.
 
 scanning     where each JSON value starts and ends
-documents    where the JSON is, in a reply that may call tools
-arguments    where the arguments are, in a call that isn't JSON
-fields       the whole values of an answer, by their pointers
-subschemas   which rules apply to a value
-slots        what each position is part of
-overruled    which values are not the model's own
+documents    where the JSON is in a reply that may call tools, and which subschemas apply to each value
+slots        which part of the answer the next token belongs to
 partial      the value so far, for a stream
-confidence   what the model made of each value
+confidence   how sure the model was of each value, and which values were overruled
 """

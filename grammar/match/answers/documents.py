@@ -1,22 +1,40 @@
-"""Where the JSON documents of an answer begin: the answer itself, or the arguments of each call that it makes."""
+"""The structure of an answer: its JSON documents, the values in them, and the subschemas that apply to each value.
+
+An answer to a schema is one document. A reply that may call tools has one for the arguments of each call, or one for a
+plain answer, among text that isn't JSON. Some models write arguments in a notation of their own, with tags or special
+quotes. Those calls have no document, and `arguments` finds their values.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from maskloop.grammar.match.answers.scanning import Text
+from maskloop.grammar.compile.schema.nodes import Node
+from maskloop.grammar.compile.schema.notations import Quotes, Tags
+from maskloop.grammar.match.answers.scanning import PathStep, Text, spans
 from maskloop.grammar.protocol import GrammarSpec
+from maskloop.grammar.spec.bounds import pointer
 from maskloop.grammar.tools.formats import NUMBER
 from maskloop.grammar.tools.offer import Offer
 
 
-class Document(NamedTuple):
+class JsonDocument(NamedTuple):
     start: int
     schema: GrammarSpec
     is_call: bool = False
 
 
+class Argument(NamedTuple):
+    name: str
+    start: int
+    end: int | None
+    """None while the value is being written."""
+
+
 class Documents:
+    """Finds the documents in answers to one constraint. It keeps no state, so threads may share it."""
+
     def __init__(self, spec: GrammarSpec) -> None:
         self.spec = spec
         self._offer = offer = Offer.of(spec) if spec.kind == "tools" else None
@@ -27,34 +45,119 @@ class Documents:
             self._head = re.compile(f"{re.escape(offer.form.before)}({names}){after}".encode())
 
     def shape_begins(self, text: Text, end: int) -> int | None:
-        """Where a reply that might have been free text stopped being so. None if it still is, and 0 for any other."""
+        """The offset from which a reply can no longer be free text: 0 if it never could be, and None if it still is."""
         offer = self._offer
         if offer is None or offer.required or offer.output:
             return 0
         calls = self._calls(offer, text, end)
         return None if calls is None else calls + len(offer.form.trigger.encode())
 
-    def find(self, text: Text, end: int, after: int) -> Document | None:
-        """The next one, if it begins within `text[:end]`. `after` is the end of the last."""
+    def find(self, text: Text, end: int, after: int) -> JsonDocument | None:
+        """The next document, if one begins within `text[:end]`. `after` is where the previous one ended, or 0."""
         offer = self._offer
         if offer is None:
-            return Document(0, self.spec) if self.spec.kind == "schema" and not after else None
+            return JsonDocument(0, self.spec) if self.spec.kind == "schema" and not after else None
         trigger, answer = offer.form.trigger.encode(), offer.form.answer.encode()
         if (calls := self._calls(offer, text, end)) is None:
             is_answer = text.startswith(answer, 0, end) and not trigger.startswith(text[: min(len(trigger), end)])
-            return Document(len(answer), offer.output) if offer.output and is_answer and not after else None
+            return JsonDocument(len(answer), offer.output) if offer.output and is_answer and not after else None
         head = None if offer.form.notation else self._head.search(text, max(after, calls), end)
-        return head and Document(head.end(), offer.tools[head[1].decode()], is_call=True)
+        return head and JsonDocument(head.end(), offer.tools[head[1].decode()], is_call=True)
 
-    def calls_in_notation(self, text: Text) -> Iterator[Document]:
+    def calls_in_notation(self, text: Text) -> Iterator[JsonDocument]:
         """Where the arguments of each call begin, if they are not written as JSON."""
         offer = self._offer
         if offer and self.notation and (calls := self._calls(offer, text, len(text))) is not None:
             heads = self._head.finditer(text, calls)
-            yield from (Document(head.end(), offer.tools[head[1].decode()], is_call=True) for head in heads)
+            yield from (JsonDocument(head.end(), offer.tools[head[1].decode()], is_call=True) for head in heads)
+
+    def arguments(self, text: Text, call: JsonDocument) -> Iterator[Argument]:
+        """The arguments of one of the `calls_in_notation`, which may still be growing."""
+        if isinstance(self.notation, Tags):
+            yield from _tagged(self.notation, text, call.start)
+        elif self.notation:
+            yield from _quoted(self.notation, text, call.start)
 
     @staticmethod
     def _calls(offer: Offer, text: Text, end: int) -> int | None:
-        """Where they begin, if they have."""
+        """The offset at which the reply's tool calls begin, if they have."""
         calls = text.find(offer.form.trigger.encode(), 0, end)
         return None if calls < 0 or (not offer.talks_first and text[:calls].strip(b" \n")) else calls
+
+
+def _tagged(tags: Tags, text: Text, at: int) -> Iterator[Argument]:
+    head = re.compile(f"{re.escape(tags.key)}(.*?)(?:{re.escape(tags.text)}|{re.escape(tags.json)})".encode())
+    while found := head.match(text, at):
+        end = text.find(tags.end.encode(), found.end())
+        yield Argument(found[1].decode(errors="replace"), found.end(), None if end < 0 else end)
+        if end < 0:
+            return
+        at = end + len(tags.end.encode())
+
+
+def _quoted(quotes: Quotes, text: Text, at: int) -> Iterator[Argument]:
+    mark, depth, key_start = re.escape(quotes.mark), 0, at + 1
+    current: Argument | None = None
+    for found in re.compile(rf"{mark}.*?(?:{mark}|\Z)|[][{{}}:,]".encode(), re.DOTALL).finditer(text, at):
+        depth += (found[0] in (b"[", b"{")) - (found[0] in (b"]", b"}"))
+        if depth == 1 and found[0] == b":":
+            current = Argument(text[key_start : found.start()].decode(errors="replace"), found.end(), None)
+        elif not depth or (depth == 1 and found[0] == b","):
+            if current:
+                yield current._replace(end=found.start())
+            if not depth:
+                return
+            current, key_start = None, found.end()
+    if current:
+        yield current
+
+
+class Field(NamedTuple):
+    pointer: str
+    start: int
+    end: int
+    is_json: bool = False
+    is_container: bool = False
+
+
+def fields(documents: Documents, text: Text, *, finished: bool) -> Iterator[Field]:
+    """The answer's finished values, in order of their starts. A call's arguments are under the call's index."""
+    end, calls = 0, 0
+    while document := documents.find(text, len(text), end):
+        values = sorted(spans(text, document.start, final=finished), key=lambda pair: pair[1].start)
+        root = pointer("", calls) if document.is_call else ""
+        yield from (Field(pointer(root, *path), *value[:2], True, value.is_container) for path, value in values)
+        if not values or values[0][0]:
+            return
+        end, calls = values[0][1].end, calls + 1
+    for index, call in enumerate(documents.calls_in_notation(text)):
+        whole = (each for each in documents.arguments(text, call) if each.end is not None)
+        yield from (Field(pointer("", index, each.name), each.start, each.end or 0) for each in whole)
+
+
+@lru_cache(256)
+def applied(wanted: tuple[Node, ...]) -> list[Node]:
+    """The given subschemas, and all those under them that apply to the same value, if only as alternatives."""
+    nodes, seen = list(wanted), set(wanted)
+    for node in nodes:
+        for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
+            fresh = [part for part in (node.under(keyword) if keyword in node else ()) if part not in seen]
+            nodes += fresh
+            seen.update(fresh)
+    return nodes
+
+
+def members(node: Node, step: PathStep) -> list[Node]:
+    """The subschemas that a node applies to one of its value's members."""
+    if isinstance(step, int):
+        rules, rest = node.get("prefixItems", [])[step : step + 1], "items"
+    else:
+        rest = "additionalProperties"
+        rules = [rule for pattern, rule in node.get("patternProperties", {}).items() if pattern.matches(step)]
+        rules += [node["properties"][step]] if step in node.get("properties", ()) else []
+    return rules or ([node[rest]] if rest in node else [])
+
+
+def of_member(nodes: Iterable[Node], step: PathStep) -> tuple[Node, ...]:
+    """The subschemas that any of the nodes applies to one member, each once."""
+    return tuple(dict.fromkeys(rule for node in nodes for rule in members(node, step)))

@@ -9,27 +9,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from maskloop.grammar.match.answers.scanning import Cursor, Opened, Step, parsed, scan
+from maskloop.grammar.match.answers.scanning import Cursor, Opened, PathStep, parsed, scan
 
 _UNFINISHED = re.compile(rb"(?<=\d)[.eE][+-]?\Z")
 
 
-class _Open(NamedTuple):
-    """A container. Its lists go on growing, so at this point only the first `size` of each count."""
+class _OpenContainer(NamedTuple):
+    """An open container. Later chunks append to the same lists, so only the first `size` members belong to this one."""
 
-    step: Step
-    keys: list[Step] | None
+    step: PathStep
+    keys: list[PathStep] | None
     values: list[Any]
     size: int
-    outer: "_Open | None"
+    outer: "_OpenContainer | None"
 
-    def with_member(self, step: Step, value: object) -> "_Open":
+    def with_member(self, step: PathStep, value: object) -> "_OpenContainer":
         self.values.append(value)
         if self.keys is not None:
             self.keys.append(step)
         return self._replace(size=self.size + 1)
 
-    def copy(self, *last: tuple[Step, object]) -> object:
+    def copy(self, *last: tuple[PathStep, object]) -> object:
         values = self.values[: self.size]
         if self.keys is None:
             values += (value for _, value in last)
@@ -38,18 +38,19 @@ class _Open(NamedTuple):
 
 
 class Partials:
-    """One task may `add` while any threads read."""
+    """The partial values of one stream. One task may `add` chunks while any threads read their values."""
 
     def __init__(self, *, is_json: bool) -> None:
         self._is_json = is_json
         self._text = bytearray()
         self._ends: list[int] = []
-        self._points = [(Cursor(), _Open(None, None, [], 0, None))]
-        """At the start, and after each chunk that has been read. The outermost container holds the root."""
+        self._points = [(Cursor(), _OpenContainer(None, None, [], 0, None))]
+        """The scan's state at the start, and after each chunk read. A dummy outermost container holds the root
+        value."""
         self._lock = threading.Lock()
 
     def add(self, text: str) -> Callable[[], Any]:
-        """Gives the function that makes this chunk's value."""
+        """Add a chunk. Returns a function that computes the answer's value as of this chunk."""
         with self._lock:
             self._text += text.encode(errors="surrogatepass")
             self._ends.append(len(self._text))
@@ -63,7 +64,7 @@ class Partials:
             while len(self._points) <= chunks:
                 self._read_chunk()
             cursor, inside = self._points[chunks]
-            last: list[tuple[Step, object]] = []
+            last: list[tuple[PathStep, object]] = []
             if cursor.quote is not None and not cursor.awaits_key:
                 last = [(cursor.step, parsed(self._text[cursor.quote : cursor.at] + b'"'))]
             elif cursor.inside is None and not cursor.done:  # Nothing will come to show that a lone number has ended.
@@ -77,7 +78,7 @@ class Partials:
         cursor, events = scan(cursor, self._text, self._ends[len(self._points) - 1])
         for event in events:
             if isinstance(event, Opened):
-                inside = _Open(event.step, [] if self._text[event.start] == ord("{") else None, [], 0, inside)
+                inside = _OpenContainer(event.step, [] if self._text[event.start] == ord("{") else None, [], 0, inside)
             elif event.is_container and inside.outer:
                 inside = inside.outer.with_member(event.step, inside.copy())
             else:

@@ -8,12 +8,16 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import MAX_PREC, Context, Decimal
 from typing import NamedTuple
 
-Step = str | int | None
-"""A value's key or index. The root has neither."""
+PathStep = str | int | None
+"""One step of a path: a value's key or index in its container. It is None for the root."""
 
 Text = bytes | bytearray
+
+EXACT = Context(MAX_PREC)
+"""Decimal arithmetic that never rounds."""
 
 _LEXEME = re.compile(rb'[\s,:]*+(?:([][{}"]|true|false|null)|([^][{}\s,:"]++))?')
 _WHOLE_CHARACTERS = re.compile(
@@ -23,9 +27,9 @@ _WHOLE_CHARACTERS = re.compile(
 
 class Container(NamedTuple):
     start: int
-    step: Step
-    member: Step
-    """The step of the value that is next, or in progress. None in an object, until its key has been read."""
+    step: PathStep
+    member: PathStep
+    """The key or index of the member that is next or in progress. In an object it is None until the key is read."""
     outer: "Container | None"
     depth: int
 
@@ -34,16 +38,16 @@ class Cursor(NamedTuple):
     at: int = 0
     inside: Container | None = None
     quote: int | None = None
-    """The start of a string that is open. `at` is then past its last whole escape."""
+    """The start of the open string, if there is one. `at` is then just past its last whole character or escape."""
     done: bool = False
 
     @property
-    def step(self) -> Step:
+    def step(self) -> PathStep:
         return self.inside and self.inside.member
 
     @property
     def containers(self) -> list[Container]:
-        """Those that are open, the outermost first."""
+        """The open containers, the outermost first."""
         found, inside = [], self.inside
         while inside:
             found.append(inside)
@@ -59,7 +63,7 @@ class Opened(NamedTuple):
     """An array or an object has begun."""
 
     start: int
-    step: Step
+    step: PathStep
 
 
 class Closed(NamedTuple):
@@ -67,12 +71,12 @@ class Closed(NamedTuple):
 
     start: int
     end: int
-    step: Step
+    step: PathStep
     is_container: bool = False
 
 
 def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[Cursor, list[Opened | Closed]]:
-    """Reads on, up to `end` or the root's own. A number ends only with what follows it, or with the `final` text."""
+    """Read on to `end`, or to the end of the root value. A number at `end` stays open unless the text is `final`."""
     at, inside, quote, done = cursor
     events: list[Opened | Closed] = []
     while not done:
@@ -95,9 +99,8 @@ def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[
                 quote = start
                 continue
             if found[1] in (b"{", b"["):
-                inside = Container(
-                    start, step, 0 if found[1] == b"[" else None, inside, inside.depth + 1 if inside else 1
-                )
+                depth = inside.depth + 1 if inside else 1
+                inside = Container(start, step, 0 if found[1] == b"[" else None, inside, depth)
                 events.append(Opened(start, step))
                 continue
             if inside and found[1] in (b"}", b"]"):
@@ -113,7 +116,7 @@ def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[
 
 def spans(text: Text, start: int = 0, *, final: bool = True) -> Iterator[tuple[tuple[str | int, ...], Closed]]:
     """Each whole value of the document at `start`, with its path. A container comes after its members."""
-    path: list[Step] = []
+    path: list[PathStep] = []
     for event in scan(Cursor(start), text, len(text), final=final)[1]:
         if isinstance(event, Opened):
             path.append(event.step)
@@ -124,10 +127,15 @@ def spans(text: Text, start: int = 0, *, final: bool = True) -> Iterator[tuple[t
 
 
 def parsed(text: Text) -> object:
-    """None if it isn't JSON."""
+    """The value of a JSON text, or None if it isn't JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(text.decode(errors="replace"))
     return None
+
+
+def plain_number(number: Decimal) -> bytes:
+    """The number's JSON text, with no exponent and no trailing zeros."""
+    return f"{EXACT.normalize(number):f}".encode()
 
 
 def _matched(pattern: re.Pattern[bytes], text: Text, at: int, end: int) -> re.Match[bytes]:

@@ -7,43 +7,42 @@ from typing import NamedTuple
 
 from maskloop.grammar.compile.schema.nodes import Node
 from maskloop.grammar.match import checks
-from maskloop.grammar.match.answers.arguments import arguments
-from maskloop.grammar.match.answers.documents import Document, Documents
-from maskloop.grammar.match.answers.scanning import Cursor, Step, scan
-from maskloop.grammar.match.answers.subschemas import applied, of_member
+from maskloop.grammar.match.answers.documents import Documents, JsonDocument, applied, of_member
+from maskloop.grammar.match.answers.scanning import Cursor, PathStep, scan
 from maskloop.grammar.protocol import GrammarSpec, Place, Slot
 
 _LAYOUT = b" \t\r\n"
 _DEEPEST_LIST = 6
-"""References and unions are followed this far to a list, since they can multiply."""
+"""How many references and unions are followed in search of a list of constants. Their branches can multiply."""
 _TELLING = ('"enum"', '"const"', '"multipleOf"')
+"""A schema with none of these keywords has nothing to add to a `Slot`, so it isn't walked."""
 
 
-class _Point(NamedTuple):
-    """Between two tokens."""
+class _Checkpoint(NamedTuple):
+    """The state of the scan between two tokens."""
 
     end: int
     cursor: Cursor
-    document: Document | None
+    document: JsonDocument | None
 
 
 class Slots:
-    """For one answer. It reads each of the matcher's `tokens` once, when a slot after it is first asked for."""
+    """For one answer. It shares the matcher's list of `tokens`, and reads each once, when a later slot is asked for."""
 
     def __init__(
         self, documents: Documents, tokens: Sequence[int], pieces: Sequence[bytes], *, is_list: bool = False
     ) -> None:
-        """A grammar that `is_list` isn't JSON, and spells out each of its answers."""
+        """`is_list` says that the grammar isn't JSON, and is just a list of its answers."""
         self._documents = documents
         self._tokens = tokens
         self._pieces = pieces
         self._is_list = is_list
         self._text = bytearray()
-        self._points = [self._read(_Point(0, Cursor(done=True), None))]
+        self._points = [self._read(_Checkpoint(0, Cursor(done=True), None))]
 
     @property
     def has_fixed_layout(self) -> bool:
-        """At the last slot that was asked for."""
+        """Whether whitespace is fixed at the last slot that was asked for."""
         document = self._points[-1].document
         return document.schema.whitespace == "fixed" if document else self._documents.spec.kind == "choice"
 
@@ -52,7 +51,7 @@ class Slots:
         del self._text[self._points[-1].end :]
 
     def current(self) -> Slot | None:
-        """None in free text beside tools, and in the frame of a call."""
+        """The slot of the next token. It is None in free text beside tools, and in the frame of a call."""
         if self._documents.spec.kind not in ("schema", "tools"):
             return Slot(Place.IN_OPTION if self._is_list else Place.IN_TEXT, listed=self._is_list)
         for token in self._tokens[len(self._points) - 1 :]:
@@ -63,19 +62,19 @@ class Slots:
             return self._in_json(cursor, document)
         return self._in_argument()
 
-    def _read(self, point: _Point) -> _Point:
+    def _read(self, point: _Checkpoint) -> _Checkpoint:
         _, cursor, document = point
         end = len(self._text)
         while True:
             if cursor.done:
                 if not (document := self._documents.find(self._text, end, cursor.at)):
-                    return _Point(end, cursor, None)
+                    return _Checkpoint(end, cursor, None)
                 cursor = Cursor(document.start)
             cursor, _ = scan(cursor, self._text, end)
             if not cursor.done:
-                return _Point(end, cursor, document)
+                return _Checkpoint(end, cursor, document)
 
-    def _in_json(self, cursor: Cursor, document: Document) -> Slot:
+    def _in_json(self, cursor: Cursor, document: JsonDocument) -> Slot:
         text, inside = self._text, cursor.inside
         unread = text[cursor.at :]
         if cursor.quote is not None:
@@ -93,10 +92,8 @@ class Slots:
         return slot._replace(listed=listed, steps=steps)
 
     def _in_argument(self) -> Slot | None:
-        notation = self._documents.notation
-        for call in list(self._documents.calls_in_notation(self._text))[-1:] if notation else ():
-            assert notation
-            for argument in arguments(notation, self._text, call.start):
+        for call in list(self._documents.calls_in_notation(self._text))[-1:]:
+            for argument in self._documents.arguments(self._text, call):
                 if argument.end is None:
                     listed, steps = _rules(call.schema, (argument.name,))
                     return Slot(Place.IN_TEXT, listed=listed, steps=steps)
@@ -104,9 +101,9 @@ class Slots:
 
 
 @lru_cache(1024)
-def _rules(schema: GrammarSpec, path: tuple[Step, ...]) -> tuple[bool, tuple[float, ...]]:
-    """Whether the value there is one of a list of constants, and what it may have to be a multiple of."""
-    with suppress(TimeoutError):  # A key's pattern is too slow to say.
+def _rules(schema: GrammarSpec, path: tuple[PathStep, ...]) -> tuple[bool, tuple[float, ...]]:
+    """Whether the value at the path must be one of a list of constants, and the `multipleOf` values that may apply."""
+    with suppress(TimeoutError):  # Matching a key against `patternProperties` can time out.
         if any(keyword in schema.text for keyword in _TELLING):
             wanted: tuple[Node, ...] = (checks.schema(schema).root,)
             for step in path:
@@ -118,7 +115,7 @@ def _rules(schema: GrammarSpec, path: tuple[Step, ...]) -> tuple[bool, tuple[flo
 
 
 def _is_list(node: Node, outer: frozenset[Node] = frozenset()) -> bool:
-    """Whether it allows only constants, `null` and the booleans among them."""
+    """Whether the subschema allows only constants. `null` and the booleans count as constants."""
     if node.keys() & {"enum", "const"} or set(node.get("type", ["string"])) <= {"null", "boolean"}:
         return True
     if node in outer or len(outer) > _DEEPEST_LIST:

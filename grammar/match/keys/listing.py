@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import starmap
 from typing import NamedTuple
 
 _COMMENT = "# keys "
@@ -11,9 +12,9 @@ _LINE = re.compile(rf"\n{_COMMENT}(.*)")
 class Member(NamedTuple):
     name: str
     spellings: list[str]
-    """What follows the key's opening quote."""
+    """The ways to write the key, from just after its opening quote."""
     rule: str
-    """All that lies between the key and the next comma."""
+    """The rule for all that lies between the key and the next comma."""
 
 
 class Group(NamedTuple):
@@ -29,7 +30,7 @@ class Punctuation(NamedTuple):
     comma: str
     key_start: str
     key_end: str
-    """What shows that a key is over, if its spelling doesn't."""
+    """The text that shows a key to be over, in a notation where its spelling doesn't."""
     colon: str
     closers: str
     """Text can't get from inside a string, or from inside a key, to the next key without one of these characters."""
@@ -38,7 +39,7 @@ class Punctuation(NamedTuple):
 class FreeObject(NamedTuple):
     rule: str
     members: list[Member]
-    """In the schema's order."""
+    """The members, in the schema's order."""
     groups: list[Group]
     punctuation: Punctuation
 
@@ -53,14 +54,12 @@ class Listing(NamedTuple):
 
 
 def read(grammar: str) -> Listing:
-    """A grammar for tools has a comment for each schema in it."""
+    """The listing in a grammar's text. A grammar for tools has one comment for each of its schemas, which are
+    joined."""
     listing = Listing([], [])
     for objects, strings in map(json.loads, _LINE.findall(grammar)):
         listing.counted_strings.extend(strings)
-        listing.objects.extend(
-            FreeObject(
-                rule, [Member(*each) for each in members], [Group(*each) for each in groups], Punctuation(*marks)
-            )
-            for rule, members, groups, marks in objects
-        )
+        for rule, members, groups, marks in objects:
+            parts = list(starmap(Member, members)), list(starmap(Group, groups)), Punctuation(*marks)
+            listing.objects.append(FreeObject(rule, *parts))
     return listing

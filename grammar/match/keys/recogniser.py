@@ -1,28 +1,79 @@
-"""xgrammar's matcher for a grammar that only counts keys, narrowed so that each comes once and none is a dead end."""
+"""xgrammar's matcher for a grammar that only counts keys, narrowed so that no key comes twice.
+
+Running every token through our parser would be far too slow, and few tokens can be wrong on account of the used keys.
+Two kinds are tried: those that spell towards a used key from here, and the *suspects*, which hold a comma or the start
+of a key, and so may reach a new member from somewhere else.
+"""
 
 import codecs
-from collections.abc import Callable, Collection, Iterator
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
+from maskloop.grammar.match.keys.keyed_parser import KeyedParser
 from maskloop.grammar.match.keys.listing import Punctuation
-from maskloop.grammar.match.keys.parser import KeyedParser
-from maskloop.grammar.match.keys.tokens import Ids, TokenIndex
-from maskloop.grammar.steering.network import NEVER
-from maskloop.grammar.steering.parser import State
+from maskloop.grammar.match.network import NEVER
+from maskloop.grammar.match.parser import ParserState
 
+Ids = NDArray[np.intp]
+
+_SPACED_QUOTE = re.compile(rb'[ \t\r\n]+"')
 _ONLY_IN_STRINGS = ord("~")
 _MOST_STATES = 2048
-"""Most bytes outside strings make a new state of the parser. It forgets them at this many, to bound a row's memory."""
+"""The parser forgets its states at this many, to bound memory: most bytes outside strings make a new one."""
 _KEPT_STEPS = 64
-"""Drafts are shorter than this. A rollback that goes further may have to parse the answer again."""
+"""The latest steps whose states survive that. Drafts are shorter; a longer rollback may parse the answer again."""
+
+
+class Suspects(NamedTuple):
+    """The tokens that may reach a new member: from anywhere, and from inside a string."""
+
+    anywhere: Ids
+    in_string: Ids
+
+
+class TokenIndex:
+    """Finds tokens by their text. It is made once for a vocabulary, and threads may share it."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.tokens = tokens
+        self._ids = sorted(range(len(tokens)), key=tokens.__getitem__)
+        self._sorted = [tokens[token] for token in self._ids]
+        self._spaced_quotes = np.flatnonzero([bool(_SPACED_QUOTE.match(text)) for text in tokens])
+        self._bytes = np.frombuffer(b"".join(tokens), np.uint8)
+        self._ends = np.cumsum(np.fromiter(map(len, tokens), np.intp))
+        self._suspects: dict[tuple[frozenset[int], frozenset[int]], Suspects] = {}
+
+    def is_prefix(self, text: bytes) -> bool:
+        at = bisect_left(self._sorted, text)
+        return at < len(self._sorted) and self._sorted[at].startswith(text)
+
+    def starting_with(self, text: bytes) -> list[int]:
+        start = end = bisect_left(self._sorted, text)
+        while end < len(self._sorted) and self._sorted[end].startswith(text):
+            end += 1
+        return self._ids[start:end]
+
+    def suspects(self, openers: frozenset[int], closers: frozenset[int]) -> Suspects:
+        """`openers` are the bytes that can begin a second member, and `closers` those that can end a string."""
+        if (openers, closers) not in self._suspects:
+            opening = np.union1d(self._holding(openers), self._spaced_quotes)
+            self._suspects[openers, closers] = Suspects(opening, np.intersect1d(opening, self._holding(closers)))
+        return self._suspects[openers, closers]
+
+    def _holding(self, wanted: frozenset[int]) -> Ids:
+        places = np.flatnonzero(np.isin(self._bytes, list(wanted)))
+        return np.unique(np.searchsorted(self._ends, places, side="right"))
 
 
 class KeyedRecogniser:
-    """A `Recogniser`. Its parser is costly to make, so that waits until a second member could begin."""
+    """A `Recogniser`. Its parser is costly to make, so it is made only once a second member could begin."""
 
     def __init__(
         self,
@@ -41,10 +92,10 @@ class KeyedRecogniser:
         closers = frozenset("".join(each.closers for each in punctuations).encode())
         self._suspects = index.suspects(self._openers, closers)
         self._texts: list[bytes] = []
-        """One for each step that can be rolled back."""
-        self._states: dict[int, State] = {}
-        """After so many of those steps, in order. It is empty until the parser is needed."""
-        self._bans: dict[State, tuple[Ids, NDArray[np.int32]]] = {}
+        """The text of each accepted step, which is the unit that xgrammar rolls back."""
+        self._states: dict[int, ParserState] = {}
+        """The parser's state by the number of steps taken, in rising order. It is empty until the parser is needed."""
+        self._bans: dict[ParserState, tuple[Ids, NDArray[np.int32]]] = {}
 
     def accept_token(self, token: int, /) -> bool:
         if not self._inner.accept_token(token):
@@ -93,7 +144,8 @@ class KeyedRecogniser:
         return self._inner.is_terminated()
 
     def likely_key(self) -> bytes:
-        """In a key or just before it: the rest, through its colon, of the first key in the schema that it could be."""
+        """In or just before a key: the rest of the first unused key that fits, by the schema's order, with its
+        colon."""
         state, leads = self._state(), [each.key_start.encode() for each in self._punctuations]
         for end in sorted({lead[start:] for lead in leads for start in range(len(lead) + 1)}, key=len):
             for key, rest in self._parser.unused_keys(state.after_text(end)):
@@ -101,14 +153,14 @@ class KeyedRecogniser:
         return b""
 
     def _follow(self, text: bytes) -> bool:
-        """xgrammar has just accepted the text. It is taken back if it needs a key twice."""
+        """Record text that xgrammar has just accepted, or take it back if it would need a key twice."""
         self._texts.append(text)
         if (self._states or not self._openers.isdisjoint(text)) and self._is_dead(self._state()):
             self.rollback(1)
             return False
         return True
 
-    def _towards_used_keys(self, state: State) -> Iterator[int]:
+    def _towards_used_keys(self, state: ParserState) -> Iterator[int]:
         pending = [(state, b"")]
         while pending:
             state, text = pending.pop()
@@ -120,17 +172,17 @@ class KeyedRecogniser:
                 else:
                     pending.append((state.after(byte), longer))
 
-    def _past_commas(self, state: State, words: NDArray[np.int32]) -> Iterator[int]:
+    def _past_commas(self, state: ParserState, words: NDArray[np.int32]) -> Iterator[int]:
         in_string = state.after(_ONLY_IN_STRINGS) is not self._parser.nowhere
         for token in _allowed(self._suspects.in_string if in_string else self._suspects.anywhere, words):
             if token not in self._stop_ids and self._is_dead(state.after_text(self._index.tokens[token])):
                 yield token
 
-    def _is_dead(self, state: State) -> bool:
-        """A grammar whose shortest answer is too long to count has no costs to go by."""
+    def _is_dead(self, state: ParserState) -> bool:
+        """Whether no ending exists. If even the start costs `NEVER`, the answer is too long for costs to tell."""
         return state.cost >= NEVER > self._parser.start.cost
 
-    def _state(self) -> State:
+    def _state(self) -> ParserState:
         self._states = self._states or {0: self._parser.start}
         known, state = next(reversed(self._states.items()))
         for step, text in enumerate(self._texts[known:], known + 1):
@@ -152,7 +204,7 @@ def _allowed(tokens: Ids, words: NDArray[np.int32]) -> list[int]:
 
 
 def _as_words(banned: list[int]) -> tuple[Ids, NDArray[np.int32]]:
-    """The words of a mask that hold these tokens, and the bits that each keeps."""
+    """The indices of the mask's 32-bit words that hold these tokens, and the bits to keep in each of those words."""
     bits: dict[int, int] = {}
     for token in banned:
         bits[token >> 5] = bits.get(token >> 5, 0) | 1 << (token & 31)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import maskloop
 from maskloop import BudgetError, Choice, ConstraintError, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
-from maskloop.grammar.steering.network import NEVER
+from maskloop.grammar.match.network import NEVER
 from tests.support import generated, masks, tiny
 from tests.support.daemons import CALLS, ENDLESS, THINKS
 

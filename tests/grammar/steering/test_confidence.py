@@ -10,8 +10,8 @@ import pytest
 
 from maskloop import Choice, ContextError, Regex
 from maskloop.cli import doubts
-from maskloop.grammar.steering import scoring as scores
-from maskloop.grammar.steering.value import Value
+from maskloop.grammar.steering.in_engine import explanation
+from maskloop.grammar.steering.in_engine.value import Value
 from maskloop.testing import scripted as scripted_runtime
 from maskloop.types import Confidence
 from tests.support import tiny
@@ -123,8 +123,8 @@ def scoring(runtime, **options):
 @pytest.fixture
 def scored(monkeypatch):
     """A context for each time that options are scored."""
-    contexts, score = [], scores._score
-    monkeypatch.setattr(scores, "_score", lambda *given: contexts.append(given[0]) or score(*given))
+    contexts, score = [], explanation._score
+    monkeypatch.setattr(explanation, "_score", lambda *given: contexts.append(given[0]) or score(*given))
     return contexts
 
 

@@ -9,10 +9,10 @@ import pytest
 from pydantic import BaseModel
 
 from maskloop import Choice, Gbnf, JsonSchema, Regex
-from maskloop.grammar.match.answers.overruled import changed
+from maskloop.grammar.match.answers.confidence import changed
 from maskloop.grammar.protocol import Mark
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.grammar.steering.escaping import copies_backslash, json_strings
+from maskloop.grammar.steering.in_engine.free_strings import copies_backslash, json_strings
 from maskloop.grammar.tools.formats import FORMATS
 from maskloop.grammar.tools.offer import Offer
 from tests.support.speaker import record

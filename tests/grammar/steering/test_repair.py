@@ -13,7 +13,7 @@ import pytest
 
 from maskloop import AnswerError, ConstraintError, JsonSchema, Regex, limits
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.grammar.steering.judge import Judge, Verdict
+from maskloop.grammar.steering.in_worker.judge import Judge, Verdict
 from tests.support import generated
 from tests.support.tiny import EOS, token
 

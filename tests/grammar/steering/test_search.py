@@ -12,10 +12,8 @@ import pytest
 
 from maskloop import Choice, Gbnf, Regex, limits
 from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.search import END, Step, Tree, best_first
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.grammar.steering.in_engine.context import Context, Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, best_first
 from tests.support import tiny
 from tests.support.speaker import record
 from tests.support.tiny import EOS, token
@@ -99,7 +97,7 @@ def searched(sampling):
 
     def steps(prefix):
         weights = {t: math.log(p) / (sampling.temperature or 1) for t, p in NEXT.get(prefix.path, {END: 0.5}).items()}
-        return [Step(t, b"", t == END, weight, weight) for t, weight in weights.items()]
+        return [SearchStep(t, b"", t == END, weight, weight) for t, weight in weights.items()]
 
     def expand(due):
         for prefix in due:

@@ -1,6 +1,10 @@
 """Reviews one answer as it grows, sends it back when it must, and narrows its masks from there on.
 
-All that it decides is in the `Directions`, which the answer's row keeps. So another worker can take over at any point.
+A review asks two things. Has a finished value broken a rule? Then the answer goes back to that value, with a ban on it
+(repair). Has the answer met its token limit unfinished? Then it goes back to the last position that leaves room for an
+ending (closing). If closing meets a broken rule, or repair fails, a valid ending is dictated.
+
+Every decision is in the `Directions`, which the engine keeps. So another worker can take over at any point.
 """
 
 import os
@@ -13,18 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
+from maskloop.grammar.match.parser import Parser, ParserState
 from maskloop.grammar.protocol import Directions, GrammarSpec, Mark, Review, ReviewRequest
-from maskloop.grammar.steering import bans
-from maskloop.grammar.steering.endings import Endings
-from maskloop.grammar.steering.holding import Holding
-from maskloop.grammar.steering.judge import Breach, Judge, Verdict
-from maskloop.grammar.steering.parser import Parser, State
-from maskloop.grammar.steering.spelling import Spelling
-from maskloop.grammar.steering.valid_ending import witness
+from maskloop.grammar.steering.in_worker import repair
+from maskloop.grammar.steering.in_worker.endings import Endings, Spelling
+from maskloop.grammar.steering.in_worker.judge import Breach, Holding, Judge, Verdict
 
 
 class Steerable(Protocol):
-    """See `maskloop.grammar.compile.compiler.Grammar`."""
+    """What a reviewer needs of a compiled grammar."""
 
     @property
     def spec(self) -> GrammarSpec: ...
@@ -44,18 +45,18 @@ class Steerable(Protocol):
 
 
 class Reviewer:
-    """A position is a number of `tokens`, which belong to the matcher. What is known of each is worked out lazily."""
+    """It shares the matcher's list of `tokens`, and reads them lazily. A *position* here is a number of tokens."""
 
     def __init__(self, grammar: Steerable, tokens: Sequence[int], stop_ids: Collection[int]) -> None:
         self._grammar = grammar
         self._tokens = tokens
         self._stop_ids = stop_ids
         self._judge = Judge(grammar.spec, grammar.check)
-        self._course = Directions()
+        self._directions = Directions()
         self._room = 0
         self._text = bytearray()
         self._offsets = [0]
-        self._states: list[State] = []
+        self._states: list[ParserState] = []
         self._verdicts = [Verdict()]
 
     def rolled_back(self) -> None:
@@ -64,7 +65,7 @@ class Reviewer:
         del self._text[self._offsets[-1] :]
 
     def shortest(self, room: int) -> int:
-        """The tokens that closing needs for a whole answer. If that is over `room`, it looks harder."""
+        """The tokens in a shortest whole answer. If a quick count is over `room`, a slower search tries to beat it."""
         start = self._parser.start
         if start.cost > limits.CLOSING_BYTES:
             return start.cost
@@ -75,12 +76,12 @@ class Reviewer:
     def follow(self, directions: Directions, room: int) -> None:
         if directions.closes and room != self._room and not self._endings.fits(self._parser.start, room):
             self._endings.search(self._parser.start)
-        self._course, self._room = directions, room
+        self._directions, self._room = directions, room
 
     def review(self, query: ReviewRequest, *, complete: bool) -> Review:
-        """It must `follow` the query's course first. `complete` is what the matcher says."""
+        """Call `follow` with the query's directions first. `complete` says whether the matcher could end here."""
         now = len(self._tokens)
-        directions, floor = self._course, max(now - query.unsettled, 0)
+        directions, floor = self._directions, max(now - query.unsettled, 0)
         at, breach = self._first_breach(final=query.final and complete)
         closes = directions.closes
         if closes and (query.final or breach):
@@ -101,12 +102,12 @@ class Reviewer:
         if review is None and is_cut and not directions.closing:
             review = self._close(floor)
         held = self._held(now) if review is None and directions.streamed else None
-        review = review or Review(self._course, complete=complete and closes, held=held)
-        self._course = review.directions
+        review = review or Review(self._directions, complete=complete and closes, held=held)
+        self._directions = review.directions
         return review
 
     def narrow(self, mask: bytes | None) -> bytes | None:
-        """A course that leaves no token is given up here, and the next review sees what comes of that."""
+        """Apply the directions to a mask. If they would leave no token, keep the mask, for the next review to judge."""
         if (wanted := self._wanted()) is None:
             return mask
         own = np.packbits(wanted, bitorder="little")
@@ -117,7 +118,7 @@ class Reviewer:
         return both.tobytes() if both.any() else mask
 
     def _wanted(self) -> NDArray[np.bool_] | None:
-        directions, now = self._course, len(self._tokens)
+        directions, now = self._directions, len(self._tokens)
         if directions.ending is not None:
             wanted = np.zeros(len(self._grammar.spelling.pieces), bool)
             wanted[list(directions.ending[now - directions.start :][:1] or self._stop_ids)] = True
@@ -128,17 +129,13 @@ class Reviewer:
             return wanted
         if directions.dead and self._offset(now) - self._offset(directions.start) < max(map(len, directions.dead)):
             written = bytes(self._text[self._offsets[directions.start] :])
-            return bans.allowed(
-                directions,
-                self._tokens[directions.start] if now > directions.start else None,
-                written,
-                self._grammar.spelling,
-                self._stop_ids,
-            )
+            first = self._tokens[directions.start] if now > directions.start else None
+            return repair.allowed(directions, first, written, self._grammar.spelling, self._stop_ids)
         return None
 
     def _first_closable(self) -> int | None:
-        """Free text beside tools has no shape to finish. Nor may a call that can't be finished turn back into text."""
+        """The first position that closing may go back to, or None if it must not close. Free text beside tools has
+        no shape to finish, and a call that can't be finished must not turn back into text."""
         end = self._offset(len(self._tokens))
         if (offset := self._judge.documents.shape_begins(self._text, end)) is None:
             return None
@@ -148,57 +145,53 @@ class Reviewer:
     def _give_up(self) -> Review | None:
         """An answer that can't be repaired ends as soon as the masks allow. The final check then names its fault."""
         now = len(self._tokens)
-        self._course = self._course._replace(judging=False)
+        self._directions = self._directions._replace(judging=False)
         state, text = self._state(now), bytearray()
         while 0 < state.cost <= min(self._room - now, limits.CLOSING_BYTES) and state.cheapest is not None:
             text.append(state.cheapest)
             state = state.after(state.cheapest)
         if state.cost or (ending := self._grammar.spelling.spell(bytes(text))) is None:
             return None
-        return Review(self._course._replace(start=now, closing=True, ending=tuple(ending)))
+        return Review(self._directions._replace(start=now, closing=True, ending=tuple(ending)))
 
     def _close(self, floor: int) -> Review:
-        """Back to the last position that leaves room for an ending."""
-        now = len(self._tokens)
-        start = next((at for at in range(now - 1, floor, -1) if self._fits(at)), floor)
-        directions = self._course._replace(start=start, closing=True)
-        return Review(directions, now - start, mark=Mark(self._offset(start), "closing"))
+        """Go back to the last position that leaves room for an ending."""
+        return self._close_from(next(filter(self._fits, range(len(self._tokens) - 1, floor, -1)), floor))
+
+    def _close_from(self, start: int) -> Review:
+        directions = self._directions._replace(start=start, closing=True)
+        return Review(directions, len(self._tokens) - start, mark=Mark(self._offset(start), "closing"))
 
     def _force_ending(self, position: int, floor: int) -> Review | None:
-        """Back to the last position with room for an ending that the judge passes. Failures lengthen the strides."""
+        """Go back to a position with room for a valid ending, and dictate that. Each failure lengthens the stride."""
         stride = 1.0
         while position >= floor:
             if position == floor or self._fits(position):
                 ending = self._valid_ending(position)
                 if ending is not None and position + len(ending) <= self._room:
-                    directions = self._course._replace(
-                        start=position, closing=True, ending=tuple(ending), judging=False
-                    )
-                    return Review(
-                        directions, len(self._tokens) - position, mark=Mark(self._offset(position), "closing")
-                    )
+                    self._directions = self._directions._replace(ending=tuple(ending), judging=False)
+                    return self._close_from(position)
                 stride *= 4 if ending is None else 1.05
             position = max(position - int(stride), floor) if position > floor else -1
-        self._course = self._course._replace(judging=False)
+        self._directions = self._directions._replace(judging=False)
         return None
 
     def _repair(self, at: int, breach: Breach, floor: int) -> Review | None:
-        directions, text = self._course, bytes(self._text)
+        """Go back into the value in breach, which showed at position `at`, and ban it. None if that can't be done."""
+        directions, text = self._directions, bytes(self._text)
         base = text[: self._offsets[directions.start]]
-        forbidden = bans.Bans(text, breach, {base + rest for rest in directions.dead}, self._state_within)
+        forbidden = repair.Bans(text, breach, {base + rest for rest in directions.dead}, self._state_within)
         if not (onward := forbidden.add_breach()):
-            self._course = directions._replace(repairs=0)
+            self._directions = directions._replace(repairs=0)
             return None
         kept, way_out = onward
-        if (
-            way_out
-            and min(directions.repairs / limits.REPAIRS, directions.spare / limits.REPAIR_TOKENS) <= limits.LAST_REPAIRS
-        ):
+        share_left = min(directions.repairs / limits.REPAIRS, directions.spare / limits.REPAIR_TOKENS)
+        if way_out and share_left <= limits.LAST_REPAIRS:
             kept, way_out = way_out, None
         shared = len(os.path.commonprefix([kept, text]))  # noqa: RUF071
         fork = len(way_out) - 1 if way_out else shared
-        if (start := self._token_at(fork)) < floor:  # A stream has sent that much.
-            self._course = directions._replace(repairs=0)
+        if (start := self._token_at(fork)) < floor:  # A stream has already sent that token.
+            self._directions = directions._replace(repairs=0)
             return None
         base = text[: self._offsets[start]]
         directions = directions._replace(
@@ -209,33 +202,29 @@ class Reviewer:
             repairs=directions.repairs - 1,
             spare=directions.spare - (at - start),
         )
-        blamed = {
-            self._token_at(at) - start for at in bans.choices(self._state_within(fork), text, fork, forbidden.last)
-        }
-        mark = Mark(min(fork, breach.start), "repair")
-        return Review(directions, len(self._tokens) - start, tuple(sorted(blamed)), mark)
+        choices = repair.choices(self._state_within(fork), text, fork, forbidden.last)
+        blamed = tuple(sorted({self._token_at(offset) - start for offset in choices}))
+        return Review(directions, len(self._tokens) - start, blamed, Mark(min(fork, breach.start), "repair"))
 
     def _held(self, now: int) -> int | None:
-        """The last tokens that a stream must keep back, or None for all that it has not yet sent."""
-        if self._course.closes and not self._can_close(now):
+        """How many of the last tokens a stream must hold back, or None for all that it has not yet sent."""
+        if self._directions.closes and not self._can_close(now):
             return None
-        if not (self._judging and self._course.repairs and now):
+        if not (self._judging and self._directions.repairs and now):
             return 0
         offset = self._judge.held_from(self._verdicts[-1], self._text, self._grammar.holding)
         return 0 if offset is None or offset >= self._offset(now) else now - self._token_at(offset)
 
     def _can_close(self, position: int) -> bool:
-        """An answer that is in breach will fail whatever follows, so nothing is gained by holding it back."""
-        if self._course.ending is not None:
+        """Whether an ending fits from here. An answer in breach counts: it fails anyway, so holding it gains
+        nothing."""
+        if self._directions.ending is not None:
             return True
         if not self._fits(position):
             return False
         left = self._room - position
-        if (
-            not self._judging
-            or self._verdicts[-1].breach
-            or left > limits.AMPLE_ROOM * (self._state(position).cost + 1)
-        ):
+        is_ample = left > limits.AMPLE_ROOM * (self._state(position).cost + 1)
+        if is_ample or not self._judging or self._verdicts[-1].breach:
             return True
         ending = self._valid_ending(position)
         return ending is not None and len(ending) <= left
@@ -244,13 +233,12 @@ class Reviewer:
         return self._endings.fits(self._state(position), self._room - position)
 
     def _valid_ending(self, position: int) -> list[int] | None:
-        text = witness(
-            self._judge, self._text[: self._offset(position)], self._state(position), self._verdicts[position]
-        )
+        before = self._text[: self._offset(position)]
+        text = repair.valid_ending(self._judge, before, self._state(position), self._verdicts[position])
         return None if text is None else self._grammar.spelling.spell(text)
 
     def _first_breach(self, *, final: bool) -> tuple[int, Breach | None]:
-        """And the position where it showed, or else the last. No verdict is kept past a breach."""
+        """The position at which the first breach showed, and the breach. With none, the last position and None."""
         if not self._judging:
             return len(self._tokens), None
         verdicts = self._verdicts
@@ -262,26 +250,26 @@ class Reviewer:
 
     @property
     def _judging(self) -> bool:
-        return self._grammar.repairable and self._course.judging
+        return self._grammar.repairable and self._directions.judging
 
     def _offset(self, position: int) -> int:
-        """Of the end of so many tokens, in the text."""
+        """The offset in the text at which so many tokens end."""
         for token in self._tokens[len(self._offsets) - 1 :]:
             self._text += self._piece(token)
             self._offsets.append(len(self._text))
         return self._offsets[position]
 
     def _token_at(self, offset: int) -> int:
-        """The index of the token that holds this byte, or of the last."""
+        """The index of the token that holds this byte, or of the last token if the byte is past the end."""
         return min(bisect_right(self._offsets, offset), len(self._tokens)) - 1
 
-    def _state(self, position: int) -> State:
+    def _state(self, position: int) -> ParserState:
         states = self._states = self._states or [self._parser.start]
         for token in self._tokens[len(states) - 1 : position]:
             states.append(states[-1].after_token(token, self._piece(token)))
         return states[position]
 
-    def _state_within(self, offset: int) -> State:
+    def _state_within(self, offset: int) -> ParserState:
         position = bisect_right(self._offsets, offset) - 1
         return self._state(position).after_text(self._text[self._offsets[position] : offset])
 

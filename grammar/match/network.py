@@ -15,7 +15,7 @@ import xgrammar
 from xgrammar.testing import _print_grammar_fsms
 
 NEVER = 1 << 256
-"""The cost of what can't be done. Repeats can multiply to any size, so larger costs are cut to this."""
+"""The cost of an impossible ending. Nested repeats can multiply to any size, so larger costs are cut to this."""
 
 _RULE = re.compile(r"Rule \d+: (\S+), FSM: .*, start=(\d+), end=\[([\d, ]*)\], edges=\[")
 _BYTE = r"(\\x..|\\.|.)"
@@ -26,8 +26,8 @@ _NUMBER = re.compile(r"-?\d+")
 _ESCAPES = dict(zip("abfnrtv0e", b"\a\b\f\n\r\t\v\0\x1b", strict=True))
 
 
-class Call(NamedTuple):
-    """A rule, from `low` to `high` times."""
+class RuleCall(NamedTuple):
+    """An edge that matches a rule from `low` to `high` times, and then goes to `target`."""
 
     rule: int
     target: int
@@ -36,14 +36,14 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Node:
+class NetworkNode:
     final: bool
     reads: list[tuple[int, int, int]] = field(default_factory=list)
-    """The first and last byte of a range, and its target."""
+    """The edges that read a byte, each as the first and last byte of a range, and a target."""
     tokens: list[tuple[frozenset[int], int]] = field(default_factory=list)
     skips: list[int] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    """One that repeats is its node's only edge."""
+    calls: list[RuleCall] = field(default_factory=list)
+    """A call that repeats is always its node's only edge."""
     cost: int = NEVER
     """The fewest bytes from here to the end of its rule. A token that is named counts as one."""
 
@@ -53,12 +53,12 @@ class Node:
 
 
 class Network:
-    """It never changes, so threads may share it."""
+    """The nodes of all the rules, each with its cost. It never changes, so threads may share it."""
 
     def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes]) -> None:
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, NetworkNode] = {}
         self.starts: list[int] = []
-        """Of each rule."""
+        """The first node of each rule."""
         self.rules: dict[str, int] = {}
         """Each rule's number, by its name."""
         finals = set[int]()
@@ -77,7 +77,7 @@ class Network:
         return self.nodes[self.starts[rule]].cost
 
     def cost(self, number: int, repeats: int) -> int:
-        """Of a node whose call has been made so many times."""
+        """The cost of a node whose call has already been made `repeats` times."""
         if not repeats:
             return self.nodes[number].cost
         (call,) = self.nodes[number].calls
@@ -100,19 +100,19 @@ class Network:
                     heapq.heappush(known, (total, source))
 
     def _ways(self, number: int) -> Iterator[tuple[int, dict[int, int]]]:
-        """For each edge: its own bytes, and the nodes whose costs it adds, each so many times."""
+        """For each edge of a node: the bytes that it reads, and the nodes whose costs it adds, each so many times."""
         node = self.nodes[number]
         yield from ((1, {target: 1}) for target in {edge[2] for edge in node.reads} | {edge[1] for edge in node.tokens})
         yield from ((0, {target: 1}) for target in node.skips)
         yield from ((0, self._parts(call)) for call in node.calls)
 
-    def _parts(self, call: Call) -> dict[int, int]:
+    def _parts(self, call: RuleCall) -> dict[int, int]:
         start = self.starts[call.rule]
         return {call.target: 1} | {start: call.low + (start == call.target)}
 
 
-def _node(final: bool, edges: str, tokens: Sequence[bytes]) -> Node:
-    node, at = Node(final), 0
+def _node(final: bool, edges: str, tokens: Sequence[bytes]) -> NetworkNode:
+    node, at = NetworkNode(final), 0
     while at < len(edges):
         if not (edge := _EDGE.match(edges, at)):
             raise ValueError(f"xgrammar lists an edge of an unknown kind: {edges[at : at + 40]!r}")
@@ -124,9 +124,9 @@ def _node(final: bool, edges: str, tokens: Sequence[bytes]) -> Node:
         elif skip:
             node.skips.append(int(target))
         elif kind == "Rule":
-            node.calls.append(Call(numbers[0], int(target)))
+            node.calls.append(RuleCall(numbers[0], int(target)))
         elif kind == "Repeat":
-            node.calls.append(Call(numbers[0], int(target), numbers[1], NEVER if numbers[2] < 0 else numbers[2]))
+            node.calls.append(RuleCall(numbers[0], int(target), numbers[1], NEVER if numbers[2] < 0 else numbers[2]))
         elif kind:
             named = set(numbers) if kind == "Token" else set(range(len(tokens))).difference(numbers)
             if usable := frozenset(token for token in named if token < len(tokens) and tokens[token]):

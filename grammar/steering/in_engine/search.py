@@ -22,96 +22,98 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.protocol import Sampling
-from maskloop.grammar.steering.inquiry import Inquiry, Path, log_sum
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Path, log_sum
 
 END = -1
 """Stands for all the tokens that end a value without adding to it."""
 _TIE = 5e-5
-"""What the sampler's own token wins by, so that rounding doesn't decide between equal values."""
+"""The margin that the sampler's own token gets, so that rounding doesn't decide between equal values."""
 
 Penalty = Callable[[bytes, bool], float]
 """What to take from the score of a text, given whether it is finished. It may only grow as the text does."""
 
 
-class Step(NamedTuple):
-    """A way to go on from a prefix."""
+class SearchStep(NamedTuple):
+    """One way to extend a prefix: a token, or END."""
 
     token: int
     text: bytes
     finished: bool
     weight: float
-    """Its log-probability, at the temperature."""
+    """The step's log-probability, at the sampling temperature."""
     sampled: float
-    """The part of that by which the sampler would choose it. A forbidden token may count for the rest."""
+    """The part of `weight` by which the sampler would choose the step. Forbidden tokens may account for the rest."""
 
 
 @dataclass(eq=False)
-class Prefix:
+class ValuePrefix:
     path: Path
     text: bytes
     score: float = 0.0
     rank: float = 0.0
-    """The score, or else minus the logarithm of its time."""
+    """The order of the search: the score when greedy, and otherwise minus the logarithm of the time of arrival."""
     finished: bool = False
 
 
 class Tree:
-    """The prefixes of one value. `start` tells its random times from those of the answer's other values."""
+    """The prefixes of one value. `start` seeds its random times, so that they differ from those of other values."""
 
     def __init__(self, text: bytes, sampling: Sampling, start: int, *, listed: bool) -> None:
-        self.root = Prefix((), text)
+        self.root = ValuePrefix((), text)
         self.is_whole = listed
-        """Values are compared as wholes. Until then, the model's own tokens stand wherever the masks allow them."""
+        """Values are compared as wholes. Until this is set, greedy tokens stand wherever the masks allow them."""
         self._sampling = sampling
         self._start = start
         self._open = {self.root.path: self.root}
-        self._finished: list[Prefix] = []
+        self._finished: list[ValuePrefix] = []
         self._penalty: Penalty = lambda text, finished: 0
-        # Above 1, tempered values outweigh their prefix, so that no prefix bounds what lies under it.
+        # Above temperature 1 a prefix's values can outweigh it, so its score is no bound on theirs.
         self._unbounded = listed and sampling.temperature > 1 and not sampling.is_greedy
 
     def penalise(self, penalty: Penalty) -> None:
-        """From now on, and for the prefixes so far. It may be set once."""
+        """Apply a penalty to the prefixes so far, and to all later ones. Call this at most once."""
         self._penalty = penalty
         for prefix in (*self._open.values(), *self._finished):
             prefix.score -= (amount := penalty(prefix.text, prefix.finished))
             prefix.rank -= amount
 
-    def open_at(self, path: Path) -> Prefix | None:
+    def open_at(self, path: Path) -> ValuePrefix | None:
         return self._open.get(path)
 
-    def expand(self, prefix: Prefix, steps: Sequence[Step], taken: int | None = None) -> dict[int, Prefix]:
-        """Gives the longer prefixes by their tokens. `taken` is the one that the sampler chose, if it was here."""
+    def expand(
+        self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None = None
+    ) -> dict[int, ValuePrefix]:
+        """Replace an open prefix by its children, and return them by token. `taken` is the sampler's choice, if any."""
         del self._open[prefix.path]
         paid, children = self._penalty(prefix.text, False), {}
         for step, rank in zip(steps, self._ranks(prefix, steps, taken), strict=True):
             more, tie = self._penalty(step.text, step.finished) - paid, _TIE * (step.token == taken)
             path, score = (*prefix.path, step.token), prefix.score + step.weight - more + tie
-            child = children[step.token] = Prefix(path, step.text, score, rank - more + tie, step.finished)
+            child = children[step.token] = ValuePrefix(path, step.text, score, rank - more + tie, step.finished)
             if step.finished:
                 self._finished.append(child)
             else:
                 self._open[path] = child
         return children
 
-    def finish(self, prefix: Prefix) -> None:
-        """It goes on as free text, so it stands for all that it begins."""
+    def finish(self, prefix: ValuePrefix) -> None:
+        """Count a prefix as finished, because free text follows it. It stands for all the values that it begins."""
         del self._open[prefix.path]
         prefix.finished = True
         self._finished.append(prefix)
         if self._unbounded:
             prefix.rank = prefix.score + self._random(prefix, 1).gumbel()
 
-    def best(self) -> Prefix | None:
-        """Of the finished values."""
+    def best(self) -> ValuePrefix | None:
+        """The best finished value."""
         return max(self._filtered() if self._filters else self._finished, key=_order, default=None)
 
-    def rivals(self, of: Prefix | None) -> list[Prefix]:
-        """The open prefixes that may lead to a better value, or to one that filters it out."""
+    def rivals(self, of: ValuePrefix | None) -> list[ValuePrefix]:
+        """The open prefixes that may lead to a better value than `of`, or to one that filters it out."""
         score = of.score if of and self._filters else math.inf
         return [each for each in self._open.values() if not of or each.rank > of.rank or each.score > score]
 
-    def is_beaten(self, prefix: Prefix) -> bool:
+    def is_beaten(self, prefix: ValuePrefix) -> bool:
         if self._sampling.is_greedy and not self.is_whole:
             return False
         best = self.best()
@@ -123,8 +125,8 @@ class Tree:
         sampling = self._sampling
         return self.is_whole and not sampling.is_greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
 
-    def _filtered(self) -> list[Prefix]:
-        """`top_k`, `top_p` and `min_p`, over the values found."""
+    def _filtered(self) -> list[ValuePrefix]:
+        """The finished values that pass `top_k`, `top_p` and `min_p`."""
         sampling = self._sampling
         found = sorted(self._finished, key=lambda each: (-each.score, each.path))[: sampling.top_k or None]
         if not found:
@@ -133,7 +135,7 @@ class Tree:
         kept = (np.cumsum(shares) - shares < sampling.top_p * shares.sum()) & (shares >= sampling.min_p)
         return found[: max(int(kept.sum()), 1)]
 
-    def _ranks(self, prefix: Prefix, steps: Sequence[Step], taken: int | None) -> list[float]:
+    def _ranks(self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None) -> list[float]:
         if self._sampling.is_greedy or not steps:
             return [prefix.score + step.weight for step in steps]
         random = self._random(prefix, 0)
@@ -144,7 +146,7 @@ class Tree:
                 return [rank if step.finished else math.inf for step, rank in zip(steps, ranks.tolist(), strict=True)]
             # A weight plus Gumbel noise is minus the logarithm of a time of arrival.
             ranks = sampled + random.gumbel(size=len(steps))
-            if taken is not None:  # The sampler's choice was the first to arrive of those that it knew.
+            if taken is not None:  # The sampler's choice must be the first to arrive of the steps that it knew.
                 first = log_sum(sampled) + random.gumbel()
                 ranks = -np.logaddexp(-first, -ranks)
                 ranks[[step.token for step in steps].index(taken)] = first
@@ -154,19 +156,19 @@ class Tree:
             delays = np.log1p(-np.exp(ranks - max(ranks.max(), forbidden))) - ranks - prefix.score
             return list((-np.logaddexp(-prefix.rank, delays)).tolist())
 
-    def _random(self, prefix: Prefix, use: int) -> np.random.Generator:
-        """It depends on nothing but the seed and the place, so the order of the work changes no draw."""
+    def _random(self, prefix: ValuePrefix, use: int) -> np.random.Generator:
+        """A generator that depends only on the seed and the prefix, so that the order of the work changes no draw."""
         return np.random.default_rng([self._sampling.seed, self._start, use, len(prefix.path), *prefix.path])
 
 
-Expansion = Callable[[list[Prefix]], Inquiry[Prefix | None]]
-"""Expands the prefixes in one pass, and gives the best that came of the first."""
+Expansion = Callable[[list[ValuePrefix]], Inquiry[ValuePrefix | None]]
+"""Expands some prefixes in one pass, and returns the best child of the first."""
 
 
-def best_first(tree: Tree, expand: Expansion, lead: Prefix, rounds: int) -> Inquiry[Prefix]:
-    """The best value found in so many rounds; or, if none has finished, the `lead` as far as it has come.
+def best_first(tree: Tree, expand: Expansion, lead: ValuePrefix, rounds: int) -> Inquiry[ValuePrefix]:
+    """The best value found in so many rounds. If none has finished, the `lead` prefix as far as it has come.
 
-    One branch of each round follows the lead's best continuation, so that a value finishes early to bound the rest.
+    One branch of each round follows the lead's best child, so that some value finishes early and bounds the rest.
     """
     for _ in range(rounds):
         if not (rivals := tree.rivals(tree.best())):
@@ -176,5 +178,5 @@ def best_first(tree: Tree, expand: Expansion, lead: Prefix, rounds: int) -> Inqu
     return tree.best() or lead
 
 
-def _order(prefix: Prefix) -> tuple[float, float, Path]:
+def _order(prefix: ValuePrefix) -> tuple[float, float, Path]:
     return prefix.rank, prefix.score, prefix.path

@@ -1,7 +1,7 @@
 """Watches the values that are chosen whole: numbers, literals, members of a list, and strings with a shape.
 
-A wish inside one starts an inquiry. That looks first for a legal spelling of the same thing, and then for the likeliest
-allowed value. The value is marked as overruled unless it still says the same.
+A wish inside one starts an inquiry, which first tries a legal spelling of the same thing, and then searches for the
+likeliest allowed value. The value is marked as overruled unless it still says what the model meant.
 """
 
 import math
@@ -13,13 +13,23 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Slot
-from maskloop.grammar.steering import numerals, respelling
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.free_strings import FreeStrings
-from maskloop.grammar.steering.inquiry import Odds, Path, Reconsidering, Revision, first_of, log_sum
-from maskloop.grammar.steering.search import END
-from maskloop.grammar.steering.value import Value
-from maskloop.grammar.steering.written import CLEAR, SURE, Seen, Written
+from maskloop.grammar.steering.in_engine import respelling
+from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
+from maskloop.grammar.steering.in_engine.inquiry import (
+    CLEAR,
+    SURE,
+    AnswerText,
+    Odds,
+    Path,
+    Reconsidering,
+    Revision,
+    Seen,
+    first_of,
+    log_sum,
+)
+from maskloop.grammar.steering.in_engine.search import END
+from maskloop.grammar.steering.in_engine.value import Value
 
 _NUMBER = re.compile(rb"[^\w]*\d+(?:\.\d+)?")
 _INTEGER = re.compile(rb'[^\w."]*(\d+(?:\.\d{3})*)')
@@ -27,42 +37,43 @@ _NOTHING = re.compile(rb"null|None|n\Z")
 _NUMBER_START = re.compile(rb"\s*[\d-]")
 _SAME_KIND = re.compile(rb'\s*["\d-]')
 _SEPARATORS = (b",", b" ", b"'", b":")
-"""Those that may also end a value, so that a wish for one goes unseen."""
+"""Separators that may group a number's digits. They may also end it, so pooling can hide a wish for one."""
 _OPERATORS = (b"+", b"*", b"/", b"^", b"=")
 """A number before one of these begins a sum, and is not the answer."""
 _IN_MIND = math.log(0.01)
-"""A choice whose options the model gives this much, though it would rather begin with a sentence, is its own."""
+"""If a model would rather begin with a sentence, but gives the options this much in all, it isn't overruled."""
 
 
 @dataclass
-class _Open:
+class _OpenValue:
     """A value that may yet be chosen again."""
 
     value: Value
     path: Path = ()
-    """The tokens taken since its start."""
+    """The tokens taken since the value's start."""
     first_wish: Path | None = None
-    """The path to a wish before a JSON value, and the wish. What it means depends on the kind of value."""
+    """The path to a wish just before a JSON value, ending in the wish. Its meaning depends on the value that
+    follows."""
     is_first_wish_sure: bool = False
     sureness: float = 0.0
-    """The log-probability of its tokens from that wish on, among those allowed."""
+    """The log-probability, among the allowed tokens, of the value's tokens from that wish on."""
     is_marked: bool = False
     is_examined: bool = False
-    """A wish inside it has been followed up. Later ones come of what the masks made the model write."""
+    """A wish inside the value has been followed up. Later wishes only result from what the masks forced."""
 
 
 class WholeValues:
-    """Each method is about the token that was last added to `written`."""
+    """Watches one answer's whole values. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: Written, strings: FreeStrings) -> None:
+    def __init__(self, context: Context, written: AnswerText, strings: FreeStrings) -> None:
         self.among_options = bool(context.spec.options)
         """The answer is a choice that has yet to be made."""
         self._context = context
         self._written = written
         self._strings = strings
-        self._open: _Open | None = None
-        self._ended: _Open | None = None
-        """An integer that the last token ended with a comma."""
+        self._open: _OpenValue | None = None
+        self._ended: _OpenValue | None = None
+        """An integer that the last token ended with a comma, which may turn out to group thousands."""
 
     @property
     def held_from(self) -> int | None:
@@ -76,7 +87,7 @@ class WholeValues:
 
     @property
     def awaits_end(self) -> bool:
-        """Whether the last value depends on how the model would go on, though the grammar can only stop."""
+        """Whether the last value depends on the model's next logits, though the grammar allows only a stop token."""
         value = self._open and self._open.value
         if not (value and value.has_choice and self._context.stops.size):
             return False
@@ -103,7 +114,7 @@ class WholeValues:
         )
 
     def before_free_text(self) -> Reconsidering | None:
-        """The last token is free text, so the value that led to it counts as finished."""
+        """Finish the open value, since the last token went on into free text."""
         held, self._open = self._open, None
         if held is None:
             return None
@@ -116,15 +127,15 @@ class WholeValues:
         if held is None or not (seen.wishes_above(CLEAR) and self._context.piece(seen.own)[:1].isdigit()):
             return None
         digits = held.value.taken.text.strip().lstrip(b"-")
-        if held.value.slot.in_array and not numerals.goes_on_in(self._context.prompt, digits, b",", in_array=True):
+        if held.value.slot.in_array and not respelling.goes_on_in(self._context.prompt, digits, b",", in_array=True):
             return None
         wished, held.path = (*held.path, seen.own), (*held.path, seen.token)
         return self._respell_number(held, wished)
 
-    def _begin(self, slot: Slot) -> _Open:
+    def _begin(self, slot: Slot) -> _OpenValue:
         end = self._written.last_start
         text = self._written.between(end - slot.size, end)
-        return _Open(Value(self._context, slot, len(self._written) - 1, text, is_option=self.among_options))
+        return _OpenValue(Value(self._context, slot, len(self._written) - 1, text, is_option=self.among_options))
 
     def _may_group(self, value: Value, before: bytes, seen: Seen) -> bool:
         """Whether a forbidden separator is worth a pass, to see if digits follow it. Most only end the number."""
@@ -135,12 +146,12 @@ class WholeValues:
             return False
         digits, prompt = found[1], self._context.prompt
         is_recalled = separator == b"," and len(digits) <= 3 and not in_array and digits not in prompt
-        return is_recalled or separator == b":" or numerals.goes_on_in(prompt, digits, separator, in_array=in_array)
+        return is_recalled or separator == b":" or respelling.goes_on_in(prompt, digits, separator, in_array=in_array)
 
-    def _on_wish(self, held: _Open, before: bytes, wished: Path, slot: Slot, seen: Seen) -> Reconsidering | None:
+    def _on_wish(self, held: _OpenValue, before: bytes, wished: Path, slot: Slot, seen: Seen) -> Reconsidering | None:
         value, wish = held.value, self._context.piece(seen.own)
         if not (value.is_json or value.has_choice) or (wish.isspace() and not before.strip()):
-            return None  # It wants other words than a regex dictates, or another layout.
+            return None  # The model wants other words than a regex dictates, or another layout.
         if slot.place is Place.BEFORE_VALUE:
             skips_space = slot.forced is not None and self._context.piece(slot.forced).isspace() and wish[:1] != b" "
             if held.first_wish is None and not (value.is_option or skips_space):
@@ -156,8 +167,8 @@ class WholeValues:
         first, held.is_examined = held.first_wish, seen.wishes_above(CLEAR) and bool(before.strip(b' "'))
         is_bare = slot.place is Place.IN_WORD
         from_first = first if first and is_bare and _SAME_KIND.match(self._context.piece(first[-1])) else None
-        may_be_number = _NUMBER.fullmatch(before) or (before.strip() == b'"' and not value.is_listed)
-        is_number = from_first or (may_be_number and seen.wishes_above(CLEAR) and not value.is_option)
+        is_numeric = _NUMBER.fullmatch(before) or (before.strip() == b'"' and not value.is_listed)
+        is_number = from_first or (is_numeric and seen.wishes_above(CLEAR) and not value.is_option)
         is_shaped = not value.is_listed and not is_bare and held.is_examined
         is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
         return first_of(
@@ -182,7 +193,7 @@ class WholeValues:
         is_after_word = not (value.is_json or wish[:1].isalnum() or wish[:1] in b"_-" or before[-1:].isdigit())
         return seen.own in closers or is_after_word or log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
 
-    def _go_on(self, held: _Open, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
+    def _go_on(self, held: _OpenValue, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
         value = held.value
         if not value.taken.finished:
             if value.tree.is_beaten(value.taken):
@@ -199,8 +210,8 @@ class WholeValues:
             lambda: self._leave(held, before, slot, seen),
         )
 
-    def _leave(self, held: _Open, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
-        """The value stands. In text, the token that ended it begins the next word, which is chosen among its like."""
+    def _leave(self, held: _OpenValue, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
+        """Keep the value. In plain text its closer also begins the next word, which is chosen among the closers."""
         value, piece = held.value, self._context.piece(seen.token)
         self._open, self.among_options = None, False
         if piece == b"," and _INTEGER.fullmatch(before):
@@ -215,13 +226,14 @@ class WholeValues:
             slot, Seen(seen.position, seen.token, seen.own if is_next_word else seen.token, lambda: Odds(own, among))
         )
 
-    def _of_another_kind(self, held: _Open) -> Reconsidering | None:
-        """Models often want quotes round a number, or none round a string, and still write the same value."""
+    def _of_another_kind(self, held: _OpenValue) -> Reconsidering | None:
+        """Follow up a wish for another kind of value. Models often want quotes round a number, or none round a
+        string, and still write the same value, which is then not overruled."""
         if (wished := held.first_wish) is None or held.is_marked:
             return None
         wish, text = self._context.piece(wished[-1]).lstrip(), held.value.taken.text.strip()
         if text.startswith(b"]") or wish[:1] in (b"]", b"}"):
-            return None  # That is about the array's length.
+            return None  # A wish to close concerns the array's length, which the watcher marks.
         wants_container, is_container = wish[:1] in (b"[", b"{"), text[:1] in b"[{"
         if _NOTHING.match(wish) and text != b"null":
             return first_of(lambda: self._mark(held))
@@ -230,38 +242,38 @@ class WholeValues:
         is_made_up = (
             text == b"null"
             or not held.value.has_choice
-            or (text[-1:].isdigit() and not numerals.is_in(self._context.prompt, text))
+            or (text[-1:].isdigit() and not respelling.has_number(self._context.prompt, text))
         )
         if not text.startswith(b'"') and (is_made_up or held.sureness < SURE or _NUMBER_START.match(wish)):
             return first_of(lambda: self._respell_number(held, wished), lambda: self._mark(held))
         return None
 
-    def _choose(self, held: _Open) -> Reconsidering | None:
+    def _choose(self, held: _OpenValue) -> Reconsidering | None:
         value = held.value
         return self._search(held) if value.tree.is_beaten(value.taken) or (held.is_marked and value.overdue) else None
 
-    def _search(self, held: _Open) -> Reconsidering:
+    def _search(self, held: _OpenValue) -> Reconsidering:
         value = held.value
         best = yield from value.search()
         picks = (yield from respelling.least_ending(self._context, value, best)) or value.picks(best)
         return self._revision(held, picks)
 
-    def _respell_number(self, held: _Open, wished: Path) -> Reconsidering:
-        if not (found := (yield from respelling.number(self._context, held.value, wished))):
+    def _respell_number(self, held: _OpenValue, wished: Path) -> Reconsidering:
+        if not (found := (yield from respelling.respell_number(self._context, held.value, wished))):
             return None
         picks, is_exact = found
         if not is_exact:
             self._mark(held)
         return self._revision(held, picks)
 
-    def _revision(self, held: _Open, picks: Sequence[Sequence[int]]) -> Revision:
-        """It takes back only the tokens that differ."""
+    def _revision(self, held: _OpenValue, picks: Sequence[Sequence[int]]) -> Revision:
+        """A revision that writes the picks, and takes back only the tokens that differ from them."""
         self.among_options = False
         differing = (at for at, (token, pick) in enumerate(zip(held.path, picks, strict=False)) if token not in pick)
         same = next(differing, len(held.path))
         return Revision(held.value.start + same, picks[same:])
 
-    def _mark(self, held: _Open) -> None:
+    def _mark(self, held: _OpenValue) -> None:
         if not held.is_marked:
             self._written.mark(self._written.offsets[held.value.start])
         held.is_marked = held.value.tree.is_whole = True

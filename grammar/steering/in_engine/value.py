@@ -1,4 +1,8 @@
-"""One value that is being chosen: where it ends, and how its prefixes go on."""
+"""One value that is being chosen: where it ends, and the steps by which the search extends its prefixes.
+
+`search` knows nothing of text. This module turns the model's odds after a prefix into a few weighted steps: the
+likeliest allowed tokens, and END, which pools all the *closers*, the tokens that would end the value there.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,12 +14,23 @@ from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Position, Slot, mask_of
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Branch, Floats, Inquiry, Logits, Masks, Odds, Path, Probe, Wait, log_sum
-from maskloop.grammar.steering.search import END, Prefix, Step, Tree, best_first
-from maskloop.grammar.steering.shared import Shared, Table
-from maskloop.grammar.steering.token_classes import DELIMITERS, Ids
-from maskloop.grammar.steering.written import CLEAR, SURE, Seen
+from maskloop.grammar.steering.in_engine.context import DELIMITERS, Context, Ids, Shared, SharedTable
+from maskloop.grammar.steering.in_engine.inquiry import (
+    CLEAR,
+    SURE,
+    Branch,
+    Floats,
+    Inquiry,
+    Logits,
+    Masks,
+    Odds,
+    Path,
+    Probe,
+    Seen,
+    Wait,
+    log_sum,
+)
+from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, ValuePrefix, best_first
 
 _NEVER = -1e4
 """The weight of a token that was taken though it has no probability, as under a ban."""
@@ -26,7 +41,7 @@ _NO_TOKENS: Ids = np.empty(0, np.intp)
 
 
 class Value:
-    """Its paths follow the answer's first `start` tokens, by when `written` of it is there already.
+    """The value's paths follow the answer's first `start` tokens, which already hold the text `written` of it.
 
     An option of a choice has only the tokenizer's own spelling, so that it is scored as `probabilities` scores it.
     """
@@ -39,12 +54,12 @@ class Value:
         self.overdue: set[Path] = set()
         """The prefixes after which the model would have ended the value, but could not."""
         self.taken = self.tree.root
-        """What the sampler has written."""
+        """The prefix that the sampler has written."""
         self.has_choice = False
-        """Some position so far was not forced."""
+        """Some token of the value so far was not forced."""
         self._context = context
         self._shared_rounds = 0
-        """Those in a row that have needed no pass of this row's."""
+        """How many rounds running were served from other samples' work, with no pass for this one."""
 
     def closers(self, text: bytes) -> Ids:
         """The rising ids of the tokens that would end the value after `text` without adding to it."""
@@ -58,31 +73,31 @@ class Value:
         return context.number_ends if text[-1:].isdigit() else _NO_TOKENS
 
     def take(self, seen: Seen) -> None:
-        """Follow the sampler."""
+        """Extend the tree by the token that the sampler took."""
         prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
         taken = END if _among(self.closers(prefix.text), np.array([seen.token]))[0] else seen.token
         if self.has_choice or self.is_option:
             steps = self._steps(prefix, position, seen.odds, taken)
-        else:  # All values begin so, and its probability would tell none from another.
+        else:  # Every value begins with this forced text, so its probability would not tell them apart.
             steps = [self._step(prefix, taken, 0, 0)]
         self.taken = self.tree.expand(prefix, steps, taken)[taken]
 
-    def search(self) -> Inquiry[Prefix]:
+    def search(self) -> Inquiry[ValuePrefix]:
         listed = sum(len(option) + 1 for option in self._context.options) if self.is_option else limits.LISTED_ROUNDS
         rounds = listed if self.is_listed else limits.SEARCH_ROUNDS
         return best_first(self.tree, self._expand, self.taken, rounds)
 
-    def picks(self, prefix: Prefix) -> list[Sequence[int]]:
-        """What the sampler must take to write it."""
+    def picks(self, prefix: ValuePrefix) -> list[Sequence[int]]:
+        """The tokens that the sampler must take to write the prefix."""
         return [self.closers(prefix.text).tolist() if token == END else [token] for token in prefix.path]
 
-    def _expand(self, due: list[Prefix]) -> Inquiry[Prefix | None]:
+    def _expand(self, due: list[ValuePrefix]) -> Inquiry[ValuePrefix | None]:
         if self.is_option:
             return (yield from self._expand_options(due))
         walks = yield lambda masks: [self._along_forced(prefix, masks) for prefix in due]
         positions = {path: position for walk in walks for path, position in walk.items()}
-        onward: dict[Path, Prefix | None] = {}
+        onward: dict[Path, ValuePrefix | None] = {}
 
         def read(path: Path, logits: Logits) -> None:
             if prefix := self.tree.open_at(path):
@@ -96,14 +111,14 @@ class Value:
             yield Probe(self.start, branches, read)
         return onward.get(max(walks[0], key=len)) if walks[0] else None
 
-    def _expand_options(self, due: list[Prefix]) -> Inquiry[Prefix | None]:
-        """The tree grows alike whichever sample of the prompt computed its steps, so sharing changes no draw."""
+    def _expand_options(self, due: list[ValuePrefix]) -> Inquiry[ValuePrefix | None]:
+        """Expand from the table that the prompt's samples share. The steps are the same whichever one computed them."""
         context, table = self._context, self._option_steps
         width = len(context.classes.vocabulary.tokens)
 
         def read(path: Path, logits: Logits) -> None:
             position = Position(mask_of(context.after_option(path), width), False)
-            prefix = Prefix(path, self.tree.root.text + context.text(path))
+            prefix = ValuePrefix(path, self.tree.root.text + context.text(path))
             table.known[path] = self._steps(prefix, position, context.model.odds(self.start, path, logits, position))
 
         walks = [self._along_option(prefix.path) for prefix in due]
@@ -116,28 +131,30 @@ class Value:
             yield Probe(self.start, own, read) if own else Wait()
             context.shared.release(context)
             self._shared_rounds = 0
-        children: dict[int, Prefix] = {}
-        for walk in reversed(walks):  # The first is the lead's, whose children are wanted.
+        children: dict[int, ValuePrefix] = {}
+        # The lead's walk comes first, so it is expanded last, and leaves its children here.
+        for walk in reversed(walks):
             for path in walk:
                 prefix = self.tree.open_at(path)
                 children = self.tree.expand(prefix, table.known[path]) if prefix else {}
         return max(children.values(), key=lambda child: child.rank, default=None)
 
     @cached_property
-    def _option_steps(self) -> Table[list[Step]]:
-        """Options that follow a sample's own thinking are its alone."""
+    def _option_steps(self) -> SharedTable[list[SearchStep]]:
+        """The table of steps. Options that follow a sample's own thinking get a table that no other sample sees."""
         spec, shared = self._context.spec, Shared() if self.start else self._context.shared
         return shared.steps(spec, replace(spec.sampling, seed=0), self.is_json)
 
     def _along_option(self, path: Path) -> list[Path]:
-        """The path, and those after it for as long as there is one way on. One pass scores them all."""
+        """The path, and its extensions for as long as the options leave one way on. One pass scores them all."""
         paths, steps = [path], self._context.option_steps
         while len(paths) < limits.BRANCH_TOKENS and len(onward := steps(paths[-1])) == 1 and onward[0] != END:
             paths.append((*paths[-1], onward[0]))
         return paths
 
-    def _along_forced(self, prefix: Prefix, masks: Masks) -> dict[Path, Position]:
-        """The same, by the masks. It is empty if free text follows the prefix, or the answer has no room for more."""
+    def _along_forced(self, prefix: ValuePrefix, masks: Masks) -> dict[Path, Position]:
+        """The prefix's path and its forced extensions, with their positions. Empty if free text or the limit
+        follows."""
         walk: dict[Path, Position] = {}
         path, text = prefix.path, prefix.text
         while len(walk) < limits.BRANCH_TOKENS and self.start + len(path) <= self._context.spec.reach:
@@ -155,7 +172,8 @@ class Value:
             return False
         return bool(_FINISHED_JSON.match(text) if self.is_json else _DELIMITER.search(text.lstrip(DELIMITERS)))
 
-    def _steps(self, prefix: Prefix, position: Position, odds: Odds, taken: int | None = None) -> list[Step]:
+    def _steps(self, prefix: ValuePrefix, position: Position, odds: Odds, taken: int | None = None) -> list[SearchStep]:
+        """The ways to extend a prefix. The token that was `taken` is always among them."""
         closers, scale = self.closers(prefix.text), self._scale(odds)
         allowed = odds.allowed
         tokens = np.flatnonzero(allowed > -np.inf)
@@ -164,7 +182,7 @@ class Value:
         is_closer = _among(closers, tokens)
         tokens, ends, kept = tokens[~is_closer], tokens[is_closer], log_sum(allowed[tokens])
         if position.slot and position.slot.forced is not None and tokens.size and not self.is_option:
-            # Each way to spell forced text counts for one, and that is the sampler's if it was here.
+            # All spellings of forced text count as one step, which is the sampler's token if it took one.
             token = position.slot.forced if taken is None else taken
             sampled = {token: log_sum(scale(allowed[tokens]))} if token in tokens else {}
         else:
@@ -188,20 +206,20 @@ class Value:
             weights.setdefault(taken, _NEVER)
         return [self._step(prefix, token, weight, sampled.get(token, _NEVER)) for token, weight in weights.items()]
 
-    def _step(self, prefix: Prefix, token: int, weight: float, sampled: float) -> Step:
+    def _step(self, prefix: ValuePrefix, token: int, weight: float, sampled: float) -> SearchStep:
         text = prefix.text + (b"" if token == END else self._context.piece(token))
-        return Step(token, text, token == END or self._is_finished(text), weight, sampled)
+        return SearchStep(token, text, token == END or self._is_finished(text), weight, sampled)
 
-    def _may_end(self, prefix: Prefix, position: Position, closers: Ids) -> bool:
-        """Though the tokens that would end it are banned: an answer that can't go on needs none."""
+    def _may_end(self, prefix: ValuePrefix, position: Position, closers: Ids) -> bool:
+        """Whether the value may end though its closers are all banned. A complete answer needs no closer."""
         if self.is_option:
             return END in self._context.option_steps(prefix.path)
         return position.complete and len(closers) > 0
 
     def _keep_digits_apart(
-        self, prefix: Prefix, position: Position, odds: Odds, weights: dict[int, float], scale: "_Scale"
+        self, prefix: ValuePrefix, position: Position, odds: Odds, weights: dict[int, float], scale: "_Scale"
     ) -> None:
-        """A separator that the model wants after a digit, and can't have, counts for whatever else ends the run.
+        """If the model wants a forbidden separator after a digit, give its weight to the steps that end the digits.
 
         More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
         """
@@ -218,7 +236,8 @@ class Value:
             weights.update({token: weight + max(spare, 0) for token, weight in others.items()})
 
     def _scale(self, odds: Odds) -> "_Scale":
-        """One of a list is tempered as a whole. Any other value is tempered token by token, as the sampler does."""
+        """A member of a list is tempered as a whole. Any other value is tempered token by token, as the sampler
+        does."""
         sampling = self._context.spec.sampling
         if sampling.is_greedy:
             return _Scale(1, 0)
@@ -228,13 +247,13 @@ class Value:
 
 
 def _among(rising: Ids, tokens: Ids) -> NDArray[np.bool_]:
-    """Whether each token is one of the first. It is far quicker than `np.isin` where those are many."""
+    """Whether each of the tokens is in `rising`. This is far quicker than `np.isin` when `rising` is long."""
     return np.searchsorted(rising, tokens) < np.searchsorted(rising, tokens, "right")
 
 
 @dataclass(frozen=True)
 class _Scale:
-    """From log-probabilities to weights."""
+    """Turns log-probabilities into weights at the sampling temperature."""
 
     temperature: float
     total: float

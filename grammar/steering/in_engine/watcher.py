@@ -1,18 +1,16 @@
 """Follows an answer token by token, and sees where the masks have turned the model from what it meant.
 
-A *wish* is a forbidden token that the model preferred to every allowed one. A wish for another layout or another key
-is ignored. Any other is granted in a legal spelling if it has one, and is otherwise marked as overruled.
+A *wish* is a forbidden token that the model preferred to every allowed one. A wish for another layout or another key is
+ignored. Any other wish is granted in a legal spelling if it has one, and is otherwise marked as overruled.
 """
 
 import re
 
 from maskloop.grammar.protocol import Mark, Place, Slot
-from maskloop.grammar.steering import escaping
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.free_strings import FreeStrings
-from maskloop.grammar.steering.inquiry import Reconsidering, Revision, first_of
-from maskloop.grammar.steering.whole_values import WholeValues
-from maskloop.grammar.steering.written import CLEAR, Seen, Written
+from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.free_strings import FreeStrings, closing_quote
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, AnswerText, Reconsidering, Revision, Seen, first_of
+from maskloop.grammar.steering.in_engine.whole_values import WholeValues
 
 _IN_STRING = (Place.IN_STRING, Place.IN_ESCAPE)
 _PUNCTUATION = re.compile(rb"[][},]")
@@ -20,7 +18,7 @@ _PUNCTUATION = re.compile(rb"[][},]")
 
 class Watcher:
     def __init__(self, context: Context) -> None:
-        self.written = Written()
+        self.written = AnswerText()
         self._context = context
         self._strings = FreeStrings(context, self.written)
         self.values = WholeValues(context, self.written, self._strings)
@@ -28,7 +26,7 @@ class Watcher:
 
     @property
     def settled(self) -> int:
-        """The tokens that no inquiry will take back."""
+        """How many of the answer's first tokens no inquiry will take back."""
         held = (self._strings.held_from, self.values.held_from, len(self.written) - self._after_bracket)
         return min(start for start in held if start is not None)
 
@@ -40,7 +38,7 @@ class Watcher:
         self.values.among_options &= not self.written.text
 
     def restart(self, keep: int, cause: Mark | None) -> None:
-        """After repair or closing has gone back, and narrowed the masks from there."""
+        """Rewind after a repair or closing. The review steers from there, so no inquiry may go back further."""
         self.rewind(keep)
         written, self.values.among_options = self.written, False
         written.floor = keep
@@ -48,15 +46,16 @@ class Watcher:
         written.marks += [cause] if cause else []
 
     def watch(self, seen: Seen) -> Reconsidering | None:
-        """Add the token. Gives the inquiry that it calls for, which must end before another token is added."""
+        """Add a token. Returns the inquiry that it calls for, which must end before another token is added."""
         piece, slot, follows_bracket = self._context.piece(seen.token), seen.position.slot, self._after_bracket
-        self.written.floor = max(self.written.floor, self.settled)  # That much may have been sent.
+        self.written.floor = max(self.written.floor, self.settled)  # Settled text may have been sent.
         self.written.add(piece)
         self._after_bracket = slot is not None and slot.place is Place.BEFORE_VALUE and piece.endswith(b"[")
         if slot is None:
             self.rewind(len(self.written))
             return None
-        if (options := self.values.option_tokens()) and seen.token not in options:  # The caller has banned them all.
+        # The caller has banned every option's next token, so the options can't guide the answer any more.
+        if (options := self.values.option_tokens()) and seen.token not in options:
             self.restart(len(self.written), None)
         return first_of(
             lambda: self._strings.if_it_went_on(seen),
@@ -78,7 +77,7 @@ class Watcher:
         return self.values.before_free_text()
 
     def _join_to_bracket(self) -> Reconsidering:
-        """A model has seen a bracket by itself only before a line break, so it would garble what follows this one."""
+        """Rewrite a lone `[` and the next token as one. Models see a lone `[` only before a line break."""
         keep = len(self.written) - 2
         joined = self._context.classes.vocabulary.ids.get(self.written.between(self.written.offsets[keep]))
         if joined is None or not (yield lambda masks: masks(keep, ()).allows(joined)):
@@ -86,7 +85,7 @@ class Watcher:
         return Revision(keep, [[joined]])
 
     def _watch_length(self, slot: Slot, seen: Seen) -> None:
-        """Marks an array that had to end, or to go on, against the model's wish."""
+        """Mark an array that had to end, or to go on, against the model's wish."""
         if seen.position.allows(seen.own) or slot.is_key or slot.place in (Place.IN_TEXT, Place.IN_OPTION):
             return
         piece = self._context.piece(seen.token)
@@ -105,10 +104,10 @@ class Watcher:
 
 
 def _punctuation(piece: bytes, slot: Slot) -> dict[int, bytes]:
-    """The brackets and commas of a token that lie outside strings, by their places."""
+    """The brackets and commas of a token that lie outside strings, by their offsets in it."""
     start = 0
     if slot.place in _IN_STRING:
-        if (quote := escaping.closing_quote(piece)) is None:
+        if (quote := closing_quote(piece)) is None:
             return {}
         start = quote + 1
     outside = piece[start:].partition(b'"')[0]

@@ -1,36 +1,39 @@
-"""Holds each value of an answer to its schema as soon as it ends, so that a breach is found near its cause.
+"""Checks each value of an answer against its schema as soon as it ends, so that a breach is found near its cause.
 
-A container that is still open is subject to several subschemas, of which some are only alternatives. Each member that
-ends may rule some out. The answer is in breach once no alternative is left, at any level.
+A *breach* is a broken rule that masks don't enforce, such as `uniqueItems`. An open container is subject to several
+subschemas, of which some are only alternatives, and each member that ends may rule some out. The answer is in breach
+once no alternative is left at some level.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from maskloop.errors import AnswerError
 from maskloop.grammar.compile.schema import validation
 from maskloop.grammar.compile.schema.nodes import Node
 from maskloop.grammar.match import checks
-from maskloop.grammar.match.answers.documents import Documents
-from maskloop.grammar.match.answers.scanning import Closed, Cursor, Opened, Step, Text, parsed, scan, spans
-from maskloop.grammar.match.answers.subschemas import applied, members, of_member
+from maskloop.grammar.match.answers.documents import Documents, applied, members, of_member
+from maskloop.grammar.match.answers.scanning import Closed, Cursor, Opened, PathStep, Text, parsed, scan, spans
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.grammar.steering.holding import Holding
+from maskloop.types import Rule
 
 Span = tuple[int, int]
+_JUDGED_AS_THEY_END = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems", "allOf")
+"""Under any other keyword, a fault in a member may show only when its container ends."""
 
 
 class Breach(NamedTuple):
-    """The value to blame."""
+    """The span of the value that is to blame for a broken rule."""
 
     start: int
     end: int
     earlier: tuple[Span, ...] = ()
-    """If it repeats an item of its array: all the items before it."""
+    """If the value repeats an item of its array: the spans of all the items before it."""
     whole: bool = False
-    """It is the whole answer, which need not be JSON."""
+    """The whole answer is to blame. It need not be JSON."""
     step: float | None = None
-    """If it is a number that should be a multiple of this."""
+    """The `multipleOf` that the value breaks, if that is its fault."""
 
 
 class _Items(NamedTuple):
@@ -38,28 +41,75 @@ class _Items(NamedTuple):
     before: "_Items | None"
 
 
-class _Open(NamedTuple):
-    step: Step
+class _JudgedContainer(NamedTuple):
+    step: PathStep
     wanted: tuple[Node, ...]
-    """What the containers around it ask of it, whether for certain or as an alternative."""
+    """The subschemas that the outer containers apply to this one, whether for certain or as alternatives."""
     broken: frozenset[Node]
-    outer: "_Open | None"
+    outer: "_JudgedContainer | None"
     seen: int = 0
-    """Where items must be unique: a bit for each one so far."""
+    """Where items must be unique: a bit for each distinct value so far."""
     items: _Items | None = None
 
 
 class Verdict(NamedTuple):
-    """On a text so far. It never changes, so the text may go on from it in several ways."""
+    """The judge's state after some text. It never changes, so the text may go on from it in several ways."""
 
     cursor: Cursor = Cursor(done=True)
     root: Node | None = None
-    inside: _Open | None = None
+    inside: _JudgedContainer | None = None
     breach: Breach | None = None
 
 
+class Holding:
+    """Says how much of a stream to hold back, so that it can be repaired like any other answer.
+
+    A repair goes back into the value that breaks a rule. So the outermost open value with an `unmasked` rule is held
+    whole, and all else is sent as it comes. An array whose only such rule is `uniqueItems` is held an item at a time.
+    """
+
+    def __init__(self, unmasked: Collection[Rule]) -> None:
+        self._unmasked = unmasked
+        self._risks = cache(self._find_risks)
+
+    def held_from(self, root: Node, cursor: Cursor, item_ends: dict[int, int]) -> int | None:
+        """The first byte that a repair may change. `item_ends` has, by an open array's start, its last item's end."""
+        nodes = applied((root,))
+        for container in cursor.containers:
+            risks = {keyword for node in nodes for keyword in self._risks(node)}
+            if risks == {"uniqueItems"} and not any(node.keys() & {"prefixItems", "contains"} for node in nodes):
+                return item_ends.get(container.start, container.start)
+            if risks:
+                return container.start
+            if container.member is None:
+                return None
+            nodes = applied(of_member(nodes, container.member))
+        if any(map(self._risks, nodes)):
+            return cursor.at if cursor.quote is None else cursor.quote
+        return None
+
+    def _find_risks(self, node: Node) -> list[str]:
+        """The keywords for which the node's value may be blamed as a whole."""
+        return [
+            keyword
+            for keyword in node
+            if node.rule(keyword) in self._unmasked or (_hides(node, keyword) and self._reach(node.under(keyword)))
+        ]
+
+    def _reach(self, nodes: list[Node]) -> bool:
+        """Whether any of the nodes, or any subschema under them, has an unmasked rule."""
+        seen = set(nodes)
+        for node in (pending := list(nodes)):
+            if any(node.rule(keyword) in self._unmasked for keyword in node):
+                return True
+            fresh = {inner for keyword in node for inner in node.under(keyword)} - seen
+            pending += fresh
+            seen |= fresh
+        return False
+
+
 class Judge:
-    """For one answer. `check` is the final check, for a constraint that has more to it than JSON."""
+    """Judges one answer. `check` is the final check, which is run at the end unless the constraint is a schema."""
 
     def __init__(self, spec: GrammarSpec, check: Callable[[str], object]) -> None:
         self.documents = Documents(spec)
@@ -68,7 +118,7 @@ class Judge:
         self._gives_up = False
 
     def read(self, verdict: Verdict, text: Text, end: int, *, final: bool = False) -> Verdict:
-        """`verdict` is on a start of `text[:end]`. A rule that is too costly to judge is left to the final check."""
+        """Extend a verdict on a prefix to `text[:end]`. Rules too costly to judge are left to the final check."""
         if verdict.breach or self._gives_up:
             return verdict
         try:
@@ -118,8 +168,9 @@ class Judge:
                 return Verdict(cursor, root, inside)
 
     def _closed(
-        self, event: Closed, text: Text, inside: _Open | None, root: Node
-    ) -> tuple[_Open | None, Breach | None]:
+        self, event: Closed, text: Text, inside: _JudgedContainer | None, root: Node
+    ) -> tuple[_JudgedContainer | None, Breach | None]:
+        """Judge a value that has ended. Returns its container, with any newly broken subschemas, and any breach."""
         value = parsed(text[event.start : event.end])
         if inside is None:
             fault = validation.fault(root, value)
@@ -146,14 +197,14 @@ class Judge:
         return inside, _blame(event, text, max(faults.values(), key=lambda fault: fault.nearness))
 
 
-def _opened(event: Opened, text: Text, outer: _Open | None, root: Node) -> _Open:
+def _opened(event: Opened, text: Text, outer: _JudgedContainer | None, root: Node) -> _JudgedContainer:
     kind = "object" if text[event.start] == ord("{") else "array"
     wanted: tuple[Node, ...] = (root,)
     if outer:
         live = (node for node in applied(outer.wanted) if node not in outer.broken)
         wanted = of_member(live, event.step)
     broken = frozenset(node for node in applied(wanted) if kind not in node.get("type", [kind]))
-    return _Open(event.step, wanted, broken, outer)
+    return _JudgedContainer(event.step, wanted, broken, outer)
 
 
 def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
@@ -170,7 +221,8 @@ def _blame(event: Closed, text: Text, fault: validation.Fault) -> Breach:
     return Breach(value.start, value.end, step=fault.limit if fault.keyword == "multipleOf" else None)
 
 
-def _is_doomed(inside: _Open) -> bool:
+def _is_doomed(inside: _JudgedContainer) -> bool:
+    """Whether the container's broken subschemas leave no alternative, at its own level or any outer one."""
     broken = inside.broken
     while True:
         known: dict[Node, bool] = {}
@@ -182,7 +234,7 @@ def _is_doomed(inside: _Open) -> bool:
 
 
 def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> bool:
-    """Whether a condition holds is known only at the container's end, so either outcome counts as an alternative."""
+    """Whether a node may still hold. An `if` is known only at its container's end, so either outcome may hold."""
     if node not in known:
         known[node] = True
         either = [node[keyword] for keyword in ("anyOf", "oneOf") if keyword in node]
@@ -199,3 +251,11 @@ def _listed(items: _Items | None) -> Iterator[Span]:
     while items:
         yield items.span
         items = items.before
+
+
+def _hides(node: Node, keyword: str) -> bool:
+    """Whether a member's fault under this keyword may show only when its container ends. Alternatives hide nothing
+    if only one of them can be a container, as in an optional list."""
+    if keyword in ("anyOf", "oneOf"):
+        return sum(not {"object", "array"}.isdisjoint(each.get("type", ["object"])) for each in node[keyword]) > 1
+    return keyword not in _JUDGED_AS_THEY_END
