@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from maskloop import limits
-from maskloop.grammar.match.merges import WORD_BYTES, first_token
+from maskloop.grammar.match.merges import WORD_BYTES, first_token, forced_token
 from maskloop.grammar.match.pooling import heir
 from maskloop.grammar.protocol import DraftPlan, Guess, MaskReply, Position, Vocabulary, Walker
 
@@ -81,7 +81,7 @@ def look_ahead(
 def _guess(
     text: bytearray, forced: bytes, likely_key: Callable[[], bytes], position: Position, vocabulary: Vocabulary
 ) -> tuple[int, int] | None:
-    token = first_token(forced, position, vocabulary.ids)
+    token = forced_token(forced, position, vocabulary.ids)
     if token is not None and len(vocabulary.tokens[token]) < len(forced):
         return token, FORCED
     is_at_key = token is None and position.slot and position.slot.is_key

@@ -1,6 +1,7 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ from maskloop.grammar.protocol import (
     ReviewRequest,
     Slot,
     Vocabulary,
+    mask_allows,
 )
 from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 
@@ -70,9 +72,9 @@ class Matcher:
         self._reviewer: Reviewer | None = None
         self._pooling = pooling
         self._slots = new_slots(self.tokens)
-        self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
-        self._forced = b""
-        """The rest of the last forced text. Asking xgrammar again at each token would take quadratic time."""
+        self._prose = [vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids]
+        self._forced: bytes | None = None
+        """The rest of the forced text, if known. Asking xgrammar again at each token would take quadratic time."""
 
     @property
     def complete(self) -> bool:
@@ -89,15 +91,16 @@ class Matcher:
         return self._reviewer.narrow(self._own_mask()) if self._reviewer else self._own_mask()
 
     def position(self) -> Position:
-        position = Position(self.mask(), self.complete)
-        position = position._replace(slot=self._slot(position))
+        mask, complete = self.mask(), self.complete
+        position = Position(mask, complete, None, self._slot(mask, complete))
         if self._pooling and self._slots.has_fixed_layout:
-            return position._replace(pools=self._pooling.pools(position, self.forced, self.admits))
+            return Position(mask, complete, self._pooling.pools(position, self.forced, self.admits), position.slot)
         return position
 
     def forced(self) -> bytes:
         """Text that must come next."""
-        self._forced = self._forced or self._inner.find_jump_forward_string().encode()
+        if self._forced is None:
+            self._forced = self._inner.find_jump_forward_string().encode()
         return self._forced
 
     def admits(self, text: bytes) -> bool:
@@ -123,7 +126,7 @@ class Matcher:
         accepted = self._inner.accept_string(text) if text else self._inner.accept_token(token)
         if accepted:
             self.tokens.append(token)
-            self._forced = self._forced[len(text or self._token_bytes[token]) :]
+            self._forced = (self._forced or b"")[len(text or self._token_bytes[token]) :] or None
         return accepted
 
     def rollback(self, count: int) -> None:
@@ -134,7 +137,7 @@ class Matcher:
             self._inner.rollback(count)
             del self.tokens[-count:]
             self._slots.rolled_back()
-            self._forced = b""
+            self._forced = None
             if self._reviewer:
                 self._reviewer.rolled_back()
 
@@ -162,18 +165,20 @@ class Matcher:
     def _likely_key(self) -> bytes:
         return self._inner.likely_key() if isinstance(self._inner, KeyedRecogniser) else b""
 
-    def _slot(self, position: Position) -> Slot | None:
-        if (slot := self._slots.current()) is None or position.mask is None:
-            return slot and slot._replace(free=True)
-        if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
+    def _slot(self, mask: bytes | None, complete: bool) -> Slot | None:
+        """The next token's slot, with what only the mask can tell: whether the text is free, or forced."""
+        if (slot := self._slots.current()) is None:
+            return None
+        if mask is None or all(map(partial(mask_allows, mask), self._prose)):
             return slot._replace(free=True)
         if slot.place is Place.IN_ESCAPE:
             rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)
             return slot._replace(free=self.admits(rest + b"a z"))
-        if position.complete or allowed.bit_count() > WORD_BYTES:
+        # Forced text allows only its own prefixes, so a mask with more tokens than a word has bytes isn't forced.
+        if complete or (count := _count(mask)) > WORD_BYTES:
             return slot
-        forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
-        is_forced = len(allowed_starts(forced, position, ids)) == allowed.bit_count()
+        forced, position, ids = self.forced()[:WORD_BYTES], Position(mask, complete), self._vocabulary.ids
+        is_forced = len(allowed_starts(forced, position, ids)) == count
         return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
 
     def _own_mask(self) -> bytes | None:
@@ -187,3 +192,8 @@ class Matcher:
                 self.rollback(1)
                 mask[token // 8] |= 1 << token % 8
         return bytes(mask)
+
+
+def _count(mask: bytes) -> int:
+    """How many tokens the mask allows. Most masks that get here are nearly all zeros, which are dropped first."""
+    return int.from_bytes(mask.translate(None, b"\0")).bit_count()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from itertools import pairwise
 
-from maskloop.grammar.protocol import Position
+from maskloop.grammar.protocol import Position, mask_allows
 
 WORD_BYTES = 24
 _WORD = re.compile(rb"\s*\S+\n*|\s+")
@@ -16,16 +16,23 @@ def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> in
     """The token that a tokenizer would begin the text with. If the mask forbids that, the longest that it allows."""
     if not (word := _WORD.match(text, 0, WORD_BYTES)):
         return None
-    for piece in (_first_piece(word[0], ids), *(word[0][:size] for size in range(len(word[0]), 0, -1))):
-        if (token := ids.get(piece)) is not None and position.allows(token):
-            return token
-    return None
+    if not (starts := allowed_starts(word[0], position, ids)):
+        return None
+    # Byte-pair encoding is slow, so it is run only where the mask leaves a choice.
+    natural = ids.get(_first_piece(word[0], ids)) if len(starts) > 1 else None
+    return natural if natural is not None and natural in starts else starts[-1]
+
+
+def forced_token(forced: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
+    """`first_token` of the text that the grammar forces, which the position's slot often knows already."""
+    known = position.slot.forced if forced and position.slot else None
+    return first_token(forced, position, ids) if known is None else known
 
 
 def allowed_starts(text: bytes, position: Position, ids: Mapping[bytes, int]) -> list[int]:
     """The allowed tokens that are prefixes of the text, the shortest first."""
-    starts = (ids.get(text[: size + 1]) for size in range(len(text)))
-    return [token for token in starts if token is not None and position.allows(token)]
+    starts = [ids[start] for size in range(len(text)) if (start := text[: size + 1]) in ids]
+    return [token for token in starts if mask_allows(position.mask, token)]
 
 
 def _first_piece(word: bytes, ids: Mapping[bytes, int]) -> bytes:

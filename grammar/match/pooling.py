@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
+from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, forced_token
 from maskloop.grammar.protocol import Place, Pools, Position, Vocabulary
 
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
@@ -76,7 +76,7 @@ class Pooling:
             return None
         place = Place.AFTER_VALUE if position.slot.place is Place.IN_WORD else position.slot.place
         if place is Place.BEFORE_VALUE:
-            return _packed(self._stubs(position, admits))
+            return _packed(self._stubs(position, forced(), admits))
         if place is Place.IN_ESCAPE:
             return None
         fragments = {} if position.slot.free else self._fragments(position, forced()[:WORD_BYTES])
@@ -86,18 +86,19 @@ class Pooling:
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
 
     def _fragments(self, position: Position, forced: bytes) -> dict[int, int]:
-        if (natural := first_token(forced, position, self._ids)) is None:
+        if (natural := forced_token(forced, position, self._ids)) is None:
             return {}
         return {token: natural for token in allowed_starts(forced, position, self._ids) if token != natural}
 
-    def _stubs(self, position: Position, admits: Callable[[bytes], bool]) -> dict[int, int]:
+    def _stubs(self, position: Position, forced: bytes, admits: Callable[[bytes], bool]) -> dict[int, int]:
         """A stub is a token that a tokenizer would have joined to whatever may follow it."""
         moves: dict[int, int] = {}
         for piece in self._openers:
             if not position.allows(token := self._ids[piece]):
                 continue
             heirs = []
-            for start in _VALUE_STARTS:
+            next_byte = forced[len(piece) : len(piece) + 1]  # Where this is forced, no other start need be tried.
+            for start in [each for each in _VALUE_STARTS if each.startswith(next_byte)]:
                 if admits(piece + start):
                     joined = self._ids.get(piece + start)
                     if joined is None or not position.allows(joined):

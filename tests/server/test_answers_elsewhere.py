@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from tests.grammar.steering.test_repair import THREE
+from tests.grammar.steering.in_worker.test_repair import THREE
 from tests.support.batches import saved
 from tests.support.daemons import ENDLESS, PROSE
 from tests.support.tiny import token

@@ -76,20 +76,19 @@ class Slots:
 
     def _in_json(self, cursor: Cursor, document: JsonDocument) -> Slot:
         text, inside = self._text, cursor.inside
-        unread = text[cursor.at :]
+        unread, size, escape, is_first = text[cursor.at :], 0, 0, False
         if cursor.quote is not None:
-            slot = Slot(Place.IN_ESCAPE if unread else Place.IN_STRING, len(text) - cursor.quote, len(unread))
+            place, size, escape = Place.IN_ESCAPE if unread else Place.IN_STRING, len(text) - cursor.quote, len(unread)
         elif word := unread.lstrip(_LAYOUT + b",:"):
-            slot = Slot(Place.IN_WORD, len(word))
+            place, size = Place.IN_WORD, len(word)
         else:
             is_first = inside is not None and cursor.at == inside.start + 1 and not unread.strip()
-            is_before = is_first or inside is None or bool(unread.strip())
-            slot = Slot(Place.BEFORE_VALUE if is_before else Place.AFTER_VALUE, is_first=is_first)
-        slot = slot._replace(is_key=cursor.awaits_key, in_array=inside is not None and isinstance(inside.member, int))
-        if cursor.awaits_key or slot.place is Place.AFTER_VALUE:
-            return slot
+            place = Place.BEFORE_VALUE if is_first or inside is None or unread.strip() else Place.AFTER_VALUE
+        is_key, in_array = cursor.awaits_key, inside is not None and isinstance(inside.member, int)
+        if is_key or place is Place.AFTER_VALUE:
+            return Slot(place, size, escape, is_key, in_array, is_first)
         listed, steps = _rules(document.schema, tuple(each.member for each in cursor.containers))
-        return slot._replace(listed=listed, steps=steps)
+        return Slot(place, size, escape, is_key, in_array, is_first, listed, steps)
 
     def _in_argument(self) -> Slot | None:
         for call in list(self._documents.calls_in_notation(self._text))[-1:]:

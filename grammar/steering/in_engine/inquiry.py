@@ -87,8 +87,12 @@ class PathSampler(Protocol):
 
 
 def log_sum(logs: NDArray[np.floating[Any]]) -> float:
+    """The logarithm of the sum of their exponentials."""
     peak = float(logs.max(initial=-np.inf))
-    return peak + float(np.log(np.exp(logs - peak).sum())) if np.isfinite(peak) else peak
+    if logs.size == 1 or not math.isfinite(peak):
+        return peak
+    shifted = logs - peak
+    return peak + math.log(np.exp(shifted, out=shifted).sum())
 
 
 def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
@@ -96,12 +100,21 @@ def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
-def first_of(*steps: Callable[[], Reconsidering | None]) -> Reconsidering:
-    """Call the steps in turn, and run the inquiry that each returns, if any. Stop at the first revision."""
-    for step in steps:
-        if (inquiry := step()) and (revision := (yield from inquiry)):
-            return revision
+def first_of(*steps: Callable[[], Reconsidering | None]) -> Reconsidering | None:
+    """Call the steps in turn, and run the inquiry that each returns, if any. Stop at the first revision.
+
+    Most tokens need no inquiry. Then all the steps are called at once, and the result is None.
+    """
+    for index, step in enumerate(steps):
+        if inquiry := step():
+            return _or_else(inquiry, steps[index + 1 :])
     return None
+
+
+def _or_else(inquiry: Reconsidering, steps: Sequence[Callable[[], Reconsidering | None]]) -> Reconsidering:
+    if (revision := (yield from inquiry)) or not (rest := first_of(*steps)):
+        return revision
+    return (yield from rest)
 
 
 class Seen:

@@ -45,7 +45,7 @@ class SearchStep(NamedTuple):
     """The part of `weight` by which the sampler would choose the step. Forbidden tokens may account for the rest."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ValuePrefix:
     path: Path
     text: bytes

@@ -5,8 +5,8 @@ likeliest allowed tokens, and END, which pools all the *closers*, the tokens tha
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -38,6 +38,8 @@ _FINISHED_JSON = re.compile(rb'\s*(?:[][{]|"(?:[^"\\]|\\.)*+"|true|false|null|-?
 _OPEN_STRING = re.compile(rb'\s*"(?:[^"\\]|\\.)*+', re.DOTALL)
 _DELIMITER = re.compile(b"[%s]" % re.escape(DELIMITERS))
 _NO_TOKENS: Ids = np.empty(0, np.intp)
+_Scale = Callable[[Floats], Floats]
+"""Turns log-probabilities into weights at the sampling temperature."""
 
 
 class Value:
@@ -76,7 +78,7 @@ class Value:
         """Extend the tree by the token that the sampler took."""
         prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
-        taken = END if _among(self.closers(prefix.text), np.array([seen.token]))[0] else seen.token
+        taken = END if _among(self.closers(prefix.text), seen.token) else seen.token
         if self.has_choice or self.is_option:
             steps = self._steps(prefix, position, seen.odds, taken)
         else:  # Every value begins with this forced text, so its probability would not tell them apart.
@@ -180,7 +182,7 @@ class Value:
         if self.is_option:
             tokens = np.intersect1d(tokens, self._context.after_option(prefix.path), assume_unique=True)
         is_closer = _among(closers, tokens)
-        tokens, ends, kept = tokens[~is_closer], tokens[is_closer], log_sum(allowed[tokens])
+        all_allowed, tokens, ends = tokens, tokens[~is_closer], tokens[is_closer]
         if position.slot and position.slot.forced is not None and tokens.size and not self.is_option:
             # All spellings of forced text count as one step, which is the sampler's token if it took one.
             token = position.slot.forced if taken is None else taken
@@ -188,8 +190,7 @@ class Value:
         else:
             fanout = limits.LISTED_FANOUT if self.is_listed else limits.SEARCH_FANOUT
             if len(tokens) > fanout and not self.is_option:
-                likeliest = tokens[np.argsort(-allowed[tokens], kind="stable")[:fanout]]
-                tokens = np.concatenate([likeliest, tokens[tokens == taken]])
+                tokens = np.concatenate([_likeliest(tokens, allowed[tokens], fanout), tokens[tokens == taken]])
             sampled = dict(zip(tokens.tolist(), scale(allowed[tokens]).tolist(), strict=True))
         sampled = {token: weight for token, weight in sampled.items() if self._context.piece(token)}
         weights = dict(sampled)
@@ -198,7 +199,7 @@ class Value:
             weights[END] = max(end, float(scale(np.array([log_sum(odds.own[closers])], np.float32))[0]))
         elif self._may_end(prefix, position, closers):
             sampled[END] = weights[END] = _NEVER
-        elif not self.is_listed and kept < SURE and log_sum(odds.own[closers]) > SURE:
+        elif not self.is_listed and log_sum(allowed[all_allowed]) < SURE and log_sum(odds.own[closers]) > SURE:
             self.overdue.add(prefix.path)
         if not self.is_option and prefix.text[-1:].isdigit():
             self._keep_digits_apart(prefix, position, odds, weights, scale)
@@ -217,7 +218,7 @@ class Value:
         return position.complete and len(closers) > 0
 
     def _keep_digits_apart(
-        self, prefix: ValuePrefix, position: Position, odds: Odds, weights: dict[int, float], scale: "_Scale"
+        self, prefix: ValuePrefix, position: Position, odds: Odds, weights: dict[int, float], scale: _Scale
     ) -> None:
         """If the model wants a forbidden separator after a digit, give its weight to the steps that end the digits.
 
@@ -235,28 +236,22 @@ class Value:
             spare = log_sum(scale(odds.own[separators])) - log_sum(np.array(list(others.values())))
             weights.update({token: weight + max(spare, 0) for token, weight in others.items()})
 
-    def _scale(self, odds: Odds) -> "_Scale":
-        """A member of a list is tempered as a whole. Any other value is tempered token by token, as the sampler
-        does."""
-        sampling = self._context.spec.sampling
-        if sampling.is_greedy:
-            return _Scale(1, 0)
-        return _Scale(
-            sampling.temperature, 0 if self.is_listed else log_sum(odds.own / np.float32(sampling.temperature))
-        )
+    def _scale(self, odds: Odds) -> _Scale:
+        """A member of a list is tempered as a whole. Any other value is tempered token by token, as in the sampler."""
+        if self._context.spec.sampling.is_greedy:
+            return lambda logs: logs
+        temperature = np.float32(self._context.spec.sampling.temperature)
+        total = np.float32(0 if self.is_listed else log_sum(odds.own / temperature))
+        return lambda logs: logs / temperature - total
 
 
-def _among(rising: Ids, tokens: Ids) -> NDArray[np.bool_]:
+def _among(rising: Ids, tokens: Ids | int) -> NDArray[np.bool_]:
     """Whether each of the tokens is in `rising`. This is far quicker than `np.isin` when `rising` is long."""
-    return np.searchsorted(rising, tokens) < np.searchsorted(rising, tokens, "right")
+    found = rising.take(rising.searchsorted(tokens), mode="clip") if rising.size else -1
+    return np.equal(found, tokens)
 
 
-@dataclass(frozen=True)
-class _Scale:
-    """Turns log-probabilities into weights at the sampling temperature."""
-
-    temperature: float
-    total: float
-
-    def __call__(self, logs: Floats) -> Floats:
-        return logs / np.float32(self.temperature) - np.float32(self.total)
+def _likeliest(tokens: Ids, logs: Floats, count: int) -> Ids:
+    """The `count` likeliest tokens, in order, with ties to the lower id. Only the contenders are sorted."""
+    (kept,) = np.nonzero(logs >= np.partition(logs, -count)[-count])
+    return tokens[kept[np.argsort(-logs[kept], kind="stable")[:count]]]

@@ -106,7 +106,8 @@ class WholeValues:
         value.take(seen)
         held.path = (*held.path, seen.token)
         if held.first_wish or (slot.place is Place.BEFORE_VALUE and seen.has_wish):
-            held.sureness += float(seen.odds.allowed[seen.token]) - log_sum(seen.odds.allowed)
+            allowed = seen.odds.allowed
+            held.sureness += float(allowed[seen.token]) - log_sum(allowed[allowed != -np.inf])
         return first_of(
             lambda: self._respell_number(held, wished) if self._may_group(value, before, seen) else None,
             lambda: self._on_wish(held, before, wished, slot, seen) if seen.has_wish else None,
@@ -235,10 +236,11 @@ class WholeValues:
         if text.startswith(b"]") or wish[:1] in (b"]", b"}"):
             return None  # A wish to close concerns the array's length, which the watcher marks.
         wants_container, is_container = wish[:1] in (b"[", b"{"), text[:1] in b"[{"
-        if _NOTHING.match(wish) and text != b"null":
-            return first_of(lambda: self._mark(held))
-        if wants_container or is_container:
-            return first_of(lambda: self._mark(held)) if held.is_first_wish_sure and not is_container else None
+        wants_nothing = _NOTHING.match(wish) and text != b"null"
+        if wants_nothing or wants_container or is_container:
+            if wants_nothing or (held.is_first_wish_sure and not is_container):
+                self._mark(held)
+            return None
         is_made_up = (
             text == b"null"
             or not held.value.has_choice
