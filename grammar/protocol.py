@@ -208,8 +208,7 @@ class Review(NamedTuple):
 
 
 class MaskReply(NamedTuple):
-    """A matcher's reply: the next position, then the one after each drafted guess. `guesses[i]` is for
-    `positions[i]`."""
+    """The next position, and then the one after each drafted guess. `guesses[i]` is the guess at `positions[i]`."""
 
     positions: Sequence[Position] = ()
     guesses: Sequence[Guess] = ()
@@ -317,7 +316,7 @@ class Sampling:
 
     @property
     def is_greedy(self) -> bool:
-        """Tiny temperatures choose as 0 does, but can overflow on the way."""
+        """A tiny temperature counts as greedy: it would choose as 0 does, but dividing by it can overflow."""
         return self.temperature < 1e-5 or self.top_k == 1
 
 

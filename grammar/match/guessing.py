@@ -44,8 +44,7 @@ class FreeText:
 
 
 def may_repeat(plan: DraftPlan) -> bool:
-    """Whether the text ends in a match long enough to be worth a draft. Most steps of free text fail this quick
-    test."""
+    """Whether the text ends in a match long enough to draft from. Most steps of free text fail this quick test."""
     kind = next((kind for kind in range(COPIED, len(PRIORS)) if plan.rates[kind] >= plan.least), len(PRIORS) - 1)
     return plan.text.rfind(plan.text[-_MATCHES[(kind - COPIED) // 2] :], 0, -1) >= 0
 
@@ -107,8 +106,7 @@ def _copied(text: bytearray, position: Position, vocabulary: Vocabulary) -> tupl
 
 
 def _closer(position: Position, ids: Mapping[bytes, int]) -> int | None:
-    """A token that ends a JSON value, as a copy from prose mostly ends with its sentence. None where a line may
-    break."""
+    """A token that ends a JSON value, as copied prose mostly ends with its sentence. None if a line may break here."""
     if b"\n" not in ids or position.allows(ids[b"\n"]):
         return None
     return next((ids[closer] for closer in _CLOSERS if closer in ids and position.allows(ids[closer])), None)

@@ -70,7 +70,7 @@ class Network:
             elif line[:1].isdigit():
                 number, _, edges = line.partition(": [")
                 self.nodes[int(number)] = _node(int(number) in finals, edges[:-1], tokens)
-        self.root = self.starts[self.rules["root"]]  # Compiling gives it that name.
+        self.root = self.starts[self.rules["root"]]  # xgrammar gives the root rule this name when it compiles.
         self._measure()
 
     def rule_cost(self, rule: int) -> int:

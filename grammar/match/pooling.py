@@ -28,8 +28,7 @@ from maskloop.grammar.protocol import Place, Pools, Position, Vocabulary
 _STRING_END = re.compile(rb'((?:[^"\\]|\\.)*+")(.*)', re.DOTALL)
 _MARKS = re.compile(rb"\s*(?:[],:}].*)?", re.DOTALL)
 _NEXT_MARKS = (b"}", b"]", b",", b":")
-"""A forbidden ending counts for the first of these that is allowed. Brackets lead, as most such endings break a
-line."""
+"""A forbidden ending counts for the first of these that is allowed. Most break the line, as before a bracket."""
 _OPENERS = re.compile(rb"(?!{\Z) ?[{[]*")
 """The tokens that may be stubs. A lone brace is left out: models get more fields right when they may take it."""
 _VALUE_STARTS = [bytes([byte]) for byte in b'0123456789"[]{}-tfn']

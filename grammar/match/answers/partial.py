@@ -45,8 +45,7 @@ class Partials:
         self._text = bytearray()
         self._ends: list[int] = []
         self._points = [(Cursor(), _OpenContainer(None, None, [], 0, None))]
-        """The scan's state at the start, and after each chunk read. A dummy outermost container holds the root
-        value."""
+        """The scan's state at the start and after each chunk. A dummy outermost container holds the root value."""
         self._lock = threading.Lock()
 
     def add(self, text: str) -> Callable[[], Any]:

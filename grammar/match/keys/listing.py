@@ -54,8 +54,7 @@ class Listing(NamedTuple):
 
 
 def read(grammar: str) -> Listing:
-    """The listing in a grammar's text. A grammar for tools has one comment for each of its schemas, which are
-    joined."""
+    """The listing in a grammar's text. A grammar for tools has a comment for each schema, and those are joined."""
     listing = Listing([], [])
     for objects, strings in map(json.loads, _LINE.findall(grammar)):
         listing.counted_strings.extend(strings)

@@ -144,8 +144,7 @@ class KeyedRecogniser:
         return self._inner.is_terminated()
 
     def likely_key(self) -> bytes:
-        """In or just before a key: the rest of the first unused key that fits, by the schema's order, with its
-        colon."""
+        """In or just before a key: the rest, through its colon, of the first unused key in the schema that fits."""
         state, leads = self._state(), [each.key_start.encode() for each in self._punctuations]
         for end in sorted({lead[start:] for lead in leads for start in range(len(lead) + 1)}, key=len):
             for key, rest in self._parser.unused_keys(state.after_text(end)):

@@ -12,7 +12,6 @@ from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.steering.in_engine.context import Context
 from maskloop.grammar.steering.in_engine.free_strings import closing_quote
 from maskloop.grammar.steering.in_engine.inquiry import (
-    AnswerText,
     Branch,
     Floats,
     Inquiry,
@@ -20,6 +19,7 @@ from maskloop.grammar.steering.in_engine.inquiry import (
     Path,
     Probe,
     Wait,
+    WrittenText,
     log_sum,
     shared_start,
 )
@@ -36,7 +36,7 @@ class Explanation:
 
 
 def overruled(
-    context: Context, written: AnswerText, spec: GrammarSpec, text: bytes, *, finished: bool
+    context: Context, written: WrittenText, spec: GrammarSpec, text: bytes, *, finished: bool
 ) -> Inquiry[Explanation]:
     """Find the overruled values. This takes no pass of the model, unless the caller asked for confidence."""
     explanation = Explanation()
@@ -50,7 +50,7 @@ def overruled(
     return explanation
 
 
-def _wanted(context: Context, written: AnswerText, text: bytes, value: Changed) -> Inquiry[str]:
+def _wanted(context: Context, written: WrittenText, text: bytes, value: Changed) -> Inquiry[str]:
     """What the model writes for the value with no mask, from where it was first overruled."""
     start = value.field.start
     # The model may want a token that includes the space before the value.

@@ -21,7 +21,6 @@ from maskloop.grammar.steering.in_engine.context import Context
 from maskloop.grammar.steering.in_engine.inquiry import (
     CLEAR,
     SURE,
-    AnswerText,
     Branch,
     Floats,
     Inquiry,
@@ -31,6 +30,7 @@ from maskloop.grammar.steering.in_engine.inquiry import (
     Reconsidering,
     Revision,
     Seen,
+    WrittenText,
 )
 
 _LONGEST_ESCAPE = len(rb"\u0000")
@@ -66,7 +66,7 @@ class _Ended(NamedTuple):
 class FreeStrings:
     """Watches one answer's free strings. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: AnswerText) -> None:
+    def __init__(self, context: Context, written: WrittenText) -> None:
         self._context = context
         self._written = written
         self._ended: _Ended | None = None
@@ -125,6 +125,7 @@ class FreeStrings:
         return None if spelt == (own, False) else (yield from self._rewrite(start, spelt))
 
     def _examine(self, slot: Slot, seen: Seen) -> Reconsidering:
+        """Respell the token if it needs that. Otherwise, if it has a quote, decide whether that ends the string."""
         written, context = self._written, self._context
         if revision := (yield from self.respell(slot, seen)):
             return revision

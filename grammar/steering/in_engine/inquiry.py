@@ -37,8 +37,7 @@ class Branch(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A question for the model. `read` is called with each wanted prefix of each branch and its logits, shorter
-    first."""
+    """A question for the model. `read` gets each wanted prefix of each branch with its logits, the shorter first."""
 
     start: int
     branches: Sequence[Branch]
@@ -137,7 +136,7 @@ class Seen:
         return self.has_wish and bool(self.odds.own[self.own] > log_probability)
 
 
-class AnswerText:
+class WrittenText:
     """The answer's bytes by token, and the places where the model was overruled."""
 
     def __init__(self) -> None:

@@ -159,16 +159,16 @@ def _tokens(context: Context, masks: Masks, start: int, text: bytes) -> Path | N
     return path
 
 
-class Numeral(NamedTuple):
+class NumberSpelling(NamedTuple):
     text: bytes
     is_exact: bool
     """This spelling says all that the model did."""
 
 
-def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[Numeral]:
+def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[NumberSpelling]:
     """The spellings of a number, truest first: itself, the nearest multiples of `steps`, its whole part, and `null`."""
     if is_json and (literal := _LITERAL.match(own)):
-        yield Numeral(literal[1].lower().replace(b"none", b"null"), True)
+        yield NumberSpelling(literal[1].lower().replace(b"none", b"null"), True)
     found = _NUMBER.match(own.decode(errors="replace").translate(_MINUS_SIGNS))
     if not found or (found["exponent"] and not is_json):
         return
@@ -179,18 +179,18 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
     number = Decimal(text).scaleb(int(found["exponent"] or 0), EXACT)
     is_before_word = not is_json and re.fullmatch(" [a-zA-Z]", found["more"] or "") is not None
     is_exact = is_plain and (not found["more"] or is_before_word)
-    yield Numeral(plain_number(number) if found["exponent"] else text.encode(), is_exact)
-    yield Numeral(plain_number(number), is_exact)
+    yield NumberSpelling(plain_number(number) if found["exponent"] else text.encode(), is_exact)
+    yield NumberSpelling(plain_number(number), is_exact)
     multiples = (
         EXACT.multiply(Decimal(str(step)), rounded(Fraction(number) / Fraction(str(step))))
         for step in steps
         for rounded in (floor, ceil)
     )
     for multiple in sorted(multiples, key=lambda multiple: abs(multiple - number)):
-        yield Numeral(plain_number(multiple), False)
-    yield Numeral(b"%d" % int(number), False)
+        yield NumberSpelling(plain_number(multiple), False)
+    yield NumberSpelling(b"%d" % int(number), False)
     if is_json:
-        yield Numeral(b"null", False)
+        yield NumberSpelling(b"null", False)
 
 
 def made_up(text: bytes, own: bytes, *, finished: bool) -> float:

@@ -136,6 +136,7 @@ class Tree:
         return found[: max(int(kept.sum()), 1)]
 
     def _ranks(self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None) -> list[float]:
+        """Each child's rank. When sampling, the children's times are drawn given the time of their parent."""
         if self._sampling.is_greedy or not steps:
             return [prefix.score + step.weight for step in steps]
         random = self._random(prefix, 0)

@@ -155,8 +155,7 @@ class Value:
         return paths
 
     def _along_forced(self, prefix: ValuePrefix, masks: Masks) -> dict[Path, Position]:
-        """The prefix's path and its forced extensions, with their positions. Empty if free text or the limit
-        follows."""
+        """The positions along the prefix and its forced extensions. Empty if free text or the token limit follows."""
         walk: dict[Path, Position] = {}
         path, text = prefix.path, prefix.text
         while len(walk) < limits.BRANCH_TOKENS and self.start + len(path) <= self._context.spec.reach:

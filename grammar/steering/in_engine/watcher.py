@@ -9,7 +9,7 @@ import re
 from maskloop.grammar.protocol import Mark, Place, Slot
 from maskloop.grammar.steering.in_engine.context import Context
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings, closing_quote
-from maskloop.grammar.steering.in_engine.inquiry import CLEAR, AnswerText, Reconsidering, Revision, Seen, first_of
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, Reconsidering, Revision, Seen, WrittenText, first_of
 from maskloop.grammar.steering.in_engine.whole_values import WholeValues
 
 _IN_STRING = (Place.IN_STRING, Place.IN_ESCAPE)
@@ -18,7 +18,7 @@ _PUNCTUATION = re.compile(rb"[][},]")
 
 class Watcher:
     def __init__(self, context: Context) -> None:
-        self.written = AnswerText()
+        self.written = WrittenText()
         self._context = context
         self._strings = FreeStrings(context, self.written)
         self.values = WholeValues(context, self.written, self._strings)

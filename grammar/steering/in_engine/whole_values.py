@@ -19,12 +19,12 @@ from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
 from maskloop.grammar.steering.in_engine.inquiry import (
     CLEAR,
     SURE,
-    AnswerText,
     Odds,
     Path,
     Reconsidering,
     Revision,
     Seen,
+    WrittenText,
     first_of,
     log_sum,
 )
@@ -52,8 +52,7 @@ class _OpenValue:
     path: Path = ()
     """The tokens taken since the value's start."""
     first_wish: Path | None = None
-    """The path to a wish just before a JSON value, ending in the wish. Its meaning depends on the value that
-    follows."""
+    """The path to a wish just before a JSON value, with the wish. What it means depends on the value that follows."""
     is_first_wish_sure: bool = False
     sureness: float = 0.0
     """The log-probability, among the allowed tokens, of the value's tokens from that wish on."""
@@ -65,7 +64,7 @@ class _OpenValue:
 class WholeValues:
     """Watches one answer's whole values. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: AnswerText, strings: FreeStrings) -> None:
+    def __init__(self, context: Context, written: WrittenText, strings: FreeStrings) -> None:
         self.among_options = bool(context.spec.options)
         """The answer is a choice that has yet to be made."""
         self._context = context
@@ -150,6 +149,7 @@ class WholeValues:
         return is_recalled or separator == b":" or respelling.goes_on_in(prompt, digits, separator, in_array=in_array)
 
     def _on_wish(self, held: _OpenValue, before: bytes, wished: Path, slot: Slot, seen: Seen) -> Reconsidering | None:
+        """Try the remedies in turn: an escape, a respelt number, and at last a mark, which leads to a search."""
         value, wish = held.value, self._context.piece(seen.own)
         if not (value.is_json or value.has_choice) or (wish.isspace() and not before.strip()):
             return None  # The model wants other words than a regex dictates, or another layout.
@@ -188,13 +188,14 @@ class WholeValues:
         if not (seen.odds.allowed[closers] > -np.inf).any():
             return False
         wish = self._context.piece(seen.own)
-        is_unit = value.is_json and not seen.position.complete and wish.strip()[:1].isalpha()  # As in 5 million.
+        is_unit = value.is_json and not seen.position.complete and wish.strip()[:1].isalpha()  # As in "5 million".
         if before[-1:].isdigit() and (is_unit or wish.strip() in _OPERATORS):
             return False
         is_after_word = not (value.is_json or wish[:1].isalnum() or wish[:1] in b"_-" or before[-1:].isdigit())
         return seen.own in closers or is_after_word or log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
 
     def _go_on(self, held: _OpenValue, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
+        """Search if another value may beat the one being written, and settle a value that has ended or is too long."""
         value = held.value
         if not value.taken.finished:
             if value.tree.is_beaten(value.taken):

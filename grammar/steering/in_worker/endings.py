@@ -105,7 +105,7 @@ class Endings:
         return state.cost <= tokens or self.count(state) <= tokens
 
     def fitting(self, state: ParserState, tokens: int) -> NDArray[np.bool_]:
-        """`[vocab]`: whether the answer can end within `tokens`, if this is the first of them."""
+        """`[vocab]`: for each token, whether the answer can end within `tokens` if that one is the first of them."""
         states, outcomes = self._spelling.successors(state)
         return np.array([*(self.fits(each, tokens - 1) for each in states), False])[outcomes]
 

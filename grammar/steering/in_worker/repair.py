@@ -202,8 +202,7 @@ def _others(text: Text, trail: list[_EndingPoint], breach: Breach) -> list[tuple
 
 
 class _Forks:
-    """A heap of forks. A container mostly needs another shape, not other letters, so in one, untried moves come
-    first."""
+    """A heap of forks. In a container untried moves come first, as it mostly needs a new shape, not new letters."""
 
     def __init__(self) -> None:
         self._heap: list[_Fork] = []

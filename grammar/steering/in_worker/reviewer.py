@@ -216,8 +216,7 @@ class Reviewer:
         return 0 if offset is None or offset >= self._offset(now) else now - self._token_at(offset)
 
     def _can_close(self, position: int) -> bool:
-        """Whether an ending fits from here. An answer in breach counts: it fails anyway, so holding it gains
-        nothing."""
+        """Whether an ending fits from here. An answer in breach counts, since holding it back would gain nothing."""
         if self._directions.ending is not None:
             return True
         if not self._fits(position):
