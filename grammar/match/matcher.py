@@ -1,13 +1,15 @@
 """One answer's position in a grammar: xgrammar's matcher, and the tokens that brought it there."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskloop.grammar.match.answers.slots import Slots
 from maskloop.grammar.match.guessing import look_ahead
+from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
 from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.grammar.match.pooling import Pooling
 from maskloop.grammar.protocol import (
@@ -20,8 +22,9 @@ from maskloop.grammar.protocol import (
     ReviewRequest,
     Slot,
     Vocabulary,
+    mask_allows,
 )
-from maskloop.grammar.steering.reviewer import Reviewer
+from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 
 _PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
 """Where a mask allows all of these, the text is taken to be free."""
@@ -29,7 +32,7 @@ _UNICODE_ESCAPE = len(rb"\u0000")
 
 
 class Recogniser(Protocol):
-    """The calls of xgrammar's `GrammarMatcher` that are used."""
+    """The methods of xgrammar's `GrammarMatcher` that a `Matcher` uses."""
 
     def accept_token(self, token: int, /) -> bool: ...
 
@@ -46,15 +49,8 @@ class Recogniser(Protocol):
     def is_terminated(self) -> bool: ...
 
 
-@runtime_checkable
-class ChoosesKeys(Protocol):
-    """A recogniser for objects whose keys may come in any order."""
-
-    def likely_key(self) -> bytes: ...
-
-
 class Matcher:
-    """`tokens` and xgrammar's own history always have the same length. One thread at a time may use it."""
+    """One thread at a time may use it. `tokens` and xgrammar's own history always have the same length."""
 
     def __init__(
         self,
@@ -76,9 +72,9 @@ class Matcher:
         self._reviewer: Reviewer | None = None
         self._pooling = pooling
         self._slots = new_slots(self.tokens)
-        self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
-        self._forced = b""
-        """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
+        self._prose = [vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids]
+        self._forced: bytes | None = None
+        """The rest of the forced text, if known. Asking xgrammar again at each token would take quadratic time."""
 
     @property
     def complete(self) -> bool:
@@ -87,7 +83,7 @@ class Matcher:
 
     @property
     def terminated(self) -> bool:
-        """Whether it has accepted a stop token. If so, it has no next mask."""
+        """Whether a stop token has been accepted, after which there is no next mask."""
         return self._inner.is_terminated()
 
     def mask(self) -> bytes | None:
@@ -95,14 +91,16 @@ class Matcher:
         return self._reviewer.narrow(self._own_mask()) if self._reviewer else self._own_mask()
 
     def position(self) -> Position:
-        position = Position(self.mask(), self.complete)
-        position = position._replace(slot=self._slot(position))
-        is_pooled = self._pooling and self._slots.has_fixed_layout
-        return position._replace(pools=self._pooling.pools(position, self)) if self._pooling and is_pooled else position
+        mask, complete = self.mask(), self.complete
+        position = Position(mask, complete, None, self._slot(mask, complete))
+        if self._pooling and self._slots.has_fixed_layout:
+            return Position(mask, complete, self._pooling.pools(position, self.forced, self.admits), position.slot)
+        return position
 
     def forced(self) -> bytes:
         """Text that must come next."""
-        self._forced = self._forced or self._inner.find_jump_forward_string().encode()
+        if self._forced is None:
+            self._forced = self._inner.find_jump_forward_string().encode()
         return self._forced
 
     def admits(self, text: bytes) -> bool:
@@ -111,7 +109,7 @@ class Matcher:
         return accepted
 
     def follow(self, directions: Directions, room: int) -> Reviewer:
-        """Steer from here on, as a review would have it. The whole answer may take `room` tokens."""
+        """Obey the directions of an earlier review from here on. The whole answer may take `room` tokens."""
         self._reviewer = self._reviewer or self._new_reviewer(self.tokens)
         self._reviewer.follow(directions, room)
         return self._reviewer
@@ -128,7 +126,7 @@ class Matcher:
         accepted = self._inner.accept_string(text) if text else self._inner.accept_token(token)
         if accepted:
             self.tokens.append(token)
-            self._forced = self._forced[len(text or self._token_bytes[token]) :]
+            self._forced = (self._forced or b"")[len(text or self._token_bytes[token]) :] or None
         return accepted
 
     def rollback(self, count: int) -> None:
@@ -139,7 +137,7 @@ class Matcher:
             self._inner.rollback(count)
             del self.tokens[-count:]
             self._slots.rolled_back()
-            self._forced = b""
+            self._forced = None
             if self._reviewer:
                 self._reviewer.rolled_back()
 
@@ -162,23 +160,25 @@ class Matcher:
         return complete
 
     def close(self) -> None:
-        """It holds only memory, and nothing can stop its work but the end of its process."""
+        """Nothing to do: this matcher holds only memory, and only the end of its process can stop its work."""
 
     def _likely_key(self) -> bytes:
-        return self._inner.likely_key() if isinstance(self._inner, ChoosesKeys) else b""
+        return self._inner.likely_key() if isinstance(self._inner, KeyedRecogniser) else b""
 
-    def _slot(self, position: Position) -> Slot | None:
-        if (slot := self._slots.current()) is None or position.mask is None:
-            return slot and slot._replace(free=True)
-        if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
+    def _slot(self, mask: bytes | None, complete: bool) -> Slot | None:
+        """The next token's slot, with what only the mask can tell: whether the text is free, or forced."""
+        if (slot := self._slots.current()) is None:
+            return None
+        if mask is None or all(map(partial(mask_allows, mask), self._prose)):
             return slot._replace(free=True)
         if slot.place is Place.IN_ESCAPE:
             rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)
             return slot._replace(free=self.admits(rest + b"a z"))
-        if position.complete or allowed.bit_count() > WORD_BYTES:
+        # Forced text allows only its own prefixes, so a mask with more tokens than a word has bytes isn't forced.
+        if complete or (count := _count(mask)) > WORD_BYTES:
             return slot
-        forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
-        is_forced = len(allowed_starts(forced, position, ids)) == allowed.bit_count()
+        forced, position, ids = self.forced()[:WORD_BYTES], Position(mask, complete), self._vocabulary.ids
+        is_forced = len(allowed_starts(forced, position, ids)) == count
         return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
 
     def _own_mask(self) -> bytes | None:
@@ -192,3 +192,8 @@ class Matcher:
                 self.rollback(1)
                 mask[token // 8] |= 1 << token % 8
         return bytes(mask)
+
+
+def _count(mask: bytes) -> int:
+    """How many tokens the mask allows. Most masks that get here are nearly all zeros, which are dropped first."""
+    return int.from_bytes(mask.translate(None, b"\0")).bit_count()

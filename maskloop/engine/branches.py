@@ -10,7 +10,7 @@ from maskloop import limits
 from maskloop.engine.backends.protocol import Array, RowCache, Segment
 from maskloop.engine.protocol import Feed
 from maskloop.engine.sequence import CachedTokens, Sequence
-from maskloop.grammar.steering.inquiry import Probe
+from maskloop.grammar.steering.in_engine.inquiry import Probe
 
 
 @dataclass(eq=False)

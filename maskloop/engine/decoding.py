@@ -21,9 +21,8 @@ from maskloop.engine.sequence import AtEnd, AtStopString, Decoding, Finished, He
 from maskloop.errors import ConstraintError, ModelError
 from maskloop.grammar.match.guessing import FreeText, look_ahead, may_repeat
 from maskloop.grammar.protocol import DraftPlan, Place, Position, Review
-from maskloop.grammar.steering.explanation import Explanation
-from maskloop.grammar.steering.inquiry import Inquiry, Probe, Revision, Wait
-from maskloop.grammar.steering.written import Seen
+from maskloop.grammar.steering.in_engine.explanation import Explanation
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Probe, Revision, Seen, Wait
 from maskloop.types import FinishReason
 
 _FREE = Position(None, False)

@@ -46,8 +46,7 @@ from maskloop.engine.protocol import (
 from maskloop.engine.sampler import Draw, sample
 from maskloop.engine.sequence import Failed, HeldLogits, Inquiring, Sequence
 from maskloop.grammar.protocol import SequenceSpec, Unconstrained, Vocabulary
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.grammar.steering.in_engine.context import Shared, TokenClasses
 
 T = TypeVar("T")
 Batch = dict[Sequence, Feed]

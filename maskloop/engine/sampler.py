@@ -21,7 +21,7 @@ from maskloop.engine import logits as ops
 from maskloop.engine.backends.protocol import Array, TokenIds
 from maskloop.grammar.match.pooling import may_be_empty, unbiased, unpacked
 from maskloop.grammar.protocol import Position, SequenceSpec, Unconstrained, Vocabulary, Weight, mask_of
-from maskloop.grammar.steering.inquiry import Odds, Path, log_sum
+from maskloop.grammar.steering.in_engine.inquiry import Odds, Path, log_sum
 from maskloop.types import Alternatives, Logprob, with_alternatives
 
 _LEAST_LEFT = 1e-6
@@ -91,7 +91,7 @@ class Sampler:
         """For each start of the answer, by its hash: the logarithm by which some next tokens are lowered."""
 
     def odds(self, start: int, path: Path, logits: Array, position: Position) -> Odds:
-        """See `maskloop.grammar.steering.inquiry.Model`."""
+        """See `maskloop.grammar.steering.in_engine.inquiry.PathSampler`."""
         draws = [Draw(self, start, path, position)]
         with np.errstate(all="ignore"):
             own = _adjusted(logits[None], draws)

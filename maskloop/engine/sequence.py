@@ -18,11 +18,9 @@ from maskloop.engine.steering import Steering, thought_within
 from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.errors import ConstraintError, MaskloopError, step_fault
 from maskloop.grammar.protocol import Guess, Matcher, Position, SequenceSpec, Unconstrained, Vocabulary
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.explanation import Explanation
-from maskloop.grammar.steering.inquiry import Inquiry, Probe, Question, Wait, shared_start
-from maskloop.grammar.steering.shared import Shared
-from maskloop.grammar.steering.token_classes import TokenClasses
+from maskloop.grammar.steering.in_engine.context import Context, Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.explanation import Explanation
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Probe, Question, Wait, shared_start
 from maskloop.types import FinishReason
 
 if TYPE_CHECKING:

@@ -16,11 +16,10 @@ from maskloop import limits
 from maskloop.engine.output import Output
 from maskloop.engine.protocol import Attach
 from maskloop.grammar.protocol import Directions, Mark, Position, Review, ReviewRequest, SequenceSpec, Thought
-from maskloop.grammar.steering import explanation, scoring
-from maskloop.grammar.steering.context import Context
-from maskloop.grammar.steering.inquiry import Inquiry, Path, Reconsidering, Revision
-from maskloop.grammar.steering.watcher import Watcher
-from maskloop.grammar.steering.written import Seen
+from maskloop.grammar.steering.in_engine import explanation
+from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Path, Reconsidering, Revision, Seen
+from maskloop.grammar.steering.in_engine.watcher import Watcher
 from maskloop.types import FinishReason
 
 
@@ -125,7 +124,7 @@ class Steering:
         output, scores = self._output, tuple[float, ...]()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and len(output.tokens) > output.thinking_tokens:
-            scores = yield from scoring.scores(
+            scores = yield from explanation.scores(
                 self._context, tuple(output.tokens[: output.thinking_tokens]), np.asarray
             )
         text, written = output.text.written, self.watcher.written
