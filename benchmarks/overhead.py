@@ -25,7 +25,7 @@ from maskloop.runtime.api import Runtime
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.request import Intake
-from maskloop.runtime.model import model_thread
+from maskloop.runtime.open import model_thread
 from maskloop.runtime.threads import ThreadedEngine, run_on
 
 STEPS = 16

@@ -1,33 +1,63 @@
-"""The runtime that programs embed."""
+"""The runtime that programs embed, and the stream that they read an answer from."""
 
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
+from maskloop.actors.answer import Answer
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import Order, RequestActor
-from maskloop.errors import MaskloopError
-from maskloop.runtime.about import About
+from maskloop.errors import IncompleteError, MaskloopError
 from maskloop.runtime.bulk import KeyedPrompts, Many
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.intake.prepared import Job
-from maskloop.runtime.open import Prepare, wire
-from maskloop.runtime.stream import Stream
-from maskloop.types import Prompt, Result, Stats, TextConstraint
+from maskloop.runtime.intake.request import PreparedRequest
+from maskloop.runtime.open import ModelInfo, Prepare, wire
+from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")
 K = TypeVar("K")
 
 
+class Stream(Generic[T_co]):
+    """Iterate for chunks; joined, they are `result.text`. An error comes after the text that preceded it.
+
+    A stream that isn't read pauses, and goes on when it is.
+    """
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        await self._answer.wait(lambda: self._answer.unread > 0)
+        if self._answer.unread:
+            return self._answer.read()
+        if isinstance(self._answer.outcome, MaskloopError):
+            raise self._answer.outcome
+        raise StopAsyncIteration
+
+    @property
+    def result(self) -> Result[T_co]:
+        """The whole answer. Raises the request's error, or `IncompleteError` if it has not ended."""
+        outcome = self._answer.outcome
+        if outcome is None:
+            raise IncompleteError("the answer has not ended; read the stream to its end first")
+        if isinstance(outcome, MaskloopError):
+            raise outcome
+        return outcome
+
+
 class Runtime:
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, _about: Callable[[], About] | None = None, /) -> None:
+    def __init__(self, _host: Host, _prepare: Prepare, _about: Callable[[], ModelInfo] | None = None, /) -> None:
         self._host = _host
         self._prepare = _prepare
         self._about = _about
@@ -137,7 +167,9 @@ class Runtime:
             self._order(partial(self._prepare, snapshot(prompt), output, options), options, streamed, call)
         )
 
-    def _order(self, prepare: Callable[[], Awaitable[Job]], options: Options, streamed: bool, call: object) -> Order:
+    def _order(
+        self, prepare: Callable[[], Awaitable[PreparedRequest]], options: Options, streamed: bool, call: object
+    ) -> Order:
         """One of many prompts would rather wait than be refused."""
         party = self._party if call is None else replace(self._party, call=call)
         return Order(prepare, options.get("timeout"), streamed, patient=call is not None, party=party)

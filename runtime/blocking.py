@@ -22,11 +22,10 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
 from maskloop.process.owner import Owner
-from maskloop.runtime.api import Runtime
+from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.bulk import KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.stream import Stream
 from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")

@@ -1,35 +1,94 @@
-"""Joins the real engine, compiler and tokenizer to the actors."""
+"""Opening a runtime: loads the model on its own thread, and joins the engine, compiler and tokenizer to the actors.
 
+MLX is imported only when a model is asked for.
+"""
+
+import atexit
+import hashlib
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import wait
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from maskloop.errors import ArgumentError
+from maskloop.engine.model.files import Source, find, locate_adapter
+from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
-from maskloop.runtime.about import About, describe
+from maskloop.process.owner import Owner
+from maskloop.process.threads import SerialThread
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
-from maskloop.runtime.intake.request import Intake
-from maskloop.runtime.intake.threads import IntakeLanes
-from maskloop.runtime.model import Location, model_thread
-from maskloop.runtime.threads import ThreadedEngine, finish, run_apart
+from maskloop.runtime.intake.request import Intake, IntakeThreads, PreparedRequest
+from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
+from maskloop.sizing.device import on_gpu
 from maskloop.sizing.headroom import Headroom
+from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.weights import FILES, parameters
 from maskloop.sizing.plan import setting
 from maskloop.sizing.units import parse_bytes
 from maskloop.types import Prompt
 
-Prepare = Callable[[Prompt, object, Options], Awaitable[Job]]
+if TYPE_CHECKING:
+    from maskloop.engine.model.loading import Loaded
+
+Prepare = Callable[[Prompt, object, Options], Awaitable[PreparedRequest]]
+
+Location = str | os.PathLike[str]
+
+_loaders: list[Owner] = []
+"""The process that first loaded a model. MLX reads weights on threads that it starts only once, so its forks can't."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    name: str
+    digest: str
+    """Of the config, and of the weights' names and sizes. Replicas of one model agree on it."""
+    modified: float
+    architecture: str
+    dimensions: dict[str, int]
+    """Under `Config`'s names. 0 is unknown."""
+    parameters: int
+    precision: str
+    weight_bytes: int
+    on_gpu: bool
+    thinks: bool
+
+
+def describe(loaded: "Loaded") -> ModelInfo:
+    folder = loaded.source.folder
+    files = {file.name: file.stat() for file in sorted(folder.glob(FILES))}
+    identity = (folder / "config.json").read_bytes() + repr([(n, s.st_size) for n, s in files.items()]).encode()
+    config = Config.read(folder, strict=False)
+    try:
+        count = sum(vars(parameters(config)).values())
+    except (ModelError, ArithmeticError):
+        count = 0
+    quantisation = config.get("quantization")
+    return ModelInfo(
+        name=loaded.source.name,
+        digest=hashlib.sha256(identity).hexdigest(),
+        modified=max(stat.st_mtime for stat in files.values()),
+        architecture=str(config.get("model_type")),
+        dimensions={name: config.number(name) for name in ("layers", "width", "heads", "kv_heads", "head_size")},
+        parameters=count,
+        precision=f"Q{quantisation.get('bits')}" if isinstance(quantisation, dict) else config.dtype,
+        weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
+        on_gpu=on_gpu(),
+        thinks=loaded.tokenizer.dialect.thinks,
+    )
 
 
 @dataclass(frozen=True)
 class Wired:
     host: Host
     prepare: Prepare
-    about: Callable[[], About]
+    about: Callable[[], ModelInfo]
 
 
 @asynccontextmanager
@@ -67,5 +126,63 @@ async def wire(
             drafts=drafts,
             headroom=Headroom(loaded.budget.bytes, pool.worker_bytes),
         )
-        lanes = stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0)))
+        lanes = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
         yield Wired(host, lanes.prepare, partial(describe, loaded))
+
+
+@asynccontextmanager
+async def model_thread(
+    model: Location | None, revision: str | None, adapter: Location | None, memory: int | None
+) -> AsyncIterator[tuple["Loaded", SerialThread]]:
+    """Cancelling a load returns at once. The program's exit waits for that load, but not for a download."""
+    if _loaders and not _loaders[0].is_here:
+        raise fork_fault("MLX loaded a model")
+    owner = Owner()
+    with closing(SerialThread("model")) as lane:
+        source = await run_on(lane, lambda: _find(model, revision, adapter, memory))
+        from maskloop.engine.backends.mlx.allocator import give_all_back
+        from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
+        from maskloop.engine.model.loading import load
+
+        made: list[Loaded] = []  # As the call's result, a model would outlive a cancelled wait for it.
+
+        def enter_and_load() -> None:
+            enter_thread()
+            made.append(load(source, adapter))
+
+        def abandon() -> None:
+            made.clear()
+            give_all_back()
+            leave_thread()
+
+        _loaders[:] = [owner]
+        try:
+            await run_on(lane, enter_and_load)
+        except BaseException as error:
+            leaving = lane.submit(abandon)
+            hold_exit = atexit.register(lambda: owner.is_here and wait([leaving]))
+            leaving.add_done_callback(lambda _: atexit.unregister(hold_exit))
+            if isinstance(error, Exception):  # The load is over, so its memory is free before the caller tries another.
+                await run_on(lane, leaving.result)
+            raise
+        (loaded,) = made
+
+        def unload() -> None:
+            loaded.engine.close()
+            leave_thread()
+
+        try:
+            yield loaded, lane
+        finally:
+            if owner.is_here:
+                await finish(unload, lane)
+
+
+def _find(model: Location | None, revision: str | None, adapter: Location | None, memory: int | None) -> Source:
+    try:
+        import_module("maskloop.engine.model.loading")  # Here, where it holds up no event loop.
+    except ImportError as error:
+        raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
+    if adapter is not None:
+        locate_adapter(adapter)  # A mistake in it is reported before the model's download.
+    return find(model, revision, memory)

@@ -12,7 +12,7 @@ from maskloop.errors import MaskloopError
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
+from maskloop.runtime.intake.request import PreparedRequest
 from maskloop.types import Prompt
 
 
@@ -28,9 +28,9 @@ def one_call(runtime: Runtime, caller: tuple[str, ...], answers: int) -> Iterato
 def sampling(runtime: Runtime, prompt: Prompt, output: object, options: Options) -> Runtime:
     """Every request is this one, which is read once. Only a request's own `seed` and `timeout` count."""
     prompt, first = snapshot(prompt), anyio.Lock()
-    read: Job | MaskloopError | None = None
+    read: PreparedRequest | MaskloopError | None = None
 
-    async def prepare(_prompt: Prompt, _output: object, own: Options) -> Job:
+    async def prepare(_prompt: Prompt, _output: object, own: Options) -> PreparedRequest:
         nonlocal read
         async with first:
             try:

@@ -5,7 +5,7 @@ from enum import Flag, auto
 
 
 class Gap(Flag):
-    """What a chat template raises at, or drops. `maskloop.engine.model.gaps` has samples of each."""
+    """What a chat template raises at, or drops. `maskloop.engine.model.template` has samples of each."""
 
     NONE = 0
     HISTORY = auto()

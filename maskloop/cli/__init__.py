@@ -14,14 +14,16 @@ from maskloop.errors import AnswerError, IncompleteError, MaskloopError, Unavail
 _NOT_THE_INPUTS_FAULT = (AnswerError, IncompleteError, TimeoutError, UnavailableError)
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"maskloop: {message} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for a finished answer, 2 for bad input, and 1 for any other failure."""
-    parser = _Parser(prog="maskloop", description="Structured output from local language models.", allow_abbrev=False)
+    parser = _ArgumentParser(
+        prog="maskloop", description="Structured output from local language models.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {"run": run, "serve": serve, "batch": batch, "size": size, "check": check}.items():

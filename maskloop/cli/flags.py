@@ -13,7 +13,7 @@ from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Structur
 if TYPE_CHECKING:
     from maskloop.runtime.intake.options import Options
 
-SHAPES: dict[str, Callable[[Any], object]] = {
+CONSTRAINT_KINDS: dict[str, Callable[[Any], object]] = {
     "schema": JsonSchema,
     "regex": Regex,
     "choice": Choice,
@@ -25,15 +25,15 @@ SHAPES: dict[str, Callable[[Any], object]] = {
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A constraint as a flag or a line of a batch gives it: one of the `SHAPES`, and its JSON value."""
+class GivenConstraint:
+    """A constraint as a flag or a line of a batch gives it: one of the `CONSTRAINT_KINDS`, and its JSON value."""
 
     kind: str
     source: Any
 
     @property
     def output(self) -> object:
-        return SHAPES[self.kind](self.source)
+        return CONSTRAINT_KINDS[self.kind](self.source)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +94,7 @@ def options(arguments: argparse.Namespace) -> "Options":
     return validate({name: value for name, value in vars(arguments).items() if name in names})
 
 
-def shape(arguments: argparse.Namespace) -> Shape | None:
+def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     """Checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
     from maskloop.grammar.workers.precheck import precheck
 
@@ -112,13 +112,13 @@ def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> Constr
     return ConstraintError(f"{file}: {error}" if file else str(error))
 
 
-def _shape(arguments: argparse.Namespace) -> Shape | None:
+def _shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     for kind in ("schema", "gbnf", "lark"):
         if (file := getattr(arguments, kind)) is not None:
-            return Shape(kind, read(file))
+            return GivenConstraint(kind, read(file))
     if arguments.regex is not None:
-        return Shape("regex", arguments.regex)
+        return GivenConstraint("regex", arguments.regex)
     if arguments.choice is not None:
         rows = csv.reader(arguments.choice.splitlines(), skipinitialspace=True)
-        return Shape("choice", [option.strip() for row in rows for option in row if option.strip()])
-    return Shape("json", True) if arguments.json else None
+        return GivenConstraint("choice", [option.strip() for row in rows for option in row if option.strip()])
+    return GivenConstraint("json", True) if arguments.json else None

@@ -1,20 +1,28 @@
 """Answer one prompt, streaming to standard output."""
 
 import argparse
+import json
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from maskloop.cli import doubts, flags
+from maskloop.cli import flags
 from maskloop.cli.text import say, shown
 from maskloop.errors import AnswerError, ArgumentError, IncompleteError
-from maskloop.types import Result
+from maskloop.grammar.match.answers.scanning import spans
+from maskloop.grammar.spec.bounds import pointer
+from maskloop.types import Confidence, Reason, Result
 
 if TYPE_CHECKING:
     from maskloop.runtime.blocking import BlockingRuntime
     from maskloop.runtime.intake.options import Options
+
+_YELLOW, _PLAIN = "\x1b[33m", "\x1b[0m"
+_OPTIONS = _PLACES = 10
+_CAUSES = {"constraint": "the constraint", "repair": "a repair", "closing": "closing"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
         # A value's colour is known only at the answer's end.
         result = (_whole if options.get("confidence") else _streamed)(llm, prompt, output, options)
-    for line in doubts.table(result.confidence, result.probabilities) if result.confidence else ():
+    for line in confidence_table(result.confidence, result.probabilities) if result.confidence else ():
         say(line)
-    for line in doubts.notes(result.overruled):
+    for line in overruled_notes(result.overruled):
         say(line)
     tokens = result.usage.completion_tokens
     if result.closed_early:
@@ -69,7 +77,7 @@ def _whole(llm: "BlockingRuntime", prompt: str, output: object, options: "Option
         _write(f"{error.text}\n")
         raise
     if result.confidence and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        sys.stdout.buffer.write(doubts.coloured(result.text, result.confidence).encode())
+        sys.stdout.buffer.write(coloured(result.text, result.confidence).encode())
     else:
         _write(result.text)
     _write("\n")
@@ -93,3 +101,41 @@ def _write(text: str) -> None:
         text = shown(text)
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
+
+
+def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
+    """For a terminal, with each doubtful value in yellow. A container is left to its members."""
+    if confidence.keys() == {""}:
+        return f"{_YELLOW}{shown(text)}{_PLAIN}" if confidence[""].doubtful else shown(text)
+    written, pieces, at = text.encode(), list[str](), 0
+    for path, value in spans(written):
+        field = confidence.get(pointer("", *path))
+        if (
+            field
+            and field.doubtful
+            and (not value.is_container or not written[value.start + 1 : value.end - 1].strip())
+        ):
+            before, doubtful = written[at : value.start], written[value.start : value.end]
+            pieces += shown(before.decode()), _YELLOW, shown(doubtful.decode()), _PLAIN
+            at = value.end
+    return "".join([*pieces, shown(written[at:].decode())])
+
+
+def overruled_notes(overruled: Mapping[str, Reason]) -> Iterator[str]:
+    """A line for each reason."""
+    for reason in dict.fromkeys(overruled.values()):
+        places = [place or "the answer" for place in overruled if overruled[place] == reason]
+        more = f" and {len(places) - _PLACES:,} more" * (len(places) > _PLACES)
+        yield f"Note: {_CAUSES[reason]} overruled the model at {', '.join(places[:_PLACES])}{more}."
+
+
+def confidence_table(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> Iterator[str]:
+    yield "likely  masked  value"
+    for place, field in confidence.items():
+        name = (place or "(the answer)") + "  (doubtful)" * field.doubtful
+        name += "" if field.wanted is None else f"  wanted {json.dumps(field.wanted, ensure_ascii=False)}"
+        yield f"{field.probability:6.1%}  {field.masked:6.1%}  {name}"
+    if probabilities:
+        yield "likely  option"
+        for option in sorted(probabilities, key=probabilities.__getitem__, reverse=True)[:_OPTIONS]:
+            yield f"{probabilities[option]:6.1%}  {json.dumps(option, ensure_ascii=False)}"

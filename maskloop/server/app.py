@@ -1,34 +1,35 @@
-"""The routes."""
+"""The daemon's routes, and the OpenAPI document that is made from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maskloop.server import openapi
-from maskloop.server.accounts import Accounts
+from maskloop.server import ollama, openai
 from maskloop.server.bodies import Body, Json
 from maskloop.server.exchange import Exchange, Translate
 from maskloop.server.faults import HttpError
-from maskloop.server.guard import Guard
-from maskloop.server.ollama import catalogue, generation
-from maskloop.server.openai import models
-from maskloop.server.openai.routes import ROUTES
+from maskloop.server.guard import AccessGuard
+from maskloop.server.monitoring import AccessLog
 from maskloop.server.service import Service
 
 _POSTS: dict[str, tuple[type[Body], Translate]] = {
-    **ROUTES,
-    "/api/chat": (generation.OllamaChatRequest, generation.chat),
-    "/api/generate": (generation.OllamaGenerateRequest, generation.generate),
-    "/api/show": (catalogue.OllamaModelRequest, catalogue.show),
-    "/api/pull": (catalogue.OllamaModelRequest, catalogue.pull),
+    **openai.ROUTES,
+    "/api/chat": (ollama.OllamaChatRequest, ollama.chat),
+    "/api/generate": (ollama.OllamaGenerateRequest, ollama.generate),
+    "/api/show": (ollama.OllamaModelRequest, ollama.show),
+    "/api/pull": (ollama.OllamaModelRequest, ollama.pull),
 }
+
+_STREAMS = {"/v1/": "text/event-stream", "/api/": "application/x-ndjson"}
 
 
 def _root(service: Service) -> Response:
@@ -49,7 +50,7 @@ def _metrics(service: Service) -> Response:
 
 def _openapi(service: Service) -> Json:
     """This document."""
-    return openapi.document(_GETS, _POSTS)
+    return _document(_GETS, _POSTS)
 
 
 _GETS: dict[str, Callable[..., Json | Response]] = {
@@ -57,11 +58,11 @@ _GETS: dict[str, Callable[..., Json | Response]] = {
     "/health": _health,
     "/metrics": _metrics,
     "/openapi.json": _openapi,
-    "/v1/models": models.listing,
-    "/v1/models/{name:path}": models.one,
-    "/api/tags": catalogue.tags,
-    "/api/ps": catalogue.running,
-    "/api/version": catalogue.version,
+    "/v1/models": openai.list_models,
+    "/v1/models/{name:path}": openai.get_model,
+    "/api/tags": ollama.tags,
+    "/api/ps": ollama.running,
+    "/api/version": ollama.version,
 }
 
 
@@ -100,4 +101,41 @@ def build(service: Service, *, on_loopback: bool) -> ASGIApp:
     routes = [Route(path, _Post(service, *post), methods=["POST"]) for path, post in _POSTS.items()]
     routes += [Route(path, _Get(service, read), methods=["GET"]) for path, read in _GETS.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
-    return Accounts(Guard(app, service.settings, on_loopback=on_loopback), service.metrics)
+    return AccessLog(AccessGuard(app, service.settings, on_loopback=on_loopback), service.metrics)
+
+
+def _document(gets: Mapping[str, object], posts: Mapping[str, tuple[type[Body], object]]) -> Json:
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind, _ in posts.values()], ref_template="#/components/schemas/{model}"
+    )
+    paths: Json = {}
+    for route, read in gets.items():
+        _, path, names = compile_path(route)
+        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        paths[path] = {"get": _operation(read.__doc__, ["text/plain"]) | {"parameters": parameters}}
+    for path, (kind, translate) in posts.items():
+        body = {"required": True, "content": {"application/json": {"schema": references[kind, "validation"]}}}
+        streams = [media for prefix, media in _STREAMS.items() if path.startswith(prefix)]
+        paths[path] = {"post": _operation(translate.__doc__, streams) | {"requestBody": body}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "maskloop", "version": version("maskloop")},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{}, {"key": []}],
+    }
+
+
+def _operation(summary: str | None, other_media: list[str]) -> Json:
+    an_object: Json = {"schema": {"type": "object"}}
+    error = {
+        "schema": {"type": "object", "required": ["error"], "properties": {"error": {"type": ["object", "string"]}}}
+    }
+    answer: Json = {"application/json": an_object} | {media: {} for media in other_media}
+    return {
+        "summary": (summary or "").partition("\n")[0],
+        "responses": {
+            "200": {"description": "The answer, as OpenAI or Ollama gives it", "content": answer},
+            "default": {"description": "An error, in that API's shape", "content": {"application/json": error}},
+        },
+    }

@@ -44,7 +44,7 @@ Divisor = Annotated[float, Field(ge=1e-6, le=1e6)]
 _STRING = re.compile(QUOTED_STRING.encode(), re.DOTALL)
 
 
-class Part(BaseModel):
+class BodyPart(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     unsupported: ClassVar[Unsupported] = {}
@@ -56,7 +56,7 @@ class Part(BaseModel):
                 raise HttpError(400, "unsupported_parameter", message, place + name)
 
 
-class Extended(Part):
+class ExtensionFields(BodyPart):
     """Our own fields."""
 
     on_limit: Literal["cut", "close"] | None = None
@@ -67,7 +67,7 @@ class Extended(Part):
         return given(on_limit=self.on_limit, confidence=self.confidence, cache_salt=self.cache_salt)
 
 
-class Sampled(Extended):
+class SamplingFields(ExtensionFields):
     """The sampling fields that mean the same in both APIs."""
 
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -91,7 +91,7 @@ class Sampled(Extended):
         return [None if self.seed is None or self.seed == -1 else self.seed + index for index in range(count)]
 
 
-class Body(Part):
+class Body(BodyPart):
     model: str | None = None
 
     @classmethod

@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 import anyio
 import uvicorn
 from prometheus_client import disable_created_metrics
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
@@ -19,13 +20,36 @@ from maskloop.log import logger
 from maskloop.process import open_files
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.open import wire
-from maskloop.server import app, logs
-from maskloop.server.connection import Connection
+from maskloop.server import app, monitoring
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 
 
-class _Server(uvicorn.Server):
+class Connection(H11Protocol):
+    """h11, unlike httptools, bounds a request's headers."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._look_later((None, 0))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _look_later(self, seen: tuple[object, int]) -> None:
+        self._watch: asyncio.TimerHandle = self.loop.call_later(limits.IDLE_CONNECTION_SECONDS, self._look, seen)
+
+    def _look(self, before: tuple[object, int]) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        waits_for_us = self.cycle and not self.cycle.response_complete and not unsent
+        seen = ("busy" if waits_for_us else self.cycle, unsent)
+        if seen == before and not waits_for_us:
+            self.transport.abort()  # Closing would wait to send what it holds.
+        else:
+            self._look_later(seen)
+
+
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would close the port at once, and end streams with no word."""
@@ -35,7 +59,7 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT. Raises `MaskloopError` if it can't start, or if the runtime fails."""
     with _bind(settings) as port:
-        logs.configure(settings.log_level)
+        monitoring.configure_logs(settings.log_level)
         open_files.allow(limits.OPEN_FILES)  # Each client takes one, and macOS starts a process with 256.
         _prepare_libraries()
         asyncio.run(_serve(settings, port))
@@ -77,7 +101,7 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log.info("stopped")
 
 
-async def _finish(service: Service, server: _Server, serving: asyncio.Task[None]) -> None:
+async def _finish(service: Service, server: _UvicornServer, serving: asyncio.Task[None]) -> None:
     """An answer that has ended may still be on its way to a slow reader, for which uvicorn waits."""
     await service.drained.wait()
     server.should_exit = True
@@ -92,7 +116,7 @@ async def _first(*waits: Awaitable[object]) -> None:
     await asyncio.wait(tasks)
 
 
-def _server(service: Service, *, on_loopback: bool) -> _Server:
+def _server(service: Service, *, on_loopback: bool) -> _UvicornServer:
     config = uvicorn.Config(
         app.build(service, on_loopback=on_loopback),
         http=Connection,
@@ -105,7 +129,7 @@ def _server(service: Service, *, on_loopback: bool) -> _Server:
         backlog=limits.BACKLOG,
         timeout_keep_alive=limits.IDLE_CONNECTION_SECONDS,
     )
-    return _Server(config)
+    return _UvicornServer(config)
 
 
 def _bind(settings: Settings) -> socket.socket:
@@ -134,7 +158,7 @@ def _prepare_libraries() -> None:
     """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
     with suppress(ImportError):  # Loading the model reports it.
         import maskloop.engine.backends.mlx.prelude  # noqa: F401
-    logs.adopt_library_logs()
+    monitoring.adopt_library_logs()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -16,13 +16,12 @@ from maskloop.log import logger
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.intake.options import validate
 from maskloop.runtime.samples import one_call, sampling
-from maskloop.server.accounts import CLIENT_LEFT, OUTCOME
 from maskloop.server.bodies import Body, Json
 from maskloop.server.faults import HttpError
 from maskloop.server.guard import CALLER, Caller
+from maskloop.server.monitoring import CLIENT_LEFT, OUTCOME
+from maskloop.server.replies import Translation, parts, pieces
 from maskloop.server.service import Service
-from maskloop.server.translation import Translation
-from maskloop.server.writing import parts, pieces
 from maskloop.types import Result
 
 Translate = Callable[[Any, Service], Translation | Json]

@@ -40,7 +40,7 @@ class Caller:
         return json.dumps([self.key, self.origin, own or ""])
 
 
-class Guard(CORSMiddleware):
+class AccessGuard(CORSMiddleware):
     """`on_loopback` says where the socket is bound."""
 
     def __init__(self, app: ASGIApp, settings: Settings, *, on_loopback: bool) -> None:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import anyio
 
-from maskloop.runtime.about import About
 from maskloop.runtime.api import Runtime
+from maskloop.runtime.open import ModelInfo
 from maskloop.server.faults import HttpError
-from maskloop.server.metrics import Metrics
+from maskloop.server.monitoring import Metrics
 from maskloop.server.settings import Settings
 
 
 class Service:
-    def __init__(self, runtime: Runtime, about: About, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, about: ModelInfo, settings: Settings) -> None:
         self.runtime = runtime
         self.about = about
         self.settings = settings

@@ -9,10 +9,9 @@ from anyio.lowlevel import checkpoint
 
 from maskloop.engine.protocol import RequestId
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.runtime.api import Runtime
+from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.blocking import BlockingRuntime, Loop
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.stream import Stream
 from maskloop.testing.doubles import Work
 from maskloop.testing.rig import BUDGET, CONTEXT, Rig
 from maskloop.testing.script import Answers, Call, Reply, Script

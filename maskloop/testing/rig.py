@@ -23,8 +23,7 @@ from maskloop.runtime.api import Runtime
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
-from maskloop.runtime.intake.request import Intake
+from maskloop.runtime.intake.request import Intake, PreparedRequest
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles, judge
 from maskloop.testing.script import Call, CutOff, Reply, tokens
@@ -46,7 +45,7 @@ class Record:
     """None if it has not passed intake."""
 
 
-class _Job(Job):
+class _Job(PreparedRequest):
     async def _apart(self, call: Callable[[], T]) -> T:
         """With no thread, which would not follow virtual time."""
         return call()
@@ -96,7 +95,7 @@ class Rig(Runtime):
     def _submit(
         self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:
-        async def prepare(reply: Reply | None) -> Job:
+        async def prepare(reply: Reply | None) -> PreparedRequest:
             await self._world.do("intake")
             job = self._intake.prepare(made.prompt, output, options)
             record.row = _row(job, reply)
@@ -109,7 +108,7 @@ class Rig(Runtime):
         return record.request
 
 
-def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
+def _row(job: PreparedRequest, reply: Reply | None) -> doubles.ScriptedRow:
     """An error comes when a real one of its kind would: a refusal at once, and a failure once the answer has begun."""
     if isinstance(reply, ModelError | AnswerError):
         reply = CutOff(reply.text if isinstance(reply, AnswerError) else "", reply)

@@ -1,32 +1,93 @@
-"""From a caller's prompt and options to a job that the actors can run. It may be slow: call it off the loop."""
+"""From a caller's prompt and options to tokens, and to a request that the actors can run."""
 
 import dataclasses
 import hashlib
+import json
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Protocol
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from maskloop import limits
+from maskloop.engine.protocol import Progress
 from maskloop.errors import ArgumentError, ConstraintError, ContextError
-from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Thought, Unconstrained, Vocabulary
+from maskloop.grammar.match.answers.confidence import by_option, by_pointer
+from maskloop.grammar.match.answers.partial import Partials
+from maskloop.grammar.protocol import (
+    GrammarPending,
+    GrammarSpec,
+    Sampling,
+    SequenceSpec,
+    Thought,
+    Unconstrained,
+    Vocabulary,
+)
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools import history
 from maskloop.grammar.tools.dialect import Dialect
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED
 from maskloop.grammar.tools.history import Message
 from maskloop.grammar.tools.offer import Offer, Tool, chosen, read_tools
+from maskloop.grammar.tools.reader import Reader
 from maskloop.process import throttle
+from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages as conversation
-from maskloop.runtime.intake.arrangement import arranged
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
+from maskloop.runtime.intake.template import arranged
+from maskloop.runtime.threads import run_apart, run_on
 from maskloop.sizing.context import answer_room
-from maskloop.types import Prompt
+from maskloop.types import Confidence, Prompt, ToolCall
+
+T = TypeVar("T")
 
 
-class Tokenizer(Protocol):
+@dataclass(frozen=True)
+class PreparedRequest:
+    row: SequenceSpec
+    grammar: GrammarSpec | Unconstrained
+    constraint: Constraint | Unconstrained
+    """For an answer that calls no tool."""
+    offer: Offer | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Those that the row chooses among, by their text in an answer."""
+
+    def call_reader(self) -> Reader | None:
+        return Reader(self.offer) if self.offer else None
+
+    async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
+        for call in calls:
+            await self._read(self.tools[call.name].parameters, json.dumps(call.arguments))
+        return text if calls or isinstance(self.constraint, Unconstrained) else await self._read(self.constraint, text)
+
+    def partials(self) -> Callable[[str], Callable[[], Any]]:
+        return Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema").add
+
+    async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
+        fields = await self._apart(
+            partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
+        )
+        if not last.scores:
+            return fields, None
+        probabilities = by_option(list(self.options.values()), last.scores)
+        if text in self.options and "" in fields:
+            fields[""] = replace(fields[""], probability=probabilities[self.options[text]])
+        return fields, probabilities
+
+    async def _read(self, constraint: Constraint, text: str) -> Any:
+        if constraint.adapter is None:
+            return constraint.value(text)
+        # The caller's own validators may block.
+        return await self._apart(partial(copy_context().run, constraint.value, text))
+
+    async def _apart(self, call: Callable[[], T]) -> T:
+        return await run_apart(call)
+
+
+class PromptTokenizer(Protocol):
     """See `maskloop.engine.model.tokenizer`."""
 
     vocabulary: Vocabulary
@@ -50,10 +111,10 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Intake:
-    tokenizer: Tokenizer
+    tokenizer: PromptTokenizer
     context: int
 
-    def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:
+    def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
         constraint = Unconstrained() if output is None else resolve(output)
         tools = read_tools(options.get("tools") or ())
@@ -101,7 +162,7 @@ class Intake:
             overrun=min(overrun, room - max_tokens),
             scope=scope,
         )
-        return Job(row, grammar, constraint, offer, tools, labels)
+        return PreparedRequest(row, grammar, constraint, offer, tools, labels)
 
     def _spell_all(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
         """Unless they must all be `scored`, a choice that is too large or can't be spelt is left to its masks."""
@@ -210,3 +271,35 @@ class Intake:
 
 def _scope(salt: str | None) -> str:
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).hexdigest() if salt else ""
+
+
+class IntakeThreads:
+    def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
+        self._intake = intake
+        self._busy = model_is_busy
+        self._lanes = {SerialThread("intake"): spells for spells in limits.INTAKE_SPELLS}
+        self._working: set[SerialThread] = set()
+
+    async def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
+        call = partial(self._intake.prepare, prompt, output, options)
+        wanted = True
+        try:
+            for lane in self._lanes:
+                if job := await run_on(lane, partial(self._attempt, lane, call, lambda: wanted)):
+                    return job
+        finally:
+            wanted = False
+        raise AssertionError("the last lane has no limit")
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+
+    def _attempt(
+        self, lane: SerialThread, call: Callable[[], PreparedRequest], wanted: Callable[[], bool]
+    ) -> PreparedRequest | None:
+        self._working.add(lane)
+        try:
+            return throttle.within(self._lanes[lane], call, lambda: len(self._working) * self._busy(), wanted)
+        finally:
+            self._working.remove(lane)

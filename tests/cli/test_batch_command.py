@@ -11,7 +11,7 @@ import pytest
 
 import maskloop
 from maskloop import limits
-from maskloop.cli.batch import records, target
+from maskloop.cli.batch import records
 from maskloop.types import ToolCall
 from tests.support.batches import asks, jsonl, result, saved
 from tests.support.processes import MASKLOOP
@@ -193,7 +193,7 @@ def test_a_full_disk_stops_the_run_and_leaves_whole_records(batch, echo, out, mo
         return write(file, data[:room])
 
     with monkeypatch.context() as patch:
-        patch.setattr(target.os, "write", write)
+        patch.setattr(os, "write", write)
         status, err = batch(asks(*range(20)))
     assert (status, "can't write out.jsonl: No space left" in err) == (3, True)
     assert 0 < len(saved(out)) < 20

@@ -11,8 +11,8 @@ from tests.support.processes import WITHOUT_TORCH
 # and `Slow` gives it the time to.
 PRELUDE = """
 import asyncio, sys, threading, time, maskloop, mlx.core as mx
-from maskloop.engine import files, loading
-from maskloop.process.threads import Lane
+from maskloop.engine.model import files, loading
+from maskloop.process.threads import SerialThread
 
 def linger():
     while True:
@@ -35,7 +35,7 @@ def open_until_cancelled(hinder):
         print("ok")
 
 loading.device.on_gpu = lambda: True
-Lane.close = lambda lane: lane.submit(linger)
+SerialThread.close = lambda thread: thread.submit(linger)
 sys.slow = Slow()
 folder = sys.argv[1]
 """

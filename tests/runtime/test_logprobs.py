@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from maskloop import BudgetError, limits
 from maskloop.runtime.samples import one_call
-from maskloop.server import writing
+from maskloop.server import replies
 from maskloop.types import Logprob
 from tests.actors.test_memory import ENDLESS, MIB, within
 from tests.server.test_daemon import ROUTES, body
@@ -87,7 +87,9 @@ def test_a_reply_in_parts_is_the_json_of_the_whole(pairs, text):
 
     entries = [dataclasses.replace(entry, top=tuple(top)) for entry, top in pairs]
     listed = [plain(entry) | {"top_logprobs": list(map(plain, top))} for entry, top in pairs]
-    written = b"".join(writing.parts({"a": [{"b": writing.logprobs(entries)}, text], "c": writing.logprobs(entries)}))
+    written = b"".join(
+        replies.parts({"a": [{"b": replies.logprobs_array(entries)}, text], "c": replies.logprobs_array(entries)})
+    )
     assert json.loads(written.decode("ascii")) == {"a": [{"b": listed}, text], "c": listed}
 
 

@@ -11,15 +11,15 @@ import pytest
 import uvicorn
 
 from maskloop import BudgetError, ModelError, OverloadedError, UnavailableError, limits
-from maskloop.runtime.about import About
+from maskloop.runtime.open import ModelInfo
 from maskloop.server import app
-from maskloop.server.connection import Connection
+from maskloop.server.daemon import Connection
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 from maskloop.testing import CutOff, scripted
 from tests.server.test_daemon import ROUTES, body, message_of
 
-ABOUT = About(
+MODEL = ModelInfo(
     name="m",
     digest="0" * 64,
     modified=0,
@@ -36,7 +36,7 @@ ABOUT = About(
 @asynccontextmanager
 async def client_of(*answers):
     async with scripted(answers)._rig() as runtime:
-        application = app.build(Service(runtime, ABOUT, Settings()), on_loopback=True)
+        application = app.build(Service(runtime, MODEL, Settings()), on_loopback=True)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost") as client:
             yield client
 

@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGINT, _interrupt)
     # Imported here, so that --help is quick.
-    from maskloop.cli.batch.job import complete
+    from maskloop.cli.batch.runner import complete
 
     try:
         tally = complete(arguments)

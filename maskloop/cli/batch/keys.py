@@ -8,7 +8,7 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.cli.batch.progress import remark
-from maskloop.cli.flags import SHAPES
+from maskloop.cli.flags import CONSTRAINT_KINDS
 from maskloop.errors import ArgumentError
 from maskloop.runtime.intake.options import Options
 
@@ -19,7 +19,13 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
 }
 """With any other value these are the user's own columns, and so are names that are near them."""
 
-_READ = ("id", "prompt", "messages", *SHAPES, *(name for name in Options.__annotations__ if name not in _READ_IF))
+_READ = (
+    "id",
+    "prompt",
+    "messages",
+    *CONSTRAINT_KINDS,
+    *(name for name in Options.__annotations__ if name not in _READ_IF),
+)
 
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 """The keys of a line for OpenAI's Batch API."""
@@ -54,7 +60,7 @@ _ADVICE_FOR_OBJECTS = {
 """These are common names for columns too, which mostly hold something other than an object."""
 
 
-class Keys:
+class LineKeys:
     def __init__(self, ignored: Iterable[str], model: str | None) -> None:
         self._ignored = frozenset(ignored)
         self._model = model

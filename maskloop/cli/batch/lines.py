@@ -5,6 +5,7 @@ what goes into a request's digest must never change.
 """
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,16 +13,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import anyio
+
 from maskloop import limits
 from maskloop.cli.batch import records
-from maskloop.cli.batch.bodies import Body
-from maskloop.cli.batch.keys import Keys
-from maskloop.cli.flags import SHAPES, Shape
-from maskloop.errors import ArgumentError
+from maskloop.cli.batch.keys import LineKeys
+from maskloop.cli.flags import CONSTRAINT_KINDS, GivenConstraint
+from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.grammar.spec.bounds import unique_members
+from maskloop.runtime.api import Runtime
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.server.openai.requests import TOKEN_LIMITS
-from maskloop.types import Prompt
+from maskloop.runtime.samples import one_call, sampling
+from maskloop.server.bodies import Json, given
+from maskloop.server.faults import HttpError
+from maskloop.server.openai import ROUTES
+from maskloop.server.openai.requests import TOKEN_LIMITS, OpenAiRequest
+from maskloop.server.replies import SampledPrompt, parts
+from maskloop.server.service import Service
+from maskloop.types import Prompt, Result
+
+_NOT_READ = ("model", "stream", "stream_options")
+"""A batch has one model, and its records are whole."""
 
 _ONLY_LIMITS = ("max_tokens", "timeout", "on_limit")
 """An answer that finished is the same under higher ones, so they may be raised between runs."""
@@ -31,6 +43,91 @@ _FIRST_KEYS = """
     temperature top_k top_p min_p logit_bias repetition_penalty presence_penalty frequency_penalty seed stop logprobs
 """
 """All that the first records' digests were made from. A key that has become an option since was a column then."""
+
+
+@dataclass(frozen=True)
+class OpenAiBody:
+    url: str
+    fields: Json
+    """The line's own, over those that the flags give."""
+    request: OpenAiRequest
+    output: object
+    options: Json
+    """From the flags that no field stands for."""
+
+    @classmethod
+    def read(cls, members: Mapping[str, Any], flags: Options) -> "OpenAiBody":
+        """Raises `ArgumentError`."""
+        if str(members.get("method", "POST")).upper() != "POST":
+            raise ArgumentError(f'"method" must be "POST", not {members["method"]!r:.60}')
+        if not isinstance(body := members.get("body"), dict):
+            raise ArgumentError(f'"body" must be a JSON object, the request that the "url" takes, not {body!r:.60}')
+        url = _route(members.get("url", "/v1/chat/completions" if "messages" in body else None))
+        kind, _ = ROUTES[url]
+        # The limit goes under the name that gives way to all its others.
+        named = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in flags.items()}
+        fields = {name: value for name, value in named.items() if name in kind.model_fields}
+        options = {name: value for name, value in named.items() if name not in fields}
+        fields |= {name: value for name, value in body.items() if value is not None or name not in fields}
+        fields = {name: value for name, value in fields.items() if name not in _NOT_READ}
+        try:
+            request = kind.read(json.dumps(fields).encode())
+            return cls(url, fields, request, request.output(), options)
+        except (HttpError, MaskloopError) as error:
+            raise _of_the_body(error) from None
+
+    @property
+    def count(self) -> int:
+        """Of its answers."""
+        prompts = self.fields.get("prompt")
+        return (self.request.n or 1) * (len(prompts) if isinstance(prompts, list) and prompts else 1)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.fields.get("tools") or self.fields.get("functions"))
+
+    async def answer(self, service: Service, output: object) -> tuple[list[Result[Any]], bytes]:
+        """Its answers, and the daemon's reply. `output` serves a body with no constraint. Raises `MaskloopError`."""
+        try:
+            translation = ROUTES[self.url][1](self.request, service)
+        except HttpError as error:
+            raise _of_the_body(error) from None
+        results: dict[int, Result[Any]] = {}
+        numbers = itertools.count()
+
+        async def one(index: int, runtime: Runtime, seed: int | None) -> None:
+            results[index] = await runtime.generate("", seed=seed, timeout=self.options.get("timeout"))
+
+        try:
+            with one_call(service.runtime, (), translation.count) as call:
+                async with anyio.create_task_group() as tasks:
+                    for ask in translation.asks:
+                        runtime = self._sampling(call, ask, output)
+                        for seed in ask.seeds:
+                            tasks.start_soon(one, next(numbers), runtime, seed)
+        except* MaskloopError as errors:
+            raise errors.exceptions[0] from None
+        ordered = [results[index] for index in range(translation.count)]
+        return ordered, b"".join(parts(translation.whole(ordered)))
+
+    def _sampling(self, runtime: Runtime, ask: SampledPrompt, output: object) -> Runtime:
+        """A body's constraint is described to the model as the daemon would, and the flags' as on any other line."""
+        options = self.options | given(**ask.options)
+        if ask.output is None:
+            return sampling(runtime, ask.prompt, output, validate(options))
+        return sampling(runtime, ask.prompt, ask.output, validate({"describe": False, **options}))
+
+
+def _route(url: object) -> str:
+    """Azure's files leave out the version."""
+    for route in ROUTES:
+        if url in (route, route.removeprefix("/v1")):
+            return route
+    raise ArgumentError(f'"url" must be one of {", ".join(ROUTES)}, not {url!r:.60}')
+
+
+def _of_the_body(error: Exception) -> ArgumentError:
+    return ArgumentError(f'in "body": {error}')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +145,7 @@ class _Line:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(_Line):
+class PromptLine(_Line):
     prompt: Prompt
     output: object
     options: Options
@@ -61,10 +158,10 @@ class Request(_Line):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Envelope(_Line):
+class OpenAiLine(_Line):
     """A line for OpenAI's Batch API."""
 
-    body: Body
+    body: OpenAiBody
     output: object
 
     @property
@@ -81,7 +178,7 @@ class Envelope(_Line):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Refusal(_Line):
+class InvalidLine(_Line):
     error: ArgumentError
     is_object: bool
 
@@ -89,13 +186,13 @@ class Refusal(_Line):
         return records.of_error(self.head, self.error)
 
 
-Line = Request | Envelope | Refusal
+Line = PromptLine | OpenAiLine | InvalidLine
 
 
-class Reader:
+class LineReader:
     """`options` and `shape` come from the flags, and serve a line that has none of its own."""
 
-    def __init__(self, options: Options, shape: Shape | None, keys: Keys) -> None:
+    def __init__(self, options: Options, shape: GivenConstraint | None, keys: LineKeys) -> None:
         self.shape = shape
         self._options = options
         self._keys = keys
@@ -119,7 +216,7 @@ class Reader:
             refused = error
         except RecursionError:
             refused = ArgumentError("the line is nested too deeply")
-        return Refusal(
+        return InvalidLine(
             number=number,
             # No request's digest starts from these bytes, so the record lapses if other flags make the line valid.
             digest=_digest(b"!" + data[: limits.BATCH_LINE_BYTES]),
@@ -137,16 +234,16 @@ class Reader:
                 return self._request(0, id_, first).digest
         return ""
 
-    def _envelope(self, number: int, id_: object, members: dict[str, Any]) -> Envelope:
-        body = Body.read(members, self._options)
+    def _envelope(self, number: int, id_: object, members: dict[str, Any]) -> OpenAiLine:
+        body = OpenAiBody.read(members, self._options)
         output = self.shape.output if self.shape and body.output is None else body.output
         fields = (body.fields | body.options).items()
         asked = {name: value for name, value in fields if name not in (*_ONLY_LIMITS, *TOKEN_LIMITS, "cache_salt")}
         asked = {"id": id_, "url": body.url, "body": dict(sorted(asked.items()))}
         digest = _digest_of(asked | (self._defaults if body.output is None else {}))
-        return Envelope(number=number, digest=digest, id=id_, is_envelope=True, body=body, output=output)
+        return OpenAiLine(number=number, digest=digest, id=id_, is_envelope=True, body=body, output=output)
 
-    def _request(self, number: int, id_: object, members: dict[str, Any]) -> Request:
+    def _request(self, number: int, id_: object, members: dict[str, Any]) -> PromptLine:
         prompt, own = _prompt(members), _shape(members)
         given = {**self._options, **{name: members[name] for name in members if name in Options.__annotations__}}
         try:
@@ -161,11 +258,13 @@ class Reader:
         asked |= {own.kind: own.source} if own else self._defaults
         asked |= {"id": id_, "prompt": prompt}
         output = shape.output if (shape := own or self.shape) else None
-        return Request(number=number, digest=_digest_of(asked), id=id_, prompt=prompt, output=output, options=options)
+        return PromptLine(
+            number=number, digest=_digest_of(asked), id=id_, prompt=prompt, output=output, options=options
+        )
 
 
 def _digest_of(asked: dict[str, Any]) -> str:
-    """Keys keep their order below the top, since a schema's order is its answer's."""
+    """LineKeys keep their order below the top, since a schema's order is its answer's."""
     return _digest(json.dumps(dict(sorted(asked.items())), separators=(",", ":")).encode())
 
 
@@ -225,14 +324,14 @@ def _prompt(members: dict[str, Any]) -> Prompt:
     return prompt
 
 
-def _shape(members: dict[str, Any]) -> Shape | None:
+def _shape(members: dict[str, Any]) -> GivenConstraint | None:
     if not isinstance(members.get("json", False), bool):
         raise ArgumentError('"json" must be true or false; a JSON Schema goes in "schema"')
     if not isinstance(members.get("schema", {}), dict | bool | str):
         raise ArgumentError(f'"schema" must be a JSON Schema, not {members["schema"]!r:.60}')
     if not isinstance(members.get("choice", []), list):
         raise ArgumentError(f'"choice" must be a list of strings, not {members["choice"]!r:.60}')
-    kinds = [kind for kind in SHAPES if kind in members and (kind != "json" or members[kind])]
+    kinds = [kind for kind in CONSTRAINT_KINDS if kind in members and (kind != "json" or members[kind])]
     if len(kinds) > 1:
         raise ArgumentError(f'the line has both "{kinds[0]}" and "{kinds[1]}"; give one constraint')
-    return Shape(kinds[0], members[kinds[0]]) if kinds else None
+    return GivenConstraint(kinds[0], members[kinds[0]]) if kinds else None

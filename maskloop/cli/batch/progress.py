@@ -56,7 +56,7 @@ def remark(message: str) -> None:
     Bar.write(one_line(message), file=sys.stderr)
 
 
-class Progress:
+class ProgressReport:
     """`left` is None when the lines can't be counted ahead."""
 
     def __init__(self, earlier: int, left: int | None) -> None:

@@ -12,7 +12,7 @@ import regex
 
 from maskloop import errors
 from maskloop.errors import AnswerError, MaskloopError
-from maskloop.runtime.findings import findings
+from maskloop.server.replies import extra_fields
 from maskloop.types import Logprob, Result
 
 DIGEST_LENGTH = 24
@@ -51,7 +51,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Record:
+class SavedRecord:
     """As much of one as resuming needs."""
 
     line: int
@@ -84,7 +84,7 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
         "tool_calls": [_finite(asdict(call)) for call in result.tool_calls] or None,
         "logprobs": None if result.logprobs is None else [_logprob(entry) for entry in result.logprobs],
         "finish_reason": result.finish_reason,
-        **findings(result),
+        **extra_fields(result),
         "usage": asdict(result.usage),
         "model": model,
         **{key: _finite(value) for key, value in more.items()},
@@ -93,18 +93,18 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
     return _line("{" + ", ".join(f'"{key}": {value}' for key, value in members.items()) + "}")
 
 
-def read(data: bytes) -> Record | None:
-    """None if this is no record. Keys that it doesn't know are allowed."""
+def read(data: bytes) -> SavedRecord | None:
+    """None if this is no record. LineKeys that it doesn't know are allowed."""
     try:
         members = json.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return None
     match members:
         case {"line": int(line), "digest": str(digest), "error": dict()} if 0 < line < 2**63:
-            return Record(line, digest, members.get("id"), "error")
+            return SavedRecord(line, digest, members.get("id"), "error")
         case {"line": int(line), "digest": str(digest), "finish_reason": str()} if 0 < line < 2**63:
             is_first = not (isinstance(usage := members.get("usage"), dict) and "thinking_tokens" in usage)
-            return Record(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
+            return SavedRecord(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
     return None
 
 

@@ -5,34 +5,103 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from maskloop import limits
-from maskloop.runtime.findings import findings
-from maskloop.server import writing
-from maskloop.server.bodies import Items, Json, Part
-from maskloop.server.faults import HttpError
-from maskloop.server.openai.items import InputItem, Kind, OutputItem, messages
-from maskloop.server.openai.requests import Conversing, arguments_of
+from maskloop.server.bodies import BodyPart, Items, Json, given
+from maskloop.server.faults import HttpError, invalid
+from maskloop.server.openai.requests import ConversationRequest, arguments_of, text_of
+from maskloop.server.replies import Translation, extra_fields, finish_reason, logprobs_array
 from maskloop.server.service import Service
-from maskloop.server.translation import Translation, finish_reason
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
-_PREFIXES: dict[Kind, str] = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
-_EVENTS: dict[Kind, str] = {
+_TEXT = ("input_text", "output_text", "text")
+
+ItemKind = Literal["reasoning", "message", "function_call"]
+
+_PREFIXES: dict[ItemKind, str] = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_EVENTS: dict[ItemKind, str] = {
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
 }
 
 
-class Text(Part):
+class InputItem(BodyPart):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Items[Json] | None = None
+    summary: Items[Json] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | Json | None = None
+    output: str | Items[Json] | None = None
+
+
+def messages(items: Sequence[InputItem]) -> list[Json]:
+    """One turn of the assistant is several items: its reasoning, its message and its calls."""
+    turns: list[Json] = []
+
+    def assistant(*unless_it_has: str) -> Json:
+        if not turns or turns[-1]["role"] != "assistant" or any(map(turns[-1].get, unless_it_has)):
+            turns.append({"role": "assistant", "content": ""})
+        return turns[-1]
+
+    for index, item in enumerate(items):
+        place = f"input.{index}"
+        if item.type == "reasoning":
+            thinking = text_of(item.content or item.summary, f"{place}.content", ("reasoning_text", "summary_text"))
+            assistant("thinking", "content", "tool_calls")["thinking"] = thinking
+        elif item.type == "function_call":
+            call = {"id": item.call_id, "name": item.name, "arguments": item.arguments}
+            assistant().setdefault("tool_calls", []).append(call)
+        elif item.type == "function_call_output":
+            content = text_of(item.output, f"{place}.output", _TEXT)
+            turns.append(given(role="tool", content=content, tool_call_id=item.call_id))
+        elif item.role is None:
+            raise invalid(f"{place}.role", "is required; this server stores no items, so send each one whole")
+        elif item.role == "assistant":
+            assistant("content")["content"] = text_of(item.content, f"{place}.content", _TEXT)
+        else:
+            turns.append({"role": item.role, "content": text_of(item.content, f"{place}.content", _TEXT)})
+    return turns
+
+
+@dataclass
+class OutputItem:
+    kind: ItemKind
+    id: str
+    name: str = ""
+    call_id: str = ""
+    status: str = "in_progress"
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def part(self) -> Json:
+        if self.kind == "reasoning":
+            return {"type": "reasoning_text", "text": self.text}
+        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs_array(self.logprobs)}
+
+    def shown(self) -> Json:
+        head = {"type": self.kind, "id": self.id, "status": self.status}
+        if self.kind == "function_call":
+            return head | {"call_id": self.call_id, "name": self.name, "arguments": self.text}
+        own: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return head | own | {"content": [] if self.status == "in_progress" else [self.part()]}
+
+
+class Text(BodyPart):
     format: Json | None = None
 
 
-class ResponseRequest(Conversing):
+class ResponseRequest(ConversationRequest):
     input: str | Annotated[Items[InputItem], Field(max_length=limits.MESSAGES)]
     instructions: str | None = None
     text: Text | None = None
@@ -108,7 +177,7 @@ class Response(Translation):
         if status == "completed" and not (result.text or result.tool_calls):
             yield from self._add("message", "")
         yield from self._close(status)
-        self._response |= {"status": status, **findings(result)}
+        self._response |= {"status": status, **extra_fields(result)}
         self._response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
@@ -128,7 +197,7 @@ class Response(Translation):
     def frame(self, event: Json) -> Iterable[bytes]:
         return itertools.chain([b"event: %s\n" % event["type"].encode()], super().frame(event))
 
-    def _add(self, kind: Kind, text: str, logprobs: Sequence[Logprob] = (), **call: str) -> Iterator[Json]:
+    def _add(self, kind: ItemKind, text: str, logprobs: Sequence[Logprob] = (), **call: str) -> Iterator[Json]:
         """A call stays open until the final check has passed, since clients run it as soon as it is done."""
         last = self._items[-1] if self._items else None
         if last is None or (last.kind, last.call_id) != (kind, call.get("call_id", "")):
@@ -138,10 +207,10 @@ class Response(Translation):
             self._items.append(last)
             yield self._event("response.output_item.added", output_index=len(self._items) - 1, item=last.shown())
             if kind != "function_call":
-                yield self._about(len(self._items) - 1, "content_part.added", part=last.part())
+                yield self._item_event(len(self._items) - 1, "content_part.added", part=last.part())
         last.pieces.append(text)
         last.logprobs += logprobs
-        yield self._about(len(self._items) - 1, f"{_EVENTS[kind]}.delta", delta=text, **_logprobs(kind, logprobs))
+        yield self._item_event(len(self._items) - 1, f"{_EVENTS[kind]}.delta", delta=text, **_logprobs(kind, logprobs))
 
     def _close(self, status: str) -> Iterator[Json]:
         for index, item in enumerate(self._items):
@@ -149,13 +218,13 @@ class Response(Translation):
                 continue
             item.status, done = status, f"{_EVENTS[item.kind]}.done"
             if item.kind != "function_call":
-                yield self._about(index, done, text=item.text, **_logprobs(item.kind, item.logprobs))
-                yield self._about(index, "content_part.done", part=item.part())
+                yield self._item_event(index, done, text=item.text, **_logprobs(item.kind, item.logprobs))
+                yield self._item_event(index, "content_part.done", part=item.part())
             elif status == "completed":
-                yield self._about(index, done, name=item.name, arguments=item.text)
+                yield self._item_event(index, done, name=item.name, arguments=item.text)
             yield self._event("response.output_item.done", output_index=index, item=item.shown())
 
-    def _about(self, index: int, name: str, /, **fields: Any) -> Json:
+    def _item_event(self, index: int, name: str, /, **fields: Any) -> Json:
         item = self._items[index]
         part = {} if item.kind == "function_call" else {"content_index": 0}
         return self._event(f"response.{name}", item_id=item.id, output_index=index, **part, **fields)
@@ -167,5 +236,5 @@ class Response(Translation):
         return {"type": name, "sequence_number": next(self._sequence), **fields}
 
 
-def _logprobs(kind: Kind, entries: Sequence[Logprob]) -> Json:
-    return {"logprobs": writing.logprobs(entries)} if kind == "message" else {}
+def _logprobs(kind: ItemKind, entries: Sequence[Logprob]) -> Json:
+    return {"logprobs": logprobs_array(entries)} if kind == "message" else {}

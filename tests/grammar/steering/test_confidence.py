@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from maskloop import Choice, ContextError, Regex
-from maskloop.cli import doubts
+from maskloop.cli.run import coloured
 from maskloop.grammar.steering import scoring as scores
 from maskloop.grammar.steering.value import Value
 from maskloop.testing import scripted as scripted_runtime
@@ -112,7 +112,7 @@ async def test_a_script_is_certain_and_can_be_closed():
 def test_only_doubtful_values_are_coloured_and_their_text_stays_text():
     sure, unsure = (Confidence(probability=chance, masked=0) for chance in (0.99, 0.01))
     confidence = {"/é": sure, "/b": unsure, "/b/0": unsure, "/b/1": sure, "/c": unsure}
-    shown = doubts.coloured('{"é": 1, "b": ["\x9b", 2], "c": []}', confidence)
+    shown = coloured('{"é": 1, "b": ["\x9b", 2], "c": []}', confidence)
     assert shown == '{"é": 1, "b": [\x1b[33m"\\u009b"\x1b[0m, 2], "c": \x1b[33m[]\x1b[0m}'
 
 

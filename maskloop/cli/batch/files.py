@@ -1,8 +1,6 @@
-"""The output file. It has one writer, and a kill at any moment leaves whole records and at most one torn one.
+"""A batch's input file and its output file."""
 
-Records are appended, unbuffered. Any other change is made in a copy, which then takes the file's name.
-"""
-
+import codecs
 import fcntl
 import os
 import stat
@@ -13,7 +11,7 @@ from typing import Self
 
 from maskloop import limits
 from maskloop.cli.batch import records
-from maskloop.cli.batch.records import Record
+from maskloop.cli.batch.records import SavedRecord
 from maskloop.cli.text import say
 from maskloop.errors import ArgumentError, UnavailableError
 
@@ -23,7 +21,48 @@ DROP = 0
 _FOR_APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 
-class Target:
+class InputFile:
+    def __init__(self, name: str) -> None:
+        self.name = "standard input" if name == "-" else name
+        try:
+            self._file = os.fdopen(os.dup(0), "rb") if name == "-" else Path(name).expanduser().open("rb")
+        except OSError as error:
+            raise ArgumentError(f"can't read {self.name}: {error.strerror}") from None
+        self._status = os.fstat(self._file.fileno())
+        self.is_file = stat.S_ISREG(self._status.st_mode)
+        """So it can be read again, as a pipe can't."""
+        self._start = self._file.tell() if self.is_file else 0
+
+    def check_differs(self, output: str) -> None:
+        with suppress(OSError):
+            if os.path.samestat(self._status, Path(output).expanduser().stat()):
+                raise ArgumentError(f"{output} is the input file; name another for the output")
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """All but the blank ones, without their ends. One past the limit is cut short, but is still past it."""
+        try:
+            if self.is_file:
+                self._file.seek(self._start)
+            for number, data in enumerate(iter(self._piece, b""), 1):
+                rest = data
+                while rest and not rest.endswith(b"\n"):
+                    rest = self._piece() if len(rest) > limits.BATCH_LINE_BYTES else b""
+                # Files that were joined have a byte order mark at each seam.
+                data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
+                if data.strip() or len(data) > limits.BATCH_LINE_BYTES:
+                    yield number, data
+        except OSError as error:
+            raise UnavailableError(f"can't read {self.name}: {error.strerror}") from None
+
+    def close(self) -> None:
+        if self.is_file:  # Closing a pipe would wait for a thread that may be reading it.
+            self._file.close()
+
+    def _piece(self) -> bytes:
+        return self._file.readline(len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
+
+
+class OutputFile:
     """Raises `ArgumentError` for a file that is not ours to write, and `UnavailableError` if the disk fails."""
 
     def __init__(self, name: str) -> None:
@@ -53,7 +92,7 @@ class Target:
         finally:
             os.close(self._file)
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[SavedRecord]:
         return (record for record, _ in self._read())
 
     def mend(self) -> None:
@@ -113,7 +152,7 @@ class Target:
                     return file
             os.close(file)  # The run that held the lock replaced the file.
 
-    def _read(self) -> Iterator[tuple[Record, bytes]]:
+    def _read(self) -> Iterator[tuple[SavedRecord, bytes]]:
         with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
             file.seek(0)
             has_records = False

@@ -1,17 +1,18 @@
-"""Which model wrote an answer, so that one output file never holds the answers of two.
-
-A name doesn't settle it. One folder has many spellings, a branch on the hub moves, and training overwrites an adapter.
-So a model is known by a fingerprint of its files. Records store it, so what goes into it must never change.
-"""
+"""Which records of earlier runs still count: those whose line is still in the input, and whose model is today's."""
 
 import hashlib
 import os
+from array import array
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from maskloop import limits
-from maskloop.cli.batch.records import DIGEST_LENGTH, Origin
+from maskloop.cli.batch.files import DROP, OutputFile
+from maskloop.cli.batch.lines import InvalidLine, Line
+from maskloop.cli.batch.progress import Tally
+from maskloop.cli.batch.records import DIGEST_LENGTH, Ending, Origin
 from maskloop.engine.model.files import locate_adapter
 from maskloop.errors import ModelError
 
@@ -20,7 +21,68 @@ _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "cha
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
-class Model:
+class RecordMatcher:
+    """Records are known by their index in the file. Only `save` changes the file."""
+
+    def __init__(self, target: OutputFile, retry: Collection[Ending] = (), others: Collection[Origin] = ()) -> None:
+        """Records that ended in a way to `retry`, or that one of the `others` wrote, are dropped."""
+        self.tally = Tally()
+        """Of the records that lines have claimed."""
+        self.origins: Counter[Origin] = Counter()
+        """How many of the answers that are kept each model wrote."""
+        self._target = target
+        self._numbers = array("q")
+        self._endings: list[Ending] = []
+        self._unclaimed: dict[str, list[int]] = {}
+        self._first_digests: set[str] = set()
+        self._changed = False
+        for index, record in enumerate(target.records()):
+            self._numbers.append(record.line)
+            self._endings.append(record.ending)
+            if record.ending in retry or record.origin in others:
+                self._move(index, DROP)
+                continue
+            self._unclaimed.setdefault(record.digest, []).append(index)
+            if record.origin:
+                self.origins[record.origin] += 1
+            if record.has_first_digest:
+                self._first_digests.add(record.digest)
+        for equals in self._unclaimed.values():  # Equal lines claim from the end, and so keep their numbers.
+            equals.sort(key=self._numbers.__getitem__, reverse=True)
+
+    def claim(self, line: Line) -> bool:
+        """Whether the line has a record."""
+        equals = self._unclaimed.get(line.digest)
+        if not equals and line.first_digest in self._first_digests:
+            equals = self._unclaimed[line.first_digest]
+        if not equals:
+            return False
+        index = equals.pop()
+        self._move(index, line.number)
+        self.tally.count(self._endings[index], constrained=not isinstance(line, InvalidLine) and line.constrained)
+        return True
+
+    def orphans(self) -> list[int]:
+        """The answers that no line has claimed. An error that none has is not worth keeping."""
+        return sorted(i for equals in self._unclaimed.values() for i in equals if self._endings[i] != "error")
+
+    def drop_unclaimed(self) -> None:
+        for equals in self._unclaimed.values():
+            while equals:
+                self._move(equals.pop(), DROP)
+
+    def save(self) -> None:
+        """Call it once: dropping a record moves those after it."""
+        self._target.mend()
+        if self._changed:
+            self._target.rewrite(self._numbers)
+
+    def _move(self, index: int, number: int) -> None:
+        self._changed |= self._numbers[index] != number
+        self._numbers[index] = number
+
+
+class ChosenModel:
     """The one that the flags name."""
 
     def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:

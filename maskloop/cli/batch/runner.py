@@ -1,0 +1,258 @@
+"""One run of a batch: match the records with the lines, answer the lines that are left, and report the outcome."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import anyio
+
+from maskloop import limits
+from maskloop.cli import flags
+from maskloop.cli.batch import records
+from maskloop.cli.batch.files import InputFile, OutputFile
+from maskloop.cli.batch.keys import LineKeys
+from maskloop.cli.batch.lines import InvalidLine, Line, LineReader, OpenAiLine, PromptLine
+from maskloop.cli.batch.progress import ProgressReport, Tally
+from maskloop.cli.batch.records import Ending, Origin
+from maskloop.cli.batch.resuming import ChosenModel, RecordMatcher
+from maskloop.cli.text import say
+from maskloop.engine.model.files import default_model, find
+from maskloop.errors import ArgumentError, ConstraintError, MaskloopError, OverloadedError, UnavailableError
+from maskloop.process.threads import SerialThread
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.threads import run_on
+from maskloop.server.service import Service
+from maskloop.server.settings import Settings
+from maskloop.types import Json, JsonSchema, Result
+
+_RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut", "closed": "closed"}
+
+
+def complete(arguments: argparse.Namespace) -> Tally:
+    """Raises `UnavailableError` if lines are left that another run may answer."""
+    flags.memory(arguments)
+    options = flags.options(arguments)
+    with closing(InputFile(arguments.source)) as source:
+        source.check_differs(arguments.target)
+        reader = LineReader(options, flags.shape(arguments), LineKeys(arguments.ignore, arguments.model))
+        with OutputFile(arguments.target) as target:
+            tally = BatchRun(arguments, source, reader, target).run()
+    say(f"{target.name}: {tally}.")
+    return tally
+
+
+class BatchRun:
+    def __init__(
+        self, arguments: argparse.Namespace, source: InputFile, reader: LineReader, target: OutputFile
+    ) -> None:
+        self._arguments = arguments
+        self._source = source
+        self._reader = reader
+        self._target = target
+        name = default_model() if arguments.model is None else arguments.model
+        self._model = ChosenModel(name, arguments.revision, arguments.adapter)
+
+    def run(self) -> Tally:
+        """A file is read twice, so that a refusal comes before any work. A pipe is matched as it is answered."""
+        earlier, left = self._survey()
+        if left == 0:
+            return earlier
+        matcher = RecordMatcher(self._target)
+        lines = self._unanswered(matcher)
+        with closing(ProgressReport(earlier.total, left)) as progress:
+            for line in lines:
+                if not isinstance(line, InvalidLine):  # The first line that needs the model
+                    anyio.run(self._answer, chain([line], lines), matcher, progress)
+                    break
+                self._target.append(line.record())
+                progress.add(line.number, line.id, line.error, constrained=False)
+        self._settle(matcher)
+        return matcher.tally + progress.tally
+
+    def _survey(self) -> tuple[Tally, int | None]:
+        """How the lines with a record ended, and how many have none. A pipe's lines can't be counted."""
+        retry = {_RETRIED[kind] for kind in self._arguments.retry}
+        matcher = RecordMatcher(self._target, retry)
+        if others := self._other_models(matcher):
+            # Whether a line fits, or its answer passes the check, depends on the model too.
+            matcher = RecordMatcher(self._target, {*retry, "error"}, others)
+        left = None
+        if self._source.is_file:
+            self._check_format()
+            left = sum(1 for _ in self._unanswered(matcher))
+            self._settle(matcher)
+        else:
+            matcher.save()
+        if others:
+            say(f"Deleting the answers from {min(map(str, others))}.")
+        elif len(names := {each.model for each in matcher.origins if not each.fingerprint}) > 1:
+            say(f"Warning: {self._target.name} already has answers from {' and '.join(sorted(names))}. They are kept.")
+        return matcher.tally, left
+
+    def _other_models(self, matcher: RecordMatcher) -> set[Origin]:
+        """The origins of the answers that are to be pruned. Without --prune, any is refused."""
+        arguments = self._arguments
+        others = self._model.others(matcher.origins)
+        # Nothing is deleted for a name that is misspelt, and nothing is refused for a download that was cut short.
+        if others and (arguments.prune or any(map(self._model.may_be, others))):
+            folder = find(arguments.model, arguments.revision, flags.memory(arguments)).folder
+            if not self._model.has_its_adapter():
+                raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder that holds an mlx-lm adapter")
+            others = self._model.others(matcher.origins, folder)
+        if others and not arguments.prune:
+            raise self._mixing(matcher, others)
+        return others
+
+    def _mixing(self, matcher: RecordMatcher, others: set[Origin]) -> ArgumentError:
+        other = min(others, key=str)
+        if not self._model.is_named_as(other):
+            problem = f"{other}, but these flags name {self._model}; give the flags that it was written with"
+        elif other.revision:
+            problem = f"{other}, and the files have changed since; give --revision {other.revision} if the hub's have"
+        else:
+            problem = f"{other}, and the files there have changed since; put them back"
+        return ArgumentError(
+            f"{self._target.name} has {matcher.origins[other]:,} answer(s) from another model, {problem}, "
+            "or name another output file, or add --prune to delete them"
+        )
+
+    def _check_format(self) -> None:
+        """A file of another kind gets one message, rather than an error for each of its lines."""
+        first = None
+        for line in self._lines():
+            if not isinstance(line, InvalidLine) or line.is_object:
+                return
+            first = first or line
+        if first:
+            raise ArgumentError(
+                f"no line of {self._source.name} is a JSON object, so it is not JSONL; "
+                f"line {first.number}: {first.error}"
+            )
+
+    def _lines(self) -> Iterator[Line]:
+        return (self._reader.read(number, data) for number, data in self._source.lines())
+
+    def _unanswered(self, matcher: RecordMatcher) -> Iterator[Line]:
+        return (line for line in self._lines() if not matcher.claim(line))
+
+    def _settle(self, matcher: RecordMatcher) -> None:
+        """Call it once every line has made its claim."""
+        if orphans := matcher.orphans():
+            first = next(record for index, record in enumerate(self._target.records()) if index == orphans[0])
+            if not self._arguments.prune:
+                raise ArgumentError(
+                    f"{self._target.name} has {len(orphans):,} answer(s) to requests that {self._source.name} and "
+                    f"these flags don't make, such as that to line {first.line} (id {first.id!r:.60}); "
+                    "name another output file, or add --prune to delete them"
+                )
+            say(f"Deleting {len(orphans):,} answer(s) to lines that have changed or are gone.")
+        matcher.drop_unclaimed()
+        matcher.save()
+
+    async def _answer(self, lines: Iterator[Line], matcher: RecordMatcher, progress: ProgressReport) -> None:
+        found = flags.find_model(self._arguments)
+        origin = self._model.origin(found["model"])
+        # Finding the model may have brought a later commit from the hub.
+        if others := {each for each in matcher.origins if each.fingerprint not in (None, origin.fingerprint)}:
+            raise self._mixing(matcher, others)
+        async with Runtime.open(**found) as runtime:
+            if shape := self._reader.shape:
+                # Some faults of a grammar show only with a tokenizer, and they would fail every line.
+                try:
+                    async with runtime.stream(".", output=shape.output, raw=True, max_tokens=1):
+                        pass
+                except ConstraintError as error:
+                    raise flags.in_its_file(error, self._arguments) from None
+            await answer(runtime, origin, lines, self._target, progress)
+
+
+async def answer(
+    runtime: Runtime, origin: Origin, lines: Iterator[Line], target: OutputFile, progress: ProgressReport
+) -> None:
+    """Raises `UnavailableError` if a line is left without a record through no fault of its own."""
+    try:
+        await _Answering(runtime, origin, target, progress).run(lines)
+    except* MaskloopError as errors:
+        raise errors.exceptions[0] from None
+
+
+class _Answering:
+    def __init__(self, runtime: Runtime, origin: Origin, target: OutputFile, progress: ProgressReport) -> None:
+        self._runtime = runtime
+        self._origin = origin
+        self._target = target
+        self._progress = progress
+        self._running = 0
+        self._one_ended = anyio.Event()
+        self._setback: MaskloopError | None = None
+        self._setbacks_in_a_row = 0
+
+    async def run(self, lines: Iterator[Line]) -> None:
+        """Lines are read on a thread, so a pipe that waits doesn't hold back finished answers."""
+        self._progress.start()
+        with closing(SerialThread("lines")) as lane:
+            async with anyio.create_task_group() as tasks:
+                while line := await run_on(lane, lambda: next(lines, None)):
+                    if isinstance(line, InvalidLine):
+                        self._fail(line, line.error)
+                        continue
+                    await self._room_for(line)
+                    self._running += line.count
+                    tasks.start_soon(self._answer, line)
+        if self._setback:
+            raise UnavailableError(f"some lines have no record yet: {self._setback}")
+
+    async def _room_for(self, request: PromptLine | OpenAiLine) -> None:
+        # A timeout includes queueing, so its clock must not start while our own lines hold every seat.
+        while self._running >= (limits.ROWS if "timeout" in request.options else limits.READ_AHEAD):
+            await self._one_ended.wait()
+
+    async def _answer(self, request: PromptLine | OpenAiLine) -> None:
+        try:
+            results, more = await self._generate(request)
+        except (UnavailableError, OverloadedError) as error:
+            self._leave(error)
+        except MaskloopError as error:
+            self._setbacks_in_a_row = 0
+            self._fail(request, error)
+        else:
+            self._setbacks_in_a_row = 0
+            self._save(request, results, more)
+        self._running -= request.count
+        self._one_ended.set()
+        self._one_ended = anyio.Event()
+
+    async def _generate(self, request: PromptLine | OpenAiLine) -> tuple[list[Result[Any]], dict[str, Any]]:
+        """Its answers, and what else its record holds."""
+        if isinstance(request, PromptLine):
+            return [await self._runtime.generate(request.prompt, output=request.output, **request.options)], {}
+        results, reply = await request.body.answer(self._service, request.output)
+        return results, {"response": b'{"status_code": 200, "body": %s}' % reply}
+
+    @cached_property
+    def _service(self) -> Service:
+        assert self._runtime._about is not None, "the runtime has loaded a model"
+        return Service(self._runtime, replace(self._runtime._about(), name=self._origin.model), Settings())
+
+    def _leave(self, error: MaskloopError) -> None:
+        """The line is left for the next run. The rest go on, unless the runtime seems unable to serve any."""
+        self._setback = error
+        self._setbacks_in_a_row += 1
+        if self._setbacks_in_a_row > limits.READ_AHEAD:
+            raise UnavailableError(str(error))
+
+    def _save(self, request: PromptLine | OpenAiLine, results: list[Result[Any]], more: dict[str, Any]) -> None:
+        is_json = isinstance(request.output, JsonSchema | Json)
+        self._target.append(
+            records.of_result(request.head, results[0], is_json=is_json, **asdict(self._origin), **more)
+        )
+        worst = max(results, key=lambda result: (result.finish_reason == "length", result.closed_early))
+        self._progress.add(request.number, request.id, worst, constrained=request.constrained)
+
+    def _fail(self, line: Line, error: MaskloopError) -> None:
+        self._target.append(records.of_error(line.head, error))
+        self._progress.add(line.number, line.id, error, constrained=False)

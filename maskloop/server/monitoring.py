@@ -1,0 +1,144 @@
+"""What the operator sees: Prometheus metrics, and a log of one JSON object a line on standard error."""
+
+import logging
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import structlog
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from structlog.contextvars import bound_contextvars
+from structlog.typing import Processor
+
+from maskloop.log import logger
+from maskloop.server.replies import finish_reason
+from maskloop.types import Result, Stats
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_GAUGES = {
+    "requests": "Requests in the runtime, waiting or running",
+    "rows": "Requests in the batch",
+    "waiting": "Requests that wait for admission",
+    "compiles": "Constraints that are compiling or wait to",
+    "context": "The most tokens in a prompt and its answer",
+    "budget_bytes": "Memory for caches and passes",
+    "cache_bytes": "Memory that requests' caches hold",
+    "prefix_cache_bytes": "Memory that is kept for prompts which may come again",
+    "grammar_cache_bytes": "Memory that compiled grammars hold",
+}
+_COUNTERS = {"steps": "Steps of the model", "evictions": "Caches that were dropped for want of memory"}
+
+CLIENT_LEFT = 499
+"""As nginx logs it."""
+OUTCOME = "maskloop.outcome"
+"""In the scope: the status that a stream would have had, if it ended badly after its 200."""
+
+_POLLED = ("/", "/health", "/metrics")
+
+_UPGRADES = ("Unsupported upgrade request", "No supported WebSocket library")
+
+
+class Metrics:
+    def __init__(self, stats: Callable[[], Stats], open_requests: Callable[[], int]) -> None:
+        self._stats = stats
+        self._open_requests = open_requests
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(namespace="maskloop", registry=self.registry)
+        own: dict[str, Any] = {"namespace": "maskloop", "registry": self.registry}
+        self._requests = Counter("http_requests", "HTTP requests that have ended", ["route", "status"], **own)
+        self._seconds = Histogram("http_request_seconds", "Their durations", ["route"], buckets=_SECONDS, **own)
+        self._first = Histogram("first_token_seconds", "Time to an answer's first token", buckets=_SECONDS, **own)
+        self._answers = Counter("answers", "Answers that have ended", ["finish_reason"], **own)
+        self._tokens = Counter("tokens", "Tokens of those answers and their prompts", ["kind"], **own)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        yield GaugeMetricFamily("maskloop_http_open_requests", "HTTP requests in progress", self._open_requests())
+        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            yield from (family(f"maskloop_{name}", text, getattr(stats, name)) for name, text in table.items())
+
+    def request_ended(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def answered(self, result: Result[Any], seconds: float) -> None:
+        self._answers.labels(finish_reason(result)).inc()
+        self._first.observe(seconds - result._decode_seconds)
+        for kind in ("prompt", "cached", "completion", "thinking"):
+            self._tokens.labels(kind).inc(getattr(result.usage, f"{kind}_tokens"))
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._log = logger()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        id_, status, started = secrets.token_hex(8), CLIENT_LEFT, time.monotonic()
+
+        async def sending(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
+            await send(message)
+
+        with bound_contextvars(request_id=id_):
+            try:
+                await self._app(scope, receive, sending)
+            finally:
+                route, seconds = getattr(scope.get("route"), "path", "other"), time.monotonic() - started
+                status = scope.get(OUTCOME, status)
+                self._metrics.request_ended(route, status, seconds)
+                log = self._log.debug if route in _POLLED else self._log.info
+                log("http", method=scope["method"], route=route, status=status, total_ms=round(seconds * 1e3, 1))
+
+
+def configure_logs(level: str) -> None:
+    shared: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+    ]
+    render = structlog.processors.JSONRenderer()
+    structlog.configure(
+        processors=[*shared, render],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        # Through a handler, which drops a line that can't be written. A full disk must fail no request.
+        logger_factory=lambda *_: _own_logger(),
+        cache_logger_on_first_use=True,
+    )
+    foreign = logging.StreamHandler(sys.stderr)
+    foreign.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processor=render, foreign_pre_chain=[*shared, structlog.stdlib.add_logger_name]
+        )
+    )
+    logging.basicConfig(handlers=[foreign], level=max(logging.WARNING, logging.getLevelName(level.upper())), force=True)
+    # Java's client offers HTTP/2 with every request, and declining it is no cause for a warning.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADES))
+    logging.captureWarnings(capture=True)
+
+
+def adopt_library_logs() -> None:
+    """These set up handlers of their own as they are imported."""
+    for name in ("transformers", "huggingface_hub"):
+        library = logging.getLogger(name)
+        library.handlers.clear()
+        library.propagate = True
+
+
+def _own_logger() -> logging.Logger:
+    log = logging.getLogger("maskloop.daemon")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler(sys.stderr))
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+    return log

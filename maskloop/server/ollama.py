@@ -1,0 +1,332 @@
+"""Ollama's API: /api/chat, /api/generate, and the routes that describe the model."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt
+
+from maskloop import limits
+from maskloop.grammar.compile.schema import documents
+from maskloop.server.bodies import (
+    EVERYWHERE,
+    OFF,
+    Body,
+    BodyPart,
+    ExtensionFields,
+    Items,
+    Json,
+    SamplingFields,
+    Unsupported,
+    given,
+)
+from maskloop.server.faults import HttpError, invalid
+from maskloop.server.openai.requests import AN_OBJECT
+from maskloop.server.replies import SampledPrompt, Translation, extra_fields, finish_reason, logprobs_array, parts
+from maskloop.server.service import Service
+from maskloop.types import Chunk, JsonSchema, Logprob, Prompt, Result, ToolCall
+
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1}
+
+_PACKED = 3
+"""Bytes in each number of a context, which some clients keep in 32 bits."""
+_NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
+
+_API_VERSION = "0.24.0"
+"""Clients choose features by it, so it is that of the Ollama whose API this follows."""
+_PRECISIONS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_DIMENSIONS = {
+    "layers": "block_count",
+    "width": "embedding_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_size": "attention.key_length",
+}
+
+
+class OllamaOptions(SamplingFields):
+    unsupported: ClassVar[Unsupported] = {"typical_p": (1,), "tfs_z": (1,), "mirostat": OFF, **EVERYWHERE}
+
+    num_ctx: int | None = None
+    num_predict: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: Annotated[float, Field(ge=0)] | None = None
+    repeat_last_n: int | None = None
+
+    def translated(self, context: int) -> Json:
+        self.refuse_unsupported("options.")
+        own: Json = _DEFAULTS | given(**{name: getattr(self, name) for name in _DEFAULTS})
+        if own["num_predict"] == 0:
+            raise invalid("options.num_predict", "is 0, which leaves no room for an answer; for no limit, give -1")
+        return self.sampling() | given(
+            context=max(self.num_ctx or 0, 0) or None,
+            max_tokens=max(own["num_predict"], 0) or None,
+            temperature=max(own["temperature"], 0),
+            top_k=max(own["top_k"], 0),
+            top_p=min(own["top_p"], 1),
+            penalty_window=context if own["repeat_last_n"] < 0 else own["repeat_last_n"],
+        )
+
+
+class OllamaRequest(Body, ExtensionFields):
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("suffix", "template", "_debug_render_only"), OFF),
+        **EVERYWHERE,
+    }
+
+    stream: bool | None = None
+    format: str | Json | None = None
+    options: Annotated[OllamaOptions | None, BeforeValidator(lambda value: value or None)] = None
+    """PHP writes an empty object as []."""
+    think: StrictBool | Literal["low", "medium", "high", "max"] | Annotated[StrictInt, Field(ge=0)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
+    keep_alive: float | str | None = None
+
+    def ask(self, prompt: Prompt, service: Service, *, raw: bool = False, **more: Any) -> SampledPrompt:
+        """A model that thinks does so by default, as it does in Ollama."""
+        if isinstance(self.format, str) and self.format not in ("", "json"):
+            raise invalid("format", f'must be "json" or a JSON Schema as an object, not {json.dumps(self.format):.60}')
+        output = JsonSchema(self.format) if isinstance(self.format, dict) else AN_OBJECT if self.format else None
+        think = "high" if self.think == "max" else self.think
+        own = self.options or OllamaOptions()
+        options = own.translated(service.runtime.stats().context) | given(
+            raw=raw,
+            think=service.model.thinks and not raw if think is None else think,
+            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            **self.extensions(),
+            **more,
+        )
+        return SampledPrompt(prompt, output, options, own.seeds(1))
+
+
+def repair(tool: Json) -> Json:
+    """Ollama's clients write a tool's schema loosely: "defs" for "$defs", and "string, integer" for a union."""
+    function = tool.get("function")
+    root = function.get("parameters") if isinstance(function, dict) else None
+    if isinstance(root, dict) and "defs" in root:
+        root.setdefault("$defs", root.pop("defs"))
+    for schema in documents.walk(root):
+        if isinstance(kinds := schema.get("type"), str) and "," in kinds:
+            schema["type"] = [kind.strip() for kind in kinds.split(",") if kind.strip()] or None
+    return tool
+
+
+class OllamaMessage(BodyPart):
+    unsupported: ClassVar[Unsupported] = {"images": OFF}
+
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: Items[Json] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def turn(self, index: int) -> Json:
+        self.refuse_unsupported(f"messages.{index}.")
+        return given(
+            role=self.role.lower(),
+            content=self.content or "",
+            thinking=self.thinking,
+            tool_calls=self.tool_calls,
+            name=self.tool_name,
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class OllamaChatRequest(OllamaRequest):
+    messages: Annotated[Items[OllamaMessage], Field(max_length=limits.MESSAGES)] | None = None
+    tools: Annotated[Items[Json], Field(max_length=limits.TOOLS)] | None = None
+    tool_choice: str | Json | None = None
+
+
+class OllamaGenerateRequest(OllamaRequest):
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+    context: Items[Annotated[int, Field(ge=0, lt=256**_PACKED)]] | None = None
+
+
+Say = Callable[[str, str | None, Sequence[ToolCall]], Json]
+"""Puts text, thinking and calls where an endpoint has them."""
+
+
+def chat(request: OllamaChatRequest, service: Service) -> Translation | Json:
+    """Answers a conversation."""
+    name = service.name(request.model)
+    if not request.messages:
+        return _loaded(request, name, _message)
+    turns = [message.turn(index) for index, message in enumerate(request.messages)]
+    tools = list(map(repair, request.tools or ()))
+    return _Lines(request, name, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice), _message)
+
+
+def generate(request: OllamaGenerateRequest, service: Service) -> Translation | Json:
+    """Answers one prompt."""
+    name = service.name(request.model)
+    if not request.prompt:
+        return _loaded(request, name, _response)
+    if request.raw:
+        if request.context:
+            raise invalid("context", 'can\'t go with "raw"')
+        return _Lines(
+            request, name, request.ask(request.prompt, service, raw=True, system=request.system or None), _response
+        )
+    said = [*_recall(request.context or []), request.prompt]
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
+    return _Lines(request, name, request.ask(turns, service, system=request.system or None), _response, said)
+
+
+def _context(said: list[str]) -> list[int]:
+    """Clients only hand a context back. Ours is what was said so far, as a JSON list."""
+    data = json.dumps(said, ensure_ascii=False).encode()
+    return [int.from_bytes(data[at : at + _PACKED].ljust(_PACKED)) for at in range(0, len(data), _PACKED)]
+
+
+def _recall(context: list[int]) -> list[str]:
+    with suppress(ValueError, RecursionError):
+        said = json.loads(b"".join(number.to_bytes(_PACKED) for number in context) or b"[]")
+        if isinstance(said, list) and len(said) % 2 == 0 and all(isinstance(text, str) for text in said):
+            return said
+    raise invalid("context", "is not one that this server gave; leave it out to start afresh")
+
+
+def _message(text: str, thinking: str | None, calls: Sequence[ToolCall]) -> Json:
+    made = [
+        {"id": call.id, "function": {"index": index, "name": call.name, "arguments": call.arguments}}
+        for index, call in enumerate(calls)
+    ]
+    return {"message": given(role="assistant", content=text, thinking=thinking or None, tool_calls=made or None)}
+
+
+def _response(text: str, thinking: str | None, calls: Sequence[ToolCall]) -> Json:
+    return given(response=text, thinking=thinking or None)
+
+
+def _head(name: str) -> Json:
+    return {"model": name, "created_at": datetime.now(UTC).isoformat().replace("+00:00", "Z")}
+
+
+def _loaded(request: OllamaRequest, name: str, say: Say) -> Json:
+    """With no prompt, Ollama loads or unloads the model. Ours stays loaded."""
+    reason = "unload" if _NO_TIME.fullmatch(str(request.keep_alive)) else "load"
+    return _head(name) | say("", None, ()) | {"done": True, "done_reason": reason}
+
+
+class _Lines(Translation):
+    media_type = "application/x-ndjson"
+
+    def __init__(
+        self, request: OllamaRequest, name: str, ask: SampledPrompt, say: Say, said: list[str] | None = None
+    ) -> None:
+        super().__init__([ask], streamed=request.stream is not False)
+        self._name, self._say, self._said = name, say, said
+        self._started = time.monotonic()
+
+    def whole(self, results: Sequence[Result[Any]]) -> Json:
+        (result,) = results
+        return self._line(result.text, result.thinking, result.tool_calls, result.logprobs or ()) | self._end(result)
+
+    def chunk(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        if chunk.text or chunk.thinking or chunk.logprobs:
+            yield self._line(chunk.text, chunk.thinking, (), chunk.logprobs)
+
+    def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
+        if result.tool_calls:
+            yield self._line("", None, result.tool_calls, ())
+        yield self._line("", None, (), ()) | self._end(result)
+
+    def failure(self, error: HttpError) -> Iterator[Json]:
+        yield error.for_ollama()
+
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return chain(parts(event), [b"\n"])
+
+    def _line(self, text: str, thinking: str | None, calls: Sequence[ToolCall], logprobs: Sequence[Logprob]) -> Json:
+        rest = given(done=False, logprobs=logprobs_array(logprobs) if logprobs else None)
+        return _head(self._name) | self._say(text, thinking, calls) | rest
+
+    def _end(self, result: Result[Any]) -> Json:
+        """Durations are in nanoseconds, and never 0, since clients divide by them."""
+        total, decode = int((time.monotonic() - self._started) * 1e9), int(result._decode_seconds * 1e9)
+        return given(
+            done=True,
+            done_reason="length" if finish_reason(result) == "length" else "stop",
+            context=self._said and _context([*self._said, result.text]),
+            total_duration=total,
+            load_duration=0,
+            prompt_eval_count=result.usage.prompt_tokens,
+            prompt_eval_duration=max(total - decode, 1),
+            eval_count=result.usage.completion_tokens,
+            eval_duration=max(decode, 1),
+            **extra_fields(result),
+        )
+
+
+class OllamaModelRequest(Body):
+    name: str | None = None
+
+
+def version(service: Service) -> Json:
+    """The version of Ollama's API."""
+    return {"version": _API_VERSION}
+
+
+def tags(service: Service) -> Json:
+    """The model, once for each of its names."""
+    return {"models": [_entry(service, name) for name in service.names]}
+
+
+def running(service: Service) -> Json:
+    """The model, which is always loaded."""
+    state = {
+        "expires_at": (datetime.now(UTC) + timedelta(days=100 * 365)).isoformat(),
+        "size_vram": service.model.weight_bytes * service.model.on_gpu,
+        "context_length": service.runtime.stats().context,
+    }
+    return {"models": [_entry(service, name) | state for name in service.names]}
+
+
+def show(request: OllamaModelRequest, service: Service) -> Json:
+    """The model's dimensions and capabilities."""
+    about, entry = service.model, _entry(service, service.name(request.model or request.name))
+    # Clients size their prompts by the context's length, so it is the one that is served, not the model's window.
+    numbers = {"context_length": service.runtime.stats().context}
+    numbers |= {name: number for key, name in _DIMENSIONS.items() if (number := about.dimensions[key])}
+    info: Json = {"general.architecture": about.architecture, "general.parameter_count": about.parameters}
+    info |= {f"{about.architecture}.{name}": number for name, number in numbers.items()}
+    texts = {"modelfile": "", "parameters": "", "template": "{{ .Prompt }}"}
+    return {key: entry[key] for key in ("details", "capabilities", "modified_at")} | texts | {"model_info": info}
+
+
+def pull(request: OllamaModelRequest, service: Service) -> Json:
+    """Succeeds for the model that is loaded, since programs often pull it first. It downloads nothing."""
+    service.name(request.model or request.name)
+    return {"status": "success"}
+
+
+def _entry(service: Service, name: str) -> Json:
+    about, tagged = service.model, name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    count = about.parameters
+    return {
+        "name": tagged,
+        "model": tagged,
+        "modified_at": datetime.fromtimestamp(about.modified, UTC).isoformat(),
+        "size": about.weight_bytes,
+        "digest": about.digest,
+        "details": {
+            "parent_model": "",
+            "format": "safetensors",
+            "family": about.architecture,
+            "families": [about.architecture],
+            "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
+            "quantization_level": _PRECISIONS.get(about.precision, about.precision),
+        },
+        "capabilities": ["completion", "tools", *["thinking"] * about.thinks],
+    }
