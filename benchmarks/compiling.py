@@ -55,7 +55,7 @@ def main():
             grammar = lower(resolve(JsonSchema(schema, **options)).spec).grammar
         except ConstraintError:
             continue
-        tokens = tokenizer.spell(next((text for text, valid in tests if valid), "")) or []
+        tokens = tokenizer.encode_exact(next((text for text, valid in tests if valid), "")) or []
         for name, compiler in compilers.items():
             first, later = measure(compiler, grammar, tokens, bitmask)
             firsts[name].append(first)

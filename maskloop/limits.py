@@ -92,12 +92,14 @@ SLOW_CHECKS = 2
 CHECK_SECONDS = 10.0
 """A final check mostly takes a millisecond, but references can make it exponential."""
 
-SPELL_UNITS = 2000
+SLICE_UNITS = 2000
 REST_FACTOR = 4
-"""Reading a large request takes turns with the model: a few milliseconds of work, then this many times the rest."""
+"""Reading a large request takes turns with the model: a time slice of this many units of work, which is a few
+milliseconds, and then a rest this many times as long."""
 
-INTAKE_SPELLS = (1, 8, math.inf)
-"""The spells that each lane of intake gives a request before the next takes over, so that it waits behind its like."""
+INTAKE_SLICES = (1, 8, math.inf)
+"""The time slices that each intake thread gives a request before it starts again on the next thread. So a small
+request never waits behind a large one."""
 
 TOKEN_BYTES = 5
 PROMPT_SLICE = 8192
@@ -173,11 +175,13 @@ ROWS = 16
 UNREAD_CHUNKS = 64
 """A stream's row pauses when its reader is this far behind, and resumes when half have been read."""
 
-READ_AHEAD = 2 * ROWS
-"""Prompts that `generate_many` holds: a full batch, and the next one ready."""
+READ_AHEAD_BATCHES = 2
+READ_AHEAD_BYTES = 256 * MIB
+"""`generate_many` and `maskloop batch` hold this many prompts for each seat: a full batch, and the next one ready.
+They stop reading sooner if the prompts that they hold reach this size, so more seats can't exhaust the memory."""
 
 BATCH_LINE_BYTES = 16 * MIB
-"""One line of a batch: room for a million-token prompt and the largest constraint. READ_AHEAD of them are held."""
+"""One line of a batch: room for a million-token prompt and the largest constraint."""
 
 FINGERPRINT_WHOLE_BYTES = 64 * MIB
 FINGERPRINT_STRIDE_BYTES = MIB

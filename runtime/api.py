@@ -11,13 +11,13 @@ from maskloop.actors.answer import Answer
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import IncompleteError, MaskloopError
-from maskloop.runtime.bulk import KeyedPrompts, Many
+from maskloop.runtime.bulk import BulkRunner, KeyedOutcome, KeyedPrompts, submitted
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.intake.request import PreparedRequest
-from maskloop.runtime.open import ModelInfo, Prepare, wire
-from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
+from maskloop.runtime.open import ModelInfo, Prepare, start
+from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -57,10 +57,10 @@ class Stream(Generic[T_co]):
 class Runtime:
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, _about: Callable[[], ModelInfo] | None = None, /) -> None:
+    def __init__(self, _host: Host, _prepare: Prepare, _model_info: Callable[[], ModelInfo] | None = None, /) -> None:
         self._host = _host
         self._prepare = _prepare
-        self._about = _about
+        self._model_info = _model_info
         self._party = Party()
 
     @classmethod
@@ -74,16 +74,18 @@ class Runtime:
         memory: int | str | None = None,
         context: int | None = None,
         drafts: bool = True,
+        backend: BackendName | None = None,
     ) -> AsyncIterator["Runtime"]:
         """Load `model`, a hub name or a folder, without blocking the event loop.
 
         `memory`, in bytes or as "8GiB", stands in for the device's. Raises `ModelError`, which is also a
         `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
-        `drafts=False` makes one token a pass, with the same answers.
+        `drafts=False` makes one token a pass, with the same answers. `backend` is "mlx" or "cpu"; None leaves
+        the choice to the device.
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with wire(model, revision, adapter, memory, context, drafts) as wired, wired.host.running():
-            yield cls(wired.host, wired.prepare, wired.about)
+        async with start(model, revision, adapter, memory, context, drafts, backend) as parts:
+            yield cls(*parts)
 
     @overload
     async def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...
@@ -135,14 +137,14 @@ class Runtime:
         *,
         output: object = None,
         **options: Unpack[Options],
-    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]: ...
+    ) -> AsyncGenerator[KeyedOutcome[K]]: ...
     def generate_many(
         self,
         prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
         *,
         output: object = None,
         **options: Unpack[Options],
-    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+    ) -> AsyncGenerator[KeyedOutcome[K]]:
         """Yield each key with its result or its error, in order of completion.
 
         `prompts` is a mapping, or an iterable or async iterable of (key, prompt) pairs. It is read lazily,
@@ -156,9 +158,10 @@ class Runtime:
 
     def _many(
         self, prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], output: object, options: Options, call: object
-    ) -> AsyncGenerator[tuple[K, Result[Any] | MaskloopError]]:
+    ) -> AsyncGenerator[KeyedOutcome[K]]:
         """All the requests of one `call` share one request's part of the seats."""
-        return Many[K](self._host, lambda prompt: self._submit(prompt, output, options, call=call)).run(prompts)
+        items = submitted(prompts, self._host, lambda prompt: self._submit(prompt, output, options, call=call))
+        return BulkRunner[KeyedOutcome[K]](self._host).run(items)
 
     def _submit(
         self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
@@ -170,7 +173,7 @@ class Runtime:
     def _order(
         self, prepare: Callable[[], Awaitable[PreparedRequest]], options: Options, streamed: bool, call: object
     ) -> Order:
-        """One of many prompts would rather wait than be refused."""
+        """A request that is part of a bulk `call` waits for room in the compile queue, where another is refused."""
         party = self._party if call is None else replace(self._party, call=call)
         return Order(prepare, options.get("timeout"), streamed, patient=call is not None, party=party)
 

@@ -1,32 +1,34 @@
 """The runtime's blocking twin, for scripts and notebooks. The runtime itself runs on a background thread."""
 
+import asyncio
 import atexit
 import ctypes
 import os
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     ExitStack,
+    aclosing,
     contextmanager,
     suppress,
 )
 from functools import partial
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 from weakref import WeakSet
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from maskloop import limits
-from maskloop.errors import MaskloopError, UnavailableError
+from maskloop.errors import UnavailableError
 from maskloop.process.owner import Owner
 from maskloop.runtime.api import Runtime, Stream
-from maskloop.runtime.bulk import KeyedPrompts, pairs
+from maskloop.runtime.bulk import KeyedOutcome, KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.types import Chunk, Prompt, Result, Stats, T_co, TextConstraint
+from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -51,11 +53,14 @@ def load(
     memory: int | str | None = None,
     context: int | None = None,
     drafts: bool = True,
+    backend: BackendName | None = None,
 ) -> "BlockingRuntime":
     """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
     with ExitStack() as stack:
         loop = Loop(stack.enter_context(start_blocking_portal()))
-        opening = Runtime.open(model, revision=revision, adapter=adapter, memory=memory, context=context, drafts=drafts)
+        opening = Runtime.open(
+            model, revision=revision, adapter=adapter, memory=memory, context=context, drafts=drafts, backend=backend
+        )
         runtime = stack.enter_context(loop.enter(opening))
         return BlockingRuntime(loop, runtime, stack.pop_all())
 
@@ -67,23 +72,28 @@ class Loop:
         self._portal = portal
         self.owner = Owner()
 
-    def start(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+    def call(self, call: Callable[[], Awaitable[T]]) -> T:
         self.owner.check()
         try:
-            return self._portal.start_task_soon(call)
+            future = self._portal.start_task_soon(call)
         except RuntimeError:
             raise UnavailableError("the runtime is closed") from None
-
-    def call(self, call: Callable[[], Awaitable[T]]) -> T:
-        future = self.start(call)
         try:
             return future.result()
         finally:
             future.cancel()
 
+    def start(self, call: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+        """Starts a task that closing cancels. Closing would wait for a task of the portal's own."""
+
+        async def start() -> Future[T]:
+            return asyncio.run_coroutine_threadsafe(call(), asyncio.get_running_loop())
+
+        return self.call(start)
+
     @contextmanager
     def enter(self, block: AbstractAsyncContextManager[T]) -> Iterator[T]:
-        """Neither `Runtime.open` nor `stream` needs to be left in the task that entered it."""
+        """Enters and leaves `block` in different tasks, which `Runtime.open` and `stream` both allow."""
         value = self.call(block.__aenter__)
         try:
             yield value
@@ -145,7 +155,7 @@ class BlockingRuntime:
 
     def generate_many(
         self, prompts: KeyedPrompts[K], *, output: object = None, **options: Unpack[Options]
-    ) -> Generator[tuple[K, Result[Any] | MaskloopError]]:
+    ) -> Generator[KeyedOutcome[K]]:
         """See `Runtime.generate_many`. `prompts` is read on the caller's thread, as a database cursor needs."""
         return self._many(pairs(prompts), output, validate(options))
 
@@ -170,34 +180,40 @@ class BlockingRuntime:
         with self._loop.enter(block) as stream:
             yield BlockingStream(self._loop, stream)
 
-    def _many(
-        self, source: Iterator[tuple[K, Prompt]], output: object, options: Options
-    ) -> Generator[tuple[K, Result[Any] | MaskloopError]]:
-        call = object()
+    def _many(self, source: Iterator[tuple[K, Prompt]], output: object, options: Options) -> Generator[KeyedOutcome[K]]:
+        """The loop sends this thread outcomes to yield, futures to fill with the next prompt, and at last None.
 
-        async def answer(key: K, prompt: Prompt) -> tuple[K, Result[Any] | MaskloopError]:
-            (pair,) = [pair async for pair in self._runtime._many([(key, prompt)], output, options, call)]
-            return pair
+        They are handled in order, so a caller that takes no outcomes gets no more prompts read.
+        """
+        inbox: SimpleQueue[KeyedOutcome[K] | Future[list[tuple[K, Prompt]]] | None] = SimpleQueue()
 
-        running: set[Future[tuple[K, Result[Any] | MaskloopError]]] = set()
-        done: SimpleQueue[Future[tuple[K, Result[Any] | MaskloopError]]] = SimpleQueue()
+        async def prompts() -> AsyncIterator[tuple[K, Prompt]]:
+            while True:
+                inbox.put(wanted := Future[list[tuple[K, Prompt]]]())
+                if not (read := await asyncio.wrap_future(wanted)):
+                    return
+                yield read[0]
 
-        def finished(*, leaving: int) -> Iterator[tuple[K, Result[Any] | MaskloopError]]:
-            while len(running) > leaving or not done.empty():
-                self._loop.owner.check()
-                running.remove(future := done.get())
-                yield future.result()
+        async def relay() -> None:
+            async with aclosing(self._runtime._many(prompts(), output, options, object())) as outcomes:
+                async for outcome in outcomes:
+                    inbox.put(outcome)
 
+        relaying = self._loop.start(relay)
+        relaying.add_done_callback(lambda _: inbox.put(None))
         try:
-            try:
-                for key, prompt in source:
-                    running.add(future := self._loop.start(partial(answer, key, snapshot(prompt))))
-                    future.add_done_callback(done.put)
-                    yield from finished(leaving=limits.READ_AHEAD - 1)
-            except Exception:
-                yield from finished(leaving=0)
-                raise
-            yield from finished(leaving=0)
+            while message := inbox.get():
+                if not isinstance(message, Future):
+                    yield message
+                    self._loop.owner.check()
+                elif message.set_running_or_notify_cancel():
+                    try:
+                        message.set_result([(key, snapshot(prompt)) for key, prompt in islice(source, 1)])
+                    except Exception as error:
+                        message.set_exception(error)
+            if relaying.cancelled():
+                raise UnavailableError("the runtime is closed")
+            relaying.result()
         finally:
-            for future in running if self._loop.owner.is_here else ():
-                future.cancel()
+            if self._loop.owner.is_here:
+                relaying.cancel()

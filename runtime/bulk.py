@@ -1,36 +1,224 @@
-"""`generate_many`: keeps the batch full from a lazy source, and yields outcomes as they come."""
+"""Many requests from one call: the runner that keeps the batch full, and the two ways of feeding it.
+
+`generate_many` and `maskloop batch` feed it from a lazy source. The daemon gives it all the samples of a request.
+"""
 
 import asyncio
+import math
+import secrets
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Iterable,
     Iterator,
     Mapping,
+    Sequence,
 )
-from dataclasses import dataclass
+from contextlib import aclosing, contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from maskloop import limits
-from maskloop.actors.answer import Outcome
 from maskloop.actors.request import RequestActor
-from maskloop.errors import ArgumentError, UnavailableError
+from maskloop.errors import ArgumentError, MaskloopError, UnavailableError
 from maskloop.runtime.host import Host
-from maskloop.types import Prompt
+from maskloop.runtime.intake.messages import snapshot
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.request import PreparedRequest
+from maskloop.types import Prompt, Result
+
+if TYPE_CHECKING:
+    from maskloop.runtime.api import Runtime
 
 K = TypeVar("K")
+T = TypeVar("T")
 
 KeyedPrompts = Mapping[K, Prompt] | Iterable[tuple[K, Prompt]]
+KeyedOutcome = tuple[K, Result[Any] | MaskloopError]
 
 
-def pairs(source: KeyedPrompts[K]) -> Iterator[tuple[K, Prompt]]:
-    return map(_pair, source.items() if isinstance(source, Mapping) else source)
+@dataclass(frozen=True)
+class BulkItem(Generic[T]):
+    """One piece of a bulk call's work. It counts against the read-ahead until its value has been yielded."""
+
+    run: Callable[[], Awaitable[T]]
+    answers: int = 1
+    nbytes: int = 0
+    needs_seat: bool = False
+    """A timeout includes queueing, so an item that has one need not start while earlier items fill every seat."""
+
+
+class BulkRunner(Generic[T]):
+    """Runs the items of a lazy source at once, and yields their values in order of completion. It serves one call.
+
+    The source is read in a task of its own, so a source that waits doesn't hold back finished items.
+    """
+
+    def __init__(self, host: Host, read_ahead: float | None = None) -> None:
+        self.read_ahead = read_ahead or limits.READ_AHEAD_BATCHES * host.seats
+        """The source is read while the items that are held have fewer answers than this."""
+        self._host = host
+        self._held: dict[asyncio.Task[T | None], tuple[BulkItem[T], anyio.CancelScope]] = {}
+        self._answers = self._nbytes = 0
+        self._released = asyncio.Event()
+        self._ended: asyncio.Queue[asyncio.Task[Any] | None] = asyncio.Queue()
+        """Each task as it ends, and None when the source does."""
+        self._reading = anyio.CancelScope()
+        self._source_error: BaseException | None = None
+
+    async def run(self, source: AsyncIterable[BulkItem[T]]) -> AsyncGenerator[T]:
+        """An item's error is raised at once, and the source's error after the values of the items that it gave.
+
+        However the generator ends, it cancels the items that are still running and waits for them.
+        """
+        self._host.spawn(partial(self._read, source))
+        is_reading = True
+        try:
+            while is_reading or self._held:
+                self._host.owner.check()
+                if (task := await self._ended.get()) is None:
+                    is_reading = False
+                    continue
+                item, _ = self._held.pop(task)
+                self._answers -= item.answers
+                self._nbytes -= item.nbytes
+                self._released.set()
+                yield task.result()
+            if self._source_error:
+                raise self._source_error
+        finally:
+            if self._host.owner.is_here:
+                await self._cancel()
+
+    async def _read(self, source: AsyncIterable[BulkItem[T]]) -> None:
+        """Unless an item `needs_seat`, it starts with no wait, so the source may already have begun its work."""
+        self._source_error = UnavailableError("the runtime closed before all the prompts were read")
+        try:
+            with self._reading:
+                async for item in source:
+                    if item.needs_seat:
+                        await self._wait_for_room(self._host.seats)
+                    self._start(item)
+                    await self._wait_for_room(self.read_ahead)
+            self._source_error = None
+        except (Exception, asyncio.CancelledError) as error:
+            # A source can raise CancelledError of its own. Let through, that would cancel the whole runtime.
+            if self._host.is_open:
+                self._source_error = error
+        finally:
+            self._ended.put_nowait(None)
+
+    async def _wait_for_room(self, answers: float) -> None:
+        while self._answers >= answers or self._nbytes >= limits.READ_AHEAD_BYTES:
+            self._released.clear()
+            await self._released.wait()
+
+    def _start(self, item: BulkItem[T]) -> None:
+        """The task is not the host's, so that an item can still report its error when the runtime closes."""
+        scope = anyio.CancelScope()  # Unlike `Task.cancel`, it lets the item start, and respects its shields.
+        if self._reading.cancel_called:
+            scope.cancel()
+
+        async def run() -> T | None:
+            with scope:
+                return await item.run()
+            return None
+
+        def ended(task: asyncio.Task[T | None]) -> None:
+            if not task.cancelled():
+                task.exception()  # Only the first error is raised, and asyncio would log the others.
+            self._ended.put_nowait(task)
+
+        task = asyncio.create_task(run(), name="maskloop request")
+        task.add_done_callback(ended)
+        self._held[task] = item, scope
+        self._answers += item.answers
+        self._nbytes += item.nbytes
+
+    async def _cancel(self) -> None:
+        self._reading.cancel()
+        for _, scope in self._held.values():
+            scope.cancel()
+        if self._held:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(self._held)
+
+
+async def submitted(
+    prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], host: Host, submit: Callable[[Prompt], RequestActor]
+) -> AsyncIterator[BulkItem[KeyedOutcome[K]]]:
+    """The items of `generate_many`. Each prompt is submitted as it is read, once the runtime has room for it."""
+
+    async def outcome(key: K, request: RequestActor) -> KeyedOutcome[K]:
+        async with request as answer:
+            await answer.wait()
+        assert answer.outcome is not None
+        return key, answer.outcome
+
+    async for pair in prompts if isinstance(prompts, AsyncIterable) else _one_by_one(pairs(prompts)):
+        key, prompt = _pair(pair)
+        await host.room()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        yield BulkItem(partial(outcome, key, submit(prompt)), nbytes=_length(prompt))
+
+
+def pairs(prompts: KeyedPrompts[K]) -> Iterator[tuple[K, Prompt]]:
+    return map(_pair, prompts.items() if isinstance(prompts, Mapping) else prompts)
+
+
+async def run_all(
+    runtime: "Runtime", calls: Sequence[Callable[[], Awaitable[T]]], *watchers: Callable[[], Awaitable[None]]
+) -> list[T]:
+    """The values of `calls`, in order. They all start at once, and the first error from one or a watcher ends all."""
+    values: dict[int, T] = {}
+
+    async def keep(index: int) -> None:
+        values[index] = await calls[index]()
+
+    items = [*map(BulkItem, watchers), *(BulkItem(partial(keep, index)) for index in range(len(calls)))]
+    async with aclosing(BulkRunner[None](runtime._host, math.inf).run(_one_by_one(items))) as endings:
+        while len(values) < len(calls):
+            await anext(endings)
+    return [values[index] for index in range(len(calls))]
+
+
+@contextmanager
+def one_call(runtime: "Runtime", caller: tuple[str, ...], answers: int) -> Iterator["Runtime"]:
+    """A view whose requests share one call's part of the seats. Their logprobs count in the budget until it closes."""
+    with runtime._host.call(caller, answers) as party:
+        view = copy(runtime)
+        view._party = party
+        yield view
+
+
+def one_prompt(runtime: "Runtime", prompt: Prompt, output: object, options: Options) -> "Runtime":
+    """A view whose requests are all samples of `prompt`, which is tokenised once. Each gives a `seed` and `timeout`."""
+    prompt, preparing = snapshot(prompt), anyio.Lock()
+    shared: PreparedRequest | MaskloopError | None = None
+
+    async def prepare(_prompt: Prompt, _output: object, own: Options) -> PreparedRequest:
+        nonlocal shared
+        async with preparing:
+            try:
+                shared = shared or await runtime._prepare(prompt, output, options)
+            except MaskloopError as error:
+                shared = error
+        if isinstance(shared, MaskloopError):
+            raise shared
+        seed = secrets.randbits(64) if (given := own.get("seed")) is None else given % 2**64
+        return replace(shared, row=replace(shared.row, sampling=replace(shared.row.sampling, seed=seed)))
+
+    view = copy(runtime)
+    view._prepare = prepare
+    return view
 
 
 def _pair(item: Any) -> tuple[Any, Prompt]:
@@ -39,79 +227,13 @@ def _pair(item: Any) -> tuple[Any, Prompt]:
     return item[0], item[1]
 
 
-async def _async_pairs(
-    source: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
-) -> AsyncIterator[tuple[K, Prompt]]:
-    if isinstance(source, AsyncIterable):
-        async for item in source:
-            yield _pair(item)
-    else:
-        for item in pairs(source):
-            yield item
+async def _one_by_one(items: Iterable[T]) -> AsyncIterator[T]:
+    for item in items:
+        yield item
 
 
-@dataclass(frozen=True)
-class _SourceEnded:
-    error: BaseException | None
-
-
-class Many(Generic[K]):
-    """The source is read in a task of its own, so a source that waits doesn't hold back finished answers."""
-
-    def __init__(self, host: Host, submit: Callable[[Prompt], RequestActor]) -> None:
-        self._host = host
-        self._submit = submit
-        self._unyielded: dict[RequestActor, None] = {}
-        self._window = anyio.Semaphore(limits.READ_AHEAD)
-        self._events: asyncio.Queue[tuple[K, RequestActor] | _SourceEnded] = asyncio.Queue()
-        self._reading = anyio.CancelScope()
-
-    async def run(self, source: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]]) -> AsyncGenerator[tuple[K, Outcome]]:
-        """If the source fails, its error is raised after the answers to what it gave."""
-        self._host.spawn(partial(self._read, _async_pairs(source)))
-        ended = None
-        try:
-            while ended is None or self._unyielded:
-                self._host.owner.check()
-                event = await self._events.get()
-                if isinstance(event, _SourceEnded):
-                    ended = event
-                    continue
-                key, request = event
-                del self._unyielded[request]
-                self._window.release()
-                assert request.answer.outcome is not None
-                yield key, request.answer.outcome
-            if ended.error:
-                raise ended.error
-        finally:
-            if self._host.owner.is_here:
-                await self._cancel()
-
-    async def _cancel(self) -> None:
-        self._reading.cancel()
-        for request in self._unyielded:
-            request.cancel()
-        with anyio.CancelScope(shield=True):
-            for request in list(self._unyielded):
-                await request.answer.wait()
-
-    async def _read(self, source: AsyncIterator[tuple[K, Prompt]]) -> None:
-        failure: BaseException | None = UnavailableError("the runtime closed before all the prompts were read")
-        try:
-            with self._reading:
-                await self._window.acquire()
-                async for key, prompt in source:
-                    await self._host.room()
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                    request = self._submit(prompt)
-                    self._unyielded[request] = None
-                    request.answer.on_end = partial(self._events.put_nowait, (key, request))
-                    await self._window.acquire()
-            failure = None
-        except (Exception, asyncio.CancelledError) as error:
-            # A source can raise CancelledError of its own. Let through, that would cancel the whole runtime.
-            if self._host.is_open:
-                failure = error
-        finally:
-            self._events.put_nowait(_SourceEnded(failure))
+def _length(prompt: object, keys: Sequence[str] = ("content", "text")) -> int:
+    """The characters in a prompt's messages and in their text parts. The prompt has not been validated yet."""
+    if keys and isinstance(prompt, list | tuple):
+        return sum(_length(each.get(keys[0]), keys[1:]) for each in prompt if isinstance(each, Mapping))
+    return len(prompt) if isinstance(prompt, str) else 0

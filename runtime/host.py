@@ -44,6 +44,7 @@ class Host:
         self.requests: dict[RequestId, RequestActor] = {}
         self.closed = anyio.Event()
         self._context = context
+        self._seats = rows
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
@@ -75,6 +76,11 @@ class Host:
     @property
     def is_open(self) -> bool:
         return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
+
+    @property
+    def seats(self) -> int:
+        """The most requests that decode together."""
+        return self._seats
 
     @property
     def admitted(self) -> int:

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from maskloop.engine.model.files import Source, find, locate_adapter
 from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
@@ -31,7 +31,7 @@ from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES, parameters
 from maskloop.sizing.plan import setting
 from maskloop.sizing.units import parse_bytes
-from maskloop.types import Prompt
+from maskloop.types import BackendName, Prompt
 
 if TYPE_CHECKING:
     from maskloop.engine.model.loading import Loaded
@@ -46,13 +46,15 @@ _loaders: list[Owner] = []
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """What the daemon tells its clients of the loaded model."""
+
     name: str
     digest: str
-    """Of the config, and of the weights' names and sizes. Replicas of one model agree on it."""
+    """A hash of the config and of the weight files' names and sizes, on which replicas of one model agree."""
     modified: float
     architecture: str
     dimensions: dict[str, int]
-    """Under `Config`'s names. 0 is unknown."""
+    """The keys are `Config`'s names, and 0 means unknown."""
     parameters: int
     precision: str
     weight_bytes: int
@@ -60,7 +62,7 @@ class ModelInfo:
     thinks: bool
 
 
-def describe(loaded: "Loaded") -> ModelInfo:
+def _describe(loaded: "Loaded") -> ModelInfo:
     folder = loaded.source.folder
     files = {file.name: file.stat() for file in sorted(folder.glob(FILES))}
     identity = (folder / "config.json").read_bytes() + repr([(n, s.st_size) for n, s in files.items()]).encode()
@@ -79,37 +81,35 @@ def describe(loaded: "Loaded") -> ModelInfo:
         parameters=count,
         precision=f"Q{quantisation.get('bits')}" if isinstance(quantisation, dict) else config.dtype,
         weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
-        on_gpu=on_gpu(),
+        on_gpu=loaded.backend == "mlx" and on_gpu(),
         thinks=loaded.tokenizer.dialect.thinks,
     )
 
 
-@dataclass(frozen=True)
-class Wired:
-    host: Host
-    prepare: Prepare
-    about: Callable[[], ModelInfo]
-
-
 @asynccontextmanager
-async def wire(
+async def start(
     model: Location | None,
     revision: str | None,
     adapter: Location | None,
     memory: int | str | None,
     context: int | None,
-    drafts: bool = True,
-) -> AsyncIterator[Wired]:
+    drafts: bool,
+    backend: BackendName | None,
+) -> AsyncIterator[tuple[Host, Prepare, Callable[[], ModelInfo]]]:
+    """The running parts of a `Runtime`. Every argument is checked before the model is looked for."""
+    if backend not in (None, *get_args(BackendName)):
+        raise ArgumentError(f'backend must be "mlx", "cpu", or None to let the device choose, not {backend!r:.40}')
     if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
     if not isinstance(drafts, bool):
         raise ArgumentError(f"drafts must be True or False, not {drafts!r:.40}")
-    setting()  # A bad one is refused before the model loads.
+    setting()  # This raises if MASKLOOP_CONTEXT is bad.
     memory_bytes = None if memory is None else parse_bytes(memory)
     async with AsyncExitStack() as stack:
         pool = Pool()
         stack.push_async_callback(finish, pool.close)
-        loaded, model_lane = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes))
+        loaded, thread = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes, backend))
+        logger().info("backend chosen", backend=loaded.backend, seats=loaded.seats)
         if memory_bytes and loaded.plan.memory and (total := loaded.plan.memory.total) < memory_bytes:
             logger().warning("memory is more than the device has, so the device's is used", total_bytes=total)
         chosen = loaded.plan.context(context)
@@ -118,37 +118,46 @@ async def wire(
         intake = Intake(loaded.tokenizer, chosen.tokens)
         await run_apart(lambda: pool.start(loaded.tokenizer.vocabulary))
         host = Host(
-            ThreadedEngine(loaded.engine, model_lane),
+            ThreadedEngine(loaded.engine, thread),
             IsolatedCompiler(pool),
             context=intake.context,
             budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
+            rows=loaded.seats,
             drafts=drafts,
             headroom=Headroom(loaded.budget.bytes, pool.worker_bytes),
         )
-        lanes = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
-        yield Wired(host, lanes.prepare, partial(describe, loaded))
+        intake_threads = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
+        await stack.enter_async_context(host.running())
+        yield host, intake_threads.prepare, partial(_describe, loaded)
 
 
 @asynccontextmanager
 async def model_thread(
-    model: Location | None, revision: str | None, adapter: Location | None, memory: int | None
+    model: Location | None,
+    revision: str | None,
+    adapter: Location | None,
+    memory: int | None,
+    backend: BackendName | None = None,
 ) -> AsyncIterator[tuple["Loaded", SerialThread]]:
-    """Cancelling a load returns at once. The program's exit waits for that load, but not for a download."""
+    """The loaded model, and the one thread that may run it.
+
+    Cancelling a load returns at once. The program's exit waits for that load, but not for a download.
+    """
     if _loaders and not _loaders[0].is_here:
         raise fork_fault("MLX loaded a model")
     owner = Owner()
-    with closing(SerialThread("model")) as lane:
-        source = await run_on(lane, lambda: _find(model, revision, adapter, memory))
+    with closing(SerialThread("model")) as thread:
+        source = await run_on(thread, lambda: _find(model, revision, adapter, memory, backend))
         from maskloop.engine.backends.mlx.allocator import give_all_back
         from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
         from maskloop.engine.model.loading import load
 
-        made: list[Loaded] = []  # As the call's result, a model would outlive a cancelled wait for it.
+        made: list[Loaded] = []  # If the call returned the model, its future would keep it after a cancellation.
 
         def enter_and_load() -> None:
             enter_thread()
-            made.append(load(source, adapter))
+            made.append(load(source, adapter, backend=backend))
 
         def abandon() -> None:
             made.clear()
@@ -157,13 +166,13 @@ async def model_thread(
 
         _loaders[:] = [owner]
         try:
-            await run_on(lane, enter_and_load)
+            await run_on(thread, enter_and_load)
         except BaseException as error:
-            leaving = lane.submit(abandon)
+            leaving = thread.submit(abandon)
             hold_exit = atexit.register(lambda: owner.is_here and wait([leaving]))
             leaving.add_done_callback(lambda _: atexit.unregister(hold_exit))
             if isinstance(error, Exception):  # The load is over, so its memory is free before the caller tries another.
-                await run_on(lane, leaving.result)
+                await run_on(thread, leaving.result)
             raise
         (loaded,) = made
 
@@ -172,17 +181,23 @@ async def model_thread(
             leave_thread()
 
         try:
-            yield loaded, lane
+            yield loaded, thread
         finally:
             if owner.is_here:
-                await finish(unload, lane)
+                await finish(unload, thread)
 
 
-def _find(model: Location | None, revision: str | None, adapter: Location | None, memory: int | None) -> Source:
+def _find(
+    model: Location | None,
+    revision: str | None,
+    adapter: Location | None,
+    memory: int | None,
+    backend: BackendName | None,
+) -> Source:
     try:
-        import_module("maskloop.engine.model.loading")  # Here, where it holds up no event loop.
+        import_module("maskloop.engine.model.loading")  # The import is slow, and this thread holds up no event loop.
     except ImportError as error:
         raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
     if adapter is not None:
-        locate_adapter(adapter)  # A mistake in it is reported before the model's download.
-    return find(model, revision, memory)
+        locate_adapter(adapter)  # A wrong adapter is reported before the model's download.
+    return find(model, revision, memory, backend=backend)

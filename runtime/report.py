@@ -19,19 +19,19 @@ from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.types import Rule
 
 
-class _Bench:
+class _Workers:
     """A vocabulary, and workers for it, which end when nothing refers to them any more."""
 
     def __init__(self, model: str | None) -> None:
         self.pool = Pool()
         weakref.finalize(self, self.pool.close)
         self.vocabulary: Vocabulary = BYTES
-        self.spell: Callable[[str], list[int] | None] | None = None
+        self.encode_exact: Callable[[str], list[int] | None] | None = None
         if model is not None:
             from maskloop.engine.model.loading import load_tokenizer
 
             tokenizer = load_tokenizer(model)
-            self.vocabulary, self.spell = tokenizer.vocabulary, tokenizer.spell
+            self.vocabulary, self.encode_exact = tokenizer.vocabulary, tokenizer.encode_exact
         self.pool.start(self.vocabulary)
 
     def call(self, spec: GrammarSpec, request: Request, seconds: float) -> Any:
@@ -40,9 +40,9 @@ class _Bench:
 
 
 @functools.lru_cache(2)
-def _bench(model: str | None) -> _Bench:
+def _workers(model: str | None) -> _Workers:
     """Starting workers takes a second and a check takes milliseconds, so they are kept for the next."""
-    return _Bench(model)
+    return _Workers(model)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,7 +61,7 @@ class Report:
         # `check` sets these. They are no fields, so that a report converts as the plain value that it prints as.
         _constraint: ClassVar[Constraint]
         _grammar: ClassVar[RemoteGrammar]
-        _bench: ClassVar[_Bench]
+        _workers: ClassVar[_Workers]
 
     def __deepcopy__(self, _: object) -> "Report":
         """Nothing in it changes, and its workers can't be copied."""
@@ -71,9 +71,9 @@ class Report:
         """Whether the masks admit the text. With a model, it walks that tokenizer's masks token by token."""
         if not isinstance(text, str):
             raise ArgumentError(f"the text must be a str, not {type(text).__name__}; for a value, use json.dumps")
-        if self._bench.spell is None:
+        if self._workers.encode_exact is None:
             return bool(self._ask(Admits(self._grammar.recipe, text), limits.MASK_SECONDS))
-        tokens = self._bench.spell(text)
+        tokens = self._workers.encode_exact(text)
         with closing(self._grammar.matcher()) as matcher:
             for token in tokens or ():
                 if not mask_allows(matcher.mask(), token):
@@ -95,7 +95,7 @@ class Report:
     def _ask(self, request: Admits | Check, seconds: float) -> Any:
         spec = self._constraint.spec
         try:
-            return self._bench.call(spec, request, seconds)
+            return self._workers.call(spec, request, seconds)
         except RunawayError as error:
             fault = f"checking the text {error}; simplify the {spec.kind}"
             raise (AnswerError(fault) if isinstance(request, Check) else ConstraintError(fault)) from None
@@ -111,13 +111,13 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
     if not isinstance(model, str | os.PathLike | None):
         raise ArgumentError(f"model must be a hub name or a folder, not {type(model).__name__}")
     resolved = resolve(constraint)
-    bench, spec = _bench(None if model is None else os.fspath(model)), resolved.spec
+    workers, spec = _workers(None if model is None else os.fspath(model)), resolved.spec
     started = time.perf_counter()
     try:
-        lowered = bench.call(spec, Explain(spec), limits.COMPILE_SECONDS)
+        lowered = workers.call(spec, Explain(spec), limits.COMPILE_SECONDS)
     except RunawayError as error:
         raise compile_fault(spec.kind, error) from None
-    grammar = RemoteGrammar(bench.pool, Recipe(spec, lowered.grammar, lowered.repairable))
+    grammar = RemoteGrammar(workers.pool, Recipe(spec, lowered.grammar, lowered.repairable))
     with closing(grammar.matcher()) as matcher:
         matcher.mask()
     seconds = time.perf_counter() - started
@@ -128,5 +128,5 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
         warnings=lowered.warnings + slow * (seconds > limits.SLOW_COMPILE_SECONDS),
         compile_seconds=seconds,
     )
-    vars(report).update(_constraint=resolved, _grammar=grammar, _bench=bench)
+    vars(report).update(_constraint=resolved, _grammar=grammar, _workers=workers)
     return report

@@ -16,22 +16,22 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-async def run_on(lane: SerialThread, call: Callable[[], T]) -> T:
+async def run_on(thread: SerialThread, call: Callable[[], T]) -> T:
     """Cancelling returns at once. A call that has not begun is skipped; one that has runs to its end."""
-    return await asyncio.wrap_future(lane.submit(call))
+    return await asyncio.wrap_future(thread.submit(call))
 
 
 async def run_apart(call: Callable[[], T]) -> T:
-    """As `run_on`, on a new thread. A shared pool of them could be full of the program's own work."""
-    with closing(SerialThread("call")) as lane:
-        return await run_on(lane, call)
+    """As `run_on`, on a new thread. A shared pool of threads could be full of the program's own work."""
+    with closing(SerialThread("call")) as thread:
+        return await run_on(thread, call)
 
 
-async def finish(call: Callable[[], None], lane: SerialThread | None = None) -> None:
-    """No cancellation, of either kind, keeps the call from running."""
+async def finish(call: Callable[[], None], thread: SerialThread | None = None) -> None:
+    """Runs `call` to its end, whether anyio or asyncio cancels the task that waits for it."""
     with anyio.CancelScope(shield=True), closing(SerialThread("close")) as spare:
-        await asyncio.shield(asyncio.wrap_future((lane or spare).submit(call)))
-        spare.join()  # It is idle, so this takes an instant, and a runtime that has closed has no thread left.
+        await asyncio.shield(asyncio.wrap_future((thread or spare).submit(call)))
+        spare.join()  # The thread is idle, so this is instant. A closed runtime must leave no thread behind.
 
 
 class ThreadedEngine:

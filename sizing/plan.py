@@ -13,6 +13,7 @@ from maskloop.sizing.model.cache import Cache, Dtype, cache_for
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import Form, Weights, weigh
 from maskloop.sizing.units import show_bytes, spell_bytes
+from maskloop.types import BackendName
 
 SETTING = "MASKLOOP_CONTEXT"
 
@@ -71,7 +72,9 @@ def setting() -> int | None:
     return tokens
 
 
-def plan_folder(folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False) -> Plan:
+def plan_folder(
+    folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False, backend: BackendName | None = None
+) -> Plan:
     """For the model as it runs on this machine; or, given a `dtype`, on a device that runs it in that type.
 
     Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.

@@ -4,11 +4,11 @@ import argparse
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from maskloop.cli.text import read, say
 from maskloop.errors import ArgumentError, ConstraintError
-from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
+from maskloop.types import BackendName, Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 
 if TYPE_CHECKING:
     from maskloop.runtime.intake.options import Options
@@ -43,6 +43,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--adapter", metavar="FOLDER", help="an mlx-lm LoRA adapter")
     model.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
     model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
+    add_backend(model.add_argument)
+
+
+def add_backend(add: Callable[..., object]) -> None:
+    add("--backend", choices=get_args(BackendName), help="what runs the model; default: chosen by the device")
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -80,9 +85,10 @@ def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
     from maskloop.engine.model.files import find
 
     room = memory(arguments)
-    source = find(arguments.model, arguments.revision, room)
+    source = find(arguments.model, arguments.revision, room, backend=arguments.backend)
     say(f"Loading {source.name} ...")
-    return {"model": source.folder, "adapter": arguments.adapter, "memory": room, "context": arguments.context}
+    passed_on = {name: getattr(arguments, name) for name in ("adapter", "context", "backend")}
+    return {"model": source.folder, "memory": room, **passed_on}
 
 
 def options(arguments: argparse.Namespace) -> "Options":

@@ -10,6 +10,7 @@ import sys
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+from maskloop.cli import flags
 from maskloop.cli.text import print_lines, shown
 from maskloop.errors import ArgumentError, BudgetError
 
@@ -25,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="M", help="a Hugging Face name or a folder; with --ollama, its name there")
     parser.add_argument("--memory", metavar="SIZE", help="the device's memory, such as 80GiB; default: this machine's")
     parser.add_argument("--dtype", metavar="TYPE", help="the type that it runs in, such as bfloat16 or q8_0")
+    flags.add_backend(parser.add_argument)
     parser.add_argument("--context", type=int, metavar="N", help="this context, in place of an automatic one")
     parser.add_argument("--max-context", type=int, metavar="N", help="a cap on an automatic context")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -74,6 +76,8 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
 
         if not arguments.model:
             raise ArgumentError("--ollama needs --model, with the model's name there")
+        if arguments.backend:
+            raise ArgumentError("--backend can't go with --ollama, which runs the model in its own way; drop one")
         name = arguments.model
         return name, plan_ollama(arguments.ollama, name, memory, arguments.dtype, offload=arguments.offload)
     if arguments.offload or arguments.prompt_tokens is not None:
@@ -85,7 +89,9 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
     if re.fullmatch(r"[\w./-]+:[\w.-]+", arguments.model or "") and not os.path.lexists(arguments.model):
         raise ArgumentError(f"{arguments.model!r} looks like a model in Ollama; add --ollama http://localhost:11434")
     name = default_model() if arguments.model is None else arguments.model
-    return name, plan_folder(locate_config(name), memory or device.model_memory(), arguments.dtype, strict=True)
+    return name, plan_folder(
+        locate_config(name), memory or device.model_memory(), arguments.dtype, strict=True, backend=arguments.backend
+    )
 
 
 def _facts(name: str, plan: "Plan", context: "Context | None") -> dict[str, Any]:

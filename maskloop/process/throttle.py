@@ -26,21 +26,21 @@ def spend(units: int = 1) -> None:
         meter(units)
 
 
-def within(spells: float, call: Callable[[], T], rivals: Callable[[], int], wanted: Callable[[], bool]) -> T | None:
-    """The result, or None if the call needs more `spells` of work, or is no longer `wanted`.
+def within(slices: float, call: Callable[[], T], rivals: Callable[[], int], wanted: Callable[[], bool]) -> T | None:
+    """The result, or None if the call needs more `slices` of work, or is no longer `wanted`.
 
     After each spell it rests once for each of the `rivals`, itself included, that compete with the model.
     """
     started, spent = time.thread_time(), 0
 
     def meter(units: int) -> None:
-        nonlocal spells, spent, started
+        nonlocal slices, spent, started
         spent += units
-        if spent > limits.SPELL_UNITS:
+        if spent > limits.SLICE_UNITS:
             if count := rivals():
                 _rest((time.thread_time() - started) * count)
-            spells, spent, started = spells - 1, 0, time.thread_time()
-            if spells <= 0 or not wanted():
+            slices, spent, started = slices - 1, 0, time.thread_time()
+            if slices <= 0 or not wanted():
                 raise _StopError
 
     context = copy_context()

@@ -19,7 +19,6 @@ from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.log import logger
 from maskloop.process import open_files
 from maskloop.runtime.api import Runtime
-from maskloop.runtime.open import wire
 from maskloop.server import app, monitoring
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
@@ -69,14 +68,12 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log = logger()
     log.info("loading", model=settings.model)
     async with AsyncExitStack() as model:
-        wired = await model.enter_async_context(
-            wire(settings.model, settings.revision, settings.adapter, settings.memory, settings.context)
-        )
-        await model.enter_async_context(wired.host.running())
-        service = Service(Runtime(wired.host, wired.prepare), wired.about(), settings)
+        options = settings.model_dump(include={"model", "revision", "adapter", "memory", "context", "backend"})
+        runtime = await model.enter_async_context(Runtime.open(**options))
+        service = Service(runtime, settings)
         address, number = port.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
-        if not on_loopback and not settings.api_keys:
+        if not on_loopback and not settings.keys:
             log.warning("anyone who can reach this address can use the model; set MASKLOOP_API_KEY")
         server = _server(service, on_loopback=on_loopback)
         with _refusing(settings):
@@ -85,8 +82,8 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
             serving = asyncio.create_task(server.serve([port]))
             url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
             log.info("listening", url=url, model=service.names[0])
-            await _first(anext(signals), wired.host.closed.wait(), asyncio.shield(serving))
-            failed = not wired.host.is_open or serving.done()
+            await _first(anext(signals), runtime._host.closed.wait(), asyncio.shield(serving))
+            failed = not runtime._host.is_open or serving.done()
             log.info("draining", requests=service.open_requests, grace_seconds=settings.grace)
             service.drain()
             await _first(_finish(service, server, serving), anext(signals), anyio.sleep(settings.grace))

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from maskloop import limits
 from maskloop.log import logger
-from maskloop.runtime.api import Runtime
-from maskloop.runtime.intake.options import validate
-from maskloop.runtime.samples import one_call, sampling
+from maskloop.runtime.bulk import one_call, run_all
 from maskloop.server.bodies import Body, Json
 from maskloop.server.faults import HttpError
 from maskloop.server.guard import CALLER, Caller
 from maskloop.server.monitoring import CLIENT_LEFT, OUTCOME
-from maskloop.server.replies import Translation, parts, pieces
+from maskloop.server.replies import Sample, Translation, parts, pieces
 from maskloop.server.service import Service
 from maskloop.types import Result
 
@@ -36,9 +34,6 @@ class Exchange:
         self._caller: Caller = scope[CALLER]
         self._writing = anyio.Lock(fast_acquire=True)
         self._streaming: Translation | None = None
-        self._error: Exception | None = None
-        self._work = anyio.CancelScope()
-        self._results: dict[int, Result[Any]] = {}
         self._entered: set[int] = set()
         self._all_entered = anyio.Event()
 
@@ -71,70 +66,42 @@ class Exchange:
         raise HttpError(408, "request_timeout", f"the body did not arrive within {limits.BODY_SECONDS:g} s")
 
     async def _generate(self, translation: Translation) -> None:
+        """The first error, or the client's leaving, ends all of the request's answers."""
         service, account = self._service, self._caller.account
         with (
             service.holding(account, translation.count - 1, held=1),
             one_call(service.runtime, (account,), translation.count) as runtime,
         ):
-            await self._run_all(translation, list(self._answers(translation, runtime)))
-
-    async def _run_all(self, translation: Translation, answers: list[Callable[[], Awaitable[None]]]) -> None:
-        """The first error ends all of the request's answers."""
-        with self._work:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._attempt, self._watch_client)
-                for answer in answers:
-                    tasks.start_soon(self._attempt, answer)
-        if self._error:
-            raise self._error
-        results = [self._results[index] for index in range(translation.count)]
-        if translation.streamed:
-            await self._emit(translation, translation.closing(results), last=True)
-        else:
-            await self._respond(translation.whole(results))
-
-    async def _attempt(self, work: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await work()
-        except Exception as error:
-            self._error = self._error or error
-            self._work.cancel()
+            samples = translation.samples(runtime, {"timeout": service.settings.timeout}, salt=self._caller.salt)
+            answers = [partial(self._answer, translation, index, sample) for index, sample in enumerate(samples)]
+            results = await run_all(runtime, answers, self._watch_client)
+            if translation.streamed:
+                await self._emit(translation, translation.closing(results), translation.end_marker, last=True)
+            else:
+                await self._respond(translation.whole(results))
 
     async def _watch_client(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
         raise ClientDisconnect
 
-    def _answers(self, translation: Translation, owned: Runtime) -> Iterator[Callable[[], Awaitable[None]]]:
-        numbers, timeout = itertools.count(), self._service.settings.timeout
-        for place, ask in enumerate(translation.asks):
-            runtime, prompt, options = owned, ask.prompt, {"describe": False, **ask.options}
-            options["cache_salt"] = self._caller.salt(ask.options.get("cache_salt"))
-            if len(ask.seeds) > 1:
-                runtime, prompt, options = sampling(runtime, prompt, ask.output, validate(options)), "", {}
-            for seed in ask.seeds:
-                call = {"prompt": prompt, "output": ask.output, "seed": seed, "timeout": timeout, **options}
-                yield partial(self._answer, translation, place, next(numbers), runtime, call)
-
-    async def _answer(self, translation: Translation, place: int, index: int, runtime: Runtime, call: Json) -> None:
+    async def _answer(self, translation: Translation, index: int, sample: Sample) -> Result[Any]:
         started = time.monotonic()
         if translation.streamed:
-            async with runtime.stream(**call) as stream:
-                await self._enter(translation, place)
+            async with sample.runtime.stream(**sample.arguments) as stream:
+                await self._enter(translation, sample.prompt_index)
                 async for chunk in stream:
                     await self._emit(translation, translation.chunk(index, chunk))
             await self._emit(translation, translation.result(index, result := stream.result))
         else:
-            result = await runtime.generate(**call)
+            result = await sample.runtime.generate(**sample.arguments)
         self._service.metrics.answered(result, time.monotonic() - started)
-        self._results[index] = result
-        if len(self._results) == translation.count:
-            self._work.cancel()
+        return result
 
-    async def _enter(self, translation: Translation, place: int) -> None:
+    async def _enter(self, translation: Translation, prompt_index: int) -> None:
         """The stream starts once none of its prompts can be refused."""
-        is_last = place not in self._entered and len(self._entered) + 1 == len(translation.asks)
-        self._entered.add(place)
+        is_last = prompt_index not in self._entered and len(self._entered) + 1 == len(translation.asks)
+        self._entered.add(prompt_index)
         if is_last:
             kind = f"{translation.media_type}; charset=utf-8".encode()
             headers = [(b"content-type", kind), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -144,10 +111,11 @@ class Exchange:
             self._all_entered.set()
         await self._all_entered.wait()
 
-    async def _emit(self, translation: Translation, events: Iterable[Json], *, last: bool = False) -> None:
+    async def _emit(
+        self, translation: Translation, events: Iterable[Json], ending: bytes = b"", *, last: bool = False
+    ) -> None:
         framed = [translation.frame(event) for event in events]
-        ending = [translation.last_word] * (last and not self._error)
-        await self._write(pieces(itertools.chain(*framed, ending)), last=last)
+        await self._write(pieces(itertools.chain(*framed, [ending])), last=last)
 
     async def _respond(self, reply: Json | Response) -> None:
         """A reply of several pieces has no length beforehand."""
@@ -175,7 +143,7 @@ class Exchange:
                     await self._send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def _fail(self, error: Exception) -> None:
-        self._error, fault = error, HttpError.of(error)
+        fault = HttpError.of(error)
         if fault.code == "internal_error":
             logger().error("a request failed unexpectedly", exc_info=error)
         if self._streaming is None:

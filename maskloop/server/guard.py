@@ -52,7 +52,7 @@ class AccessGuard(CORSMiddleware):
             allow_private_network=True,
         )
         self._inner = app
-        self._keys = [key.encode() for key in settings.api_keys]
+        self._keys = [key.encode() for key in settings.keys]
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origins}
         self._hosts = {
             _hostname(f"//[{host}]" if host.count(":") > 1 and "[" not in host else f"//{host}")

@@ -295,12 +295,12 @@ def running(service: Service) -> Json:
 
 def show(request: OllamaModelRequest, service: Service) -> Json:
     """The model's dimensions and capabilities."""
-    about, entry = service.model, _entry(service, service.name(request.model or request.name))
+    model, entry = service.model, _entry(service, service.name(request.model or request.name))
     # Clients size their prompts by the context's length, so it is the one that is served, not the model's window.
     numbers = {"context_length": service.runtime.stats().context}
-    numbers |= {name: number for key, name in _DIMENSIONS.items() if (number := about.dimensions[key])}
-    info: Json = {"general.architecture": about.architecture, "general.parameter_count": about.parameters}
-    info |= {f"{about.architecture}.{name}": number for name, number in numbers.items()}
+    numbers |= {name: number for key, name in _DIMENSIONS.items() if (number := model.dimensions[key])}
+    info: Json = {"general.architecture": model.architecture, "general.parameter_count": model.parameters}
+    info |= {f"{model.architecture}.{name}": number for name, number in numbers.items()}
     texts = {"modelfile": "", "parameters": "", "template": "{{ .Prompt }}"}
     return {key: entry[key] for key in ("details", "capabilities", "modified_at")} | texts | {"model_info": info}
 
@@ -312,21 +312,21 @@ def pull(request: OllamaModelRequest, service: Service) -> Json:
 
 
 def _entry(service: Service, name: str) -> Json:
-    about, tagged = service.model, name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-    count = about.parameters
+    model, tagged = service.model, name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    count = model.parameters
     return {
         "name": tagged,
         "model": tagged,
-        "modified_at": datetime.fromtimestamp(about.modified, UTC).isoformat(),
-        "size": about.weight_bytes,
-        "digest": about.digest,
+        "modified_at": datetime.fromtimestamp(model.modified, UTC).isoformat(),
+        "size": model.weight_bytes,
+        "digest": model.digest,
         "details": {
             "parent_model": "",
             "format": "safetensors",
-            "family": about.architecture,
-            "families": [about.architecture],
+            "family": model.architecture,
+            "families": [model.architecture],
             "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-            "quantization_level": _PRECISIONS.get(about.precision, about.precision),
+            "quantization_level": _PRECISIONS.get(model.precision, model.precision),
         },
-        "capabilities": ["completion", "tools", *["thinking"] * about.thinks],
+        "capabilities": ["completion", "tools", *["thinking"] * model.thinks],
     }

@@ -14,6 +14,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic_core import to_json
 
 from maskloop import limits
+from maskloop.runtime.api import Runtime
+from maskloop.runtime.bulk import one_prompt
+from maskloop.runtime.intake.options import validate
 from maskloop.server.bodies import Json
 from maskloop.server.faults import HttpError
 from maskloop.types import Chunk, FinishReason, Logprob, Prompt, Result, alternatives
@@ -35,16 +38,40 @@ class SampledPrompt:
     seeds: Sequence[int | None]
 
 
+@dataclass(frozen=True)
+class Sample:
+    """One answer to make, by `runtime.generate(**arguments)` or `runtime.stream(**arguments)`."""
+
+    prompt_index: int
+    runtime: Runtime
+    arguments: Json
+
+
 class Translation(ABC):
-    """The defaults suit server-sent events."""
+    """What an API makes of one request: its prompts, and how to reply. The defaults suit server-sent events."""
 
     media_type: ClassVar[str] = "text/event-stream"
-    last_word: ClassVar[bytes] = b""
+    end_marker: ClassVar[bytes] = b""
 
     def __init__(self, asks: Sequence[SampledPrompt], *, streamed: bool) -> None:
         self.asks = asks
         self.count = sum(len(ask.seeds) for ask in asks)
         self.streamed = streamed
+
+    def samples(
+        self, runtime: Runtime, defaults: Json, output: object = None, salt: Callable[[Any], Any] = lambda own: own
+    ) -> Iterator[Sample]:
+        """Each answer, in order. `defaults` and `output` serve a prompt that lacks its own. Raises `ArgumentError`."""
+        for index, ask in enumerate(self.asks):
+            # A request's own constraint is not described in its prompt, since other servers don't do that.
+            shape: Json = {"output": output} if ask.output is None else {"output": ask.output, "describe": False}
+            options = defaults | ask.options | shape
+            options["cache_salt"] = salt(options.get("cache_salt"))
+            view, arguments = runtime, {"prompt": ask.prompt, **options}
+            if len(ask.seeds) > 1:
+                view = one_prompt(runtime, ask.prompt, options.pop("output"), validate(options))
+                arguments = {"prompt": "", "timeout": options.get("timeout")}
+            yield from (Sample(index, view, arguments | {"seed": seed}) for seed in ask.seeds)
 
     @abstractmethod
     def whole(self, results: Sequence[Result[Any]]) -> Json:

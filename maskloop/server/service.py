@@ -9,24 +9,26 @@ from pathlib import Path
 import anyio
 
 from maskloop.runtime.api import Runtime
-from maskloop.runtime.open import ModelInfo
 from maskloop.server.faults import HttpError
 from maskloop.server.monitoring import Metrics
 from maskloop.server.settings import Settings
 
 
 class Service:
-    def __init__(self, runtime: Runtime, about: ModelInfo, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings, name: str | None = None) -> None:
+        """`name` replaces the one that the model was loaded by."""
+        assert runtime._model_info is not None, "the runtime has loaded a model"
         self.runtime = runtime
-        self.about = about
+        self.model = runtime._model_info()
+        name = name or self.model.name
         self.settings = settings
-        self.names = list(dict.fromkeys([about.name, *settings.aliases]))
+        self.names = list(dict.fromkeys([name, *settings.aliases]))
         self.started = int(time.time())
         self.metrics = Metrics(runtime.stats, lambda: self.open_requests)
         self._open = Counter[str]()
         self.draining = False
         self.drained = anyio.Event()
-        self._known = {_plain(name) for name in (*self.names, Path(about.name).name)}
+        self._known = {_plain(name) for name in (*self.names, Path(name).name)}
 
     def name(self, asked: str | None) -> str:
         """The name to answer under. A request can only name the model that is loaded."""
@@ -49,7 +51,7 @@ class Service:
 
         A key that has less than an equal part of the places is not refused for the others' sake.
         """
-        most, keys = self.settings.max_requests, len(set(self.settings.api_keys))
+        most, keys = self.settings.max_requests, len(set(self.settings.keys))
         has_share = keys > 1 and self._open[account] + count <= max(most // keys, 1)
         if count and self.open_requests + count > most and self.open_requests > held and not has_share:
             raise HttpError(429, "overloaded", f"the server holds its limit of {most:,} requests; try again later")

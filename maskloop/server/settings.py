@@ -1,25 +1,106 @@
-"""What the operator chooses. docs/serving.md says what each one does."""
+"""What the operator chooses, by a flag or by its MASKLOOP_ variable. docs/serving.md says what each setting does."""
 
-from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from maskloop import limits
+from maskloop.errors import ArgumentError
+from maskloop.server import HOST, LOG_LEVEL, PORT
+from maskloop.sizing.units import parse_bytes
+from maskloop.types import BackendName
+
+_PLURALS = {"aliases": "alias", "allow_hosts": "allow_host", "allow_origins": "allow_origin"}
+_KEY, _KEYS = "MASKLOOP_API_KEY", "MASKLOOP_API_KEYS"
+_HOST_NAME = r"[\w.:\[\]-]+"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+def _variable(name: str) -> str:
+    return f"MASKLOOP_{_PLURALS.get(name, name).upper()}"
+
+
+def _split(given: str | list[str]) -> list[str]:
+    """A variable takes commas, and so does each use of a flag that may be repeated."""
+    parts = (given if isinstance(given, str) else ",".join(given)).split(",")
+    return [part.strip() for part in parts if part.strip()]
+
+
+_Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Host = Annotated[str, Field(pattern=rf"^(\*|{_HOST_NAME})$")]
+_Origin = Annotated[str, Field(pattern=rf"^(\*|null|[\w+.-]+://(\*|{_HOST_NAME}/?))$")]
+
+
+class Settings(BaseSettings):
+    """A field's description completes "... must be" in its error. `model_construct()` gives the defaults alone."""
+
+    model_config = SettingsConfigDict(
+        alias_generator=_variable, case_sensitive=True, enable_decoding=False, validate_default=False, frozen=True
+    )
+
     model: str | None = None
     revision: str | None = None
     adapter: str | None = None
     memory: str | None = None
     context: int | None = None
-    aliases: tuple[str, ...] = ()
-    host: str = "127.0.0.1"
-    port: int = 11435
-    allow_hosts: tuple[str, ...] = ()
-    allow_origins: tuple[str, ...] = ()
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
-    max_body: int = limits.BODY_BYTES
-    max_requests: int = limits.OPEN_REQUESTS
-    timeout: float | None = None
-    grace: float = limits.GRACE_SECONDS
-    log_level: str = "info"
+    backend: BackendName | None = Field(default=None, description="mlx or cpu")
+    aliases: Annotated[tuple[str, ...], BeforeValidator(_split)] = ()
+    host: str = HOST
+    port: int = Field(default=PORT, ge=0, le=65535, description="a number from 0 to 65535")
+    allow_hosts: Annotated[tuple[_Host, ...], BeforeValidator(_split)] = Field(
+        default=(), description="a host's name or address, or *"
+    )
+    allow_origins: Annotated[tuple[_Origin, ...], BeforeValidator(_split)] = Field(
+        default=(), description="like https://app.example:8443, chrome-extension://* or *"
+    )
+    # A key may hold a comma, and a part of one must never pass for a key. So a list has a variable of its own.
+    api_key: _Key | None = Field(default=None, repr=False)
+    api_keys: Annotated[
+        tuple[_Key, ...], BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys)
+    ] = Field(default=(), repr=False)
+    max_body: Annotated[int, BeforeValidator(partial(parse_bytes, least=1))] = Field(
+        default=limits.BODY_BYTES, description="a size, such as 16MiB"
+    )
+    max_requests: int = Field(
+        default=limits.OPEN_REQUESTS, ge=1, le=limits.REQUESTS, description=f"a number from 1 to {limits.REQUESTS}"
+    )
+    timeout: float | None = Field(default=None, gt=0, description="a number of seconds above 0")
+    grace: float = Field(default=limits.GRACE_SECONDS, ge=0, allow_inf_nan=False, description="a number of seconds")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = Field(
+        default=LOG_LEVEL, description="one of debug, info, warning, error"
+    )
+
+    @classmethod
+    def read(cls, flags: dict[str, Any]) -> Self:
+        """A flag wins over its variable. Raises `ArgumentError`, which names the one that is wrong."""
+        fields = {_variable(name): field for name, field in cls.model_fields.items()}
+        given = {_variable(name): value for name, value in flags.items() if value is not None}
+        given = {variable: value for variable, value in given.items() if variable in fields}
+        if _KEY in given:
+            given |= {_KEY: None, _KEYS: given[_KEY]}
+        # The runtime reads MASKLOOP_CONTEXT itself, as a cap for any model, so it must not act as the flag here.
+        given.setdefault(_variable("context"), None)
+        try:
+            return cls(**given)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+        source = variable = str(error["loc"][0])
+        if variable in (_KEY, _KEYS):  # An empty key is most likely a secret that failed to arrive.
+            source = "--api-key" if variable in given else f"a key in {_KEYS}" if variable == _KEYS else _KEY
+            raise ArgumentError(f"{source} is empty; give a key, or leave it out to serve without one")
+        if variable in given:
+            source = variable.replace("MASKLOOP_", "--").replace("_", "-").lower()
+        raise ArgumentError(f"{source} must be {fields[variable].description}, not {error['input']!r:.60}")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Every API key that the daemon accepts."""
+        return (self.api_key, *self.api_keys) if self.api_key else self.api_keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A blank value stands for the default, unless it is a key."""
+        stripped = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
+        return {name: value for name, value in stripped.items() if value != "" or name in (_KEY, _KEYS)}

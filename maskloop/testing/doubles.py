@@ -45,7 +45,7 @@ class Tokenizer:
     def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
         return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
 
-    def spell(self, text: str, most: float) -> list[int]:
+    def encode_exact(self, text: str, most: float) -> list[int]:
         return self.encode_raw(text)
 
     def encode_chat(

@@ -20,7 +20,7 @@ def snapshot(prompt: Prompt) -> Prompt:
     return [dict(message) if isinstance(message, Mapping) else message for message in prompt]
 
 
-def messages(prompt: object) -> list[Message]:
+def normalised(prompt: object) -> list[Message]:
     """Copies, each with a role and one string of content."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]

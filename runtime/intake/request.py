@@ -34,7 +34,7 @@ from maskloop.grammar.tools.offer import Offer, Tool, chosen, read_tools
 from maskloop.grammar.tools.reader import Reader
 from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
-from maskloop.runtime.intake import messages as conversation
+from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.template import arranged
 from maskloop.runtime.threads import run_apart, run_on
@@ -102,7 +102,7 @@ class PromptTokenizer(Protocol):
 
     def encode_raw(self, text: str, most: float) -> list[int]: ...
 
-    def spell(self, text: str, most: float) -> list[int] | None: ...
+    def encode_exact(self, text: str, most: float) -> list[int] | None: ...
 
     def encode_chat(
         self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
@@ -144,8 +144,8 @@ class Intake:
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
         labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
-        spelt = self._spell_all(labels, room, scored=confidence)
-        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, spelt)])
+        encoded = self._encode_options(labels, room, scored=confidence)
+        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, encoded)])
         row = SequenceSpec(
             prompt=tuple(tokens),
             max_tokens=max_tokens,
@@ -158,23 +158,23 @@ class Intake:
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
-            options=spelt,
+            options=encoded,
             overrun=min(overrun, room - max_tokens),
             scope=scope,
         )
         return PreparedRequest(row, grammar, constraint, offer, tools, labels)
 
-    def _spell_all(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
-        """Unless they must all be `scored`, a choice that is too large or can't be spelt is left to its masks."""
+    def _encode_options(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
+        """Unless they must all be `scored`, a choice that is too large or can't be encoded is left to its masks."""
         if scored:
-            return tuple(self._spell(option, room) for option in options)
+            return tuple(self._encode_option(option, room) for option in options)
         with suppress(ConstraintError, ContextError):
-            return self._spell_all(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
+            return self._encode_options(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
         return ()
 
-    def _spell(self, option: str, room: int) -> tuple[int, ...]:
+    def _encode_option(self, option: str, room: int) -> tuple[int, ...]:
         throttle.spend(8 + len(option) // 32)
-        tokens = self.tokenizer.spell(option, self.context)
+        tokens = self.tokenizer.encode_exact(option, self.context)
         if tokens is None:
             raise ConstraintError(f"the model's tokens can't spell the option {option!r:.80}, so it can't be scored")
         if len(tokens) > room:
@@ -226,16 +226,16 @@ class Intake:
         self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
     ) -> tuple[list[int], Thought | None]:
         dialect = self.tokenizer.dialect
-        turns = conversation.messages(prompt)
+        turns = messages.normalised(prompt)
         format_ = offer.format if offer else dialect.calls or PLAIN
         listed = [tool.declaration() for tool in tools.values()] if offer else None
         if listed and not (format_ == dialect.calls and dialect.lists_tools):
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
             listed = []
-        conversation.add_to_system(turns, options.get("system"), description)
+        messages.add_to_system(turns, options.get("system"), description)
         turns = arranged(turns, dialect, offer, lists_tools=bool(listed))
         said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
-        self._check_text(list(conversation.texts([said, listed])), len(turns))
+        self._check_text(list(messages.texts([said, listed])), len(turns))
 
         think = options.get("think", False)
         effort = think if isinstance(think, str) and dialect.reads_effort else None
@@ -245,15 +245,15 @@ class Intake:
             thought = dataclasses.replace(thought, budget=budget)
         return tokens, thought
 
-    def _check_text(self, texts: Sequence[str], messages: int) -> None:
+    def _check_text(self, texts: Sequence[str], turns: int) -> None:
         """Refuses what can't fit before the tokenizer spends seconds on it."""
         size = sum(map(len, texts))
-        if max(size // self.tokenizer.longest_token, messages) > self.context:
+        if max(size // self.tokenizer.longest_token, turns) > self.context:
             raise ContextError(
-                f"the prompt has {size:,} characters in {messages:,} message(s), far more than fit the "
+                f"the prompt has {size:,} characters in {turns:,} message(s), far more than fit the "
                 f"context of {self.context:,} tokens; shorten the prompt"
             )
-        throttle.spend(size // 32 + 16 * messages)
+        throttle.spend(size // 32 + 16 * turns)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -277,29 +277,29 @@ class IntakeThreads:
     def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
         self._intake = intake
         self._busy = model_is_busy
-        self._lanes = {SerialThread("intake"): spells for spells in limits.INTAKE_SPELLS}
+        self._slices = {SerialThread("intake"): slices for slices in limits.INTAKE_SLICES}
         self._working: set[SerialThread] = set()
 
     async def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         call = partial(self._intake.prepare, prompt, output, options)
         wanted = True
         try:
-            for lane in self._lanes:
-                if job := await run_on(lane, partial(self._attempt, lane, call, lambda: wanted)):
+            for thread in self._slices:
+                if job := await run_on(thread, partial(self._attempt, thread, call, lambda: wanted)):
                     return job
         finally:
             wanted = False
-        raise AssertionError("the last lane has no limit")
+        raise AssertionError("the last thread has no limit")
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for thread in self._slices:
+            thread.close()
 
     def _attempt(
-        self, lane: SerialThread, call: Callable[[], PreparedRequest], wanted: Callable[[], bool]
+        self, thread: SerialThread, call: Callable[[], PreparedRequest], wanted: Callable[[], bool]
     ) -> PreparedRequest | None:
-        self._working.add(lane)
+        self._working.add(thread)
         try:
-            return throttle.within(self._lanes[lane], call, lambda: len(self._working) * self._busy(), wanted)
+            return throttle.within(self._slices[thread], call, lambda: len(self._working) * self._busy(), wanted)
         finally:
-            self._working.remove(lane)
+            self._working.remove(thread)

@@ -1,15 +1,16 @@
 """Sizes a model that Ollama serves, from what Ollama says of it. It loads nothing and changes nothing there."""
 
-import http.client
 import ipaddress
 import json
+import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, ModelError, UnavailableError
@@ -27,7 +28,7 @@ _PORT = 11434
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningModel:
     """A model that Ollama has loaded. An old Ollama gives no context."""
 
     bytes: int
@@ -37,7 +38,7 @@ class Running:
 
 @dataclass(frozen=True, kw_only=True)
 class OllamaPlan(Plan):
-    running: Running | None
+    running: RunningModel | None
     offload: bool
 
     @property
@@ -74,7 +75,7 @@ class OllamaPlan(Plan):
 
 def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *, offload: bool) -> OllamaPlan:
     """Raises `ArgumentError`, `ModelError` or `UnavailableError`."""
-    server, element = _Server(url), Dtype.named(dtype or "float16")
+    server, element = _OllamaClient(url), Dtype.named(dtype or "float16")
     try:
         shown = server.show(name)
         info, details = shown.get("model_info") or {}, shown.get("details") or {}
@@ -113,7 +114,7 @@ def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *
     return plan
 
 
-class _Server:
+class _OllamaClient:
     def __init__(self, url: str) -> None:
         """Takes an address as OLLAMA_HOST does, or a client's base URL."""
         url = url.strip()
@@ -127,7 +128,9 @@ class _Server:
         path = parts.path.rstrip("/").removesuffix("/v1").removesuffix("/api")
         self.url = f"{parts.scheme}://{parts.netloc}{port}{path}"
         self.is_here = _is_this_machine(parts.hostname)
-        self._opener = build_opener(ProxyHandler({} if self.is_here else None))
+        # httpx's own reading of the environment would send loopback to a proxy, and fail on a SOCKS one in ALL_PROXY.
+        proxy = None if self.is_here or proxy_bypass(parts.netloc + port) else getproxies().get(parts.scheme)
+        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
     def show(self, name: str) -> Mapping[str, Any]:
         shown = self._ask("/api/show", {"model": name})
@@ -139,35 +142,50 @@ class _Server:
             return self._ask("/api/show", {"model": name, "verbose": True})
         return shown
 
-    def running(self, name: str) -> Running | None:
+    def running(self, name: str) -> RunningModel | None:
         for entry in self._ask("/api/ps").get("models") or ():
             if _canonical(name) in (_canonical(entry.get(key) or "") for key in ("name", "model")):
-                return Running(*map(Config(entry).number, ("size", "size_vram", "context_length")))
+                return RunningModel(*map(Config(entry).number, ("size", "size_vram", "context_length")))
         return None
 
     def _ask(self, path: str, body: object = None) -> Mapping[str, Any]:
-        data = None if body is None else json.dumps(body).encode()
         try:
-            request = Request(self.url + path, data, {"Content-Type": "application/json"})
-            with self._opener.open(request, timeout=limits.PROBE_SECONDS) as response:
-                text = response.read(limits.CONFIG_BYTES + 1)
-        except HTTPError as error:
-            reason = error.reason
-            with suppress(OSError, http.client.HTTPException):
-                reason = " ".join(error.read(200).decode(errors="replace").split()) or reason
-            kind = ModelError if body and 400 <= error.code < 500 else UnavailableError
-            raise kind(f"{self.url}{path} answered {error.code}: {reason}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise UnavailableError(
-                f"Ollama can't be reached at {self.url}: {getattr(error, 'reason', error)}"
-            ) from None
+            with (
+                self._client() as client,
+                client.stream("POST" if body else "GET", self.url + path, json=body) as reply,
+            ):
+                if not reply.is_success:
+                    reason = reply.reason_phrase
+                    with suppress(httpx.HTTPError):
+                        reason = " ".join(_start_of(reply, 200).decode(errors="replace").split()) or reason
+                    kind = ModelError if body and reply.is_client_error else UnavailableError
+                    raise kind(f"{self.url}{path} answered {reply.status_code}: {reason}")
+                text = _start_of(reply, limits.CONFIG_BYTES + 1)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UnavailableError(f"Ollama can't be reached at {self.url}: {error}") from None
         if len(text) > limits.CONFIG_BYTES:
             raise UnavailableError(f"{self.url}{path} answered with over {limits.CONFIG_BYTES:,} bytes")
         try:
-            reply: Mapping[str, Any] = json.loads(text)
+            members: Mapping[str, Any] = json.loads(text)
         except (ValueError, RecursionError):
             raise UnavailableError(f"{self.url}{path} did not answer in JSON; is that Ollama's address?") from None
-        return reply
+        return members
+
+    def _client(self) -> httpx.Client:
+        """It trusts the system's certificates, and asks for no compression, which would get round the limit on size."""
+        return httpx.Client(
+            proxy=self._proxy,
+            trust_env=False,
+            verify=ssl.create_default_context(),
+            headers={"Accept-Encoding": "identity"},
+            follow_redirects=True,
+            timeout=limits.PROBE_SECONDS,
+        )
+
+
+def _start_of(reply: httpx.Response, size: int) -> bytes:
+    """The first `size` bytes of the body. The rest is never read."""
+    return next(reply.iter_raw(size), b"")
 
 
 def _is_this_machine(host: str) -> bool:

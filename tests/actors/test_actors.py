@@ -186,7 +186,7 @@ async def test_generate_many_reads_lazily_and_closing_it_cancels(rig):
         many = runtime.generate_many(((key, str(key)) for key in source), raw=True, max_tokens=2)
         await anext(many)
         await settled()
-        assert next(source) == limits.READ_AHEAD + 1
+        assert next(source) == 2 * runtime._host.seats + 1
         await anext(many)
         await many.aclose()
 

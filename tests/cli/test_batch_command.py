@@ -13,7 +13,7 @@ import maskloop
 from maskloop import limits
 from maskloop.cli.batch import records
 from maskloop.types import ToolCall
-from tests.support.batches import asks, jsonl, result, saved
+from tests.support.batches import SEATS, asks, jsonl, result, saved
 from tests.support.processes import MASKLOOP
 
 SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"]}
@@ -200,7 +200,7 @@ def test_a_full_disk_stops_the_run_and_leaves_whole_records(batch, echo, out, mo
     assert (batch()[0], [record["id"] for record in saved(out)]) == (0, list(range(20)))
 
 
-@pytest.mark.parametrize(("flags", "window"), [([], limits.READ_AHEAD), (["--timeout", "9"], limits.ROWS)])
+@pytest.mark.parametrize(("flags", "window"), [([], 2 * SEATS), (["--timeout", "9"], SEATS)])
 def test_the_batch_stays_full_around_a_slow_line(batch, echo, out, flags, window):
     waiting, most = [], 0
 

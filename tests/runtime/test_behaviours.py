@@ -27,7 +27,7 @@ async def both_ways(runtime, **options):
     return chunks, stream.result
 
 
-async def test_b07_each_request_keeps_its_own_grammar_and_sampler(folder, path):
+async def test_each_request_keeps_its_own_grammar_and_sampler(folder, path):
     kinds = [
         {},
         {"output": Regex(r"\d{9}")},
@@ -58,7 +58,7 @@ async def test_b07_each_request_keeps_its_own_grammar_and_sampler(folder, path):
     jsonschema.validate(together[4].value, FLAG)
 
 
-async def test_b10_a_seed_gives_one_answer_in_any_batch_and_no_seed_varies(scripted):
+async def test_a_seed_gives_one_answer_in_any_batch_and_no_seed_varies(scripted):
     async with scripted(logits=dict.fromkeys(b"abcdefgh", 30)) as runtime:
 
         async def texts(*seeds):
@@ -71,7 +71,7 @@ async def test_b10_a_seed_gives_one_answer_in_any_batch_and_no_seed_varies(scrip
     assert len(set(together)) == 6
 
 
-async def test_b12_no_chunk_holds_part_of_a_character(scripted):
+async def test_no_chunk_holds_part_of_a_character(scripted):
     async with scripted(*"a🌲語".encode()) as runtime:
         assert (await both_ways(runtime))[0] == ["a", "🌲", "語"]
         _, cut = await both_ways(runtime, max_tokens=7)
@@ -79,7 +79,7 @@ async def test_b12_no_chunk_holds_part_of_a_character(scripted):
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])
-async def test_b13_a_leading_space_that_the_grammar_asks_for_arrives(scripted, sentencepiece):
+async def test_a_leading_space_that_the_grammar_asks_for_arrives(scripted, sentencepiece):
     async with scripted(" yes", sentencepiece=sentencepiece) as runtime:
         assert (await both_ways(runtime, output=Regex(" (yes|no)")))[0] == [" yes"]
         assert (await runtime.generate("go")).text == ("yes" if sentencepiece else " yes")
@@ -88,21 +88,21 @@ async def test_b13_a_leading_space_that_the_grammar_asks_for_arrives(scripted, s
 
 @pytest.mark.parametrize("output", [None, Regex(".*")])
 @pytest.mark.parametrize("temperature", [0, 1])
-async def test_b14_a_padding_id_is_never_sampled(scripted, output, temperature):
+async def test_a_padding_id_is_never_sampled(scripted, output, temperature):
     async with scripted("ab", "cd", logits={WIDTH - 1: 99, TURN + 1: 99}) as runtime:
         result = await runtime.generate("go", output=output, temperature=temperature, seed=1, logprobs=100)
     assert result.value == "abcd"
     assert max(other.token for step in result.logprobs for other in step.top) <= TURN
 
 
-async def test_b15_the_best_allowed_token_survives_the_filters(scripted):
+async def test_the_best_allowed_token_survives_the_filters(scripted):
     async with scripted("ab", logits={token("y"): -30, token("n"): -31}) as runtime:
         result = await runtime.generate("go", output=Regex("[yn]"), temperature=1, top_k=1, top_p=0.0001, logprobs=9)
     assert result.value == "y"
     assert [math.exp(other.logprob) for other in result.logprobs[0].top] == pytest.approx([0.7311, 0.2689], abs=1e-3)
 
 
-async def test_b16_a_row_with_no_finite_logit_fails_alone(scripted):
+async def test_a_row_with_no_finite_logit_fails_alone(scripted):
     async with scripted("ab", "cd", "x", "y") as runtime:
 
         async def doomed():
@@ -116,7 +116,7 @@ async def test_b16_a_row_with_no_finite_logit_fails_alone(scripted):
 
 
 @pytest.mark.parametrize("whitespace", ["fixed", "flexible"])
-async def test_b38_a_model_that_only_wants_whitespace_still_closes_the_document(scripted, whitespace):
+async def test_a_model_that_only_wants_whitespace_still_closes_the_document(scripted, whitespace):
     async with scripted(logits={token("  "): 30, token(" "): 20, token("\n"): 20}) as runtime:
         result = await runtime.generate("go", output=JsonSchema(FLAG, whitespace=whitespace), max_tokens=400)
     assert (result.finish_reason, result.text[-1]) == ("stop", "}")
@@ -125,7 +125,7 @@ async def test_b38_a_model_that_only_wants_whitespace_still_closes_the_document(
 
 
 @pytest.mark.parametrize("favourite", [EOS, END, TURN])
-async def test_b39_stop_tokens_are_masked_until_the_grammar_is_complete(scripted, favourite):
+async def test_stop_tokens_are_masked_until_the_grammar_is_complete(scripted, favourite):
     async with scripted(logits={favourite: 50, token('"}'): 10, token("7"): 5}) as runtime:
         document = await runtime.generate("go", output=NOTE, stop="<turn>")
         number = await runtime.generate("go", output=Regex(r"\d{2,}"), stop="<turn>")
@@ -133,14 +133,14 @@ async def test_b39_stop_tokens_are_masked_until_the_grammar_is_complete(scripted
     assert (document.value, number.value, free.value) == ({"n": "}"}, "77", "")
 
 
-async def test_b39_a_stop_string_applies_only_once_the_text_is_complete(scripted):
+async def test_a_stop_string_applies_only_once_the_text_is_complete(scripted):
     async with scripted(*"1,2;3", "ab") as runtime:
         pattern = Regex(r"1,2(;3(a|ab)?)?")
         assert (await both_ways(runtime, output=pattern, stop=[",", ";"]))[1].value == "1,2"
         assert (await both_ways(runtime, output=pattern, stop=["3", "b"]))[1].value == "1,2;3a"
 
 
-async def test_b40_an_answer_that_meets_the_limit_ends_with_length(scripted):
+async def test_an_answer_that_meets_the_limit_ends_with_length(scripted):
     async with scripted(logits={token("x"): 9}) as runtime:
         _, result = await both_ways(runtime, output=NOTE, max_tokens=9)
         _, exact = await both_ways(runtime, output=Regex("xxx"), max_tokens=3)
@@ -155,7 +155,7 @@ async def test_b40_an_answer_that_meets_the_limit_ends_with_length(scripted):
     ("script", "text"),
     [(["ab", "EN", "D!", "cd"], "ab"), (["ab", "xEN", "D!", "cd"], "abx"), (["ab", "EN"], "abEN")],
 )
-async def test_b41_no_part_of_a_matched_stop_string_is_sent(scripted, script, text):
+async def test_no_part_of_a_matched_stop_string_is_sent(scripted, script, text):
     async with scripted(*script) as runtime:
         _, result = await both_ways(runtime, stop="END")
     assert (result.text, result.finish_reason, result.usage.completion_tokens) == (text, "stop", 3)

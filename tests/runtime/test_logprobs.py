@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import BudgetError, limits
-from maskloop.runtime.samples import one_call
+from maskloop.runtime.bulk import one_call
 from maskloop.server import replies
 from maskloop.types import Logprob
 from tests.actors.test_memory import ENDLESS, MIB, within

@@ -100,7 +100,7 @@ async def test_an_object_whose_keys_are_all_optional_is_not_left_empty(real):
     assert "name" in (await real.generate("Invent a person.", output=output, max_tokens=40)).value
 
 
-async def test_b11_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactly(real):
+async def test_batched_logprobs_match_a_lone_run_and_lone_runs_repeat_exactly(real):
     def ask(prompt):
         return real.generate(prompt, raw=True, max_tokens=8, logprobs=5)
 

@@ -64,7 +64,7 @@ def test_each_key_is_taken_whole(keyed, key, status):
 def test_keys_may_come_from_either_variable_unless_a_flag_gives_them(monkeypatch):
     monkeypatch.setenv("MASKLOOP_API_KEY", "a,b")
     monkeypatch.setenv("MASKLOOP_API_KEYS", "c, d")
-    assert (settings().api_keys, settings("--api-key", "e").api_keys) == (("a,b", "c", "d"), ("e",))
+    assert (settings().keys, settings("--api-key", "e").keys) == (("a,b", "c", "d"), ("e",))
 
 
 @pytest.mark.parametrize(("answers", "headers"), [(16, FIRST), (32, SECOND)], ids=["seats", "places"])

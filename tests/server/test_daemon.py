@@ -54,7 +54,7 @@ def guarded(endless):
 
 @both_ways
 @pytest.mark.parametrize("route", ROUTES)
-def test_b04_a_client_that_leaves_cancels_its_request(guarded, route, stream):
+def test_a_client_that_leaves_cancels_its_request(guarded, route, stream):
     with send(guarded, route, body(route, ENDLESS, stream=stream)):
         request = guarded.wait_for("phase began", phase="decode")["request"]
     # Each round trip is some turns of the daemon's loop, and cancelling takes a fixed number of those.
@@ -97,7 +97,7 @@ def test_the_key_guards_all_but_the_health_checks(guarded):
     ],
     ids=str,
 )
-def test_b32_a_foreign_host_or_origin_is_refused_with_no_grant(guarded, headers, status):
+def test_a_foreign_host_or_origin_is_refused_with_no_grant(guarded, headers, status):
     asked = httpx.get(f"{guarded.url}/api/tags", headers=KEY | headers)
     wish = {"origin": "http://localhost", "access-control-request-method": "POST"}
     preflight = httpx.options(f"{guarded.url}/api/chat", headers=wish | headers)
@@ -176,7 +176,7 @@ def test_requests_are_counted_and_logged_without_their_text(daemon):
     assert all("timestamp" in json.loads(line) and "private" not in line for line in daemon.log)
 
 
-def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_with_an_error(endless):
+def test_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_with_an_error(endless):
     with daemons.running(endless, "--grace", "4") as daemon, ExitStack() as stack:
 
         def lines(route, **fields):
@@ -200,7 +200,7 @@ def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_w
     assert {json.loads(line)["level"] for line in daemon.log} == {"info"}
 
 
-def test_b09_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_says_so(talker, tmp_path):
+def test_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_says_so(talker, tmp_path):
     (tmp_path / "xgrammar.py").write_text("raise ImportError('broken')")
     with (
         daemons.running(talker, "--grace", "3600", env={"PYTHONPATH": str(tmp_path)}) as daemon,
@@ -220,7 +220,7 @@ def settings(*flags):
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
-    assert (settings().host, settings().port, settings().api_keys) == ("127.0.0.1", 11435, ())
+    assert (settings().host, settings().port, settings().keys) == ("127.0.0.1", 11435, ())
     for name, value in {"PORT": "80", "ALIAS": "a, b", "MAX_BODY": "1KiB", "MODEL": "m", "HOST": ""}.items():
         monkeypatch.setenv(f"MASKLOOP_{name}", value)
     chosen = settings("--port", "81")

@@ -36,13 +36,14 @@ MODEL = ModelInfo(
 @asynccontextmanager
 async def client_of(*answers):
     async with scripted(answers)._rig() as runtime:
-        application = app.build(Service(runtime, MODEL, Settings()), on_loopback=True)
+        runtime._model_info = lambda: MODEL
+        application = app.build(Service(runtime, Settings.model_construct()), on_loopback=True)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost") as client:
             yield client
 
 
 @pytest.mark.parametrize("route", ROUTES)
-async def test_b06_a_step_that_fails_ends_a_stream_with_an_error_event(route):
+async def test_a_step_that_fails_ends_a_stream_with_an_error_event(route):
     failing = CutOff("Hello", ModelError("the step failed"))
     async with client_of(failing, failing, "Fine") as client:
         streamed = await client.post(route, json=body(route, "Hi", stream=True))

@@ -38,7 +38,7 @@ def chat(client, prompt, stream=False, options=None, **fields):
 
 @both_ways
 @pytest.mark.parametrize("route", ["chat", "generate"])
-def test_b25_format(daemon, route, stream):
+def test_format(daemon, route, stream):
     def post(**fields):
         body = {"model": "tiny", "prompt": PROSE, "messages": user(PROSE), "options": GREEDY, "stream": stream}
         return httpx.post(f"{daemon.url}/api/{route}", content=json.dumps(body | fields))
@@ -57,19 +57,19 @@ def test_b25_format(daemon, route, stream):
 
 @both_ways
 @pytest.mark.parametrize(("think", "thinking"), [(True, "xEND!"), ("low", "xEND!"), (None, "xEND!"), (False, "")])
-def test_b26_an_answer_fits_its_schema_whatever_think_is(client, think, thinking, stream):
+def test_an_answer_fits_its_schema_whatever_think_is(client, think, thinking, stream):
     message = chat(client, THINKS, stream, format=FLAG, think=think).message
     assert (message.content, message.thinking) == (TRUE, thinking)
 
 
-def test_b17_an_overlong_prompt_is_a_400_with_its_size(client):
+def test_an_overlong_prompt_is_a_400_with_its_size(client):
     assert chat(client, "x" * 2037 + ENDLESS).prompt_eval_count == 2047
     for stream in (False, True):
         with pytest.raises(ollama.ResponseError, match=r"has 2,048 tokens.* context of 2,048.*400"):
             chat(client, "x" * 2038 + ENDLESS, stream)
 
 
-def test_b18_num_ctx_limits_its_own_request_alone(client, daemon):
+def test_num_ctx_limits_its_own_request_alone(client, daemon):
     def total(**options):
         reply = chat(client, "x" * 1980 + ENDLESS, options=options)
         return reply.prompt_eval_count + reply.eval_count
@@ -81,7 +81,7 @@ def test_b18_num_ctx_limits_its_own_request_alone(client, daemon):
 
 
 @both_ways
-def test_b42_num_predict(client, stream):
+def test_num_predict(client, stream):
     for limit, count in ((-1, 38), (-2, 38), (3, 3)):
         reply = chat(client, "x" * 2000 + ENDLESS, stream, {"num_predict": limit})
         assert (reply.done_reason, reply.eval_count) == ("length", count)
@@ -90,7 +90,7 @@ def test_b42_num_predict(client, stream):
 
 
 @both_ways
-def test_b40_a_call_that_is_cut_off_is_not_sent(client, stream):
+def test_a_call_that_is_cut_off_is_not_sent(client, stream):
     reply = chat(client, CALLS, stream, {"num_predict": 36}, tools=TOOLS)
     assert (reply.done_reason, reply.message.tool_calls) == ("length", [])
 
@@ -156,7 +156,7 @@ def test_what_clients_ask_before_they_chat(client, daemon):
     assert httpx.post(f"{daemon.url}/api/show", json={"name": "other:7b"}).json()["details"]["family"] == "llama"
 
 
-def test_b33_another_model_is_not_found(client, folder):
+def test_another_model_is_not_found(client, folder):
     for ask in (client.show, client.pull, client.generate, client.chat):
         with pytest.raises(ollama.ResponseError, match=r"not found.*404"):
             ask(str(folder))

@@ -81,7 +81,7 @@ def answer(client, prompt, stream=False, **fields):
     ],
     ids=lambda value: str(value)[:50],
 )
-def test_b24_each_form_of_constraint_is_enforced(client, fields, text, stream):
+def test_each_form_of_constraint_is_enforced(client, fields, text, stream):
     bias = {token(","): -9, token('"}'): -9}
     found, _, finish = answer(client, PROSE, stream, logit_bias=bias, **fields)
     assert (found, finish) == (text, "stop")
@@ -145,7 +145,7 @@ def test_harmless_fields_and_the_neutral_values_that_routers_add_pass(client):
 
 
 @both_ways
-def test_b26_thinking_goes_out_as_reasoning(client, stream):
+def test_thinking_goes_out_as_reasoning(client, stream):
     def thought(**fields):
         completion = chat(client, THINKS, stream, response_format=AS_FLAG, **fields)
         message = completion.choices[0].message
@@ -159,14 +159,14 @@ def test_b26_thinking_goes_out_as_reasoning(client, stream):
 
 
 @both_ways
-def test_b27_tools_and_a_schema_both_stay_possible(client, stream):
+def test_tools_and_a_schema_both_stay_possible(client, stream):
     fields = {"tools": TOOLS, "response_format": AS_FLAG, "tool_choice": "auto"}
     assert answer(client, CALLS, stream, **fields) == ("", [("flag", {"ok": True})], "tool_calls")
     assert answer(client, PROSE, stream, **fields) == (TRUE, [], "stop")
 
 
 @both_ways
-def test_b28_tool_choice_is_obeyed(client, stream):
+def test_tool_choice_is_obeyed(client, stream):
     size = {"type": "function", "function": {"name": "size"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [size]}}
     assert answer(client, CALLS, stream, tools=TOOLS, tool_choice="none", max_tokens=9)[1] == []
@@ -176,7 +176,7 @@ def test_b28_tool_choice_is_obeyed(client, stream):
     assert len(answer(client, CALLS, stream, tools=TOOLS, parallel_tool_calls=False, **TWICE)[1]) == 1
 
 
-def test_b29_streamed_calls_have_an_index_and_one_id_each(client):
+def test_streamed_calls_have_an_index_and_one_id_each(client):
     stream = client.chat.completions.create(
         model="tiny", messages=user(CALLS), tools=TOOLS, temperature=0, stream=True, **TWICE
     )
@@ -195,7 +195,7 @@ def test_the_older_functions_work_too(client, stream):
     assert choice.finish_reason == "function_call"
 
 
-def test_b30_a_stream_has_one_usage_chunk_just_before_its_end(client, daemon):
+def test_a_stream_has_one_usage_chunk_just_before_its_end(client, daemon):
     whole = [chat(client, PROSE).usage for _ in range(2)]
     body = {"messages": user(PROSE), "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     reply = httpx.post(f"{daemon.url}/v1/chat/completions", json=body, headers=client.auth_headers)
@@ -207,7 +207,7 @@ def test_b30_a_stream_has_one_usage_chunk_just_before_its_end(client, daemon):
     assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == whole[1].prompt_tokens_details.cached_tokens == 9
 
 
-def test_b30_a_prompt_that_another_request_has_computed_is_reported_as_cached(client):
+def test_a_prompt_that_another_request_has_computed_is_reported_as_cached(client):
     with client.chat.completions.create(model="tiny", messages=user(ENDLESS), temperature=0, stream=True) as first:
         next(chunk for chunk in first if chunk.choices[0].delta.content)
         for stream in (False, True):
@@ -215,7 +215,7 @@ def test_b30_a_prompt_that_another_request_has_computed_is_reported_as_cached(cl
             assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (10, 9)
 
 
-def test_b31_every_text_part_and_earlier_thinking_reach_the_prompt(client):
+def test_every_text_part_and_earlier_thinking_reach_the_prompt(client):
     """The tokenizer has a token for each byte, so a prompt's length tells what is in it."""
 
     def tokens(*parts, reasoning=None):
@@ -232,7 +232,7 @@ def test_b31_every_text_part_and_earlier_thinking_reach_the_prompt(client):
     assert tokens(PROSE, reasoning="hmm") == tokens(PROSE) + 5
 
 
-def test_b33_only_the_served_model_can_be_named(client, talker, folder):
+def test_only_the_served_model_can_be_named(client, talker, folder):
     for name in (str(folder), "org/other", "../tiny"):
         with pytest.raises(openai.NotFoundError, match="not found"):
             chat(client, PROSE, model=name)
@@ -243,14 +243,14 @@ def test_b33_only_the_served_model_can_be_named(client, talker, folder):
 
 
 @both_ways
-def test_b40_an_answer_or_a_call_that_is_cut_off_ends_with_length(client, stream):
+def test_an_answer_or_a_call_that_is_cut_off_ends_with_length(client, stream):
     assert answer(client, PROSE, stream, response_format=AS_FLAG, max_completion_tokens=4) == ('{"ok', [], "length")
     (choice,) = chat(client, CALLS, stream, tools=TOOLS, max_tokens=36).choices
     assert choice.finish_reason == "length"
     assert bool(choice.message.tool_calls) == stream
 
 
-def test_b42_with_no_limit_an_answer_ends_when_the_context_is_full(client):
+def test_with_no_limit_an_answer_ends_when_the_context_is_full(client):
     completion = chat(client, "x" * 2000 + ENDLESS, max_tokens=None)
     assert (completion.choices[0].finish_reason, completion.usage.total_tokens) == ("length", 2048)
 

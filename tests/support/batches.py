@@ -1,14 +1,18 @@
 """Runs `maskloop batch` in the test's process, and reads what it wrote."""
 
+import asyncio
 import json
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
 import maskloop
 from maskloop.grammar.workers import precheck
+from maskloop.process.owner import Owner
 from maskloop.types import Usage
 
+SEATS = 12
 USAGE = Usage(prompt_tokens=1, completion_tokens=1, cached_tokens=0, forward_passes=1)
 
 
@@ -60,8 +64,11 @@ class Echo:
         self.asked = []
 
     @asynccontextmanager
-    async def open(self, **_):
+    async def open(self, **settings):
         self.opened += 1
+        self.settings, tasks = settings, []
+        self._host = SimpleNamespace(seats=SEATS, owner=Owner(), is_open=True)
+        self._host.spawn = lambda work: tasks.append(asyncio.create_task(work()))
         yield self
 
     @asynccontextmanager

@@ -5,7 +5,6 @@ what goes into a request's digest must never change.
 """
 
 import hashlib
-import itertools
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,22 +12,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import anyio
-
 from maskloop import limits
 from maskloop.cli.batch import records
 from maskloop.cli.batch.keys import LineKeys
 from maskloop.cli.flags import CONSTRAINT_KINDS, GivenConstraint
 from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.grammar.spec.bounds import unique_members
-from maskloop.runtime.api import Runtime
+from maskloop.runtime.bulk import one_call, run_all
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.samples import one_call, sampling
-from maskloop.server.bodies import Json, given
+from maskloop.server.bodies import Json
 from maskloop.server.faults import HttpError
 from maskloop.server.openai import ROUTES
 from maskloop.server.openai.requests import TOKEN_LIMITS, OpenAiRequest
-from maskloop.server.replies import SampledPrompt, parts
+from maskloop.server.replies import parts
 from maskloop.server.service import Service
 from maskloop.types import Prompt, Result
 
@@ -74,7 +70,7 @@ class OpenAiBody:
             request = kind.read(json.dumps(fields).encode())
             return cls(url, fields, request, request.output(), options)
         except (HttpError, MaskloopError) as error:
-            raise _of_the_body(error) from None
+            raise _in_the_body(error) from None
 
     @property
     def count(self) -> int:
@@ -87,35 +83,15 @@ class OpenAiBody:
         return bool(self.fields.get("tools") or self.fields.get("functions"))
 
     async def answer(self, service: Service, output: object) -> tuple[list[Result[Any]], bytes]:
-        """Its answers, and the daemon's reply. `output` serves a body with no constraint. Raises `MaskloopError`."""
+        """The answers, and the daemon's reply. `output` is the flags' constraint, or None. Raises `MaskloopError`."""
         try:
             translation = ROUTES[self.url][1](self.request, service)
         except HttpError as error:
-            raise _of_the_body(error) from None
-        results: dict[int, Result[Any]] = {}
-        numbers = itertools.count()
-
-        async def one(index: int, runtime: Runtime, seed: int | None) -> None:
-            results[index] = await runtime.generate("", seed=seed, timeout=self.options.get("timeout"))
-
-        try:
-            with one_call(service.runtime, (), translation.count) as call:
-                async with anyio.create_task_group() as tasks:
-                    for ask in translation.asks:
-                        runtime = self._sampling(call, ask, output)
-                        for seed in ask.seeds:
-                            tasks.start_soon(one, next(numbers), runtime, seed)
-        except* MaskloopError as errors:
-            raise errors.exceptions[0] from None
-        ordered = [results[index] for index in range(translation.count)]
-        return ordered, b"".join(parts(translation.whole(ordered)))
-
-    def _sampling(self, runtime: Runtime, ask: SampledPrompt, output: object) -> Runtime:
-        """A body's constraint is described to the model as the daemon would, and the flags' as on any other line."""
-        options = self.options | given(**ask.options)
-        if ask.output is None:
-            return sampling(runtime, ask.prompt, output, validate(options))
-        return sampling(runtime, ask.prompt, ask.output, validate({"describe": False, **options}))
+            raise _in_the_body(error) from None
+        with one_call(service.runtime, (), translation.count) as runtime:
+            samples = translation.samples(runtime, self.options, output)
+            results = await run_all(runtime, [partial(each.runtime.generate, **each.arguments) for each in samples])
+        return results, b"".join(parts(translation.whole(results)))
 
 
 def _route(url: object) -> str:
@@ -126,7 +102,7 @@ def _route(url: object) -> str:
     raise ArgumentError(f'"url" must be one of {", ".join(ROUTES)}, not {url!r:.60}')
 
 
-def _of_the_body(error: Exception) -> ArgumentError:
+def _in_the_body(error: Exception) -> ArgumentError:
     return ArgumentError(f'in "body": {error}')
 
 
@@ -136,6 +112,7 @@ class _Line:
     digest: str
     id: Any
     is_envelope: bool = False
+    nbytes: int = 0
     first_digest: str = ""
     """The digest of the line's `_FIRST_KEYS`, if it has others."""
 
@@ -182,9 +159,6 @@ class InvalidLine(_Line):
     error: ArgumentError
     is_object: bool
 
-    def record(self) -> bytes:
-        return records.of_error(self.head, self.error)
-
 
 Line = PromptLine | OpenAiLine | InvalidLine
 
@@ -209,9 +183,9 @@ class LineReader:
             is_envelope = self._keys.is_envelope(row)
             id_ = _id(row, "custom_id" if is_envelope and row.get("custom_id") is not None else "id")
             if is_envelope:
-                return self._envelope(number, id_, self._keys.read_envelope(row))
+                return replace(self._envelope(number, id_, self._keys.read_envelope(row)), nbytes=len(data))
             first = self._first_digest(id_, self._keys.present(row))
-            return replace(self._request(number, id_, self._keys.read(row)), first_digest=first)
+            return replace(self._request(number, id_, self._keys.read(row)), nbytes=len(data), first_digest=first)
         except ArgumentError as error:
             refused = error
         except RecursionError:

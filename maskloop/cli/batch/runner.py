@@ -1,21 +1,20 @@
 """One run of a batch: match the records with the lines, answer the lines that are left, and report the outcome."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict, replace
-from functools import cached_property
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, closing
+from dataclasses import asdict
+from functools import cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
-from maskloop import limits
 from maskloop.cli import flags
 from maskloop.cli.batch import records
 from maskloop.cli.batch.files import InputFile, OutputFile
 from maskloop.cli.batch.keys import LineKeys
-from maskloop.cli.batch.lines import InvalidLine, Line, LineReader, OpenAiLine, PromptLine
+from maskloop.cli.batch.lines import InvalidLine, Line, LineReader, PromptLine
 from maskloop.cli.batch.progress import ProgressReport, Tally
 from maskloop.cli.batch.records import Ending, Origin
 from maskloop.cli.batch.resuming import ChosenModel, RecordMatcher
@@ -24,10 +23,16 @@ from maskloop.engine.model.files import default_model, find
 from maskloop.errors import ArgumentError, ConstraintError, MaskloopError, OverloadedError, UnavailableError
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.api import Runtime
+from maskloop.runtime.bulk import BulkItem, BulkRunner
 from maskloop.runtime.threads import run_on
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 from maskloop.types import Json, JsonSchema, Result
+
+T = TypeVar("T")
+
+_Outcome = tuple[list[Result[Any]], bytes | None] | MaskloopError
+"""A line's answers, with the daemon's reply if it is an `OpenAiLine`; or its error."""
 
 _RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut", "closed": "closed"}
 
@@ -68,8 +73,7 @@ class BatchRun:
                 if not isinstance(line, InvalidLine):  # The first line that needs the model
                     anyio.run(self._answer, chain([line], lines), matcher, progress)
                     break
-                self._target.append(line.record())
-                progress.add(line.number, line.id, line.error, constrained=False)
+                self._save_error(line, line.error, progress)
         self._settle(matcher)
         return matcher.tally + progress.tally
 
@@ -99,7 +103,9 @@ class BatchRun:
         others = self._model.others(matcher.origins)
         # Nothing is deleted for a name that is misspelt, and nothing is refused for a download that was cut short.
         if others and (arguments.prune or any(map(self._model.may_be, others))):
-            folder = find(arguments.model, arguments.revision, flags.memory(arguments)).folder
+            folder = find(
+                arguments.model, arguments.revision, flags.memory(arguments), backend=arguments.backend
+            ).folder
             if not self._model.has_its_adapter():
                 raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder that holds an mlx-lm adapter")
             others = self._model.others(matcher.origins, folder)
@@ -167,92 +173,62 @@ class BatchRun:
                         pass
                 except ConstraintError as error:
                     raise flags.in_its_file(error, self._arguments) from None
-            await answer(runtime, origin, lines, self._target, progress)
+            await self._answer_all(runtime, origin, lines, progress)
 
+    async def _answer_all(
+        self, runtime: Runtime, origin: Origin, lines: Iterator[Line], progress: ProgressReport
+    ) -> None:
+        """Saves each outcome as it comes. A line that the runtime could not serve is left for the next run."""
+        service = cache(lambda: Service(runtime, Settings.model_construct(), origin.model))
+        runner = BulkRunner[tuple[Line, _Outcome]](runtime._host)
+        unserved, in_a_row = None, 0
+        progress.start()
+        async with aclosing(runner.run(_items(lines, partial(_answer_line, runtime, service)))) as outcomes:
+            async for line, outcome in outcomes:
+                if isinstance(outcome, UnavailableError | OverloadedError):
+                    unserved, in_a_row = outcome, in_a_row + 1
+                    if in_a_row > runner.read_ahead:  # The runtime seems unable to serve any line.
+                        raise UnavailableError(str(outcome))
+                    continue
+                in_a_row = in_a_row if isinstance(line, InvalidLine) else 0
+                if isinstance(outcome, MaskloopError):
+                    self._save_error(line, outcome, progress)
+                else:
+                    self._save(line, *outcome, origin, progress)
+        if unserved:
+            raise UnavailableError(f"some lines have no record yet: {unserved}")
 
-async def answer(
-    runtime: Runtime, origin: Origin, lines: Iterator[Line], target: OutputFile, progress: ProgressReport
-) -> None:
-    """Raises `UnavailableError` if a line is left without a record through no fault of its own."""
-    try:
-        await _Answering(runtime, origin, target, progress).run(lines)
-    except* MaskloopError as errors:
-        raise errors.exceptions[0] from None
-
-
-class _Answering:
-    def __init__(self, runtime: Runtime, origin: Origin, target: OutputFile, progress: ProgressReport) -> None:
-        self._runtime = runtime
-        self._origin = origin
-        self._target = target
-        self._progress = progress
-        self._running = 0
-        self._one_ended = anyio.Event()
-        self._setback: MaskloopError | None = None
-        self._setbacks_in_a_row = 0
-
-    async def run(self, lines: Iterator[Line]) -> None:
-        """Lines are read on a thread, so a pipe that waits doesn't hold back finished answers."""
-        self._progress.start()
-        with closing(SerialThread("lines")) as lane:
-            async with anyio.create_task_group() as tasks:
-                while line := await run_on(lane, lambda: next(lines, None)):
-                    if isinstance(line, InvalidLine):
-                        self._fail(line, line.error)
-                        continue
-                    await self._room_for(line)
-                    self._running += line.count
-                    tasks.start_soon(self._answer, line)
-        if self._setback:
-            raise UnavailableError(f"some lines have no record yet: {self._setback}")
-
-    async def _room_for(self, request: PromptLine | OpenAiLine) -> None:
-        # A timeout includes queueing, so its clock must not start while our own lines hold every seat.
-        while self._running >= (limits.ROWS if "timeout" in request.options else limits.READ_AHEAD):
-            await self._one_ended.wait()
-
-    async def _answer(self, request: PromptLine | OpenAiLine) -> None:
-        try:
-            results, more = await self._generate(request)
-        except (UnavailableError, OverloadedError) as error:
-            self._leave(error)
-        except MaskloopError as error:
-            self._setbacks_in_a_row = 0
-            self._fail(request, error)
-        else:
-            self._setbacks_in_a_row = 0
-            self._save(request, results, more)
-        self._running -= request.count
-        self._one_ended.set()
-        self._one_ended = anyio.Event()
-
-    async def _generate(self, request: PromptLine | OpenAiLine) -> tuple[list[Result[Any]], dict[str, Any]]:
-        """Its answers, and what else its record holds."""
-        if isinstance(request, PromptLine):
-            return [await self._runtime.generate(request.prompt, output=request.output, **request.options)], {}
-        results, reply = await request.body.answer(self._service, request.output)
-        return results, {"response": b'{"status_code": 200, "body": %s}' % reply}
-
-    @cached_property
-    def _service(self) -> Service:
-        assert self._runtime._about is not None, "the runtime has loaded a model"
-        return Service(self._runtime, replace(self._runtime._about(), name=self._origin.model), Settings())
-
-    def _leave(self, error: MaskloopError) -> None:
-        """The line is left for the next run. The rest go on, unless the runtime seems unable to serve any."""
-        self._setback = error
-        self._setbacks_in_a_row += 1
-        if self._setbacks_in_a_row > limits.READ_AHEAD:
-            raise UnavailableError(str(error))
-
-    def _save(self, request: PromptLine | OpenAiLine, results: list[Result[Any]], more: dict[str, Any]) -> None:
-        is_json = isinstance(request.output, JsonSchema | Json)
+    def _save(
+        self, line: Line, results: list[Result[Any]], reply: bytes | None, origin: Origin, progress: ProgressReport
+    ) -> None:
+        assert not isinstance(line, InvalidLine)
+        response = reply and b'{"status_code": 200, "body": %s}' % reply
+        is_json = isinstance(line.output, JsonSchema | Json)
         self._target.append(
-            records.of_result(request.head, results[0], is_json=is_json, **asdict(self._origin), **more)
+            records.of_result(line.head, results[0], is_json=is_json, **asdict(origin), response=response)
         )
         worst = max(results, key=lambda result: (result.finish_reason == "length", result.closed_early))
-        self._progress.add(request.number, request.id, worst, constrained=request.constrained)
+        progress.add(line.number, line.id, worst, constrained=line.constrained)
 
-    def _fail(self, line: Line, error: MaskloopError) -> None:
+    def _save_error(self, line: Line, error: MaskloopError, progress: ProgressReport) -> None:
         self._target.append(records.of_error(line.head, error))
-        self._progress.add(line.number, line.id, error, constrained=False)
+        progress.add(line.number, line.id, error, constrained=False)
+
+
+async def _items(lines: Iterator[Line], answer: Callable[[Line], Awaitable[T]]) -> AsyncIterator[BulkItem[T]]:
+    """Lines are read on a thread, so that a pipe which waits doesn't hold back finished answers."""
+    with closing(SerialThread("lines")) as thread:
+        while line := await run_on(thread, lambda: next(lines, None)):
+            if isinstance(line, InvalidLine):
+                yield BulkItem(partial(answer, line))
+            else:
+                yield BulkItem(partial(answer, line), line.count, line.nbytes, needs_seat="timeout" in line.options)
+
+
+async def _answer_line(runtime: Runtime, service: Callable[[], Service], line: Line) -> tuple[Line, _Outcome]:
+    try:
+        if isinstance(line, PromptLine):
+            return line, ([await runtime.generate(line.prompt, output=line.output, **line.options)], None)
+        return line, line.error if isinstance(line, InvalidLine) else await line.body.answer(service(), line.output)
+    except MaskloopError as error:
+        return line, error

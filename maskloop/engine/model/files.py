@@ -12,6 +12,7 @@ from maskloop.sizing import device
 from maskloop.sizing.device import Memory
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.plan import Plan, plan_folder
+from maskloop.types import BackendName
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
@@ -30,7 +31,12 @@ class Source:
     plan: Plan
 
 
-def find(model: str | os.PathLike[str] | None, revision: str | None = None, memory: int | None = None) -> Source:
+def find(
+    model: str | os.PathLike[str] | None,
+    revision: str | None = None,
+    memory: int | None = None,
+    backend: BackendName | None = None,
+) -> Source:
     """A model that fits in `memory`, or else in the device's. One that clearly can't is not even downloaded.
 
     Raises `ModelError`.

@@ -39,6 +39,7 @@ from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.model.weights import Weights
 from maskloop.sizing.plan import Plan
+from maskloop.types import BackendName
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -52,9 +53,13 @@ class Loaded:
     """With the weights and the cache as they were measured."""
     budget: Budget
     prefill_tokens: int
+    backend: BackendName
+    seats: int
 
 
-def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
+def load(
+    source: files.Source, adapter: str | os.PathLike[str] | None = None, backend: BackendName | None = None
+) -> Loaded:
     """Call it on the thread that will run the engine. Raises `ModelError`."""
     try:
         return _load(source, adapter)
@@ -90,7 +95,8 @@ def _load(source: files.Source, adapter: str | os.PathLike[str] | None) -> Loade
     engine = Engine(forward, tokenizer.vocabulary)
     mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
     prefill_tokens = limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU
-    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens)
+    backend: BackendName = "mlx" if isinstance(forward, MlxForward) else "cpu"
+    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens, backend, limits.ROWS)
 
 
 def load_tokenizer(model: str) -> Tokenizer:

@@ -67,7 +67,7 @@ class Tokenizer:
         bos = self._inner.bos_token
         return self._encoder.encode(text, most, add_special_tokens=not (bos and text.startswith(bos)))
 
-    def spell(self, text: str, most: float = math.inf) -> list[int] | None:
+    def encode_exact(self, text: str, most: float = math.inf) -> list[int] | None:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
         with suppress(TypeError, UnicodeError):  # Half a surrogate pair.

@@ -28,7 +28,7 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
 class Choices(Translation):
-    last_word = b"data: [DONE]\n\n"
+    end_marker = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]
     """What a whole answer is called, and what a chunk is."""

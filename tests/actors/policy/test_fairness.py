@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from maskloop import Regex, limits
 from maskloop.actors.policy.admission import Claim, LogprobBytes, next_seated
 from maskloop.actors.policy.fairness import FairQueue, Party
-from maskloop.runtime.samples import one_call
+from maskloop.runtime.bulk import one_call
 from tests.support import tiny
 from tests.support.gated import in_tokens, start
 

@@ -10,10 +10,9 @@ from mlx_lm.utils import load_tokenizer
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-import maskloop.engine.model.tokenizer
 from maskloop import Choice, ContextError, limits
 from maskloop.engine.model import files
-from maskloop.engine.model.tokenizer import Tokenizer
+from maskloop.engine.model.tokenizer import Tokenizer, _ids
 from maskloop.runtime.intake.request import Intake
 from tests.support import tiny
 
@@ -99,9 +98,10 @@ def test_truncation_that_was_saved_with_a_tokenizer_cuts_no_prompt(tmp_path):
 def test_a_prompt_that_cannot_fit_is_refused_after_little_more_than_the_context(
     real_intake, monkeypatch, unit, options
 ):
-    read, ids = [], maskloop.engine.model.tokenizer._ids
+    read = []
     monkeypatch.setattr(
-        "maskloop.engine.model.tokenizer._ids", lambda by, text, **more: read.append(len(text)) or ids(by, text, **more)
+        "maskloop.engine.model.tokenizer._ids",
+        lambda by, text, **more: read.append(len(text)) or _ids(by, text, **more),
     )
     with pytest.raises(ContextError, match="context of 8,192"):
         tokens_of(Intake(real_intake.tokenizer, 8192), unit * (400_000 // len(unit)), **options)
