@@ -62,7 +62,7 @@ class DeadlineError(MaskloopError, TimeoutError):
 
 
 def fork_fault(what: str) -> UnavailableError:
-    """For a fork of the process that holds the model. `what` happened there: "the runtime was opened"."""
+    """The error for a forked child. `what` says what the parent had done, such as "the runtime was opened"."""
     return UnavailableError(
         f"{what} before this process was forked, and its threads stayed in the parent; share one runtime "
         'between threads, or start processes with multiprocessing.get_context("spawn") and load a model in each'
@@ -70,12 +70,12 @@ def fork_fault(what: str) -> UnavailableError:
 
 
 def compile_fault(kind: str, what: object) -> ConstraintError:
-    """For a compile that ran away. `what` says what it did: "took over 10 s"."""
+    """The error for a compile that passed a limit. `what` says how, such as "took over 10 s"."""
     return ConstraintError(f"compiling the {kind} {what}; simplify it")
 
 
 def step_fault(error: Exception) -> MaskloopError:
-    """What a row's caller gets when `error` is raised in the model's step."""
+    """What a request's caller gets when `error` is raised in the model's step."""
     if isinstance(error, MaskloopError):
         return error
     fault = ModelError(f"the model's step failed: {type(error).__name__}: {error}")

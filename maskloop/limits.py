@@ -306,12 +306,12 @@ RESERVE_SHARE = 1 / 32
 RESERVE_BYTES = 256 * MIB
 MEMORY_POLL_SECONDS = 0.25
 """When other programs take memory, the budget shrinks to leave this part of the device's free, and this much at most.
-A look at what is free takes under a millisecond."""
+Reading what is free takes under a millisecond."""
 
 DRIFT_SHARE = 1 / 8
 MOST_LOSS = 2
-"""Where memory was short from the start: the part of what was free that may go before the budget shrinks, as
-Python's own objects take some, and the most bytes that it then loses for each."""
+"""If memory was short from the start, this part of what was free may go before the budget shrinks, since Python's
+own objects take some. After that the budget loses at most MOST_LOSS bytes for each byte that goes."""
 
 ESTIMATE_TRUST = 0.8
 """A model is refused before its download only if even this part of its estimated weights can't fit."""
@@ -341,16 +341,16 @@ end: a measurement also counts whatever else the program does with MLX at that t
 CONFIG_BYTES = 32 * MIB
 MODEL_LAYERS = 10_000
 MODEL_LOOPS = 16
-"""Far past any model's config, table of tensors, or description from Ollama."""
+"""These are far past any real model's config, table of tensors, or description from Ollama."""
 
 HUB_SECONDS = 10.0
-"""For the Hub's first answer about a model that isn't cached. Its own client waits this long for each file's."""
+"""The wait for the Hub's first answer about a model that isn't cached. Its own client waits this long for each file."""
 
 REASON_CHARACTERS = 600
-"""Of a library's reason why a model can't be loaded. Some list every tensor."""
+"""How much is shown of a library's reason why a model can't be loaded. Some reasons list every tensor."""
 
 PROBE_SECONDS = 10.0
-"""For an answer from Ollama, or from the GPU's driver."""
+"""The wait for an answer from Ollama, or from the GPU's driver."""
 
 STOP_STRINGS = 64
 STOP_STRING_BYTES = 1 * KIB
@@ -361,7 +361,7 @@ TOOL_CALLS = 32
 """The tools of one request, and the calls in one reply: an end to a model that only wants to call."""
 
 THINKING_TOKENS = {"low": 512, "medium": 2048, "high": None}
-"""What a level means to a model whose template has no levels of its own."""
+"""The thinking tokens that each level of `think` allows a model whose template has no levels of its own."""
 
 TOP_LOGPROBS = 100
 """Alternatives kept for each token of an answer."""
@@ -392,7 +392,7 @@ BODY_BYTES = 4 * MIB
 BODY_VALUES = 250_000
 MESSAGES = 10_000
 BIASES = 10_000
-"""About a million tokens of text. A body is parsed on the event loop, where each value takes time and memory."""
+"""An HTTP body may hold about a million tokens. It is parsed on the event loop, where each value takes time."""
 
 REPLY_PIECE_BYTES = 128 * KIB
 WRITTEN_TOKENS = 16_384
@@ -401,22 +401,22 @@ kept, since the same few thousand are the alternatives of most logprobs."""
 
 OPEN_REQUESTS = 1024
 CHOICES = 128
-"""Answers in progress over HTTP, and those that one request may ask for, as OpenAI has it."""
+"""The answers in progress over HTTP, several times the most seats; and those that one request may ask of OpenAI."""
 
 BACKLOG = 2048
 OPEN_FILES = 10_240
-"""Room for a burst of more clients than that, so that each is told to retry. macOS allows no more files."""
+"""Room for a burst of more clients than OPEN_REQUESTS, so that each is told to retry. macOS allows no more files."""
 
 RETRY_SECONDS = 1
-"""A full batch ends a request about this often."""
+"""The Retry-After of a refusal. A full batch ends a request about this often."""
 
 BODY_SECONDS = 60.0
 """How long a client that has stopped sending may hold its place."""
 
 IDLE_CONNECTION_SECONDS = 120
-"""Longer than routers and clients keep one, or they would send on a connection that is closing. A client
-that reads nothing for this long is dropped too."""
+"""An idle connection is kept for longer than routers and clients keep it, or they would send on one that is closing.
+A client that reads nothing for this long is dropped too."""
 
 GRACE_SECONDS = 30.0
 FAREWELL_SECONDS = 2.0
-"""After SIGTERM: for open requests to finish, and then for the errors of the rest to be sent."""
+"""After SIGTERM, the wait for open requests to finish, and then the wait for the errors of the rest to be sent."""

@@ -93,7 +93,7 @@ class Rule:
 
 
 class Alternatives(NamedTuple):
-    """The likeliest tokens at one position, by column. As `Logprob`s they would take twenty times the memory."""
+    """The likeliest tokens at one position, as parallel lists. `Logprob`s would take twenty times the memory."""
 
     tokens: Sequence[int]
     pieces: Sequence[bytes]
@@ -101,7 +101,7 @@ class Alternatives(NamedTuple):
 
 
 class _Top:
-    """`Logprob.top`, for one that holds `Alternatives` in its place. The tuple is made each time that it is read."""
+    """`Logprob.top` for an entry that stores `Alternatives` instead. The tuple is made each time that it is read."""
 
     def __get__(self, entry: "Logprob | None", _: type) -> tuple["Logprob", ...]:
         rows = zip(*alternatives(entry), strict=True) if entry else ()
@@ -117,7 +117,7 @@ class Logprob:
     logprob: float
     top: tuple["Logprob", ...] = _Top()  # type: ignore[assignment]
 
-    # Part of a character is not UTF-8, and JSON has no infinity.
+    # A token's bytes may not be valid UTF-8, and JSON has no infinity.
     __pydantic_config__: ClassVar[Any] = {
         "ser_json_bytes": "base64",
         "val_json_bytes": "base64",
@@ -147,15 +147,15 @@ class Confidence:
     """What the model made of one value of its answer."""
 
     probability: float
-    """That it would write this value here, of those that the masks allowed."""
+    """The probability that the model would write this value here, among the values that the masks allowed."""
     masked: float
-    """The part of its probability that the masks removed along the value."""
+    """The part of the model's probability that the masks removed along the value."""
     wanted: str | None = None
     """If the value was overruled: the text that the model would have written with no mask."""
 
     @property
     def doubtful(self) -> bool:
-        """Whether it is worth a second look."""
+        """Whether a person should check the value."""
         return self.probability < _DOUBTFUL_BELOW or self.wanted is not None
 
 
@@ -222,7 +222,7 @@ class Chunk:
 
 
 def with_partial(chunk: Chunk, make: Callable[[], Any]) -> Chunk:
-    """It is no field, so that a chunk stays a plain value to compare, print or convert."""
+    """`make` is not stored in a field, so that a chunk stays a plain value to compare, print or convert."""
     vars(chunk)["_make_partial"] = make
     return chunk
 
@@ -243,15 +243,15 @@ class Result(Generic[T_co]):
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     closed_early: bool = False
-    """It is whole and valid, but `on_limit="close"` ended it before the model would have."""
+    """The answer is whole and valid, but `on_limit="close"` ended it before the model would have."""
     overruled: dict[str, Reason] = field(default_factory=dict, hash=False)
     """The JSON pointer of each value that is not what the model set out to write, and why."""
     confidence: dict[str, Confidence] | None = field(default=None, hash=False)
-    """By JSON pointer, if it was asked for."""
+    """Each value's confidence by its JSON pointer, if confidence was asked for."""
     probabilities: dict[str, float] | None = field(default=None, hash=False)
-    """Of each option of a choice, if confidence was asked for."""
+    """The probability of each option of a choice, if confidence was asked for."""
     _decode_seconds: float = 0.0
-    """From its first token to its last."""
+    """The time from the answer's first token to its last."""
 
     def __post_init__(self) -> None:
         if self.finish_reason != "stop":
@@ -276,7 +276,7 @@ class Result(Generic[T_co]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
-        """Pydantic's own for a dataclass would read `value` where there is none."""
+        """Pydantic's own schema for a dataclass would read `value` where there is none."""
         from pydantic_core import core_schema
 
         kinds = {each.name: each.type for each in fields(cls)} | {"value": next(iter(get_args(source)), Any)}
@@ -305,7 +305,7 @@ def _members(result: Result[Any]) -> dict[str, Any]:
 
 
 class _NoValue:
-    """What `Result.value` falls back on, when an instance has none."""
+    """What `Result.value` falls back on when an instance has no value. Reading it raises `IncompleteError`."""
 
     def __get__(self, result: Result[Any] | None, _: object = None) -> "_NoValue":
         if result is None:

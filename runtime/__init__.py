@@ -1,1 +1,1 @@
-"""The runtime and its blocking twin: wiring, start and stop, and the calls that users make."""
+"""The runtime and its blocking twin: opening and closing, and the calls that users make."""

@@ -37,7 +37,7 @@ _stacks = WeakSet[ExitStack]()
 
 
 def _never_free_stacks() -> None:
-    """Freeing a stack closes its portal, which in a forked child would wait for a thread that isn't there."""
+    """Freeing an exit stack closes its portal, which in a forked child would wait for a thread that isn't there."""
     for stack in _stacks:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack))
 

@@ -79,7 +79,7 @@ class Host:
 
     @property
     def seats(self) -> int:
-        """The most requests that decode together."""
+        """The most rows that run at once, beside the few whose masks are slow."""
         return self._seats
 
     @property

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from maskloop.engine.model.files import Source, find, locate_adapter
 from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
@@ -25,7 +25,7 @@ from maskloop.runtime.host import Host
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, IntakeThreads, PreparedRequest
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
-from maskloop.sizing.device import on_gpu
+from maskloop.sizing.device import choose_backend, uses_gpu
 from maskloop.sizing.headroom import Headroom
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES, parameters
@@ -81,7 +81,7 @@ def _describe(loaded: "Loaded") -> ModelInfo:
         parameters=count,
         precision=f"Q{quantisation.get('bits')}" if isinstance(quantisation, dict) else config.dtype,
         weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
-        on_gpu=loaded.backend == "mlx" and on_gpu(),
+        on_gpu=uses_gpu(loaded.backend),
         thinks=loaded.tokenizer.dialect.thinks,
     )
 
@@ -97,8 +97,8 @@ async def start(
     backend: BackendName | None,
 ) -> AsyncIterator[tuple[Host, Prepare, Callable[[], ModelInfo]]]:
     """The running parts of a `Runtime`. Every argument is checked before the model is looked for."""
-    if backend not in (None, *get_args(BackendName)):
-        raise ArgumentError(f'backend must be "mlx", "cpu", or None to let the device choose, not {backend!r:.40}')
+    if backend is not None:  # Choosing by the device imports MLX, which is left to the model's thread.
+        choose_backend(backend)
     if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
     if not isinstance(drafts, bool):
@@ -125,7 +125,7 @@ async def start(
             prefill_tokens=loaded.prefill_tokens,
             rows=loaded.seats,
             drafts=drafts,
-            headroom=Headroom(loaded.budget.bytes, pool.worker_bytes),
+            headroom=Headroom(loaded.budget.bytes, pool.worker_bytes, loaded.backend),
         )
         intake_threads = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
         await stack.enter_async_context(host.running())

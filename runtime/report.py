@@ -41,7 +41,7 @@ class _Workers:
 
 @functools.lru_cache(2)
 def _workers(model: str | None) -> _Workers:
-    """Starting workers takes a second and a check takes milliseconds, so they are kept for the next."""
+    """Starting workers takes a second and a check takes milliseconds, so workers are kept for the next check."""
     return _Workers(model)
 
 
@@ -55,16 +55,16 @@ class Report:
     """The model can break these, and the request then ends in `AnswerError`."""
     warnings: tuple[str, ...]
     compile_seconds: float
-    """From the constraint to its first mask."""
+    """The time from the constraint to its first mask."""
 
     if TYPE_CHECKING:
-        # `check` sets these. They are no fields, so that a report converts as the plain value that it prints as.
+        # `check` sets these. They are not fields, so that `asdict` and `repr` show only the report's plain values.
         _constraint: ClassVar[Constraint]
         _grammar: ClassVar[RemoteGrammar]
         _workers: ClassVar[_Workers]
 
     def __deepcopy__(self, _: object) -> "Report":
-        """Nothing in it changes, and its workers can't be copied."""
+        """A report never changes, and its workers can't be copied."""
         return self
 
     def allows(self, text: str) -> bool:

@@ -33,7 +33,7 @@ def choose_context(
     cloud: bool = False,
     cap: int | None = None,
 ) -> Context | None:
-    """The first that applies of: this model's `override`, a `cloud` model's window, the `setting` for all models,
+    """The first of these that applies: this model's `override`, a `cloud` model's window, the `setting` for all models,
     the tokens that `fit` in memory, and the window capped. None if that leaves nothing known.
 
     A `fit` of 0 is a full memory; any other 0 is unset. Raises `ContextError` if `override` passes the window.

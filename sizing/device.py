@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import psutil
 
 from maskloop import limits
+from maskloop.errors import ArgumentError
+from maskloop.types import BackendName
 
 KERNEL = "maskloop.engine.backends.cpu._kernel"
 
@@ -50,9 +52,19 @@ def has_kernel() -> bool:
     return importlib.util.find_spec(KERNEL) is not None
 
 
-def model_memory() -> Memory:
+def choose_backend(name: str | None) -> BackendName:
+    if name not in (None, *get_args(BackendName)):
+        raise ArgumentError(f'backend must be "mlx" or "cpu", or left out, not {name!r:.40}')
+    return "cpu" if name == "cpu" or (name is None and has_kernel() and not on_gpu()) else "mlx"
+
+
+def uses_gpu(backend: BackendName | None) -> bool:
+    return backend != "cpu" and on_gpu()
+
+
+def model_memory(backend: BackendName | None = None) -> Memory:
     """That of the device that MLX computes on. macOS pages other programs out to give Metal its working set."""
-    if on_gpu():
+    if uses_gpu(backend):
         import mlx.core as mx
 
         device: dict[str, Any] = mx.device_info()

@@ -5,20 +5,22 @@ from collections.abc import Callable
 from maskloop import limits
 from maskloop.sizing import device
 from maskloop.sizing.cost import Taken
+from maskloop.types import BackendName
 
 
 class Headroom:
-    """Make it once the model and the workers have loaded. `workers` gives the bytes that those have added since.
+    """Made once the model and the grammar workers have loaded. `workers` gives the bytes that the workers add later.
 
-    Other programs may take what is free beside the budget and a reserve. Beyond that, the budget loses a byte for each.
-    But it may have been more than that from the start: the caller vouched for it, or the system pages others out.
-    It is then whole while little changes, and shrinks faster afterwards.
+    Other programs may take the memory that is free beyond the budget and a reserve. For each further byte that they
+    take, the budget loses one. A budget may have exceeded the free memory from the start, because the caller gave
+    `memory` or the system pages others out. It then stays whole while little changes, and shrinks faster afterwards.
     """
 
-    def __init__(self, budget_bytes: int, workers: Callable[[], int]) -> None:
+    def __init__(self, budget_bytes: int, workers: Callable[[], int], backend: BackendName | None = None) -> None:
         self._budget = budget_bytes
         self._workers = workers
-        memory = device.model_memory()
+        self._backend = backend
+        memory = device.model_memory(backend)
         self._kind = memory.kind
         self._free_at_first = self._free()
         usable = self._free_at_first - min(memory.total * limits.RESERVE_SHARE, limits.RESERVE_BYTES)
@@ -26,7 +28,7 @@ class Headroom:
         self._loss = budget_bytes / max(usable - self._spare, budget_bytes / limits.MOST_LOSS, 1)
 
     def measure(self, held: int) -> Taken:
-        """`held` is what the runtime's caches, its pass and its logprobs have of the budget now."""
+        """`held` is the bytes of the budget that the runtime's caches, its pass and its logprobs use now."""
         workers = 0 if self._kind == "CUDA" else self._workers()
         others = self._free_at_first - self._free() - held - workers
         programs = min(int(max(others - self._spare, 0) * self._loss), self._budget)
@@ -34,4 +36,4 @@ class Headroom:
 
     def _free(self) -> int:
         """Metal's working set is part of the machine's memory, and shows nothing of other programs."""
-        return (device.host_memory() if self._kind == "Metal" else device.model_memory()).free or 0
+        return (device.host_memory() if self._kind == "Metal" else device.model_memory(self._backend)).free or 0

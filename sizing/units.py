@@ -6,7 +6,7 @@ from maskloop.errors import ArgumentError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _LEAST = 2**20
-"""Anything less is a number whose unit was left out."""
+"""A smaller size is most likely a number whose unit was left out."""
 
 
 def parse_bytes(size: int | str, least: int = _LEAST) -> int:
@@ -27,5 +27,5 @@ def show_bytes(count: int) -> str:
 
 
 def spell_bytes(count: int) -> str:
-    """For errors, where two sizes may be close."""
+    """The exact count beside the rounded one, for errors in which two sizes may be close."""
     return f"{count:,} bytes ({show_bytes(count)})"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from maskloop.cli.text import read, say
 from maskloop.errors import ArgumentError, ConstraintError
+from maskloop.sizing.units import parse_bytes
 from maskloop.types import BackendName, Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 
 if TYPE_CHECKING:
@@ -75,8 +76,6 @@ def add_request(parser: argparse.ArgumentParser) -> None:
 
 
 def memory(arguments: argparse.Namespace) -> int | None:
-    from maskloop.sizing.units import parse_bytes
-
     return None if arguments.memory is None else parse_bytes(arguments.memory)
 
 
@@ -101,7 +100,7 @@ def options(arguments: argparse.Namespace) -> "Options":
 
 
 def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
-    """Checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
+    """The flags' constraint, checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
     from maskloop.grammar.workers.precheck import precheck
 
     given = _shape(arguments)

@@ -96,7 +96,7 @@ def _prompt(argument: str) -> str:
 
 
 def _write(text: str) -> None:
-    """A pipe gets the answer exactly. A terminal gets control characters spelt out, so that they stay text."""
+    """A pipe gets the answer exactly. A terminal gets control characters escaped, so that they stay text."""
     if sys.stdout.isatty():
         text = shown(text)
     sys.stdout.buffer.write(text.encode())
@@ -104,7 +104,7 @@ def _write(text: str) -> None:
 
 
 def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
-    """For a terminal, with each doubtful value in yellow. A container is left to its members."""
+    """The answer for a terminal, with each doubtful value in yellow. A container is coloured only if it is empty."""
     if confidence.keys() == {""}:
         return f"{_YELLOW}{shown(text)}{_PLAIN}" if confidence[""].doubtful else shown(text)
     written, pieces, at = text.encode(), list[str](), 0
@@ -122,7 +122,7 @@ def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
 
 
 def overruled_notes(overruled: Mapping[str, Reason]) -> Iterator[str]:
-    """A line for each reason."""
+    """A line for each reason that the model was overruled."""
     for reason in dict.fromkeys(overruled.values()):
         places = [place or "the answer" for place in overruled if overruled[place] == reason]
         more = f" and {len(places) - _PLACES:,} more" * (len(places) > _PLACES)

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from maskloop.cli import flags
 from maskloop.cli.text import print_lines, shown
 from maskloop.errors import ArgumentError, BudgetError
+from maskloop.sizing.context import Context, check_counts, output_budget
+from maskloop.sizing.units import parse_bytes, show_bytes
 
 if TYPE_CHECKING:
-    from maskloop.sizing.context import Context
     from maskloop.sizing.plan import Plan
 
 _BAR_WIDTH = 60
@@ -37,9 +38,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Imported here, so that --help is quick.
-    from maskloop.sizing.context import check_counts, output_budget
-
     counts = {"--context": arguments.context, "--max-context": arguments.max_context}
     check_counts(**counts, **{"--prompt-tokens": arguments.prompt_tokens})
     if arguments.context == 1:
@@ -67,8 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
-    from maskloop.sizing import device
-    from maskloop.sizing.units import parse_bytes
+    from maskloop.sizing import device  # These imports are inside the command, so that --help is quick.
 
     memory = None if arguments.memory is None else device.Memory(parse_bytes(arguments.memory), "given")
     if arguments.ollama is not None:
@@ -88,15 +85,13 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
 
     if re.fullmatch(r"[\w./-]+:[\w.-]+", arguments.model or "") and not os.path.lexists(arguments.model):
         raise ArgumentError(f"{arguments.model!r} looks like a model in Ollama; add --ollama http://localhost:11434")
-    name = default_model() if arguments.model is None else arguments.model
-    return name, plan_folder(
-        locate_config(name), memory or device.model_memory(), arguments.dtype, strict=True, backend=arguments.backend
-    )
+    backend = arguments.backend and device.choose_backend(arguments.backend)
+    name = default_model(backend) if arguments.model is None else arguments.model
+    memory = memory or device.model_memory(backend)
+    return name, plan_folder(locate_config(name), memory, arguments.dtype, strict=True, backend=backend)
 
 
-def _facts(name: str, plan: "Plan", context: "Context | None") -> dict[str, Any]:
-    from maskloop.sizing.units import show_bytes
-
+def _facts(name: str, plan: "Plan", context: Context | None) -> dict[str, Any]:
     cache, budget, warnings = plan.cache, plan.budget, list(plan.warnings)
     held = cache.bytes(context.tokens) if cache and context else None
     fits = None if held is None or budget is None else held <= budget
@@ -133,8 +128,6 @@ def _facts(name: str, plan: "Plan", context: "Context | None") -> dict[str, Any]
 
 
 def _table(facts: dict[str, Any], plan: "Plan") -> list[str]:
-    from maskloop.sizing.units import show_bytes
-
     memory, weights, cache = plan.memory, plan.weights, plan.cache
     rows: dict[str, object] = {
         "Model": facts["model"],
@@ -164,7 +157,7 @@ def _table(facts: dict[str, Any], plan: "Plan") -> list[str]:
 
 
 def _bar(*parts: int) -> str:
-    """Each part that is there gets a mark, however small it is."""
+    """A bar of weights, cache and headroom. Each part that is not zero gets a mark, however small it is."""
     spare = _BAR_WIDTH - sum(map(bool, parts))
     ends = [0, *(round(spare * end / sum(parts)) for end in accumulate(parts))]
     widths = [end - start + bool(part) for (start, end), part in zip(pairwise(ends), parts, strict=True)]

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from maskloop import limits
 from maskloop.errors import ArgumentError
+from maskloop.grammar.spec.bounds import bounded_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def read(name: str) -> str:
-    """A constraint's file. Raises `ArgumentError` or `ConstraintError`."""
-    from maskloop.grammar.spec.bounds import bounded_text
-
+    """The text of a constraint's file. Raises `ArgumentError` or `ConstraintError`."""
     try:
         with Path(name).expanduser().open("rb") as file:
             text = bounded_text(file.read(limits.CONSTRAINT_BYTES + 1), f"file {name}")
@@ -27,13 +26,13 @@ def read(name: str) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Each stays one line of text, whatever it quotes."""
+    """Prints each as one line of text, whatever it quotes."""
     for line in lines:
         print(one_line(line))
 
 
 def say(message: str) -> None:
-    """One line on standard error."""
+    """Prints one line on standard error."""
     print(one_line(message), file=sys.stderr, flush=True)
 
 
@@ -42,5 +41,5 @@ def one_line(text: str) -> str:
 
 
 def shown(text: str) -> str:
-    """With control characters spelt out, so that they stay text. Tabs and newlines are kept."""
+    """The text with control characters escaped, so that a terminal doesn't obey them. Tabs and newlines are kept."""
     return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)

@@ -19,7 +19,7 @@ def allow(count: int) -> None:
 
 @contextmanager
 def only_raised() -> Iterator[None]:
-    """Within it, this thread's calls that set the limit go to `allow`.
+    """Within the block, this thread's calls that set the limit go to `allow`.
 
     Putting the limit back afterwards won't do, since only root may raise a hard limit that has been lowered.
     """

@@ -23,11 +23,11 @@ class SerialThread:
         return future
 
     def close(self) -> None:
-        """The thread ends after the calls that it has."""
+        """Returns at once. The thread ends after the calls that were already submitted."""
         self._calls.put(None)
 
     def join(self) -> None:
-        """Close it, and wait until the thread has ended."""
+        """Closes the thread, and waits until it has ended."""
         self._calls.put(None)
         self._thread.join()
 

@@ -17,7 +17,7 @@ _meter: ContextVar[Callable[[int], None] | None] = ContextVar("meter", default=N
 
 
 class _StopError(BaseException):
-    """Not an `Exception`, so that it passes the handlers of the code that it stops."""
+    """This is not an `Exception`, so that it passes the handlers of the code that it stops."""
 
 
 def spend(units: int = 1) -> None:
@@ -29,7 +29,7 @@ def spend(units: int = 1) -> None:
 def within(slices: float, call: Callable[[], T], rivals: Callable[[], int], wanted: Callable[[], bool]) -> T | None:
     """The result, or None if the call needs more `slices` of work, or is no longer `wanted`.
 
-    After each spell it rests once for each of the `rivals`, itself included, that compete with the model.
+    After each time slice it rests once for each of the `rivals`: the threads, itself included, that slow the model.
     """
     started, spent = time.thread_time(), 0
 

@@ -33,7 +33,7 @@ _STREAMS = {"/v1/": "text/event-stream", "/api/": "application/x-ndjson"}
 
 
 def _root(service: Service) -> Response:
-    """Some of Ollama's clients look for these words."""
+    """Some of Ollama's clients check for these words."""
     return PlainTextResponse("Ollama is running (as maskloop)")
 
 
@@ -44,7 +44,7 @@ def _health(service: Service) -> Json:
 
 
 def _metrics(service: Service) -> Response:
-    """For Prometheus."""
+    """Metrics for Prometheus."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -16,13 +16,13 @@ T = TypeVar("T")
 
 Json = dict[str, Any]
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""Or a body of a million bad items would cost a million errors."""
+"""A list that stops at its first bad item. Otherwise a million bad items would cost a million errors."""
 
 Unsupported = Mapping[str, tuple[object, ...]]
-"""Fields, each with the values, beside null, that leave an answer as it is. Routers and clients send those."""
+"""Fields that we don't support, each with the values besides null that change nothing and so are let through."""
 
 OFF: tuple[object, ...] = (False, "", [], {})
-"""Zero equals False."""
+"""The values that turn a field off. Zero is among them, since it equals False."""
 
 _OTHER_WEIGHTS = "adapter adapters adapter_path draft_model lora lora_path lora_request"
 _CONSTRAINTS = """
@@ -35,11 +35,11 @@ EVERYWHERE: Unsupported = {
     "text": (*OFF, {"format": {"type": "text"}}),
     "tool_choice": ("auto", "none"),
 }
-"""A route refuses those of these that it doesn't declare. A constraint from another API must not pass unenforced."""
+"""Each route refuses these fields unless it declares them, so that another API's constraint is never ignored."""
 
 Penalty = Annotated[float, Field(ge=-1e6, le=1e6)]
 Divisor = Annotated[float, Field(ge=1e-6, le=1e6)]
-"""Past these, logits overflow."""
+"""Beyond these bounds, logits overflow."""
 
 _STRING = re.compile(QUOTED_STRING.encode(), re.DOTALL)
 
@@ -57,7 +57,7 @@ class BodyPart(BaseModel):
 
 
 class ExtensionFields(BodyPart):
-    """Our own fields."""
+    """The fields that maskloop adds to both APIs."""
 
     on_limit: Literal["cut", "close"] | None = None
     confidence: bool | None = None
@@ -87,7 +87,7 @@ class SamplingFields(ExtensionFields):
         )
 
     def seeds(self, count: int) -> list[int | None]:
-        """-1 is a random one."""
+        """A seed for each of `count` samples. A request's seed of -1 means a random one."""
         return [None if self.seed is None or self.seed == -1 else self.seed + index for index in range(count)]
 
 
@@ -96,7 +96,7 @@ class Body(BodyPart):
 
     @classmethod
     def read(cls, data: bytes) -> Self:
-        """Whatever its Content-Type, as `curl -d` calls JSON a form. Raises `HttpError`."""
+        """Reads JSON whatever the Content-Type, since `curl -d` calls it a form. Raises `HttpError`."""
         if _values(data) > limits.BODY_VALUES and _values(_STRING.sub(b"", data)) > limits.BODY_VALUES:
             raise HttpError(413, "request_too_large", f"the body holds over {limits.BODY_VALUES:,} JSON values")
         try:
@@ -108,12 +108,12 @@ class Body(BodyPart):
 
 
 def _values(data: bytes) -> int:
-    """No fewer than it holds."""
+    """An upper bound on the JSON values in `data`, found without parsing it."""
     return sum(map(data.count, b",[{"))
 
 
 def _explained(error: ValidationError) -> HttpError:
-    """Of a union's branches, it reports the one that came nearest."""
+    """The first field's error. Of a union's branches, it reports the one that came nearest."""
     faults = error.errors(include_url=False, include_context=False, include_input=False)
     first = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
     fault = max(first, key=lambda each: (len(each["loc"]), each["type"] in ("literal_error", "too_long")))

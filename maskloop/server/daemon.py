@@ -25,33 +25,36 @@ from maskloop.server.settings import Settings
 
 
 class Connection(H11Protocol):
-    """h11, unlike httptools, bounds a request's headers."""
+    """Drops a client that never sends a request, or stops reading. uvicorn times one only between requests.
+
+    It is built on h11, which bounds a request's headers as httptools does not.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._look_later((None, 0))
+        self._check_later((None, 0))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch.cancel()
         super().connection_lost(exc)
 
-    def _look_later(self, seen: tuple[object, int]) -> None:
-        self._watch: asyncio.TimerHandle = self.loop.call_later(limits.IDLE_CONNECTION_SECONDS, self._look, seen)
+    def _check_later(self, seen: tuple[object, int]) -> None:
+        self._watch: asyncio.TimerHandle = self.loop.call_later(limits.IDLE_CONNECTION_SECONDS, self._check, seen)
 
-    def _look(self, before: tuple[object, int]) -> None:
+    def _check(self, before: tuple[object, int]) -> None:
         unsent = self.transport.get_write_buffer_size()
         waits_for_us = self.cycle and not self.cycle.response_complete and not unsent
         seen = ("busy" if waits_for_us else self.cycle, unsent)
         if seen == before and not waits_for_us:
-            self.transport.abort()  # Closing would wait to send what it holds.
+            self.transport.abort()  # Closing would wait until the buffer had been sent.
         else:
-            self._look_later(seen)
+            self._check_later(seen)
 
 
 class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close the port at once, and end streams with no word."""
+        """Leaves signals to us. uvicorn would close the port at once, and end streams without an error."""
         yield
 
 
@@ -130,7 +133,7 @@ def _server(service: Service, *, on_loopback: bool) -> _UvicornServer:
 
 
 def _bind(settings: Settings) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. Until it listens, callers are refused."""
+    """The port is bound before the model loads, so one in use is reported at once. It refuses callers until then."""
     with _refusing(settings):
         found = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -152,7 +155,7 @@ def _refusing(settings: Settings) -> Iterator[None]:
 
 
 def _prepare_libraries() -> None:
-    """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
+    """A full garbage collection stops every thread. Freezing what the imports made removes most of its work."""
     with suppress(ImportError):  # Loading the model reports it.
         import maskloop.engine.backends.mlx.prelude  # noqa: F401
     monitoring.adopt_library_logs()

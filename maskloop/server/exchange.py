@@ -23,7 +23,7 @@ from maskloop.server.service import Service
 from maskloop.types import Result
 
 Translate = Callable[[Any, Service], Translation | Json]
-"""Takes a `Body`. Gives JSON if the model is not needed."""
+"""Translates a route's `Body`. It gives the reply's JSON at once if the model is not needed."""
 
 
 class Exchange:
@@ -40,7 +40,7 @@ class Exchange:
     async def run(self, kind: type[Body], translate: Translate) -> None:
         try:
             self._service.check_serving()
-            # The place is held from before the body is read, so that bodies are bounded too.
+            # The request counts as open before its body is read, so that the bodies in memory are bounded too.
             with self._service.holding(self._caller.account, 1):
                 reply = translate(kind.read(await self._body()), self._service)
                 await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))
@@ -118,7 +118,7 @@ class Exchange:
         await self._write(pieces(itertools.chain(*framed, [ending])), last=last)
 
     async def _respond(self, reply: Json | Response) -> None:
-        """A reply of several pieces has no length beforehand."""
+        """Sends a whole reply. One of several pieces goes without a Content-Length, which is not known yet."""
         if not isinstance(reply, Response):
             rest = pieces(parts(reply))
             if len(start := list(itertools.islice(rest, 2))) > 1:

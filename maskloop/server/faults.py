@@ -12,7 +12,7 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.TooFewTokensError: (400, "too_few_tokens"),
     errors.BudgetError: (400, "memory_budget_exceeded"),
     errors.ArgumentError: (400, "invalid_value"),
-    # Not a 5xx, which clients repeat and routers hold against the replica.
+    # This is not a 5xx, which clients would retry and routers would hold against the replica.
     errors.AnswerError: (422, "answer_failed_check"),
     errors.OverloadedError: (429, "overloaded"),
     errors.NoGrammarEngineError: (501, "grammar_engine_unavailable"),

@@ -18,12 +18,12 @@ _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 _OPEN_PATHS = ("/", "/health")
 
 CALLER = "maskloop.caller"
-"""In the scope: its `Caller`."""
+"""The key of a request's `Caller` in its ASGI scope."""
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A daemon that has no keys takes any, and still tells callers apart by the ones that they send."""
+    """Who sent a request. A daemon that has no keys takes any, and still tells callers apart by them."""
 
     key: str = field(repr=False)
     origin: str
@@ -36,12 +36,12 @@ class Caller:
         return self.key if self.is_verified else self.address
 
     def salt(self, own: str | None) -> str:
-        """For the runtime, which shares cached work only among requests with the same."""
+        """The runtime's `cache_salt`. Cached work is shared only among requests with the same salt."""
         return json.dumps([self.key, self.origin, own or ""])
 
 
 class AccessGuard(CORSMiddleware):
-    """`on_loopback` says where the socket is bound."""
+    """Checks each request's Host, Origin and API key. `on_loopback` says where the socket is bound."""
 
     def __init__(self, app: ASGIApp, settings: Settings, *, on_loopback: bool) -> None:
         super().__init__(
@@ -58,7 +58,7 @@ class AccessGuard(CORSMiddleware):
             _hostname(f"//[{host}]" if host.count(":") > 1 and "[" not in host else f"//{host}")
             for host in (*settings.allow_hosts, settings.host)
         } - {""}
-        # Elsewhere it has names that we can't know, and a page under a borrowed name still shows its Origin.
+        # Off loopback the server has names that we can't know. A page that borrows one still shows its Origin.
         self._any_host = "*" in settings.allow_hosts or not (on_loopback or settings.allow_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

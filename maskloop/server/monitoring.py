@@ -33,9 +33,9 @@ _GAUGES = {
 _COUNTERS = {"steps": "Steps of the model", "evictions": "Caches that were dropped for want of memory"}
 
 CLIENT_LEFT = 499
-"""As nginx logs it."""
+"""The status that nginx logs for a client that left before its reply."""
 OUTCOME = "maskloop.outcome"
-"""In the scope: the status that a stream would have had, if it ended badly after its 200."""
+"""A key in the ASGI scope, for the status that a stream would have had if it had failed before its 200."""
 
 _POLLED = ("/", "/health", "/metrics")
 
@@ -43,6 +43,8 @@ _UPGRADES = ("Unsupported upgrade request", "No supported WebSocket library")
 
 
 class Metrics:
+    """No label holds text from a request, so the number of series is fixed."""
+
     def __init__(self, stats: Callable[[], Stats], open_requests: Callable[[], int]) -> None:
         self._stats = stats
         self._open_requests = open_requests
@@ -74,6 +76,8 @@ class Metrics:
 
 
 class AccessLog:
+    """Gives each request an id, and at its end a line in the log and a count in the metrics."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
@@ -111,7 +115,7 @@ def configure_logs(level: str) -> None:
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        # Through a handler, which drops a line that can't be written. A full disk must fail no request.
+        # A standard handler drops a line that can't be written, so that a full disk fails no request.
         logger_factory=lambda *_: _own_logger(),
         cache_logger_on_first_use=True,
     )
@@ -128,7 +132,7 @@ def configure_logs(level: str) -> None:
 
 
 def adopt_library_logs() -> None:
-    """These set up handlers of their own as they are imported."""
+    """Sends these libraries' logs to ours. They set up handlers of their own as they are imported."""
     for name in ("transformers", "huggingface_hub"):
         library = logging.getLogger(name)
         library.handlers.clear()

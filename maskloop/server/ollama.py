@@ -34,11 +34,11 @@ from maskloop.types import Chunk, JsonSchema, Logprob, Prompt, Result, ToolCall
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1}
 
 _PACKED = 3
-"""Bytes in each number of a context, which some clients keep in 32 bits."""
+"""The bytes in each number of a `context`, which some clients keep in 32 bits."""
 _NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
 
 _API_VERSION = "0.24.0"
-"""Clients choose features by it, so it is that of the Ollama whose API this follows."""
+"""Clients choose features by the version, so this is that of the Ollama whose API we follow."""
 _PRECISIONS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 _DIMENSIONS = {
     "layers": "block_count",
@@ -184,7 +184,7 @@ def generate(request: OllamaGenerateRequest, service: Service) -> Translation | 
 
 
 def _context(said: list[str]) -> list[int]:
-    """Clients only hand a context back. Ours is what was said so far, as a JSON list."""
+    """Clients only hand a `context` back, so ours need not be tokens. It packs what was said so far, as a JSON list."""
     data = json.dumps(said, ensure_ascii=False).encode()
     return [int.from_bytes(data[at : at + _PACKED].ljust(_PACKED)) for at in range(0, len(data), _PACKED)]
 

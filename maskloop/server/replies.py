@@ -24,13 +24,13 @@ from maskloop.types import Chunk, FinishReason, Logprob, Prompt, Result, alterna
 T = TypeVar("T")
 
 _MARKER = secrets.token_hex(16)
-"""Holds a long array's place. It is never sent, so no text can hold it."""
+"""Holds a `LongArray`'s place in a reply. It is never sent, so no text can hold it."""
 _WRITTEN_MARKER = to_json(_MARKER)
 
 
 @dataclass(frozen=True)
 class SampledPrompt:
-    """One prompt. It gets an answer for each seed, and the answers of all asks are numbered in order."""
+    """One prompt. It gets an answer for each seed, and the answers to all a request's prompts are numbered in order."""
 
     prompt: Prompt
     output: object
@@ -90,7 +90,7 @@ class Translation(ABC):
         return iter(())
 
     def failure(self, error: HttpError) -> Iterator[Json]:
-        """For a stream that has begun."""
+        """The events that end a stream which has already begun."""
         yield error.for_openai()
 
     def frame(self, event: Json) -> Iterable[bytes]:
@@ -98,7 +98,7 @@ class Translation(ABC):
 
 
 def finish_reason(result: Result[Any]) -> FinishReason:
-    """Clients know no other way to hear that an answer met its limit."""
+    """An answer that was closed early reports "length", the only way that clients hear of a limit."""
     return "length" if result.closed_early else result.finish_reason
 
 
@@ -111,12 +111,12 @@ class LongArray(Generic[T]):
 
 
 def one_line(value: object, fallback: Callable[[Any], object] | None = None) -> bytes:
-    """In ASCII, since clients also split lines at U+2028 and U+0085."""
+    """JSON in ASCII, since clients also split lines at U+2028 and U+0085."""
     return to_json(value, ensure_ascii=True, inf_nan_mode="null", fallback=fallback)
 
 
 def parts(event: Json) -> Iterator[bytes]:
-    """They join to one line."""
+    """The event's JSON, in parts that join to one line."""
     arrays: list[LongArray[object]] = []
 
     def put_off(array: LongArray[object]) -> str:
@@ -145,7 +145,7 @@ def pieces(small: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def logprobs_array(entries: Sequence[Logprob]) -> LongArray[Logprob]:
-    """As OpenAI and Ollama both write them."""
+    """The logprobs as OpenAI and Ollama both write them."""
     return LongArray(tuple(entries), _logprob)
 
 
@@ -164,7 +164,7 @@ def _template(piece: bytes) -> bytes:
 
 
 def extra_fields(result: Result[Any]) -> dict[str, Any]:
-    """Empty for an answer that is all the model's own, unless confidence was asked for."""
+    """What closing, overruling and confidence add to a reply or a batch record. For most answers that is nothing."""
     members: dict[str, Any] = {"closed_early": True} if result.closed_early else {}
     if result.overruled:
         members["overruled"] = result.overruled

@@ -47,9 +47,9 @@ class Service:
 
     @contextmanager
     def holding(self, account: str, count: int, *, held: int = 0) -> Iterator[None]:
-        """More places for a request that has `held`. One that needs more than there are may still run alone.
+        """Counts `count` more open answers for a request that has `held`. One that passes the limit may run alone.
 
-        A key that has less than an equal part of the places is not refused for the others' sake.
+        A key that has less than an equal share of the limit is not refused because of the other keys' requests.
         """
         most, keys = self.settings.max_requests, len(set(self.settings.keys))
         has_share = keys > 1 and self._open[account] + count <= max(most // keys, 1)

@@ -21,7 +21,7 @@ def snapshot(prompt: Prompt) -> Prompt:
 
 
 def normalised(prompt: object) -> list[Message]:
-    """Copies, each with a role and one string of content."""
+    """Copies of the prompt's messages, each with a role and one string of content. Raises `ArgumentError`."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -57,7 +57,7 @@ def add_to_system(turns: list[Message], before: str | None, after: str | None) -
 
 
 def texts(value: object, depth: int = 0) -> Iterator[str]:
-    """Every string in it, keys too."""
+    """Every string in `value`, including the keys of its dicts."""
     throttle.spend()
     if isinstance(value, str):
         yield value

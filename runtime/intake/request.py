@@ -46,14 +46,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A valid request, ready for the actors to run."""
+
     row: SequenceSpec
     grammar: GrammarSpec | Unconstrained
     constraint: Constraint | Unconstrained
-    """For an answer that calls no tool."""
+    """The constraint on an answer that calls no tool."""
     offer: Offer | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
-    """Those that the row chooses among, by their text in an answer."""
+    """The options of a choice, keyed by their text in an answer."""
 
     def call_reader(self) -> Reader | None:
         return Reader(self.offer) if self.offer else None
@@ -88,7 +90,7 @@ class PreparedRequest:
 
 
 class PromptTokenizer(Protocol):
-    """See `maskloop.engine.model.tokenizer`."""
+    """What intake needs of `maskloop.engine.model.tokenizer.Tokenizer`, so that a simulation can replace it."""
 
     vocabulary: Vocabulary
     longest_token: int
@@ -111,6 +113,8 @@ class PromptTokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Intake:
+    """Validates and tokenises requests. That may be slow, so `IntakeThreads` does it off the event loop."""
+
     tokenizer: PromptTokenizer
     context: int
 
@@ -165,7 +169,7 @@ class Intake:
         return PreparedRequest(row, grammar, constraint, offer, tools, labels)
 
     def _encode_options(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
-        """Unless they must all be `scored`, a choice that is too large or can't be encoded is left to its masks."""
+        """Each option's tokens. Unless all must be `scored`, a choice that is too large or unencodable gets none."""
         if scored:
             return tuple(self._encode_option(option, room) for option in options)
         with suppress(ConstraintError, ContextError):
@@ -189,7 +193,7 @@ class Intake:
         return len(self.tokenizer.vocabulary.tokens)
 
     def _offer(self, tools: dict[str, Tool], answer: Constraint | Unconstrained, options: Options) -> Offer | None:
-        """None if no tool may be called."""
+        """The tools that the model may call, and in which format; or None if it may call none."""
         callable_, required, named = chosen(tools, options.get("tool_choice", "auto"))
         if not callable_:
             return None
@@ -270,10 +274,13 @@ class Intake:
 
 
 def _scope(salt: str | None) -> str:
+    """Only requests with the same scope share cached prefixes and grammars."""
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).hexdigest() if salt else ""
 
 
 class IntakeThreads:
+    """Ordinary requests are read on one thread. Larger ones move to others, and take turns with the model."""
+
     def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
         self._intake = intake
         self._busy = model_is_busy
@@ -285,8 +292,8 @@ class IntakeThreads:
         wanted = True
         try:
             for thread in self._slices:
-                if job := await run_on(thread, partial(self._attempt, thread, call, lambda: wanted)):
-                    return job
+                if prepared := await run_on(thread, partial(self._attempt, thread, call, lambda: wanted)):
+                    return prepared
         finally:
             wanted = False
         raise AssertionError("the last thread has no limit")

@@ -31,7 +31,7 @@ def arranged(turns: list[Message], dialect: Dialect, offer: Offer | None, *, lis
 
 
 def _with_known_roles(turns: list[Message], gaps: Gap, own: frozenset[str]) -> list[Message]:
-    """The system messages at the start become one. A later one, or one of a strange role, is quoted by the user."""
+    """The system messages at the start become one. A later one, or an unknown role's, is quoted by the user."""
     leading = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     if leading and Gap.LATER_SYSTEM in gaps:
         turns = [history.joined(turns[:leading]), *turns[leading:]]
@@ -48,11 +48,11 @@ def _with_known_roles(turns: list[Message], gaps: Gap, own: frozenset[str]) -> l
 
 
 def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: Offer | None) -> list[Message]:
-    """In the template's own terms, unless the model is to call in another format or something would be lost."""
+    """Calls stay in the template's own form, unless the model must call in another or the template would drop one."""
     format_ = offer.format if offer else dialect.calls or PLAIN
     is_foreign = offer is not None and format_ != dialect.calls
     ends_with_result = turns[-1]["role"] == "tool"
-    if not is_foreign and (own := _in_its_terms(turns, gaps)):
+    if not is_foreign and (own := _with_native_calls(turns, gaps)):
         return own
     turns = history.spelt_out(history.paired(turns, lone_results=False), FORMATS[format_])
     if is_foreign and ends_with_result and offer and not (offer.required or offer.output):
@@ -60,7 +60,8 @@ def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: 
     return turns
 
 
-def _in_its_terms(turns: list[Message], gaps: Gap) -> list[Message] | None:
+def _with_native_calls(turns: list[Message], gaps: Gap) -> list[Message] | None:
+    """The turns with calls that the template can write, or None if it would still lose something."""
     turns = history.paired(turns, lone_results=Gap.LONE_RESULT not in gaps)
     if Gap.TEXT_BEFORE_CALL in gaps:
         turns = history.with_text_in_calls(turns)
@@ -81,7 +82,7 @@ def _in_its_terms(turns: list[Message], gaps: Gap) -> list[Message] | None:
 
 
 def _with_an_opening(turns: list[Message], gaps: Gap) -> list[Message]:
-    """Gives the system prompt to the user if it must, and starts with an empty turn of the user's if it must."""
+    """Where the template needs it, moves the system prompt into the user's turn, or opens with an empty turn."""
     system, rest = (turns[:1], turns[1:]) if turns[0]["role"] == "system" else ([], turns)
     lacks_user = Gap.NO_USER in gaps and all(turn["role"] != "user" for turn in rest)
     is_lost = Gap.SYSTEM in gaps or (Gap.SYSTEM_UNLESS_USER_ENDS in gaps and turns[-1]["role"] != "user")

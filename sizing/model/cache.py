@@ -34,13 +34,13 @@ _KINDS: dict[str, LayerKind] = {
 }
 
 _SLIDE_BY_PATTERN = {"gemma3", "cohere2", "exaone4"}
-"""mlx-lm ignores the `layer_types` of these."""
+"""mlx-lm ignores the `layer_types` of these families."""
 _SLIDE = _SLIDE_BY_PATTERN | {
     *("afmoe", "exaone_moe", "gemma3n", "gemma4", "gpt_oss", "laguna", "llama", "mellum", "ministral3"),
     *("muse_glimmer", "olmo3", "recurrent_gemma", "step3p5", "mimo_v2_flash"),
 }
 _EXPAND_LATENTS = {"deepseek_v2", "minicpm3", "youtu_llm"}
-"""mlx-lm caches whole keys and values for these, not the latent that they are made from."""
+"""mlx-lm caches whole keys and values for these families, not the latent that they are made from."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Dtype:
 
     @property
     def float_bytes(self) -> int:
-        """Of the values that the model computes. Beside a quantised cache they have 16 bits."""
+        """The bytes in each value that the model computes. Beside a quantised cache those values have 16 bits."""
         return _FLOAT_BYTES.get(self.name, 2)
 
     def bytes(self, elements: int) -> int:
@@ -75,7 +75,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Cache:
-    """`bytes`, `fit` and `bytes_per_token` are public."""
+    """The size of one sequence's cache. `bytes`, `fit` and `bytes_per_token` are public."""
 
     layers: tuple[Layer, ...]
     state_bytes: int = 0
@@ -84,7 +84,7 @@ class Cache:
 
     @property
     def bytes_per_token(self) -> int:
-        """While no sliding window is full."""
+        """What each token costs while no sliding window is full."""
         return self.growth(0)
 
     @property
@@ -97,7 +97,7 @@ class Cache:
         return sum(cost for window, cost in self._by_window if window is None or window > tokens)
 
     def bytes(self, tokens: int, chunk: int = 1) -> int:
-        """For `tokens`, of which the last `chunk` came in one pass: a sliding layer keeps those beside its window."""
+        """The size at `tokens`. A sliding layer keeps the last pass's `chunk` of them beside its window."""
         return self.state_bytes + sum(cost * self.slots(tokens, window, chunk) for window, cost in self._by_window)
 
     def slots(self, tokens: int, window: int | None = None, chunk: int = 1) -> int:
@@ -120,7 +120,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Mixer:
-    """Counts of elements."""
+    """One layer's attention or recurrence. Its sizes count elements, not bytes."""
 
     parameters: int = 0
     per_token: int = 0
@@ -148,7 +148,7 @@ def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Ca
 
 
 def mixers(config: Config) -> list[list[Mixer]]:
-    """Those of each layer."""
+    """The mixers of each layer."""
     return [list(_mixers(config, kind, layer)) for layer, kind in enumerate(kinds(config))]
 
 
@@ -234,13 +234,13 @@ def _latent(config: Config) -> Mixer:
 
 
 def _recurrence(config: Config) -> Mixer | None:
-    """Most have a short convolution, which keeps its last inputs, and a matrix of state for each head."""
+    """Most recurrent layers keep a short convolution's last inputs, and a matrix of state for each head."""
     width, past, state = config.number("width"), max(config.number("conv") - 1, 0), config.number("state")
     if heads := config.number("linear_num_value_heads"):  # The gated delta rule.
         key_size, values = config.number("linear_key_head_dim"), heads * config.number("linear_value_head_dim")
         mixed = 2 * config.number("linear_num_key_heads") * key_size + values
         return Mixer(width * (mixed + 2 * values), state=past * mixed, float32_state=values * key_size)
-    if isinstance(settings := config.get("linear_attn_config"), Mapping):  # Kimi's form of it.
+    if isinstance(settings := config.get("linear_attn_config"), Mapping):  # Kimi's form of the gated delta rule.
         linear = Config(settings)
         size, past = linear.number("head_size"), max(linear.number("short_conv_kernel_size") or 4, 1) - 1
         inner = linear.number("heads") * size

@@ -51,9 +51,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "deepseek_v32": {"index_head_dim": 128},
     "gpt_bigcode": {"multi_query": True},
 }
-"""Published configs leave these out."""
+"""The settings that each family's published configs leave out."""
 _LLAMA = {"layers": 32, "width": 4096, "heads": 32, "inner": 11_008, "vocab_size": 32_000}
-"""So do those of vision models, for the Llama inside."""
+"""The settings that vision models' configs leave out for the Llama inside them."""
 
 
 class Config:
@@ -93,7 +93,7 @@ class Config:
         return self._find(name)[1]
 
     def number(self, name: str, layer: int = 0) -> int:
-        """0 if it is not set. Some models give a list, with a value for each layer."""
+        """A whole-number setting, or 0 if it is not set. Some models give a list, with a value for each layer."""
         key, value = self._find(name)
         if isinstance(value, list):
             value = value[layer % len(value)] if value else None
@@ -106,12 +106,12 @@ class Config:
         return value or 0
 
     def items(self, *names: str) -> list[Any]:
-        """The first of these that is a list, or a pattern of letters. Empty if none is."""
+        """The first of the named settings that is a list, or a pattern of letters. It is empty if none is."""
         return next((list(value) for name in names if isinstance(value := self.get(name), list | str) and value), [])
 
     @property
     def window(self) -> int | None:
-        """The most tokens that the model was made for. A tokenizer's stand-in for "no limit" is none."""
+        """The most tokens that the model was made for. A huge number stands for "no limit", and gives None."""
         return window if 0 < (window := self.number("window")) < 2**40 else None
 
     @property
@@ -126,7 +126,7 @@ class Config:
 
 
 def each_layer(count: int) -> range:
-    """Raises `ModelError` for more than any model has."""
+    """The layers' indexes. Raises `ModelError` for more layers than any model has."""
     if count > limits.MODEL_LAYERS:
         raise ModelError(f"the model has {count:,} layers, and the limit is {limits.MODEL_LAYERS:,}")
     return range(count)

@@ -24,9 +24,9 @@ quantisation. All other floats there are float32."""
 
 _UNGATED = {"gpt2", "gpt_bigcode", "gpt_neox", "gptj", "phi", "starcoder2", "nemotron", "nemotron_h", "nanochat"}
 _UNGATED |= {"apertus", "falcon", "rwkv7"}
-"""Their feed-forward layers have two matrices, not three."""
+"""These families' feed-forward layers have two matrices, not three."""
 _TIED = ("gemma", "gpt2", "gpt_bigcode", "cohere", "lfm2", "mamba", "starcoder2", "recurrent_gemma", "openelm")
-"""Unless their configs say otherwise, these use their embedding as their output head."""
+"""Unless their configs say otherwise, these families use their embedding as their output head."""
 _SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
 _SHARED_COUNTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 
@@ -36,20 +36,20 @@ class Weights:
     bytes: int
     estimated: bool
     dtype: str | None = None
-    """That of most of its floats."""
+    """The type of most of the model's floats."""
 
 
 @dataclass(frozen=True)
 class _Tensor:
     elements: float
     dense: bool
-    """It is a linear layer's or an embedding's matrix, and not an expert's."""
+    """Whether it is a linear layer's or an embedding's matrix, and not an expert's."""
     dtype: str | None
-    """None if it is quantised."""
+    """This is None for a quantised tensor."""
     quantised_bytes: float = 0
     float_scales: float = 0
     native: bool = False
-    """The CPU kernel runs its quantisation."""
+    """Whether the CPU kernel runs its quantisation as it is stored."""
 
     def loaded(self, form: Form) -> float:
         if form == "packed" and self.dense:
@@ -60,7 +60,7 @@ class _Tensor:
 
 @dataclass(frozen=True)
 class _Scheme:
-    """A quantisation, as mlx-lm holds it. It widens those that it doesn't keep, such as most 8-bit floats."""
+    """A quantisation, as mlx-lm holds it. mlx-lm widens the others, such as most 8-bit floats."""
 
     bits: float = 0
     group: float = 32
@@ -95,7 +95,7 @@ class _Scheme:
 
 
 def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
-    """None if nothing says."""
+    """The weights' size once loaded, or None if neither the files nor the config give it."""
     scheme = _Scheme.of(config)
     try:
         tensors = list(_stored(_headers(folder), scheme))
@@ -130,7 +130,7 @@ def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
         elif entry["dtype"].startswith("F8") and not scheme.bits:
             yield _Tensor(_elements(entry), dense, "bfloat16")
         elif leaf == "weight" and (scales := tensors.get(f"{stem}.scales")):
-            # MLX's own form, whose layers may differ in their bits.
+            # This is MLX's own quantisation, whose layers may differ in their bits.
             groups, floats = _elements(scales), scales["dtype"] in _FLOATS
             elements = groups * scheme.group if scheme.group < math.inf else size * 2
             native = floats and scheme.is_native(8 * size / (elements or 1))
@@ -141,7 +141,7 @@ def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
 
 
 def _headers(folder: Path) -> dict[str, Any]:
-    """Nothing, while a download has yet to bring some of the shards."""
+    """Each tensor's entry in its file's header. There are none while a download has yet to bring some shards."""
     paths = sorted(folder.glob(FILES))
     names, index = {path.name for path in paths}, folder / "model.safetensors.index.json"
     listed = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else set()
@@ -179,13 +179,14 @@ def _positive(value: object) -> float:
 @dataclass(frozen=True)
 class Parameters:
     embeddings: int = 0
-    """The output head included."""
+    """This includes the output head."""
     layers: int = 0
     experts: int = 0
-    """Every routed one, since any token may need it."""
+    """This counts every routed expert, since any token may need it."""
 
 
 def parameters(config: Config) -> Parameters:
+    """How many parameters a model has, from its config alone. Norms and biases are too few to count."""
     width, vocabulary, layers = config.number("width"), config.number("vocab_size"), mixers(config)
     dense = sum(mixer.parameters for layer in layers for mixer in layer)
     if not dense:
@@ -200,7 +201,7 @@ def parameters(config: Config) -> Parameters:
 
 
 def _inner_widths(config: Config, kind: LayerKind, layer: int) -> tuple[int, int]:
-    """Of the layer's own feed-forward, and of all its routed experts together."""
+    """The inner width of the layer's own feed-forward, and that of all its routed experts together."""
     inner = config.number("inner", layer) or 4 * config.number("width")
     if config.family in ("mamba", "mamba2") or (config.family == "nemotron_h" and kind not in ("mlp", "moe")):
         return 0, 0

@@ -43,7 +43,7 @@ class OllamaPlan(Plan):
 
     @property
     def spill(self) -> int:
-        """With nothing on a GPU, Ollama runs on the CPU alone, and a shorter context would not change that."""
+        """The bytes that did not fit on the GPU. A model with nothing there has none: no context would change that."""
         return max(self.running.bytes - self.running.gpu_bytes, 0) if self.running and self.running.gpu_bytes else 0
 
     def spills_at(self, tokens: int) -> bool:
@@ -101,7 +101,7 @@ def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *
         offload=offload,
     )
     if cache and running and running.context:
-        # What is not cache counts Ollama's own buffers, and any vision model.
+        # All that is not cache counts as weights, so they include Ollama's own buffers and any vision model.
         measured = running.bytes - cache.bytes(running.context)
         if measured > (weights.bytes if weights else 0):
             plan = replace(plan, weights=Weights(measured, estimated=False))
@@ -197,7 +197,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _is_cloud_name(name: str) -> bool:
-    """Ollama passes /api/show on for such a name, and the reply then has no remote host."""
+    """Ollama forwards /api/show for a cloud model's name, and the reply then names no remote host."""
     _, colon, tag = name.strip().lower().rpartition(":")
     return bool(colon) and "/" not in tag and (tag == "cloud" or tag.endswith("-cloud"))
 

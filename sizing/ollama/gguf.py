@@ -10,11 +10,11 @@ from maskloop.sizing.model.config import Config, each_layer
 from maskloop.sizing.model.weights import Weights
 
 PER_LAYER = (".attention.head_count", ".attention.head_count_kv", ".attention.sliding_window_pattern")
-"""These may be arrays, which /api/show leaves empty unless it is asked to be verbose."""
+"""These keys may hold arrays, which /api/show leaves empty unless it is asked to be verbose."""
 
 _KEYS = re.compile(r"^(?!.*(vision|visual|audio)).*k_proj\.weight$")
 _SLIDING_PERIODS = {"gemma3": 6, "gemma3n": 5, "gptoss": 2, "gpt-oss": 2, "cohere2": 4}
-"""All layers but each last of this many slide, where the metadata has no pattern."""
+"""Where the metadata has no pattern, the last layer of each run of this many is global, and the others slide."""
 _BATCH = 512
 """Ollama's default `num_batch`. A sliding layer keeps a batch beside its window."""
 
@@ -25,7 +25,7 @@ _BITS = {
     **{"IQ1_M": 1.75, "IQ1_S": 1.5625},
     **{"INT4": 4.5, "INT8": 8.5, "MXFP8": 8.25},
 }
-"""For each weight, by ggml's types and MLX's."""
+"""The bits that each weight takes, in ggml's types and MLX's."""
 _MIXED = 1.1
 """A file of a type such as Q4_K_M keeps some of its tensors in more bits."""
 

@@ -12,6 +12,7 @@ import pytest
 import maskloop
 from maskloop import limits
 from maskloop.cli.batch import records
+from maskloop.runtime.bulk import BulkRunner
 from maskloop.types import ToolCall
 from tests.support.batches import SEATS, asks, jsonl, result, saved
 from tests.support.processes import MASKLOOP
@@ -380,3 +381,17 @@ def test_a_call_that_is_cut_off_is_no_answer_and_an_id_too_deep_to_write_fails_i
     called, refused = saved(out)
     assert [(each["name"], each["arguments"]) for each in called["tool_calls"]] == [("f", {})]
     assert '"id"' in refused["error"]["message"]
+
+
+def test_the_backend_reaches_the_runtime_and_changes_no_digest(batch, echo, out):
+    assert batch(asks(1))[0] == 0
+    assert batch(asks(1, 2), "--backend", "mlx")[0] == 0
+    assert (echo.asked, echo.settings["backend"], len(saved(out))) == (["p1", "p2"], "mlx", 2)
+
+
+def test_a_line_counts_against_the_read_ahead_by_its_bytes(batch, echo, monkeypatch):
+    items, start = [], BulkRunner._start
+    monkeypatch.setattr(BulkRunner, "_start", lambda runner, item: items.append(item) or start(runner, item))
+    rows = [{"prompt": "x" * size} for size in (1, 1000)]
+    assert batch(rows)[0] == 0
+    assert [item.nbytes for item in items] == [len(json.dumps(row)) for row in rows]

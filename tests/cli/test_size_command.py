@@ -1,6 +1,8 @@
 """`maskloop size`, on folders and against a stand-in for Ollama. Its replies have the shape of Ollama 0.24's."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import threading
@@ -8,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from maskloop import limits
 from maskloop.sizing import device
 from tests.conftest import needs_kernel
 
@@ -119,7 +122,8 @@ def test_the_table_shows_the_parts_and_the_reason(run, qwen):
 
 
 async def test_it_agrees_with_the_runtime_and_imports_nothing_slow(folder, runtime):
-    script = "import sys, maskloop.cli as cli; cli.main(sys.argv[1:]); assert not {'mlx_lm', 'httpx'} & {*sys.modules}"
+    script = "import sys, maskloop.cli as cli; cli.main(sys.argv[1:]); "
+    script += "assert not {'mlx_lm', 'httpx', 'pydantic'} & {*sys.modules}"
     command = [sys.executable, "-c", script, "size", "--model", folder, "--json"]
     facts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)  # noqa: ASYNC221
     assert facts["context"] == runtime.stats().context
@@ -142,6 +146,8 @@ async def test_it_agrees_with_the_runtime_and_imports_nothing_slow(folder, runti
         (json.dumps(QWEN), ["--model", "x" * 300], "can't be looked for"),
         (json.dumps(QWEN), ["--model", "qwen3:8b"], "add --ollama"),
         (json.dumps(QWEN), ["--offload"], "need --ollama"),
+        (json.dumps(QWEN), ["--backend", "cuda"], "invalid choice: 'cuda'"),
+        (json.dumps(QWEN), ["--backend", "mlx", "--ollama", "127.0.0.1:1"], "can't go with --ollama"),
         (json.dumps(QWEN), ["--ollama", "file:///x"], "address must be like"),
     ],
     ids=lambda value: str(value)[:20],
@@ -159,8 +165,13 @@ def ollama():
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            assert self.path == "/api/ps"
-            self.answer(200, {"models": server.ps})
+            if self.path == "/api/ps":
+                self.send_response(302)
+                self.send_header("Location", "/moved/api/ps")
+                return self.end_headers()
+            assert self.path.endswith("/api/ps")
+            server.paths.append(self.path)
+            return self.answer(200, {"models": server.ps})
 
         def do_POST(self):
             asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -182,6 +193,7 @@ def ollama():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.show, server.ps, server.url = shown(INFO), [], f"http://127.0.0.1:{server.server_port}"
+        server.paths = []
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -299,3 +311,28 @@ def test_a_bad_reply_gets_one_message(run, ollama, name, reply, status, message)
     outcome = run("--ollama", ollama.url, "--model", name, command=("size",))
     assert outcome[:2] == (status, "")
     assert message in outcome[2]
+
+
+def test_a_proxy_serves_other_hosts_but_never_this_one(size, ollama, monkeypatch):
+    """The server stands in for the proxy too, which is asked for a whole URL."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", ollama.url.removeprefix("http://"))
+    monkeypatch.setenv("all_proxy", ollama.url.replace("http", "socks5"))
+    elsewhere = ollama.url.replace("127.0.0.1", "ollama.localhost")
+    for url in (ollama.url, elsewhere):
+        assert size("--ollama", url, "--model", "m", "--memory", "8GiB")["num_ctx"] == 28_672
+    assert ollama.paths == ["/moved/api/ps", f"{elsewhere}/api/ps"]
+
+
+def test_a_reply_past_the_limit_is_refused(run, ollama, monkeypatch):
+    monkeypatch.setattr(limits, "CONFIG_BYTES", 100)
+    status, _, err = run("--ollama", ollama.url, "--model", "m", command=("size",))
+    assert (status, "answered with over 100 bytes" in err) == (1, True)
+
+
+def test_a_server_that_never_answers_is_given_up(run, monkeypatch):
+    monkeypatch.setattr(limits, "PROBE_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        status, _, err = run("--ollama", f"127.0.0.1:{silent.getsockname()[1]}", "--model", "m", command=("size",))
+    assert (status, "can't be reached" in err, "timed out" in err) == (1, True, True)

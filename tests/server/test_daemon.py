@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import signal
 import socket
 from contextlib import ExitStack, closing
@@ -234,6 +235,7 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
         ("PORT", "http"),
         ("PORT", "70000"),
         ("GRACE", "nan"),
+        ("BACKEND", "cuda"),
         ("API_KEY", " "),
         ("MAX_BODY", "big"),
         ("ALLOW_ORIGIN", "app.example"),
@@ -250,3 +252,34 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, errors = run("--model", "no/such", "--port", str(taken.getsockname()[1]), command=["serve"])
     assert (status, "already in use" in errors) == (2, True)
+
+
+def test_the_backend_has_a_variable_and_the_context_is_left_to_the_runtime(monkeypatch):
+    for name, value in {"BACKEND": "mlx", "CONTEXT": "for the runtime to refuse", "LOG_LEVEL": " DEBUG "}.items():
+        monkeypatch.setenv(f"MASKLOOP_{name}", value)
+    monkeypatch.setenv("maskloop_port", "1")
+    chosen = settings()
+    assert (chosen.backend, chosen.context, chosen.log_level, chosen.port) == ("mlx", None, "debug", 11435)
+    chosen = settings("--backend", "cpu", "--context", "99", "--log-level", "", "--alias", "a,b", "--alias", "c")
+    assert (chosen.backend, chosen.context, chosen.log_level, chosen.aliases) == ("cpu", 99, "info", ("a", "b", "c"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-requests", "0"], "--max-requests must be a number from 1 to 4096, not '0'"),
+        (["--allow-host", "a, *.corp"], "--allow-host must be a host's name or address, or *, not '*.corp'"),
+        (["--timeout", "nan"], "--timeout must be a number of seconds above 0, not 'nan'"),
+        (["--api-key", "s3cret", "--api-key", ""], "--api-key is empty; give a key, or leave it out"),
+    ],
+)
+def test_a_bad_flag_is_named_with_what_it_takes(flags, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        settings(*flags)
+
+
+@pytest.mark.parametrize(("name", "value"), [("API_KEY", ""), ("API_KEYS", ""), ("API_KEYS", "s3cret, ")])
+def test_an_empty_key_never_starts_an_open_daemon(monkeypatch, name, value):
+    monkeypatch.setenv(f"MASKLOOP_{name}", value)
+    with pytest.raises(ValueError, match=f"MASKLOOP_{name} is empty"):
+        settings()

@@ -38,7 +38,7 @@ def chat(client, prompt, stream=False, options=None, **fields):
 
 @both_ways
 @pytest.mark.parametrize("route", ["chat", "generate"])
-def test_format(daemon, route, stream):
+def test_each_format_is_enforced(daemon, route, stream):
     def post(**fields):
         body = {"model": "tiny", "prompt": PROSE, "messages": user(PROSE), "options": GREEDY, "stream": stream}
         return httpx.post(f"{daemon.url}/api/{route}", content=json.dumps(body | fields))
@@ -81,7 +81,7 @@ def test_num_ctx_limits_its_own_request_alone(client, daemon):
 
 
 @both_ways
-def test_num_predict(client, stream):
+def test_num_predict_limits_the_answer(client, stream):
     for limit, count in ((-1, 38), (-2, 38), (3, 3)):
         reply = chat(client, "x" * 2000 + ENDLESS, stream, {"num_predict": limit})
         assert (reply.done_reason, reply.eval_count) == ("length", count)

@@ -28,7 +28,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(device, "model_memory", lambda: Memory(machine.total, machine.kind, machine.free))
+    monkeypatch.setattr(device, "model_memory", lambda *_: Memory(machine.total, machine.kind, machine.free))
     monkeypatch.setattr(limits, "MEMORY_POLL_SECONDS", 0.01)
     return machine
 

@@ -16,7 +16,7 @@ from maskloop.cli.text import say
 from maskloop.errors import ArgumentError, UnavailableError
 
 DROP = 0
-"""In place of a line's number."""
+"""Given in place of a line's number, this deletes the record."""
 
 _FOR_APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
@@ -30,7 +30,7 @@ class InputFile:
             raise ArgumentError(f"can't read {self.name}: {error.strerror}") from None
         self._status = os.fstat(self._file.fileno())
         self.is_file = stat.S_ISREG(self._status.st_mode)
-        """So it can be read again, as a pipe can't."""
+        """Whether the input can be read again, which a pipe can't."""
         self._start = self._file.tell() if self.is_file else 0
 
     def check_differs(self, output: str) -> None:
@@ -39,7 +39,7 @@ class InputFile:
                 raise ArgumentError(f"{output} is the input file; name another for the output")
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
-        """All but the blank ones, without their ends. One past the limit is cut short, but is still past it."""
+        """The numbered lines that aren't blank, without their ends. An overlong one is cut, but stays overlong."""
         try:
             if self.is_file:
                 self._file.seek(self._start)
@@ -63,7 +63,11 @@ class InputFile:
 
 
 class OutputFile:
-    """Raises `ArgumentError` for a file that is not ours to write, and `UnavailableError` if the disk fails."""
+    """The output has one writer, and a kill at any moment leaves whole records and at most one torn one.
+
+    Records are appended, unbuffered. Any other change is made in a copy, which then takes the file's name.
+    Raises `ArgumentError` for a file that is not ours to write, and `UnavailableError` if the disk fails.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -111,7 +115,7 @@ class OutputFile:
             try:
                 _write(self._file, data)
             except OSError:
-                os.ftruncate(self._file, size)  # Or a record that ends in the same moment would follow half of this.
+                os.ftruncate(self._file, size)  # Otherwise the next record would follow half of this one.
                 raise
 
     def rewrite(self, numbers: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
     "confidence": lambda value: isinstance(value, bool),
     "on_limit": lambda value: value in ("cut", "close"),
 }
-"""With any other value these are the user's own columns, and so are names that are near them."""
+"""Keys that are options only with such a value. Otherwise they are the user's own columns, as are similar names."""
 
 _READ = (
     "id",
@@ -30,7 +30,7 @@ _READ = (
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 """The keys of a line for OpenAI's Batch API."""
 
-_SPELT_ELSEWHERE = {
+_OTHER_SERVERS_KEYS = {
     'use "schema" or "json"': "response_format json_schema guided_json output_schema response_schema",
     'use "schema", "regex" or "choice"': "structured_outputs guided_decoding",
     'use "regex"': "guided_regex",
@@ -48,7 +48,7 @@ _SPELT_ELSEWHERE = {
     "put what it holds at the top of the line": "body extra_body params sampling_params generation_config",
     "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams images",
 }
-_ADVICE = {key: advice for advice, keys in _SPELT_ELSEWHERE.items() for key in keys.split()}
+_ADVICE = {key: advice for advice, keys in _OTHER_SERVERS_KEYS.items() for key in keys.split()}
 
 _ADVICE_FOR_OBJECTS = {
     "output": 'use "schema"',
@@ -57,7 +57,7 @@ _ADVICE_FOR_OBJECTS = {
     "thinking": 'use "think"',
     "options": "put what it holds at the top of the line",
 }
-"""These are common names for columns too, which mostly hold something other than an object."""
+"""These keys are also common names for columns, so they count as settings only when they hold an object."""
 
 
 class LineKeys:
@@ -75,7 +75,7 @@ class LineKeys:
         return not keys & {"prompt", "messages"} and len(keys & {"custom_id", "method", "url", "body"}) > 1
 
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The members that make the request. Raises `ArgumentError` for one that seems meant to, but wouldn't."""
+        """The members that make the request. Raises `ArgumentError` for a key that looks like a setting but isn't."""
         members = self.present(row)
         for key, value in members.items():
             if not _is_read(key, value) and (key, value) != ("model", self._model):
@@ -124,12 +124,12 @@ def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:
 
 
 def _spelling(key: str) -> str:
-    """In snake case."""
+    """The key in snake case."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]+", "_", key.strip()).lower()
 
 
 @lru_cache(1024)
 def _meant(spelling: str) -> str | None:
-    """The name that this is one slip away from. Longer kin, such as "schema_id" and "uid", are columns."""
+    """The known key that this is one typo away from. Longer names, such as "schema_id" and "uid", are columns."""
     near = [name for name in _READ if abs(len(name) - len(spelling)) <= (name != "id")]
     return next(iter(difflib.get_close_matches(spelling, near, n=1, cutoff=0.8)), None)

@@ -29,27 +29,29 @@ from maskloop.server.service import Service
 from maskloop.types import Prompt, Result
 
 _NOT_READ = ("model", "stream", "stream_options")
-"""A batch has one model, and its records are whole."""
+"""These fields are ignored, since a batch has one model and its records are never streamed."""
 
 _ONLY_LIMITS = ("max_tokens", "timeout", "on_limit")
-"""An answer that finished is the same under higher ones, so they may be raised between runs."""
+"""A finished answer is the same under higher limits, so these stay out of the digest and may be raised between runs."""
 
 _FIRST_KEYS = """
     id prompt messages schema regex choice gbnf lark json structural_tag system raw describe max_tokens timeout
     temperature top_k top_p min_p logit_bias repetition_penalty presence_penalty frequency_penalty seed stop logprobs
 """
-"""All that the first records' digests were made from. A key that has become an option since was a column then."""
+"""The keys that the oldest records' digests were made from. Any later option was the user's own column then."""
 
 
 @dataclass(frozen=True)
 class OpenAiBody:
+    """The body of an `OpenAiLine`. It means what it does to the daemon, whose own code reads it."""
+
     url: str
     fields: Json
-    """The line's own, over those that the flags give."""
+    """The line's own fields, laid over those that the flags give."""
     request: OpenAiRequest
     output: object
     options: Json
-    """From the flags that no field stands for."""
+    """The options from those flags that no field stands for."""
 
     @classmethod
     def read(cls, members: Mapping[str, Any], flags: Options) -> "OpenAiBody":
@@ -60,7 +62,7 @@ class OpenAiBody:
             raise ArgumentError(f'"body" must be a JSON object, the request that the "url" takes, not {body!r:.60}')
         url = _route(members.get("url", "/v1/chat/completions" if "messages" in body else None))
         kind, _ = ROUTES[url]
-        # The limit goes under the name that gives way to all its others.
+        # The flag's token limit takes the name of least precedence, so that any limit in the body wins.
         named = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in flags.items()}
         fields = {name: value for name, value in named.items() if name in kind.model_fields}
         options = {name: value for name, value in named.items() if name not in fields}
@@ -74,7 +76,7 @@ class OpenAiBody:
 
     @property
     def count(self) -> int:
-        """Of its answers."""
+        """The number of answers that the body asks for."""
         prompts = self.fields.get("prompt")
         return (self.request.n or 1) * (len(prompts) if isinstance(prompts, list) and prompts else 1)
 
@@ -95,7 +97,7 @@ class OpenAiBody:
 
 
 def _route(url: object) -> str:
-    """Azure's files leave out the version."""
+    """The daemon's route for a line's "url". Azure's files leave out the version."""
     for route in ROUTES:
         if url in (route, route.removeprefix("/v1")):
             return route
@@ -130,7 +132,7 @@ class PromptLine(_Line):
 
     @property
     def constrained(self) -> bool:
-        """Whether an answer that is cut off is of no use. One that thinks may not have begun."""
+        """Whether an answer that is cut off is of no use. An answer that thinks may not even have begun."""
         return bool(self.output is not None or self.options.get("tools") or self.options.get("think"))
 
 
@@ -238,7 +240,7 @@ class LineReader:
 
 
 def _digest_of(asked: dict[str, Any]) -> str:
-    """LineKeys keep their order below the top, since a schema's order is its answer's."""
+    """Keys keep their order below the top, since a schema's order is its answer's."""
     return _digest(json.dumps(dict(sorted(asked.items())), separators=(",", ":")).encode())
 
 

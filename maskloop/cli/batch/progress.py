@@ -21,7 +21,7 @@ class Tally:
     closed: int = 0
     cut: int = 0
     incomplete: int = 0
-    """Cut off under a constraint, which makes an answer of no use."""
+    """Answers that were cut off under a constraint, which makes them of no use."""
     errors: int = 0
 
     @property
@@ -45,23 +45,23 @@ class Tally:
 
 
 class Bar(tqdm):  # type: ignore[type-arg]  # It takes no argument at run time.
-    monitor_interval = 0  # Or tqdm leaves a thread behind.
+    monitor_interval = 0  # Otherwise tqdm leaves a thread behind.
 
 
-Bar.set_lock(threading.RLock())  # tqdm's own is a named semaphore, which a kill would leak.
+Bar.set_lock(threading.RLock())  # tqdm's own lock is a named semaphore, which a kill would leak.
 
 
 def remark(message: str) -> None:
-    """One line on standard error, above the bar if there is one."""
+    """Prints one line on standard error, above the bar if there is one."""
     Bar.write(one_line(message), file=sys.stderr)
 
 
 class ProgressReport:
-    """`left` is None when the lines can't be counted ahead."""
+    """Reports one run. `earlier` lines have records already, and `left` is None if the rest can't be counted."""
 
     def __init__(self, earlier: int, left: int | None) -> None:
         self.tally = Tally()
-        """Of this run's records."""
+        """How this run's records ended."""
         self._overruled = 0
         self._earlier = earlier
         self._total = None if left is None else earlier + left

@@ -21,7 +21,7 @@ Ending = Literal["finished", "closed", "cut", "error"]
 
 _OPENING = regex.compile(rb'\{"line": (\d+), "digest": "[0-9a-f]{%d}", ' % DIGEST_LENGTH)
 _CONTROL_OR_BREAK = regex.compile(r"[\x7f-\x9f\u2028\u2029]")
-"""JSON allows these raw, but terminals obey some, and some readers end a line at the others."""
+"""JSON allows these characters raw, but terminals obey some, and some readers end a line at the others."""
 
 _ERROR_TYPES = (
     errors.ConstraintError,
@@ -33,7 +33,7 @@ _ERROR_TYPES = (
     ValueError,
     MaskloopError,
 )
-"""The public names. Those of their subclasses may change."""
+"""A record names its error by the first of these public classes that fits. Subclasses' names may change."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class SavedRecord:
-    """As much of one as resuming needs."""
+    """As much of a record as resuming needs."""
 
     line: int
     digest: str
@@ -60,7 +60,7 @@ class SavedRecord:
     ending: Ending
     origin: Origin | None = None
     has_first_digest: bool = False
-    """Whether it is so old that its usage counts no thinking. Some of today's options were columns then."""
+    """Whether the record is of the oldest kind, which counts no thinking and whose digest covers fewer keys."""
 
 
 def head(line: int, digest: str, id_: object) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
 
 
 def read(data: bytes) -> SavedRecord | None:
-    """None if this is no record. LineKeys that it doesn't know are allowed."""
+    """The record on this line, or None if it holds none. Unknown keys are allowed."""
     try:
         members = json.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError):
@@ -151,7 +151,7 @@ def _finite(value: Any) -> Any:
 
 
 def _written(value: object) -> str:
-    """Bytes are JSON already."""
+    """The value as JSON. Bytes are taken to be JSON already."""
     return value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)
 
 

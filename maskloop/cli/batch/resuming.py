@@ -16,18 +16,22 @@ from maskloop.cli.batch.records import DIGEST_LENGTH, Ending, Origin
 from maskloop.engine.model.files import locate_adapter
 from maskloop.errors import ModelError
 
+# Fingerprints are stored, so this pattern must not follow a change in what the loader reads.
 _WEIGHTS = "model*.safetensors"
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _WEIGHTS)
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 class RecordMatcher:
-    """Records are known by their index in the file. Only `save` changes the file."""
+    """Pairs the records of earlier runs with today's lines: each record serves one line that has its digest.
+
+    Records are known by their index in the file. Only `save` changes the file.
+    """
 
     def __init__(self, target: OutputFile, retry: Collection[Ending] = (), others: Collection[Origin] = ()) -> None:
         """Records that ended in a way to `retry`, or that one of the `others` wrote, are dropped."""
         self.tally = Tally()
-        """Of the records that lines have claimed."""
+        """How the records that lines have claimed ended."""
         self.origins: Counter[Origin] = Counter()
         """How many of the answers that are kept each model wrote."""
         self._target = target
@@ -51,7 +55,7 @@ class RecordMatcher:
             equals.sort(key=self._numbers.__getitem__, reverse=True)
 
     def claim(self, line: Line) -> bool:
-        """Whether the line has a record."""
+        """Gives the line a record that has its digest, and returns whether there was one."""
         equals = self._unclaimed.get(line.digest)
         if not equals and line.first_digest in self._first_digests:
             equals = self._unclaimed[line.first_digest]
@@ -63,7 +67,7 @@ class RecordMatcher:
         return True
 
     def orphans(self) -> list[int]:
-        """The answers that no line has claimed. An error that none has is not worth keeping."""
+        """The answers that no line has claimed. An unclaimed error is not worth keeping, so it is left out."""
         return sorted(i for equals in self._unclaimed.values() for i in equals if self._endings[i] != "error")
 
     def drop_unclaimed(self) -> None:
@@ -72,7 +76,7 @@ class RecordMatcher:
                 self._move(equals.pop(), DROP)
 
     def save(self) -> None:
-        """Call it once: dropping a record moves those after it."""
+        """Writes the changes. Call it only once, since dropping a record moves those after it."""
         self._target.mend()
         if self._changed:
             self._target.rewrite(self._numbers)
@@ -83,13 +87,17 @@ class RecordMatcher:
 
 
 class ChosenModel:
-    """The one that the flags name."""
+    """The model that the flags name. One output file must never hold the answers of two models.
+
+    A name doesn't identify one: a folder has many spellings, a hub branch moves, and training overwrites an adapter.
+    So a model is known by a fingerprint of its files. Records store it, so what goes into it must never change.
+    """
 
     def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:
         self.name, self._revision, self._adapter = name, revision, adapter
 
     def origin(self, folder: Path) -> Origin:
-        """Of the answers that the files in `folder` give. Raises `ModelError`."""
+        """The origin of the answers that the files in `folder` give. Raises `ModelError`."""
         files = _files(folder, _MODEL_FILES)
         if self._adapter is not None and (adapter := _folder(self._adapter)):
             files += _files(adapter, _ADAPTER_FILES)
@@ -99,19 +107,19 @@ class ChosenModel:
     def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
         """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
         folder = folder or _on_disk(self.name, self._revision)
-        printed = {each for each in origins if each.fingerprint}
-        if printed and folder and self.has_its_adapter():
+        fingerprinted = {each for each in origins if each.fingerprint}
+        if fingerprinted and folder and self.has_its_adapter():
             own = self.origin(folder).fingerprint
-            others = {each for each in printed if each.fingerprint != own}
+            others = {each for each in fingerprinted if each.fingerprint != own}
         else:
-            others = {each for each in printed if not self.is_named_as(each)}
+            others = {each for each in fingerprinted if not self.is_named_as(each)}
         # Records with no fingerprint name only a model, and one file may hold those of several.
-        named = set(origins) - printed
+        named = set(origins) - fingerprinted
         is_known = any(each.model == self.name for each in named) or any(_is_at(each.model, folder) for each in named)
         return others if is_known else others | named
 
     def may_be(self, origin: Origin) -> bool:
-        """Whether only the hub can tell: its names ignore case, and a branch's name doesn't say its commit."""
+        """Whether `origin` may prove to be this model. The hub's names ignore case, and a branch hides its commit."""
         return (origin.model.lower(), origin.adapter) == (self.name.lower(), self._adapter)
 
     def is_named_as(self, origin: Origin) -> bool:

@@ -58,7 +58,7 @@ class BatchRun:
         self._source = source
         self._reader = reader
         self._target = target
-        name = default_model() if arguments.model is None else arguments.model
+        name = default_model(arguments.backend) if arguments.model is None else arguments.model
         self._model = ChosenModel(name, arguments.revision, arguments.adapter)
 
     def run(self) -> Tally:
@@ -70,7 +70,7 @@ class BatchRun:
         lines = self._unanswered(matcher)
         with closing(ProgressReport(earlier.total, left)) as progress:
             for line in lines:
-                if not isinstance(line, InvalidLine):  # The first line that needs the model
+                if not isinstance(line, InvalidLine):  # The model is loaded only once a line needs it.
                     anyio.run(self._answer, chain([line], lines), matcher, progress)
                     break
                 self._save_error(line, line.error, progress)
@@ -146,7 +146,7 @@ class BatchRun:
         return (line for line in self._lines() if not matcher.claim(line))
 
     def _settle(self, matcher: RecordMatcher) -> None:
-        """Call it once every line has made its claim."""
+        """Deletes the records that no line has claimed, or refuses to. Call it after every line has been read."""
         if orphans := matcher.orphans():
             first = next(record for index, record in enumerate(self._target.records()) if index == orphans[0])
             if not self._arguments.prune:

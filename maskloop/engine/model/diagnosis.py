@@ -44,7 +44,7 @@ def damage(folder: Path, *patterns: str) -> str | None:
 
 
 def missing_weights(folder: Path) -> Iterator[str]:
-    """By the index and by the shards' own names."""
+    """The weight files that the folder lacks, going by its index and by the shards' own names."""
     present = {file.name for file in folder.glob(WEIGHTS) if file.is_file()}
     if not present:
         yield WEIGHTS

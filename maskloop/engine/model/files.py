@@ -20,8 +20,8 @@ GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 Part = Literal["config", "tokenizer", "model"]
 
 
-def default_model() -> str:
-    return GPU_MODEL if device.on_gpu() else CPU_MODEL
+def default_model(backend: BackendName | None = None) -> str:
+    return GPU_MODEL if device.uses_gpu(backend) else CPU_MODEL
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ TOKENIZER = [
     "added_tokens.json",
 ]
 MODEL = [*TOKENIZER, "hf_quant_config.json", WEIGHTS]
-"""What each use reads, where the repository has it. With less, a model could load and then behave differently."""
+"""The files that each use reads, if the repository has them. With fewer, a model could load and behave differently."""
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -59,7 +59,7 @@ def fetch(name: str, revision: str | None, needed: list[str]) -> Path:
 
 
 def _missing(name: str, revision: str, folder: Path, needed: list[str]) -> str | None:
-    """Something that is needed and not cached. A download leaves a list of the repository's files, which tells."""
+    """A needed file that is not cached, going by the list of the repository's files that a download leaves."""
     try:
         listed = [Path(file.path) for file in get_cached_repo_tree(name, revision=revision)]
     except errors.CachedRepoTreeNotFoundError:
@@ -69,7 +69,7 @@ def _missing(name: str, revision: str, folder: Path, needed: list[str]) -> str |
 
 
 def _missing_unlisted(folder: Path, needed: list[str]) -> str | None:
-    """Programs that fetch a file at a time, as transformers does, leave no list. This is what any model has."""
+    """Programs that fetch a file at a time, as transformers does, leave no list. So check what every model has."""
     kinds: list[tuple[str, ...]] = [("config.json",)]
     if needed != CONFIG:
         kinds += [("tokenizer_config.json",), _VOCABULARIES]
@@ -84,10 +84,10 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
     HfApi().model_info(name, revision=revision, timeout=limits.HUB_SECONDS)
     with ExitStack() as bars:
 
-        class Progress(tqdm):
-            """Shows only if there is something to wait for, and is gone afterwards."""
+        class DownloadBar(tqdm):
+            """A bar that shows only if there is something to wait for, and is gone afterwards."""
 
-            monitor_interval = 0  # Or tqdm leaves a thread behind.
+            monitor_interval = 0  # Otherwise tqdm leaves a thread behind.
 
             def __init__(self, *args: Any, **options: Any) -> None:
                 tqdm.__init__(self, *args, **options | {"delay": 0.5, "leave": False})
@@ -95,7 +95,7 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
 
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=DownloadBar
             )
         )
 

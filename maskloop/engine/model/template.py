@@ -20,7 +20,7 @@ from maskloop.grammar.tools.formats import FORMATS, recognise
 from maskloop.grammar.tools.history import Message, paired, with_arguments_as_text
 
 Render = Callable[[list[Message]], str]
-"""Gives an empty string if the template raises."""
+"""Renders a conversation, and gives an empty string if the template raises."""
 
 _SAMPLES = {
     Gap.HISTORY: ("user assistant user",),
@@ -49,7 +49,7 @@ _SAMPLES = {
     Gap.UNANSWERED_CALL: ("user call", "user call user", "user call user call result"),
     Gap.USER_AFTER_RESULT: ("user call result user",),
 }
-"""Each word is a message. A plus joins the parts of one turn of the assistant."""
+"""The conversations that test each gap. A word is a message, and a plus joins the parts of one assistant's turn."""
 
 _QUOTED_WORD = re.compile(r"""["']([A-Za-z]\w*)["']""")
 _RUN_TOGETHER = re.compile(r"(Probe\d+Z){2}")
@@ -124,12 +124,12 @@ class Template:
             raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
 
     def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
-        """What to add to a prompt; and, if the model is to think, what opens that (unless it is open) and closes it."""
+        """Three texts: what to add to the prompt, what opens the thinking if it is not yet open, and what closes it."""
         marks = self.marks
         if marks is None:
             return "", "", ""
         opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
-        if self._harmony:  # Its answers open as its thinking does, so the model can't be left to choose.
+        if self._harmony:  # Harmony's answers open as its thinking does, so the prompt must choose between them.
             answer = "" if may_call else FORMATS["harmony"].answer
             return (opening, "", closing + answer) if think else (answer, "", "")
         if prompt.rstrip().endswith(opening.rstrip()):
@@ -137,12 +137,12 @@ class Template:
         return (self._lead, opening, closing) if think else ("", "", "")
 
     def _sample_call(self) -> tuple[str, bool]:
-        """How it writes a call, if it does, and whether it needs the arguments as JSON text for that."""
+        """How the template writes a call, if it does, and whether it needs the arguments as JSON text for that."""
         for as_text in (False, True):
             call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
             turns: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
             written = self._renderer(as_text, tools=[_TOOL], add_generation_prompt=False)(turns)
-            if _CALL[0] in written and repr(_CALL[1]) not in written:  # A template that wants text prints a dict so.
+            if _CALL[0] in written and repr(_CALL[1]) not in written:  # One that wants text prints a dict's repr.
                 return written, as_text
         return "", False
 
@@ -223,7 +223,7 @@ def _shows(render: Render, sample: str, *, by_name: bool = False) -> bool:
 
 
 def _conversation(sample: str, *, by_name: bool = False) -> tuple[list[Message], list[str]]:
-    """Its messages, and the texts that must reach the model. Templates drop earlier thinking on purpose."""
+    """The sample's messages, and the texts that must reach the model. Templates drop earlier thinking on purpose."""
     messages: list[Message] = []
     texts: list[str] = []
 

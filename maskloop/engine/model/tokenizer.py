@@ -70,7 +70,7 @@ class Tokenizer:
     def encode_exact(self, text: str, most: float = math.inf) -> list[int] | None:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens
-        with suppress(TypeError, UnicodeError):  # Half a surrogate pair.
+        with suppress(TypeError, UnicodeError):  # The tokenizer refuses half a surrogate pair.
             own = self._encoder.encode_plain(text, most)
             if b"".join(table[token] for token in own) == wanted:
                 return own
@@ -86,7 +86,7 @@ class Tokenizer:
     def encode_chat(
         self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
     ) -> tuple[list[int], Thought | None]:
-        """Under the chat template, which lists the `tools`; they are None if the model may call none.
+        """The prompt's tokens under the chat template. `tools` is None if the model may call none.
 
         A special token's name inside a message or a tool stays text, and ends no turn.
         """
@@ -122,7 +122,13 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Encoder:
-    """A method that takes `most` raises `ContextError` for a text that has far more tokens, without reading it all."""
+    """Text to token ids. A method raises `ContextError` early for a text that has far more than `most` tokens.
+
+    Whether a special token's name is read as that token is a mode of the whole tokenizer, which transformers switches
+    for each call. Threads that shared it would get each other's mode. So there are two tokenizers here, and neither
+    changes after it is built: the model's own, and a second over the same vocabulary that knows the special tokens
+    only by secret aliases. To the second, their names are ordinary text.
+    """
 
     def __init__(self, own: tokenizers.Tokenizer) -> None:
         own.no_truncation()  # A tokenizer.json may have been saved with these on.
@@ -149,7 +155,7 @@ class Encoder:
         self._own_ids = {self._aliased.token_to_id(token.content): id_ for id_, token in renamed.items()}
 
     def encode(self, text: str, most: float = math.inf, *, add_special_tokens: bool = False) -> list[int]:
-        """A special token's name is that token."""
+        """Reads a special token's name as that token."""
         _check_length(self._own, text, most)
         return _ids(self._own, text, add_special_tokens=add_special_tokens)
 
@@ -158,7 +164,7 @@ class Encoder:
         return self.special_names.sub(lambda name: self._aliases[name[0]], text)
 
     def encode_plain(self, text: str, most: float = math.inf) -> list[int]:
-        """A special token's name is text, and its alias is the token."""
+        """Reads a special token's name as text, and its alias as the token."""
         _check_length(self._aliased, text, most)
         return [self._own_ids.get(id_, id_) for id_ in _ids(self._aliased, text)]
 

@@ -31,7 +31,7 @@ class Choices(Translation):
     end_marker = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]
-    """What a whole answer is called, and what a chunk is."""
+    """The "object" field of a whole reply, and that of a chunk."""
 
     def __init__(self, request: OpenAiRequest, service: Service, asks: Sequence[SampledPrompt]) -> None:
         super().__init__(asks, streamed=bool(request.stream))
@@ -237,7 +237,7 @@ class Completion(Choices):
 
 
 def _characters(text: bytes) -> int:
-    """Those that start in it."""
+    """The number of characters that start in these UTF-8 bytes."""
     return len(text.translate(None, _CONTINUATIONS))
 
 

@@ -35,11 +35,11 @@ _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Count = Annotated[int, Field(ge=0)]
 Limit = Annotated[int, Field(ge=-1)]
-"""llama.cpp's clients send -1 for none."""
+"""llama.cpp's clients send -1 for no limit."""
 
 _LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
 TOKEN_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
-"""The first that a request gives counts."""
+"""The names for the token limit. The first of them that a request gives is used."""
 _CHANGE_THE_ANSWER = """
     allowed_token_ids audio background bad_words chat_template continue_final_message conversation
     custom_logit_processor documents dry_multiplier dynatemp_range echo grammar_lazy guided_whitespace_pattern
@@ -111,6 +111,8 @@ class StructuredOutputs(BodyPart):
 
 
 class ConstraintFields(BodyPart):
+    """The many fields in which a request can give a constraint. One that is given is enforced, or refused."""
+
     response_format: Json | None = None
     structured_outputs: StructuredOutputs | None = None
     grammar: str | None = None

@@ -151,7 +151,7 @@ class Response(Translation):
         }
 
     def whole(self, results: Sequence[Result[Any]]) -> Json:
-        """The last event of the stream that it would have been."""
+        """A whole reply is the response in the last event of the same answer's stream."""
         (result,) = results
         calls = tuple(
             CallPiece(index=index, id=call.id, name=call.name, arguments=arguments_of(call))
