@@ -63,7 +63,7 @@ async def runtime():
 
 @pytest.fixture(autouse=True)
 def small_default_model(monkeypatch):
-    monkeypatch.setattr(files, "default_model", tiny.real_model)
+    monkeypatch.setattr(files, "default_model", lambda *_: tiny.real_model())
 
 
 @pytest.mark.parametrize("page", list(filter(programs, PAGES)), ids=lambda page: page.name)
