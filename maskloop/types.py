@@ -15,6 +15,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Whitespace = Literal["fixed", "flexible"]
 Reason = Literal["constraint", "repair", "closing"]
+BackendName = Literal["mlx", "cpu"]
 
 _DOUBTFUL_BELOW = 0.5
 
@@ -100,7 +101,7 @@ class Rule:
 
 
 class Alternatives(NamedTuple):
-    """The likeliest tokens at one position, by column. As `Logprob`s they would take twenty times the memory."""
+    """The likeliest tokens at one position, as parallel lists. `Logprob`s would take twenty times the memory."""
 
     tokens: Sequence[int]
     pieces: Sequence[bytes]
@@ -108,7 +109,7 @@ class Alternatives(NamedTuple):
 
 
 class _Top:
-    """`Logprob.top`, for one that holds `Alternatives` in its place. The tuple is made each time that it is read."""
+    """`Logprob.top` for an entry that stores `Alternatives` instead. The tuple is made each time that it is read."""
 
     def __get__(self, entry: "Logprob | None", _: type) -> tuple["Logprob", ...]:
         rows = zip(*alternatives(entry), strict=True) if entry else ()
@@ -124,7 +125,7 @@ class Logprob:
     logprob: float
     top: tuple["Logprob", ...] = _Top()  # type: ignore[assignment]
 
-    # Part of a character is not UTF-8, and JSON has no infinity.
+    # A token's bytes may not be valid UTF-8, and JSON has no infinity.
     __pydantic_config__: ClassVar[Any] = {
         "ser_json_bytes": "base64",
         "val_json_bytes": "base64",
@@ -234,7 +235,7 @@ class Chunk:
 
 
 def with_partial(chunk: Chunk, make: Callable[[], Any]) -> Chunk:
-    """It is no field, so that a chunk stays a plain value to compare, print or convert."""
+    """`make` is not stored in a field, so that a chunk stays a plain value to compare, print or convert."""
     vars(chunk)["_make_partial"] = make
     return chunk
 
@@ -271,7 +272,7 @@ class Result(Generic[T_co]):
     play no part in these scores.
     """
     _decode_seconds: float = 0.0
-    """From its first token to its last."""
+    """The time from the answer's first token to its last."""
 
     def __post_init__(self) -> None:
         if self.finish_reason != "stop":
@@ -296,7 +297,7 @@ class Result(Generic[T_co]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
-        """Pydantic's own for a dataclass would read `value` where there is none."""
+        """Pydantic's own schema for a dataclass would read `value` where there is none."""
         from pydantic_core import core_schema
 
         kinds = {each.name: each.type for each in fields(cls)} | {"value": next(iter(get_args(source)), Any)}
@@ -325,7 +326,7 @@ def _members(result: Result[Any]) -> dict[str, Any]:
 
 
 class _NoValue:
-    """What `Result.value` falls back on, when an instance has none."""
+    """What `Result.value` falls back on when an instance has no value. Reading it raises `IncompleteError`."""
 
     def __get__(self, result: Result[Any] | None, _: object = None) -> "_NoValue":
         if result is None:

@@ -1,56 +1,115 @@
-"""Joins the real engine, compiler and tokenizer to the actors."""
+"""Opening a runtime: loads the model on its own thread, and joins the engine, compiler and tokenizer to the actors.
 
+MLX is imported only when a model is asked for.
+"""
+
+import atexit
+import hashlib
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import wait
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from maskloop.errors import ArgumentError
+from maskloop.engine.model.files import Source, find, locate_adapter
+from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
-from maskloop.runtime.about import About, describe
+from maskloop.process.owner import Owner
+from maskloop.process.threads import SerialThread
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
-from maskloop.runtime.intake.request import Intake
-from maskloop.runtime.intake.threads import IntakeLanes
-from maskloop.runtime.model import Location, model_thread
-from maskloop.runtime.threads import ThreadedEngine, finish, run_apart
+from maskloop.runtime.intake.request import Intake, IntakeThreads, PreparedRequest
+from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
+from maskloop.sizing.device import choose_backend, uses_gpu
 from maskloop.sizing.headroom import Headroom
+from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.weights import FILES, parameters
 from maskloop.sizing.plan import setting
 from maskloop.sizing.units import parse_bytes
-from maskloop.types import Prompt
+from maskloop.types import BackendName, Prompt
 
-Prepare = Callable[[Prompt, object, Options], Awaitable[Job]]
+if TYPE_CHECKING:
+    from maskloop.engine.model.loading import Loaded
+
+Prepare = Callable[[Prompt, object, Options], Awaitable[PreparedRequest]]
+
+Location = str | os.PathLike[str]
+
+_loaders: list[Owner] = []
+"""The process that first loaded a model. MLX reads weights on threads that it starts only once, so its forks can't."""
 
 
-@dataclass(frozen=True)
-class Wired:
-    host: Host
-    prepare: Prepare
-    about: Callable[[], About]
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What the daemon tells its clients of the loaded model."""
+
+    name: str
+    digest: str
+    """A hash of the config and of the weight files' names and sizes, on which replicas of one model agree."""
+    modified: float
+    architecture: str
+    dimensions: dict[str, int]
+    """The keys are `Config`'s names, and 0 means unknown."""
+    parameters: int
+    precision: str
+    weight_bytes: int
+    on_gpu: bool
+    thinks: bool
+
+
+def _describe(loaded: "Loaded") -> ModelInfo:
+    folder = loaded.source.folder
+    files = {file.name: file.stat() for file in sorted(folder.glob(FILES))}
+    identity = (folder / "config.json").read_bytes() + repr([(n, s.st_size) for n, s in files.items()]).encode()
+    config = Config.read(folder, strict=False)
+    try:
+        count = sum(vars(parameters(config)).values())
+    except (ModelError, ArithmeticError):
+        count = 0
+    quantisation = config.get("quantization")
+    return ModelInfo(
+        name=loaded.source.name,
+        digest=hashlib.sha256(identity).hexdigest(),
+        modified=max(stat.st_mtime for stat in files.values()),
+        architecture=str(config.get("model_type")),
+        dimensions={name: config.number(name) for name in ("layers", "width", "heads", "kv_heads", "head_size")},
+        parameters=count,
+        precision=f"Q{quantisation.get('bits')}" if isinstance(quantisation, dict) else config.dtype,
+        weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
+        on_gpu=uses_gpu(loaded.backend),
+        thinks=loaded.tokenizer.dialect.thinks,
+    )
 
 
 @asynccontextmanager
-async def wire(
+async def start(
     model: Location | None,
     revision: str | None,
     adapter: Location | None,
     memory: int | str | None,
     context: int | None,
-    drafts: bool = True,
-) -> AsyncIterator[Wired]:
+    drafts: bool,
+    backend: BackendName | None,
+) -> AsyncIterator[tuple[Host, Prepare, Callable[[], ModelInfo]]]:
+    """The running parts of a `Runtime`. Every argument is checked before the model is looked for."""
+    if backend is not None:  # Choosing by the device imports MLX, which is left to the model's thread.
+        choose_backend(backend)
     if context is not None and (type(context) is not int or context < 0 or context == 1):
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
     if not isinstance(drafts, bool):
         raise ArgumentError(f"drafts must be True or False, not {drafts!r:.40}")
-    setting()  # A bad one is refused before the model loads.
+    setting()  # This raises if MASKLOOP_CONTEXT is bad.
     memory_bytes = None if memory is None else parse_bytes(memory)
     async with AsyncExitStack() as stack:
         pool = Pool()
         stack.push_async_callback(finish, pool.close)
-        loaded, model_lane = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes))
+        loaded, thread = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes, backend))
+        logger().info("backend chosen", backend=loaded.backend, seats=loaded.seats)
         if memory_bytes and loaded.plan.memory and (total := loaded.plan.memory.total) < memory_bytes:
             logger().warning("memory is more than the device has, so the device's is used", total_bytes=total)
         chosen = loaded.plan.context(context)
@@ -59,13 +118,86 @@ async def wire(
         intake = Intake(loaded.tokenizer, chosen.tokens)
         await run_apart(lambda: pool.start(loaded.tokenizer.vocabulary))
         host = Host(
-            ThreadedEngine(loaded.engine, model_lane),
+            ThreadedEngine(loaded.engine, thread),
             IsolatedCompiler(pool),
             context=intake.context,
             budget=loaded.budget,
             prefill_tokens=loaded.prefill_tokens,
+            rows=loaded.seats,
             drafts=drafts,
-            headroom=Headroom(loaded.budget.bytes, pool.worker_bytes),
+            headroom=Headroom(loaded.budget.bytes, pool.worker_bytes, loaded.backend),
         )
-        lanes = stack.enter_context(closing(IntakeLanes(intake, lambda: host.stats().rows > 0)))
-        yield Wired(host, lanes.prepare, partial(describe, loaded))
+        intake_threads = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
+        await stack.enter_async_context(host.running())
+        yield host, intake_threads.prepare, partial(_describe, loaded)
+
+
+@asynccontextmanager
+async def model_thread(
+    model: Location | None,
+    revision: str | None,
+    adapter: Location | None,
+    memory: int | None,
+    backend: BackendName | None = None,
+) -> AsyncIterator[tuple["Loaded", SerialThread]]:
+    """The loaded model, and the one thread that may run it.
+
+    Cancelling a load returns at once. The program's exit waits for that load, but not for a download.
+    """
+    if _loaders and not _loaders[0].is_here:
+        raise fork_fault("MLX loaded a model")
+    owner = Owner()
+    with closing(SerialThread("model")) as thread:
+        source = await run_on(thread, lambda: _find(model, revision, adapter, memory, backend))
+        from maskloop.engine.backends.mlx.allocator import give_all_back
+        from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
+        from maskloop.engine.model.loading import load
+
+        made: list[Loaded] = []  # If the call returned the model, its future would keep it after a cancellation.
+
+        def enter_and_load() -> None:
+            enter_thread()
+            made.append(load(source, adapter, backend=backend))
+
+        def abandon() -> None:
+            made.clear()
+            give_all_back()
+            leave_thread()
+
+        _loaders[:] = [owner]
+        try:
+            await run_on(thread, enter_and_load)
+        except BaseException as error:
+            leaving = thread.submit(abandon)
+            hold_exit = atexit.register(lambda: owner.is_here and wait([leaving]))
+            leaving.add_done_callback(lambda _: atexit.unregister(hold_exit))
+            if isinstance(error, Exception):  # The load is over, so its memory is free before the caller tries another.
+                await run_on(thread, leaving.result)
+            raise
+        (loaded,) = made
+
+        def unload() -> None:
+            loaded.engine.close()
+            leave_thread()
+
+        try:
+            yield loaded, thread
+        finally:
+            if owner.is_here:
+                await finish(unload, thread)
+
+
+def _find(
+    model: Location | None,
+    revision: str | None,
+    adapter: Location | None,
+    memory: int | None,
+    backend: BackendName | None,
+) -> Source:
+    try:
+        import_module("maskloop.engine.model.loading")  # The import is slow, and this thread holds up no event loop.
+    except ImportError as error:
+        raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
+    if adapter is not None:
+        locate_adapter(adapter)  # A wrong adapter is reported before the model's download.
+    return find(model, revision, memory, backend=backend)

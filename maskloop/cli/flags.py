@@ -4,16 +4,17 @@ import argparse
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from maskloop.cli.text import read, say
 from maskloop.errors import ArgumentError, ConstraintError
-from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
+from maskloop.sizing.units import parse_bytes
+from maskloop.types import BackendName, Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 
 if TYPE_CHECKING:
     from maskloop.runtime.intake.options import Options
 
-SHAPES: dict[str, Callable[[Any], object]] = {
+CONSTRAINT_KINDS: dict[str, Callable[[Any], object]] = {
     "schema": JsonSchema,
     "regex": Regex,
     "choice": Choice,
@@ -25,15 +26,15 @@ SHAPES: dict[str, Callable[[Any], object]] = {
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A constraint as a flag or a line of a batch gives it: one of the `SHAPES`, and its JSON value."""
+class GivenConstraint:
+    """A constraint as a flag or a line of a batch gives it: one of the `CONSTRAINT_KINDS`, and its JSON value."""
 
     kind: str
     source: Any
 
     @property
     def output(self) -> object:
-        return SHAPES[self.kind](self.source)
+        return CONSTRAINT_KINDS[self.kind](self.source)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--adapter", metavar="FOLDER", help="an mlx-lm LoRA adapter")
     model.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
     model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
+    add_backend(model.add_argument)
+
+
+def add_backend(add: Callable[..., object]) -> None:
+    add("--backend", choices=get_args(BackendName), help="what runs the model; default: chosen by the device")
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -70,8 +76,6 @@ def add_request(parser: argparse.ArgumentParser) -> None:
 
 
 def memory(arguments: argparse.Namespace) -> int | None:
-    from maskloop.sizing.units import parse_bytes
-
     return None if arguments.memory is None else parse_bytes(arguments.memory)
 
 
@@ -80,9 +84,10 @@ def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
     from maskloop.engine.model.files import find
 
     room = memory(arguments)
-    source = find(arguments.model, arguments.revision, room)
+    source = find(arguments.model, arguments.revision, room, backend=arguments.backend)
     say(f"Loading {source.name} ...")
-    return {"model": source.folder, "adapter": arguments.adapter, "memory": room, "context": arguments.context}
+    passed_on = {name: getattr(arguments, name) for name in ("adapter", "context", "backend")}
+    return {"model": source.folder, "memory": room, **passed_on}
 
 
 def options(arguments: argparse.Namespace) -> "Options":
@@ -94,8 +99,8 @@ def options(arguments: argparse.Namespace) -> "Options":
     return validate({name: value for name, value in vars(arguments).items() if name in names})
 
 
-def shape(arguments: argparse.Namespace) -> Shape | None:
-    """Checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
+def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
+    """The flags' constraint, checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
     from maskloop.grammar.workers.precheck import precheck
 
     given = _shape(arguments)
@@ -112,13 +117,13 @@ def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> Constr
     return ConstraintError(f"{file}: {error}" if file else str(error))
 
 
-def _shape(arguments: argparse.Namespace) -> Shape | None:
+def _shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     for kind in ("schema", "gbnf", "lark"):
         if (file := getattr(arguments, kind)) is not None:
-            return Shape(kind, read(file))
+            return GivenConstraint(kind, read(file))
     if arguments.regex is not None:
-        return Shape("regex", arguments.regex)
+        return GivenConstraint("regex", arguments.regex)
     if arguments.choice is not None:
         rows = csv.reader(arguments.choice.splitlines(), skipinitialspace=True)
-        return Shape("choice", [option.strip() for row in rows for option in row if option.strip()])
-    return Shape("json", True) if arguments.json else None
+        return GivenConstraint("choice", [option.strip() for row in rows for option in row if option.strip()])
+    return GivenConstraint("json", True) if arguments.json else None

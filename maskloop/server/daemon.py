@@ -12,30 +12,56 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 import anyio
 import uvicorn
 from prometheus_client import disable_created_metrics
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.log import logger
 from maskloop.process import open_files
 from maskloop.runtime.api import Runtime
-from maskloop.runtime.open import wire
-from maskloop.server import app, logs
-from maskloop.server.connection import Connection
+from maskloop.server import app, monitoring
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
 
 
-class _Server(uvicorn.Server):
+class Connection(H11Protocol):
+    """Drops a client that never sends a request, or stops reading. uvicorn times one only between requests.
+
+    It is built on h11, which bounds a request's headers as httptools does not.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._check_later((None, 0))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _check_later(self, seen: tuple[object, int]) -> None:
+        self._watch: asyncio.TimerHandle = self.loop.call_later(limits.IDLE_CONNECTION_SECONDS, self._check, seen)
+
+    def _check(self, before: tuple[object, int]) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        waits_for_us = self.cycle and not self.cycle.response_complete and not unsent
+        seen = ("busy" if waits_for_us else self.cycle, unsent)
+        if seen == before and not waits_for_us:
+            self.transport.abort()  # Closing would wait until the buffer had been sent.
+        else:
+            self._check_later(seen)
+
+
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close the port at once, and end streams with no word."""
+        """Leaves signals to us. uvicorn would close the port at once, and end streams without an error."""
         yield
 
 
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT. Raises `MaskloopError` if it can't start, or if the runtime fails."""
     with _bind(settings) as port:
-        logs.configure(settings.log_level)
+        monitoring.configure_logs(settings.log_level)
         open_files.allow(limits.OPEN_FILES)  # Each client takes one, and macOS starts a process with 256.
         _prepare_libraries()
         asyncio.run(_serve(settings, port))
@@ -45,14 +71,12 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log = logger()
     log.info("loading", model=settings.model)
     async with AsyncExitStack() as model:
-        wired = await model.enter_async_context(
-            wire(settings.model, settings.revision, settings.adapter, settings.memory, settings.context)
-        )
-        await model.enter_async_context(wired.host.running())
-        service = Service(Runtime(wired.host, wired.prepare), wired.about(), settings)
+        options = settings.model_dump(include={"model", "revision", "adapter", "memory", "context", "backend"})
+        runtime = await model.enter_async_context(Runtime.open(**options))
+        service = Service(runtime, settings)
         address, number = port.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
-        if not on_loopback and not settings.api_keys:
+        if not on_loopback and not settings.keys:
             log.warning("anyone who can reach this address can use the model; set MASKLOOP_API_KEY")
         server = _server(service, on_loopback=on_loopback)
         with _refusing(settings):
@@ -61,8 +85,8 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
             serving = asyncio.create_task(server.serve([port]))
             url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
             log.info("listening", url=url, model=service.names[0])
-            await _first(anext(signals), wired.host.closed.wait(), asyncio.shield(serving))
-            failed = not wired.host.is_open or serving.done()
+            await _first(anext(signals), runtime._host.closed.wait(), asyncio.shield(serving))
+            failed = not runtime._host.is_open or serving.done()
             log.info("draining", requests=service.open_requests, grace_seconds=settings.grace)
             service.drain()
             await _first(_finish(service, server, serving), anext(signals), anyio.sleep(settings.grace))
@@ -77,7 +101,7 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log.info("stopped")
 
 
-async def _finish(service: Service, server: _Server, serving: asyncio.Task[None]) -> None:
+async def _finish(service: Service, server: _UvicornServer, serving: asyncio.Task[None]) -> None:
     """An answer that has ended may still be on its way to a slow reader, for which uvicorn waits."""
     await service.drained.wait()
     server.should_exit = True
@@ -92,7 +116,7 @@ async def _first(*waits: Awaitable[object]) -> None:
     await asyncio.wait(tasks)
 
 
-def _server(service: Service, *, on_loopback: bool) -> _Server:
+def _server(service: Service, *, on_loopback: bool) -> _UvicornServer:
     config = uvicorn.Config(
         app.build(service, on_loopback=on_loopback),
         http=Connection,
@@ -105,11 +129,11 @@ def _server(service: Service, *, on_loopback: bool) -> _Server:
         backlog=limits.BACKLOG,
         timeout_keep_alive=limits.IDLE_CONNECTION_SECONDS,
     )
-    return _Server(config)
+    return _UvicornServer(config)
 
 
 def _bind(settings: Settings) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. Until it listens, callers are refused."""
+    """The port is bound before the model loads, so one in use is reported at once. It refuses callers until then."""
     with _refusing(settings):
         found = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -131,10 +155,10 @@ def _refusing(settings: Settings) -> Iterator[None]:
 
 
 def _prepare_libraries() -> None:
-    """A full collection stops every thread. Freezing what the imports made takes most of its work away."""
+    """A full garbage collection stops every thread. Freezing what the imports made removes most of its work."""
     with suppress(ImportError):  # Loading the model reports it.
         import maskloop.engine.backends.mlx.prelude  # noqa: F401
-    logs.adopt_library_logs()
+    monitoring.adopt_library_logs()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         from huggingface_hub.utils.tqdm import disable_progress_bars

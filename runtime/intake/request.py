@@ -1,32 +1,95 @@
-"""From a caller's prompt and options to a job that the actors can run. It may be slow: call it off the loop."""
+"""From a caller's prompt and options to tokens, and to a request that the actors can run."""
 
 import dataclasses
 import hashlib
+import json
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Protocol
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from maskloop import limits
+from maskloop.engine.protocol import Progress
 from maskloop.errors import ArgumentError, ConstraintError, ContextError
-from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Thought, Unconstrained, Vocabulary
+from maskloop.grammar.match.answers.confidence import by_option, by_pointer
+from maskloop.grammar.match.answers.partial import Partials
+from maskloop.grammar.protocol import (
+    GrammarPending,
+    GrammarSpec,
+    Sampling,
+    SequenceSpec,
+    Thought,
+    Unconstrained,
+    Vocabulary,
+)
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools import history
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED
 from maskloop.grammar.tools.history import Dialect, Message
 from maskloop.grammar.tools.offer import Offer, Tool, chosen, read_tools
+from maskloop.grammar.tools.reader import Reader
 from maskloop.process import throttle
-from maskloop.runtime.intake import messages as conversation
-from maskloop.runtime.intake.arrangement import arranged
+from maskloop.process.threads import SerialThread
+from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prepared import Job
+from maskloop.runtime.intake.template import arranged
+from maskloop.runtime.threads import run_apart, run_on
 from maskloop.sizing.context import answer_room
-from maskloop.types import Prompt
+from maskloop.types import Confidence, Prompt, ToolCall
+
+T = TypeVar("T")
 
 
-class Tokenizer(Protocol):
-    """See `maskloop.engine.model.tokenizer`."""
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A valid request, ready for the actors to run."""
+
+    row: SequenceSpec
+    grammar: GrammarSpec | Unconstrained
+    constraint: Constraint | Unconstrained
+    """The constraint on an answer that calls no tool."""
+    offer: Offer | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The options of a choice, keyed by their text in an answer."""
+
+    def call_reader(self) -> Reader | None:
+        return Reader(self.offer) if self.offer else None
+
+    async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
+        for call in calls:
+            await self._read(self.tools[call.name].parameters, json.dumps(call.arguments))
+        return text if calls or isinstance(self.constraint, Unconstrained) else await self._read(self.constraint, text)
+
+    def partials(self) -> Callable[[str], Callable[[], Any]]:
+        return Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema").add
+
+    async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
+        fields = await self._apart(
+            partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
+        )
+        if not last.scores:
+            return fields, None
+        probabilities = by_option(list(self.options.values()), last.scores)
+        if text in self.options and "" in fields:
+            fields[""] = replace(fields[""], probability=probabilities[self.options[text]])
+        return fields, probabilities
+
+    async def _read(self, constraint: Constraint, text: str) -> Any:
+        if constraint.adapter is None:
+            return constraint.value(text)
+        # The caller's own validators may block.
+        return await self._apart(partial(copy_context().run, constraint.value, text))
+
+    async def _apart(self, call: Callable[[], T]) -> T:
+        return await run_apart(call)
+
+
+class PromptTokenizer(Protocol):
+    """What intake needs of `maskloop.engine.model.tokenizer.Tokenizer`, so that a simulation can replace it."""
 
     vocabulary: Vocabulary
     longest_token: int
@@ -40,7 +103,7 @@ class Tokenizer(Protocol):
 
     def encode_raw(self, text: str, most: float) -> list[int]: ...
 
-    def spell(self, text: str, most: float) -> list[int] | None: ...
+    def encode_exact(self, text: str, most: float) -> list[int] | None: ...
 
     def encode_chat(
         self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
@@ -49,10 +112,12 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Intake:
-    tokenizer: Tokenizer
+    """Validates and tokenises requests. That may be slow, so `IntakeThreads` does it off the event loop."""
+
+    tokenizer: PromptTokenizer
     context: int
 
-    def prepare(self, prompt: Prompt, output: object, options: Options) -> Job:
+    def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
         constraint = Unconstrained() if output is None else resolve(output)
         tools = read_tools(options.get("tools") or ())
@@ -82,8 +147,8 @@ class Intake:
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
         labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
-        spelt = self._spell_all(labels, room, scored=confidence)
-        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, spelt)])
+        encoded = self._encode_options(labels, room, scored=confidence)
+        overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, encoded)])
         row = SequenceSpec(
             prompt=tuple(tokens),
             max_tokens=max_tokens,
@@ -96,23 +161,23 @@ class Intake:
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
-            options=spelt,
+            options=encoded,
             overrun=min(overrun, room - max_tokens),
             scope=scope,
         )
-        return Job(row, grammar, constraint, offer, tools, labels)
+        return PreparedRequest(row, grammar, constraint, offer, tools, labels)
 
-    def _spell_all(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
-        """Unless they must all be `scored`, a choice that is too large or can't be spelt is left to its masks."""
+    def _encode_options(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
+        """Each option's tokens. Unless all must be `scored`, a choice that is too large or unencodable gets none."""
         if scored:
-            return tuple(self._spell(option, room) for option in options)
+            return tuple(self._encode_option(option, room) for option in options)
         with suppress(ConstraintError, ContextError):
-            return self._spell_all(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
+            return self._encode_options(options, room, scored=True) if len(options) <= limits.SEARCHED_OPTIONS else ()
         return ()
 
-    def _spell(self, option: str, room: int) -> tuple[int, ...]:
+    def _encode_option(self, option: str, room: int) -> tuple[int, ...]:
         throttle.spend(8 + len(option) // 32)
-        tokens = self.tokenizer.spell(option, self.context)
+        tokens = self.tokenizer.encode_exact(option, self.context)
         if tokens is None:
             raise ConstraintError(f"the model's tokens can't spell the option {option!r:.80}, so it can't be scored")
         if len(tokens) > room:
@@ -127,7 +192,7 @@ class Intake:
         return len(self.tokenizer.vocabulary.tokens)
 
     def _offer(self, tools: dict[str, Tool], answer: Constraint | Unconstrained, options: Options) -> Offer | None:
-        """None if no tool may be called."""
+        """The tools that the model may call, and in which format; or None if it may call none."""
         callable_, required, named = chosen(tools, options.get("tool_choice", "auto"))
         if not callable_:
             return None
@@ -164,16 +229,16 @@ class Intake:
         self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
     ) -> tuple[list[int], Thought | None]:
         dialect = self.tokenizer.dialect
-        turns = conversation.messages(prompt)
+        turns = messages.normalised(prompt)
         format_ = offer.format if offer else dialect.calls or PLAIN
         listed = [tool.declaration() for tool in tools.values()] if offer else None
         if listed and not (format_ == dialect.calls and dialect.lists_tools):
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
             listed = []
-        conversation.add_to_system(turns, options.get("system"), description)
+        messages.add_to_system(turns, options.get("system"), description)
         turns = arranged(turns, dialect, offer, lists_tools=bool(listed))
         said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
-        self._check_text(list(conversation.texts([said, listed])), len(turns))
+        self._check_text(list(messages.texts([said, listed])), len(turns))
 
         think = options.get("think", False)
         effort = think if isinstance(think, str) and dialect.reads_effort else None
@@ -183,15 +248,15 @@ class Intake:
             thought = dataclasses.replace(thought, budget=budget)
         return tokens, thought
 
-    def _check_text(self, texts: Sequence[str], messages: int) -> None:
+    def _check_text(self, texts: Sequence[str], turns: int) -> None:
         """Refuses what can't fit before the tokenizer spends seconds on it."""
         size = sum(map(len, texts))
-        if max(size // self.tokenizer.longest_token, messages) > self.context:
+        if max(size // self.tokenizer.longest_token, turns) > self.context:
             raise ContextError(
-                f"the prompt has {size:,} characters in {messages:,} message(s), far more than fit the "
+                f"the prompt has {size:,} characters in {turns:,} message(s), far more than fit the "
                 f"context of {self.context:,} tokens; shorten the prompt"
             )
-        throttle.spend(size // 32 + 16 * messages)
+        throttle.spend(size // 32 + 16 * turns)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -208,4 +273,39 @@ class Intake:
 
 
 def _scope(salt: str | None) -> str:
+    """Only requests with the same scope share cached prefixes and grammars."""
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).hexdigest() if salt else ""
+
+
+class IntakeThreads:
+    """Ordinary requests are read on one thread. Larger ones move to others, and take turns with the model."""
+
+    def __init__(self, intake: Intake, model_is_busy: Callable[[], bool]) -> None:
+        self._intake = intake
+        self._busy = model_is_busy
+        self._slices = {SerialThread("intake"): slices for slices in limits.INTAKE_SLICES}
+        self._working: set[SerialThread] = set()
+
+    async def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
+        call = partial(self._intake.prepare, prompt, output, options)
+        wanted = True
+        try:
+            for thread in self._slices:
+                if prepared := await run_on(thread, partial(self._attempt, thread, call, lambda: wanted)):
+                    return prepared
+        finally:
+            wanted = False
+        raise AssertionError("the last thread has no limit")
+
+    def close(self) -> None:
+        for thread in self._slices:
+            thread.close()
+
+    def _attempt(
+        self, thread: SerialThread, call: Callable[[], PreparedRequest], wanted: Callable[[], bool]
+    ) -> PreparedRequest | None:
+        self._working.add(thread)
+        try:
+            return throttle.within(self._slices[thread], call, lambda: len(self._working) * self._busy(), wanted)
+        finally:
+            self._working.remove(thread)

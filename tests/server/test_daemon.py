@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import signal
 import socket
 from contextlib import ExitStack, closing
@@ -54,7 +55,7 @@ def guarded(endless):
 
 @both_ways
 @pytest.mark.parametrize("route", ROUTES)
-def test_b04_a_client_that_leaves_cancels_its_request(guarded, route, stream):
+def test_a_client_that_leaves_cancels_its_request(guarded, route, stream):
     with send(guarded, route, body(route, ENDLESS, stream=stream)):
         request = guarded.wait_for("phase began", phase="decode")["request"]
     # Each round trip is some turns of the daemon's loop, and cancelling takes a fixed number of those.
@@ -97,7 +98,7 @@ def test_the_key_guards_all_but_the_health_checks(guarded):
     ],
     ids=str,
 )
-def test_b32_a_foreign_host_or_origin_is_refused_with_no_grant(guarded, headers, status):
+def test_a_foreign_host_or_origin_is_refused_with_no_grant(guarded, headers, status):
     asked = httpx.get(f"{guarded.url}/api/tags", headers=KEY | headers)
     wish = {"origin": "http://localhost", "access-control-request-method": "POST"}
     preflight = httpx.options(f"{guarded.url}/api/chat", headers=wish | headers)
@@ -176,7 +177,7 @@ def test_requests_are_counted_and_logged_without_their_text(daemon):
     assert all("timestamp" in json.loads(line) and "private" not in line for line in daemon.log)
 
 
-def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_with_an_error(endless):
+def test_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_with_an_error(endless):
     with daemons.running(endless, "--grace", "4") as daemon, ExitStack() as stack:
 
         def lines(route, **fields):
@@ -200,7 +201,7 @@ def test_b09_sigterm_lets_streams_flow_for_the_grace_period_and_then_ends_them_w
     assert {json.loads(line)["level"] for line in daemon.log} == {"info"}
 
 
-def test_b09_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_says_so(talker, tmp_path):
+def test_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_says_so(talker, tmp_path):
     (tmp_path / "xgrammar.py").write_text("raise ImportError('broken')")
     with (
         daemons.running(talker, "--grace", "3600", env={"PYTHONPATH": str(tmp_path)}) as daemon,
@@ -220,7 +221,7 @@ def settings(*flags):
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
-    assert (settings().host, settings().port, settings().api_keys) == ("127.0.0.1", 11435, ())
+    assert (settings().host, settings().port, settings().keys) == ("127.0.0.1", 11435, ())
     for name, value in {"PORT": "80", "ALIAS": "a, b", "MAX_BODY": "1KiB", "MODEL": "m", "HOST": ""}.items():
         monkeypatch.setenv(f"MASKLOOP_{name}", value)
     chosen = settings("--port", "81")
@@ -234,6 +235,7 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
         ("PORT", "http"),
         ("PORT", "70000"),
         ("GRACE", "nan"),
+        ("BACKEND", "cuda"),
         ("API_KEY", " "),
         ("MAX_BODY", "big"),
         ("ALLOW_ORIGIN", "app.example"),
@@ -250,3 +252,34 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, errors = run("--model", "no/such", "--port", str(taken.getsockname()[1]), command=["serve"])
     assert (status, "already in use" in errors) == (2, True)
+
+
+def test_the_backend_has_a_variable_and_the_context_is_left_to_the_runtime(monkeypatch):
+    for name, value in {"BACKEND": "mlx", "CONTEXT": "for the runtime to refuse", "LOG_LEVEL": " DEBUG "}.items():
+        monkeypatch.setenv(f"MASKLOOP_{name}", value)
+    monkeypatch.setenv("maskloop_port", "1")
+    chosen = settings()
+    assert (chosen.backend, chosen.context, chosen.log_level, chosen.port) == ("mlx", None, "debug", 11435)
+    chosen = settings("--backend", "cpu", "--context", "99", "--log-level", "", "--alias", "a,b", "--alias", "c")
+    assert (chosen.backend, chosen.context, chosen.log_level, chosen.aliases) == ("cpu", 99, "info", ("a", "b", "c"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-requests", "0"], "--max-requests must be a number from 1 to 4096, not '0'"),
+        (["--allow-host", "a, *.corp"], "--allow-host must be a host's name or address, or *, not '*.corp'"),
+        (["--timeout", "nan"], "--timeout must be a number of seconds above 0, not 'nan'"),
+        (["--api-key", "s3cret", "--api-key", ""], "--api-key is empty; give a key, or leave it out"),
+    ],
+)
+def test_a_bad_flag_is_named_with_what_it_takes(flags, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        settings(*flags)
+
+
+@pytest.mark.parametrize(("name", "value"), [("API_KEY", ""), ("API_KEYS", ""), ("API_KEYS", "s3cret, ")])
+def test_an_empty_key_never_starts_an_open_daemon(monkeypatch, name, value):
+    monkeypatch.setenv(f"MASKLOOP_{name}", value)
+    with pytest.raises(ValueError, match=f"MASKLOOP_{name} is empty"):
+        settings()

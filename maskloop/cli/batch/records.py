@@ -12,7 +12,7 @@ import regex
 
 from maskloop import errors
 from maskloop.errors import AnswerError, MaskloopError
-from maskloop.runtime.findings import findings
+from maskloop.server.replies import extra_fields
 from maskloop.types import Logprob, Result
 
 DIGEST_LENGTH = 24
@@ -21,7 +21,7 @@ Ending = Literal["finished", "closed", "cut", "error"]
 
 _OPENING = regex.compile(rb'\{"line": (\d+), "digest": "[0-9a-f]{%d}", ' % DIGEST_LENGTH)
 _CONTROL_OR_BREAK = regex.compile(r"[\x7f-\x9f\u2028\u2029]")
-"""JSON allows these raw, but terminals obey some, and some readers end a line at the others."""
+"""JSON allows these characters raw, but terminals obey some, and some readers end a line at the others."""
 
 _ERROR_TYPES = (
     errors.ConstraintError,
@@ -33,7 +33,7 @@ _ERROR_TYPES = (
     ValueError,
     MaskloopError,
 )
-"""The public names. Those of their subclasses may change."""
+"""A record names its error by the first of these public classes that fits. Subclasses' names may change."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Record:
-    """As much of one as resuming needs."""
+class SavedRecord:
+    """As much of a record as resuming needs."""
 
     line: int
     digest: str
@@ -60,7 +60,7 @@ class Record:
     ending: Ending
     origin: Origin | None = None
     has_first_digest: bool = False
-    """Whether it is so old that its usage counts no thinking. Some of today's options were columns then."""
+    """Whether the record is of the oldest kind, which counts no thinking and whose digest covers fewer keys."""
 
 
 def head(line: int, digest: str, id_: object) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
         "tool_calls": [_finite(asdict(call)) for call in result.tool_calls] or None,
         "logprobs": None if result.logprobs is None else [_logprob(entry) for entry in result.logprobs],
         "finish_reason": result.finish_reason,
-        **findings(result),
+        **extra_fields(result),
         "usage": asdict(result.usage),
         "model": model,
         **{key: _finite(value) for key, value in more.items()},
@@ -93,18 +93,18 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
     return _line("{" + ", ".join(f'"{key}": {value}' for key, value in members.items()) + "}")
 
 
-def read(data: bytes) -> Record | None:
-    """None if this is no record. Keys that it doesn't know are allowed."""
+def read(data: bytes) -> SavedRecord | None:
+    """The record on this line, or None if it holds none. Unknown keys are allowed."""
     try:
         members = json.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return None
     match members:
         case {"line": int(line), "digest": str(digest), "error": dict()} if 0 < line < 2**63:
-            return Record(line, digest, members.get("id"), "error")
+            return SavedRecord(line, digest, members.get("id"), "error")
         case {"line": int(line), "digest": str(digest), "finish_reason": str()} if 0 < line < 2**63:
             is_first = not (isinstance(usage := members.get("usage"), dict) and "thinking_tokens" in usage)
-            return Record(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
+            return SavedRecord(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
     return None
 
 
@@ -151,7 +151,7 @@ def _finite(value: Any) -> Any:
 
 
 def _written(value: object) -> str:
-    """Bytes are JSON already."""
+    """The value as JSON. Bytes are taken to be JSON already."""
     return value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)
 
 

@@ -1,16 +1,58 @@
-"""The model's chat template. What it makes of roles, thinking and tools is learnt by trying it."""
+"""The model's chat template. What it makes of roles, thinking and tools is learnt by rendering sample conversations.
 
-from collections.abc import Container, Sequence
+A template may raise at a kind of conversation, or drop one of its messages in silence. Either way a text is missing
+from what it writes, and that kind of conversation is one of the template's `Gap`s.
+"""
+
+import re
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 from jinja2 import TemplateError
 
-from maskloop.engine.model.gaps import Render, gaps, own_roles, shows_a_question
 from maskloop.errors import ArgumentError
 from maskloop.grammar.tools.formats import FORMATS, recognise
 from maskloop.grammar.tools.history import Dialect, Gap, Message, paired, with_arguments_as_text
+
+Render = Callable[[list[Message]], str]
+"""Renders a conversation, and gives an empty string if the template raises."""
+
+_SAMPLES = {
+    Gap.HISTORY: ("user assistant user",),
+    Gap.SYSTEM: ("system user", "system user assistant user"),
+    Gap.SYSTEM_UNLESS_USER_ENDS: ("system user assistant",),
+    Gap.LATER_SYSTEM: ("system system user", "user system", "user system user", "system user assistant system user"),
+    Gap.TWO_USERS: ("user user", "user assistant user user"),
+    Gap.TWO_ASSISTANTS: ("user assistant assistant user",),
+    Gap.ASSISTANT_FIRST: ("assistant user",),
+    Gap.NO_USER: ("system", "assistant"),
+    Gap.EMPTY_REPLY: ("user silence user",),
+    Gap.LONE_RESULT: (
+        "user result",
+        "user result user",
+        "result assistant user",
+        "user assistant result result assistant",
+    ),
+    Gap.CALLS: ("user call result", "user call result call result assistant user"),
+    Gap.SEVERAL_CALLS: ("user call+call result result", "user call+call result result assistant user"),
+    Gap.TEXT_WITH_CALL: (
+        "user text+call result text+call result",
+        "user text+call result",
+        "user thought+text+call result assistant user",
+    ),
+    Gap.TEXT_BEFORE_CALL: ("user assistant call result assistant user",),
+    Gap.UNANSWERED_CALL: ("user call", "user call user", "user call user call result"),
+    Gap.USER_AFTER_RESULT: ("user call result user",),
+}
+"""The conversations that test each gap. A word is a message, and a plus joins the parts of one assistant's turn."""
+
+_QUOTED_WORD = re.compile(r"""["']([A-Za-z]\w*)["']""")
+_RUN_TOGETHER = re.compile(r"(Probe\d+Z){2}")
+_ANY_ROLE = "narrator"
 
 
 @dataclass(frozen=True)
@@ -44,9 +86,9 @@ class Template:
         """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
         self._inner = inner
         self._takes_parts = False
-        if not shows_a_question(self._renderer()):
+        if not _shows_a_question(self._renderer()):
             self._takes_parts = True  # Some templates of models that also see images drop a string in silence.
-            self._takes_parts = shows_a_question(self._renderer())
+            self._takes_parts = _shows_a_question(self._renderer())
         written, as_text = self._sample_call()
         plain, with_tools = self._renderer(as_text), self._renderer(as_text, tools=[_TOOL], enable_thinking=True)
         no_calls = Gap.NONE if written else Gap.CALLS
@@ -58,9 +100,9 @@ class Template:
         thinks = self._harmony or self._learn_thinking()
         self.dialect = Dialect(
             calls=calls,
-            gaps=gaps(plain) | no_calls,
-            gaps_with_tools=gaps(with_tools) | no_calls,
-            roles=own_roles(plain, str(inner.chat_template)),
+            gaps=_gaps(plain) | no_calls,
+            gaps_with_tools=_gaps(with_tools) | no_calls,
+            roles=_own_roles(plain, str(inner.chat_template)),
             arguments_as_text=as_text,
             lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
             thinks=thinks,
@@ -81,12 +123,12 @@ class Template:
             raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
 
     def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
-        """What to add to a prompt; and, if the model is to think, what opens that (unless it is open) and closes it."""
+        """Three texts: what to add to the prompt, what opens the thinking if it is not yet open, and what closes it."""
         marks = self.marks
         if marks is None:
             return "", "", ""
         opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
-        if self._harmony:  # Its answers open as its thinking does, so the model can't be left to choose.
+        if self._harmony:  # Harmony's answers open as its thinking does, so the prompt must choose between them.
             answer = "" if may_call else FORMATS["harmony"].answer
             return (opening, "", closing + answer) if think else (answer, "", "")
         if prompt.rstrip().endswith(opening.rstrip()):
@@ -94,12 +136,12 @@ class Template:
         return (self._lead, opening, closing) if think else ("", "", "")
 
     def _sample_call(self) -> tuple[str, bool]:
-        """How it writes a call, if it does, and whether it needs the arguments as JSON text for that."""
+        """How the template writes a call, if it does, and whether it needs the arguments as JSON text for that."""
         for as_text in (False, True):
             call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
             turns: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
             written = self._renderer(as_text, tools=[_TOOL], add_generation_prompt=False)(turns)
-            if _CALL[0] in written and repr(_CALL[1]) not in written:  # A template that wants text prints a dict so.
+            if _CALL[0] in written and repr(_CALL[1]) not in written:  # One that wants text prints a dict's repr.
                 return written, as_text
         return "", False
 
@@ -136,3 +178,72 @@ class Template:
         if self._takes_parts:
             messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         return str(self._inner.apply_chat_template(messages, tokenize=False, **settings))
+
+
+def _gaps(render: Render) -> Gap:
+    shows = partial(_shows, render, by_name=not _shows(render, "user call result"))
+    found = [gap for gap, samples in _SAMPLES.items() if not all(map(shows, samples))]
+    if not _shows_role(render, _ANY_ROLE):
+        found.append(Gap.OTHER_ROLES)
+    if render(_conversation("assistant user")[0]) == render(_conversation("user user")[0]):
+        found.append(Gap.ASSISTANT_FIRST)  # The template takes whatever comes first for the user's.
+    return reduce(or_, found, Gap.NONE)
+
+
+def _shows_a_question(render: Render) -> bool:
+    return _shows(render, "user")
+
+
+def _own_roles(render: Render, source: str) -> frozenset[str]:
+    """Roles such as "document" that this template has a place for. Its `source` only suggests which to try."""
+    words = {word for line in source.splitlines() if "role" in line for word in _QUOTED_WORD.findall(line)}
+
+    def written(role: str) -> str:
+        return render([{"role": "user", "content": _text(0)}, {"role": role, "content": _text(1)}])
+
+    as_any = written(_ANY_ROLE)
+    return frozenset(word for word in words if (text := written(word)) != as_any and _text(1) in text)
+
+
+def _shows_role(render: Render, role: str) -> bool:
+    samples = (f"{role} user", f"user {role} user", f"user {role} {role} assistant user")
+    is_named = role in render(_conversation(f"user {role}")[0]).lower()
+    return is_named and all(_shows(render, each) for each in samples)
+
+
+def _shows(render: Render, sample: str, *, by_name: bool = False) -> bool:
+    """Whether every text is written, and none runs into the next.
+
+    A call is known by its arguments, since its result may repeat its name. A template that writes none needs `by_name`.
+    """
+    messages, texts = _conversation(sample, by_name=by_name)
+    written = render(messages)
+    return all(text in written for text in texts) and not _RUN_TOGETHER.search(written)
+
+
+def _conversation(sample: str, *, by_name: bool = False) -> tuple[list[Message], list[str]]:
+    """The sample's messages, and the texts that must reach the model. Templates drop earlier thinking on purpose."""
+    messages: list[Message] = []
+    texts: list[str] = []
+
+    def text() -> str:
+        texts.append(_text(len(texts)))
+        return texts[-1]
+
+    def call() -> Message:
+        return {"name": text()} if by_name else {"name": "probe_listed", "arguments": {"key": text()}}
+
+    for word in sample.split():
+        if "call" in (parts := word.split("+")):
+            message: Message = {"role": "assistant", "content": text() if "text" in parts else ""}
+            message |= {"thinking": "Thought"} if "thought" in parts else {}
+            messages.append(message | {"tool_calls": [call() for part in parts if part == "call"]})
+        elif word == "silence":
+            messages.append({"role": "assistant", "content": ""})
+        else:
+            messages.append({"role": "tool" if word == "result" else word, "content": text()})
+    return messages, texts
+
+
+def _text(number: int) -> str:
+    return f"Probe{number}Z"

@@ -1,0 +1,185 @@
+"""Which records of earlier runs still count: those whose line is still in the input, and whose model is today's."""
+
+import hashlib
+import os
+from array import array
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from maskloop import limits
+from maskloop.cli.batch.files import DROP, OutputFile
+from maskloop.cli.batch.lines import InvalidLine, Line
+from maskloop.cli.batch.progress import Tally
+from maskloop.cli.batch.records import DIGEST_LENGTH, Ending, Origin
+from maskloop.engine.model.files import locate_adapter
+from maskloop.errors import ModelError
+
+# Fingerprints are stored, so this pattern must not follow a change in what the loader reads.
+_WEIGHTS = "model*.safetensors"
+_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _WEIGHTS)
+_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
+
+
+class RecordMatcher:
+    """Pairs the records of earlier runs with today's lines: each record serves one line that has its digest.
+
+    Records are known by their index in the file. Only `save` changes the file.
+    """
+
+    def __init__(self, target: OutputFile, retry: Collection[Ending] = (), others: Collection[Origin] = ()) -> None:
+        """Records that ended in a way to `retry`, or that one of the `others` wrote, are dropped."""
+        self.tally = Tally()
+        """How the records that lines have claimed ended."""
+        self.origins: Counter[Origin] = Counter()
+        """How many of the answers that are kept each model wrote."""
+        self._target = target
+        self._numbers = array("q")
+        self._endings: list[Ending] = []
+        self._unclaimed: dict[str, list[int]] = {}
+        self._first_digests: set[str] = set()
+        self._changed = False
+        for index, record in enumerate(target.records()):
+            self._numbers.append(record.line)
+            self._endings.append(record.ending)
+            if record.ending in retry or record.origin in others:
+                self._move(index, DROP)
+                continue
+            self._unclaimed.setdefault(record.digest, []).append(index)
+            if record.origin:
+                self.origins[record.origin] += 1
+            if record.has_first_digest:
+                self._first_digests.add(record.digest)
+        for equals in self._unclaimed.values():  # Equal lines claim from the end, and so keep their numbers.
+            equals.sort(key=self._numbers.__getitem__, reverse=True)
+
+    def claim(self, line: Line) -> bool:
+        """Gives the line a record that has its digest, and returns whether there was one."""
+        equals = self._unclaimed.get(line.digest)
+        if not equals and line.first_digest in self._first_digests:
+            equals = self._unclaimed[line.first_digest]
+        if not equals:
+            return False
+        index = equals.pop()
+        self._move(index, line.number)
+        self.tally.count(self._endings[index], constrained=not isinstance(line, InvalidLine) and line.constrained)
+        return True
+
+    def orphans(self) -> list[int]:
+        """The answers that no line has claimed. An unclaimed error is not worth keeping, so it is left out."""
+        return sorted(i for equals in self._unclaimed.values() for i in equals if self._endings[i] != "error")
+
+    def drop_unclaimed(self) -> None:
+        for equals in self._unclaimed.values():
+            while equals:
+                self._move(equals.pop(), DROP)
+
+    def save(self) -> None:
+        """Writes the changes. Call it only once, since dropping a record moves those after it."""
+        self._target.mend()
+        if self._changed:
+            self._target.rewrite(self._numbers)
+
+    def _move(self, index: int, number: int) -> None:
+        self._changed |= self._numbers[index] != number
+        self._numbers[index] = number
+
+
+class ChosenModel:
+    """The model that the flags name. One output file must never hold the answers of two models.
+
+    A name doesn't identify one: a folder has many spellings, a hub branch moves, and training overwrites an adapter.
+    So a model is known by a fingerprint of its files. Records store it, so what goes into it must never change.
+    """
+
+    def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:
+        self.name, self._revision, self._adapter = name, revision, adapter
+
+    def origin(self, folder: Path) -> Origin:
+        """The origin of the answers that the files in `folder` give. Raises `ModelError`."""
+        files = _files(folder, _MODEL_FILES)
+        if self._adapter is not None and (adapter := _folder(self._adapter)):
+            files += _files(adapter, _ADAPTER_FILES)
+        commit = None if _folder(self.name) else folder.name  # The hub's cache names each folder for its commit.
+        return Origin(self.name, commit, self._adapter, _fingerprint(files))
+
+    def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
+        """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
+        folder = folder or _on_disk(self.name, self._revision)
+        fingerprinted = {each for each in origins if each.fingerprint}
+        if fingerprinted and folder and self.has_its_adapter():
+            own = self.origin(folder).fingerprint
+            others = {each for each in fingerprinted if each.fingerprint != own}
+        else:
+            others = {each for each in fingerprinted if not self.is_named_as(each)}
+        # Records with no fingerprint name only a model, and one file may hold those of several.
+        named = set(origins) - fingerprinted
+        is_known = any(each.model == self.name for each in named) or any(_is_at(each.model, folder) for each in named)
+        return others if is_known else others | named
+
+    def may_be(self, origin: Origin) -> bool:
+        """Whether `origin` may prove to be this model. The hub's names ignore case, and a branch hides its commit."""
+        return (origin.model.lower(), origin.adapter) == (self.name.lower(), self._adapter)
+
+    def is_named_as(self, origin: Origin) -> bool:
+        is_its_revision = self._revision is None or (origin.revision or "").startswith(self._revision)
+        return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
+
+    def has_its_adapter(self) -> bool:
+        try:
+            if self._adapter is not None:
+                locate_adapter(self._adapter)
+        except ModelError:
+            return False
+        return True
+
+    def __str__(self) -> str:
+        return str(Origin(self.name, self._revision, self._adapter, None))
+
+
+def _is_at(name: str, folder: Path | None) -> bool:
+    """Whether the model of this name has the same files as the one in `folder`."""
+    if folder is None or (found := _on_disk(name, None)) is None:
+        return False
+    return _fingerprint(_files(found, _MODEL_FILES)) == _fingerprint(_files(folder, _MODEL_FILES))
+
+
+def _folder(name: str) -> Path | None:
+    with suppress(OSError, RuntimeError, ValueError):
+        if (path := Path(name).expanduser()).is_dir():
+            return path
+    return None
+
+
+def _on_disk(name: str, revision: str | None) -> Path | None:
+    """The model's folder, if its weights are here already. It never asks the hub."""
+    if folder := _folder(name):
+        return folder if revision is None else None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(config, str) and any(Path(config).parent.glob(_WEIGHTS)):
+            return Path(config).parent
+    return None
+
+
+def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+
+
+def _fingerprint(files: Collection[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                digest.update(b"%b %d " % (os.fsencode(path.name), size))
+                stride = limits.FINGERPRINT_STRIDE_BYTES
+                sample = stride if size <= limits.FINGERPRINT_WHOLE_BYTES else limits.FINGERPRINT_SAMPLE_BYTES
+                for start in range(0, size, stride):
+                    digest.update(os.pread(file.fileno(), sample, start))
+        except OSError as error:
+            raise ModelError(f"can't read {path}: {error.strerror}") from None
+    return digest.hexdigest()[:DIGEST_LENGTH]
