@@ -35,8 +35,9 @@ DEADLINE_POLL_SECONDS = 0.02
 CLOCK_FACTOR = 10
 LEAST_CLOCK_SECONDS = 60.0
 LONGEST_GAP_SECONDS = 1.0
-"""How often a late worker's CPU time is read. On the clock it may take this many times its deadline, and this long at
-least, of which a time when the program itself stood still counts for no more than the last."""
+"""A late worker's CPU time is read every DEADLINE_POLL_SECONDS. One that gets no CPU is given up after CLOCK_FACTOR
+times its deadline on the clock, and LEAST_CLOCK_SECONDS at least. A time when the program itself stood still counts
+for no more than LONGEST_GAP_SECONDS."""
 
 SLOW_COMPILE_SECONDS = 0.5
 """Past this, `check` warns."""
@@ -61,7 +62,19 @@ WORKER_STACK_BYTES = 16 * MIB
 """xgrammar recurses along chains of references, a kilobyte for each."""
 
 WORKER_SOCKET_BYTES = 256 * KIB
-"""Room for a draft's masks in one write. macOS gives a socket pair 8 KiB, less than one mask of most models."""
+"""Room for a batch's requests, or a call's masks, in one write. macOS gives a socket pair only 8 KiB."""
+
+SHARED_REPLY_BYTES = 16 * MIB
+"""The memory in which a worker leaves a batch's replies: some 800 masks of a 150,000-token vocabulary. Only the part
+that is used takes memory, and what doesn't fit goes through the socket."""
+
+WATCHDOG_SECONDS = 0.002
+TAKEOVER_SECONDS = 0.001
+"""A worker checks this often on a batch that it hasn't finished. If one request has then run for the second time,
+another thread takes over the rest. Together they are under MASK_GRACE_SECONDS, so the other rows needn't sit out."""
+
+WORKER_SWITCH_SECONDS = 0.0005
+"""A slow request may hold a worker's GIL this long at a time. With Python's 5 ms, the others would all be late."""
 
 WORKER_START_SECONDS = 60
 """Loading xgrammar takes one second, but far longer from a cold network disk."""
@@ -70,8 +83,8 @@ WORKER_GRAMMARS = 16
 IDLE_WORKERS = 8
 IDLE_WORKERS_BYTES = 128 * MIB
 IDLE_SECONDS = 2.0
-"""Workers are kept, with the grammars that they served last, for the masks that those have filled. The latest
-may pass that size for this long, since its compile is followed by masks, and those by a check."""
+"""So many idle workers are kept, each with its latest grammars, for the masks that those have filled. The worker that
+was used last may pass their size for IDLE_SECONDS, since a compile is followed by masks, and those by a check."""
 
 WORKER_NICENESS = 5
 SLOW_WORKER_NICENESS = 10
@@ -87,10 +100,12 @@ While others wait for them, its first turn there is this long."""
 RUNAWAY_SECONDS = 0.25
 """How long abandoned work may go on in a worker that other rows share. They then move to workers of their own."""
 
+QUICK_CHECKS = 16
 QUICK_CHECK_SECONDS = 1.0
 SLOW_CHECKS = 2
 CHECK_SECONDS = 10.0
-"""A final check mostly takes a millisecond, but references can make it exponential."""
+"""A final check mostly takes a millisecond, but references can make it exponential. Each takes a thread and perhaps a
+worker, so only so many run at once. One that passes the quick deadline starts again as one of the few slow ones."""
 
 SPELL_UNITS = 2000
 REST_FACTOR = 4

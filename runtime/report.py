@@ -13,8 +13,9 @@ from maskloop import limits
 from maskloop.errors import AnswerError, ArgumentError, ConstraintError, compile_fault
 from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary, mask_allows
 from maskloop.grammar.spec.constraint import Constraint, resolve
-from maskloop.grammar.workers.messages import Admits, Check, Explain, Recipe, Request
-from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.grammar.workers.client import RunawayError, WorkerClient
+from maskloop.grammar.workers.messages import Admits, BuiltGrammar, Check, Explain, WorkerRequest
+from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.types import Rule
 
@@ -34,9 +35,9 @@ class _Bench:
             self.vocabulary, self.spell = tokenizer.vocabulary, tokenizer.spell
         self.pool.start(self.vocabulary)
 
-    def call(self, spec: GrammarSpec, request: Request, seconds: float) -> Any:
-        with closing(Job(self.pool, spec, compiles=isinstance(request, Explain))) as job:
-            return job.call(lambda _: request, seconds)
+    def call(self, spec: GrammarSpec, request: WorkerRequest, seconds: float) -> Any:
+        with closing(WorkerClient(self.pool, spec, compiles=isinstance(request, Explain))) as client:
+            return client.call(request, seconds)
 
 
 @functools.lru_cache(2)
@@ -72,7 +73,7 @@ class Report:
         if not isinstance(text, str):
             raise ArgumentError(f"the text must be a str, not {type(text).__name__}; for a value, use json.dumps")
         if self._bench.spell is None:
-            return bool(self._ask(Admits(self._grammar.recipe, text), limits.MASK_SECONDS))
+            return bool(self._ask(Admits(self._grammar.built, text), limits.MASK_SECONDS))
         tokens = self._bench.spell(text)
         with closing(self._grammar.matcher()) as matcher:
             for token in tokens or ():
@@ -86,7 +87,7 @@ class Report:
         if not self.allows(text):
             return False
         try:
-            self._ask(Check(self._grammar.recipe, text), limits.CHECK_SECONDS)
+            self._ask(Check(self._grammar.built, text), limits.CHECK_SECONDS)
             self._constraint.value(text)
         except AnswerError:
             return False
@@ -117,7 +118,7 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
         lowered = bench.call(spec, Explain(spec), limits.COMPILE_SECONDS)
     except RunawayError as error:
         raise compile_fault(spec.kind, error) from None
-    grammar = RemoteGrammar(bench.pool, Recipe(spec, lowered.grammar, lowered.repairable))
+    grammar = RemoteGrammar(bench.pool, BuiltGrammar(spec, lowered.grammar, lowered.repairable))
     with closing(grammar.matcher()) as matcher:
         matcher.mask()
     seconds = time.perf_counter() - started

@@ -3,8 +3,9 @@
 None of those can be interrupted, and any can crash or fill the memory. A process can be killed.
 
     the program ──▶ supervisor ── fork ──▶ worker, worker, ...
-         └──────────── one line for each job ──────▲
+         └────────────── connections ───────────▲
 
-`pool` and `remote` run in the program, and never import xgrammar. The supervisor imports it once, so a new
-worker costs a fork. Each job has two sockets: its *line* to a worker, and its *leash* to the supervisor.
+The supervisor imports xgrammar once, so a new worker costs a fork. The program never imports it, and has two ways to
+reach a worker. `batching` carries a step's mask requests, in one message to each worker, and never blocks. `client`
+makes blocking calls: compiles, checks, and any request that has to be tried again because its worker died.
 """

@@ -16,8 +16,8 @@ from typing import Any
 from maskloop import limits
 from maskloop.errors import UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.grammar.workers.messages import receive, send
-from maskloop.grammar.workers.sockets import End
+from maskloop.grammar.workers.messages import Socket, receive, send
+from maskloop.process import open_files
 
 _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
 _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
@@ -25,8 +25,9 @@ _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": nam
 
 def main(fd: int, reports: int, parent: int) -> None:
     """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
-    program = End(fileno=fd)
+    program = Socket(fileno=fd)
     _make_way()
+    open_files.allow(limits.OPEN_FILES)  # Each grammar in use takes several, and macOS starts a process with 256.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Whatever the program ignores is inherited. Ignoring SIGCHLD would lose the workers' exit statuses.
     for number in (signal.SIGCHLD, signal.SIGALRM):
@@ -38,7 +39,7 @@ def main(fd: int, reports: int, parent: int) -> None:
         from maskloop.grammar.compile.lowering import lower
         from maskloop.grammar.workers.supervisor import Supervisor
 
-        lower(_WARM_UP)  # Their automata are kept, and the model is still loading.
+        lower(_WARM_UP)  # The formats' automata are cached, and building them now overlaps the model's load.
         signal.alarm(0)  # The model may take any time to load.
         with program.makefile("rb") as source:
             compiler = Compiler(receive(source))
@@ -54,13 +55,14 @@ def main(fd: int, reports: int, parent: int) -> None:
 
 
 def _make_way() -> None:
-    """Priority alone won't do: enough workers outweigh the model together. macOS can't reserve cores."""
+    """Keeps workers out of the model's way. Enough of them would outweigh it at any priority, so on Linux they
+    also get only half of the cores."""
     os.nice(limits.WORKER_NICENESS)
     if sys.platform == "linux":
         cores = sorted(os.sched_getaffinity(0))
         with suppress(OSError):  # A sandbox may forbid it.
             os.sched_setaffinity(0, cores[len(cores) // 2 :])
-        with suppress(OSError):  # If memory runs out, the kernel ends a worker first, whose jobs then run again.
+        with suppress(OSError):  # If memory runs out, the kernel ends a worker first, whose requests run again.
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 

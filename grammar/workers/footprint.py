@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from maskloop import limits
+
 _PAGES = 64
 """A Linux process is measured again once it has faulted in, or given back, about this many pages."""
 
@@ -52,7 +54,7 @@ def _on_linux(pid: int) -> int:
     return _unshared(pid, (started, faults // _PAGES, resident // _PAGES))
 
 
-@functools.lru_cache
+@functools.lru_cache(limits.REQUESTS)
 def _unshared(pid: int, _state: tuple[int, ...]) -> int:
     """The kernel walks every page for this, which is too slow for each poll. So it is kept until the state changes."""
     process = psutil.Process(pid)

@@ -1,39 +1,67 @@
-"""All that the program, the supervisor and the workers say to each other."""
+"""What the program, the supervisor and the workers say to each other, and the sockets that carry it."""
 
+import errno
 import pickle
 import socket
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Literal
+from enum import Enum, auto
+from typing import Any, BinaryIO
 
-from maskloop.grammar.protocol import Directions, DraftPlan, GrammarSpec, ReviewRequest
+from maskloop import limits
+from maskloop.grammar.protocol import GrammarSpec, MaskReply
 
-NEW_JOB = struct.Struct("16s?")
-"""To the supervisor, with a line and a leash: the key of the job's grammar, and whether it is a compile."""
+CONNECT = struct.Struct("16s?")
+"""To the supervisor, with a connection's descriptors: the key of its grammar, and whether it is for a compile."""
 
-TAKEN = struct.Struct("i")
-"""The supervisor's answer: the process id of the job's worker."""
+ASSIGNED = struct.Struct("i")
+"""The supervisor's answer: the process id of the worker that serves the connection."""
 
 WORKER_BYTES = struct.Struct("q")
 """A datagram that the supervisor keeps sending to the program: the memory that all the workers have added."""
 
 ABANDONED = b"a"
-"""On a leash, from the program: the job is over, but its worker is still busy with it."""
+"""To the supervisor, as a connection closes: its worker is still busy with a request that nobody wants."""
+
+REPLIES = struct.Struct("qq")
+"""From a worker, for a batch: the offset and the size of a pickled list of replies in the shared memory."""
+
+INLINE = -1
+"""The offset of replies for which the shared memory had no room. They follow on the socket."""
+
+RESTING_THREADS = 2
+"""A worker has these, one more for each connection, and one for each slow request of a batch."""
+
+
+class Cause(Enum):
+    """Why a worker has gone. The last two are no request's fault."""
+
+    CRASH = auto()
+    MEMORY = auto()
+    TIME = auto()
+    CROWDED = auto()
+    """The workers together had too much memory."""
+    KILLED = auto()
 
 
 @dataclass(frozen=True)
 class Death:
-    """On a leash, from the supervisor: why the job's worker is gone."""
+    """The supervisor sends this to each connection of a worker that has gone."""
 
-    cause: Literal["crash", "memory", "time", "crowded", "killed"]
-    """The last two are not the job's fault: the workers together had too much memory, or something else ended it."""
+    cause: Cause
     shared: bool = False
-    """The worker had other jobs, so this one may be innocent."""
+    """The worker had other work too."""
+
+    @property
+    def may_be_innocent(self) -> bool:
+        """Whether the request that was in progress deserves another try, in a worker of its own."""
+        return self.shared or self.cause in (Cause.CROWDED, Cause.KILLED)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A constraint that has been vetted and built. Any worker can compile it, mostly in a millisecond."""
+class BuiltGrammar:
+    """A constraint that has been vetted and built. Any worker can load it, mostly in a millisecond."""
 
     spec: GrammarSpec
     grammar: str
@@ -49,7 +77,7 @@ class Verify:
 
 @dataclass(frozen=True)
 class Build:
-    """Answered with its `Recipe`."""
+    """Answered with a `BuiltGrammar`."""
 
     spec: GrammarSpec
 
@@ -65,7 +93,7 @@ class Explain:
 class Admits:
     """Whether the grammar matches the text."""
 
-    recipe: Recipe
+    built: BuiltGrammar
     text: str
 
 
@@ -73,7 +101,7 @@ class Admits:
 class Check:
     """The final check. Answered with the calls that the text makes."""
 
-    recipe: Recipe
+    built: BuiltGrammar
     text: str
 
 
@@ -81,45 +109,26 @@ class Check:
 class Shortest:
     """See `maskloop.grammar.protocol.Grammar`."""
 
-    recipe: Recipe
+    built: BuiltGrammar
     room: int
 
 
 @dataclass(frozen=True)
-class Start:
-    recipe: Recipe
-    stop_ids: frozenset[int]
-    steering: tuple[Directions, int] | None = None
-    """See `Matcher.follow`."""
+class Advance:
+    """One mask request outside a batch, packed by a `ReplicaRecord`. Only a connection's first has the grammar."""
+
+    built: BuiltGrammar | None
+    update: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Walk:
-    """Move the line's matcher: back to its first `keep` tokens, then along `tokens`.
+class BeforeDraft:
+    """A reply without its draft. It stands if the draft, which is only a gain, proves slow or fatal."""
 
-    Answered with the next `Position`; or, given a `cut`, with one that has no mask, and says whether the answer
-    would be complete with that many bytes taken off. Given a `plan`, that is an `Interim`, and an `MaskReply` follows.
-    Given a `query`, the answer is a `Review` alone.
-    """
-
-    start: Start | None
-    keep: int
-    tokens: list[int]
-    cut: int | None
-    query: ReviewRequest | None = None
-    plan: DraftPlan | None = None
-    known: int = 0
-    """The plan's text goes after this many bytes of the last plan's."""
+    reply: MaskReply
 
 
-@dataclass(frozen=True)
-class Interim:
-    """The part of a reply that is needed. The rest is a gain, and is given up if it is slow or fatal."""
-
-    reply: object
-
-
-Request = Verify | Build | Explain | Admits | Check | Shortest | Walk
+WorkerRequest = Verify | Build | Explain | Admits | Check | Shortest | Advance
 """Any of them may be answered with a `MaskloopError`."""
 
 
@@ -137,3 +146,36 @@ def receive(source: BinaryIO) -> Any:
         return pickle.load(source)
     except (pickle.UnpicklingError, ConnectionError) as error:
         raise EOFError from error
+
+
+def _reporting_hang_up(name: str) -> Callable[..., Any]:
+    def call(self: socket.socket, *arguments: Any) -> Any:
+        try:
+            return getattr(socket.socket, name)(self, *arguments)
+        except OSError as error:
+            if error.errno == errno.ENOTCONN:
+                raise ConnectionResetError(error.errno, error.strerror) from error
+            raise
+
+    return call
+
+
+class Socket(socket.socket):
+    """A peer that has gone is always a `ConnectionError`. macOS may say ENOTCONN, which Python doesn't count as one."""
+
+    send = _reporting_hang_up("send")
+    sendall = _reporting_hang_up("sendall")
+    sendmsg = _reporting_hang_up("sendmsg")
+    recv = _reporting_hang_up("recv")
+    recv_into = _reporting_hang_up("recv_into")
+    recvmsg = _reporting_hang_up("recvmsg")
+
+
+def socket_pair() -> tuple[Socket, Socket]:
+    """The second is for another process, so it blocks whatever `socket.setdefaulttimeout` says here."""
+    near, far = (Socket(fileno=end.detach()) for end in socket.socketpair())
+    for end in (near, far):
+        for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, buffer, limits.WORKER_SOCKET_BYTES)
+    far.setblocking(True)
+    return near, far

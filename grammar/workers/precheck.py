@@ -6,8 +6,9 @@ from maskloop import limits
 from maskloop.errors import compile_fault
 from maskloop.grammar.protocol import BYTES
 from maskloop.grammar.spec.constraint import resolve
+from maskloop.grammar.workers.client import RunawayError, WorkerClient
 from maskloop.grammar.workers.messages import Verify
-from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.grammar.workers.pool import Pool
 
 
 def precheck(output: object) -> None:
@@ -15,9 +16,9 @@ def precheck(output: object) -> None:
     spec = resolve(output).spec
     if spec.kind not in ("schema", "regex", "gbnf", "lark"):
         return
-    with closing(Pool()) as pool, closing(Job(pool, spec, compiles=True)) as job:
+    with closing(Pool()) as pool, closing(WorkerClient(pool, spec, compiles=True)) as client:
         pool.start(BYTES)
         try:
-            job.call(lambda _: Verify(spec), limits.COMPILE_SECONDS)
+            client.call(Verify(spec), limits.COMPILE_SECONDS)
         except RunawayError as error:
             raise compile_fault(spec.kind, error) from None

@@ -8,93 +8,68 @@ from typing import Any
 from maskloop import limits
 from maskloop.errors import ConstraintError
 from maskloop.grammar.protocol import Directions, DraftPlan, GrammarSpec, MaskReply, Position, Review, ReviewRequest
-from maskloop.grammar.workers.messages import Interim, Recipe, Start, Walk
-from maskloop.grammar.workers.pool import Job, Pool, RunawayError
+from maskloop.grammar.workers.batching import BatchConnection, Batcher, Ticket
+from maskloop.grammar.workers.client import RunawayError, WorkerClient, raise_if_failed
+from maskloop.grammar.workers.messages import Advance, BeforeDraft, BuiltGrammar
+from maskloop.grammar.workers.pool import Pool
+from maskloop.grammar.workers.requests import MaskRequest, ReplicaRecord, unpack_reply
 
 _ENTRY_BYTES = 1024
-"""Roughly what the objects around a cached recipe take."""
+"""Roughly what the objects around a cached grammar take."""
 
 
 @dataclass(frozen=True)
-class _Fatal:
-    """Where a mask ran away. Only that answer is refused: other callers' answers may be cheap."""
+class _RunawayMask:
+    """The tokens after which a mask ran away. Only that answer is refused: other callers' answers may be cheap."""
 
-    tokens: tuple[int, ...]
+    tokens: list[int]
     message: str
     until: float
 
 
 class RemoteGrammar:
-    def __init__(self, pool: Pool, recipe: Recipe) -> None:
+    def __init__(self, pool: Pool, built: BuiltGrammar) -> None:
         self.pool = pool
-        self.recipe = recipe
-        self.fatal: _Fatal | None = None
+        self.built = built
+        self.runaway: _RunawayMask | None = None
         self.no_drafts_until = 0.0
 
     @property
     def spec(self) -> GrammarSpec:
-        return self.recipe.spec
+        return self.built.spec
 
     @property
     def nbytes(self) -> int:
-        return sys.getsizeof(self.recipe.grammar) + sys.getsizeof(self.recipe.spec.text) + _ENTRY_BYTES
+        return sys.getsizeof(self.built.grammar) + sys.getsizeof(self.built.spec.text) + _ENTRY_BYTES
 
     @property
     def repairable(self) -> bool:
-        return self.recipe.repairable
+        return self.built.repairable
 
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> "RemoteMatcher":
         return RemoteMatcher(self, stop_ids)
 
 
 class RemoteMatcher:
-    """Its whole state is `tokens` and its course. Each question brings the worker up to date, so any can take over."""
+    """A `Matcher` whose whole state is its tokens and its steering.
+
+    The engine's steps use `submit` and `collect`, which never block. The other questions wait for their answer, on a
+    connection of the matcher's own. Each of the two ways has its own replica.
+    """
 
     def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int]) -> None:
         self.tokens: list[int] = []
+        self._steering: tuple[Directions, int] | None = None
+        """The arguments of `Matcher.follow`, by the last review."""
         self._grammar = grammar
         self._stop_ids = stop_ids
-        self._job = Job(grammar.pool, grammar.recipe.spec)
-        self._sent = 0
-        self._text_sent = b""
-        self._complete: bool | None = None
-        self._steering: tuple[Directions, int] | None = None
-
-    @property
-    def complete(self) -> bool:
-        return self.complete_without(0) if self._complete is None else self._complete
-
-    def position(self) -> Position:
-        position: Position = self._ask()
-        self._complete = position.complete
-        return position
-
-    def mask(self) -> bytes | None:
-        return self.position().mask
-
-    def ahead(self, plan: DraftPlan) -> MaskReply:
-        """A position that may never be reached can't fail the answer."""
-        reply = self._ask(plan=plan if time.monotonic() >= self._grammar.no_drafts_until else None)
-        if isinstance(reply, Interim):
-            self._grammar.no_drafts_until = time.monotonic() + limits.REFUSAL_SECONDS
-            reply = reply.reply
-        outlook = reply if isinstance(reply, MaskReply) else MaskReply([reply])
-        self._complete = outlook.positions[0].complete
-        return outlook
-
-    def complete_without(self, count: int) -> bool:
-        position: Position = self._ask(cut=count)
-        return position.complete
-
-    def review(self, query: ReviewRequest) -> Review:
-        review: Review = self._ask(query=query)
-        self._steering = review.directions, len(self.tokens) + query.left
-        return review
+        self._client = WorkerClient(grammar.pool, grammar.spec)
+        self._connection: BatchConnection | None = None
+        self._called, self._batched = ReplicaRecord(stop_ids), ReplicaRecord(stop_ids)
 
     def accept(self, token: int) -> bool:
         """If the grammar forbids the token, the next question raises `ConstraintError`."""
         self.tokens.append(token)
-        self._complete = None
         return True
 
     def rollback(self, count: int) -> None:
@@ -102,34 +77,105 @@ class RemoteMatcher:
             raise ValueError(f"can't roll back {count} tokens of {len(self.tokens)}")
         if count:
             del self.tokens[-count:]
-            self._sent = min(self._sent, len(self.tokens))
-            self._complete = None
+            for replica in (self._called, self._batched):
+                replica.tokens = min(replica.tokens, len(self.tokens))
+
+    def submit(self, batcher: Batcher, request: MaskRequest) -> Ticket:
+        """Adds the request to the next batch."""
+        request = self._vetted(request)
+        if self._connection is None or self._connection.closed:
+            self._connection = batcher.connection(self._grammar.pool, self._grammar.built, self._client.private_key)
+            self._batched = ReplicaRecord(self._stop_ids)
+        return self._connection.add(self._batched.id, self._batched.update(self.tokens, self._steering, request))
+
+    def collect(self, ticket: Ticket, request: MaskRequest) -> MaskReply:
+        """The reply of a ticket that has its outcome."""
+        outcome: object = ticket.outcome
+        if not isinstance(outcome, tuple):
+            self.leave_batch()
+            outcome = ticket.before_draft or outcome
+            try:
+                raise_if_failed(outcome, limits.MASK_SECONDS)
+            except RunawayError as error:
+                raise self._refusal(request, error) from None
+        return self._received(outcome, request, self._batched)
+
+    def leave_batch(self) -> None:
+        """Frees the batch's replica, and stops its work."""
+        if self._connection:
+            self._connection.release(self._batched.id)
+            self._connection = None
+
+    def call_alone(self, request: MaskRequest) -> MaskReply:
+        """Tries a request again whose batch has lost its worker. The matcher has a worker to itself from then on."""
+        self._client.isolate()
+        reply = self._call(request)
+        self._client.disconnect()  # The next request is batched again, and two replicas might not fit in memory.
+        return reply
+
+    def position(self) -> Position:
+        return self._call(MaskRequest()).positions[0]
+
+    def mask(self) -> bytes | None:
+        return self.position().mask
+
+    def ahead(self, plan: DraftPlan) -> MaskReply:
+        return self._call(MaskRequest(plan))
+
+    @property
+    def complete(self) -> bool:
+        return self.complete_without(0)
+
+    def complete_without(self, count: int) -> bool:
+        return self._call(MaskRequest(cuts=[count], last=True)).cut is not None
+
+    def review(self, query: ReviewRequest) -> Review:
+        review = self._call(MaskRequest(review=query, last=True)).review
+        assert review, "a request for a review is answered with one"
+        return review
 
     def close(self) -> None:
-        self._job.close()
+        """If it has been in a batch, only that batch's thread may call this."""
+        self._client.close()
+        self.leave_batch()
 
-    def _ask(self, cut: int | None = None, plan: DraftPlan | None = None, query: ReviewRequest | None = None) -> Any:
-        def walk(new_line: bool) -> Walk:
-            if new_line:
-                self._text_sent = b""
-                return Walk(
-                    Start(self._grammar.recipe, self._stop_ids, self._steering), 0, self.tokens, cut, query, plan
-                )
-            known = len(self._text_sent) if plan and plan.text.startswith(self._text_sent) else 0
-            news = plan and plan._replace(text=plan.text[known:])
-            return Walk(None, self._sent, self.tokens[self._sent :], cut, query, news, known)
+    def _call(self, request: MaskRequest) -> MaskReply:
+        def advance(is_new: bool) -> Advance:
+            if is_new := is_new or self._called.failed:
+                self._called = ReplicaRecord(self._stop_ids)
+            built = self._grammar.built if is_new else None
+            return Advance(built, self._called.update(self.tokens, self._steering, request))
 
-        fatal = self._grammar.fatal
-        is_there = fatal and len(fatal.tokens) == len(self.tokens) and fatal.tokens == tuple(self.tokens)
-        if fatal and is_there and cut is None and time.monotonic() < fatal.until:
-            raise ConstraintError(fatal.message)
+        request = self._vetted(request)
         try:
-            reply = self._job.call(walk, limits.MASK_SECONDS)
+            outcome = self._client.call(advance, limits.MASK_SECONDS)
         except RunawayError as error:
-            message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
-            if not (query or self._steering):  # Steering may be the cause, and others may do without it.
-                self._grammar.fatal = _Fatal(tuple(self.tokens), message, time.monotonic() + limits.REFUSAL_SECONDS)
-            raise ConstraintError(message) from None
-        self._sent = len(self.tokens)
-        self._text_sent = plan.text if plan else self._text_sent
+            raise self._refusal(request, error) from None
+        except Exception:
+            self._called.failed = True
+            raise
+        return self._received(outcome, request, self._called)
+
+    def _vetted(self, request: MaskRequest) -> MaskRequest:
+        """Spares the workers what has lately run away: that mask is refused, and that grammar gets no draft."""
+        runaway, now = self._grammar.runaway, time.monotonic()
+        if runaway and now < runaway.until and runaway.tokens == self.tokens and not (request.cuts or request.last):
+            raise ConstraintError(runaway.message)
+        return request._replace(plan=None) if now < self._grammar.no_drafts_until else request
+
+    def _received(self, outcome: Any, request: MaskRequest, replica: ReplicaRecord) -> MaskReply:
+        if isinstance(outcome, BeforeDraft):  # A position that may never be reached can't fail the answer.
+            self._grammar.no_drafts_until = time.monotonic() + limits.REFUSAL_SECONDS
+            reply = outcome.reply
+        else:
+            reply = unpack_reply(outcome)
+        if request.review and reply.review:
+            self._steering = replica.steering = reply.review.directions, len(self.tokens) + request.review.left
         return reply
+
+    def _refusal(self, request: MaskRequest, error: RunawayError) -> ConstraintError:
+        message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
+        # Steering or picked tokens may be the cause, and other answers may do without them.
+        if not (request.review or self._steering or request.picked):
+            self._grammar.runaway = _RunawayMask(self.tokens.copy(), message, time.monotonic() + limits.REFUSAL_SECONDS)
+        return ConstraintError(message)

@@ -1,40 +1,82 @@
-"""A worker process. Each job has a thread, so rows with one grammar share the masks that any of them warms."""
+"""A worker process. It has a thread for each connection, and rows with one grammar share the masks that any warms."""
 
+import mmap
+import os
+import pickle
+import signal
 import socket
+import sys
 import threading
-from collections import OrderedDict
+import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+from cachetools import LRUCache
 
 from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
 from maskloop.grammar.compile import lowering
 from maskloop.grammar.compile.compiler import Compiler, Grammar
 from maskloop.grammar.compile.lowered import Lowered
-from maskloop.grammar.match.matcher import Matcher
-from maskloop.grammar.protocol import GrammarSpec, MaskReply, Position, Review
+from maskloop.grammar.protocol import GrammarSpec, MaskReply
 from maskloop.grammar.workers.messages import (
+    INLINE,
+    NO_SIGNAL,
+    REPLIES,
     Admits,
+    Advance,
+    BeforeDraft,
     Build,
+    BuiltGrammar,
     Check,
     Explain,
-    Interim,
-    Recipe,
-    Request,
     Shortest,
+    Socket,
     Verify,
-    Walk,
+    WorkerRequest,
     receive,
     send,
 )
-from maskloop.grammar.workers.sockets import End
+from maskloop.grammar.workers.requests import Packed, Replica
 
 
 def work(supervisor: socket.socket, compiler: Compiler) -> None:
-    """Serve the lines that the supervisor sends, until it has gone."""
+    """Serves the connections that the supervisor sends, until it has gone. One for batches brings shared memory."""
     threading.stack_size(limits.WORKER_STACK_BYTES)
-    grammars = _Grammars(compiler)
-    while lines := socket.recv_fds(supervisor, 1, 1)[1]:
-        threading.Thread(target=_Job(grammars).serve, args=[End(fileno=lines[0])], daemon=True).start()
+    sys.setswitchinterval(limits.WORKER_SWITCH_SECONDS)
+    grammars, watchdog = _Grammars(compiler), _Watchdog()
+    while fds := socket.recv_fds(supervisor, 1, 2)[1]:
+        if len(fds) == 1:
+            _start(_CallServer(Socket(fileno=fds[0]), grammars).serve)
+        else:
+            _start(_BatchServer(Socket(fileno=fds[0]), fds[1], grammars, watchdog).serve)
+
+
+def _start(serve: Callable[[], None]) -> None:
+    """If one of these threads fails, requests would wait for ever. So the worker ends, and they run again elsewhere."""
+
+    def run() -> None:
+        try:
+            with suppress(EOFError, ConnectionError):
+                serve()
+        except Exception:
+            os._exit(0)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _outcome(call: Callable[..., object], *arguments: object) -> object:
+    """The call's result, or its failure as an error that the program can raise."""
+    try:
+        return call(*arguments)
+    except MaskloopError as error:
+        return error
+    except MemoryError:
+        return OverloadedError("a grammar worker ran out of memory; try later")
+    except Exception as error:
+        return ConstraintError(f"the constraint can't be used: {type(error).__name__}: {error!s:.500}")
 
 
 class _Grammars:
@@ -42,47 +84,35 @@ class _Grammars:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
+        self._recent = LRUCache[GrammarSpec, Grammar](limits.WORKER_GRAMMARS)
         self._lock = threading.Lock()
 
-    def build(self, spec: GrammarSpec) -> tuple[Recipe, Lowered]:
-        """The trial: what is returned has compiled once."""
+    def build(self, spec: GrammarSpec) -> tuple[BuiltGrammar, Lowered]:
+        """The grammar is loaded too, so that one that xgrammar refuses fails here, and not at its first mask."""
         lowered = self._compiler.build(spec)
-        self.load(recipe := Recipe(spec, lowered.grammar, lowered.repairable))
-        return recipe, lowered
+        self.load(built := BuiltGrammar(spec, lowered.grammar, lowered.repairable))
+        return built, lowered
 
-    def load(self, recipe: Recipe) -> Grammar:
+    def load(self, built: BuiltGrammar) -> Grammar:
         with self._lock:
-            grammar = self._recent.pop(recipe.spec, None) or self._compiler.load(
-                recipe.spec, recipe.grammar, repairable=recipe.repairable
-            )
-            self._recent[recipe.spec] = grammar
-            if len(self._recent) > limits.WORKER_GRAMMARS:
-                self._recent.popitem(last=False)
-            return grammar
+            if built.spec not in self._recent:
+                self._recent[built.spec] = self._compiler.load(built.spec, built.grammar, repairable=built.repairable)
+            return self._recent[built.spec]
 
 
-class _Job:
-    def __init__(self, grammars: _Grammars) -> None:
+class _CallServer:
+    """Serves a `WorkerClient`, one request at a time."""
+
+    def __init__(self, program: socket.socket, grammars: _Grammars) -> None:
+        self._program = program
         self._grammars = grammars
-        self._matcher: Matcher
-        self._text = b""
 
-    def serve(self, line: socket.socket) -> None:
-        with line, line.makefile("rb") as source, suppress(EOFError, ConnectionError):
+    def serve(self) -> None:
+        with self._program, self._program.makefile("rb") as source:
             while True:
-                request = receive(source)
-                try:
-                    reply = self._answer(request, line)
-                except MaskloopError as error:
-                    reply = error
-                except MemoryError:
-                    reply = OverloadedError("a grammar worker ran out of memory; try later")
-                except Exception as error:
-                    reply = ConstraintError(f"the constraint can't be used: {type(error).__name__}: {error!s:.500}")
-                send(line, reply)
+                send(self._program, _outcome(self._answer, receive(source)))
 
-    def _answer(self, request: Request, line: socket.socket) -> object:
+    def _answer(self, request: WorkerRequest) -> object:
         match request:
             case Verify(spec):
                 lowering.vet(spec)
@@ -91,32 +121,137 @@ class _Job:
                 return self._grammars.build(spec)[0]
             case Explain(spec):
                 return self._grammars.build(spec)[1]
-            case Admits(recipe, text):
-                return self._grammars.load(recipe).admits(text)
-            case Check(recipe, text):
-                return self._grammars.load(recipe).check(text)
-            case Shortest(recipe, room):
-                return self._grammars.load(recipe).shortest(room)
-            case Walk():
-                return self._walk(request, line)
+            case Admits(built, text):
+                return self._grammars.load(built).admits(text)
+            case Check(built, text):
+                return self._grammars.load(built).check(text)
+            case Shortest(built, room):
+                return self._grammars.load(built).shortest(room)
+            case Advance(built, update):
+                if built:
+                    self._replica = Replica(partial(self._grammars.load, built))
+                return self._replica.serve(update, lambda reply: send(self._program, BeforeDraft(reply)))
 
-    def _walk(self, walk: Walk, line: socket.socket) -> Position | MaskReply | Review:
-        if walk.start:
-            self._matcher = self._grammars.load(walk.start.recipe).matcher(walk.start.stop_ids)
-            if walk.start.steering:
-                self._matcher.follow(*walk.start.steering)
-        matcher = self._matcher
-        matcher.rollback(len(matcher.tokens) - walk.keep)
-        for token in walk.tokens:
-            if not matcher.accept(token):
-                raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
-        if walk.query:
-            return matcher.review(walk.query)
-        if walk.cut is not None:
-            return Position(None, matcher.complete_without(walk.cut))
-        first = matcher.position()
-        if walk.plan is None:
-            return first
-        send(line, Interim(first))
-        self._text = self._text[: walk.known] + walk.plan.text
-        return matcher.ahead(walk.plan._replace(text=self._text), first)
+
+class _BatchServer:
+    """Serves a `BatchConnection`. One thread reads a batch, serves its requests in turn, and sends one reply.
+
+    If a request proves slow, that thread is left to it, and a new one takes over the connection.
+    """
+
+    def __init__(self, program: socket.socket, memory: int, grammars: _Grammars, watchdog: "_Watchdog") -> None:
+        self._program, self._source = program, program.makefile("rb")
+        self._memory = mmap.mmap(memory, 0)
+        os.close(memory)
+        self._grammars = grammars
+        self._watchdog = watchdog
+        self._replicas: dict[int, Replica] = {}
+        self._queue: list[tuple[int, Replica, Packed]] = []
+        self._lock = threading.Lock()
+        """Guards the fields below, the shared memory, and writing to the socket."""
+        self._running: tuple[int, float] | None = None
+        """The replica that the connection's own thread is serving, and since when."""
+        self._replies: dict[int, tuple[float, object]] = {}
+        """For each replica, when its unsent reply was ready, and that reply."""
+        self._messages_sent = 0
+
+    def serve(self) -> None:
+        try:
+            self._serve_until_replaced()
+        except EOFError:
+            with self._lock:
+                self._source.close()
+                self._program.close()
+                self._memory.close()
+            self._replicas.clear()
+
+    def _serve_until_replaced(self) -> None:
+        while True:
+            while not self._queue:
+                self._watchdog.ignore(self)
+                self._flush()
+                self._read_batch()
+            id_, replica, update = self._queue.pop()
+            running = self._running = id_, time.monotonic()
+            outcome = _outcome(replica.serve, update, partial(self._before_draft, running))
+            finished = time.monotonic()
+            replica.last_seconds = finished - running[1]
+            if isinstance(outcome, MaskloopError):
+                self._flush()  # The error may be the draft's, and must not replace the reply before it.
+            with self._lock:
+                self._replies[id_] = finished, outcome
+                if self._running is not running:
+                    break
+                self._running = None
+        self._flush()
+
+    def check(self) -> None:
+        """While a batch takes long, the watchdog calls this to pass a slow request and to send what is ready."""
+        with self._lock:
+            if self._running and time.monotonic() - self._running[1] >= limits.TAKEOVER_SECONDS:
+                self._running = None
+                _start(self.serve)
+        self._flush()
+
+    def _read_batch(self) -> None:
+        built, messages_read, closed, updates = receive(self._source)
+        self._watchdog.watch(self)
+        if built:
+            self._replicas = defaultdict(partial(Replica, partial(self._grammars.load, built)))
+        for id_ in closed:
+            self._replicas.pop(id_, None)
+        with self._lock:
+            if messages_read == self._messages_sent:  # Only then is nothing in the shared memory still to be read.
+                self._memory.seek(0)
+        self._queue = [(id_, self._replicas[id_], update) for id_, update in updates.items()]
+        # The queue is served from its end, so the replicas that were quickest last time go first.
+        self._queue.sort(key=lambda item: -item[1].last_seconds)
+
+    def _before_draft(self, running: tuple[int, float], reply: MaskReply) -> None:
+        """The whole reply mostly replaces this one before it is sent."""
+        with self._lock:
+            self._replies[running[0]] = running[1], BeforeDraft(reply)
+        if self._running is not running:
+            self._flush()
+
+    def _flush(self) -> None:
+        with self._lock:
+            if not self._replies or self._memory.closed:
+                return
+            replies, self._replies, start = self._replies, {}, self._memory.tell()
+            try:
+                pickle.dump(replies, self._memory)
+                message = REPLIES.pack(start, self._memory.tell() - start)
+            except ValueError:  # The shared memory is full.
+                pickled = pickle.dumps(replies)
+                message = REPLIES.pack(INLINE, len(pickled)) + pickled
+            self._messages_sent += 1
+            with suppress(ConnectionError):  # The connection's thread will find that out when it reads.
+                self._program.sendall(message, NO_SIGNAL)
+
+
+class _Watchdog:
+    """Checks on the batches in progress. It sleeps on a timer's signal, so a quick batch wakes no second thread."""
+
+    def __init__(self) -> None:
+        self._servers: set[_BatchServer] = set()
+        self._lock = threading.Lock()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])  # Every later thread inherits this.
+        _start(self._run)
+
+    def watch(self, server: _BatchServer) -> None:
+        with self._lock:
+            if not self._servers:
+                signal.setitimer(signal.ITIMER_REAL, limits.WATCHDOG_SECONDS, limits.WATCHDOG_SECONDS)
+            self._servers.add(server)
+
+    def ignore(self, server: _BatchServer) -> None:
+        with self._lock:
+            self._servers.discard(server)
+            if not self._servers:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _run(self) -> None:
+        while signal.sigwait([signal.SIGALRM]):
+            for server in self._servers.copy():
+                server.check()

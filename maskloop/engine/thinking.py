@@ -26,7 +26,7 @@ class ThinkingMatcher:
         self, thought: Thought, inner: Matcher | None, vocabulary: Vocabulary, stop_ids: frozenset[int]
     ) -> None:
         self._thought = thought
-        self._inner = inner
+        self.inner = inner
         self._vocabulary = vocabulary
         self._width = len(vocabulary.tokens)
         self._while_thinking = self._mask([thought.closing[0]], vocabulary.with_text)
@@ -41,7 +41,12 @@ class ThinkingMatcher:
     @property
     def in_grammar(self) -> bool:
         """Whether the next mask is the inner matcher's alone."""
-        return bool(self._inner and self._tokens and self._may_answer)
+        return bool(self.inner and self._tokens and self._may_answer)
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether the inner matcher has a part in the next mask. If not, no question about that mask can block."""
+        return self.inner is not None and self._may_answer
 
     @property
     def last_part(self) -> Part:
@@ -56,20 +61,20 @@ class ThinkingMatcher:
             return Position(self._mask(forced), False)
         if not self._may_answer:
             return Position(self._while_thinking, False)
-        position = self._inner.position() if self._inner else Position(self._free, True)
+        position = self.inner.position() if self.inner else Position(self._free, True)
         if position.mask is None or self._tokens:
             return position
         return position._replace(mask=self._mask(self._thought.opening[:1], int.from_bytes(position.mask, "little")))
 
     def ahead(self, plan: DraftPlan) -> MaskReply:
-        if self._inner and self.in_grammar:
-            return self._inner.ahead(plan)
+        if self.inner and self.in_grammar:
+            return self.inner.ahead(plan)
         return look_ahead(_UpToGrammar(self), self.position(), plan, self._vocabulary)
 
     def accept(self, token: int) -> bool:
         opens = not self._tokens and token in self._thought.opening[:1]
         if self._may_answer and not opens:
-            if self._inner and not self._inner.accept(token):
+            if self.inner and not self.inner.accept(token):
                 return False
         elif self._closed_at is None and token == self._thought.closing[0]:
             self._closed_at = len(self._tokens)
@@ -79,27 +84,27 @@ class ThinkingMatcher:
     def rollback(self, count: int) -> None:
         if not 0 <= count <= len(self._tokens):
             raise ValueError(f"can't roll back {count} tokens of {len(self._tokens)}")
-        if self._inner and (start := self._answer_start) is not None:
-            self._inner.rollback(min(count, max(len(self._tokens) - start, 0)))
+        if self.inner and (start := self._answer_start) is not None:
+            self.inner.rollback(min(count, max(len(self._tokens) - start, 0)))
         del self._tokens[len(self._tokens) - count :]
         if self._closed_at is not None and self._closed_at >= len(self._tokens):
             self._closed_at = None
 
     def complete_without(self, count: int) -> bool:
-        if not self._may_answer or self._inner is None:
+        if not self._may_answer or self.inner is None:
             return self._may_answer
-        return self._inner.complete_without(count) if count else self._inner.complete
+        return self.inner.complete_without(count) if count else self.inner.complete
 
     def review(self, query: ReviewRequest) -> Review:
-        return self._inner.review(query) if self._inner and self._may_answer else Review(query.directions, held=0)
+        return self.inner.review(query) if self.inner and self._may_answer else Review(query.directions, held=0)
 
     def close(self) -> None:
-        if self._inner:
-            self._inner.close()
+        if self.inner:
+            self.inner.close()
 
     @property
     def _answer_start(self) -> int | None:
-        """None while the model thinks. One that doesn't begin with the opening has chosen not to."""
+        """The index of the answer's first token, or None while the model thinks. It may skip thinking altogether."""
         if self._thought.opening and tuple(self._tokens[:1]) != self._thought.opening[:1]:
             return 0
         return None if self._closed_at is None else self._closed_at + len(self._thought.closing)
@@ -124,7 +129,7 @@ class ThinkingMatcher:
 
 
 class _UpToGrammar:
-    """A `Walker` that stops where the answer's grammar would begin, since that can guard only its own drafts."""
+    """A `Walker` that stops where the answer's grammar would begin, since only a worker may draft under a grammar."""
 
     def __init__(self, matcher: ThinkingMatcher) -> None:
         self._matcher = matcher

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import Choice, ModelError, Regex
-from maskloop.engine.masks import look
 from maskloop.engine.sampler import Sampler
 from maskloop.grammar.protocol import Sampling
+from maskloop.grammar.workers.requests import MaskRequest, reply_to
 from tests.support import tiny
 
 
@@ -35,7 +35,7 @@ def make(backend, vocabulary, compile_):
 def choose(backend):
     def choose(sampler, logits):
         if sampler.grammar:
-            sampler.grammar.positions = deque(look(sampler.grammar.matcher).positions)
+            sampler.grammar.positions = deque(reply_to(sampler.grammar.matcher, MaskRequest()).positions)
         token, logprob = sampler.settle(sampler.draw(backend.take(logits)))
         sampler.accept(token)
         return logprob or token

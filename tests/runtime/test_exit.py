@@ -49,8 +49,8 @@ with maskloop.load(folder) as llm:
 llm = maskloop.load(folder)
 print(llm.generate("go", output=maskloop.Regex("ok")).value)
 stuck = threading.Event()
-remote = sys.modules["maskloop.grammar.workers.remote"]
-remote.RemoteMatcher._ask = lambda *_, **__: stuck.set() or threading.Event().wait()
+batching = sys.modules["maskloop.grammar.workers.batching"]
+batching.BatchConnection._write = lambda _: stuck.set()
 with llm.stream("go", output=maskloop.Regex("ok")):
     stuck.wait()
 """,

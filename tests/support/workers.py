@@ -12,8 +12,9 @@ from maskloop import (
     Regex,
 )
 from maskloop.grammar.spec.constraint import resolve
+from maskloop.grammar.workers.client import WorkerClient
 from maskloop.grammar.workers.messages import Build
-from maskloop.grammar.workers.pool import Job, Pool
+from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 
 DIGITS = Regex(r"\d{300}")
@@ -99,8 +100,8 @@ def pool(vocabulary):
 
 def remote(pool, output):
     spec = resolve(output).spec
-    with closing(Job(pool, spec)) as job:
-        return RemoteGrammar(pool, job.call(lambda _: Build(spec), 60))
+    with closing(WorkerClient(pool, spec)) as client:
+        return RemoteGrammar(pool, client.call(Build(spec), 60))
 
 
 def endless_mask(grammar):

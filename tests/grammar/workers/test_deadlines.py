@@ -13,20 +13,20 @@ from maskloop.actors.compile import CompileActor
 from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import Compile, Compiled
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.grammar.workers import deadline
+from maskloop.grammar.workers import client
 from tests.support.workers import DIGITS, chain, is_alive, remote, until
 
 
 @pytest.fixture
 def waited(monkeypatch):
     """The longest that a call has waited on the clock since this list was last cleared, as its one item."""
-    longest, check = [], deadline.Deadline.check
+    longest, check = [], client.Deadline.check
 
     def checking(self):
         longest[:] = [max([*longest, self._waited])]
         check(self)
 
-    monkeypatch.setattr(deadline.Deadline, "check", checking)
+    monkeypatch.setattr(client.Deadline, "check", checking)
     return longest
 
 
@@ -85,8 +85,8 @@ async def test_a_mask_that_gets_no_cpu_for_longer_than_its_deadline_still_comes(
 
 def test_a_time_when_the_program_stood_still_hardly_counts_on_the_clock(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(deadline.time, "monotonic", lambda: clock[0])
-    waiting = deadline.Deadline(psutil.Process().pid, 10)
+    monkeypatch.setattr(client.time, "monotonic", lambda: clock[0])
+    waiting = client.Deadline(psutil.Process().pid, 10)
     clock[0] += 8 * 3600
     waiting.check()
     with pytest.raises(UnavailableError):  # noqa: PT012

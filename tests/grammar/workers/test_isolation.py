@@ -91,7 +91,7 @@ def test_a_mask_past_its_deadline_is_refused_and_only_that_answer_is_remembered(
         assert other.mask()
 
 
-async def test_b05_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
+async def test_bad_schemas_are_refused_by_name_and_others_go_on(runtime):
     async def send_them():
         for schema, fault in [
             ({"properties": {"a": {"type": "text"}}}, "at /properties/a/type: it must be one of"),
@@ -122,7 +122,7 @@ async def test_a_crash_or_a_glutton_ends_its_own_request_and_is_remembered(folde
         family.supervisor.resume()
 
 
-async def test_b02_a_compile_stops_using_the_cpu_at_its_deadline_or_once_abandoned(folder, family, monkeypatch):
+async def test_a_compile_stops_using_the_cpu_at_its_deadline_or_once_abandoned(folder, family, monkeypatch):
     async with Runtime.open(folder) as runtime:
         request = asyncio.ensure_future(runtime.generate("go", output=chain(10_000)))
         (worker,) = await until(family.busy)
@@ -241,18 +241,19 @@ async def test_no_worker_outlives_a_parent_that_is_killed_even_if_a_fork_holds_i
     (script := tmp_path / "unguarded.py").write_text(f"""
 import os, sys
 from maskloop.grammar.workers.messages import Build, Check
-from maskloop.grammar.workers.pool import Job, Pool
+from maskloop.grammar.workers.client import WorkerClient
+from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.protocol import GrammarSpec, Vocabulary
 from maskloop.grammar.spec.constraint import resolve
 
 pool, spec = Pool(), resolve({doubling(40)}).spec
 pool.start(Vocabulary([b"1"], frozenset()))
-job = Job(pool, spec)
-recipe = job.call(lambda _: Build(spec), 60)
+client = WorkerClient(pool, spec)
+built = client.call(Build(spec), 60)
 if not (fork := os.fork()):
     os._exit(len(sys.stdin.read()))
 print(fork, flush=True)
-job.call(lambda _: Check(recipe, "1"), 600)
+client.call(Check(built, "1"), 600)
 """)
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:  # noqa: ASYNC220
         fork = int(parent.stdout.readline())
@@ -266,7 +267,7 @@ job.call(lambda _: Check(recipe, "1"), 600)
         await until(lambda: not any(map(is_alive, ours)))
 
 
-async def test_b23_distinct_schemas_leave_the_cache_workers_sockets_and_threads_bounded(folder, family, monkeypatch):
+async def test_distinct_schemas_leave_the_cache_workers_sockets_and_threads_bounded(folder, family, monkeypatch):
     monkeypatch.setattr(limits, "GRAMMAR_CACHE_BYTES", 50_000)
     async with Runtime.open(folder) as runtime:
         await runtime.generate("go", max_tokens=1)
@@ -278,7 +279,7 @@ async def test_b23_distinct_schemas_leave_the_cache_workers_sockets_and_threads_
         await until(lambda: psutil.Process().num_fds() <= sockets and threading.active_count() <= threads)
 
 
-def test_b23_pending_operations_do_not_grow_with_the_answer(vocabulary):
+def test_pending_operations_do_not_grow_with_the_answer(vocabulary):
     def pending():
         graph = io.StringIO()
         mx.export_to_dot(

@@ -18,9 +18,10 @@ import pytest
 from maskloop import Regex
 from maskloop.grammar.protocol import Vocabulary, mask_allows
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.grammar.workers import footprint, sockets
-from maskloop.grammar.workers.messages import Build
-from maskloop.grammar.workers.pool import Job, Pool
+from maskloop.grammar.workers import footprint
+from maskloop.grammar.workers.client import WorkerClient
+from maskloop.grammar.workers.messages import Build, socket_pair
+from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.limits import MIB
 from tests.support import daemons
@@ -39,7 +40,7 @@ def test_a_socket_takes_a_drafts_masks_in_one_write_whatever_the_default(monkeyp
         return ends
 
     monkeypatch.setattr(socket, "socketpair", small_pair)
-    near, far = sockets.pair()
+    near, far = socket_pair()
     with near, far:
         far.setblocking(False)
         assert far.send(bytes(TOKENS)) == TOKENS
@@ -61,8 +62,8 @@ def test_masks_cross_small_buffers_and_outlive_peers_that_are_not_connected(monk
         pool.start(Vocabulary([b"%d" % number for number in range(TOKENS)], frozenset()))
         (supervisor,) = set(psutil.Process().children()) - before
         spec = resolve(Regex("7+")).spec
-        with closing(Job(pool, spec, compiles=True)) as job:
-            grammar = RemoteGrammar(pool, job.call(lambda _: Build(spec), 60))
+        with closing(WorkerClient(pool, spec, compiles=True)) as client:
+            grammar = RemoteGrammar(pool, client.call(Build(spec), 60))
         with ThreadPoolExecutor(4) as threads:
             assert list(threads.map(matches, range(8))) == [sevens] * 8
         with closing(grammar.matcher()) as matcher:
