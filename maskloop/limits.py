@@ -69,9 +69,8 @@ SHARED_REPLY_BYTES = 16 * MIB
 that is used takes memory, and what doesn't fit goes through the socket."""
 
 WATCHDOG_SECONDS = 0.002
-TAKEOVER_SECONDS = 0.001
-"""A worker checks this often on a batch that it hasn't finished. If one request has then run for the second time,
-another thread takes over the rest. Together they are under MASK_GRACE_SECONDS, so the other rows needn't sit out."""
+"""A worker checks this often on a batch that it hasn't finished. If two checks find it at the same request, another
+thread takes over the rest. Twice this is under MASK_GRACE_SECONDS, so that the other rows needn't sit out."""
 
 WORKER_SWITCH_SECONDS = 0.0005
 """A slow request may hold a worker's GIL this long at a time. With Python's 5 ms, the others would all be late."""

@@ -56,6 +56,7 @@ class Grammar:
     listing: Listing
     """Of the objects whose keys may come in any order."""
     index: TokenIndex
+    plain_spelling: Spelling
 
     @cached_property
     def network(self) -> Network:
@@ -67,7 +68,7 @@ class Grammar:
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(self.vocabulary, self._markers)
+        return Spelling(self.vocabulary, self._markers) if self._markers else self.plain_spelling
 
     @cached_property
     def holding(self) -> Holding:
@@ -148,6 +149,7 @@ class Compiler:
         self._vocabulary = vocabulary
         self._pooling = Pooling(vocabulary)  # Once, before workers fork.
         self._index = TokenIndex(vocabulary.tokens)
+        self._spelling = Spelling(vocabulary, {})
         self._info = xgrammar.TokenizerInfo(
             list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
         )
@@ -180,7 +182,7 @@ class Compiler:
         with _refusing(spec):
             compiled = self._compiler.compile_grammar(read(built))
         listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
-        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
+        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index, self._spelling)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Matcher:
         self._reviewer: Reviewer | None = None
         self._pooling = pooling
         self._slots = new_slots(self.tokens)
-        self._prose = sum(1 << vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids)
+        self._prose = [vocabulary.ids[piece] for piece in _PROSE if piece in vocabulary.ids]
         self._forced = b""
         """What is left of the last forced text. Finding it anew at each token would take quadratic time."""
 
@@ -95,10 +95,10 @@ class Matcher:
         return self._reviewer.narrow(self._own_mask()) if self._reviewer else self._own_mask()
 
     def position(self) -> Position:
-        position = Position(self.mask(), self.complete)
-        position = position._replace(slot=self._slot(position))
-        is_pooled = self._pooling and self._slots.has_fixed_layout
-        return position._replace(pools=self._pooling.pools(position, self)) if self._pooling and is_pooled else position
+        mask, complete = self.mask(), self.complete
+        position = Position(mask, complete, None, self._slot(Position(mask, complete)))
+        pools = self._pooling.pools(position, self) if self._pooling and self._slots.has_fixed_layout else None
+        return Position(mask, complete, pools, position.slot) if pools else position
 
     def forced(self) -> bytes:
         """Text that must come next."""
@@ -170,15 +170,17 @@ class Matcher:
     def _slot(self, position: Position) -> Slot | None:
         if (slot := self._slots.current()) is None or position.mask is None:
             return slot and slot._replace(free=True)
-        if (allowed := int.from_bytes(position.mask, "little")) & self._prose == self._prose:
+        mask = position.mask
+        if all(mask[token >> 3] >> (token & 7) & 1 for token in self._prose):
             return slot._replace(free=True)
         if slot.place is Place.IN_ESCAPE:
             rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)
             return slot._replace(free=self.admits(rest + b"a z"))
-        if position.complete or allowed.bit_count() > WORD_BYTES:
+        words = np.frombuffer(mask, np.uint32)
+        if position.complete or (allowed := int.from_bytes(words[words != 0].tobytes()).bit_count()) > WORD_BYTES:
             return slot
         forced, ids = self.forced()[:WORD_BYTES], self._vocabulary.ids
-        is_forced = len(allowed_starts(forced, position, ids)) == allowed.bit_count()
+        is_forced = len(allowed_starts(forced, position, ids)) == allowed
         return slot._replace(forced=first_token(forced, position, ids)) if is_forced else slot
 
     def _own_mask(self) -> bytes | None:
@@ -186,6 +188,8 @@ class Matcher:
             return None
         if used := len(self._token_bytes) % 32:
             self._words[0, -1] &= (1 << used) - 1  # xgrammar may set the bits past the vocabulary.
+        if not self._markers:
+            return self._words.tobytes()
         mask = bytearray(self._words.tobytes())
         for token in self._markers:
             if self.accept(token):

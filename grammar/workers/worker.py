@@ -149,8 +149,9 @@ class _BatchServer:
         self._queue: list[tuple[int, Replica, Packed]] = []
         self._lock = threading.Lock()
         """Guards the fields below, the shared memory, and writing to the socket."""
-        self._running: tuple[int, float] | None = None
-        """The replica that the connection's own thread is serving, and since when."""
+        self._running: Packed | None = None
+        self._last_checked: Packed | None = None
+        """The request that the connection's own thread is serving, and the one that it was at the last check."""
         self._replies: dict[int, tuple[float, object]] = {}
         """For each replica, when its unsent reply was ready, and that reply."""
         self._messages_sent = 0
@@ -172,15 +173,15 @@ class _BatchServer:
                 self._flush()
                 self._read_batch()
             id_, replica, update = self._queue.pop()
-            running = self._running = id_, time.monotonic()
-            outcome = _outcome(replica.serve, update, partial(self._before_draft, running))
+            self._running, started = update, time.monotonic()
+            outcome = _outcome(replica.serve, update, partial(self._before_draft, id_, update))
             finished = time.monotonic()
-            replica.last_seconds = finished - running[1]
+            replica.last_seconds = finished - started
             if isinstance(outcome, MaskloopError):
                 self._flush()  # The error may be the draft's, and must not replace the reply before it.
             with self._lock:
                 self._replies[id_] = finished, outcome
-                if self._running is not running:
+                if self._running is not update:
                     break
                 self._running = None
         self._flush()
@@ -188,9 +189,10 @@ class _BatchServer:
     def check(self) -> None:
         """While a batch takes long, the watchdog calls this to pass a slow request and to send what is ready."""
         with self._lock:
-            if self._running and time.monotonic() - self._running[1] >= limits.TAKEOVER_SECONDS:
+            if self._running and self._running is self._last_checked:
                 self._running = None
                 _start(self.serve)
+            self._last_checked = self._running
         self._flush()
 
     def _read_batch(self) -> None:
@@ -207,11 +209,11 @@ class _BatchServer:
         # The queue is served from its end, so the replicas that were quickest last time go first.
         self._queue.sort(key=lambda item: -item[1].last_seconds)
 
-    def _before_draft(self, running: tuple[int, float], reply: MaskReply) -> None:
+    def _before_draft(self, id_: int, update: Packed, reply: MaskReply) -> None:
         """The whole reply mostly replaces this one before it is sent."""
         with self._lock:
-            self._replies[running[0]] = running[1], BeforeDraft(reply)
-        if self._running is not running:
+            self._replies[id_] = time.monotonic(), BeforeDraft(reply)
+        if self._running is not update:
             self._flush()
 
     def _flush(self) -> None:

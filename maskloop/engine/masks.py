@@ -39,6 +39,7 @@ class Masks:
     def wait(self, channels: Iterable["MaskChannel"], seconds: float) -> float:
         """Until each has its reply, or for so many seconds. Returns the time that it took."""
         began, channels = time.perf_counter(), list(channels)
+        self.send()
         self._batcher.wait([work.ticket for channel in channels if isinstance(work := channel.work, _Batched)], seconds)
         for channel in channels:
             channel.collect()

@@ -104,6 +104,15 @@ def remote(pool, output):
         return RemoteGrammar(pool, client.call(Build(spec), 60))
 
 
+def reply(masks, channel, request=None):
+    """Waits for the channel's reply, after making the request if one is given."""
+    if request:
+        channel.request(request)
+    masks.send()
+    masks.wait([channel], 200)
+    return channel.take()
+
+
 def endless_mask(grammar):
     matcher = grammar.matcher()
     for _ in range(5000):

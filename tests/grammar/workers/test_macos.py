@@ -15,10 +15,11 @@ import httpx
 import psutil
 import pytest
 
-from maskloop import Regex
+from maskloop import Regex, limits
+from maskloop.engine.masks import MaskRequest, Masks
 from maskloop.grammar.protocol import Vocabulary, mask_allows
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.grammar.workers import footprint
+from maskloop.grammar.workers import batching, footprint
 from maskloop.grammar.workers.client import WorkerClient
 from maskloop.grammar.workers.messages import Build, socket_pair
 from maskloop.grammar.workers.pool import Pool
@@ -26,13 +27,14 @@ from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.limits import MIB
 from tests.support import daemons
 from tests.support.like_macos import sitecustomize
+from tests.support.workers import reply
 
 LIKE_MACOS = {"PYTHONPATH": os.pathsep.join([str(Path(sitecustomize.__file__).parent), *sys.path])}
 TOKENS = 150_000
 """As Qwen has, so that a mask is over twice the buffer."""
 
 
-def test_a_socket_takes_a_drafts_masks_in_one_write_whatever_the_default(monkeypatch):
+def test_a_socket_takes_a_calls_masks_in_one_write_whatever_the_default(monkeypatch):
     def small_pair(make=socket.socketpair):
         ends = make()
         for end in ends:
@@ -73,6 +75,17 @@ def test_masks_cross_small_buffers_and_outlive_peers_that_are_not_connected(monk
             for _ in range(5000):  # The request is larger than the buffer too.
                 matcher.accept(7)
             assert allowed(matcher) == sevens
+        monkeypatch.setattr(batching, "sys", SimpleNamespace(platform="darwin"))
+        for room in (MIB, 1):  # With no room in the shared memory, the masks cross the socket.
+            monkeypatch.setattr(limits, "SHARED_REPLY_BYTES", room)
+            with closing(masks := Masks()), closing(channel := masks.open(grammar.matcher())):
+                for _ in range(5000):
+                    channel.matcher.accept(7)
+                for _ in range(2):
+                    positions = reply(masks, channel, MaskRequest(picked=[7, 77])).positions
+                    assert [(each.allows(77_777), each.allows(8)) for each in positions] == [(True, False)] * 3
+                    for worker in supervisor.children():
+                        worker.kill()
         assert set(psutil.Process().children()) - before == {supervisor}
         supervisor.kill()
         assert matches() == sevens
