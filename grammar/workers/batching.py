@@ -23,7 +23,7 @@ from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
 from maskloop.grammar.workers.client import Deadline, OverrunError, key_of
 from maskloop.grammar.workers.messages import INLINE, NO_SIGNAL, REPLIES, BeforeDraft, BuiltGrammar, Cause, Death
-from maskloop.grammar.workers.pool import Connection, Pool
+from maskloop.grammar.workers.pool import WorkerConnection, Pool
 from maskloop.grammar.workers.requests import Packed
 from maskloop.process.owner import Owner
 
@@ -39,6 +39,7 @@ class Ticket:
     seconds: float = 0.0
     """From when the request was sent until the worker had its outcome, however much later that was read."""
     outcome: Packed | MaskloopError | Death | None = None
+    """None until the request is over. A `Death` says that its time is up, or that its worker has gone."""
     before_draft: BeforeDraft | None = None
     deadline: Deadline | None = None
     checked_at: float = 0.0
@@ -92,19 +93,20 @@ class Batcher:
 
 
 class BatchConnection:
-    """To the worker of one grammar. It closes when its last replica is released, or the worker dies."""
+    """A connection to the worker of one grammar. It closes when its last replica is released, or the worker dies."""
 
     def __init__(self, batcher: Batcher, name: object, built: BuiltGrammar) -> None:
         with ExitStack() as on_failure:
             file = on_failure.enter_context(_anonymous_file())
             file.truncate(limits.SHARED_REPLY_BYTES)
             self._memory = on_failure.enter_context(mmap.mmap(file.fileno(), 0))
-            self._connection = Connection(file)
+            self._connection = WorkerConnection(file)
             on_failure.pop_all()
         self.socket = self._connection.to_worker
         self.socket.setblocking(False)
         self.closed = False
         self.unwritten = bytearray()
+        """What the socket has had no room for."""
         self._batcher, self._name, self._built = batcher, name, built
         self._owner = Owner()
         self._replicas: set[int] = set()
@@ -114,6 +116,7 @@ class BatchConnection:
         self._released: list[int] = []
         """The next batch has these updates, and tells the worker to forget these replicas."""
         self._writing: list[Ticket] = []
+        """The requests that are not yet wholly written."""
         self._abandoned: list[Ticket] = []
         self._unread = bytearray()
         self._messages_read = 0

@@ -22,7 +22,7 @@ from maskloop import limits
 from maskloop.errors import MaskloopError, OverloadedError, UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import RESTING_THREADS, BeforeDraft, Cause, Death, WorkerRequest, receive, send
-from maskloop.grammar.workers.pool import Connection, Pool
+from maskloop.grammar.workers.pool import WorkerConnection, Pool
 from maskloop.process.owner import Owner
 
 
@@ -106,7 +106,7 @@ class WorkerClient:
         self._compiles = compiles
         self._owner = Owner()
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection: WorkerConnection | None = None
         self._deadline: Deadline | None = None
         """It is set only while a call is in progress."""
         self._closed = False
@@ -198,10 +198,10 @@ class WorkerClient:
                 if self._closed or not answered:
                     self._disconnect(abandoned=not answered)
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> WorkerConnection:
         for _ in range(2):
             with ExitStack() as on_failure:
-                on_failure.callback((connection := Connection()).close, abandoned=False)
+                on_failure.callback((connection := WorkerConnection()).close, abandoned=False)
                 if self._pool.assign(connection, self.private_key or key_of(self._spec), compiles=self._compiles):
                     on_failure.pop_all()
                     return connection
@@ -214,7 +214,7 @@ class WorkerClient:
 
 
 def raise_if_failed(reply: object, seconds: float) -> None:
-    """For the reply to a request that had so many `seconds`."""
+    """Raises the error that a reply stands for, if any. `seconds` was the request's deadline."""
     match reply:
         case Death(Cause.CRASH):
             raise RunawayError("crashed the grammar engine")
@@ -238,7 +238,7 @@ def key_of(spec: GrammarSpec) -> bytes:
     return hashlib.blake2b((settings + spec.text).encode(), digest_size=16).digest()
 
 
-def _ask(connection: Connection, request: WorkerRequest, deadline: Deadline) -> Any:
+def _ask(connection: WorkerConnection, request: WorkerRequest, deadline: Deadline) -> Any:
     """The worker's reply, or its `Death`."""
     connection.to_worker.settimeout(deadline.clock_seconds)
     with suppress(EOFError, ConnectionError):

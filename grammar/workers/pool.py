@@ -39,7 +39,7 @@ class _SlowStartError(UnavailableError):
     """The supervisor did not start in time. The machine may have been busy, so the next request tries again."""
 
 
-class Connection:
+class WorkerConnection:
     """A socket to a worker, for requests, and one to the supervisor, which says why the worker died if it does.
 
     Making one never blocks, and requests may be written at once. They are read after `Pool.assign`.
@@ -103,7 +103,7 @@ class Pool:
         """The memory that the workers have added to the supervisor's, as it last reported. Never blocks."""
         return supervisor.worker_bytes() if (supervisor := self._supervisor) else 0
 
-    def assign(self, connection: Connection, key: bytes, *, compiles: bool = False) -> bool:
+    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool = False) -> bool:
         """Gives the connection a worker. Those with one `key` share theirs.
 
         Returns False if the supervisor had gone. The connection is then dead, but a new one gets a new supervisor.
@@ -217,7 +217,7 @@ class _SupervisorProcess:
                 (self._worker_bytes,) = WORKER_BYTES.unpack(self._reports.recv(WORKER_BYTES.size))
         return self._worker_bytes
 
-    def assign(self, connection: Connection, key: bytes, *, compiles: bool) -> int:
+    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool) -> int:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [end.fileno() for end in connection.far_ends]))
         self._control.sendmsg([CONNECT.pack(key, compiles)], [rights], NO_SIGNAL)  # `send_fds` drops its flags.
         if len(answer := self._control.recv(ASSIGNED.size)) < ASSIGNED.size:

@@ -52,7 +52,7 @@ class MaskRequest(NamedTuple):
 
 
 def reply_to(matcher: Matcher, request: MaskRequest) -> MaskReply:
-    """Leaves the matcher where it was."""
+    """Answers the request, and leaves the matcher where it was."""
     plan, cuts, query, last, picked = request
     review = matcher.review(query) if query else None
     if query and review and (review.back or query.final):

@@ -53,13 +53,13 @@ class _Worker:
     process: psutil.Process
     control: socket.socket
     keys: deque[bytes] = field(default_factory=lambda: deque(maxlen=limits.WORKER_GRAMMARS))
-    """The grammars that it is likely to hold. The last is the one that it serves."""
+    """The keys of the grammars that the worker is likely to hold. The last is the one that it serves."""
     clients: list[_Client] = field(default_factory=list)
     abandoned_at: float | None = None
     """While this is set, it may still be busy with an abandoned request, so it takes no new connection."""
     idle_since: float = 0.0
     demoted: bool = False
-    """It has lost priority, which can't be given back. So it is kept for its own grammar alone."""
+    """A worker that has lost priority can't get it back, so it is kept for its own grammar alone."""
     nbytes: int = 0
     cpu_seconds: float = 0.0
     cpu_debt: float = 0.0
@@ -73,7 +73,7 @@ class Supervisor:
         reports.setblocking(False)
         self._compiler = compiler
         self._workers: list[_Worker] = []
-        """The least recently used comes first."""
+        """The worker that was least recently used comes first."""
         self._selector = selectors.PollSelector()
         self._selector.register(program, selectors.EVENT_READ, self._assign)
 
@@ -185,7 +185,9 @@ class Supervisor:
             self._kill(idle.pop(0))
         if idle and time.monotonic() < idle[-1].idle_since + limits.IDLE_SECONDS:
             idle.pop()
-        idle.sort(key=lambda worker: worker.nbytes <= limits.IDLE_WORKERS_BYTES)  # One too large goes first.
+        idle.sort(
+            key=lambda worker: worker.nbytes <= limits.IDLE_WORKERS_BYTES
+        )  # A worker that is too large goes first.
         while sum(worker.nbytes for worker in idle) > limits.IDLE_WORKERS_BYTES:
             self._kill(idle.pop(0))
 

@@ -187,7 +187,7 @@ class _BatchServer:
         self._flush()
 
     def check(self) -> None:
-        """While a batch takes long, the watchdog calls this to pass a slow request and to send what is ready."""
+        """While a batch takes long, the watchdog calls this to get past a slow request and to send what is ready."""
         with self._lock:
             if self._running and self._running is self._last_checked:
                 self._running = None
