@@ -23,7 +23,7 @@ from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
 from maskloop.grammar.workers.client import Deadline, OverrunError, key_of
 from maskloop.grammar.workers.messages import INLINE, NO_SIGNAL, REPLIES, BeforeDraft, BuiltGrammar, Cause, Death
-from maskloop.grammar.workers.pool import WorkerConnection, Pool
+from maskloop.grammar.workers.pool import Pool, WorkerConnection
 from maskloop.grammar.workers.requests import Packed
 from maskloop.process.owner import Owner
 

@@ -9,7 +9,7 @@ tuple and enum, and calls Python to make it.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from maskloop.errors import ConstraintError
 from maskloop.grammar.match.guessing import FORCED
@@ -25,9 +25,6 @@ from maskloop.grammar.protocol import (
     ReviewRequest,
     Slot,
 )
-
-if TYPE_CHECKING:
-    from maskloop.grammar.compile.compiler import Grammar
 
 Packed = tuple[Any, ...]
 
@@ -102,20 +99,30 @@ class ReplicaRecord:
         return move, draft, tuple(cuts), query and (tuple(query.directions), *query[1:]), last, tuple(picked)
 
 
+class _RealMatcher(Matcher, Protocol):
+    """See `maskloop.grammar.match.matcher`, which the program can't import without xgrammar."""
+
+    tokens: list[int]
+
+    def follow(self, directions: Directions, room: int, /) -> object: ...
+
+    def ahead(self, plan: DraftPlan, first: Position | None = None) -> MaskReply: ...
+
+
 class Replica:
     """In a worker: the real matcher of one answer."""
 
-    def __init__(self, load: Callable[[], "Grammar"]) -> None:
+    def __init__(self, new_matcher: Callable[[frozenset[int]], _RealMatcher]) -> None:
         self.last_seconds = float("inf")
         """What its last request took. The first may have to load the grammar."""
-        self._load = load
+        self._new_matcher = new_matcher
         self._text = b""
 
     def serve(self, update: Packed, before_draft: Callable[[MaskReply], object]) -> Packed:
         """`before_draft` is given the reply as it stands when a draft begins."""
         (stop_ids, steering, keep, tokens), draft, cuts, query, last, picked = update
         if stop_ids is not None:
-            self._matcher = self._load().matcher(stop_ids)
+            self._matcher = self._new_matcher(stop_ids)
         matcher = self._matcher
         matcher.rollback(len(matcher.tokens) - keep)
         if steering:

@@ -99,6 +99,10 @@ class _Grammars:
                 self._recent[built.spec] = self._compiler.load(built.spec, built.grammar, repairable=built.repairable)
             return self._recent[built.spec]
 
+    def replica(self, built: BuiltGrammar) -> Replica:
+        """Its first request loads the grammar, and so bears the time and any error."""
+        return Replica(lambda stop_ids: self.load(built).matcher(stop_ids))
+
 
 class _CallServer:
     """Serves a `WorkerClient`, one request at a time."""
@@ -129,7 +133,7 @@ class _CallServer:
                 return self._grammars.load(built).shortest(room)
             case Advance(built, update):
                 if built:
-                    self._replica = Replica(partial(self._grammars.load, built))
+                    self._replica = self._grammars.replica(built)
                 return self._replica.serve(update, lambda reply: send(self._program, BeforeDraft(reply)))
 
 
@@ -199,7 +203,7 @@ class _BatchServer:
         built, messages_read, closed, updates = receive(self._source)
         self._watchdog.watch(self)
         if built:
-            self._replicas = defaultdict(partial(Replica, partial(self._grammars.load, built)))
+            self._replicas = defaultdict(partial(self._grammars.replica, built))
         for id_ in closed:
             self._replicas.pop(id_, None)
         with self._lock:
