@@ -1,1 +1,1 @@
-"""The actors, their messages and the scheduler. No MLX and no xgrammar: see `maskloop.actors.protocol`."""
+"""The four actors and their messages. They know the engine and the compiler only by protocols. Start at `request`."""

@@ -1,18 +1,33 @@
-"""BatchStepActor: take messages, schedule, step, deliver. It waits on its inbox, and on nothing else."""
+"""BatchStepActor: take messages, schedule, step, deliver. It waits on its inbox, and on nothing else.
 
+While rows only decode there is nothing to decide, so the actor lets the engine take a run of steps. Any message that
+could change the next step ends the run, so a cancel, a join or a pause waits for one step at most.
+"""
+
+import math
 from collections.abc import Container, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import anyio
 from anyio.abc import TaskGroup
 
 from maskloop import limits
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Corrected, Join, Release, Resized, Resume, StepDone, ToBatch, ToSizing
-from maskloop.actors.policy.memory import Forecast, Tenant, allow_branches, allow_drafts, grant, shrink, unused
-from maskloop.actors.policy.scheduler import Demand, longest_draft, schedule
+from maskloop.actors.messages import (
+    Corrected,
+    Join,
+    Mailbox,
+    Release,
+    Resized,
+    Resume,
+    StepDone,
+    Streamed,
+    ToBatch,
+    ToRequest,
+    ToSizing,
+)
+from maskloop.actors.policy.memory import Forecast, allow_branches, allow_drafts, grant, shrink
+from maskloop.actors.policy.scheduler import BatchRow, Computing, demands_of, longest_draft, only_decodes, schedule
 from maskloop.actors.policy.sharing import Sharing
-from maskloop.actors.row import Row
 from maskloop.engine.protocol import (
     Attach,
     Change,
@@ -25,10 +40,27 @@ from maskloop.engine.protocol import (
     Pause,
     Progress,
     RequestId,
+    Run,
 )
 from maskloop.errors import step_fault
 from maskloop.log import logger
 from maskloop.sizing.cost import Budget
+
+
+@dataclass
+class _StepInProgress:
+    changes: list[Change]
+    feeds: list[Feed]
+    forecast: Forecast
+    run: Run | None
+    least_budget: float
+    """A new budget with less than this to share ends the run."""
+    surprises: list[Progress] = field(default_factory=list)
+    """Reports from the middle of the run that passed the forecast."""
+
+    def end_run(self) -> None:
+        if self.run:
+            self.run.ended = True
 
 
 class BatchStepActor:
@@ -39,24 +71,21 @@ class BatchStepActor:
         self.budget = budget
         self.steps = 0
         self.evictions = 0
+        self.rows: dict[RequestId, BatchRow] = {}
         self._sizing = sizing
         self._engine = engine
         self._prefill_tokens = prefill_tokens
-        self._rows: dict[RequestId, Row] = {}
-        self._leaving: dict[RequestId, Row] = {}
-        self._sharing = Sharing(self._rows, prefill_tokens)
         self._drafts = drafts
+        self._replies: dict[RequestId, Mailbox[ToRequest]] = {}
+        self._leaving: dict[RequestId, BatchRow] = {}
+        """Rows that have ended. They are closed between steps, when it is known what their caches hold."""
+        self._sharing = Sharing(self.rows, prefill_tokens)
         self._changes: list[Change] = []
-        self._stepping = False
-        self._forecast = Forecast({}, 0)
-
-    @property
-    def rows(self) -> int:
-        return len(self._rows)
+        self._step: _StepInProgress | None = None
 
     @property
     def cache_bytes(self) -> int:
-        return sum(row.cache_bytes for row in self._rows.values())
+        return sum(row.cache_bytes for row in self.rows.values())
 
     @property
     def prefix_bytes(self) -> int:
@@ -64,137 +93,143 @@ class BatchStepActor:
 
     @property
     def held_bytes(self) -> int:
-        """All that it has of the budget now."""
-        return self.cache_bytes + self.prefix_bytes + self._forecast.work * self._stepping
+        """All that the batch has of the budget. Caches grow unreported in a run, so there the forecast counts."""
+        held = self._step.forecast.held if self._step and self._step.run else {}
+        caches = sum(held.get(id_, row.cache_bytes) for id_, row in self.rows.items())
+        return caches + self.prefix_bytes + (self._step.forecast.work if self._step else 0)
 
     async def run(self) -> None:
         with self.inbox:
             async with anyio.create_task_group() as tasks:
                 while True:
-                    for message in [await self.inbox.receive(), *self.inbox.drain()]:
+                    for message in await self.inbox.receive_all():
                         self._take(message)
-                    if not self._stepping:
+                    if self._step is None:
                         self._start_step(tasks)
 
     def _take(self, message: ToBatch) -> None:
+        """A message ends the run in progress, unless its case returns early."""
+        step = self._step
         match message:
-            case Join(request, spec):
-                self._rows[request] = Row.of(message)
+            case Join(request, spec, reply):
+                self.rows[request], self._replies[request] = BatchRow.of(spec), reply
                 self._changes.append(Open(request, spec))
-            case Attach(request) if request in self._rows:
-                self._rows[request].awaits_grammar = False
+            case Attach(request) if row := self.rows.get(request):
+                row.awaits_grammar = False
                 self._changes.append(message)
-            case Pause(request) if request in self._rows:
-                self._rows[request].paused, self._rows[request].leader = True, None
+            case Pause(request) if row := self.rows.get(request):
+                row.paused, row.state = True, Computing() if row.has_room else row.state  # It follows no leader now.
                 self._changes.append(message)
-            case Resume(request) if request in self._rows:
-                self._rows[request].paused = False
+            case Resume(request) if row := self.rows.get(request):
+                row.paused = False
+            case Release(request) if request in self.rows:
+                self._drop(request)
             case Resized(taken):
                 self.budget = replace(self.budget, taken=taken)
-            case Release(request):
-                self._drop(request)
-            case StepDone(reports):
-                self._stepping = False
-                self._learn([report for report in reports if isinstance(report, Progress)])
+                if step and self.budget.shared >= step.least_budget:
+                    return
+            case Streamed(reports) if step:
                 self._deliver(reports)
+                if step.forecast.corrected(self.budget.cost, reports) is self.budget.cost:
+                    return
+                step.surprises += reports
+            case StepDone(outcome) if step:
+                self._finish_step(step, self._blame(step, outcome) if isinstance(outcome, Exception) else outcome)
+            case _:  # The message is for a row that has gone.
+                return
+        if step:
+            step.end_run()
 
     def _start_step(self, tasks: TaskGroup) -> None:
-        self._see_off()
-        tenants = self._tenants()
-        granted = grant(tenants, self.budget)
-        self._house(granted)
-        starting = [id_ for id_ in granted if not tenants[id_].resident]
-        self._changes += self._sharing.pass_forks(self.budget)
-        self._changes += self._sharing.make_room(unused([], tenants, granted, self.budget), self.budget, starting)
-        self._changes += self._sharing.start(starting, self.budget)
-        if self._changes:
-            tenants = self._tenants()
-        demands = self._demands()
-        feeds = shrink(schedule(demands, self._prefill_tokens), tenants, granted, self.budget)
-        self._changes += self._sharing.make_room(room := unused(feeds, tenants, granted, self.budget), self.budget)
+        rows, cost = self.rows, self.budget.cost
+        granted = self._settle_rows()
+        demands = demands_of(rows)
+        feeds, free = shrink(schedule(demands, self._prefill_tokens), rows, granted, self.budget)
+        self._changes += self._sharing.make_room(free, self.budget)
         branches = max(self._prefill_tokens // limits.BRANCH_TOKENS, limits.BRANCHES)
-        feeds, room = allow_branches(feeds, tenants, self.budget.cost, room - self.prefix_bytes, branches)
+        feeds, free = allow_branches(feeds, rows, cost, free - self.prefix_bytes, branches)
         if self._drafts:
-            most = longest_draft(demands, self._prefill_tokens)
-            feeds = allow_drafts(feeds, tenants, self.budget.cost, room, most)
-        if feeds or self._changes:
-            changes, self._changes, self._stepping = self._changes, [], True
-            self._forecast = Forecast.of(feeds, tenants, self.budget.cost)
-            tasks.start_soon(self._step, changes, feeds, name="maskloop step")
+            feeds = allow_drafts(feeds, rows, cost, free, longest_draft(demands, self._prefill_tokens))
+        if not (feeds or self._changes):
+            return
+        # A run takes only memory that nothing else has, so it never costs a row or a prefix its place.
+        others = self.prefix_bytes + sum(granted.values()) - sum(granted[feed.row] for feed in feeds)
+        most = limits.RUN_TOKENS if only_decodes(feeds, demands, rows) else 1
+        forecast = Forecast.longest(feeds, rows, cost, self.budget.shared - others, most)
+        run = Run(forecast.run, lambda reports: self.inbox.send(Streamed(reports))) if forecast.run > 1 else None
+        somebody_waits = not all(row.has_room or row.paused for row in rows.values())
+        least_budget = math.inf if somebody_waits else others + forecast.nbytes
+        self._step, self._changes = _StepInProgress(self._changes, feeds, forecast, run, least_budget), []
+        tasks.start_soon(self._await_engine, self._step, name="maskloop step")
 
-    def _see_off(self) -> None:
-        """Between steps, when it is known what each row's cache holds."""
+    def _settle_rows(self) -> dict[RequestId, int]:
+        """Closes the rows that have left, and evicts and starts others. Returns the bytes that each row is granted."""
         for id_, row in self._leaving.items():
             self._changes += [*self._sharing.keep(id_, row), Close(id_)]
         self._leaving.clear()
+        granted = grant(self.rows, self.budget)
+        starting = [id_ for id_ in granted if not self.rows[id_].has_room]
+        for id_ in starting:
+            self.rows[id_].state = Computing()
+        self._evict_all_but(granted)
+        self._changes += self._sharing.pass_forks(self.budget)
+        self._changes += self._sharing.make_room(self.budget.shared - sum(granted.values()), self.budget, starting)
+        self._changes += self._sharing.start(starting, self.budget)
+        return granted
 
-    def _tenants(self) -> dict[RequestId, Tenant]:
-        return {id_: row.tenant(self.budget.cost) for id_, row in self._rows.items() if row.resident or not row.paused}
-
-    def _house(self, granted: Container[RequestId]) -> None:
-        """A row that loses its room computes its tokens again later. If it was idle, it goes to the back as well, or a
-        reader who stops and starts would keep evicting others."""
-        for id_, row in list(self._rows.items()):
-            row.resident = id_ in granted
-            if row.resident:
-                continue
+    def _evict_all_but(self, granted: Container[RequestId]) -> None:
+        """An evicted row computes its tokens again later. If it was idle, it goes to the back as well, or a reader
+        who stops and starts would keep evicting others."""
+        for id_, row in [pair for pair in self.rows.items() if pair[0] not in granted]:
             if row.cached:
                 self._changes.append(Pause(id_, evict=True))
                 self.evictions += 1
-            row.lose_cache()
-            if row.paused or row.awaits_grammar:
-                self._rows[id_] = self._rows.pop(id_)
+            row.lose_room()
+            if row.idle:
+                self.rows[id_] = self.rows.pop(id_)
 
-    async def _step(self, changes: list[Change], feeds: list[Feed]) -> None:
-        """If the engine raises, nothing is known of the rows that it was given, so they all end, and
-        the prefixes are forgotten."""
+    async def _await_engine(self, step: _StepInProgress) -> None:
         try:
-            reports = await self._engine.step(changes, feeds)
+            self.inbox.send(StepDone(await self._engine.step(step.changes, step.feeds, step.run)))
         except Exception as error:
-            rows = sorted({feed.row for feed in feeds} | {c.row for c in changes if not isinstance(c, Forget)})
-            reports = [Fault(row, step_fault(error)) for row in rows]
-            if feeds:
-                self._changes += [change for change in changes if isinstance(change, Close | Forget)]
-            self._changes += self._sharing.make_room(-1, self.budget)
+            self.inbox.send(StepDone(error))
+        finally:
+            step.end_run()  # When the runtime closes, the engine's thread outlives this task.
+
+    def _blame(self, step: _StepInProgress, error: Exception) -> list[Fault]:
+        """The engine has raised, so nothing is known of the step's rows or of the prefixes. All are given up."""
+        if step.feeds:
+            self._changes += [change for change in step.changes if isinstance(change, Close | Forget)]
+        self._changes += self._sharing.make_room(-1, self.budget)
+        rows = {feed.row for feed in step.feeds} | {c.row for c in step.changes if not isinstance(c, Forget)}
+        return [Fault(row, step_fault(error)) for row in sorted(rows)]
+
+    def _finish_step(self, step: _StepInProgress, reports: Sequence[Progress | Fault]) -> None:
+        self._step = None
         if failed := [report for report in reports if isinstance(report, Fault) and report.error.__cause__]:
             cause = type(failed[0].error.__cause__).__name__
             logger().error("the model's step failed", requests=[fault.row for fault in failed], error=cause)
-        self.steps = max([self.steps, *(report.passes for report in reports if isinstance(report, Progress))])
-        self.inbox.send(StepDone(reports))
-
-    def _learn(self, reports: Sequence[Progress]) -> None:
-        if (cost := self._forecast.corrected(self.budget.cost, reports)) != self.budget.cost:
+        measured = step.surprises + [report for report in reports if isinstance(report, Progress)]
+        if (cost := step.forecast.corrected(self.budget.cost, measured)) != self.budget.cost:
             self.budget = replace(self.budget, cost=cost)
             self._sizing.send(Corrected(cost))
             logger().info("memory use passed its estimate", cache_scale=cost.cache_scale, work_scale=cost.work_scale)
-
-    def _demands(self) -> list[Demand]:
-        needed = {row.leader[0] if row.leader else id_ for id_, row in self._rows.items() if not row.awaits_grammar}
-        return [
-            Demand(
-                id_,
-                row.wanted,
-                prompt=0 if row.decoding else row.tokens,
-                speculative=id_ not in needed,
-                watched=row.streamed and row.decoding,
-            )
-            for id_, row in self._rows.items()
-            if row.leads and (row.unfed or not row.awaits_grammar)
-        ]
+        self._deliver(reports)
 
     def _deliver(self, reports: Sequence[Progress | Fault]) -> None:
         for report in reports:
-            if (row := self._rows.get(report.row) or self._leaving.get(report.row)) is None:
+            if (row := self.rows.get(report.row) or self._leaving.get(report.row)) is None:
                 continue
-            if report.row in self._rows and report != row.last_report:
-                row.reply.send(report)
+            if report.row in self._replies and report != row.last_report:
+                self._replies[report.row].send(report)
             if isinstance(report, Fault):
-                row.lose_cache()
+                row.lose_room()
             else:
                 row.advance(report)
-            if isinstance(report, Fault) or report.finish:
+                self.steps = max(self.steps, report.passes)
+            if report.row in self.rows and (isinstance(report, Fault) or report.finish):
                 self._drop(report.row)
 
     def _drop(self, request: RequestId) -> None:
-        if row := self._rows.pop(request, None):
-            self._leaving[request] = row
+        self._leaving[request] = self.rows.pop(request)
+        del self._replies[request]

@@ -7,25 +7,70 @@ meanwhile. Only one compile in each tier keeps a worker: any other starts again 
 
 import bisect
 import math
+import sys
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import anyio
 from anyio.abc import TaskGroup
+from cachetools import LRUCache
 
 from maskloop import limits
-from maskloop.actors.cache import GrammarCache, Refusal
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Compile, Compiled, Compiling, Queued, Release, SlotDone, ToCompile, ToRequest
+from maskloop.actors.messages import (
+    Compiled,
+    Compiling,
+    Mailbox,
+    Queued,
+    Release,
+    SlotDone,
+    ToCompile,
+    ToRequest,
+    WantGrammar,
+)
 from maskloop.actors.policy.fairness import Shares
-from maskloop.actors.protocol import Compilation, Compiler
 from maskloop.engine.protocol import Fault, RequestId
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
 from maskloop.grammar.protocol import Grammar, GrammarSpec
 from maskloop.log import logger
 
 
+class Compilation(Protocol):
+    """One constraint on its way to a grammar."""
+
+    @property
+    def spent(self) -> float:
+        """The seconds that the compile has taken so far, mostly in CPU time."""
+
+    async def run(self) -> Grammar | None:
+        """Compiles for a moment, and gives None if there is more to do.
+
+        Raises `ConstraintError` for a fault of the constraint's own, such as passing `limits.COMPILE_SECONDS`.
+        """
+
+    def suspend(self) -> None:
+        """Stops using the CPU until the next `run`."""
+
+    def close(self) -> None:
+        """Stops the work, if it has not ended."""
+
+
+class CompileService(Protocol):
+    def start(self, spec: GrammarSpec) -> Compilation: ...
+
+
+@dataclass(frozen=True)
+class _Refused:
+    """Why a constraint has no grammar. The cache answers with this `until` that time."""
+
+    message: str
+    until: float
+    nbytes: int
+
+
 @dataclass(eq=False)
-class _Entry:
+class _Wanted:
+    """A constraint to compile, and the requests that wait for it."""
+
     spec: GrammarSpec
     caller: tuple[str, ...]
     waiters: dict[RequestId, Mailbox[ToRequest]] = field(default_factory=dict)
@@ -35,21 +80,21 @@ class _Entry:
 
 
 @dataclass(frozen=True)
-class _Slot:
-    entry: _Entry
+class _CompileSlot:
+    entry: _Wanted
     grace: anyio.CancelScope
-    """It has a deadline only while nobody waits for the compile."""
+    """This scope has a deadline only while nobody waits for the compile."""
 
 
 class CompileActor:
-    def __init__(self, compiler: Compiler, cache_bytes: int) -> None:
+    def __init__(self, compiler: CompileService, cache_bytes: int) -> None:
         self.inbox = Mailbox[ToCompile]()
-        self.cache = GrammarCache(cache_bytes)
+        self.cache = LRUCache[GrammarSpec, Grammar | _Refused](cache_bytes, getsizeof=lambda known: known.nbytes)
         self._compiler = compiler
-        self._entry_of: dict[RequestId, _Entry] = {}
-        self._queue: dict[GrammarSpec, _Entry] = {}
-        """Those that somebody waits for, in order of arrival."""
-        self._slot: _Slot | None = None
+        self._entry_of: dict[RequestId, _Wanted] = {}
+        self._queue: dict[GrammarSpec, _Wanted] = {}
+        """The compiles that somebody waits for, in order of arrival."""
+        self._slot: _CompileSlot | None = None
         self._served: dict[int, float] = {}
         """When each tier that has work last had the slot."""
 
@@ -63,7 +108,7 @@ class CompileActor:
             try:
                 async with anyio.create_task_group() as tasks:
                     while True:
-                        for message in [await self.inbox.receive(), *self.inbox.drain()]:
+                        for message in await self.inbox.receive_all():
                             self._take(message)
                         self._tend_slot(tasks)
             finally:
@@ -72,7 +117,7 @@ class CompileActor:
 
     def _take(self, message: ToCompile) -> None:
         match message:
-            case Compile():
+            case WantGrammar():
                 self._ask(message)
             case Release(request):
                 self._release(request)
@@ -81,16 +126,16 @@ class CompileActor:
                 entry, self._slot = self._slot.entry, None
                 self._set_aside(entry) if outcome is None else self._answer(entry, outcome)
 
-    def _ask(self, ask: Compile) -> None:
-        known = self.cache.get(ask.spec, anyio.current_time())
+    def _ask(self, ask: WantGrammar) -> None:
+        known = self.cache.get(ask.spec)
         running = self._slot.entry if self._slot and self._slot.entry.spec == ask.spec else None
         entry = self._queue.get(ask.spec, running)
-        if isinstance(known, Refusal):
+        if isinstance(known, _Refused) and anyio.current_time() < known.until:
             ask.reply.send(Fault(ask.request, ConstraintError(known.message)))
-        elif known is not None:
+        elif known is not None and not isinstance(known, _Refused):
             ask.reply.send(Compiled(known))
         elif entry or self.wanted < limits.COMPILE_QUEUE or ask.patient:
-            entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Entry(ask.spec, ask.caller)
+            entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Wanted(ask.spec, ask.caller)
             entry.waiters[ask.request] = ask.reply
             ask.reply.send(Queued() if entry.began is None else Compiling())
         else:
@@ -105,8 +150,8 @@ class CompileActor:
                 if not (self._slot and self._slot.entry is entry):
                     _end(entry, "abandoned")
 
-    def _set_aside(self, entry: _Entry) -> None:
-        """It has left the slot unfinished."""
+    def _set_aside(self, entry: _Wanted) -> None:
+        """Suspends a compile that has left the slot unfinished. Only the first of its tier keeps a worker."""
         if not entry.waiters:
             _end(entry, "abandoned")
         elif entry.work:
@@ -114,30 +159,31 @@ class CompileActor:
             for behind in self._in_order(entry.tier)[1:]:
                 _stop(behind)
 
-    def _answer(self, entry: _Entry, outcome: Grammar | Exception) -> None:
-        """Only a fault of the constraint's own is remembered."""
+    def _answer(self, entry: _Wanted, outcome: Grammar | Exception) -> None:
+        """Tells the waiters how a compile ended. Of failures, only those that are the constraint's fault are cached."""
         _end(entry, "refused" if isinstance(outcome, Exception) else "compiled")
         if isinstance(outcome, ConstraintError):
-            self.cache.put(entry.spec, Refusal(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS))
-        elif not isinstance(outcome, Exception):
-            self.cache.put(entry.spec, outcome)
+            nbytes = sys.getsizeof(entry.spec.text) + sys.getsizeof(str(outcome)) + limits.REFUSAL_BYTES
+            self.cache[entry.spec] = _Refused(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS, nbytes)
+        elif not isinstance(outcome, Exception) and outcome.nbytes <= self.cache.maxsize:
+            self.cache[entry.spec] = outcome
         self._queue.pop(entry.spec, None)
         for request, reply in entry.waiters.items():
             del self._entry_of[request]
             reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
 
-    def _next(self) -> _Entry | None:
+    def _next(self) -> _Wanted | None:
         now = anyio.current_time()
         self._served = {entry.tier: self._served.get(entry.tier, now) for entry in self._queue.values()}
         overdue = [tier for tier, served in self._served.items() if tier and now > served + limits.COMPILE_WAIT_SECONDS]
         return self._in_order(min(overdue or self._served))[0] if self._queue else None
 
-    def _in_order(self, tier: int) -> list[_Entry]:
+    def _in_order(self, tier: int) -> list[_Wanted]:
         """Callers with few in the tier come first, then the compile that has got furthest, then short texts."""
         entries = [entry for entry in self._queue.values() if entry.tier == tier]
         shares = Shares(entry.caller for entry in entries)
 
-        def order(entry: _Entry) -> tuple[tuple[int, ...], float, int]:
+        def order(entry: _Wanted) -> tuple[tuple[int, ...], float, int]:
             size = bisect.bisect(limits.COMPILE_SIZES, len(entry.spec.text))
             return shares.held(entry.caller), -entry.work.spent if entry.work else math.inf, size
 
@@ -145,7 +191,7 @@ class CompileActor:
 
     def _tend_slot(self, tasks: TaskGroup) -> None:
         if self._slot is None and (entry := self._next()):
-            self._slot = _Slot(entry, anyio.CancelScope())
+            self._slot = _CompileSlot(entry, anyio.CancelScope())
             tasks.start_soon(self._compile, self._slot, name="maskloop compile")
             if entry.began is None:
                 entry.began = anyio.current_time()
@@ -156,7 +202,7 @@ class CompileActor:
         elif self._slot is not None and self._slot.grace.deadline == math.inf:
             self._slot.grace.deadline = anyio.current_time() + limits.COMPILE_GRACE_SECONDS
 
-    async def _compile(self, slot: _Slot) -> None:
+    async def _compile(self, slot: _CompileSlot) -> None:
         entry = slot.entry
         outcome: Grammar | Exception | None = None
         try:
@@ -174,13 +220,13 @@ class CompileActor:
         self.inbox.send(SlotDone(outcome))
 
 
-def _stop(entry: _Entry) -> None:
+def _stop(entry: _Wanted) -> None:
     if entry.work:
         entry.work.close()
         entry.work = None
 
 
-def _end(entry: _Entry, outcome: str) -> None:
+def _end(entry: _Wanted, outcome: str) -> None:
     _stop(entry)
     if entry.began is not None:
         total_ms = round((anyio.current_time() - entry.began) * 1e3, 1)
@@ -189,7 +235,7 @@ def _end(entry: _Entry, outcome: str) -> None:
 
 
 def _copy(error: Exception) -> MaskloopError:
-    """A new error for each caller, since raising one changes it."""
+    """Each caller gets an error of its own, since raising one changes it."""
     if isinstance(error, MaskloopError):
         return type(error)(*error.args)
     copy = UnavailableError(f"the compiler failed: {type(error).__name__}: {error}")

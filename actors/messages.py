@@ -1,16 +1,113 @@
-"""All that actors say to each other."""
+"""All that actors say to each other and to callers, and the channels that they say it on."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Generic, TypeVar
 
-from maskloop.actors.mailbox import Mailbox
+import anyio
+
+from maskloop import limits
+from maskloop.actors.policy.admission import Seat
 from maskloop.actors.policy.fairness import Party
 from maskloop.engine.protocol import Attach, Fault, Pause, Progress, RequestId
+from maskloop.errors import MaskloopError
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec
+from maskloop.process.owner import Owner
 from maskloop.sizing.cost import Cost, Taken
+from maskloop.types import Chunk, Result
 
-Seat = Literal["ordinary", "slow"]
+M = TypeVar("M")
+Outcome = Result[Any] | MaskloopError
+
+
+class Mailbox(Generic[M]):
+    """An actor's inbox. It is unbounded, so sending never waits and works inside a cancelled scope."""
+
+    def __init__(self) -> None:
+        self._sender, self._receiver = anyio.create_memory_object_stream[M](math.inf)
+
+    def send(self, message: M) -> None:
+        """A message to an actor that has ended is dropped: that actor has released, or will, all that it held."""
+        with suppress(anyio.ClosedResourceError):
+            self._sender.send_nowait(message)
+
+    async def receive(self) -> M:
+        return await self._receiver.receive()
+
+    async def receive_all(self) -> list[M]:
+        """Waits for a message, and returns it with all that have come behind it."""
+        messages = [await self._receiver.receive()]
+        with suppress(anyio.WouldBlock):
+            while True:
+                messages.append(self._receiver.receive_nowait())
+        return messages
+
+    def __enter__(self) -> None:
+        """The owner holds the mailbox open for as long as it runs."""
+
+    def __exit__(self, *_: object) -> None:
+        self._sender.close()
+        self._receiver.close()
+
+
+class Answer:
+    """Where a request's chunks and outcome wait for its caller. RequestActor writes them.
+
+    This is a buffer and an event, not a stream: a native cancel of a task that waits on a memory stream can lose the
+    item that was just sent to it.
+    """
+
+    def __init__(self) -> None:
+        self.started = False
+        """The request has been admitted, and has its grammar."""
+        self.chunks: list[Chunk] = []
+        self.outcome: Outcome | None = None
+        self.on_end: Callable[[], None] | None = None
+        self.on_catching_up: Callable[[], None] | None = None
+        self.owner = Owner()
+        self._read = 0
+        self._changed: anyio.Event | None = None
+
+    @property
+    def unread(self) -> int:
+        return len(self.chunks) - self._read
+
+    def start(self) -> None:
+        self.started = True
+        self._wake()
+
+    def write(self, chunk: Chunk | None) -> None:
+        if chunk:
+            self.chunks.append(chunk)
+            self._wake()
+
+    def end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self._wake()
+        on_end, self.on_end, self.on_catching_up = self.on_end, None, None
+        if on_end:
+            on_end()
+
+    def read(self) -> Chunk:
+        self._read += 1
+        if self.on_catching_up and self.unread <= limits.UNREAD_CHUNKS // 2:
+            self.on_catching_up()
+            self.on_catching_up = None
+        return self.chunks[self._read - 1]
+
+    async def wait(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Return once `until()` holds or the request has ended."""
+        self.owner.check()
+        while self.outcome is None and not until():
+            self._changed = self._changed or anyio.Event()
+            await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
 
 
 @dataclass(frozen=True)
@@ -18,7 +115,7 @@ class Admitted:
     """There is room for the request, until its `Release`."""
 
     max_tokens: int
-    """Fewer than it asked for, if a longer answer could never fit."""
+    """This is fewer than the request asked for if a longer answer could never fit."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +135,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class CaughtUp:
-    """From a stream whose reader had fallen behind."""
+    """The reader of a paused stream has read enough for its row to go on."""
 
 
 ToRequest = Admitted | Queued | Compiling | Compiled | CaughtUp | Progress | Fault
@@ -52,8 +149,8 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Compile:
-    """Answered, in the end, with `Compiled` or `Fault`."""
+class WantGrammar:
+    """CompileActor answers, in the end, with `Compiled` or `Fault`."""
 
     request: RequestId
     spec: GrammarSpec
@@ -65,7 +162,7 @@ class Compile:
 
 @dataclass(frozen=True)
 class Admit:
-    """Answered with `Admitted`, once there is room and a seat in the batch; or at once with `Fault`."""
+    """SizingActor answers with `Admitted` once there is room and a seat in the batch, or at once with `Fault`."""
 
     request: RequestId
     spec: SequenceSpec
@@ -116,7 +213,7 @@ class WantSeat:
 
 @dataclass(frozen=True)
 class Join:
-    """Answered with `Progress` until one has a finish reason, or with `Fault`."""
+    """BatchStepActor answers with `Progress` until one has a finish reason, or with `Fault`."""
 
     request: RequestId
     spec: SequenceSpec
@@ -130,21 +227,28 @@ class Resume:
 
 @dataclass(frozen=True)
 class SlotDone:
-    """From the compile slot to its own actor. With no outcome, the compile has made way for another, or is unwanted."""
+    """The compile slot is free. With no outcome, its compile has made way for another, or is unwanted."""
 
     outcome: Grammar | Exception | None
 
 
 @dataclass(frozen=True)
+class Streamed:
+    """The engine has news of streamed rows, in the middle of a run of steps."""
+
+    reports: Sequence[Progress]
+
+
+@dataclass(frozen=True)
 class StepDone:
-    """From the step to its own actor."""
+    """The engine has ended its step or its run, or has raised."""
 
-    reports: Sequence[Progress | Fault]
+    outcome: Sequence[Progress | Fault] | Exception
 
 
-ToCompile = Compile | Release | SlotDone
+ToCompile = WantGrammar | Release | SlotDone
 ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release | Delivered
-ToBatch = Join | Attach | Pause | Resume | Resized | Release | StepDone
+ToBatch = Join | Attach | Pause | Resume | Resized | Release | Streamed | StepDone
 
 
 @dataclass(frozen=True)

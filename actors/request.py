@@ -1,78 +1,137 @@
-"""RequestActor: owns one request, from validation to the last token."""
+"""RequestActor: owns one request, from validation to the last token. `_serve` is a request's whole life."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from enum import Enum
+from typing import Any, Protocol
 
 import anyio
 
 from maskloop import limits
-from maskloop.actors.answer import Answer, Outcome
-from maskloop.actors.journal import Journal
-from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Addresses,
     Admit,
     Admitted,
+    Answer,
     CaughtUp,
-    Compile,
     Compiled,
     Compiling,
     Grew,
     HasGrammar,
     Join,
+    Mailbox,
+    Outcome,
     Queued,
     Release,
-    Seat,
     ToRequest,
+    WantGrammar,
     WantSeat,
 )
+from maskloop.actors.policy.admission import Seat
 from maskloop.actors.policy.fairness import Party
-from maskloop.actors.protocol import Job
-from maskloop.actors.reply import Reply
 from maskloop.engine.protocol import Attach, Fault, Progress, RequestId
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, TooFewTokensError, UnavailableError
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec, Unconstrained
-from maskloop.types import Result, Usage
+from maskloop.types import CallPiece, Chunk, Confidence, Logprob, Result, ToolCall, Usage, with_partial
+
+
+class CallReader(Protocol):
+    """Tells what a model says from the calls that it makes, as the text comes."""
+
+    def feed(self, text: str) -> tuple[str, Sequence[CallPiece]]: ...
+
+    def finish(self, calls: Sequence[ToolCall]) -> tuple[str, Sequence[CallPiece]]:
+        """Returns what was held back, given the calls that the final check found."""
+
+
+class ValidRequest(Protocol):
+    """A request that has been validated and tokenised. The runtime makes it, and a simulation can replace it."""
+
+    @property
+    def row(self) -> SequenceSpec: ...
+
+    @property
+    def grammar(self) -> GrammarSpec | Unconstrained: ...
+
+    def call_reader(self) -> CallReader | None:
+        """Returns None if no tool may be called."""
+
+    async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
+        """Turns an answer that has passed its grammar's check into the caller's type, or raises `AnswerError`."""
+
+    def partials(self) -> Callable[[str], Callable[[], Any]]:
+        """Returns a reader for one stream, which takes each chunk's text and gives what makes its `partial`."""
+
+    async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
+        """The confidence in each value of the text that the grammar saw, and each option's probability."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """What a caller wants."""
+    """What a caller asks of the runtime, before any of it is validated."""
 
-    prepare: Callable[[], Awaitable[Job]]
+    prepare: Callable[[], Awaitable[ValidRequest]]
     timeout: float | None = None
     streamed: bool = False
     """Somebody reads the answer as it comes."""
     patient: bool = False
-    """It would rather wait than be refused."""
+    """The caller would rather wait than be refused."""
     party: Party = field(default_factory=Party)
 
 
+class RowPhase(Enum):
+    """How far the request's row has got. The values here and in `GrammarPhase` are the names that logs show."""
+
+    ADMISSION = "admission"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    PAUSED = "paused"
+    DELIVERY = "delivery"
+
+
+class GrammarPhase(Enum):
+    """How far the request's compile has got. It goes on beside the row's admission and prefill."""
+
+    QUEUE = "queue"
+    COMPILE = "compile"
+
+
 class RequestActor:
-    def __init__(self, id_: RequestId, order: Order, others: Addresses, journal: Journal) -> None:
+    """`observe` is called after each change of phase, and when the request has ended."""
+
+    def __init__(
+        self, id_: RequestId, order: Order, others: Addresses, observe: Callable[["RequestActor"], None]
+    ) -> None:
         self.id = id_
         self.answer = Answer()
-        self.journal = journal
+        self.row_phase: RowPhase | None = None
+        """A row that has finished its prefill, and waits for its grammar, is in no phase."""
+        self.grammar_phase: GrammarPhase | None = None
         self.cancelled = False
+        self.ending = ""
+        """How the request ended, in the log's words."""
         self._order = order
         self._others = others
+        self._observe = observe
         self._inbox = Mailbox[ToRequest]()
         self._scope = anyio.CancelScope(
             deadline=math.inf if order.timeout is None else anyio.current_time() + order.timeout
         )
-        self._seat: Seat | None = "ordinary"
-        self._reported = 0
+
+    @property
+    def phases(self) -> list[str]:
+        """The names of the phases that the request is in."""
+        return [phase.value for phase in (self.row_phase, self.grammar_phase) if phase and not self.ending]
 
     def cancel(self) -> None:
-        """Synchronous, so it works from a task that is being cancelled. Does nothing once the request has ended."""
+        """This never waits, so a task that is being cancelled can call it. It does nothing to an ended request."""
         if self.answer.outcome is None:
             self.cancelled = True
             self._scope.cancel()
 
     async def __aenter__(self) -> Answer:
-        """For the caller. Leaving the block cancels the request, and waits the few turns of the loop that it takes."""
+        """When the caller leaves the block, it cancels the request and waits the few turns that this takes."""
         return self.answer
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -84,7 +143,7 @@ class RequestActor:
                 await self.answer.wait()
 
     async def run(self) -> None:
-        """However it ends, everything is released and the caller gets an outcome."""
+        """However the request ends, everything is released and the caller gets an outcome."""
         try:
             with self._inbox, self._scope:
                 result = await self._serve()
@@ -107,124 +166,186 @@ class RequestActor:
         self.end("closed", UnavailableError("the runtime closed before the answer ended"))
 
     def end(self, ending: str, outcome: Outcome) -> None:
-        """Only the first ending counts. The others hear of it before the caller does."""
+        """Only the first ending counts. The other actors hear of it before the caller does."""
         if self.answer.outcome is None:
+            self.ending = ending
             self._release()
             self.answer.end(outcome)
-            self.journal.end(ending, outcome)
+            self._observe(self)
 
     def _release(self) -> None:
         for inbox in (self._others.batch, self._others.compile, self._others.sizing):
             inbox.send(Release(self.id))
 
+    def _enter(self, row_phase: RowPhase | None, grammar_phase: GrammarPhase | None = None) -> None:
+        self.row_phase, self.grammar_phase = row_phase, grammar_phase
+        if not self.ending:  # The runtime can close a request whose task has yet to hear of it.
+            self._observe(self)
+
     async def _serve(self) -> Result[Any]:
-        self.journal.enter("admission")
-        job = await self._order.prepare()
-        grammar = await self._start(job)
+        self._enter(RowPhase.ADMISSION)
+        request = await self._order.prepare()
+        grammar = await self._join(request)
         self.answer.start()
-        reply = Reply(job, streamed=self._order.streamed)
-        last, seconds = await self._relay(reply)
-        assert last.finish is not None
+        parts = _AnswerParts(request, streamed=self._order.streamed)
+        last, seconds = await self._decode(parts)
         self._release()
-        self.journal.leave("decode", "paused")
-        self.journal.enter("delivery")
-        finished = last.finish == "stop"
-        found = await grammar.check(reply.written) if finished and not isinstance(grammar, Unconstrained) else ()
-        chunk, calls = reply.finish(found)
-        value = await job.value(reply.text, calls) if finished else reply.text
-        confidence = await job.confidence(reply.written, last) if job.row.sampling.confidence else (None, None)
+        self._enter(RowPhase.DELIVERY)
+        return await self._deliver(request, grammar, parts, last, seconds)
+
+    async def _join(self, request: ValidRequest) -> Grammar | Unconstrained:
+        """Compiles beside admission and the prefill. The row can't sample until it is sent its grammar."""
+        row = request.row
+        grammar: Grammar | GrammarSpec | Unconstrained = request.grammar
+        party = replace(self._order.party, caller=(*self._order.party.caller, row.scope))
+        if isinstance(grammar, GrammarSpec):
+            self._others.compile.send(WantGrammar(self.id, grammar, self._inbox, self._order.patient, party.caller))
+        self._others.sizing.send(Admit(self.id, row, isinstance(grammar, GrammarSpec), self._inbox, party))
+        while self.row_phase is RowPhase.ADMISSION or isinstance(grammar, GrammarSpec):
+            match await self._inbox.receive():
+                case Admitted(max_tokens):
+                    overrun = row.overrun if max_tokens == row.max_tokens else 0  # A limit set by memory is strict.
+                    row = replace(row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
+                    self._others.batch.send(Join(self.id, row, self._inbox))
+                    self._enter(RowPhase.PREFILL, self.grammar_phase)
+                case Queued():
+                    self._enter(self.row_phase, GrammarPhase.QUEUE)
+                case Compiling():
+                    self._enter(self.row_phase, GrammarPhase.COMPILE)
+                case Compiled(grammar):
+                    self._enter(self.row_phase)
+                    self._others.sizing.send(HasGrammar(self.id))
+                case Progress(unfed=0):
+                    self._enter(None, self.grammar_phase)
+                case Fault(_, error):
+                    raise error
+        if not isinstance(grammar, Unconstrained):
+            self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
+        if self.row_phase is None:
+            self._enter(RowPhase.DECODE)
+        return grammar
+
+    async def _decode(self, parts: "_AnswerParts") -> tuple[Progress, float]:
+        """Relays the row's progress to the caller. Returns the last, and the seconds since the first token."""
+        first_token, claimed = math.inf, 0
+        seat: Seat | None = Seat.ORDINARY
+        running_seat = Seat.ORDINARY
+        while True:
+            match await self._inbox.receive():
+                case Progress(completion_tokens=answered) as progress:
+                    if self.row_phase is RowPhase.PREFILL and (answered or not progress.unfed):
+                        self._enter(RowPhase.DECODE)
+                    self.answer.write(parts.take(progress))
+                    if answered and first_token == math.inf:
+                        first_token = anyio.current_time()
+                    if progress.finish:
+                        return progress, max(anyio.current_time() - first_token, 0)
+                    if answered // limits.GROWTH_REPORT > claimed // limits.GROWTH_REPORT:
+                        self._others.sizing.send(Grew(self.id, claimed := answered))
+                    running_seat = Seat.SLOW if progress.slow else Seat.ORDINARY
+                    self._pause_if_unread()
+                case CaughtUp():
+                    self._enter(RowPhase.DECODE)
+                case Fault(_, error):
+                    raise error
+            if (wanted := None if self.row_phase is RowPhase.PAUSED else running_seat) is not seat:
+                self._others.sizing.send(WantSeat(self.id, seat := wanted))
+
+    def _pause_if_unread(self) -> None:
+        if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and self.row_phase is RowPhase.DECODE:
+            self._enter(RowPhase.PAUSED)
+            self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
+
+    async def _deliver(
+        self,
+        request: ValidRequest,
+        grammar: Grammar | Unconstrained,
+        parts: "_AnswerParts",
+        last: Progress,
+        seconds: float,
+    ) -> Result[Any]:
+        """Checks an answer that has ended by itself against its whole constraint, and makes the result."""
+        assert last.finish is not None
+        written, sampling, finished = "".join(parts.written), request.row.sampling, last.finish == "stop"
+        found = await grammar.check(written) if finished and not isinstance(grammar, Unconstrained) else ()
+        chunk, calls = parts.finish(found)
+        text = "".join(parts.text)
+        value = await request.value(text, calls) if finished else text
+        confidence, probabilities = await request.confidence(written, last) if sampling.confidence else (None, None)
         self.answer.write(chunk)
         return Result(
-            text=reply.text,
-            thinking=reply.thinking,
+            text=text,
+            thinking="".join(parts.thinking) or None,
             tool_calls=calls,
             finish_reason="tool_calls" if calls else last.finish,
             usage=Usage(
-                prompt_tokens=len(job.row.prompt),
+                prompt_tokens=len(request.row.prompt),
                 completion_tokens=last.completion_tokens,
                 cached_tokens=last.cached_tokens,
                 forward_passes=last.forward_passes,
                 thinking_tokens=last.thinking_tokens,
             ),
-            logprobs=None if job.row.sampling.logprobs is None else tuple(reply.logprobs),
+            logprobs=None if sampling.logprobs is None else tuple(parts.logprobs),
             closed_early=last.closed_early,
             overruled=dict(last.overruled),
-            confidence=confidence[0],
-            probabilities=confidence[1],
+            confidence=confidence,
+            probabilities=probabilities,
             value=value,
             _decode_seconds=seconds,
         )
 
-    async def _start(self, job: Job) -> Grammar | Unconstrained:
-        """Compile beside admission and the prefill. The row can't sample until it is sent its grammar."""
-        grammar: Grammar | GrammarSpec | Unconstrained = job.grammar
-        party = replace(self._order.party, caller=(*self._order.party.caller, job.row.scope))
-        if isinstance(grammar, GrammarSpec):
-            self._others.compile.send(Compile(self.id, grammar, self._inbox, self._order.patient, party.caller))
-        self._others.sizing.send(Admit(self.id, job.row, isinstance(grammar, GrammarSpec), self._inbox, party))
-        while "admission" in self.journal.current or isinstance(grammar, GrammarSpec):
-            match await self._inbox.receive():
-                case Admitted(max_tokens):
-                    overrun = job.row.overrun if max_tokens == job.row.max_tokens else 0  # Memory has set the limit.
-                    row = replace(job.row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
-                    self._others.batch.send(Join(self.id, row, self._inbox))
-                    self.journal.enter("prefill", leaving="admission")
-                case Queued():
-                    self.journal.enter("queue")
-                case Compiling():
-                    self.journal.enter("compile", leaving="queue")
-                case Compiled(compiled):
-                    self.journal.leave("queue", "compile")
-                    self._others.sizing.send(HasGrammar(self.id))
-                    grammar = compiled
-                case Progress(unfed=0):
-                    self.journal.leave("prefill")
-                case Fault(_, error):
-                    raise error
-        if not isinstance(grammar, Unconstrained):
-            self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
-        if "prefill" not in self.journal.current:
-            self.journal.enter("decode")
-        return grammar
 
-    async def _relay(self, reply: Reply) -> tuple[Progress, float]:
-        """The last progress, and the seconds since the first token."""
-        slow, first_token = False, math.inf
-        while True:
-            match await self._inbox.receive():
-                case Progress() as progress:
-                    if "prefill" in self.journal.current and (progress.completion_tokens or not progress.unfed):
-                        self.journal.enter("decode", leaving="prefill")
-                    self.answer.write(reply.take(progress))
-                    if progress.completion_tokens:
-                        first_token = min(first_token, anyio.current_time())
-                    slow = progress.slow
-                    if progress.finish:
-                        return progress, max(anyio.current_time() - first_token, 0)
-                    self._report_growth(progress.completion_tokens)
-                    self._pause_if_unread()
-                case CaughtUp():
-                    self.journal.enter("decode", leaving="paused")
-                case Fault(_, error):
-                    raise error
-            seat: Seat | None = None if "paused" in self.journal.current else "slow" if slow else "ordinary"
-            if seat != self._seat:
-                self._seat = seat
-                self._others.sizing.send(WantSeat(self.id, seat))
+class _AnswerParts:
+    """Sorts a row's progress into what its caller gets: chunks as they come, and their parts for the result."""
 
-    def _report_growth(self, answered: int) -> None:
-        if answered >= self._reported + limits.GROWTH_REPORT:
-            self._reported = answered
-            self._others.sizing.send(Grew(self.id, answered))
+    def __init__(self, request: ValidRequest, *, streamed: bool) -> None:
+        self.written: list[str] = []
+        """All that the grammar saw: the text, and the calls in the model's own format."""
+        self.text: list[str] = []
+        self.thinking: list[str] = []
+        self.logprobs: list[Logprob] = []
+        self._reader = request.call_reader()
+        self._partial = request.partials() if streamed else None
+        self._trims = request.row.thought is not None and isinstance(request.grammar, Unconstrained)
+        """Free text loses the whitespace that parts it from the thinking."""
+        self._held_thinking = ""
+        self._sent_logprobs = 0
+        self._ids: dict[int, str] = {}
 
-    def _pause_if_unread(self) -> None:
-        if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and "decode" in self.journal.current:
-            self.journal.enter("paused", leaving="decode")
-            self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
+    def take(self, progress: Progress) -> Chunk | None:
+        self.written.append(progress.text)
+        self.logprobs += progress.logprobs
+        text, pieces = self._reader.feed(progress.text) if self._reader else (progress.text, ())
+        return self._chunk(text, self._trimmed(progress.thinking), pieces)
+
+    def finish(self, calls: Sequence[ToolCall]) -> tuple[Chunk | None, tuple[ToolCall, ...]]:
+        """The last chunk, and the checked calls with the ids that their pieces had."""
+        text, pieces = self._reader.finish(calls) if self._reader else ("", ())
+        chunk = self._chunk(text, "", pieces, final=True)
+        return chunk, tuple(replace(call, id=self._ids[index]) for index, call in enumerate(calls))
+
+    def _trimmed(self, thinking: str) -> str:
+        """Drops the whitespace at either end of the whole thinking, so trailing space waits for what follows it."""
+        thinking = self._held_thinking + thinking if self.thinking else thinking.lstrip()
+        kept = thinking.rstrip()
+        self._held_thinking = thinking[len(kept) :]
+        return kept
+
+    def _chunk(self, text: str, thinking: str, pieces: Sequence[CallPiece], *, final: bool = False) -> Chunk | None:
+        """Returns None if there is nothing to say. Logprobs then wait for the next chunk."""
+        text = text.lstrip() if self._trims and not self.text else text
+        if not (text or thinking or pieces or (final and self._sent_logprobs < len(self.logprobs))):
+            return None
+        self.text += [text] * bool(text)
+        self.thinking += [thinking] * bool(thinking)
+        self._ids |= {piece.index: piece.id for piece in pieces}
+        logprobs, self._sent_logprobs = self.logprobs[self._sent_logprobs :], len(self.logprobs)
+        chunk = Chunk(text=text, thinking=thinking, tool_calls=tuple(pieces), logprobs=tuple(logprobs))
+        return with_partial(chunk, self._partial(text)) if self._partial else chunk
 
 
 async def _shortest(row: SequenceSpec, grammar: Grammar) -> int:
-    """Raises `BudgetError` if the row could not be closed in time."""
+    """The tokens of the shortest valid answer. Raises `TooFewTokensError` if the row has no room for them."""
     marks = len(row.thought.opening + row.thought.closing) if row.thought else 0
     shortest = await grammar.shortest(row.max_tokens - marks)
     if shortest + marks <= row.max_tokens:

@@ -1,7 +1,7 @@
 """SizingActor: owns the budget and the seats. It admits requests while their bytes fit and a seat is free.
 
 A request keeps its seat only while it can use it well, and while its party has no more than a fair share. One whose
-reader has stopped has none, and those with slow masks take turns in a few. `admission` has the rules.
+reader has stopped has none, and those with slow masks take turns in a few. `policy.admission` has the rules.
 """
 
 import itertools
@@ -13,7 +13,6 @@ from dataclasses import replace
 import anyio
 
 from maskloop import limits
-from maskloop.actors.mailbox import Mailbox
 from maskloop.actors.messages import (
     Admit,
     Admitted,
@@ -21,16 +20,18 @@ from maskloop.actors.messages import (
     Delivered,
     Grew,
     HasGrammar,
+    Mailbox,
     Release,
     Resized,
     Resume,
-    Seat,
     ToBatch,
+    ToRequest,
     ToSizing,
     WantSeat,
 )
-from maskloop.actors.policy.admission import Claim, LogprobBytes, in_debt, next_seated, running_bytes
+from maskloop.actors.policy.admission import Claim, LogprobBytes, Seat, in_debt, next_seated, running_bytes
 from maskloop.actors.policy.fairness import FairQueue
+from maskloop.actors.policy.memory import fits
 from maskloop.engine.protocol import Fault, Pause, RequestId
 from maskloop.errors import BudgetError
 from maskloop.log import logger
@@ -50,17 +51,21 @@ class SizingActor:
     ) -> None:
         self.inbox = inbox
         self.budget = budget
-        self._seats: dict[Seat, int] = {"ordinary": max_rows, "slow": limits.SLOW_ROWS}
+        self._seats = {Seat.ORDINARY: max_rows, Seat.SLOW: limits.SLOW_ROWS}
         self._batch = batch
         self._measure = measure
         self._measure_at = -math.inf if measure else math.inf
         self._starved = False
         self._waiting: dict[RequestId, Claim] = {}
+        """The claims of requests that have not been admitted yet."""
+        self._replies: dict[RequestId, Mailbox[ToRequest]] = {}
         self._claims: dict[RequestId, Claim] = {}
+        self._paused: set[RequestId] = set()
+        """The rows that the batch has been told to pause."""
         self._line = FairQueue[Claim]()
-        """Those that want an ordinary seat, and have none."""
+        """The claims that want an ordinary seat, and have no seat."""
         self._moving: dict[RequestId, Seat] = {}
-        """Rows that want a slow seat, and those that have one and want an ordinary one."""
+        """The seat that each row wants, if that is a slow one, or if it has a slow one and wants an ordinary one."""
         self._logprobs = LogprobBytes()
 
     @property
@@ -74,16 +79,16 @@ class SizingActor:
     async def run(self) -> None:
         with self.inbox:
             while True:
-                turns_at = anyio.current_time() + (limits.SLOW_SECONDS if "slow" in self._moving.values() else math.inf)
-                with anyio.CancelScope(deadline=min(turns_at, self._measure_at)):
-                    self._take(await self.inbox.receive())
-                for message in self.inbox.drain():
-                    self._take(message)
+                turn_due = limits.SLOW_SECONDS if Seat.SLOW in self._moving.values() else math.inf
+                with anyio.CancelScope(deadline=min(anyio.current_time() + turn_due, self._measure_at)):
+                    for message in await self.inbox.receive_all():
+                        self._take(message)
                 self._resize()
-                self._end_turns()
-                self._move()
+                self._end_slow_turns()
+                self._change_seats()
                 self._relieve()
                 self._admit()
+                self._pause_the_seatless()
 
     def _take(self, message: ToSizing) -> None:
         match message:
@@ -104,12 +109,13 @@ class SizingActor:
             case Release(request) if claim := self._claims.pop(request, None) or self._waiting.pop(request, None):
                 self._line.discard(claim.path, claim)
                 self._moving.pop(request, None)
+                self._replies.pop(request, None)
                 self._logprobs.free(request)
             case Delivered(call):
                 self._logprobs.free(call)
 
     def _queue(self, ask: Admit) -> None:
-        """What could not run even alone is refused."""
+        """Puts a request in line, or refuses it if it could not run even alone."""
         spec, prompt = ask.spec, len(ask.spec.prompt)
         each = self.budget.cost.logprob(spec.sampling.logprobs)
         try:
@@ -117,22 +123,20 @@ class SizingActor:
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
-            claim = Claim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar, ask.reply)
+            claim = Claim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar)
             claim.price(self.budget.cost)
-            self._waiting[ask.request] = claim
+            self._waiting[ask.request], self._replies[ask.request] = claim, ask.reply
             self._line.add(claim.path, claim)
 
     def _want(self, claim: Claim, seat: Seat | None) -> None:
         self._line.discard(claim.path, claim)
         self._moving.pop(claim.request, None)
-        if seat == "ordinary" and claim.seat is None:
+        if seat is Seat.ORDINARY and claim.seat is None:
             self._line.add(claim.path, claim, first=True)
         elif seat and seat != claim.seat:
             self._moving[claim.request] = seat
-        if seat is None:
-            self._seat(claim, None)
-        elif seat == "slow" and claim.seat == "ordinary":
-            claim.seat = None  # It is paused only if no slow seat is free.
+        if seat is None or (seat is Seat.SLOW and claim.seat is Seat.ORDINARY):
+            claim.seat = None
 
     def _resize(self) -> None:
         taken, now = self.budget.taken, anyio.current_time()
@@ -150,32 +154,30 @@ class SizingActor:
             logger().warning("a request waits for memory that other programs have taken", budget_bytes=budget.now)
         self._starved = starved
 
-    def _end_turns(self) -> None:
+    def _end_slow_turns(self) -> None:
         """A mask that is cut short starts again, so turns grow until it fits. The shortest turn goes first."""
-        seated = [claim for claim in self._claims.values() if claim.seat == "slow"]
-        seated.sort(key=lambda claim: -claim.seated_at)  # The latest has the least work to lose.
-        turns = sorted(self._claims[request].turn for request, seat in self._moving.items() if seat == "slow")
-        for turn in turns[self._seats["slow"] - len(seated) :][: len(seated)]:
+        seated = [claim for claim in self._claims.values() if claim.seat is Seat.SLOW]
+        seated.sort(key=lambda claim: -claim.seated_at)  # The row that was seated last has the least work to lose.
+        turns = sorted(self._claims[request].turn for request, seat in self._moving.items() if seat is Seat.SLOW)
+        for turn in turns[self._seats[Seat.SLOW] - len(seated) :][: len(seated)]:
             for claim in seated:
                 over = anyio.current_time() >= claim.seated_at + min(turn, claim.turn)
                 if over and claim.request not in self._moving:
                     claim.seat, claim.turn = None, min(2 * claim.turn, 2 * limits.MASK_SECONDS)
-                    self._moving[claim.request] = "slow"
+                    self._moving[claim.request] = Seat.SLOW
                     break
 
-    def _move(self) -> None:
+    def _change_seats(self) -> None:
         """A row that has sped up keeps its slow seat while it waits for an ordinary one."""
         taken = Counter(claim.seat for claim in self._claims.values())
-        # Slow seats last, as a row that moves to an ordinary one may free one.
-        for request, seat in sorted(self._moving.items(), key=lambda m: (m[1] == "slow") * self._claims[m[0]].turn):
+        # Slow seats are given last, as a row that moves to an ordinary one may free one.
+        for request, seat in sorted(self._moving.items(), key=lambda m: (m[1] is Seat.SLOW) * self._claims[m[0]].turn):
             claim = self._claims[request]
             if taken[seat] < self._seats[seat]:
                 taken[claim.seat] -= 1
                 taken[seat] += 1
                 del self._moving[request]
-                self._seat(claim, seat)
-            elif claim.seat is None:
-                self._seat(claim, None)
+                claim.seat, claim.seated_at = seat, anyio.current_time()
 
     def _relieve(self) -> None:
         """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another.
@@ -186,33 +188,33 @@ class SizingActor:
             if claim.seat and not (claim.awaits_grammar or self.budget.affords(claim.least_bytes)):
                 self._moving.pop(claim.request, None)
                 self._displace(claim)
-        while running_bytes(self._claims.values()) > self.budget.shared:
-            seated = [claim for claim in self._claims.values() if claim.seat == "ordinary"]
+        while not fits(0, running_bytes(self._claims.values()), self.budget):
+            seated = [claim for claim in self._claims.values() if claim.seat is Seat.ORDINARY]
             if (debtor := in_debt(seated, seated)) is None:
                 return
             self._displace(debtor)
 
     def _admit(self) -> None:
-        seats = self._seats["ordinary"]
-        while chosen := next_seated(self._line, self._claims.values(), seats, self.budget, self._logprobs):
+        seats, admitted = self._seats[Seat.ORDINARY], self._claims.values()
+        while self._line and (chosen := next_seated(self._line, admitted, seats, self.budget, self._logprobs)):
             claim, leaving = chosen
             self._line.discard(claim.path, claim, had_turn=True)
             for debtor in leaving:
                 self._displace(debtor)
-            self._seat(claim, "ordinary")
-            if not claim.admitted:
-                claim.admitted, self._claims[claim.request] = True, self._waiting.pop(claim.request)
+            claim.seat = Seat.ORDINARY
+            if claim.request in self._waiting:
+                self._claims[claim.request] = self._waiting.pop(claim.request)
                 self._logprobs.note(claim)
                 self._resize()
-                claim.reply.send(Admitted(claim.max_tokens))
+                self._replies.pop(claim.request).send(Admitted(claim.max_tokens))
 
     def _displace(self, claim: Claim) -> None:
-        """Its row is paused, and keeps its cache for as long as nobody needs the room."""
-        self._seat(claim, None)
+        claim.seat = None
         self._line.add(claim.path, claim, first=True)
 
-    def _seat(self, claim: Claim, seat: Seat | None) -> None:
-        claim.seat, claim.seated_at = seat, anyio.current_time()
-        if claim.paused != (seat is None):
-            claim.paused = seat is None
-            self._batch.send(Pause(claim.request) if claim.paused else Resume(claim.request))
+    def _pause_the_seatless(self) -> None:
+        """The batch hears only where each row has ended up, so one that changes seats is never paused."""
+        for request, claim in self._claims.items():
+            if (claim.seat is None) != (request in self._paused):
+                self._batch.send(Resume(request) if claim.seat else Pause(request))
+        self._paused = {request for request, claim in self._claims.items() if claim.seat is None}

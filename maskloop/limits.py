@@ -48,7 +48,10 @@ COMPILE_QUEUE = 1024
 """Distinct constraints that wait for the slot. Well under REQUESTS, so that they can't shut out the rest."""
 
 GRAMMAR_CACHE_BYTES = 128 * MIB
-"""Thousands of ordinary grammars."""
+"""The cache of compiled grammars holds thousands of ordinary ones."""
+
+REFUSAL_BYTES = KIB
+"""A cached refusal is counted as its texts and this much more, for the objects around them."""
 
 REFUSAL_SECONDS = 600.0
 """How long a failure is remembered. Not for ever: near a limit, what a constraint costs varies from run to run."""
@@ -319,7 +322,14 @@ GROWTH_AHEAD = 128
 """A row starts only if there is room for this much of its answer, so that most are never evicted."""
 
 GROWTH_REPORT = 32
-"""The tokens that a row gains before admission hears of them."""
+"""SizingActor hears of a row's growth once in this many tokens, which keeps it asleep through most steps."""
+
+RUN_TOKENS = 32
+"""A row may gain this many tokens in one run of steps. Planning then costs each step little, and with GROWTH_REPORT and
+a draft it is still within GROWTH_AHEAD, so no row passes its claim before SizingActor hears of it."""
+
+SIMULATED_ROWS = 16
+"""The seats of a simulation or a test that asks for no other number. A real runtime takes its own from the device."""
 
 LEAST_CHUNK = 32
 """Admission leaves room for a pass over this many tokens of a prompt. Smaller chunks are far slower."""

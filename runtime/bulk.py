@@ -18,7 +18,7 @@ import anyio
 import anyio.lowlevel
 
 from maskloop import limits
-from maskloop.actors.answer import Outcome
+from maskloop.actors.messages import Outcome
 from maskloop.actors.request import RequestActor
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.runtime.host import Host

@@ -37,7 +37,7 @@ class IsolatedCompiler:
 
 
 class IsolatedCompilation:
-    """See `maskloop.actors.protocol.Compilation`."""
+    """See `maskloop.actors.compile.Compilation`."""
 
     def __init__(self, compiler: IsolatedCompiler, spec: GrammarSpec) -> None:
         self._compiler = compiler

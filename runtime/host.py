@@ -1,7 +1,8 @@
-"""The actors' task group: starts them, hands them requests, and stops them."""
+"""The actors' task group: starts them, hands them requests, logs how each request goes, and stops them."""
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -10,12 +11,9 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors.batch import BatchStepActor
-from maskloop.actors.compile import CompileActor
-from maskloop.actors.journal import Journal, Observer
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Addresses, Delivered, ToSizing
+from maskloop.actors.compile import CompileActor, CompileService
+from maskloop.actors.messages import Addresses, Delivered, Mailbox, ToSizing
 from maskloop.actors.policy.fairness import Party
-from maskloop.actors.protocol import Compiler
 from maskloop.actors.request import Order, RequestActor
 from maskloop.actors.sizing import SizingActor
 from maskloop.engine.protocol import Engine, RequestId
@@ -24,19 +22,22 @@ from maskloop.log import logger
 from maskloop.process.owner import Owner
 from maskloop.sizing.cost import Budget
 from maskloop.sizing.headroom import Headroom
-from maskloop.types import Stats
+from maskloop.types import Result, Stats
+
+Observer = Callable[[RequestId, str], None]
+"""An observer hears the name of each phase as it begins, and then how the request ended."""
 
 
 class Host:
     def __init__(
         self,
         engine: Engine,
-        compiler: Compiler,
+        compiler: CompileService,
         *,
         context: int,
         budget: Budget,
         prefill_tokens: int,
-        rows: int = limits.ROWS,
+        rows: int = limits.SIMULATED_ROWS,
         drafts: bool = True,
         observe: Observer | None = None,
         headroom: Headroom | None = None,
@@ -44,6 +45,7 @@ class Host:
         self.requests: dict[RequestId, RequestActor] = {}
         self.closed = anyio.Event()
         self._context = context
+        self._seats = rows
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
@@ -77,8 +79,13 @@ class Host:
         return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
 
     @property
+    def seats(self) -> int:
+        """The most rows that run at once, beside the few whose masks are slow."""
+        return self._seats
+
+    @property
     def admitted(self) -> int:
-        """Requests that hold a part of the budget."""
+        """The number of requests that hold a part of the budget."""
         return self._sizing.admitted
 
     def submit(self, order: Order) -> RequestActor:
@@ -89,7 +96,7 @@ class Host:
                 f"the runtime holds its limit of {limits.REQUESTS:,} requests; try later, or use generate_many"
             )
         id_ = RequestId(next(self._ids))
-        request = self.requests[id_] = RequestActor(id_, order, self.addresses, Journal(id_, self._observe))
+        request = self.requests[id_] = RequestActor(id_, order, self.addresses, _RequestLog(id_, self._observe).note)
         self.spawn(lambda: self._serve(request))
         return request
 
@@ -119,12 +126,12 @@ class Host:
         self.owner.check()
         return Stats(
             requests=len(self.requests),
-            rows=self._batch.rows if self.is_open else 0,
+            rows=len(self._batch.rows) if self.is_open else 0,
             compiles=self._compile.wanted if self.is_open else 0,
             waiting=self._sizing.waiting if self.is_open else 0,
             context=self._context,
             steps=self._batch.steps,
-            grammar_cache_bytes=self._compile.cache.nbytes,
+            grammar_cache_bytes=int(self._compile.cache.currsize),
             budget_bytes=self._sizing.budget.now,
             cache_bytes=self._batch.cache_bytes if self.is_open else 0,
             prefix_cache_bytes=self._batch.prefix_bytes if self.is_open else 0,
@@ -145,7 +152,7 @@ class Host:
                 self._tasks = tasks
                 started.set()
                 await stop.wait()
-                for request in self.requests.values():  # In order, which cancelling the group would not be.
+                for request in self.requests.values():  # Cancelling the group would end them in no fixed order.
                     request.close()
                 tasks.cancel_scope.cancel()
         except Exception:
@@ -163,3 +170,35 @@ class Host:
             del self.requests[request.id]
             self._request_ended.set()
             self._request_ended = anyio.Event()
+
+
+class _RequestLog:
+    """Times one request's phases. An error's message can quote the prompt or the answer, so only its type is logged."""
+
+    def __init__(self, request: RequestId, observe: Observer | None) -> None:
+        self._observe = observe or (lambda *_: None)
+        self._log = logger().bind(request=request)
+        self._since = {"total": anyio.current_time()}
+        self._seconds = defaultdict[str, float](float)
+
+    def note(self, request: RequestActor) -> None:
+        now, phases, outcome = anyio.current_time(), request.phases, request.answer.outcome
+        left = [phase for phase in self._since if phase != "total" and phase not in phases]
+        for phase in left if outcome is None else [*left, "total"]:
+            self._seconds[phase] += now - self._since.pop(phase)
+        for phase in phases:
+            if phase not in self._since:
+                self._since[phase] = now
+                self._log.debug("phase began", phase=phase)
+                self._observe(request.id, phase)
+        if outcome is None:
+            return
+        details: dict[str, object] = {"phase": "+".join(left)}
+        if isinstance(outcome, Result):
+            usage = outcome.usage
+            details = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+        elif request.ending == "error":
+            details["error"] = type(outcome).__name__
+        details |= {f"{phase}_ms": round(seconds * 1e3, 1) for phase, seconds in self._seconds.items()}
+        self._observe(request.id, request.ending)
+        self._log.info("request ended", outcome=request.ending, **details)

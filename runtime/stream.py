@@ -2,7 +2,7 @@
 
 from typing import Generic, Self
 
-from maskloop.actors.answer import Answer
+from maskloop.actors.messages import Answer
 from maskloop.errors import IncompleteError, MaskloopError
 from maskloop.types import Chunk, Result, T_co
 

@@ -42,4 +42,12 @@ class ThreadedEngine:
     async def step(
         self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
     ) -> Sequence[Progress | Fault]:
+        if run:
+            deliver, loop = run.deliver, asyncio.get_running_loop()
+
+            def cross(news: Sequence[Progress]) -> None:
+                """The step's result reaches the loop by the same queue, so all news comes before it, in order."""
+                loop.call_soon_threadsafe(deliver, news)
+
+            run.deliver = cross  # A copy of the run would not see the actor end it.
         return await run_on(self._lane, lambda: self._engine.step(changes, feeds, run))

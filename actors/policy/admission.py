@@ -1,33 +1,40 @@
-"""Which waiting request is seated next, and which rows make way for it. No I/O.
+"""Which waiting request is seated next, and which rows make way for it. Whether their bytes fit is for `memory` to say.
 
-A request claims room for its tokens and the next few, not for its longest answer. When rows outgrow the budget, the
-batch evicts one, and nobody is admitted until all fit again. One that can't run has no claim against one that can.
+When rows outgrow the budget, the batch evicts one, and nobody is admitted until all fit again. A row that can't run,
+for want of a seat or a grammar, has no claim to memory against one that can.
 """
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 from maskloop import limits
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Seat, ToRequest
 from maskloop.actors.policy.fairness import FairQueue, Party, Path, Shares
+from maskloop.actors.policy.memory import claimed_tokens, fits, starting_bytes
 from maskloop.engine.protocol import RequestId
 from maskloop.sizing.cost import Budget, Cost
 
 
+class Seat(Enum):
+    """A row's right to run. Rows whose masks are slow have a few seats of their own, so they never fill the batch."""
+
+    ORDINARY = auto()
+    SLOW = auto()
+
+
 @dataclass(eq=False)
 class Claim:
+    """One request's claim to a seat and to memory, from its `Admit` to its `Release`."""
+
     request: RequestId
     party: Party
     prompt: int
     max_tokens: int
-    logprob_bytes: int
-    """For each token of its answer."""
-    awaits_grammar: bool
-    reply: Mailbox[ToRequest]
-    admitted: bool = False
+    logprob_bytes: int = 0
+    """What the logprobs of one token of its answer take."""
+    awaits_grammar: bool = False
     answered: int = 0
     bytes: int = 0
     least_bytes: int = 0
@@ -35,22 +42,14 @@ class Claim:
     seat: Seat | None = None
     seated_at: float = 0.0
     turn: float = limits.SLOW_TURN_SECONDS
-    """How long it may keep a slow seat from others. It doubles each time that the row has to make way."""
-    paused: bool = False
-
-    @property
-    def claimed_tokens(self) -> int:
-        """Of its answer."""
-        return min(self.answered + limits.GROWTH_AHEAD, self.max_tokens)
+    """How long it may keep a slow seat from others. This doubles each time that it has to make way."""
 
     @cached_property
     def path(self) -> Path:
         return *self.party.caller, self.request if self.party.call is None else self.party.call
 
     def price(self, cost: Cost) -> None:
-        """Until it has answered, it needs room for the peak of its prefill too."""
-        prefill = 0 if self.answered else cost.peak(self.prompt, min(self.prompt, limits.LEAST_CHUNK))
-        self.bytes = max(cost.peak(self.prompt + self.claimed_tokens), prefill)
+        self.bytes = starting_bytes(cost, self.prompt, self.answered, self.max_tokens)
         self.least_bytes = cost.peak(self.prompt + self.answered + 1)
 
 
@@ -62,23 +61,23 @@ class LogprobBytes:
         self.filled = 0
         self._filled: dict[Hashable, dict[RequestId, int]] = {}
         self._promised: dict[Hashable, tuple[Hashable, int]] = {}
-        """For each call, with its caller."""
+        """Each call's caller, and the bytes that the call is promised."""
         self._by_caller = Counter[Hashable]()
 
     def fit(self, claim: Claim, budget: Budget) -> bool:
         """No call is promised over half of what is left, so there is always room for a smaller one."""
-        if not claim.logprob_bytes or _call(claim) in self._promised:
+        if not claim.logprob_bytes or _holder(claim) in self._promised:
             return True
         room = budget.whole * limits.LOGPROBS_SHARE
-        is_greedy = self._by_caller[claim.path[0]] + _most(claim) > room / 2
-        return _most(claim) <= (room - self._by_caller.total()) * (limits.FEW_LOGPROBS_SHARE if is_greedy else 1 / 2)
+        is_greedy = self._by_caller[claim.path[0]] + _promise(claim) > room / 2
+        return _promise(claim) <= (room - self._by_caller.total()) * (limits.FEW_LOGPROBS_SHARE if is_greedy else 1 / 2)
 
     def note(self, claim: Claim) -> None:
-        """It has been admitted, or has grown."""
+        """Counts the logprobs of a claim that has been admitted, or has grown."""
         if claim.logprob_bytes:
-            call, nbytes = _call(claim), claim.logprob_bytes * claim.claimed_tokens
-            if (more := _most(claim) - self._promised.get(call, (None, 0))[1]) > 0:
-                self._promised[call] = claim.path[0], _most(claim)
+            call, nbytes = _holder(claim), claim.logprob_bytes * claimed_tokens(claim.answered, claim.max_tokens)
+            if (more := _promise(claim) - self._promised.get(call, (None, 0))[1]) > 0:
+                self._promised[call] = claim.path[0], _promise(claim)
                 self._by_caller[claim.path[0]] += more
             answers = self._filled.setdefault(call, {})
             self.filled += nbytes - answers.get(claim.request, 0)
@@ -94,35 +93,33 @@ class LogprobBytes:
 def next_seated(
     queue: FairQueue[Claim], admitted: Collection[Claim], seats: int, budget: Budget, logprobs: LogprobBytes
 ) -> tuple[Claim, list[Claim]] | None:
-    """A claim, and the rows that must give up their seats for it.
+    """The claim to seat next, and the rows that must give up their seats for it.
 
     Nobody passes a request that waits for memory which other requests hold, or small ones could starve a large one.
-    Those that await a grammar take only what is unused, and half the room at most, so that a slow compile never fills
-    the batch.
+    Requests that await a grammar take only what is unused, and half of the seats and the memory at most, so that a
+    slow compile never fills the batch.
     """
-    seated = [claim for claim in admitted if claim.seat == "ordinary"]
+    seated = [claim for claim in admitted if claim.seat is Seat.ORDINARY]
     pending = [claim.bytes for claim in admitted if claim.awaits_grammar]
-    spare = min(budget.shared - sum(claim.bytes for claim in admitted), budget.shared // 2 - sum(pending))
-    takes_pending = len(seated) < seats and len(pending) < seats // 2
-    running, shares = running_bytes(admitted), Shares(claim.path for claim in seated)
+    pending_room = budget.shared // 2 - sum(pending) if len(seated) < seats and len(pending) < seats // 2 else -1
+    claimed, running = sum(claim.bytes for claim in admitted), running_bytes(admitted)
+    shares = Shares(claim.path for claim in seated)
 
     def may_start(claim: Claim) -> bool:
-        fits = takes_pending and claim.bytes <= spare if claim.awaits_grammar else budget.affords(claim.bytes)
-        return fits and logprobs.fit(claim, budget)
-
-    def has_room(claim: Claim, leaving: Sequence[Claim]) -> bool:
-        others = running - running_bytes(leaving)
-        return claim.awaits_grammar or not others or others + claim.bytes <= budget.shared
+        if claim.awaits_grammar and not (claim.bytes <= pending_room and fits(claim.bytes, claimed, budget, idle=True)):
+            return False
+        return (claim.awaits_grammar or budget.affords(claim.bytes)) and logprobs.fit(claim, budget)
 
     for claim in queue.candidates(shares, may_start):
-        leaving: list[Claim] = []
-        while len(seated) - len(leaving) >= seats or not has_room(claim, leaving):
-            if (debtor := in_debt([each for each in seated if each not in leaving], [claim])) is None:
+        staying, leaving = seated, list[Claim]()
+        while len(staying) >= seats or not fits(claim.bytes, running - running_bytes(leaving), budget):
+            # Mostly nobody owes the claim a seat, which `shares` tells without a pass over the rows.
+            if not shares.owing([claim.path]) or (debtor := in_debt(staying, [claim])) is None:
                 break
-            leaving.append(debtor)
+            staying, leaving = [each for each in staying if each is not debtor], [*leaving, debtor]
         else:
             return claim, leaving
-        if len(seated) - len(leaving) < seats:
+        if len(staying) < seats:
             break
     return None
 
@@ -130,7 +127,8 @@ def next_seated(
 def in_debt(seated: Sequence[Claim], creditors: Sequence[Claim]) -> Claim | None:
     """A row that owes its seat to one of the `creditors`: of the party with most, the one with least work to lose."""
     shares = Shares(claim.path for claim in seated)
-    debtors = (c for c in seated if not c.awaits_grammar and any(shares.owes(c.path, each.path) for each in creditors))
+    owing = shares.owing(claim.path for claim in creditors)
+    debtors = (c for c in seated if not c.awaits_grammar and any(c.path[: n + 1] in owing for n in range(len(c.path))))
     return max(debtors, key=lambda claim: (shares.held(claim.path), claim.request), default=None)
 
 
@@ -138,9 +136,10 @@ def running_bytes(claims: Collection[Claim]) -> int:
     return sum(claim.bytes for claim in claims if claim.seat and not claim.awaits_grammar)
 
 
-def _call(claim: Claim) -> Hashable:
+def _holder(claim: Claim) -> Hashable:
+    """The call or the request whose end frees the claim's logprobs."""
     return claim.party.call if claim.party.kept else claim.request
 
 
-def _most(claim: Claim) -> int:
+def _promise(claim: Claim) -> int:
     return claim.logprob_bytes * claim.max_tokens * max(claim.party.kept, 1)

@@ -1,137 +1,105 @@
-"""Which rows may hold memory in the next step, and how many of their tokens that step can take. Pure functions.
+"""Which rows may hold memory, and how much of their work the next step can take.
 
-A row is granted room for all the tokens that it has, so a prompt that starts can always be finished, and it asks again
-for each token that it gains. The oldest row that can run is always granted its room, so there is no deadlock.
+`fits` is the one rule by which a row gets or keeps its room. SizingActor asks it before it seats a request, and
+BatchStepActor before each step, so a new request and an evicted row start on the same terms:
+
+- A row starts when it, and the rows ahead of it, have their `starting_bytes`. That is room to finish a prompt and to
+  grow for a while, but not for the longest answer.
+- It stays while there is room for the tokens that it has. Idle rows are evicted first, and then the youngest.
+- The oldest row that can run always fits, so there is no deadlock.
+
+What the rows leave goes to larger chunks of prompt, then to kept prefixes, then to branches, drafts and runs.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from maskloop import limits
+from maskloop.actors.policy.scheduler import BatchRow, Rows
 from maskloop.engine.protocol import Feed, Progress, RequestId
 from maskloop.sizing.cost import Budget, Cost
 
 
-@dataclass(frozen=True)
-class Tenant:
-    tokens: int
-    """Its prompt and its answer so far."""
-    most: int
-    """The tokens that it may come to have."""
-    cached: int = 0
-    excess: int = 0
-    """What its cache was measured to hold beyond the estimate for `cached` tokens."""
-    resident: bool = False
-    """It was granted room for the last step."""
-    idle: bool = False
-    """It waits for its reader or its grammar."""
-    forks: bool = False
-    """Another row will copy its cache, which a draft would take past the place where they part."""
-    branches: int = 0
-    """Those that it would like room for."""
+def fits(nbytes: int, ahead: int, budget: Budget, *, idle: bool = False) -> bool:
+    """Whether a row may have `nbytes`, when the rows that come before it have `ahead`."""
+    return ahead + nbytes <= budget.shared or not (ahead or idle)
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """What a step should take at most: the cache of each row that it feeds, and the work space of all."""
-
-    held: Mapping[RequestId, int]
-    work: int
-
-    @classmethod
-    def of(cls, feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost) -> "Forecast":
-        passes = {feed.row: _pass(feed, tenants[feed.row]) for feed in feeds}
-        held = {row: cost.held(*pass_) + tenants[row].excess for row, pass_ in passes.items()}
-        more = sum(cost.logits(feed.draft) + feed.branches * _branch_bytes(tenants[feed.row], cost) for feed in feeds)
-        return cls(held, sum(cost.work(*pass_) for pass_ in passes.values()) + more)
-
-    def corrected(self, cost: Cost, reports: Sequence[Progress]) -> Cost:
-        held = max((report.cache_bytes / max(self.held[report.row], 1) for report in reports), default=0)
-        work = max((report.work_bytes for report in reports), default=0) / max(self.work, 1)
-        return cost.corrected(held, work) if max(held, work) > 1 else cost
+def claimed_tokens(answered: int, max_tokens: int) -> int:
+    """The length of answer that a row counts as. It rises only when SizingActor is told, so both actors agree."""
+    return min(answered - answered % limits.GROWTH_REPORT + limits.GROWTH_AHEAD, max_tokens)
 
 
-def grant(tenants: Mapping[RequestId, Tenant], budget: Budget) -> dict[RequestId, int]:
-    """The bytes set aside for each row that keeps or gains its room. `tenants` are oldest first.
+def starting_bytes(cost: Cost, prompt: int, answered: int, max_tokens: int) -> int:
+    prefill = cost.peak(prompt, min(prompt, limits.LEAST_CHUNK)) if answered < limits.GROWTH_REPORT else 0
+    return max(cost.peak(prompt + claimed_tokens(answered, max_tokens)), prefill)
 
-    So idle rows lose theirs first, and then the youngest. No row starts while one ahead of it waits.
-    """
-    granted: dict[RequestId, int] = {}
-    free, somebody_waits = budget.shared, False
-    for row, tenant in sorted(tenants.items(), key=lambda pair: pair[1].idle):
-        need = budget.cost.peak(tenant.tokens)
-        if tenant.excess:  # The last chunk, which a sliding layer drops as the rest comes.
-            need = max(need, budget.cost.peak(min(tenant.cached + 1, tenant.tokens)) + tenant.excess)
-        if tenant.resident:
-            fits = need <= free
-        else:
-            fits = (
-                not somebody_waits and budget.cost.peak(min(tenant.tokens + limits.GROWTH_AHEAD, tenant.most)) <= free
-            )
-        if fits or not (granted or tenant.idle):
-            granted[row] = need
-            free -= need
+
+def grant(rows: Rows, budget: Budget) -> dict[RequestId, int]:
+    """The bytes set aside for each row that keeps or gains its room. No row starts while one ahead of it waits."""
+    cost, granted = budget.cost, {}
+    wanting = {id_: row for id_, row in rows.items() if row.has_room or not row.paused}
+    any_starts = not all(row.has_room for row in wanting.values())
+    held, claimed, somebody_waits = 0, 0, False
+    for id_, row in sorted(wanting.items(), key=lambda pair: pair[1].idle):
+        need = cost.peak(row.tokens)
+        if excess := _excess(row, cost):  # A sliding layer still holds the last chunk, and drops it as the rest comes.
+            need = max(need, cost.peak(min(row.cached + 1, row.tokens)) + excess)
+        claim = max(
+            need, starting_bytes(cost, row.prompt, row.tokens - row.prompt, row.max_tokens) if any_starts else 0
+        )
+        nbytes, ahead = (need, held) if row.has_room else (claim, claimed)
+        if (row.has_room or not somebody_waits) and fits(nbytes, ahead, budget, idle=row.idle):
+            granted[id_], held, claimed = need, held + need, claimed + claim
         else:
             somebody_waits = True
     return granted
 
 
 def shrink(
-    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], granted: Mapping[RequestId, int], budget: Budget
-) -> list[Feed]:
-    """Cuts each chunk of a prompt until its peak fits in the row's own room and what nobody was granted."""
-    free = max(budget.shared - sum(granted.values()), 0)
-    fitted = []
+    feeds: Sequence[Feed], rows: Rows, granted: Mapping[RequestId, int], budget: Budget
+) -> tuple[list[Feed], int]:
+    """Cuts each chunk of a prompt to fit in its row's room and what nobody was granted. Also returns the bytes left."""
+    cost, free, fitted = budget.cost, budget.shared - sum(granted.values()), []
     for feed in feeds:
         if feed.tokens > 1:
-            tenant = tenants[feed.row]
-            own = granted[feed.row] - tenant.excess
-            feed = replace(feed, tokens=budget.cost.chunk(tenant.cached, feed.tokens, own + free))
-            free -= _beyond_room(feed, tenant, granted[feed.row], budget.cost)
+            row = rows[feed.row]
+            own = granted[feed.row] - _excess(row, cost)
+            feed = replace(feed, tokens=cost.chunk(row.cached, feed.tokens, own + max(free, 0)))
+            free -= max(cost.peak(row.cached + feed.tokens + 1, feed.tokens) - own, 0)
         fitted.append(feed)
-    return fitted
+    return fitted, free
 
 
-def unused(
-    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], granted: Mapping[RequestId, int], budget: Budget
-) -> int:
-    """The bytes that a step leaves for prefixes, and then for branches and drafts."""
-    chunks = (_beyond_room(f, tenants[f.row], granted[f.row], budget.cost) for f in feeds if f.tokens > 1)
-    return budget.shared - sum(granted.values()) - sum(chunks)
-
-
-def allow_branches(
-    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int, most: int
-) -> tuple[list[Feed], int]:
-    """Gives rows the branches that they want, as far as they fit in `free` bytes. Returns the bytes left too.
+def allow_branches(feeds: Sequence[Feed], rows: Rows, cost: Cost, free: int, most: int) -> tuple[list[Feed], int]:
+    """Gives rows the branches that they want, as far as they fit in `free` bytes. Also returns the bytes left.
 
     Beyond one for each row, a step has `most` in all, so that searches don't stall the other rows.
     """
     allowed = []
     for feed in feeds:
-        if (tenant := tenants[feed.row]).branches:
-            each = _branch_bytes(tenant, cost)
-            feed = replace(feed, branches=max(min(tenant.branches, most + 1, free // each), 0))
+        if (row := rows[feed.row]).branches:
+            each = _branch_bytes(row.tokens, cost)
+            feed = replace(feed, branches=max(min(row.branches, most + 1, free // each), 0))
             free, most = free - feed.branches * each, most - max(feed.branches - 1, 0)
         allowed.append(feed)
     return allowed, free
 
 
-def allow_drafts(
-    feeds: Sequence[Feed], tenants: Mapping[RequestId, Tenant], cost: Cost, free: int, most: int
-) -> list[Feed]:
+def allow_drafts(feeds: Sequence[Feed], rows: Rows, cost: Cost, free: int, most: int) -> list[Feed]:
     """Gives each row that will sample the longest draft, up to `most`, that fits in `free` bytes."""
     allowed = []
-    longest = max((tenants[feed.row].tokens for feed in feeds), default=0) + most
+    longest = max((rows[feed.row].tokens for feed in feeds), default=0) + most
     widest = max((feed.tokens for feed in feeds), default=0) + most
-    ample = len(feeds) * (cost.peak(longest, widest) + cost.logits(most)) <= free  # Mostly so, and far quicker.
+    # Mostly every draft fits, and one bound for them all is far quicker than the cost of each.
+    ample = len(feeds) * (cost.peak(longest, widest) + cost.logits(most)) <= free
     for feed in feeds:
-        tenant = tenants[feed.row]
-        finishes = feed.tokens and tenant.cached + feed.tokens == tenant.tokens and not (tenant.idle or tenant.forks)
-        draft = min(most, tenant.most - tenant.tokens - 1) if finishes else 0
+        row = rows[feed.row]
+        draft = min(most, row.most - row.tokens - 1) if feed.tokens and row.samples_after(feed) else 0
         while draft > 0:
-            wider = replace(feed, draft=draft)
-            extra = 0 if ample else _bytes(wider, tenant, cost) - _bytes(feed, tenant, cost)
+            wider = Feed(feed.row, feed.tokens, draft, feed.branches)
+            extra = 0 if ample else _pass_bytes(wider, row, cost) - _pass_bytes(feed, row, cost)
             if extra <= free:
                 feed, free = wider, free - extra
                 break
@@ -140,21 +108,63 @@ def allow_drafts(
     return allowed
 
 
-def _pass(feed: Feed, tenant: Tenant) -> tuple[int, int]:
-    """The tokens that its cache will hold, and how many of them are new."""
+@dataclass(frozen=True)
+class Forecast:
+    """The most that a step or a run should take: the cache of each row that it feeds, and the work space of all."""
+
+    held: Mapping[RequestId, int]
+    work: int
+    run: int
+    """The `Run.tokens` that it covers. A single step has 1."""
+
+    @classmethod
+    def of(cls, feeds: Sequence[Feed], rows: Rows, cost: Cost, run: int = 1) -> Self:
+        held, work = {}, 0
+        for feed in feeds:
+            row = rows[feed.row]
+            tokens, new = _pass(feed, row.cached)
+            last = min(row.tokens + run - 1, row.most)  # The row may have this many tokens when the last step begins.
+            if run > 1:
+                later = _pass(Feed(feed.row, 1, feed.draft, feed.branches), last - 1)
+                tokens, new = max(tokens, later[0]), max(new, later[1])
+            held[feed.row] = cost.held(tokens, new) + _excess(row, cost)
+            work += cost.work(tokens, new) + cost.logits(feed.draft)
+            work += feed.branches * _branch_bytes(last, cost) if feed.branches else 0
+        return cls(held, work, run)
+
+    @classmethod
+    def longest(cls, feeds: Sequence[Feed], rows: Rows, cost: Cost, room: int, most: int) -> Self:
+        """The forecast for a run of `most` tokens, halved until it fits in `room` bytes or is a single step."""
+        while (forecast := cls.of(feeds, rows, cost, most)).nbytes > room and most > 1:
+            most //= 2
+        return forecast
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.held.values()) + self.work
+
+    def corrected(self, cost: Cost, reports: Sequence[Progress]) -> Cost:
+        """`cost`, raised if the `reports` measured more than was forecast from it."""
+        held = max((report.cache_bytes / max(self.held[report.row], 1) for report in reports), default=0)
+        work = max((report.work_bytes for report in reports), default=0) / max(self.work, 1)
+        return cost.corrected(held, work) if max(held, work) > 1 else cost
+
+
+def _excess(row: BatchRow, cost: Cost) -> int:
+    """What the row's cache was measured to hold beyond the estimate for its tokens."""
+    return max(row.cache_bytes - cost.held(row.cached), 0)
+
+
+def _pass(feed: Feed, cached: int) -> tuple[int, int]:
+    """The tokens that the row's cache will hold after `feed`, and how many of them are new."""
     new = max(feed.tokens + feed.draft, limits.BRANCH_TOKENS if feed.branches else 0)
-    return tenant.cached + new, max(new, 1)
+    return cached + new, max(new, 1)
 
 
-def _branch_bytes(tenant: Tenant, cost: Cost) -> int:
-    """A copy of the row's cache, a value's length further on, and a pass over it."""
-    tokens = tenant.tokens + limits.VALUE_TOKENS
-    return cost.peak(tokens, limits.BRANCH_TOKENS) + cost.logits(limits.BRANCH_TOKENS)
+def _pass_bytes(feed: Feed, row: BatchRow, cost: Cost) -> int:
+    return cost.peak(*_pass(feed, row.cached)) + cost.logits(feed.draft)
 
 
-def _bytes(feed: Feed, tenant: Tenant, cost: Cost) -> int:
-    return cost.peak(*_pass(feed, tenant)) + cost.logits(feed.draft)
-
-
-def _beyond_room(feed: Feed, tenant: Tenant, granted: int, cost: Cost) -> int:
-    return max(cost.peak(tenant.cached + feed.tokens + 1, feed.tokens) - granted + tenant.excess, 0)
+def _branch_bytes(tokens: int, cost: Cost) -> int:
+    """A branch takes a copy of its row's cache, a value's length further on, and a pass over it."""
+    return cost.peak(tokens + limits.VALUE_TOKENS, limits.BRANCH_TOKENS) + cost.logits(limits.BRANCH_TOKENS)

@@ -1,6 +1,6 @@
-"""The prefix cache: which caches to keep once their rows have gone, and which to give up first. No I/O.
+"""The prefix cache: which caches to keep once their rows have gone, and which to give up first.
 
-The engine holds the caches. This is the list of them.
+The engine holds the caches, and this module only lists them.
 """
 
 import bisect
@@ -55,14 +55,15 @@ class Computed:
         return self.history.shared(other, min(self.length, most))
 
     def usable(self, shared: int) -> int:
-        """Of so many tokens, those that a copy can start from. A cache that can't be cut gives all or nothing."""
+        """How many of `shared` tokens a copy can start from. A cache that can't be cut gives all or nothing."""
         return shared if self.trims or shared == self.length else 0
 
 
 @dataclass
-class _Entry:
+class _KeptPrefix:
     computed: Computed
     used: int
+    """The count of `keep` calls when it was last used."""
     fork: bool
     """Several prompts have been seen to go on from its end."""
     covered: int
@@ -71,10 +72,11 @@ class _Entry:
 
 class Prefixes:
     def __init__(self) -> None:
-        self._entries: dict[Prefix, _Entry] = {}
+        self._entries: dict[Prefix, _KeptPrefix] = {}
         self._names = map(Prefix, itertools.count())
         self._clock = 0
         self._tidy = True
+        """Nothing has been kept since the last `shed`, so only a lack of room can remove an entry."""
         self.nbytes = 0
 
     @property
@@ -82,7 +84,7 @@ class Prefixes:
         return {prefix: entry.computed for prefix, entry in self._entries.items()}
 
     def keep(self, computed: Computed, *, fork: bool = False) -> Prefix | None:
-        """None if an entry gives all of these tokens already."""
+        """Lists a cache and returns its name, or None if another entry gives all of its tokens already."""
         self._clock += 1
         shared = {prefix: old.shared(computed.history, computed.length) for prefix, old in self.kept.items()}
         usable = {prefix: entry.computed.usable(shared[prefix]) for prefix, entry in self._entries.items()}
@@ -94,9 +96,9 @@ class Prefixes:
         if computed.trims:
             for prefix, entry in self._entries.items():
                 entry.covered = max(entry.covered, shared[prefix])
-        elif not fork:  # It serves only its own conversation, so it mustn't outweigh the fork that it began at.
+        elif not fork:  # This cache serves only its own conversation, so it mustn't outweigh the fork it began at.
             covered = max((usable[prefix] for prefix, entry in self._entries.items() if entry.fork), default=0)
-        self._entries[name := next(self._names)] = _Entry(computed, self._clock, fork, covered)
+        self._entries[name := next(self._names)] = _KeptPrefix(computed, self._clock, fork, covered)
         self.nbytes, self._tidy = self.nbytes + computed.nbytes, False
         return name
 

@@ -1,29 +1,136 @@
-"""Who runs in the next step. A pure function."""
+"""Which rows run in the next step, and with how many tokens. `memory` then cuts that to what fits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from maskloop import limits
-from maskloop.engine.protocol import Feed, RequestId
+from maskloop.actors.policy.prefixes import Computed, History
+from maskloop.engine.protocol import Feed, Progress, RequestId
+from maskloop.grammar.protocol import GrammarPending, SequenceSpec
 
 
-@dataclass(frozen=True)
-class Demand:
+class AwaitingRoom:
+    """The row has no room in memory, and so no cache."""
+
+
+class Following(NamedTuple):
+    """The row has room, and waits to copy its first `tokens` from a `leader` that is computing the same ones."""
+
+    leader: RequestId
+    tokens: int
+
+
+class Computing:
+    """The row has room, and computes its own tokens."""
+
+
+@dataclass
+class BatchRow:
+    """What the policies know of a request in the batch. The engine holds the rest."""
+
+    history: History
+    """The prompt and the answer so far."""
+    prompt: int
+    max_tokens: int
+    most: int
+    """The most tokens that its cache may come to hold."""
+    state: AwaitingRoom | Following | Computing = field(default_factory=AwaitingRoom)
+    streamed: bool = False
+    awaits_grammar: bool = False
+    paused: bool = False
+    """SizingActor has taken its seat. It keeps its cache for as long as nobody needs the room."""
+    branches: int = 0
+    """How many branches of a search it wants room for in the next step."""
+    cached: int = 0
+    cache_bytes: int = 0
+    trims: bool = True
+    last_report: Progress | None = None
+    forks: set[int] = field(default_factory=set)
+    """Where other prompts part from this one. A pass ends at each, since any kind of cache can be copied as it is."""
+
+    @classmethod
+    def of(cls, spec: SequenceSpec) -> Self:
+        """A row under a grammar starts with room for one branch, to keep a checkpoint of its cache in."""
+        prompt, guided = len(spec.prompt), isinstance(spec.guide, GrammarPending)
+        sizes = prompt, spec.max_tokens, prompt + spec.reach
+        history = History(spec.prompt, spec.scope)
+        return cls(history, *sizes, streamed=spec.streamed, awaits_grammar=guided, branches=int(guided))
+
+    @property
+    def tokens(self) -> int:
+        return len(self.history)
+
+    @property
+    def has_room(self) -> bool:
+        return not isinstance(self.state, AwaitingRoom)
+
+    @property
+    def idle(self) -> bool:
+        return self.paused or self.awaits_grammar
+
+    @property
+    def advances(self) -> bool:
+        return isinstance(self.state, Computing) and not self.paused
+
+    @property
+    def has_answered(self) -> bool:
+        return self.last_report is not None and self.last_report.completion_tokens > 0
+
+    @property
+    def computed(self) -> Computed:
+        return Computed(self.history, self.cached, self.cache_bytes, self.trims)
+
+    def samples_after(self, feed: Feed) -> bool:
+        """Whether `feed` leaves it free to go on. It must stop at a fork, where another row will copy its cache."""
+        return self.cached + feed.tokens == self.tokens and not (self.idle or self.forks)
+
+    def advance(self, report: Progress) -> None:
+        if report.taken_back:  # Kept prefixes share the old history, so the row takes a copy.
+            self.history = self.history.first(self.tokens - report.taken_back)
+            self.forks = {fork for fork in self.forks if fork <= self.tokens}
+        self.history.extend(report.tokens)
+        self.cached, self.cache_bytes, self.trims = self.tokens - report.unfed, report.cache_bytes, report.trims
+        self.branches, self.last_report = report.branches, report
+
+    def lose_room(self) -> None:
+        self.state, self.cached, self.cache_bytes, self.trims, self.forks = AwaitingRoom(), 0, 0, True, set()
+
+
+Rows = Mapping[RequestId, BatchRow]
+"""The rows of the batch, oldest first."""
+
+
+class Demand(NamedTuple):
     """A row that can advance, and the tokens that it has to feed. With none, it holds logits to sample from."""
 
     row: RequestId
     tokens: int
     prompt: int = 0
-    """The length of all that it must compute before it decodes, or else 0."""
+    """The length of all that it must compute before it decodes, or 0 if it is decoding."""
     speculative: bool = False
     """Its grammar is not ready, and may never be."""
     watched: bool = False
     """It is decoding for a reader, who sees how long each step takes."""
 
 
+def demands_of(rows: Rows) -> list[Demand]:
+    """A leader that awaits its grammar is not speculative if a row that has one follows it."""
+    ready = ((id_, row.state) for id_, row in rows.items() if not row.awaits_grammar)
+    needed = {state.leader if isinstance(state, Following) else id_ for id_, state in ready}
+    demands = []
+    for id_, row in rows.items():
+        if row.advances and ((tokens := row.tokens) > row.cached or not row.awaits_grammar):
+            # A row that recomputes an evicted cache is not decoding, but a recurrent one that replays a draft is.
+            decoding = row.has_answered and tokens - row.cached <= limits.DRAFT_TOKENS + 1
+            wanted = min(row.forks, default=tokens) - row.cached
+            demands.append(Demand(id_, wanted, 0 if decoding else tokens, id_ not in needed, row.streamed and decoding))
+    return demands
+
+
 def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
-    """`demands` are oldest first.
+    """Shares one step between `demands`, which are oldest first.
 
     Every decoding row advances. Prompts share `prefill_tokens`: the oldest is sure of half, so it always
     advances, and the rest goes to the shortest first, so that a long prompt doesn't hold up a short one.
@@ -32,7 +139,9 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
     demands = [demand for demand in demands if not demand.speculative] or demands
     readers = sum(demand.watched for demand in demands)
     prompts = [d for d in demands if not d.watched and d.tokens > (0 if readers and d.prompt else 1)]
-    granted = {demand.row: demand.tokens for demand in demands if demand not in prompts}
+    granted = {demand.row: demand.tokens for demand in demands}
+    for demand in prompts:
+        del granted[demand.row]
     left = prefill_tokens
     if prompts and readers:
         prompts, left = _gently(prompts, readers, prefill_tokens)
@@ -44,6 +153,15 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
             granted[demand.row] = granted.get(demand.row, 0) + more
             left -= more
     return [Feed(row, tokens) for row, tokens in granted.items()]
+
+
+def only_decodes(feeds: Sequence[Feed], demands: Sequence[Demand], rows: Rows) -> bool:
+    """Whether the steps after this one would feed the same rows a token each, so that the engine can take a run.
+
+    A row's first token ends a run anyway, so a step that may bring one starts none.
+    """
+    all_are_fed = 0 < len(feeds) == sum(not demand.speculative for demand in demands)
+    return all_are_fed and all(rows[feed.row].has_answered and rows[feed.row].samples_after(feed) for feed in feeds)
 
 
 def longest_draft(demands: Sequence[Demand], prefill_tokens: int) -> int:

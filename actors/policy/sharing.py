@@ -1,10 +1,10 @@
 """No prefix is computed twice: a row starts from a kept cache or another row's, or waits for a row to get that far."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from maskloop import limits
 from maskloop.actors.policy.prefixes import Computed, Prefixes
-from maskloop.actors.row import Row
+from maskloop.actors.policy.scheduler import BatchRow, Computing, Following, Rows
 from maskloop.engine.protocol import Adopt, Change, Forget, Keep, Prefix, RequestId
 from maskloop.sizing.cost import Budget
 
@@ -12,21 +12,22 @@ from maskloop.sizing.cost import Budget
 class Sharing:
     """Each method updates the rows and the list of prefixes, and yields the changes that the engine must follow."""
 
-    def __init__(self, rows: Mapping[RequestId, Row], prefill_tokens: int) -> None:
+    def __init__(self, rows: Rows, prefill_tokens: int) -> None:
         self.prefixes = Prefixes()
         self._rows = rows
         self._prefill_tokens = prefill_tokens
 
-    def keep(self, id_: RequestId, row: Row, *, fork: bool = False) -> Iterator[Change]:
+    def keep(self, id_: RequestId, row: BatchRow, *, fork: bool = False) -> Iterator[Change]:
         if row.cached and (prefix := self.prefixes.keep(row.computed, fork=fork)):
             yield Keep(id_, prefix, row.cached)
 
     def pass_forks(self, budget: Budget) -> Iterator[Change]:
-        """A cache that later may not be cut back to a fork is kept as it is there."""
+        """Keeps the cache of a row that has reached a fork, unless it could be cut back to there later."""
         for id_, row in self._rows.items():
             if row.cached in row.forks and not (row.trims and budget.cost.cache.keeps_all):
                 yield from self.keep(id_, row, fork=True)
-            row.forks = {fork for fork in row.forks if fork > row.cached}
+            if row.forks:
+                row.forks = {fork for fork in row.forks if fork > row.cached}
 
     def make_room(self, room: int, budget: Budget, starting: Collection[RequestId] = ()) -> Iterator[Change]:
         """A prefix that must go is handed to the starting row that gains most by it, which takes no second copy."""
@@ -40,33 +41,37 @@ class Sharing:
                 yield Forget(prefix)
 
     def start(self, starting: Collection[RequestId], budget: Budget) -> Iterator[Change]:
-        """For the rows that have just got their room, and those whose wait for a leader is over. Oldest first."""
+        """Finds a start for each row that has just got its room, or whose wait for a leader is over, oldest first."""
         undecided = [id_ for id_, row in self._rows.items() if id_ in starting or self._has_waited(row)]
-        while undecided:
-            id_ = undecided.pop(0)
-            others = {key: row for key, row in self._rows.items() if row.resident and key not in (id_, *undecided)}
+        later = set(undecided)
+        for id_ in undecided:
+            others = {key: row for key, row in self._rows.items() if row.has_room and key not in later}
             yield from self._start(id_, others, budget)
+            later.remove(id_)
 
-    def _has_waited(self, row: Row) -> bool:
-        if row.leader is None:
+    def _has_waited(self, row: BatchRow) -> bool:
+        if not isinstance(row.state, Following):
             return False
-        leader = self._rows.get(row.leader[0])
-        return leader is None or not leader.leads or leader.cached >= row.leader[1]
+        leader = self._rows.get(row.state.leader)
+        return leader is None or not leader.advances or leader.cached >= row.state.tokens
 
-    def _start(self, id_: RequestId, others: Mapping[RequestId, Row], budget: Budget) -> Iterator[Change]:
+    def _start(self, id_: RequestId, others: Rows, budget: Budget) -> Iterator[Change]:
         row = self._rows[id_]
-        row.leader = None
-        sources: dict[RequestId | Prefix, Computed] = {key: other.computed for key, other in others.items()}
+        row.state = Computing()
+        common = {key: other.history.shared(row.history, row.tokens - 1) for key, other in others.items()}
+        sources: dict[RequestId | Prefix, Computed] = {key: others[key].computed for key in others if common[key]}
         sources.update(self.prefixes.kept.items())
-        shared = {key: _shared(computed, row) for key, computed in sources.items()}
+        shared = {
+            key: _shared(source, row) if isinstance(key, Prefix) else min(common[key], source.length)
+            for key, source in sources.items()
+        }
         usable = {key: sources[key].usable(count) for key, count in shared.items()}
         now = max([row.cached, *usable.values()])
 
-        promised = {key: other.history.shared(row.history, row.tokens - 1) for key, other in others.items()}
-        promised = {key: n for key, n in promised.items() if others[key].leads and others[key].cached < n}
+        promised = {key: n for key, n in common.items() if others[key].cached < n and others[key].advances}
         leader = max(promised, key=promised.__getitem__, default=None)
         if leader is not None and _gains(row, promised[leader], over=now):
-            row.leader = leader, promised[leader]
+            row.state = Following(leader, promised[leader])
             others[leader].forks.add(promised[leader])
             return
         if _gains(row, fork := max(shared.values(), default=0), over=now):
@@ -78,16 +83,16 @@ class Sharing:
             self._take(row, sources[source], now, budget)
             yield Adopt(id_, source, now)
 
-    def _take(self, row: Row, source: Computed, tokens: int, budget: Budget) -> None:
+    def _take(self, row: BatchRow, source: Computed, tokens: int, budget: Budget) -> None:
         row.cached, row.trims = tokens, source.trims
         row.cache_bytes = min(source.nbytes, budget.cost.held(tokens + 1, self._prefill_tokens))
 
 
-def _shared(source: Computed, row: Row) -> int:
-    """A row computes its last token itself, for the logits."""
+def _shared(source: Computed, row: BatchRow) -> int:
+    """The tokens that `row` could copy. It computes its last one itself, for the logits."""
     return source.shared(row.history, row.tokens - 1)
 
 
-def _gains(row: Row, tokens: int, over: int = 0) -> bool:
+def _gains(row: BatchRow, tokens: int, over: int = 0) -> bool:
     """Whether starting from so many tokens is worth a copy, or a wait."""
     return tokens - max(row.cached, over) >= min(limits.LEAST_PREFIX, row.tokens / 2)

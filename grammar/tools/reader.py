@@ -70,7 +70,7 @@ class Reader:
         return said, tuple(self._pieces())
 
     def finish(self, calls: Sequence[ToolCall]) -> tuple[str, Sequence[CallPiece]]:
-        """See `maskloop.actors.protocol.CallReader`."""
+        """See `maskloop.actors.request.CallReader`."""
         whole = (
             CallPiece(index=index, id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
             for index, call in enumerate(calls)

@@ -7,23 +7,14 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from maskloop.testing.explorer import explore, run
-    from maskloop.testing.fake import ScriptedRuntime, scripted
+    from maskloop.testing.rig import ScriptedRuntime, scripted
     from maskloop.testing.script import Call, CutOff
-    from maskloop.testing.simulation import Simulation
-    from maskloop.testing.trace import Event
+    from maskloop.testing.simulation import Simulation, explore, run
+    from maskloop.testing.world import Event
 else:
-    # pytest imports this package for its plugin in every run, whether or not a test uses it.
-    _LAZY = {
-        "Call": "script",
-        "CutOff": "script",
-        "Event": "trace",
-        "ScriptedRuntime": "fake",
-        "Simulation": "simulation",
-        "explore": "explorer",
-        "run": "explorer",
-        "scripted": "fake",
-    }
+    # pytest imports this package for its plugin in every run, so a module is loaded only when a test uses it.
+    _LAZY = {"ScriptedRuntime": "rig", "scripted": "rig", "Call": "script", "CutOff": "script", "Event": "world"}
+    _LAZY |= dict.fromkeys(("Simulation", "explore", "run"), "simulation")
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

@@ -3,8 +3,9 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, Protocol
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NoReturn
 
 import anyio
 
@@ -15,32 +16,19 @@ from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained, 
 from maskloop.grammar.tools.dialect import Dialect
 from maskloop.testing import judge
 from maskloop.testing.script import tokens
+from maskloop.testing.world import InstantWorld, World
 from maskloop.types import FinishReason, ToolCall
 
-Work = Literal["intake", "compile", "step", "mask", "check"]
-
 _WIDTH = 2**18
-"""As wide as any real vocabulary, so that a program's `logit_bias` is in range."""
+"""The vocabulary is as wide as any real one, so that a program's `logit_bias` is in range."""
 
 
-class World(Protocol):
-    """Decides how long the doubles' work takes, and whether it fails."""
-
-    async def do(self, work: Work, spec: GrammarSpec | None = None, rows: Sequence[RequestId] = ()) -> None: ...
-
-    def mask_is_late(self, row: RequestId, spec: GrammarSpec) -> bool:
-        """May raise the row's `MaskloopError`."""
-
-
-class Tokenizer:
+class ScriptedTokenizer:
     vocabulary = Vocabulary([b""] * _WIDTH, frozenset())
     longest_token = 16
     drops_leading_space = False
     dialect = Dialect()
-
-    @property
-    def special_ids(self) -> Mapping[str, int]:
-        return {}
+    special_ids: Mapping[str, int] = MappingProxyType({})
 
     def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
         return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
@@ -55,9 +43,9 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class Grammar:
+class ScriptedGrammar:
     spec: GrammarSpec
-    world: World
+    world: World | InstantWorld
     repairable = False
 
     @property
@@ -77,28 +65,28 @@ class Grammar:
 
 
 @dataclass(frozen=True)
-class Compiler:
-    world: World
+class ScriptedCompiler:
+    world: World | InstantWorld
 
-    def start(self, spec: GrammarSpec) -> "Compilation":
-        return Compilation(self.world, spec)
+    def start(self, spec: GrammarSpec) -> "ScriptedCompilation":
+        return ScriptedCompilation(self.world, spec)
 
 
 @dataclass(frozen=True)
-class Compilation:
-    """It keeps the slot to its end, so that a scenario decides the order of compiles."""
+class ScriptedCompilation:
+    """A compile keeps the slot to its end, so that a scenario decides the order of compiles."""
 
-    world: World
+    world: World | InstantWorld
     spec: GrammarSpec
     spent = 0.0
 
-    async def run(self) -> Grammar:
+    async def run(self) -> ScriptedGrammar:
         with anyio.move_on_after(limits.COMPILE_SECONDS) as deadline:
             await self.world.do("compile", self.spec)
         if deadline.cancelled_caught:
             raise compile_fault(self.spec.kind, f"took over {limits.COMPILE_SECONDS:g} s")
         judge.vet(self.spec)
-        return Grammar(self.spec, self.world)
+        return ScriptedGrammar(self.spec, self.world)
 
     def suspend(self) -> None:
         pass
@@ -108,7 +96,9 @@ class Compilation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScriptedRow(SequenceSpec):
+class ScriptedSpec(SequenceSpec):
+    """What the real engine would be told of a request, and the answer that the script gives it."""
+
     pieces: Sequence[str]
     """The answer, a token at a time."""
     ending: FinishReason | MaskloopError
@@ -122,24 +112,62 @@ class ScriptedRow(SequenceSpec):
 
 
 @dataclass
-class _Row:
-    spec: ScriptedRow
+class _ScriptedSequence:
+    """Like a real model, it keeps to a constraint only under that constraint's grammar."""
+
+    spec: ScriptedSpec
     unfed: int
     may_sample: bool
     grammar: object = None
     answered: int = 0
     cached: int = 0
+    slow: bool = False
+    finish: FinishReason | None = None
+    new_text: str = ""
+    new_tokens: int = 0
 
-    def adopt(self, tokens: int) -> None:
-        self.unfed = len(self.spec.prompt) + self.answered - tokens
-        self.cached = self.cached if self.answered else tokens
+    def rewind(self, cached: int) -> None:
+        self.unfed = len(self.spec.prompt) + self.answered - cached
+
+    def sample(self) -> None:
+        spec = self.spec
+        if (self.grammar.spec if isinstance(self.grammar, ScriptedGrammar) else Unconstrained()) != spec.constraint:
+            self.new_text, self.finish = "Sure! Here is some free text.", "stop"
+            return
+        text = spec.pieces[self.answered] if self.answered < len(spec.pieces) else ""
+        self.answered, self.new_tokens, self.unfed = self.answered + 1, self.new_tokens + 1, 1
+        if spec.is_closed_early and self.answered == spec.max_tokens:
+            text, self.finish = "".join(spec.pieces[self.answered - 1 :]), "stop"
+        elif not isinstance(spec.ending, MaskloopError):
+            self.finish = spec.ending if self.answered >= len(spec.pieces) else None
+        elif not text:
+            raise spec.ending
+        self.new_text += text
+        self.finish = self.finish or ("length" if self.answered >= spec.max_tokens else None)
+
+    def report(self, row: RequestId, passes: int) -> Progress:
+        text, count, self.new_text, self.new_tokens = self.new_text, self.new_tokens, "", 0
+        return Progress(
+            row=row,
+            unfed=self.unfed,
+            tokens=(_WIDTH,) * count,  # No prompt has this token.
+            text=text,
+            completion_tokens=self.answered,
+            cached_tokens=self.cached,
+            forward_passes=self.answered,
+            finish=self.finish,
+            closed_early=self.finish == "stop" and self.spec.is_closed_early,
+            scores=self.spec.scores if self.finish and 0 in self.spec.scores else (),
+            passes=passes,
+            slow=self.slow,
+        )
 
 
-class Engine:
-    """Like a real model, it keeps to a constraint only under that constraint's grammar."""
+class ScriptedEngine:
+    """It takes runs of steps as the real engine does, and each step of a run is a step of the world's."""
 
-    def __init__(self, world: World) -> None:
-        self.rows: dict[RequestId, _Row] = {}
+    def __init__(self, world: World | InstantWorld) -> None:
+        self.rows: dict[RequestId, _ScriptedSequence] = {}
         self._world = world
         self._passes = 0
 
@@ -147,66 +175,53 @@ class Engine:
         self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
     ) -> list[Progress | Fault]:
         for change in changes:
-            match change:
-                case Open(row, ScriptedRow() as spec):
-                    self.rows[row] = _Row(spec, len(spec.prompt), isinstance(spec.guide, Unconstrained))
-                case Attach(row, grammar):
-                    self.rows[row].may_sample, self.rows[row].grammar = True, grammar
-                case Adopt(row, _, tokens):
-                    self.rows[row].adopt(tokens)
-                case Pause(row, evict=True):
-                    self.rows[row].unfed = len(self.rows[row].spec.prompt) + self.rows[row].answered
-                case Close(row):
-                    self.rows.pop(row, None)
+            self._apply(change)
+        fed = {feed.row: self.rows[feed.row] for feed in feeds}
+        before = {id_: (row.answered, row.slow) for id_, row in fed.items()}
+
+        def needs_decision(id_: RequestId, tokens: int) -> bool:
+            row, (answered, slow) = fed[id_], before[id_]
+            return bool(row.finish) or row.slow != slow or row.answered >= answered + (tokens if answered else 1)
+
+        while True:
+            faults = await self._advance(feeds) if feeds else {}
+            if faults or run is None or run.ended or any(needs_decision(id_, run.tokens) for id_ in fed):
+                return [faults.get(id_) or row.report(id_, self._passes) for id_, row in fed.items()]
+            streamed = [(id_, row) for id_, row in fed.items() if row.spec.streamed and row.new_text]
+            if news := [row.report(id_, self._passes) for id_, row in streamed]:
+                run.deliver(news)
+            feeds = [replace(feed, tokens=fed[feed.row].unfed) for feed in feeds]
+
+    def _apply(self, change: Change) -> None:
+        match change:
+            case Open(id_, ScriptedSpec() as spec):
+                self.rows[id_] = _ScriptedSequence(spec, len(spec.prompt), isinstance(spec.guide, Unconstrained))
+            case Attach(id_, grammar):
+                self.rows[id_].may_sample, self.rows[id_].grammar = True, grammar
+            case Adopt(id_, _, tokens):
+                (row := self.rows[id_]).rewind(tokens)
+                row.cached = row.cached if row.answered else tokens
+            case Pause(id_, evict=True):
+                self.rows[id_].rewind(0)
+            case Close(id_):
+                self.rows.pop(id_, None)
+
+    async def _advance(self, feeds: Sequence[Feed]) -> dict[RequestId, Fault]:
         try:
-            if feeds:
-                await self._world.do("step", rows=[feed.row for feed in feeds])
+            await self._world.do("step", rows=[feed.row for feed in feeds])
         except Exception as error:
-            return [Fault(feed.row, step_fault(error)) for feed in feeds]
+            return {feed.row: Fault(feed.row, step_fault(error)) for feed in feeds}
         self._passes += any(feed.tokens for feed in feeds)
-        reports: list[Progress | Fault] = []
+        faults = {}
         for feed in feeds:
+            row = self.rows[feed.row]
+            row.unfed, row.slow = max(row.unfed - feed.tokens, 0), False
             try:
-                reports.append(self._advance(feed, self.rows[feed.row]))
+                if row.may_sample and not row.unfed:
+                    constraint = row.spec.constraint
+                    row.slow = isinstance(constraint, GrammarSpec) and self._world.mask_is_late(feed.row, constraint)
+                    if not row.slow:
+                        row.sample()
             except MaskloopError as error:
-                reports.append(Fault(feed.row, error))
-        return reports
-
-    def _advance(self, feed: Feed, row: _Row) -> Progress:
-        spec, constraint = row.spec, row.spec.constraint
-        row.unfed = max(row.unfed - feed.tokens, 0)
-        text, finish, late, before = "", None, False, row.answered
-        if row.may_sample and not row.unfed:
-            late = isinstance(constraint, GrammarSpec) and self._world.mask_is_late(feed.row, constraint)
-            if not late:
-                text, finish = self._sample(row)
-        finish = finish or ("length" if row.answered >= spec.max_tokens else None)
-        return Progress(
-            row=feed.row,
-            unfed=row.unfed,
-            tokens=(_WIDTH,) * (row.answered - before),  # In no prompt.
-            text=text,
-            completion_tokens=row.answered,
-            cached_tokens=row.cached,
-            forward_passes=row.answered,
-            finish=finish,
-            closed_early=finish == "stop" and spec.is_closed_early,
-            scores=spec.scores if finish and 0 in spec.scores else (),
-            passes=self._passes,
-            slow=late,
-        )
-
-    def _sample(self, row: _Row) -> tuple[str, FinishReason | None]:
-        spec = row.spec
-        guided = row.grammar.spec if isinstance(row.grammar, Grammar) else Unconstrained()
-        if guided != spec.constraint:
-            return "Sure! Here is some free text.", "stop"
-        text = spec.pieces[row.answered] if row.answered < len(spec.pieces) else ""
-        row.answered, row.unfed = row.answered + 1, 1
-        if spec.is_closed_early and row.answered == spec.max_tokens:
-            return "".join(spec.pieces[row.answered - 1 :]), "stop"
-        if not isinstance(spec.ending, MaskloopError):
-            return text, spec.ending if row.answered >= len(spec.pieces) else None
-        if not text:
-            raise spec.ending
-        return text, None
+                faults[feed.row] = Fault(feed.row, error)
+        return faults

@@ -48,7 +48,7 @@ def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
 
 
 def example(constraint: Constraint) -> str:
-    """A short answer, the same each time, for a simulation with no script. Raises `ConstraintError`."""
+    """Makes up a short answer, the same each time, for a simulation with no script. Raises `ConstraintError`."""
     spec = constraint.spec
     if spec.kind == "choice":
         return str(json.loads(spec.text)[0])

@@ -12,31 +12,33 @@ from typing import Any, Protocol
 
 _MOST_TURNS = 1_000_000
 _THREAD_SECONDS = 5.0
-"""Real time for a thread that the scenario started to come back, before the scenario counts as hung."""
+"""A thread that the scenario started has this much real time to come back, before the scenario counts as hung."""
 
 
-class StopError(BaseException):
+class SimulationError(BaseException):
     """The run has hung, or broken an invariant. It leaves the loop, so no task can catch it."""
 
 
-class Watcher(Protocol):
+class LoopObserver(Protocol):
     def on_turn(self, turn: int) -> bool:
-        """Before each turn of the loop. Returns whether it gave the loop work."""
+        """The loop is about to take a turn. Returns whether the observer gave it work."""
 
     def on_idle(self) -> None:
         """Nothing is ready, and time is about to pass."""
 
     def on_stuck(self) -> bool:
-        """Nothing is ready, and no timer is set. Returns whether it gave the loop work."""
+        """Nothing is ready, and no timer is set. Returns whether the observer gave it work."""
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        self.clock = _Clock()
+        self.clock = _VirtualClock()
         self._last_at: dict[float, float] = {}
         super().__init__(self.clock)
         numbers = itertools.count()
-        self.set_task_factory(lambda loop, coroutine, **options: _Task(next(numbers), coroutine, loop=loop, **options))
+        self.set_task_factory(
+            lambda loop, coroutine, **options: _NumberedTask(next(numbers), coroutine, loop=loop, **options)
+        )
 
     def time(self) -> float:
         return self.clock.now
@@ -47,7 +49,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return super().call_at(self._last_at[when], *arguments, **options)
 
 
-class _Task(asyncio.Task[Any]):
+class _NumberedTask(asyncio.Task[Any]):
     """Task groups cancel a set of tasks. Hashed by address, its order would differ when a seed is replayed."""
 
     def __init__(self, number: int, *arguments: Any, **options: Any) -> None:
@@ -58,12 +60,12 @@ class _Task(asyncio.Task[Any]):
         return self._number
 
 
-class _Clock(selectors.SelectSelector):
+class _VirtualClock(selectors.SelectSelector):
     def __init__(self) -> None:
         super().__init__()
         self.now = 0.0
         self.turn = 0
-        self.watcher: Watcher | None = None
+        self.observer: LoopObserver | None = None
         self._threads = threading.active_count()
 
     @property
@@ -73,17 +75,17 @@ class _Clock(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, Any]]:
         self.turn += 1
         if self.turn % _MOST_TURNS == 0:
-            raise StopError(f"the scenario was still going after {_MOST_TURNS:,} turns of the event loop")
-        woken = self.watcher is not None and self.watcher.on_turn(self.turn)
+            raise SimulationError(f"the scenario was still going after {_MOST_TURNS:,} turns of the event loop")
+        woken = self.observer is not None and self.observer.on_turn(self.turn)
         if (ready := super().select(0)) or woken or timeout == 0:
             return ready
-        if self.watcher:
-            self.watcher.on_idle()
+        if self.observer:
+            self.observer.on_idle()
         if timeout is not None:
             self.now = math.nextafter(self.now + timeout, math.inf)  # Rounding must not leave it short of the timer.
             return []
         if self.has_new_threads and (ready := super().select(_THREAD_SECONDS)):
             return ready
-        if self.watcher and self.watcher.on_stuck():
+        if self.observer and self.observer.on_stuck():
             return []
-        raise StopError("every task is waiting, and nothing will wake any of them")
+        raise SimulationError("every task is waiting, and nothing will wake any of them")

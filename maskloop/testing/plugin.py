@@ -35,11 +35,11 @@ def maskloop_sim(request: pytest.FixtureRequest) -> Any:
     """A `maskloop.testing.Simulation`, for an async test. Other fixtures can't take it."""
     if not getattr(request.function, "_is_scenario", False):
         pytest.fail(f"{_FIXTURE} must be an argument of the test itself, which must be `async def`", pytrace=False)
-    return _Pending(request.node)
+    return _SimulationPlaceholder(request.node)
 
 
-class _Pending:
-    """Each run puts a new simulation in its place."""
+class _SimulationPlaceholder:
+    """The fixture gives this, and each run of the test puts a new simulation in its place."""
 
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
@@ -60,7 +60,7 @@ def pytest_pycollect_makeitem(collector: Any, name: str, obj: Any) -> Generator[
 def _as_test(scenario: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     @functools.wraps(scenario)
     def test(*self: object, **fixtures: Any) -> None:
-        _simulate(lambda simulation: scenario(*self, **fixtures | {_FIXTURE: simulation}), fixtures[_FIXTURE].item)
+        _simulate(lambda sim: scenario(*self, **fixtures | {_FIXTURE: sim}), fixtures[_FIXTURE].item)
 
     marks = [mark for mark in getattr(scenario, "pytestmark", []) if mark.name != "asyncio"]
     test.pytestmark = marks  # type: ignore[attr-defined]
@@ -70,14 +70,14 @@ def _as_test(scenario: Callable[..., Awaitable[object]]) -> Callable[..., None]:
 
 def _simulate(scenario: Callable[[Any], Awaitable[object]], item: pytest.Item) -> None:
     from maskloop import limits
-    from maskloop.testing import explorer
+    from maskloop.testing import simulation
 
     seed, schedules = (item.config.getoption(f"--maskloop-{name}") for name in ("seed", "schedules"))
     explore, sized = (item.get_closest_marker(f"maskloop_{name}") for name in ("explore", "rows"))
-    rows = sized.args[0] if sized else limits.ROWS
+    rows = sized.args[0] if sized else limits.SIMULATED_ROWS
     if explore is None or seed is not None:
-        explorer.play(scenario, seed or 0, rows, _REPLAY)
+        simulation.play(scenario, seed or 0, rows, _REPLAY)
     else:
         options = dict(zip(("schedules", "cancels", "faults"), explore.args, strict=False), **explore.kwargs)
         options |= {} if schedules is None else {"schedules": schedules}
-        explorer.search(scenario, _REPLAY, rows=rows, **options)
+        simulation.search(scenario, _REPLAY, rows=rows, **options)

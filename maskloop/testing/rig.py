@@ -1,18 +1,18 @@
-"""A `Runtime` whose actors are real, and whose model is a script."""
+"""Runtimes whose actors are real and whose model is a script: `Rig` on one event loop, and `scripted` on any."""
 
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import TypeVar
+from typing import Any, Self, TypeVar
+
+from anyio.from_thread import start_blocking_portal
 
 from maskloop import limits
-from maskloop.actors.journal import Observer
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Compile, Release, ToRequest
+from maskloop.actors.messages import Mailbox, Release, ToRequest, WantGrammar
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import RequestActor
 from maskloop.engine.protocol import RequestId
@@ -20,15 +20,18 @@ from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelEr
 from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained
 from maskloop.grammar.spec.constraint import Constraint
 from maskloop.runtime.api import Runtime
-from maskloop.runtime.host import Host
+from maskloop.runtime.blocking import BlockingRuntime, Loop
+from maskloop.runtime.host import Host, Observer
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.prepared import Job
 from maskloop.runtime.intake.request import Intake
+from maskloop.runtime.stream import Stream
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles, judge
-from maskloop.testing.script import Call, CutOff, Reply, tokens
-from maskloop.types import FinishReason, Prompt, ToolCall
+from maskloop.testing.script import Answers, Call, CutOff, Reply, Script, tokens
+from maskloop.testing.world import InstantWorld, World
+from maskloop.types import FinishReason, Prompt, Stats, ToolCall
 
 T = TypeVar("T")
 
@@ -38,36 +41,36 @@ _UNSCRIPTED = "This is an answer from the simulated model."
 
 
 @dataclass
-class Record:
+class Submission:
     """One request, and what it should come to."""
 
     request: RequestActor
-    row: doubles.ScriptedRow | None = None
-    """None if it has not passed intake."""
+    row: doubles.ScriptedSpec | None = None
+    """This is None until the request has been validated."""
 
 
-class _Job(Job):
+class _ThreadlessRequest(Job):
     async def _apart(self, call: Callable[[], T]) -> T:
-        """With no thread, which would not follow virtual time."""
+        """A thread would not follow virtual time, so the call runs here."""
         return call()
 
 
 class Rig(Runtime):
-    """`reply` gives None to leave the answer to the rig. `on_submit` hears of each request that is accepted."""
+    """If `reply` gives None, the rig makes up an answer. `on_submit` hears of each request that is accepted."""
 
     def __init__(
         self,
-        world: doubles.World,
+        world: World | InstantWorld,
         reply: Callable[[Call], Reply | None],
         *,
-        rows: int = limits.ROWS,
+        rows: int = limits.SIMULATED_ROWS,
         observe: Observer | None = None,
-        on_submit: Callable[[Record], None] = lambda _: None,
+        on_submit: Callable[[Submission], None] = lambda _: None,
     ) -> None:
-        self.engine = doubles.Engine(world)
+        self.engine = doubles.ScriptedEngine(world)
         self.host = self._host = Host(
             self.engine,
-            doubles.Compiler(world),
+            doubles.ScriptedCompiler(world),
             context=CONTEXT,
             budget=BUDGET,
             prefill_tokens=limits.PREFILL_TOKENS_CPU,
@@ -78,7 +81,7 @@ class Rig(Runtime):
         self._world = world
         self._reply = reply
         self._on_submit = on_submit
-        self._intake = Intake(doubles.Tokenizer(), CONTEXT)
+        self._intake = Intake(doubles.ScriptedTokenizer(), CONTEXT)
         self._blockers = itertools.count(-1, -1)
 
     @contextmanager
@@ -87,7 +90,7 @@ class Rig(Runtime):
         id_, reply = RequestId(next(self._blockers)), Mailbox[ToRequest]()
         spec = GrammarSpec("choice", f'["in the way {id_}"]')
         with reply:
-            self.host.addresses.compile.send(Compile(id_, spec, reply, patient=True))
+            self.host.addresses.compile.send(WantGrammar(id_, spec, reply, patient=True))
             try:
                 yield spec
             finally:
@@ -99,17 +102,17 @@ class Rig(Runtime):
         async def prepare(reply: Reply | None) -> Job:
             await self._world.do("intake")
             job = self._intake.prepare(made.prompt, output, options)
-            record.row = _row(job, reply)
-            return _Job(record.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
+            submission.row = _scripted_spec(job, reply)
+            return _ThreadlessRequest(submission.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
 
         made = Call(snapshot(prompt), output, dict(options))
         order = self._order(partial(prepare, self._reply(made)), options, streamed, call)
-        record = Record(self.host.submit(order))
-        self._on_submit(record)
-        return record.request
+        submission = Submission(self.host.submit(order))
+        self._on_submit(submission)
+        return submission.request
 
 
-def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
+def _scripted_spec(job: Job, reply: Reply | None) -> doubles.ScriptedSpec:
     """An error comes when a real one of its kind would: a refusal at once, and a failure once the answer has begun."""
     if isinstance(reply, ModelError | AnswerError):
         reply = CutOff(reply.text if isinstance(reply, AnswerError) else "", reply)
@@ -135,4 +138,85 @@ def _row(job: Job, reply: Reply | None) -> doubles.ScriptedRow:
         text, ending = text[: min(stops)], "stop"
     real = {field.name: getattr(job.row, field.name) for field in fields(SequenceSpec)}
     scores = tuple(0.0 if option == text else -math.inf for option in job.options)
-    return doubles.ScriptedRow(**real, pieces=tokens(text), ending=ending, constraint=job.grammar, scores=scores)
+    return doubles.ScriptedSpec(**real, pieces=tokens(text), ending=ending, constraint=job.grammar, scores=scores)
+
+
+def scripted(answers: Answers) -> "ScriptedRuntime":
+    """A `Runtime` that gives `answers`: a list, taken in order; a mapping from a part of the prompt; or a function.
+
+    An answer is text, a value to write as JSON, a `ToolCall` or a list of them, a `CutOff`, or an error. One that
+    doesn't fit the call's `output` or `tools` raises `AnswerError`. A call that the script doesn't cover raises
+    `AssertionError`.
+    """
+    return ScriptedRuntime(Script(answers))
+
+
+class ScriptedRuntime(Runtime):
+    """Each call has actors of its own, so the runtime belongs to no loop, and needs no opening or closing."""
+
+    def __init__(self, _script: Script, /) -> None:
+        self.calls: list[Call] = []
+        """Every call so far, in order."""
+        self._script = _script
+        self._rigs: list[Rig] = []
+        self._steps = 0
+
+    @property
+    def unused(self) -> list[object]:
+        """The answers of a list that no call has taken."""
+        return self._script.unused
+
+    async def generate(self, prompt: Prompt, *, output: object = None, **options: Any) -> Any:
+        async with self._rig() as rig:
+            return await rig.generate(prompt, output=output, **options)
+
+    def stats(self) -> Stats:
+        each = [rig.stats() for rig in self._rigs.copy()]
+        return Stats(
+            requests=sum(stats.requests for stats in each),
+            rows=sum(stats.rows for stats in each),
+            compiles=sum(stats.compiles for stats in each),
+            waiting=sum(stats.waiting for stats in each),
+            context=CONTEXT,
+            steps=self._steps + sum(stats.steps for stats in each),
+            grammar_cache_bytes=0,
+            budget_bytes=BUDGET.bytes,
+            cache_bytes=0,
+            evictions=0,
+        )
+
+    def blocking(self) -> BlockingRuntime:
+        """The same script and record, in place of what `maskloop.load` returns."""
+        stack = ExitStack()
+        return BlockingRuntime(Loop(stack.enter_context(start_blocking_portal())), self, stack)
+
+    async def __aenter__(self) -> Self:
+        """So that it can stand in for `Runtime.open(...)`."""
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    @asynccontextmanager
+    async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
+        async with self._rig() as rig, rig.stream(prompt, output=output, **options) as stream:
+            yield stream
+
+    async def _many(self, prompts: Any, output: object, options: Options, call: object) -> AsyncGenerator[Any]:
+        async with self._rig() as rig, aclosing(rig.generate_many(prompts, output=output, **options)) as outcomes:
+            async for outcome in outcomes:
+                yield outcome
+
+    @asynccontextmanager
+    async def _rig(self) -> AsyncIterator[Rig]:
+        self._rigs.append(rig := Rig(InstantWorld(), self._reply))
+        try:
+            async with rig.host.running():
+                yield rig
+        finally:
+            self._rigs.remove(rig)
+            self._steps += rig.stats().steps
+
+    def _reply(self, call: Call) -> Reply:
+        self.calls.append(call)
+        return self._script.reply(call)

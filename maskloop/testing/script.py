@@ -1,15 +1,20 @@
-"""What the scripted model says."""
+"""What the scripted model says: which answer a call gets, and a value as the JSON that a model would write for it."""
 
+import dataclasses
+import json
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from maskloop.errors import DeadlineError, MaskloopError
-from maskloop.testing import values
+from maskloop.errors import AnswerError, ConstraintError, DeadlineError, MaskloopError
+from maskloop.grammar.spec.constraint import resolve
+from maskloop.grammar.spec.pytypes import aliases, building, core, structs
 from maskloop.types import Prompt, ToolCall
 
 TOKEN_CHARACTERS = 4
@@ -34,10 +39,12 @@ class CutOff:
 
 Answers = Iterable[object] | Mapping[str, object] | Callable[[Call], object]
 Reply = str | CutOff | MaskloopError | list[ToolCall]
+Places = dict[type, dict[str, aliases.Path]]
+"""For each class, where Pydantic reads each of its fields."""
 
 
 class Script:
-    """Its own faults are `AssertionError`s, so that a program which handles `MaskloopError` can't hide them."""
+    """A fault of the script's own is an `AssertionError`, which a program that handles `MaskloopError` can't hide."""
 
     def __init__(self, answers: Answers) -> None:
         if isinstance(answers, str | bytes | BaseModel):
@@ -58,14 +65,14 @@ class Script:
         if calls := [each for each in (answer if isinstance(answer, list) else [answer]) if isinstance(each, ToolCall)]:
             if not call.options.get("tools") or call.options.get("tool_choice") == "none":
                 raise AssertionError(f"the script calls a tool, but none is offered for {call.prompt!r:.200}")
-            return [replace(each, arguments=values.plain(each.arguments)) for each in calls]
+            return [replace(each, arguments=_plain(each.arguments)) for each in calls]
         if isinstance(answer, Enum) and call.output is type(answer):
-            return values.as_json(answer)
+            return _as_json(answer)
         if isinstance(answer, str | CutOff | MaskloopError):
             return answer
         if isinstance(answer, BaseException):
             raise answer
-        return values.as_json(answer)
+        return _as_json(answer)
 
     def _choose(self, call: Call) -> object:
         if callable(self._answers):
@@ -83,7 +90,7 @@ class Script:
 
 
 def _as_error(answer: object) -> object:
-    """An exception or its class, as a runtime would raise it. Anything else, as it is."""
+    """Turns an exception or its class into what a runtime would raise, and leaves any other answer as it is."""
     if isinstance(answer, type) and issubclass(answer, BaseException):
         answer = answer("a scripted error")
     is_foreign_timeout = isinstance(answer, TimeoutError) and not isinstance(answer, MaskloopError)
@@ -98,3 +105,86 @@ def _last_text(prompt: Any) -> str:
     if isinstance(prompt, list) and prompt and isinstance(prompt[-1], Mapping):
         prompt = prompt[-1].get("content")
     return str(prompt)
+
+
+def _as_json(answer: object) -> str:
+    """A model's instance must come back the same, or the program would get what nobody scripted."""
+    text = json.dumps(_plain(answer), ensure_ascii=False)
+    if isinstance(answer, BaseModel):
+        try:
+            survives = resolve(type(answer)).value(text).model_dump() == answer.model_dump()
+        except AnswerError:
+            survives = False
+        except ConstraintError:
+            return text  # The request will be refused, as a real one would be.
+        if not survives:
+            raise AssertionError(
+                f"the scripted answer {answer!r:.80} doesn't survive JSON; give the dict that a model would"
+            )
+    return text
+
+
+def _plain(value: object) -> Any:
+    try:
+        dumped = to_jsonable_python(value, by_alias=False, round_trip=True, fallback=_of_struct)
+    except PydanticSerializationError as error:
+        raise AssertionError(f"the scripted answer {value!r:.80} can't be written as JSON: {error}") from None
+    return _as_read(value, dumped, {})
+
+
+def _of_struct(value: object) -> Any:
+    if not structs.is_struct(type(value)):
+        raise PydanticSerializationError(f"JSON can't hold a {type(value).__name__}")
+    return sys.modules["msgspec"].to_builtins(value, enc_hook=_plain, str_keys=True)
+
+
+def _as_read(value: Any, dumped: Any, places: Places) -> Any:
+    """`dumped` has the fields of `value` by name. Each is moved to its validation alias, which no dump follows."""
+    if isinstance(value, RootModel):
+        return _as_read(value.root, dumped, places)
+    if isinstance(dumped, list) and isinstance(value, list | tuple | set | frozenset) and len(value) == len(dumped):
+        return [_as_read(item, each, places) for item, each in zip(value, dumped, strict=True)]
+    if isinstance(dumped, dict) and isinstance(value, Mapping) and len(value) == len(dumped):
+        return {key: _as_read(item, dumped[key], places) for item, key in zip(value.values(), dumped, strict=True)}
+    if not isinstance(dumped, dict) or not (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)):
+        return dumped
+    if type(value) not in places:
+        places |= _places(type(value))
+    paths = places.get(type(value), {})
+    return _assembled(
+        [
+            (paths.get(name, (name,)), _as_read(getattr(value, name, None), each, places))
+            for name, each in dumped.items()
+        ]
+    )
+
+
+def _places(cls: type) -> Places:
+    """The places of `cls` and of the classes inside it, since a dataclass takes its aliases from its model."""
+    found: Places = {cls: {}}
+    try:
+        schema = building.adapter(cls).core_schema
+    except ConstraintError:
+        return found
+    for part, _ in core.walk(schema):
+        if part["type"] in ("model", "dataclass") and not part.get("root_model"):
+            inner = part["schema"]
+            while "fields" not in inner:  # Validators may come between a class and its fields.
+                inner = inner["schema"]
+            fields = inner["fields"]
+            named = fields if isinstance(fields, dict) else {each["name"]: each for each in fields}
+            found[part["cls"]] = aliases.paths(named, part.get("config", {}))
+    return found
+
+
+def _assembled(members: list[tuple[aliases.Path, Any]]) -> Any:
+    """The JSON that has each value at its path. A value that is given whole already holds those inside it."""
+    inside: dict[Any, list[tuple[aliases.Path, Any]]] = {}
+    for path, value in members:
+        if not path:
+            return value
+        inside.setdefault(path[0], []).append((path[1:], value))
+    made = {step: _assembled(each) for step, each in inside.items()}
+    if not any(isinstance(step, int) for step in made):
+        return made
+    return [made.get(index) for index in aliases.indices(made)]

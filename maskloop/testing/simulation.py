@@ -1,20 +1,28 @@
-"""The real actors on virtual time, as a scenario sees them."""
+"""The real actors on virtual time, as a scenario sees them; and running a scenario once, or under many schedules."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, closing, contextmanager
+import random
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, TypeVar, get_args
 
-from maskloop.actors.journal import Phase
+from maskloop import limits
 from maskloop.engine.protocol import RequestId
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.runtime.api import Runtime
+from maskloop.testing.loop import SimulationError, VirtualLoop
 from maskloop.testing.playthrough import INSTANT, Playthrough
 from maskloop.testing.script import Answers, Call, Script
-from maskloop.testing.trace import Event
-from maskloop.testing.world import Hold, default_fault
+from maskloop.testing.world import Event, Hold, Schedule, default_fault
 
 T = TypeVar("T")
+Phase = Literal["admission", "queue", "compile", "prefill", "decode", "paused", "delivery"]
+Scenario = Callable[["Simulation"], Awaitable[object]]
+
+__tracebackhide__ = True  # pytest shows the scenario's frames, and none of these.
+
+_REPLAY = "testing.run(scenario, seed={seed!r})"
+_EVENTS_SHOWN = 40
 
 
 class Simulation:
@@ -71,7 +79,7 @@ class Simulation:
         """Wait until that request, or any, is in `phase`. Returns its number."""
         _check_name(phase, get_args(Phase))
         for id_, actor in self._play.rig.host.requests.items():
-            if request in (None, id_) and phase in actor.journal.current:
+            if request in (None, id_) and phase in actor.phases:
                 return id_
         found: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._play.awaited.append(found)
@@ -138,3 +146,83 @@ class Simulation:
 def _check_name(name: str, names: tuple[str, ...]) -> None:
     if name not in names:
         raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+
+
+def run(scenario: Scenario, *, seed: int | str = 0, rows: int = limits.SIMULATED_ROWS) -> None:
+    """Run `scenario` once, in a batch of `rows`, and check the invariants. A `seed` replays what `explore` found.
+
+    Raises what the scenario raised, or `AssertionError`.
+    """
+    play(scenario, seed, rows, _REPLAY)
+
+
+def explore(
+    scenario: Scenario,
+    *,
+    schedules: int = 200,
+    cancels: int = 1000,
+    faults: bool = True,
+    rows: int = limits.SIMULATED_ROWS,
+) -> int:
+    """Run `scenario` quietly; then with each caller cancelled at each turn of the loop, up to `cancels` runs; then
+    under random `schedules` of timing, cancellation and, unless told not to, `faults`. Returns the number of runs.
+
+    The first failure is raised, with a note that gives its seed.
+    """
+    return search(scenario, _REPLAY, schedules=schedules, cancels=cancels, faults=faults, rows=rows)
+
+
+def search(
+    scenario: Scenario, replay: str, *, rows: int, schedules: int = 200, cancels: int = 1000, faults: bool = True
+) -> int:
+    points = play(scenario, 0, rows, replay).cancel_points
+    if len(points) > cancels:
+        points = random.Random(0).sample(points, cancels)
+    seeds = [f"{caller}@{turn}" for caller, turn in points]
+    seeds += [f"{number}{'f' if faults else ''}" for number in range(1, schedules + 1)]
+    for seed in seeds:
+        play(scenario, seed, rows, replay)
+    return 1 + len(seeds)
+
+
+def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthrough:
+    """Runs `scenario` under one seed. `replay` tells the user how to run a `{seed}` again."""
+    if rows < 1:
+        raise ValueError(f"rows must be 1 or more, not {rows}")
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise TypeError("a simulation has an event loop of its own: start it from a plain function, or in a thread")
+    schedule, loop, playthrough = Schedule(seed), VirtualLoop(), None
+
+    async def main() -> None:
+        async def act(simulation: Simulation) -> None:
+            await scenario(simulation)
+
+        nonlocal playthrough
+        playthrough = loop.clock.observer = Playthrough(schedule, rows)
+        await playthrough.play(act(Simulation(playthrough)))
+
+    runner = asyncio.Runner(loop_factory=lambda: loop, debug=False)
+    try:
+        try:
+            runner.run(main())
+        except SimulationError as breach:
+            raise AssertionError(str(breach)) from None
+    except BaseException as error:  # pytest's own failures aren't Exceptions.
+        if playthrough:
+            trace = playthrough.world.trace
+            earlier = [f"  ... {len(trace) - _EVENTS_SHOWN} earlier events"] if len(trace) > _EVENTS_SHOWN else []
+            error.add_note("\n".join(["The simulation's trace:", *earlier, *map(str, trace[-_EVENTS_SHOWN:])]))
+        if loop.clock.has_new_threads:
+            error.add_note("The scenario used a thread. Virtual time doesn't wait for one while any timer is set.")
+        error.add_note(f"It ran under seed {seed}. To replay it: {replay.format(seed=str(seed))}")
+        raise
+    finally:
+        loop.clock.observer = None
+        with suppress(SimulationError):
+            if playthrough:
+                loop.run_until_complete(playthrough.close())
+        with suppress(SimulationError):
+            runner.close()
+    assert playthrough is not None
+    return playthrough

@@ -1,4 +1,4 @@
-"""A valid request, ready to run. See `maskloop.actors.protocol.Job`."""
+"""A valid request, ready to run. See `maskloop.actors.request.ValidRequest`."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

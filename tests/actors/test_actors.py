@@ -51,7 +51,7 @@ async def test_a_compile_that_nobody_waits_for_is_skipped_and_a_shared_one_goes_
 async def test_requests_that_wait_for_a_compile_never_fill_the_batch(rig, token_budget):
     async with rig(token_budget=token_budget) as (runtime, _, compiler):
         compiler.open.clear()
-        stuck = [start(runtime, output=Regex("1")) for _ in range(2 * limits.ROWS)]
+        stuck = [start(runtime, output=Regex("1")) for _ in range(2 * limits.SIMULATED_ROWS)]
         plain = start(runtime)
         await settled()
         assert plain.done()

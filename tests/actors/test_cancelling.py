@@ -15,9 +15,8 @@ from maskloop import (
     Regex,
     UnavailableError,
     limits,
+    testing,
 )
-from maskloop.actors.cache import GrammarCache, Refusal
-from maskloop.grammar.protocol import GrammarSpec
 
 PHASES = ["admission", "queue", "compile", "prefill", "decode", "delivery"]
 LONG = "word " * 400
@@ -114,7 +113,7 @@ async def test_the_stats_are_idle_as_soon_as_a_streams_block_is_left_even_in_mid
 
 
 @pytest.mark.maskloop_rows(1)
-async def test_b01_waiters_that_leave_never_reach_the_model(maskloop_sim):
+async def test_waiters_that_leave_never_reach_the_model(maskloop_sim):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     a, b, c, d = (sim.start(runtime.generate(letter * 40)) for letter in "abcd")
     await sim.reached("decode")
@@ -125,7 +124,7 @@ async def test_b01_waiters_that_leave_never_reach_the_model(maskloop_sim):
     assert [event.requests for event in sim.trace if event.name == "step"] == [(1,)] * 10 + [(4,)] * 10
 
 
-async def test_b02_a_compile_that_never_ends_costs_its_waiter_the_deadline_and_others_nothing(maskloop_sim):
+async def test_a_compile_that_never_ends_costs_its_waiter_the_deadline_and_others_nothing(maskloop_sim):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     running = sim.start(read(runtime, "word" * 1200))
     await sim.reached("decode")
@@ -145,7 +144,7 @@ async def test_b02_a_compile_that_never_ends_costs_its_waiter_the_deadline_and_o
 
 
 @pytest.mark.parametrize("seed", [None, 1])
-async def test_b03_a_cancelled_prefill_runs_at_most_one_more_chunk(maskloop_sim, seed):
+async def test_a_cancelled_prefill_runs_at_most_one_more_chunk(maskloop_sim, seed):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     task = sim.start(runtime.generate(LONG * 4, seed=seed))
     await asyncio.sleep(0.035)
@@ -155,7 +154,7 @@ async def test_b03_a_cancelled_prefill_runs_at_most_one_more_chunk(maskloop_sim,
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-async def test_b04_decoding_stops_with_the_step_in_progress(maskloop_sim, streamed):
+async def test_decoding_stops_with_the_step_in_progress(maskloop_sim, streamed):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     task = sim.start(read(runtime, LONG) if streamed else runtime.generate(LONG))
     await asyncio.sleep(0.305)
@@ -165,7 +164,7 @@ async def test_b04_decoding_stops_with_the_step_in_progress(maskloop_sim, stream
     assert len(steps(sim, 1)) == before > 20
 
 
-async def test_b06_a_step_that_raises_ends_its_streams_with_an_error_and_the_next_is_served(maskloop_sim):
+async def test_a_step_that_raises_ends_its_streams_with_an_error_and_the_next_is_served(maskloop_sim):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     sim.hold("compile")
     bystander = ask(sim, "waits for its grammar")
@@ -180,7 +179,7 @@ async def test_b06_a_step_that_raises_ends_its_streams_with_an_error_and_the_nex
     assert not bystander.done()
 
 
-async def test_b08_streams_and_a_long_prefill_both_advance(maskloop_sim):
+async def test_streams_and_a_long_prefill_both_advance(maskloop_sim):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     streams = [sim.start(read(runtime, letter * 2000)) for letter in "abcd"]
     for request in range(1, 5):
@@ -337,12 +336,14 @@ async def test_a_timeout_ends_a_paused_stream_after_the_text_that_it_had(maskloo
 async def test_rows_with_slow_masks_never_fill_the_batch(maskloop_sim):
     sim, runtime = maskloop_sim, say_the_prompt(maskloop_sim)
     with sim.hold("mask", output=Regex(r"\d+")):
-        slow = [sim.start(runtime.generate(str(n), output=Regex(r"\d+"))) for n in range(3 * limits.ROWS)]
+        slow = [sim.start(runtime.generate(str(n), output=Regex(r"\d+"))) for n in range(3 * limits.SIMULATED_ROWS)]
         await asyncio.sleep(1)
         assert len([event for event in sim.trace if event.name == "step"][-1].requests) == limits.SLOW_ROWS
         assert (await ask(sim, "quick")).value == "quick"
         assert now() < 1.2
-    assert [result.value for result in await asyncio.gather(*slow)] == [str(n) for n in range(3 * limits.ROWS)]
+    assert [result.value for result in await asyncio.gather(*slow)] == [
+        str(n) for n in range(3 * limits.SIMULATED_ROWS)
+    ]
 
 
 async def test_stuck_masks_make_way_for_one_that_is_briefly_slow_and_then_fail(maskloop_sim):
@@ -358,13 +359,16 @@ async def test_stuck_masks_make_way_for_one_that_is_briefly_slow_and_then_fail(m
     assert {type(error) for error in await asyncio.gather(*stuck, return_exceptions=True)} == {ConstraintError}
 
 
-def test_the_cache_drops_the_least_recently_used():
-    specs = [GrammarSpec("regex", letter) for letter in "abc"]
-    probe = GrammarCache(limits.MIB)
-    probe.put(specs[0], Refusal("no", 1))
-    cache = GrammarCache(2 * probe.nbytes)
-    for spec in specs:
-        cache.get(specs[0], 0)
-        cache.put(spec, Refusal("no", 1))
-    assert [cache.get(spec, 0) is not None for spec in specs] == [True, False, True]
-    assert cache.nbytes == 2 * probe.nbytes
+def test_the_cache_drops_the_least_recently_used_and_keeps_nothing_larger_than_itself(monkeypatch):
+    async def scenario(sim):
+        say_the_prompt(sim)
+        compiled = []
+        for text in ["a", "b", "a", "c", "a", "b", "too large", "too large", "a"]:
+            before = len(names(sim, "compile started"))
+            await ask(sim, text)
+            compiled += [text] * (len(names(sim, "compile started")) - before)
+        assert compiled == ["a", "b", "c", "b", "too large", "too large"]
+        assert sim.runtime.stats().grammar_cache_bytes == limits.GRAMMAR_CACHE_BYTES
+
+    monkeypatch.setattr(limits, "GRAMMAR_CACHE_BYTES", 2 * len('["a"]'))
+    testing.run(scenario)

@@ -10,11 +10,8 @@ from unittest import mock
 
 import mlx.core as mx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
-from maskloop.actors.policy.memory import Tenant, grant, shrink
 from maskloop.engine.backends.cpu import blocks, pages
 from maskloop.engine.backends.cpu.decoder import Decoder
 from maskloop.engine.backends.mlx import measure
@@ -22,8 +19,6 @@ from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.loop import Engine
 from maskloop.engine.masks import MaskChannel
 from maskloop.engine.model import files, loading
-from maskloop.engine.protocol import Feed
-from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.model.cache import Cache, Layer
 from tests.conftest import needs_kernel
 from tests.support import tiny
@@ -257,46 +252,6 @@ async def test_the_runtime_chooses_its_context_as_sizing_does(deep, monkeypatch,
     monkeypatch.setenv("MASKLOOP_CONTEXT", setting)
     async with Runtime.open(deep, memory=memory, **options) as runtime:
         assert runtime.stats().context == expected
-
-
-COST = Cost(
-    Cache((Layer(3), Layer(2, window=20)), state_bytes=7, block=4), token_bytes=9, pair_bytes=1, sliding_copies=1
-)
-
-
-@st.composite
-def tenants(draw):
-    tokens, resident = draw(st.integers(1, 100)), draw(st.booleans())
-    cached = draw(st.integers(0, tokens)) * resident
-    return Tenant(tokens, tokens + draw(st.integers(1, 200)), cached, 0, resident, idle=draw(st.booleans()))
-
-
-@given(st.lists(tenants(), max_size=8), st.integers(COST.peak(100), 5000))
-def test_the_oldest_row_runs_no_newcomer_jumps_the_queue_and_a_step_fits(listed, size):
-    rows, budget = dict(enumerate(listed)), Budget(size, COST)
-    granted = grant(rows, budget)
-    ready = [row for row, tenant in rows.items() if not tenant.idle]
-    assert set(ready[:1]) <= granted.keys()
-    for row in granted:
-        ahead = ready if rows[row].idle else ready[: ready.index(row)]
-        assert rows[row].resident or set(ahead) <= granted.keys()
-    wished = [Feed(row, rows[row].tokens - rows[row].cached) for row in granted]
-    feeds = shrink(wished, rows, granted, budget)
-    assert all(min(wish.tokens, 1) <= feed.tokens <= wish.tokens for wish, feed in zip(wished, feeds, strict=True))
-    assert sum(COST.peak(rows[feed.row].cached + feed.tokens, max(feed.tokens, 1)) for feed in feeds) <= size
-
-
-@given(st.integers(1, 200), st.integers(2, 64), st.integers(0, 3000))
-def test_a_chunk_never_leaves_a_row_too_large_to_stay(prompt, chunk, spare):
-    cost = Cost(Cache((Layer(30), Layer(200, window=8)), block=16), token_bytes=1)
-    budget, row = Budget(cost.peak(1) + cost.peak(prompt + 1) + spare, cost), Tenant(prompt, prompt, resident=True)
-    while row.cached < prompt:
-        rows = {0: Tenant(1, 1, 1, resident=True), 1: row}
-        granted = grant(rows, budget)
-        assert 1 in granted
-        (feed,) = shrink([Feed(1, min(chunk, prompt - row.cached))], rows, granted, budget)
-        cached = row.cached + feed.tokens
-        row = Tenant(prompt, prompt, cached, cost.held(cached, feed.tokens) - cost.held(cached), resident=True)
 
 
 async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, chunks, monkeypatch):

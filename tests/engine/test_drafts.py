@@ -10,17 +10,13 @@ from hypothesis import strategies as st
 
 import maskloop
 from maskloop import Gbnf, Regex, limits
-from maskloop.actors.policy.memory import Forecast, Tenant, allow_drafts
 from maskloop.engine import drafts
 from maskloop.engine.drafts import Drafter, Record
-from maskloop.engine.protocol import Feed
 from maskloop.engine.timing import Load, StepTime
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.match import guessing
 from maskloop.grammar.protocol import BYTES, DraftPlan, Guess, Position, Vocabulary
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.sizing.cost import Cost
-from maskloop.sizing.model.cache import Cache, Layer
 from tests.support import tiny
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -125,17 +121,6 @@ def test_guesses_that_fail_stop_being_drafted_and_start_again_when_they_hold():
         for kind in list(range(len(SURE))) * 40:
             drafter.judge(Guess(0, kind, drafted=False), token)
         assert drafted()[0] is expected
-
-
-@given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 60), st.integers(1, 40)), max_size=6), st.integers(0, 999))
-def test_drafts_take_only_free_memory_and_stay_within_the_token_limit(rows, free):
-    cost = Cost(Cache((Layer(3), Layer(2, window=20)), block=4), token_bytes=9, pair_bytes=1, logit_bytes=20)
-    tenants = {i: Tenant(cached + fed, cached + fed + left, cached) for i, (fed, cached, left) in enumerate(rows)}
-    feeds = [Feed(i, fed) for i, (fed, _, _) in enumerate(rows)]
-    wider = allow_drafts(feeds, tenants, cost, free, 24)
-    before, after = (sum(f.held.values()) + f.work for f in (Forecast.of(w, tenants, cost) for w in (feeds, wider)))
-    assert after - before <= free
-    assert all(feed.draft < left for feed, (_, _, left) in zip(wider, rows, strict=True))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])

@@ -85,11 +85,11 @@ def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatc
     monkeypatch.setattr(limits, "GROWTH_AHEAD", 2)
     monkeypatch.setattr(limits, "GROWTH_REPORT", 2)
     monkeypatch.setattr(rig, "BUDGET", replace(rig.BUDGET, bytes=24))
-    real_step, evictions = doubles.Engine.step, []
+    real_step, evictions = doubles.ScriptedEngine.step, []
 
-    async def step(engine, changes, feeds):
+    async def step(engine, changes, feeds, run):
         evictions.extend(change for change in changes if getattr(change, "evict", False))
-        reports = await real_step(engine, changes, feeds)
+        reports = await real_step(engine, changes, feeds, run)
         assert sum(len(row.spec.prompt) + row.answered - row.unfed for row in engine.rows.values()) <= 24
         return reports
 
@@ -103,7 +103,7 @@ def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatc
         for index, max_tokens in enumerate([10, 10, None, 8, 10, None]):
             sim.start(read("1234" * 6, [DIGITS, Regex("[0-9]+"), None][index % 3], max_tokens, index % 2))
 
-    monkeypatch.setattr(doubles.Engine, "step", step)
+    monkeypatch.setattr(doubles.ScriptedEngine, "step", step)
     testing.explore(scenario, schedules=300, cancels=100, rows=4)
     assert len(evictions) > 300
 
@@ -125,7 +125,7 @@ BUGS = {
         [
             (
                 "self._others.compile, self._others.sizing):",
-                'self._others.compile, self._others.sizing)[: 2 if "admission" in self.journal.current else 3]:',
+                "self._others.compile, self._others.sizing)[: 2 if self.row_phase is RowPhase.ADMISSION else 3]:",
             )
         ],
         r"left behind: \d reservation",
@@ -138,13 +138,13 @@ BUGS = {
                 "del entry.waiters[request]; self._slot and self._slot.grace.cancel()",
             ),
             ("self._set_aside(entry) if outcome is None else self._answer", "self._answer"),
-            ("elif not isinstance(outcome, Exception):", "elif outcome and not isinstance(outcome, Exception):"),
+            ("elif not isinstance(outcome, Exception)", "elif outcome and not isinstance(outcome, Exception)"),
         ],
         "got 'Sure! Here is some free text.', where the model under its constraint gives",
     ),
     "a step that awaits the compile": (
         "BatchStepActor",
-        [("if not self._stepping:", "if not (self._stepping or any(r.awaits_grammar for r in self._rows.values())):")],
+        [("if self._step is None:", "if not (self._step or any(r.awaits_grammar for r in self.rows.values())):")],
         "is ready to run, but the step loop is waiting",
     ),
     "a failed compile that ends all who queue": (

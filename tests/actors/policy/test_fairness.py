@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import Regex, limits
-from maskloop.actors.policy.admission import Claim, LogprobBytes, next_seated
+from maskloop.actors.policy.admission import Claim, LogprobBytes, Seat, next_seated
 from maskloop.actors.policy.fairness import FairQueue, Party
 from maskloop.runtime.samples import one_call
 from tests.support import tiny
@@ -54,24 +54,26 @@ async def test_generate_many_makes_way_for_a_single_request(rig):
 async def test_a_caller_gains_no_seats_by_making_more_calls_or_by_changing_its_salt(rig):
     async with rig() as (runtime, engine, _):
         with ExitStack() as calls:
-            greedy = [calls.enter_context(one_call(runtime, ("greedy",), 1)) for _ in range(limits.ROWS)]
+            greedy = [calls.enter_context(one_call(runtime, ("greedy",), 1)) for _ in range(limits.SIMULATED_ROWS)]
             requests = [start(each, cache_salt=str(number), **LONG) for number, each in enumerate(greedy)]
             await steps(engine, 8)
-            other = calls.enter_context(one_call(runtime, ("other",), limits.ROWS))
-            requests += [start(other, **LONG) for _ in range(limits.ROWS)]
+            other = calls.enter_context(one_call(runtime, ("other",), limits.SIMULATED_ROWS))
+            requests += [start(other, **LONG) for _ in range(limits.SIMULATED_ROWS)]
             await steps(engine, 8)
-            assert Counter(row <= limits.ROWS for row in engine.log[-1]) == {True: 8, False: 8}
+            assert Counter(row <= limits.SIMULATED_ROWS for row in engine.log[-1]) == {True: 8, False: 8}
             await asyncio.gather(*requests)
 
 
 async def test_with_more_callers_than_seats_they_take_turns(rig):
     async with rig() as (runtime, engine, _):
         with ExitStack() as stack:
-            calls = [stack.enter_context(one_call(runtime, (str(number),), 3)) for number in range(limits.ROWS + 1)]
+            calls = [
+                stack.enter_context(one_call(runtime, (str(number),), 3)) for number in range(limits.SIMULATED_ROWS + 1)
+            ]
             busy = [start(call, max_tokens=8, logit_bias=LONG["logit_bias"]) for call in calls[1:] for _ in range(3)]
             await steps(engine, 3)
             await start(calls[0], max_tokens=1)
-            assert sum(request.done() for request in busy) <= 2 * limits.ROWS
+            assert sum(request.done() for request in busy) <= 2 * limits.SIMULATED_ROWS
             await asyncio.gather(*busy)
 
 
@@ -87,9 +89,9 @@ async def test_a_large_request_waits_for_one_answer_of_a_call_and_not_for_all(ri
 
 async def test_requests_of_one_caller_are_not_interrupted_for_each_other(rig):
     async with rig() as (runtime, engine, _):
-        requests = [start(runtime, **LONG) for _ in range(limits.ROWS + 1)]
+        requests = [start(runtime, **LONG) for _ in range(limits.SIMULATED_ROWS + 1)]
         await steps(engine, 20)
-        assert engine.fed(limits.ROWS + 1) == 0
+        assert engine.fed(limits.SIMULATED_ROWS + 1) == 0
         await asyncio.gather(*requests)
 
 
@@ -106,11 +108,11 @@ def test_whatever_the_order_of_arrival_seats_end_up_in_equal_parts(calls):
     queues, claims, budget = FairQueue(), [], in_tokens(10**6)
     for number, (caller, answers) in enumerate(calls):
         for _ in range(answers):
-            claims.append(Claim(len(claims), Party((caller,), number), 1, 1, 0, False, None))
+            claims.append(Claim(len(claims), Party((caller,), number), 1, 1))
             queues.add(claims[-1].path, claims[-1])
-        while chosen := next_seated(queues, [c for c in claims if c.admitted], 16, budget, LogprobBytes()):
+        while chosen := next_seated(queues, [c for c in claims if c.seat], 16, budget, LogprobBytes()):
             queues.discard(chosen[0].path, chosen[0], had_turn=True)
-            chosen[0].admitted, chosen[0].seat = True, "ordinary"
+            chosen[0].seat = Seat.ORDINARY
             for debtor in chosen[1]:
                 debtor.seat = None
                 queues.add(debtor.path, debtor, first=True)

@@ -55,7 +55,7 @@ def test_the_most_useful_prefix_may_pass_the_allowance_but_not_the_room():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-async def test_b37_answers_under_a_shared_prompt_equal_cold_ones(tmp_path, path, monkeypatch, architecture):
+async def test_answers_under_a_shared_prompt_equal_cold_ones(tmp_path, path, monkeypatch, architecture):
     folder = tiny.save(tmp_path, tiny.model(architecture), tiny.config(architecture))
     in_turn = [SYSTEM + question for question in ("1 what?", "2 why not?", "3 when?")]
     together = [SYSTEM[::-1] + rest for rest in ("1 what?", "2" + SYSTEM + "x?", "2" + SYSTEM + "y?")]
@@ -76,7 +76,7 @@ async def test_b37_answers_under_a_shared_prompt_equal_cold_ones(tmp_path, path,
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-async def test_b37_requests_that_arrive_together_compute_each_shared_part_once(rig, architecture):
+async def test_requests_that_arrive_together_compute_each_shared_part_once(rig, architecture):
     prompts = [SYSTEM + rest for rest in ("1 what?", "2" + SYSTEM + "x?", "2" + SYSTEM + "y?", "3")]
     async with rig(architecture) as (runtime, engine, _):
         results = await asyncio.gather(*(start(runtime, prompt, max_tokens=1) for prompt in prompts))
@@ -120,7 +120,7 @@ async def test_the_work_of_a_cancelled_request_serves_its_retry(rig):
         assert (await start(runtime, SYSTEM)).usage.cached_tokens == 16
 
 
-async def test_b21_prefixes_go_before_any_row_and_a_conversation_takes_over_its_own(rig):
+async def test_prefixes_go_before_any_row_and_a_conversation_takes_over_its_own(rig):
     async with rig(token_budget=190) as (runtime, engine, _):
         conversation = ""
         for _ in range(3):

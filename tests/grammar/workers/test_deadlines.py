@@ -10,8 +10,7 @@ import pytest
 
 from maskloop import Choice, ConstraintError, Json, OverloadedError, Runtime, UnavailableError, limits
 from maskloop.actors.compile import CompileActor
-from maskloop.actors.mailbox import Mailbox
-from maskloop.actors.messages import Compile, Compiled
+from maskloop.actors.messages import Compiled, Mailbox, WantGrammar
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers import deadline
 from tests.support.workers import DIGITS, chain, is_alive, remote, until
@@ -165,11 +164,11 @@ async def test_a_caller_with_many_compiles_under_many_salts_keeps_nobody_waiting
         tasks.start_soon(actor.run)
         for number in range(100):
             actor.inbox.send(
-                Compile(number, GrammarSpec("regex", f"{others} {number}"), Mailbox(), False, ("a", str(number)))
+                WantGrammar(number, GrammarSpec("regex", f"{others} {number}"), Mailbox(), False, ("a", str(number)))
             )
         await asyncio.sleep(1)
         began = anyio.current_time()
-        actor.inbox.send(Compile(-1, GrammarSpec("regex", str(own)), reply, False, ("b", "")))
+        actor.inbox.send(WantGrammar(-1, GrammarSpec("regex", str(own)), reply, False, ("b", "")))
         while not isinstance(await reply.receive(), Compiled):
             pass
         tasks.cancel_scope.cancel()
