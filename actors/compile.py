@@ -18,9 +18,8 @@ from cachetools import LRUCache
 from maskloop import limits
 from maskloop.actors.messages import (
     Compiled,
-    Compiling,
+    GrammarPhase,
     Mailbox,
-    Queued,
     Release,
     SlotDone,
     ToCompile,
@@ -137,7 +136,7 @@ class CompileActor:
         elif entry or self.wanted < limits.COMPILE_QUEUE or ask.patient:
             entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Wanted(ask.spec, ask.caller)
             entry.waiters[ask.request] = ask.reply
-            ask.reply.send(Queued() if entry.began is None else Compiling())
+            ask.reply.send(GrammarPhase.QUEUE if entry.began is None else GrammarPhase.COMPILE)
         else:
             full = f"the runtime holds its limit of {limits.COMPILE_QUEUE:,} constraints waiting to compile; try later"
             ask.reply.send(Fault(ask.request, OverloadedError(full)))
@@ -196,7 +195,7 @@ class CompileActor:
             if entry.began is None:
                 entry.began = anyio.current_time()
                 for reply in entry.waiters.values():
-                    reply.send(Compiling())
+                    reply.send(GrammarPhase.COMPILE)
         elif self._slot is not None and self._slot.entry.waiters:
             self._slot.grace.deadline = math.inf
         elif self._slot is not None and self._slot.grace.deadline == math.inf:

@@ -1,9 +1,11 @@
 """All that actors say to each other and to callers, and the channels that they say it on."""
 
+import asyncio
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -68,7 +70,8 @@ class Answer:
         self.on_catching_up: Callable[[], None] | None = None
         self.owner = Owner()
         self._read = 0
-        self._changed: anyio.Event | None = None
+        self._changed = asyncio.Event()
+        """One event serves every chunk. anyio's can't be cleared, and making a new one each time is slow."""
 
     @property
     def unread(self) -> int:
@@ -76,16 +79,16 @@ class Answer:
 
     def start(self) -> None:
         self.started = True
-        self._wake()
+        self._changed.set()
 
     def write(self, chunk: Chunk | None) -> None:
         if chunk:
             self.chunks.append(chunk)
-            self._wake()
+            self._changed.set()
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self._wake()
+        self._changed.set()
         on_end, self.on_end, self.on_catching_up = self.on_end, None, None
         if on_end:
             on_end()
@@ -101,13 +104,8 @@ class Answer:
         """Return once `until()` holds or the request has ended."""
         self.owner.check()
         while self.outcome is None and not until():
-            self._changed = self._changed or anyio.Event()
+            self._changed.clear()
             await self._changed.wait()
-
-    def _wake(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
 
 
 @dataclass(frozen=True)
@@ -118,14 +116,11 @@ class Admitted:
     """This is fewer than the request asked for if a longer answer could never fit."""
 
 
-@dataclass(frozen=True)
-class Queued:
-    """The constraint waits for the compile slot."""
+class GrammarPhase(Enum):
+    """How far a request's compile has got. CompileActor sends each as it begins. Logs show the values."""
 
-
-@dataclass(frozen=True)
-class Compiling:
-    """The constraint has the compile slot."""
+    QUEUE = "queue"
+    COMPILE = "compile"
 
 
 @dataclass(frozen=True)
@@ -138,7 +133,7 @@ class CaughtUp:
     """The reader of a paused stream has read enough for its row to go on."""
 
 
-ToRequest = Admitted | Queued | Compiling | Compiled | CaughtUp | Progress | Fault
+ToRequest = Admitted | GrammarPhase | Compiled | CaughtUp | Progress | Fault
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,12 @@ from maskloop.actors.messages import (
     Answer,
     CaughtUp,
     Compiled,
-    Compiling,
+    GrammarPhase,
     Grew,
     HasGrammar,
     Join,
     Mailbox,
     Outcome,
-    Queued,
     Release,
     ToRequest,
     WantGrammar,
@@ -81,20 +80,13 @@ class Order:
 
 
 class RowPhase(Enum):
-    """How far the request's row has got. The values here and in `GrammarPhase` are the names that logs show."""
+    """How far the request's row has got. Its compile goes on beside the first two phases. Logs show the values."""
 
     ADMISSION = "admission"
     PREFILL = "prefill"
     DECODE = "decode"
     PAUSED = "paused"
     DELIVERY = "delivery"
-
-
-class GrammarPhase(Enum):
-    """How far the request's compile has got. It goes on beside the row's admission and prefill."""
-
-    QUEUE = "queue"
-    COMPILE = "compile"
 
 
 class RequestActor:
@@ -208,10 +200,8 @@ class RequestActor:
                     row = replace(row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
                     self._others.batch.send(Join(self.id, row, self._inbox))
                     self._enter(RowPhase.PREFILL, self.grammar_phase)
-                case Queued():
-                    self._enter(self.row_phase, GrammarPhase.QUEUE)
-                case Compiling():
-                    self._enter(self.row_phase, GrammarPhase.COMPILE)
+                case GrammarPhase() as phase:
+                    self._enter(self.row_phase, phase)
                 case Compiled(grammar):
                     self._enter(self.row_phase)
                     self._others.sizing.send(HasGrammar(self.id))

@@ -29,7 +29,7 @@ from maskloop.actors.messages import (
     ToSizing,
     WantSeat,
 )
-from maskloop.actors.policy.admission import Claim, LogprobBytes, Seat, in_debt, next_seated, running_bytes
+from maskloop.actors.policy.admission import LogprobBytes, Seat, SeatClaim, in_debt, next_seated, running_bytes
 from maskloop.actors.policy.fairness import FairQueue
 from maskloop.actors.policy.memory import fits
 from maskloop.engine.protocol import Fault, Pause, RequestId
@@ -56,13 +56,13 @@ class SizingActor:
         self._measure = measure
         self._measure_at = -math.inf if measure else math.inf
         self._starved = False
-        self._waiting: dict[RequestId, Claim] = {}
+        self._waiting: dict[RequestId, SeatClaim] = {}
         """The claims of requests that have not been admitted yet."""
         self._replies: dict[RequestId, Mailbox[ToRequest]] = {}
-        self._claims: dict[RequestId, Claim] = {}
+        self._claims: dict[RequestId, SeatClaim] = {}
         self._paused: set[RequestId] = set()
         """The rows that the batch has been told to pause."""
-        self._line = FairQueue[Claim]()
+        self._line = FairQueue[SeatClaim]()
         """The claims that want an ordinary seat, and have no seat."""
         self._moving: dict[RequestId, Seat] = {}
         """The seat that each row wants, if that is a slow one, or if it has a slow one and wants an ordinary one."""
@@ -123,12 +123,12 @@ class SizingActor:
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
-            claim = Claim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar)
+            claim = SeatClaim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar)
             claim.price(self.budget.cost)
             self._waiting[ask.request], self._replies[ask.request] = claim, ask.reply
             self._line.add(claim.path, claim)
 
-    def _want(self, claim: Claim, seat: Seat | None) -> None:
+    def _want(self, claim: SeatClaim, seat: Seat | None) -> None:
         self._line.discard(claim.path, claim)
         self._moving.pop(claim.request, None)
         if seat is Seat.ORDINARY and claim.seat is None:
@@ -208,7 +208,7 @@ class SizingActor:
                 self._resize()
                 self._replies.pop(claim.request).send(Admitted(claim.max_tokens))
 
-    def _displace(self, claim: Claim) -> None:
+    def _displace(self, claim: SeatClaim) -> None:
         claim.seat = None
         self._line.add(claim.path, claim, first=True)
 

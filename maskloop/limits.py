@@ -29,7 +29,7 @@ COMPILE_SIZES = (4 * KIB, 64 * KIB)
 the same, constraints under one of these lengths go first, since most of them are quick."""
 
 COMPILE_WAIT_SECONDS = 0.1
-"""A slower tier that has waited this long gets a moment of the slot, so that no stream of quick compiles stops it."""
+"""A slower tier of compiles that has waited this long gets a moment of the slot, so quick ones never starve it."""
 
 DEADLINE_POLL_SECONDS = 0.02
 CLOCK_FACTOR = 10
@@ -45,7 +45,7 @@ COMPILE_GRACE_SECONDS = 0.25
 """How long a compile that nobody waits for may go on. Most finish in that time, and serve a retry."""
 
 COMPILE_QUEUE = 1024
-"""Distinct constraints that wait for the slot. Well under REQUESTS, so that they can't shut out the rest."""
+"""This many distinct constraints may wait to compile. It is well under REQUESTS, so they can't shut out the rest."""
 
 GRAMMAR_CACHE_BYTES = 128 * MIB
 """The cache of compiled grammars holds thousands of ordinary ones."""
@@ -54,7 +54,7 @@ REFUSAL_BYTES = KIB
 """A cached refusal is counted as its texts and this much more, for the objects around them."""
 
 REFUSAL_SECONDS = 600.0
-"""How long a failure is remembered. Not for ever: near a limit, what a constraint costs varies from run to run."""
+"""A refused constraint is tried again after this long, since near a limit its cost varies from run to run."""
 
 WORKER_BYTES = 1024 * MIB
 WORKERS_BYTES = 2048 * MIB
@@ -168,7 +168,7 @@ MASK_SECONDS = 30.0
 """When a late mask fails its row. The first mask of a very large enum takes seconds."""
 
 REQUESTS = 4096
-"""Requests in one runtime, waiting or running. Inboxes are unbounded, so this is what bounds them."""
+"""One runtime holds this many requests, waiting or running. Inboxes are unbounded, so this is what bounds them."""
 
 ROWS = 16
 """Requests in the batch. Attention runs row by row, so a wider batch gains little."""
@@ -195,12 +195,12 @@ progress to a log. A night's run leaves one that can still be read."""
 
 PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
-"""Prompt tokens in one step. Running streams and cancellations wait for at most this much work."""
+"""One step takes this many tokens of prompts. Running streams and cancellations wait for at most this much work."""
 
 WATCHED_PREFILL_SHARE = 1 / 32
 WATCHED_PREFILL_STEPS = 16
-"""A stream's reader sees every gap. So while streams decode, a step takes only this share of those tokens for
-each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
+"""A stream's reader sees every gap. So while streams decode, a step takes only this share of its prompt
+tokens for each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
 DRAFT_TOKENS = 24
 """The longest draft: a long key and its value. Few guesses hold for longer."""
@@ -280,11 +280,11 @@ AMPLE_ROOM = 16
 
 PREFIXES = 32
 PREFIX_SHARE = 1 / 4
-"""The caches that are kept after their requests, and their part of the budget: few programs want all their memory
-spent on guesses. The most useful one may be larger, as a long conversation's is."""
+"""This many caches are kept after their requests, in this part of the budget: few programs want all their memory spent
+on prompts that may not come back. The most useful cache may be larger, as a long conversation's is."""
 
 LEAST_PREFIX = 16
-"""Fewer tokens are computed sooner than a cache is copied. Half of a shorter prompt is enough."""
+"""A row starts from another cache only to save this many tokens, or half its prompt. Fewer are quicker to compute."""
 
 DEFAULT_CONTEXT = 32_768
 """The cap on a model's window when what fits is unknown."""

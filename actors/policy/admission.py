@@ -25,7 +25,7 @@ class Seat(Enum):
 
 
 @dataclass(eq=False)
-class Claim:
+class SeatClaim:
     """One request's claim to a seat and to memory, from its `Admit` to its `Release`."""
 
     request: RequestId
@@ -64,7 +64,7 @@ class LogprobBytes:
         """Each call's caller, and the bytes that the call is promised."""
         self._by_caller = Counter[Hashable]()
 
-    def fit(self, claim: Claim, budget: Budget) -> bool:
+    def fit(self, claim: SeatClaim, budget: Budget) -> bool:
         """No call is promised over half of what is left, so there is always room for a smaller one."""
         if not claim.logprob_bytes or _holder(claim) in self._promised:
             return True
@@ -72,7 +72,7 @@ class LogprobBytes:
         is_greedy = self._by_caller[claim.path[0]] + _promise(claim) > room / 2
         return _promise(claim) <= (room - self._by_caller.total()) * (limits.FEW_LOGPROBS_SHARE if is_greedy else 1 / 2)
 
-    def note(self, claim: Claim) -> None:
+    def note(self, claim: SeatClaim) -> None:
         """Counts the logprobs of a claim that has been admitted, or has grown."""
         if claim.logprob_bytes:
             call, nbytes = _holder(claim), claim.logprob_bytes * claimed_tokens(claim.answered, claim.max_tokens)
@@ -91,8 +91,8 @@ class LogprobBytes:
 
 
 def next_seated(
-    queue: FairQueue[Claim], admitted: Collection[Claim], seats: int, budget: Budget, logprobs: LogprobBytes
-) -> tuple[Claim, list[Claim]] | None:
+    queue: FairQueue[SeatClaim], admitted: Collection[SeatClaim], seats: int, budget: Budget, logprobs: LogprobBytes
+) -> tuple[SeatClaim, list[SeatClaim]] | None:
     """The claim to seat next, and the rows that must give up their seats for it.
 
     Nobody passes a request that waits for memory which other requests hold, or small ones could starve a large one.
@@ -105,13 +105,13 @@ def next_seated(
     claimed, running = sum(claim.bytes for claim in admitted), running_bytes(admitted)
     shares = Shares(claim.path for claim in seated)
 
-    def may_start(claim: Claim) -> bool:
+    def may_start(claim: SeatClaim) -> bool:
         if claim.awaits_grammar and not (claim.bytes <= pending_room and fits(claim.bytes, claimed, budget, idle=True)):
             return False
         return (claim.awaits_grammar or budget.affords(claim.bytes)) and logprobs.fit(claim, budget)
 
     for claim in queue.candidates(shares, may_start):
-        staying, leaving = seated, list[Claim]()
+        staying, leaving = seated, list[SeatClaim]()
         while len(staying) >= seats or not fits(claim.bytes, running - running_bytes(leaving), budget):
             # Mostly nobody owes the claim a seat, which `shares` tells without a pass over the rows.
             if not shares.owing([claim.path]) or (debtor := in_debt(staying, [claim])) is None:
@@ -124,7 +124,7 @@ def next_seated(
     return None
 
 
-def in_debt(seated: Sequence[Claim], creditors: Sequence[Claim]) -> Claim | None:
+def in_debt(seated: Sequence[SeatClaim], creditors: Sequence[SeatClaim]) -> SeatClaim | None:
     """A row that owes its seat to one of the `creditors`: of the party with most, the one with least work to lose."""
     shares = Shares(claim.path for claim in seated)
     owing = shares.owing(claim.path for claim in creditors)
@@ -132,14 +132,14 @@ def in_debt(seated: Sequence[Claim], creditors: Sequence[Claim]) -> Claim | None
     return max(debtors, key=lambda claim: (shares.held(claim.path), claim.request), default=None)
 
 
-def running_bytes(claims: Collection[Claim]) -> int:
+def running_bytes(claims: Collection[SeatClaim]) -> int:
     return sum(claim.bytes for claim in claims if claim.seat and not claim.awaits_grammar)
 
 
-def _holder(claim: Claim) -> Hashable:
+def _holder(claim: SeatClaim) -> Hashable:
     """The call or the request whose end frees the claim's logprobs."""
     return claim.party.call if claim.party.kept else claim.request
 
 
-def _promise(claim: Claim) -> int:
+def _promise(claim: SeatClaim) -> int:
     return claim.logprob_bytes * claim.max_tokens * max(claim.party.kept, 1)

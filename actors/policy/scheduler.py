@@ -32,6 +32,8 @@ class BatchRow:
 
     history: History
     """The prompt and the answer so far."""
+    tokens: int
+    """The length of the history. It is a field, since planning reads it many times for each row."""
     prompt: int
     max_tokens: int
     most: int
@@ -54,13 +56,9 @@ class BatchRow:
     def of(cls, spec: SequenceSpec) -> Self:
         """A row under a grammar starts with room for one branch, to keep a checkpoint of its cache in."""
         prompt, guided = len(spec.prompt), isinstance(spec.guide, GrammarPending)
-        sizes = prompt, spec.max_tokens, prompt + spec.reach
+        sizes = prompt, prompt, spec.max_tokens, prompt + spec.reach
         history = History(spec.prompt, spec.scope)
         return cls(history, *sizes, streamed=spec.streamed, awaits_grammar=guided, branches=int(guided))
-
-    @property
-    def tokens(self) -> int:
-        return len(self.history)
 
     @property
     def has_room(self) -> bool:
@@ -89,8 +87,9 @@ class BatchRow:
     def advance(self, report: Progress) -> None:
         if report.taken_back:  # Kept prefixes share the old history, so the row takes a copy.
             self.history = self.history.first(self.tokens - report.taken_back)
-            self.forks = {fork for fork in self.forks if fork <= self.tokens}
+            self.forks = {fork for fork in self.forks if fork <= len(self.history)}
         self.history.extend(report.tokens)
+        self.tokens = len(self.history)
         self.cached, self.cache_bytes, self.trims = self.tokens - report.unfed, report.cache_bytes, report.trims
         self.branches, self.last_report = report.branches, report
 
@@ -121,11 +120,11 @@ def demands_of(rows: Rows) -> list[Demand]:
     needed = {state.leader if isinstance(state, Following) else id_ for id_, state in ready}
     demands = []
     for id_, row in rows.items():
-        if row.advances and ((tokens := row.tokens) > row.cached or not row.awaits_grammar):
+        if row.advances and (row.tokens > row.cached or not row.awaits_grammar):
             # A row that recomputes an evicted cache is not decoding, but a recurrent one that replays a draft is.
-            decoding = row.has_answered and tokens - row.cached <= limits.DRAFT_TOKENS + 1
-            wanted = min(row.forks, default=tokens) - row.cached
-            demands.append(Demand(id_, wanted, 0 if decoding else tokens, id_ not in needed, row.streamed and decoding))
+            decoding = row.has_answered and row.tokens - row.cached <= limits.DRAFT_TOKENS + 1
+            wanted, prompt = min(row.forks, default=row.tokens) - row.cached, 0 if decoding else row.tokens
+            demands.append(Demand(id_, wanted, prompt, id_ not in needed, row.streamed and decoding))
     return demands
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import Regex, limits
-from maskloop.actors.policy.admission import Claim, LogprobBytes, Seat, next_seated
+from maskloop.actors.policy.admission import LogprobBytes, Seat, SeatClaim, next_seated
 from maskloop.actors.policy.fairness import FairQueue, Party
 from maskloop.runtime.samples import one_call
 from tests.support import tiny
@@ -108,7 +108,7 @@ def test_whatever_the_order_of_arrival_seats_end_up_in_equal_parts(calls):
     queues, claims, budget = FairQueue(), [], in_tokens(10**6)
     for number, (caller, answers) in enumerate(calls):
         for _ in range(answers):
-            claims.append(Claim(len(claims), Party((caller,), number), 1, 1))
+            claims.append(SeatClaim(len(claims), Party((caller,), number), 1, 1))
             queues.add(claims[-1].path, claims[-1])
         while chosen := next_seated(queues, [c for c in claims if c.seat], 16, budget, LogprobBytes()):
             queues.discard(chosen[0].path, chosen[0], had_turn=True)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskloop import limits
-from maskloop.actors.policy.admission import Claim, LogprobBytes, Seat, next_seated
+from maskloop.actors.policy.admission import LogprobBytes, Seat, SeatClaim, next_seated
 from maskloop.actors.policy.fairness import FairQueue, Party
 from maskloop.actors.policy.memory import Forecast, allow_drafts, grant, shrink
 from maskloop.actors.policy.prefixes import History
@@ -22,7 +22,7 @@ COST = Cost(
 
 def row_of(tokens, left, *, answered=0, has_room=True, **fields):
     state = Computing() if has_room else AwaitingRoom()
-    return BatchRow(History(range(tokens)), tokens - answered, answered + left, tokens + left, state, **fields)
+    return BatchRow(History(range(tokens)), tokens, tokens - answered, answered + left, tokens + left, state, **fields)
 
 
 @st.composite
@@ -59,7 +59,7 @@ def test_a_request_is_admitted_exactly_when_the_batch_would_start_it(running, ne
     for id_, (prompt, answered, left) in enumerate([*running, newcomer]):
         rows[id_] = row_of(prompt + answered, left, answered=answered)
         heard = answered - answered % limits.GROWTH_REPORT
-        claims.append(Claim(id_, Party(), prompt, answered + left, answered=heard, seat=Seat.ORDINARY))
+        claims.append(SeatClaim(id_, Party(), prompt, answered + left, answered=heard, seat=Seat.ORDINARY))
         claims[-1].price(COST)
     new, queue = claims.pop(), FairQueue()
     rows[new.request].state, new.seat = AwaitingRoom(), None
