@@ -38,9 +38,11 @@ class Mailbox(Generic[M]):
     async def receive(self) -> M:
         return await self._receiver.receive()
 
-    async def receive_all(self) -> list[M]:
-        """Waits for a message, and returns it with all that have come behind it."""
-        messages = [await self._receiver.receive()]
+    async def receive_all(self, deadline: float = math.inf) -> list[M]:
+        """Waits for a message, or until the `deadline`. Either way it returns all that have come."""
+        messages = []
+        with anyio.CancelScope(deadline=deadline):
+            messages.append(await self._receiver.receive())
         with suppress(anyio.WouldBlock):
             while True:
                 messages.append(self._receiver.receive_nowait())

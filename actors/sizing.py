@@ -80,9 +80,8 @@ class SizingActor:
         with self.inbox:
             while True:
                 turn_due = limits.SLOW_SECONDS if Seat.SLOW in self._moving.values() else math.inf
-                with anyio.CancelScope(deadline=min(anyio.current_time() + turn_due, self._measure_at)):
-                    for message in await self.inbox.receive_all():
-                        self._take(message)
+                for message in await self.inbox.receive_all(min(anyio.current_time() + turn_due, self._measure_at)):
+                    self._take(message)
                 self._resize()
                 self._end_slow_turns()
                 self._change_seats()
@@ -188,7 +187,7 @@ class SizingActor:
             if claim.seat and not (claim.awaits_grammar or self.budget.affords(claim.least_bytes)):
                 self._moving.pop(claim.request, None)
                 self._displace(claim)
-        while not fits(0, running_bytes(self._claims.values()), self.budget):
+        while not fits(0, running_bytes(self._claims.values()), self.budget):  # Not even an empty row would fit.
             seated = [claim for claim in self._claims.values() if claim.seat is Seat.ORDINARY]
             if (debtor := in_debt(seated, seated)) is None:
                 return
