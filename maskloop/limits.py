@@ -29,7 +29,7 @@ COMPILE_SIZES = (4 * KIB, 64 * KIB)
 the same, constraints under one of these lengths go first, since most of them are quick."""
 
 COMPILE_WAIT_SECONDS = 0.1
-"""A slower tier that has waited this long gets a moment of the slot, so that no stream of quick compiles stops it."""
+"""A slower tier of compiles that has waited this long gets a moment of the slot, so quick ones never starve it."""
 
 DEADLINE_POLL_SECONDS = 0.02
 CLOCK_FACTOR = 10
@@ -46,13 +46,16 @@ COMPILE_GRACE_SECONDS = 0.25
 """How long a compile that nobody waits for may go on. Most finish in that time, and serve a retry."""
 
 COMPILE_QUEUE = 1024
-"""Distinct constraints that wait for the slot. Well under REQUESTS, so that they can't shut out the rest."""
+"""This many distinct constraints may wait to compile. It is well under REQUESTS, so they can't shut out the rest."""
 
 GRAMMAR_CACHE_BYTES = 128 * MIB
-"""Thousands of ordinary grammars."""
+"""The cache of compiled grammars holds thousands of ordinary ones."""
+
+REFUSAL_BYTES = KIB
+"""A cached refusal is counted as its texts and this much more, for the objects around them."""
 
 REFUSAL_SECONDS = 600.0
-"""How long a failure is remembered. Not for ever: near a limit, what a constraint costs varies from run to run."""
+"""A refused constraint is tried again after this long, since near a limit its cost varies from run to run."""
 
 WORKER_BYTES = 1024 * MIB
 WORKERS_BYTES = 2048 * MIB
@@ -181,7 +184,7 @@ MASK_SECONDS = 30.0
 """When a late mask fails its row. The first mask of a very large enum takes seconds."""
 
 REQUESTS = 4096
-"""Requests in one runtime, waiting or running. Inboxes are unbounded, so this is what bounds them."""
+"""One runtime holds this many requests, waiting or running. Inboxes are unbounded, so this is what bounds them."""
 
 ROWS = 16
 """Requests in the batch. Attention runs row by row, so a wider batch gains little."""
@@ -210,12 +213,12 @@ progress to a log. A night's run leaves one that can still be read."""
 
 PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
-"""Prompt tokens in one step. Running streams and cancellations wait for at most this much work."""
+"""One step takes this many tokens of prompts. Running streams and cancellations wait for at most this much work."""
 
 WATCHED_PREFILL_SHARE = 1 / 32
 WATCHED_PREFILL_STEPS = 16
-"""A stream's reader sees every gap. So while streams decode, a step takes only this share of those tokens for
-each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
+"""A stream's reader sees every gap. So while streams decode, a step takes only this share of its prompt
+tokens for each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
 SAMPLED_POSITIONS_CPU = 4
 """A CPU samples this many positions at a time, so that their logits stay in its cache."""
@@ -305,11 +308,11 @@ AMPLE_ROOM = 16
 
 PREFIXES = 32
 PREFIX_SHARE = 1 / 4
-"""The caches that are kept after their requests, and their part of the budget: few programs want all their memory
-spent on guesses. The most useful one may be larger, as a long conversation's is."""
+"""This many caches are kept after their requests, in this part of the budget: few programs want all their memory spent
+on prompts that may not come back. The most useful cache may be larger, as a long conversation's is."""
 
 LEAST_PREFIX = 16
-"""Fewer tokens are computed sooner than a cache is copied. Half of a shorter prompt is enough."""
+"""A row starts from another cache only to save this many tokens, or half its prompt. Fewer are quicker to compute."""
 
 DEFAULT_CONTEXT = 32_768
 """The cap on a model's window when what fits is unknown."""
@@ -347,7 +350,14 @@ GROWTH_AHEAD = 128
 """A row starts only if there is room for this much of its answer, so that most are never evicted."""
 
 GROWTH_REPORT = 32
-"""The tokens that a row gains before admission hears of them."""
+"""SizingActor hears of a row's growth once in this many tokens, which keeps it asleep through most steps."""
+
+RUN_TOKENS = 32
+"""A row may gain this many tokens in one run of steps. Planning then costs each step little, and with GROWTH_REPORT and
+a draft it is still within GROWTH_AHEAD, so no row passes its claim before SizingActor hears of it."""
+
+SIMULATED_ROWS = 16
+"""The seats of a simulation or a test that asks for no other number. A real runtime takes its own from the device."""
 
 LEAST_CHUNK = 32
 """Admission leaves room for a pass over this many tokens of a prompt. Smaller chunks are far slower."""

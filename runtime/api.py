@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
-from maskloop.actors.answer import Answer
+from maskloop.actors.messages import Answer
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import IncompleteError, MaskloopError
