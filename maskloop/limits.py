@@ -315,6 +315,36 @@ ESTIMATE_TRUST = 0.8
 CACHE_BLOCK = 256
 """Caches grow by this many tokens, as mlx-lm's own do. Each growth is a copy."""
 
+DECODING_TOKENS = 32
+"""A row that brings no more to a pass can share an attention call: a token and the longest draft. Metal has one fused
+kernel for up to 8 queries, and another for more."""
+
+WINDOW_MARGIN = 2 * DECODING_TOKENS
+"""What a slot keeps beyond a sliding window, so that a row can go back over a draft or a value without a copy."""
+
+GROUP_SPREAD = 4
+SHORT_ROW_TOKENS = 2048
+"""Rows share an attention call if the longest is at most this many times the shortest, or has at most this many tokens:
+reading that much padding costs less than a second call. A group may also have this many slots for each of its rows."""
+
+LEAST_SEEN_TOKENS = 64
+"""A group attends over at least this many tokens, so that a short answer doesn't meet a new shape every few steps."""
+
+IDLE_SLOT_PASSES = 16
+"""A row keeps its slot while it sits out this many passes, as for a late mask. After that it is copied out."""
+
+PADDING_SHARE = 1 / 5
+NEW_PADDING_SHARE = 3 / 4
+"""The part of the unused budget that a batch's padding may take. It is under 1 - LOGPROBS_SHARE, so that rows always
+have room. A new group takes only a part of that, or the next chunk of a prompt would break it up again."""
+
+LEAST_SEATS = 16
+CPU_SEATS = 32
+GPU_SEATS = 64
+SEAT_TOKENS = 256
+"""The requests in a batch. A CPU has two for each core, within the first two limits: each row costs it real work. A GPU
+that batches attention has as many as its budget holds at this length, within the first limit and the third."""
+
 GROWTH_AHEAD = 128
 """A row starts only if there is room for this much of its answer, so that most are never evicted."""
 

@@ -26,9 +26,12 @@ class Cost:
     """Logits and the sampler's copies of them, and a recurrent layer's copies of its state."""
     logit_bytes: int = 0
     """For each position of a draft, whose logits wait for the sampler."""
+    sampler_bytes: int = 0
+    sampler_positions: int | None = None
+    """The sampler's copies for each such position, and the most positions that it takes at once, if it has a limit."""
     growing_copies: float = 0
     sliding_copies: float = 0
-    """Of one layer's cache, alive while it grows, or while its window slides."""
+    """Copies of one layer's cache that are alive while it grows, or while its window slides."""
     logprob_bytes: int = limits.LOGPROB_BYTES
     alternative_bytes: int = limits.ALTERNATIVE_BYTES
     cache_scale: float = 1
@@ -43,17 +46,19 @@ class Cost:
         return int(self.cache_scale * self.cache.bytes(tokens, chunk))
 
     def work(self, tokens: int, chunk: int = 1) -> int:
-        """For a pass over the last `chunk` of `tokens`."""
+        """The bytes that a pass over the last `chunk` of `tokens` takes and gives back."""
         copies = max((cost * self.cache.slots(tokens, window, chunk) for window, cost in self._copied), default=0)
         work = self.row_bytes + chunk * (self.token_bytes + self.pair_bytes * tokens) + copies
         work += self.seen_bytes * tokens * (chunk > 1)
         return int(self.work_scale * work)
 
     def logits(self, draft: int) -> int:
-        return int(self.work_scale * self.logit_bytes * draft)
+        """What a draft's positions add to `work`, which counts the logits of one."""
+        at_once = draft if self.sampler_positions is None else min(draft, self.sampler_positions - 1)
+        return int(self.work_scale * (self.logit_bytes * draft + self.sampler_bytes * at_once))
 
     def logprob(self, alternatives: int | None) -> int:
-        """For each token of an answer. None if it has no logprobs."""
+        """The bytes for each token of an answer. `alternatives` is None if it has no logprobs."""
         return 0 if alternatives is None else self.logprob_bytes + alternatives * self.alternative_bytes
 
     def peak(self, tokens: int, chunk: int = 1) -> int:
@@ -65,7 +70,7 @@ class Cost:
         return max(bisect.bisect(range(1, most + 1), room, key=lambda chunk: self.peak(cached + chunk + 1, chunk)), 1)
 
     def corrected(self, held: float, work: float) -> "Cost":
-        """Each is a measurement, as a multiple of this cost's estimate for it."""
+        """`held` and `work` are measurements, each as a multiple of this cost's estimate for it."""
 
         def raised(scale: float, ratio: float) -> float:
             return min(scale * ratio * limits.CORRECTION_MARGIN, limits.MOST_CORRECTION) if ratio > 1 else scale
@@ -74,7 +79,7 @@ class Cost:
 
     @cached_property
     def _copied(self) -> list[tuple[int | None, float]]:
-        """For each token, by the largest layer with each window."""
+        """For each window, the bytes that copies of its largest layer take for one token."""
         layers = sorted(self.cache.layers, key=lambda layer: layer.bytes_per_token)
         largest = {layer.window: layer.bytes_per_token for layer in layers}
         return [(w, cost * (self.sliding_copies if w else self.growing_copies)) for w, cost in largest.items()]
@@ -84,34 +89,44 @@ class Taken(NamedTuple):
     """The bytes of the budget that rows can't have for now."""
 
     programs: int = 0
-    """Those that other programs have taken, or the rest of this one."""
+    """What other programs have taken, or this program outside the runtime."""
     workers: int = 0
     logprobs: int = 0
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The memory beside the weights. No row is given the `slack`."""
+    """The memory beside the weights. No row is given the `slack`.
+
+    A backend that pads its batches may use the `padding_share` of what the rows leave, and gives it up as they grow.
+    So padding never shortens a row, nor keeps one out.
+    """
 
     bytes: int
     cost: Cost
     slack: int = 0
     taken: Taken = Taken()  # noqa: RUF009
+    padding_share: float = 0
 
     @property
     def now(self) -> int:
-        """What others have left of it."""
+        """What other programs and the workers have left of the budget."""
         return max(self.bytes - self.taken.programs - self.taken.workers, 0)
 
     @property
     def whole(self) -> int:
-        """For the rows, when nothing is taken. What needs more can never run."""
+        """What the rows can have when nothing is taken. A row that needs more can never run."""
         return self.bytes - self.slack
 
     @property
     def shared(self) -> int:
-        """Among the rows, now."""
-        return max(self._less_slack(self.now) - self.taken.logprobs, 0)
+        """What the rows can have now. The backend doesn't hear what is taken, and may pad into a share of that too."""
+        missing = self.whole - self._less_slack(self.now) + self.taken.logprobs
+        return max(self.whole - int(missing / (1 - self.padding_share)), 0)
+
+    def padding_room(self, used: int) -> int:
+        """The bytes that padding may take, while all the caches and the pass take `used`."""
+        return int(max(self.whole - used, 0) * self.padding_share)
 
     def affords(self, nbytes: int) -> bool:
         """Whether a row that needs so much may run alone. Workers and logprobs don't count: they may be its own."""

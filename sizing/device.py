@@ -1,4 +1,4 @@
-"""Probes for memory: Metal, CUDA, or the operating system and its control groups."""
+"""Which backend runs a model, and the memory that it has: Metal's, CUDA's, or the system's and its control groups'."""
 
 import importlib.util
 import shutil
@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import psutil
 
 from maskloop import limits
+from maskloop.errors import ArgumentError, UnavailableError
+
+BackendName = Literal["mlx", "cpu"]
 
 KERNEL = "maskloop.engine.backends.cpu._kernel"
 
@@ -32,13 +35,13 @@ class Memory:
 
     @property
     def usable(self) -> int:
-        """For weights, caches and passes together."""
+        """The bytes that weights, caches and passes may fill together."""
         share = int(self.total * limits.MEMORY_SHARE)
         return share if self.free is None else min(share, int(self.free * limits.FREE_SHARE))
 
 
 def on_gpu() -> bool:
-    """Whether MLX computes on one."""
+    """Whether MLX's default device is a GPU."""
     try:
         import mlx.core as mx
     except ImportError:
@@ -46,25 +49,63 @@ def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
 
 
+def on_linux_cpu() -> bool:
+    """There MLX computes in float32: it runs mixture-of-experts layers in no other type, and all others faster."""
+    return sys.platform == "linux" and not on_gpu()
+
+
 def has_kernel() -> bool:
     return importlib.util.find_spec(KERNEL) is not None
 
 
-def model_memory() -> Memory:
-    """That of the device that MLX computes on. macOS pages other programs out to give Metal its working set."""
-    if on_gpu():
+def default_backend() -> BackendName:
+    return "cpu" if on_linux_cpu() and has_kernel() else "mlx"
+
+
+def choose_backend(name: str | None) -> BackendName:
+    """The one that is named, or else the device's. Raises `ArgumentError` or `UnavailableError`."""
+    if name is None:
+        return default_backend()
+    if name not in get_args(BackendName):
+        raise ArgumentError(f'backend must be "mlx" or "cpu", or left out, not {name!r:.40}')
+    if name == "cpu" and not has_kernel():
+        raise no_kernel("it was not built when maskloop was installed")
+    return "cpu" if name == "cpu" else "mlx"
+
+
+def no_kernel(reason: str) -> UnavailableError:
+    way_out = "install a C compiler and reinstall maskloop" if sys.platform == "linux" else "run it on Linux"
+    return UnavailableError(f'backend "cpu" needs maskloop\'s CPU kernel, but {reason}; use "mlx", or {way_out}')
+
+
+def uses_gpu(backend: BackendName | None) -> bool:
+    return backend != "cpu" and on_gpu()
+
+
+def metal_working_set() -> int | None:
+    """The bytes that Metal recommends a program to use at most. None on any other device."""
+    if not on_gpu():
+        return None
+    import mlx.core as mx
+
+    return int(mx.device_info().get("max_recommended_working_set_size", 0)) or None
+
+
+def model_memory(backend: BackendName | None = None) -> Memory:
+    """The memory of the device that the backend computes on. macOS pages other programs out to make room for Metal."""
+    if uses_gpu(backend):
         import mlx.core as mx
 
-        device: dict[str, Any] = mx.device_info()
-        if working_set := device.get("max_recommended_working_set_size"):
+        if working_set := metal_working_set():
             return Memory(working_set, "Metal", max(working_set - mx.get_active_memory(), 0))
+        device: dict[str, Any] = mx.device_info()
         if "free_memory" in device:
             return Memory(device["total_memory"], "CUDA", device["free_memory"] + mx.get_cache_memory())
     return host_memory()
 
 
 def host_memory(root: Path = Path("/")) -> Memory:
-    """The machine's, within the limit of each control group that this process is under."""
+    """The machine's memory, within the limit of each control group that this process is under."""
     system = psutil.virtual_memory()
     totals, frees = zip((system.total, system.available), *_cgroups(root), strict=True)
     return Memory(min(totals), "system" if min(totals) == system.total else "cgroup", max(min(frees), 0))

@@ -1,14 +1,15 @@
 """Memory, weights and cache, put together to choose one model's context."""
 
 import os
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from maskloop import limits
 from maskloop.errors import ArgumentError, ModelTooLargeError
 from maskloop.sizing import device
 from maskloop.sizing.context import Context, choose_context
-from maskloop.sizing.device import Memory
+from maskloop.sizing.cost import Budget
+from maskloop.sizing.device import BackendName, Memory
 from maskloop.sizing.model.cache import Cache, Dtype
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.layers import cache_for
@@ -60,6 +61,14 @@ class Plan:
             )
 
 
+def seats(budget: Budget, *, on_gpu: bool, batches: bool, cores: int) -> int:
+    """The most requests in a batch. `batches` says whether the model's rows share an attention call."""
+    if not on_gpu:
+        return min(max(2 * cores, limits.LEAST_SEATS), limits.CPU_SEATS)
+    fit = budget.whole // max(budget.cost.peak(limits.SEAT_TOKENS), 1) if batches else 0
+    return min(max(fit, limits.LEAST_SEATS), limits.GPU_SEATS)
+
+
 def setting() -> int | None:
     """The context for all models, from the environment."""
     text = os.environ.get(SETTING, "").strip()
@@ -72,8 +81,10 @@ def setting() -> int | None:
     return tokens
 
 
-def plan_folder(folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False) -> Plan:
-    """For the model as it runs on this machine; or, given a `dtype`, on a device that runs it in that type.
+def plan_folder(
+    folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False, backend: BackendName | None = None
+) -> Plan:
+    """For the model as the `backend` runs it on this machine; or, given a `dtype`, on a device that runs it in that type.
 
     Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.
     """
@@ -82,8 +93,10 @@ def plan_folder(folder: Path, memory: Memory, dtype: str | None = None, *, stric
     if dtype is not None:
         dtype = Dtype.named(dtype).name
         form = "float32" if dtype == "float32" else "float16"
-    elif sys.platform == "linux" and not device.on_gpu():
-        dtype, form = "float32", "packed" if device.has_kernel() else "float32"
+    elif device.choose_backend(backend) == "cpu":
+        dtype, form = "float32", "packed"
+    elif device.on_linux_cpu():
+        dtype, form = "float32", "float32"
     else:
         form = "stored"
     weights = weigh(folder, config, form)

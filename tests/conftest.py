@@ -38,11 +38,11 @@ from tests.support.workers import (
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-HAS_KERNEL = sys.platform == "linux" and not device.on_gpu()
-needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel serves Linux CPUs")
-PATHS = [pytest.param("tuned", marks=needs_kernel), "plain"]
+HAS_KERNEL = sys.platform == "linux"
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel is built only on Linux")
+PATHS = [pytest.param("cpu", marks=needs_kernel), "mlx"]
 
-if HAS_KERNEL:
+if device.on_linux_cpu():
     mx.disable_compile()  # On a CPU, MLX would run the C++ compiler for a second for each fused function.
 
 
@@ -54,9 +54,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
-    """Runs a test on the tuned CPU path, and on the plain MLX path that GPUs take."""
-    if request.param == "plain":
-        monkeypatch.setattr(device, "on_gpu", lambda: True)
+    """Runs a test on each backend, by making it the one that is chosen when none is named."""
+    monkeypatch.setattr(device, "default_backend", lambda: request.param)
     return request.param
 
 

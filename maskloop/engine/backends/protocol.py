@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from maskloop.engine.arrays import Array, TokenIds
+import numpy as np
+from numpy.typing import NDArray
+
 from maskloop.sizing.model.cache import Cache
+
+Array = Any
+"""An `mx.array` if the backend is `asynchronous`, or else a numpy array."""
+
+TokenIds = NDArray[np.intp]
 
 
 class RowCache(Protocol):
@@ -15,7 +22,7 @@ class RowCache(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """Memory that it shares with a clone counts for both."""
+        """Memory that it shares with a clone counts for both. A batch's padding doesn't count: see `Budget`."""
 
     @property
     def trims(self) -> bool:
@@ -32,7 +39,7 @@ class RowCache(Protocol):
         """
 
     def drop_checkpoint(self) -> None:
-        """The lasting one."""
+        """Free the lasting checkpoint."""
 
     def rewind(self, length: int) -> None:
         """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
@@ -66,7 +73,7 @@ class Segment(Generic[C]):
 
 class Backend(Protocol[C]):
     width: int
-    """Of the logits."""
+    """The number of logits at each position."""
     layout: Cache
     few: int
     """The most tokens for which `Segment.only` saves time."""
@@ -78,7 +85,8 @@ class Backend(Protocol[C]):
     def forward(self, segments: Sequence[Segment[C]]) -> Array:
         """Advances each cache. Returns the wanted logits of all the segments in order: `[wanted, vocab]`, in float32.
 
-        If it raises, the segments' caches are half advanced and no longer of use. Other caches are unharmed.
+        If it raises, the segments' caches are half advanced and no longer of use. Other caches stay correct. But if
+        the device itself failed, a row that sat out of its batch may have been emptied, as by `rewind(0)`.
         """
 
     def tidy(self) -> None:

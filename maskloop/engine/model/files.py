@@ -9,7 +9,7 @@ from typing import Literal
 from maskloop import limits
 from maskloop.errors import ModelError
 from maskloop.sizing import device
-from maskloop.sizing.device import Memory
+from maskloop.sizing.device import BackendName, Memory
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.plan import Plan, plan_folder
 
@@ -19,8 +19,8 @@ GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 Part = Literal["config", "tokenizer", "model"]
 
 
-def default_model() -> str:
-    return GPU_MODEL if device.on_gpu() else CPU_MODEL
+def default_model(backend: BackendName | None = None) -> str:
+    return GPU_MODEL if device.uses_gpu(backend) else CPU_MODEL
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,34 @@ class Source:
     name: str
     folder: Path
     plan: Plan
+    backend: BackendName
+    """The one that the plan is for."""
 
 
-def find(model: str | os.PathLike[str] | None, revision: str | None = None, memory: int | None = None) -> Source:
+def find(
+    model: str | os.PathLike[str] | None,
+    revision: str | None = None,
+    memory: int | None = None,
+    backend: str | None = None,
+) -> Source:
     """A model that fits in `memory`, or else in the device's. One that clearly can't is not even downloaded.
 
-    Raises `ModelError`.
+    Raises `ModelError`, and what `device.choose_backend` does.
     """
-    name, room = default_model() if model is None else os.fspath(model), device.model_memory()
+    chosen = device.choose_backend(backend)
+    name, room = default_model(chosen) if model is None else os.fspath(model), device.model_memory(chosen)
     if memory is not None and memory <= room.total:
         room = Memory(memory, "given")
     seen = locate_config(name, revision)
-    plan = plan_folder(seen, room)
+    plan = plan_folder(seen, room, backend=chosen)
     if plan.weights and plan.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
         plan.check_fit(name)
     folder = locate(name, revision)
     if folder != seen or not plan.weights or plan.weights.estimated:  # The download may have brought more.
-        plan = plan_folder(folder, room)
+        plan = plan_folder(folder, room, backend=chosen)
     if plan.weights and not plan.weights.estimated:
         plan.check_fit(name)
-    return Source(name, folder, plan)
+    return Source(name, folder, plan, chosen)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:

@@ -23,9 +23,10 @@ from maskloop.engine.backends.cpu import family
 from maskloop.engine.backends.cpu.decoder import Decoder
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
-from maskloop.engine.backends.mlx.forward import MlxForward
+from maskloop.engine.backends.mlx.allocator import placement
+from maskloop.engine.backends.mlx.forward import Batching, MlxForward
 from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, layer_outputs
-from maskloop.engine.backends.mlx.modules import Module
+from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
 from maskloop.engine.model import files
@@ -35,10 +36,11 @@ from maskloop.errors import ModelError
 from maskloop.log import logger
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
+from maskloop.sizing.device import BackendName
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.model.weights import Weights
-from maskloop.sizing.plan import Plan
+from maskloop.sizing.plan import Plan, seats
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -49,15 +51,28 @@ class Loaded:
     engine: Engine
     tokenizer: Tokenizer
     plan: Plan
-    """With the weights and the cache as they were measured."""
+    """The source's plan, with the weights and the cache as they were measured."""
     budget: Budget
     prefill_tokens: int
+    backend: BackendName
+    seats: int
+    """The most requests in a batch."""
 
 
-def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) -> Loaded:
-    """Call it on the thread that will run the engine. Raises `ModelError`."""
+def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, backend: str | None = None) -> Loaded:
+    """Call it on the thread that will run the engine. Without a `backend`, it uses the one that `files.find` chose.
+
+    Raises `ModelError`, and what `device.choose_backend` does.
+    """
+    chosen = source.backend if backend is None else device.choose_backend(backend)
+    kernel = _open_kernel(chosen, is_asked_for=backend is not None)
+    if (chosen := "cpu" if kernel else "mlx") != source.backend:
+        memory = source.plan.memory
+        given = memory.total if memory and memory.kind == "given" else None
+        source = replace(files.find(source.folder, memory=given, backend=chosen), name=source.name)
     try:
-        return _load(source, adapter)
+        with placement(on_host=kernel is not None):
+            return _load(source, adapter, kernel)
     except Exception as error:
         # A caller or a notebook may keep the error, whose frames would keep the weights and their open files.
         cause: BaseException | None = error
@@ -67,8 +82,8 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None) ->
         raise
 
 
-def _load(source: files.Source, adapter: str | os.PathLike[str] | None) -> Loaded:
-    config, gpu = Config.read(source.folder, strict=False), device.on_gpu()
+def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: Kernel | None) -> Loaded:
+    config, gpu = Config.read(source.folder, strict=False), device.uses_gpu(source.backend)
     model = f"model {source.name!r}"
     with _blaming(model, source.folder, "config.json", WEIGHTS):
         network, settings = load_model(source.folder, lazy=True)
@@ -79,18 +94,21 @@ def _load(source: files.Source, adapter: str | os.PathLike[str] | None) -> Loade
     with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
         inner_tokenizer = _read_tokenizer(source.folder, settings)
     with _blaming(model, source.folder):
-        forward, weight_bytes, cost = _prepare(network, config)
+        forward, weight_bytes, cost = _prepare(network, config, kernel)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     plan = replace(source.plan, weights=Weights(weight_bytes, estimated=False), cache=forward.layout)
     spare = plan.budget or 0
-    budget = Budget(spare, cost, slack=min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES))
+    batches = isinstance(forward, MlxForward) and forward.batching >= Batching.ATTENTION
+    slack = min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES)
+    budget = Budget(spare, cost, slack, padding_share=limits.PADDING_SHARE * batches)
     plan.check_fit(source.name, least=cost.peak(2) + budget.slack)
     if isinstance(forward, MlxForward):
-        forward.allocator.allowance = budget.slack // 2
+        forward.keep_within(budget)
     engine = Engine(forward, tokenizer.vocabulary)
     mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
     prefill_tokens = limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU
-    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens)
+    rows = seats(budget, on_gpu=gpu, batches=batches, cores=_cores())
+    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens, source.backend, rows)
 
 
 def load_tokenizer(model: str) -> Tokenizer:
@@ -118,10 +136,8 @@ def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
         raise ModelError(f"{part} can't be loaded: {cause}") from error
 
 
-def _prepare(network: Module, config: Config) -> tuple[Backend[Any], int, Cost]:
-    """Read the weights into the form that is fastest here. Returns the pass, the weights' bytes, and a row's cost."""
-    on_linux_cpu = sys.platform == "linux" and not device.on_gpu()
-    kernel = _open_kernel() if on_linux_cpu else None
+def _prepare(network: Module, config: Config, kernel: Kernel | None) -> tuple[Backend[Any], int, Cost]:
+    """Reads the weights into the backend's form. Returns the backend, the weights' bytes, and a row's cost."""
     if kernel and family.serves(network):
         decoder = Decoder(network, kernel)
         mx.clear_cache()
@@ -129,29 +145,39 @@ def _prepare(network: Module, config: Config) -> tuple[Backend[Any], int, Cost]:
         return decoder, decoder.weight_bytes, cost
     outputs = layer_outputs(network, config)
     packed = tune(network, kernel) if kernel else 0
-    if on_linux_cpu and not kernel:
-        # MLX's CPU runs mixture-of-experts layers only in float32, and all others faster.
+    if not kernel and device.on_linux_cpu():
         network.set_dtype(mx.float32)
     mx.eval(network.parameters())
     mx.clear_cache()
-    forward = MlxForward(network, asynchronous=device.on_gpu())
+    forward = MlxForward(network, asynchronous=not kernel, on_kernel=bool(kernel))
     unpacked: Any = tree_flatten(network.parameters())
-    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width)
+    cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width, asynchronous=forward.asynchronous)
     return forward, packed + sum(int(weight.nbytes) for _, weight in unpacked), cost
 
 
-def _open_kernel() -> Kernel | None:
-    if any(distributions(name="mlx-cuda-12")):
+def _open_kernel(backend: BackendName, *, is_asked_for: bool) -> Kernel | None:
+    """None if MLX is to run the model. Where nobody chose a backend, it warns of what makes the model slow."""
+    is_fallback = not is_asked_for and device.on_linux_cpu()
+    if is_fallback and any(distributions(name="mlx-cuda-12")):
         logger().warning(
             "MLX's CUDA build is installed but the model runs on the CPU; mlx-cpu may have overwritten it, "
             "so try `pip install --force-reinstall --no-deps mlx-cuda-12`"
         )
+    if backend == "mlx" and (device.has_kernel() or not is_fallback):
+        return None
     try:
         return Kernel()
     except OSError as error:
+        if is_asked_for:
+            raise device.no_kernel(str(error)) from error
         logger().warning(
             "the CPU kernel is missing, so the model runs several times slower; "
             "install a C compiler, then reinstall maskloop",
             reason=str(error),
         )
         return None
+
+
+def _cores() -> int:
+    """Those that this process may use. macOS can't restrict them."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from maskloop.engine.backends.cpu import jobs
 from maskloop.engine.backends.cpu.kernel import Floats, Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
+from maskloop.engine.backends.mlx.internals import rope_periods
 
 _FAMILIES: dict[type, tuple[Any, type]] = {
     llama.Model: (llama, llama.LlamaModel),
@@ -131,7 +132,7 @@ def _shape_of(attention: Any) -> tuple[object, ...]:
 
 def _rotation(rope: Any) -> tuple[NDArray[np.float64], float]:
     """The radians that each pair of features turns by for each token, and what the features are multiplied by."""
-    periods = getattr(rope, "_freqs", None)
+    periods = rope_periods(rope)
     if periods is None:
         periods = float(rope.base) ** (np.arange(0, rope.dims, 2) / rope.dims)
     _check(periods.shape, (-(-rope.dims // 2),))

@@ -16,11 +16,11 @@ from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 
-from maskloop.engine.arrays import TokenIds
 from maskloop.engine.backends.cpu import ops
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
-from maskloop.engine.backends.mlx.modules import Module
+from maskloop.engine.backends.mlx.internals import Module
+from maskloop.engine.backends.protocol import TokenIds
 
 
 class _Packed(Module):

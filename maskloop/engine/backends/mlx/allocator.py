@@ -1,40 +1,56 @@
-"""Freed buffers stay with MLX, and on a CPU with glibc, for reuse. A cache that grows never reuses its old ones."""
+"""Where MLX keeps a model's arrays, and how the memory of freed ones goes back to the system.
+
+MLX keeps freed buffers for reuse, and on a CPU so does glibc. A cache that grows never reuses its old buffers.
+"""
 
 import ctypes
 import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 import psutil
 
 from maskloop import limits
+from maskloop.sizing import device
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_SWITCHING_DEVICE = threading.RLock()
 
 
 def give_all_back() -> None:
-    """For when a model has gone. It and its wrappers refer to each other, so only a collection frees them."""
+    """Call it when a model has gone. A model and its wrappers refer to each other, so only a collection frees them."""
     gc.collect()
     mx.clear_cache()
     if _TRIM:
         _TRIM(0)
 
 
-class Allocator:
-    """Keeps them under `allowance` bytes. Neither allocator's own settings change: those belong to the program.
+@contextmanager
+def placement(*, on_host: bool) -> Iterator[None]:
+    """With `on_host`, MLX computes on the CPU inside the block, even if it has a GPU.
 
-    A pass that makes no MLX arrays, and whose caches go straight back to the system, needs no `watching`.
+    MLX's default device belongs to the whole process. So threads take turns, and each puts it back.
     """
+    if on_host and mx.is_available(mx.Device(mx.gpu)):
+        with _SWITCHING_DEVICE, mx.stream(mx.cpu):
+            yield
+    else:
+        yield
 
-    def __init__(self, *, watching: bool = True) -> None:
-        self._watching = watching
+
+class Allocator:
+    """Keeps freed buffers under `allowance` bytes. It changes no allocator's settings: those belong to the program."""
+
+    def __init__(self, *, on_host: bool = False) -> None:
+        self.on_host = on_host
         self.allowance = limits.SLACK_BYTES // 2
-        self._trim = _TRIM if mx.default_device().type == mx.cpu else None
+        self._trim = _TRIM if on_host or not device.on_gpu() else None
         self._process = psutil.Process()
         self._least = self._beside_arrays()
 
     def give_back(self) -> None:
-        if not self._watching:
-            return
         if self._trim is None:
             if mx.get_cache_memory() > self.allowance:
                 mx.clear_cache()
@@ -48,3 +64,36 @@ class Allocator:
 
     def _beside_arrays(self) -> int:
         return self._process.memory_info().rss - mx.get_active_memory()
+
+
+class _WiredLimit:
+    """Metal's limit on the memory that can't be paged out. At its default of 0, macOS pages a large model's weights.
+
+    The limit belongs to the process, so the first model to open raises it, and the last to close restores it. MLX
+    ignores it before macOS 15, and forbids a change while an evaluation is running.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A collection may release one model while this thread holds for another.
+        self._holders = 0
+        self._before: int | None = None
+
+    def hold(self) -> None:
+        with self._lock:
+            if not self._holders and (working_set := device.metal_working_set()):
+                mx.synchronize()
+                self._before = mx.set_wired_limit(working_set)
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders and self._before is not None:
+                before, self._before = self._before, None
+                try:
+                    mx.synchronize()
+                finally:
+                    mx.set_wired_limit(before)
+
+
+wired_limit = _WiredLimit()

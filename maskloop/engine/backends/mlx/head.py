@@ -11,9 +11,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from maskloop.engine.arrays import TokenIds
 from maskloop.engine.backends.cpu.layers import PackedEmbedding, PackedLinear
-from maskloop.engine.backends.mlx.modules import Module
+from maskloop.engine.backends.mlx.internals import Module
+from maskloop.engine.backends.protocol import TokenIds
 
 _PACKED = (PackedLinear, PackedEmbedding)
 _TIMINGS = 3

@@ -1,12 +1,13 @@
 """What a loaded model's rows cost, read from its real layers and caches, and what a step really took."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from maskloop.engine.backends.mlx.modules import Module
+from maskloop.engine.backends.mlx.internals import Module
 from maskloop.sizing.cost import Cost
 from maskloop.sizing.model.cache import Cache
 from maskloop.sizing.model.config import Config
@@ -18,15 +19,21 @@ _SCAN_ACTIVATIONS = 16
 _SCORES = 3
 """Copies of attention's scores, as any model may compute them itself: scaled, masked, and after the softmax."""
 _MASK_BYTES = 16
-_LOGITS = 10
-"""Copies of a row's logits, when every stage of the sampler is on."""
-_DRAFT_LOGITS = 3
-"""Copies of those that wait for it: as the head gives them, capped or scaled, and widened."""
+"""What building a mask takes, for each query and each key."""
+_HEAD_LOGITS = 3
+"""Copies of a position's logits before the sampler: as the head gives them, capped or scaled, and widened."""
+_SAMPLER_LOGITS = 8
+"""The sampler's own copies of them, when every stage is on."""
+_HOST_POSITIONS = 4
+"""The positions that the sampler works on at once with numpy. With MLX it takes all of a pass's."""
 _SLIDING_COPIES = 4
+"""Of a window that mlx-lm slides: the old one, put in order, trimmed, and joined to the new tokens."""
+
+_excused = ContextVar("excused", default=0)
 
 
 def layer_outputs(network: Module, config: Config) -> int:
-    """For one token, in the widest layer. Call it before the weights are packed."""
+    """The outputs of the widest layer's matrices, for one token. Call it before the weights are packed."""
     experts = config.number("num_experts_per_tok") or 8
 
     def outputs(layer: Module) -> int:
@@ -37,7 +44,8 @@ def layer_outputs(network: Module, config: Config) -> int:
     return max(map(outputs, network.layers))
 
 
-def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost:
+def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, asynchronous: bool) -> Cost:
+    """For a model that MLX runs. `outputs` is from `layer_outputs`, and `logits` is the vocabulary's width."""
     heads = config.number("heads") or 64
     scores = _SCORES * 4 * heads
     expanded = heads * (config.number("qk_nope_head_dim") + config.number("v_head_dim"))
@@ -46,8 +54,10 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost
         token_bytes=(_SCAN_ACTIVATIONS if cache.state_bytes else _ACTIVATIONS) * 4 * outputs,
         seen_bytes=_ACTIVATIONS * 4 * expanded,
         pair_bytes=scores + _MASK_BYTES if cache.layers else 0,
-        row_bytes=_LOGITS * 4 * logits + cache.state_bytes,
-        logit_bytes=_DRAFT_LOGITS * 4 * logits,
+        row_bytes=(_HEAD_LOGITS + _SAMPLER_LOGITS) * 4 * logits + cache.state_bytes,
+        logit_bytes=_HEAD_LOGITS * 4 * logits,
+        sampler_bytes=_SAMPLER_LOGITS * 4 * logits,
+        sampler_positions=None if asynchronous else _HOST_POSITIONS,
         growing_copies=1 if config.number("kv_lora_rank") else 0.5,  # Keys, then values; but a latent is most of both.
         sliding_copies=_SLIDING_COPIES,
     )
@@ -55,7 +65,18 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int) -> Cost
 
 def estimate_decoder(cache: Cache, *, token_bytes: int, logits: int) -> Cost:
     """The decoder keeps no scores and grows without a copy. Any token of a pass may want logits, as a draft's do."""
-    return Cost(cache, token_bytes=token_bytes + 4 * logits, row_bytes=_LOGITS * 4 * logits)
+    return Cost(
+        cache,
+        token_bytes=token_bytes + 4 * logits,
+        row_bytes=(1 + _SAMPLER_LOGITS) * 4 * logits,
+        sampler_bytes=_SAMPLER_LOGITS * 4 * logits,
+        sampler_positions=_HOST_POSITIONS,
+    )
+
+
+def excuse(nbytes: int) -> None:
+    """The current step takes this much for a batch's padding, which must not be read as a row passing its estimate."""
+    _excused.set(max(_excused.get(), nbytes))
 
 
 def work_of(step: Callable[[], None]) -> int:
@@ -65,6 +86,7 @@ def work_of(step: Callable[[], None]) -> int:
     as the first to pass the budget must, unless the program's other work with MLX has set a higher.
     """
     peak, before = mx.get_peak_memory(), mx.get_active_memory()
+    _excused.set(0)
     step()
     new_peak = mx.get_peak_memory()
-    return new_peak - max(before, mx.get_active_memory()) if new_peak > peak else 0
+    return max(new_peak - max(before, mx.get_active_memory()) - _excused.get(), 0) if new_peak > peak else 0

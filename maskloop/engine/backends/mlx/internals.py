@@ -1,0 +1,47 @@
+"""Every use of a private name of mlx-lm or of MLX's layers, so that a new release can break only this module."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+from mlx_lm.models.cache import KVCache, RotatingKVCache
+
+__all__ = ["Module"]  # `mlx.nn` exports it in a way that type checkers can't follow.
+
+
+def rope_periods(rope: Any) -> mx.array | None:
+    """`[pairs]`: the tokens in which each pair of features turns by one radian. None if the base alone gives them."""
+    return getattr(rope, "_freqs", None)
+
+
+def in_order(part: Any) -> list[mx.array]:
+    """An attention cache's keys and values, each `[1, heads, tokens, size]`, from its oldest token to its latest."""
+    if type(part) is RotatingKVCache:
+        return [part._temporal_order(array) for array in (part.keys, part.values)]  # type: ignore[no-untyped-call]
+    return [array[..., : part.offset, :] for array in (part.keys, part.values)]
+
+
+def attention_cache(keys: mx.array, values: mx.array, length: int, window: int | None) -> Any:
+    """The reverse of `in_order`. Without a window, the arrays may have room beyond `length`."""
+    part: Any = KVCache() if window is None else RotatingKVCache(window)  # type: ignore[no-untyped-call]
+    part.keys, part.values, part.offset = keys, values, length
+    if window is not None:
+        part._idx = keys.shape[2]
+    return part
+
+
+def can_cut(part: Any, count: int) -> bool:
+    """Whether a layer's cache would still hold all that attention needs, without its last `count` tokens."""
+    if type(part) is not RotatingKVCache:
+        return type(part) is KVCache
+    if part.is_trimmable():  # type: ignore[no-untyped-call]
+        return True
+    held = part.keys.shape[2]
+    return bool(part._idx == held and (held == part.offset or held - count >= part.max_size))
+
+
+def cut(part: Any, count: int) -> None:
+    """mlx-lm refuses to trim a window that is full, even where `can_cut` shows that it is safe."""
+    if not part.is_trimmable():
+        part.keys, part.values = part.keys[..., :-count, :], part.values[..., :-count, :]
+    part.trim(count)
