@@ -13,7 +13,6 @@ import statistics
 import time
 from functools import partial
 
-import mlx.core as mx
 import mlx_lm
 from defaults import MODEL
 from mlx import nn
@@ -38,7 +37,7 @@ def network(name, bits):
 
 def layers(model, kernel):
     tune(model, kernel)
-    return MlxForward(model)
+    return MlxForward(model, on_kernel=True)
 
 
 def small():
@@ -48,9 +47,7 @@ def small():
 
 
 def run(forward, caches, positions, wanted):
-    logits = forward([Segment(cache, range(100, 100 + positions), wanted) for cache in caches])
-    if isinstance(logits, mx.array):
-        mx.eval(logits)
+    forward.forward([Segment(cache, range(100, 100 + positions), wanted) for cache in caches])
 
 
 def filled(forward, tokens):

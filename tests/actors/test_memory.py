@@ -60,7 +60,7 @@ def held():
 
 def around_passes(monkeypatch, around):
     for kind in (MlxForward, Decoder):
-        monkeypatch.setattr(kind, "__call__", lambda *given, call=kind.__call__: around(call, *given))
+        monkeypatch.setattr(kind, "forward", lambda *given, call=kind.forward: around(call, *given))
 
 
 @asynccontextmanager
@@ -97,7 +97,7 @@ def chunks(monkeypatch):
         ("<turn>Be brief.<end>{% for m in messages %}{{ m.content }}{% endfor %}", 11),
     ],
 )
-async def test_b17_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_path, template, added):
+async def test_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_path, template, added):
     async with Runtime.open(tiny.save(tmp_path, template=template), context=100) as runtime:
         with pytest.raises(ContextError, match=r"has 101 tokens.* context of 100"):
             await runtime.generate("x" * (101 - added))
@@ -105,7 +105,7 @@ async def test_b17_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_pa
         assert (usage.prompt_tokens, usage.completion_tokens) == (99, 1)
 
 
-async def test_b20_every_expert_counts_and_the_model_is_refused_before_it_loads(tmp_path, monkeypatch):
+async def test_every_expert_counts_and_the_model_is_refused_before_it_loads(tmp_path, monkeypatch):
     changes = {"num_local_experts": 64, "num_experts_per_tok": 1}
     folder = tiny.save(tmp_path, tiny.model("mixtral", **changes), tiny.config("mixtral", **changes))
     monkeypatch.setattr(loading, "load_model", lambda *_, **__: pytest.fail("it began to load"))
@@ -132,10 +132,10 @@ async def test_a_setting_that_only_sizing_reads_never_stops_a_model_from_loading
 
 @pytest.mark.parametrize(
     ("path", "decoder"),
-    [("plain", False), *(pytest.param("tuned", decoder, marks=needs_kernel) for decoder in (False, True))],
+    [("mlx", False), *(pytest.param("cpu", decoder, marks=needs_kernel) for decoder in (False, True))],
     indirect=["path"],
 )
-async def test_b21_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, decoder):
+async def test_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, decoder):
     monkeypatch.setattr(loading.family, "serves", lambda _: decoder)
     async with within(deep, (1130 if decoder else 1400) * TOKEN) as runtime:
         conversation = ""
@@ -182,7 +182,7 @@ async def test_a_model_that_computes_its_own_attention_stays_inside_the_budget(t
         assert (await runtime.generate("x" * 700, raw=True, max_tokens=1)).usage.prompt_tokens == 700
 
 
-async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
+async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
     def failing(call, forward, segments):
         logits = call(forward, segments)
         if any(ord("!") in segment.tokens for segment in segments):
@@ -202,7 +202,7 @@ async def test_b22_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, pa
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_path, monkeypatch, chunks, architecture):
+async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_path, monkeypatch, chunks, architecture, path):
     for name in ("CACHE_BLOCK", "GROWTH_AHEAD", "GROWTH_REPORT", "LEAST_CHUNK"):
         monkeypatch.setattr(limits, name, 8)
     shape = {"head_dim": 64, "num_key_value_heads": 4, "num_hidden_layers": 4}
@@ -222,7 +222,7 @@ async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_pat
 
 
 async def test_a_measurement_corrects_an_estimate_that_was_too_low(deep, monkeypatch, chunks):
-    monkeypatch.setattr(loading.device, "on_gpu", lambda: True)
+    monkeypatch.setattr(loading.device, "default_backend", lambda: "mlx")
     for name in ("_ACTIVATIONS", "_SCORES"):
         monkeypatch.setattr(measure, name, getattr(measure, name) / 8)
     async with within(deep, 1400 * TOKEN) as runtime:

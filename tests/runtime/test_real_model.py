@@ -123,7 +123,7 @@ async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
     expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
     assert (result.text, chosen) == (" 4,", logits.argmax(axis=-1).tolist())
     # The mask takes a little mass away, and the plain path runs in 16 bits.
-    assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "tuned" else 0.25)
+    assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "cpu" else 0.25)
 
 
 @needs_kernel

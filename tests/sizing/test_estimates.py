@@ -30,7 +30,7 @@ def assert_just_above(estimate, real):
 
 @pytest.mark.parametrize("architecture", EVERY)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_b19_the_estimate_is_just_above_the_real_cache_below_and_above_the_window(architecture, dtype):
+def test_the_estimate_is_just_above_the_real_cache_below_and_above_the_window(architecture, dtype):
     """mlx-lm's own cache, untouched. Nothing is computed, since an array knows its size."""
     changes = changes_for(architecture)
     estimate = cache_for(tiny.config(architecture, **changes), dtype)
@@ -44,15 +44,15 @@ def test_b19_the_estimate_is_just_above_the_real_cache_below_and_above_the_windo
 
 
 @pytest.mark.parametrize("architecture", EVERY)
-def test_b19_the_runtimes_cache_keeps_to_the_estimate_in_whatever_chunks_it_is_fed(architecture):
+def test_the_runtimes_cache_keeps_to_the_estimate_in_whatever_chunks_it_is_fed(architecture):
     changes = changes_for(architecture) | {"n_positions": 1024}
     estimate = cache_for(tiny.config(architecture, **changes), "float32")
     forward = MlxForward(tiny.model(architecture, **changes))
     assert [forward.layout.bytes(tokens) for tokens in (1, 5000)] == [estimate.bytes(tokens) for tokens in (1, 5000)]
     ours = forward.new_cache()
     for chunk in (7, 128, 120, 1, 1, 42, 1, 1, 128, 99):
-        forward([Segment(ours, [0] * chunk, 0)])
-        forward([Segment(ours, [0], 1)])
+        forward.forward([Segment(ours, [0] * chunk, 0)])
+        forward.forward([Segment(ours, [0], 1)])
         assert_just_above(estimate.bytes(ours.length), ours.nbytes)
 
 
@@ -76,7 +76,8 @@ def test_no_pass_takes_more_than_its_estimate(tmp_path, path, architecture, monk
     cache, before = forward.new_cache(), mx.get_active_memory()
     for chunk in (16, 128, 1, 128, 4, 128, 1):
         mx.reset_peak_memory()
-        mx.eval(forward([Segment(cache, [1] * chunk, 1)]), cache.state())
+        forward.forward([Segment(cache, [1] * chunk, 1)])
+        mx.synchronize()
         assert mx.get_peak_memory() - before <= cost.peak(cache.length, chunk)
 
 
@@ -95,7 +96,7 @@ def test_a_config_alone_gives_the_weights_to_within_a_tenth(tmp_path, architectu
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "4 bits", "6 bits", "8 bits"])
-def test_the_headers_give_the_weights_as_this_machine_holds_them(tmp_path, architecture, stored):
+def test_the_headers_give_the_weights_as_this_machine_holds_them(tmp_path, architecture, stored, path):
     changes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": 512}
     network, settings = tiny.model(architecture, **changes), tiny.config(architecture, **changes)
     network.set_dtype(mx.float16 if stored == "float16" else mx.bfloat16)

@@ -6,8 +6,8 @@ MLX keeps freed buffers for reuse, and on a CPU so does glibc. A cache that grow
 import ctypes
 import gc
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import mlx.core as mx
 import psutil
@@ -76,24 +76,26 @@ class _WiredLimit:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A collection may release one model while this thread holds for another.
         self._holders = 0
-        self._before: int | None = None
+        self._before = 0
 
-    def hold(self) -> None:
+    def hold(self, nbytes: int | None) -> Callable[[], None]:
+        """Returns what undoes it. Without `nbytes`, as on any other device, it does nothing."""
+        if nbytes is None:
+            return lambda: None
         with self._lock:
-            if not self._holders and (working_set := device.metal_working_set()):
+            if not self._holders:
                 mx.synchronize()
-                self._before = mx.set_wired_limit(working_set)
+                self._before = mx.set_wired_limit(nbytes)
             self._holders += 1
+        return self._release
 
-    def release(self) -> None:
+    def _release(self) -> None:
         with self._lock:
             self._holders -= 1
-            if not self._holders and self._before is not None:
-                before, self._before = self._before, None
-                try:
+            if not self._holders:
+                with suppress(RuntimeError):  # A failed pass has been reported already, and must not keep the limit up.
                     mx.synchronize()
-                finally:
-                    mx.set_wired_limit(before)
+                mx.set_wired_limit(self._before)
 
 
 wired_limit = _WiredLimit()

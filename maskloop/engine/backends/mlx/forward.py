@@ -74,9 +74,8 @@ class MlxForward:
         self._head = Head(model, self.width)
         with suppress(Exception):  # Then it runs its whole head.
             self.few = self._probe_head()
-        wired_limit.hold()
-        # A load that is cancelled or fails never closes its backend.
-        self._release = weakref.finalize(self, wired_limit.release)
+        # A load that is cancelled or fails never closes its backend, so a collection undoes this too.
+        self._release = weakref.finalize(self, wired_limit.hold(None if on_kernel else device.metal_working_set()))
         self._release.atexit = False
 
     def keep_within(self, budget: Budget) -> None:
