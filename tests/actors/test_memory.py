@@ -301,7 +301,7 @@ def test_a_chunk_never_leaves_a_row_too_large_to_stay(prompt, chunk, spare):
 
 async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, chunks, monkeypatch):
     polled, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda self, changes, feeds: polled.append(feeds) or step(self, changes, feeds))
+    monkeypatch.setattr(Engine, "step", lambda *given: polled.append(given) or step(*given))
     monkeypatch.setattr(
         MaskChannel, "take", lambda self, take=MaskChannel.take: take(self) if len(polled) % 4 == 0 else None
     )

@@ -41,9 +41,9 @@ class MixerCalls:
     def take(self, packed: mx.array, call: int) -> mx.array:
         """From `[1, tokens, size]` to that call's `[rows, width, size]`."""
         source = self._sources[call]
-        if isinstance(source, slice):
-            return packed[:, source].reshape(*self.shapes[call], -1)
-        return packed.squeeze(0)[source]
+        if not isinstance(source, slice):
+            return packed.squeeze(0)[source]
+        return (packed[:, source] if len(self.shapes) > 1 else packed).reshape(*self.shapes[call], -1)
 
     def pack(self, outputs: Sequence[mx.array]) -> mx.array:
         """The reverse of `take`, for all the calls."""
