@@ -84,7 +84,7 @@ def setting() -> int | None:
 def plan_folder(
     folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False, backend: BackendName | None = None
 ) -> Plan:
-    """For the model as the `backend` runs it on this machine; or, given a `dtype`, on a device that runs it in that type.
+    """The plan for the `backend` on this machine; or, given a `dtype`, for a device that runs the model in that type.
 
     Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.
     """

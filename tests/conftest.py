@@ -38,11 +38,12 @@ from tests.support.workers import (
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-HAS_KERNEL = sys.platform == "linux"
-needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel is built only on Linux")
-PATHS = [pytest.param("cpu", marks=needs_kernel), "mlx"]
+HAS_KERNEL = device.on_linux_cpu()
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the kernel is the default only on a Linux CPU")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the kernel is built only on Linux")
+PATHS = [pytest.param("cpu", marks=needs_linux), "mlx"]
 
-if device.on_linux_cpu():
+if HAS_KERNEL:
     mx.disable_compile()  # On a CPU, MLX would run the C++ compiler for a second for each fused function.
 
 

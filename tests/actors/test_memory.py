@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
 from maskloop.actors.policy.memory import Tenant, grant, shrink
-from maskloop.engine.backends.cpu import blocks, pages
+from maskloop.engine.backends.cpu import decoder, pages
 from maskloop.engine.backends.cpu.decoder import Decoder
 from maskloop.engine.backends.mlx import measure
 from maskloop.engine.backends.mlx.forward import MlxForward
@@ -55,7 +55,7 @@ class Mapped:
 
 
 def held():
-    return mx.get_active_memory() + blocks.pages.now
+    return mx.get_active_memory() + decoder.pages.now
 
 
 def around_passes(monkeypatch, around):
@@ -70,7 +70,7 @@ async def within(folder, budget, **options):
     async with Runtime.open(folder, memory=memory, **options) as runtime:
         gc.collect()
         before = mx.get_active_memory()
-        with mock.patch.object(blocks, "pages", Mapped()) as mapped:
+        with mock.patch.object(decoder, "pages", Mapped()) as mapped:
             yield runtime
         assert runtime.stats().budget_bytes == pytest.approx(budget, rel=0.1)
         assert mx.get_peak_memory() - before + mapped.peak <= runtime.stats().budget_bytes
@@ -131,13 +131,13 @@ async def test_a_setting_that_only_sizing_reads_never_stops_a_model_from_loading
 
 
 @pytest.mark.parametrize(
-    ("path", "decoder"),
-    [("mlx", False), *(pytest.param("cpu", decoder, marks=needs_kernel) for decoder in (False, True))],
+    ("path", "serves"),
+    [("mlx", False), *(pytest.param("cpu", serves, marks=needs_kernel) for serves in (False, True))],
     indirect=["path"],
 )
-async def test_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, decoder):
-    monkeypatch.setattr(loading.family, "serves", lambda _: decoder)
-    async with within(deep, (1130 if decoder else 1400) * TOKEN) as runtime:
+async def test_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, serves):
+    monkeypatch.setattr(loading.family, "serves", lambda _: serves)
+    async with within(deep, (1130 if serves else 1400) * TOKEN) as runtime:
         conversation = ""
         while len(conversation) < 1000:
             conversation += "x" * 250
@@ -202,7 +202,9 @@ async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, 
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
-async def test_open_ended_rows_run_together_and_eviction_changes_nothing(tmp_path, monkeypatch, chunks, architecture, path):
+async def test_open_ended_rows_run_together_and_eviction_changes_nothing(
+    tmp_path, monkeypatch, chunks, architecture, path
+):
     for name in ("CACHE_BLOCK", "GROWTH_AHEAD", "GROWTH_REPORT", "LEAST_CHUNK"):
         monkeypatch.setattr(limits, name, 8)
     shape = {"head_dim": 64, "num_key_value_heads": 4, "num_hidden_layers": 4}

@@ -93,7 +93,7 @@ OTHER_CACHES = {
     | {"block_multiple_of": 4, "block_ffn_dim_multiplier": 1, "block_auto_adjust_ff_dim": False}
     | {"tie_word_embeddings": True},
 }
-"""More kinds of cache, for sizing."""
+"""More kinds of cache, for the tests of sizing and of the backends."""
 
 
 @functools.cache

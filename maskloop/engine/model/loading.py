@@ -25,8 +25,8 @@ from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
 from maskloop.engine.backends.mlx.allocator import placement
 from maskloop.engine.backends.mlx.forward import Batching, MlxForward
-from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, layer_outputs
 from maskloop.engine.backends.mlx.internals import Module
+from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, layer_outputs
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
 from maskloop.engine.model import files

@@ -18,6 +18,7 @@ from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.backends.protocol import Segment
+from maskloop.sizing.cost import Budget, Cost
 from tests.support import tiny
 
 EVERY = [*tiny.ARCHITECTURES, *tiny.OTHER_CACHES]
@@ -142,6 +143,14 @@ def lone_runs(network):
 def test_logits_equal_a_lone_runs_through_any_history(architecture, path, small):
     seen = play(backend_for(tiny.model(architecture), path), seed=EVERY.index(architecture), passes=24)
     assert_close(*compare(seen, lone_runs(tiny.model(architecture))))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
+def test_logits_stay_the_same_where_little_memory_is_left_for_padding(architecture, small):
+    backend = backend_for(tiny.model(architecture), "mlx")
+    cost = Cost(backend.layout, token_bytes=500)
+    backend.keep_within(Budget(16 * cost.peak(32), cost, padding_share=limits.PADDING_SHARE))
+    assert_close(*compare(play(backend, seed=1, passes=24), lone_runs(tiny.model(architecture))))
 
 
 def in_16_bits(network):

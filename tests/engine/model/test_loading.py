@@ -13,7 +13,7 @@ from maskloop.errors import ArgumentError
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.plan import seats
-from tests.conftest import needs_kernel
+from tests.conftest import needs_linux
 from tests.engine.backends.test_contract import backend_for
 from tests.support import tiny
 
@@ -48,11 +48,13 @@ def metal(monkeypatch):
     ("backend", "chosen", "memory", "dtype", "rows"),
     [
         (None, "mlx", "Metal", "bfloat16", limits.GPU_SEATS),
-        pytest.param("cpu", "cpu", device.host_memory().kind, "float32", limits.LEAST_SEATS, marks=needs_kernel),
+        pytest.param("cpu", "cpu", device.host_memory().kind, "float32", limits.LEAST_SEATS, marks=needs_linux),
     ],
 )
 @pytest.mark.parametrize("told", ["both", "only load"])
-def test_beside_a_gpu_the_plan_follows_the_backend(narrow, metal, monkeypatch, backend, chosen, memory, dtype, rows, told):
+def test_beside_a_gpu_the_plan_follows_the_backend(
+    narrow, metal, monkeypatch, backend, chosen, memory, dtype, rows, told
+):
     monkeypatch.setattr(loading, "_cores", lambda: 2)
     source = files.find(narrow, backend=backend if told == "both" else None)
     loaded = loading.load(source, backend=backend)
@@ -62,7 +64,7 @@ def test_beside_a_gpu_the_plan_follows_the_backend(narrow, metal, monkeypatch, b
     loaded.engine.close()
 
 
-@needs_kernel
+@needs_linux
 @pytest.mark.parametrize(("backend", "chosen"), [(None, "cpu"), ("cpu", "cpu"), ("mlx", "mlx")])
 def test_on_a_linux_cpu_either_backend_runs_in_float32(narrow, monkeypatch, backend, chosen):
     monkeypatch.setattr(device, "on_gpu", lambda: False)
@@ -74,7 +76,7 @@ def test_on_a_linux_cpu_either_backend_runs_in_float32(narrow, monkeypatch, back
     loaded.engine.close()
 
 
-@needs_kernel
+@needs_linux
 def test_beside_a_gpu_the_kernels_passes_run_on_the_cpus_stream(monkeypatch):
     inside = []
 

@@ -57,9 +57,9 @@ TARGET static void NAME(absorb)(struct NAME(softmax) *s, const float *keys, cons
                                 long start, long count, const void *ahead) {
     float scores[QUERIES][CHUNK] ALIGNED;
     memset(scores, 0, s->rows * sizeof *scores);
-    const long pace = ahead ? CEIL(CHUNK * sizeof(float[PANEL]), CEIL(s->rows, TILE_ROWS)) : 0;
+    const long jump = ahead ? CEIL(CHUNK * sizeof(float[PANEL]), CEIL(s->rows, TILE_ROWS)) : 0;
     FLOATS ones[2] = {(FLOATS){0} + 1, (FLOATS){0} + 1};
-    struct tile t = {.scales = (float *)ones, .ahead = ahead ? ahead : keys, .pace = pace, .x_stride = s->rows * CHUNK};
+    struct tile t = {.scales = (float *)ones, .ahead = ahead ? ahead : keys, .jump = jump, .x_stride = s->rows * CHUNK};
 
     t.stride = MIN(slots, PANEL) * sizeof(float), t.last = s->key_size, t.y_stride = CHUNK;
     for (long key = 0; key < count; key += PANEL) {

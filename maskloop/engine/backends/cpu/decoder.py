@@ -1,23 +1,103 @@
-"""A whole ragged pass in one call of the kernel, with no MLX operation. decoder.h is the pass itself."""
+"""A whole ragged pass in one call of the kernel, with no MLX operation. decoder.h is the pass itself.
+
+Its cache has float32 keys and values in blocks, so growth copies nothing and clones share their past. decoder.h gives a
+block's layout. All that matters here is that a block fills from its start, a page of tokens at a time.
+"""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from maskloop import limits
-from maskloop.engine.backends.cpu import jobs
-from maskloop.engine.backends.cpu.blocks import BlockCache
 from maskloop.engine.backends.cpu.family import PackedModel
-from maskloop.engine.backends.cpu.kernel import Floats, Kernel
-from maskloop.engine.backends.cpu.pages import Bytes
+from maskloop.engine.backends.cpu.kernel import CHUNK, CPass, CSegment, Floats, Kernel, address
+from maskloop.engine.backends.cpu.pages import Bytes, pages
 from maskloop.engine.backends.protocol import Segment
 from maskloop.sizing.model.cache import Cache, Layer
 
+_OVERREAD = 128
+"""Attention reads up to a panel past the last value."""
+
+
+class _Block:
+    def __init__(self, size: int, holder: "BlockCache") -> None:
+        self.memory = pages(size + _OVERREAD)
+        self.address: int = self.memory.ctypes.data
+        self.holders = WeakSet([holder])
+
+
+class BlockCache:
+    """See `maskloop.engine.backends.protocol.RowCache`."""
+
+    trims = cuts_anywhere = True
+
+    def __init__(self, token_bytes: int) -> None:
+        self.token_bytes = token_bytes
+        self.block_tokens = limits.CACHE_BLOCK
+        self.length = 0
+        self._blocks: list[_Block] = []
+
+    @property
+    def page_tokens(self) -> int:
+        return math.gcd(self.block_tokens, CHUNK)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._blocks) * self.block_tokens * self.token_bytes
+
+    def checkpoint(self, *, lasting: bool = False) -> None:
+        """This cache can be cut anywhere, so it needs no checkpoint."""
+
+    def drop_checkpoint(self) -> None:
+        """This cache keeps no checkpoint."""
+
+    def rewind(self, length: int) -> None:
+        self.length = max(min(self.length, length), 0)
+
+    def clone(self) -> "BlockCache":
+        twin = BlockCache(self.token_bytes)
+        twin.block_tokens, twin.length, twin._blocks = self.block_tokens, self.length, self._blocks.copy()
+        for block in self._blocks:
+            block.holders.add(twin)
+        return twin
+
+    def fork(self) -> "BlockCache":
+        return self.clone()
+
+    def compact(self) -> None:
+        while len(self._blocks) > self._blocks_for(self.length):
+            self._blocks.pop().holders.discard(self)
+
+    def close(self) -> None:
+        self.length = 0
+        self.compact()
+
+    def make_room(self, count: int) -> list[int]:
+        """Returns the addresses of its blocks. No clone shares those that the next `count` tokens go in."""
+        end = self._blocks_for(self.length + count)
+        for index in range(self.length // self.block_tokens, end if count else 0):
+            if index == len(self._blocks):
+                self._blocks.append(_Block(self._bytes_for(self.block_tokens), self))
+            elif len((shared := self._blocks[index]).holders) > 1:
+                own = self._blocks[index] = _Block(self._bytes_for(self.block_tokens), self)
+                filled = self._bytes_for(max(self.length - index * self.block_tokens, 0))
+                own.memory[:filled] = shared.memory[:filled]
+                shared.holders.discard(self)
+        return [block.address for block in self._blocks[:end]]
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def _bytes_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens) * self.page_tokens * self.token_bytes
+
 
 class Decoder:
-    """See `maskloop.engine.backends.protocol.Forward`. It takes over a model that `family.serves`.
+    """See `maskloop.engine.backends.protocol.Backend`. It takes over a model that `family.serves`.
 
     A position's logits are the same to the bit whatever the batch, the chunks, the threads or `only`.
     """
@@ -45,14 +125,12 @@ class Decoder:
         needed = self._needed(segments, wanted)
         logits = np.empty((wanted, head.panels * head.panel), np.float32)
         blocks = [np.array(segment.cache.make_room(len(segment.tokens)), np.uintp) for segment in segments]
-        rows = (jobs.Segment * len(segments))()
+        rows = (CSegment * len(segments))()
         for index, segment in enumerate(segments):
             cache, count = segment.cache, len(segment.tokens)
             sizes = cache.block_tokens, cache.page_tokens, cache.length, count, segment.wanted
-            rows[index] = jobs.Segment(jobs.address(blocks[index]), *sizes)
-        job = jobs.Pass(
-            ctypes.addressof(rows), *map(jobs.address, (tokens, needed, logits)), len(rows), len(tokens), wanted
-        )
+            rows[index] = CSegment(address(blocks[index]), *sizes)
+        job = CPass(ctypes.addressof(rows), *map(address, (tokens, needed, logits)), len(rows), len(tokens), wanted)
         if len(tokens) and not self._kernel.library.decode(self._kernel.pool, self._lanes, self._model.job, job):
             raise MemoryError
         for segment in segments:
@@ -60,10 +138,10 @@ class Decoder:
         return logits[:, : self.width]
 
     def tidy(self) -> None:
-        """Its blocks go straight back to the system."""
+        """A closed cache's blocks have already gone back to the system."""
 
     def close(self) -> None:
-        """It has changed nothing."""
+        """The decoder changes nothing in the process."""
 
     def _check(self, segments: Sequence[Segment[BlockCache]]) -> None:
         if len({segment.cache for segment in segments}) < len(segments):

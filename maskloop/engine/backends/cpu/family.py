@@ -19,8 +19,7 @@ from mlx_lm.models import llama, qwen2, qwen3
 from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu import jobs
-from maskloop.engine.backends.cpu.kernel import Floats, Kernel
+from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, address
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
 from maskloop.engine.backends.mlx.internals import rope_periods
 
@@ -61,10 +60,10 @@ class PackedModel:
         self.embedding = self.head = self._matrix(trunk.embed_tokens, args.vocab_size, self._width)
         if not args.tie_word_embeddings:
             self.head = self._matrix(network.lm_head, args.vocab_size, self._width)
-        self._layers = (jobs.Layer * len(network.layers))(*map(self._layer, network.layers))
-        self.job = jobs.Model(
+        self._layers = (CLayer * len(network.layers))(*map(self._layer, network.layers))
+        self.job = CModel(
             *(self.embedding.job, self.head.job, self._norm(trunk.norm, self._width)),
-            *(ctypes.addressof(self._layers), jobs.address(self._rates)),
+            *(ctypes.addressof(self._layers), address(self._rates)),
             *(len(self._layers), self.heads, self.groups, self.head_size, attention.rope.traditional),
             *(amplitude, attention.scale),
         )
@@ -73,9 +72,9 @@ class PackedModel:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._held)
 
-    def _layer(self, layer: Any) -> jobs.Layer:
+    def _layer(self, layer: Any) -> CLayer:
         attention, mlp, width, inner, size = layer.self_attn, layer.mlp, self._width, self._inner, self.head_size
-        return jobs.Layer(
+        return CLayer(
             query=self._matrix(attention.q_proj, self.heads * size, width).job,
             key=self._matrix(attention.k_proj, self.groups * size, width).job,
             value=self._matrix(attention.v_proj, self.groups * size, width).job,
@@ -96,13 +95,13 @@ class PackedModel:
         self._held.append(matrix)
         return matrix
 
-    def _norm(self, norm: Any, size: int) -> jobs.Norm:
+    def _norm(self, norm: Any, size: int) -> CNorm:
         if norm is None:
-            return jobs.Norm()
+            return CNorm()
         _check(norm.weight.shape, (size,))
         weight = np.array(norm.weight.astype(mx.float32), order="C")
         self._held.append(weight)
-        return jobs.Norm(jobs.address(weight), norm.eps)
+        return CNorm(address(weight), norm.eps)
 
 
 def _expected(network: Any) -> Iterator[tuple[str, tuple[type, ...]]]:
@@ -125,7 +124,7 @@ def _expected(network: Any) -> Iterator[tuple[str, tuple[type, ...]]]:
 
 
 def _shape_of(attention: Any) -> tuple[object, ...]:
-    """What all layers must share."""
+    """The settings that every layer's attention must share, since the decoder takes them only once."""
     rates, amplitude = _rotation(attention.rope)
     return attention.n_heads, attention.n_kv_heads, attention.scale, attention.rope.traditional, amplitude, *rates
 

@@ -1,4 +1,4 @@
-/* What Python hands to the kernels. jobs.py has the twin of each, and Python checks every size and id. */
+/* What Python hands to the kernels. kernel.py has the twin of each, and Python checks every size and id. */
 #pragma once
 
 #include <stdint.h>

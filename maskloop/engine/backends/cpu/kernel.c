@@ -54,8 +54,8 @@ struct tile {
     float *y;
     float *scales;     /* [PANEL], which multiply the sums. A quantised tile writes each group's there. */
     float *kept;       /* [run, PANEL], for a tile that keeps its widened weights. */
-    const char *ahead; /* What to fetch next, `pace` bytes for each chunk of inputs. */
-    long first, last, run, x_stride, y_stride, pace, format, group, scale_format;
+    const char *ahead; /* What to fetch next, `jump` bytes further on for each chunk of inputs. */
+    long first, last, run, x_stride, y_stride, jump, format, group, scale_format;
     long stride;       /* Bytes from one input to the next, in float32. */
 };
 

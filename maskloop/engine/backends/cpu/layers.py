@@ -1,10 +1,13 @@
-"""Puts the kernel and the numpy operations into one loaded mlx-lm model.
+"""Puts the kernel and some numpy operations into one loaded mlx-lm model.
 
 Only that model's own layers change. MLX, mlx-lm and any other model in the process stay as they are.
+
+The numpy operations are twins of the MLX ones that are slow on a Linux CPU, where MLX builds each from a dozen or more
+primitives, and multiplies attention in the reference BLAS. They have the same signatures, and take and give float32.
 """
 
 import copy
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -15,9 +18,9 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map
 from mlx_lm.models import activations, base
+from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu import ops
-from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.kernel import Floats, Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import TokenIds
@@ -36,11 +39,11 @@ class _Packed(Module):
 
     @property
     def weight(self) -> mx.array:
-        """For the few models that read a layer's weight themselves. Slow."""
+        """Unpacks the whole matrix, slowly, for the few models that read a layer's weight themselves."""
         return mx.array(self.matrix.rows(np.arange(self.matrix.outputs)))
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return mx.array(self.matrix.apply(ops.host(x), self.only))
+        return mx.array(self.matrix.apply(host(x), self.only))
 
 
 class PackedLinear(_Packed):
@@ -51,6 +54,8 @@ class PackedEmbedding(_Packed):
     def __call__(self, ids: mx.array) -> mx.array:
         return mx.array(self.matrix.rows(np.asarray(ids)))
 
+
+_LOWEST = np.finfo(np.float32).min
 
 _LEAST_PACKED = 128
 """A smaller matrix gains nothing, and is the kind that a model rewrites as it runs (Gemma 3n does)."""
@@ -97,14 +102,101 @@ def _with_fast_ops(kind: type, kernel: Kernel) -> type:
     swaps: dict[str, object] = {}
     for name, value in used.items():
         if value is base.scaled_dot_product_attention:
-            swaps[name] = partial(ops.attention, kernel)
+            swaps[name] = partial(attention, kernel)
         elif value is activations.swiglu:
-            swaps[name] = ops.swiglu
+            swaps[name] = swiglu
         elif value is mx and "fast" in used:
-            fast = SimpleNamespace(**vars(mx.fast) | {"rope": ops.rope, "rms_norm": ops.rms_norm})
+            fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": rms_norm})
             swaps[name] = SimpleNamespace(**vars(mx) | {"fast": fast})
     if not swaps:
         return kind
     twin = FunctionType(call.__code__, call.__globals__ | swaps, None, call.__defaults__, call.__closure__)
     twin.__kwdefaults__ = call.__kwdefaults__
     return type(kind.__name__, (kind,), {"__call__": twin})
+
+
+def host(array: mx.array) -> Floats:
+    """A view of the array's memory. Keep it briefly: while it lives, MLX copies rather than updates."""
+    return np.asarray(array if array.dtype == mx.float32 else array.astype(mx.float32))
+
+
+def rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
+    values = host(x)
+    normed = values / np.sqrt(np.vecdot(values, values) / values.shape[-1] + eps)[..., None]
+    if weight is not None:
+        normed *= host(weight)
+    return mx.array(normed)
+
+
+def swiglu(gate: mx.array, x: mx.array) -> mx.array:
+    gates = host(gate)
+    # The bound keeps exp finite, and moves no result by more than 1e-30.
+    return mx.array(gates / (1 + np.exp(np.minimum(-gates, 85))) * host(x))
+
+
+def rope(
+    a: mx.array,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: int | mx.array,
+    freqs: mx.array | None = None,
+) -> mx.array:
+    """`a` is `[batch, ..., positions, size]`. Its first `dims` features turn, in pairs."""
+    if isinstance(offset, mx.array) and offset.size > 1:
+        return mx.fast.rope(a, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs)
+    x = host(a)
+    periods = base if freqs is None else host(freqs).tobytes()
+    cos, sin, partner = _turns(periods, dims, traditional, scale, int(offset), *x.shape[-2:])
+    return mx.array(x * cos + x.take(partner, axis=-1) * sin)
+
+
+@lru_cache(maxsize=64)
+def _turns(
+    periods: float | bytes, dims: int, traditional: bool, scale: float, offset: int, positions: int, size: int
+) -> tuple[Floats, Floats, NDArray[np.intp]]:
+    """Cosines and signed sines, `[positions, size]`, and each feature's partner. Every layer asks for the same."""
+    if isinstance(periods, bytes):
+        rates = 1 / np.frombuffer(periods, np.float32).astype(np.float64)
+    else:
+        rates = float(periods) ** (-np.arange(0, dims, 2) / dims)
+    first, second = np.arange(dims).reshape(-1, 2).T if traditional else np.arange(dims).reshape(2, -1)
+    partner, angles = np.arange(size), np.zeros((positions, size))
+    partner[first], partner[second] = second, first
+    angles[:, second] = np.outer(np.arange(offset, offset + positions) * scale, rates)
+    angles[:, first] = -angles[:, second]
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), partner
+
+
+def attention(
+    kernel: Kernel,
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    cache: object = None,
+    scale: float = 1.0,
+    mask: mx.array | str | None = None,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """Queries are `[batch, heads, positions, size]`; keys and values `[batch, groups, seen, size]`."""
+    mx.eval(queries, keys, values)
+    q, k, v = host(queries), host(keys), host(values)
+    bias = None
+    if isinstance(mask, mx.array):
+        bias = np.where(np.asarray(mask), np.float32(0), _LOWEST) if mask.dtype == mx.bool_ else host(mask)
+        bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
+    out = np.empty((*q.shape[:3], v.shape[3]), np.float32)
+    for i in range(len(q)):
+        kernel.attend(
+            q[i],
+            k[i],
+            v[i],
+            out[i],
+            scale=scale,
+            causal=isinstance(mask, str),
+            bias=None if bias is None else bias[i],
+            sinks=None if sinks is None else host(sinks),
+        )
+    return mx.array(out)

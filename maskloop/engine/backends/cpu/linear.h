@@ -41,7 +41,7 @@ TARGET INLINE void NAME(tile)(struct tile *t, const int rows, const int format, 
     /* Enough to cover a round's words. A tall tile of floats shares the work with others, and is short of slots. */
     const int fetches = quantised ? 1 + CEIL(LANES, 8) : halves || LANES < 16 || (packed == 1 && rows > 6) ? 1 : 2;
     const long stride = format == FLOAT32 ? t->stride : halves ? 2 * PANEL : 4 * PANEL;
-    const long pace = CEIL(t->pace * packed, CHUNK * fetches), run = quantised ? t->run : CHUNK;
+    const long jump = CEIL(t->jump * packed, CHUNK * fetches), run = quantised ? t->run : CHUNK;
     const char *ahead = t->ahead;
     FLOATS *kept = (FLOATS *)t->kept;
 
@@ -53,7 +53,7 @@ TARGET INLINE void NAME(tile)(struct tile *t, const int rows, const int format, 
         UNROLL for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (FLOATS){0};
 
         ROLLED do {
-            UNROLL for (int n = 0; n < fetches; n++) __builtin_prefetch(ahead += pace, 0, SECOND_LEVEL);
+            UNROLL for (int n = 0; n < fetches; n++) __builtin_prefetch(ahead += jump, 0, SECOND_LEVEL);
             WORDS words[2];
             UNROLL for (int j = 0; j < 2; j++) words[j] = (WORDS)NAME(load)(w, j, halves ? FLOAT16 : FLOAT32);
             UNROLL for (int n = 0; n < packed; n++) {
@@ -127,14 +127,14 @@ TARGET static void NAME(panel)(const struct matrix *m, long panel, const float *
     /* Every tile fetches its part of the weights to come, so the stream runs for as long as the arithmetic. */
     FLOATS scales[2] ALIGNED;
     struct tile t = NAME(tile_for)(m, panel, scales);
-    t.pace = m->panel_bytes * CHUNK / (m->inputs * CEIL(rows, TILE_ROWS));
+    t.jump = m->panel_bytes * CHUNK / (m->inputs * CEIL(rows, TILE_ROWS));
     t.x = x, t.x_stride = all * CHUNK, t.y = (float *)sums;
     if (rows <= TILE_ROWS) return NAME(tiles)(&t, rows);
 
     /* The first tile keeps the floats that it makes of a run, for the others. */
     FLOATS kept[CHUNK][2] ALIGNED;
     struct tile rest = {
-        .weights = (const char *)kept, .stride = sizeof *kept, .scales = t.scales, .pace = t.pace, .y_stride = PANEL};
+        .weights = (const char *)kept, .stride = sizeof *kept, .scales = t.scales, .jump = t.jump, .y_stride = PANEL};
     for (t.kept = (float *)kept; t.first < m->inputs; t.first += t.run) {
         t.last = MIN(t.first + t.run, m->inputs);
         NAME(tile_of_format)(&t, TILE_ROWS, true);

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from maskloop import limits
-from maskloop.engine.backends.cpu import jobs
-from maskloop.engine.backends.cpu.jobs import Format
-from maskloop.engine.backends.cpu.kernel import Floats, Kernel
+from maskloop.engine.backends.cpu.kernel import CMatrix, Floats, Format, Kernel, address
 from maskloop.engine.backends.cpu.pages import Bytes
 
 _FLOATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
@@ -36,19 +34,19 @@ class PackedMatrix:
         self.outputs, self.inputs = weight.shape
         self.panel = 2 * self._lanes
         self.panels = -(-self.outputs // self.panel)
-        self.job = jobs.Matrix(outputs=self.outputs, panels=self.panels)
+        self.job = CMatrix(outputs=self.outputs, panels=self.panels)
         self._weights = self._pack(self._floats(weight) if affine is None else self._quantised(weight, affine))
         self._bias = None
         if bias is not None:
             if bias.shape != (self.outputs,):
                 raise ValueError(f"a layer of {self.outputs} outputs has a bias of shape {bias.shape}")
             self._bias = np.pad(np.asarray(bias.astype(mx.float32)), (0, -self.outputs % self.panel))
-        self.job.weights, self.job.bias = jobs.address(self._weights), jobs.address(self._bias)
+        self.job.weights, self.job.bias = address(self._weights), address(self._bias)
         self.job.inputs, self.job.panel_bytes = self.inputs, self._weights.nbytes // self.panels
 
     @classmethod
     def of(cls, kernel: Kernel, layer: Any) -> "PackedMatrix":
-        """From a linear layer or an embedding. A quantisation that the kernel doesn't run widens to bfloat16."""
+        """Packs a linear layer or an embedding. A quantisation that the kernel doesn't run widens to bfloat16."""
         weight, affine = layer.weight, None
         if "scales" in layer:
             bits, group, offsets = layer.bits, layer.group_size, layer.get("biases")
@@ -69,7 +67,7 @@ class PackedMatrix:
         x = np.ascontiguousarray(x, np.float32)
         y = np.empty((*x.shape[:-1], self.panels * self.panel), np.float32)
         needed = None if columns is None else self.panels_of(columns)
-        arguments = jobs.address(x), jobs.address(y), x.size // self.inputs, jobs.address(needed)
+        arguments = address(x), address(y), x.size // self.inputs, address(needed)
         if not self._kernel.library.linear(self._kernel.pool, self._lanes, self.job, *arguments):
             raise MemoryError
         return y[..., : self.outputs] if columns is None else y.take(columns, axis=-1)
@@ -78,7 +76,7 @@ class PackedMatrix:
         """The matrix's rows, `[*ids.shape, inputs]`: a tied embedding needs no second copy."""
         known = self.checked(ids)
         rows = np.empty((*known.shape, self.inputs), np.float32)
-        self._kernel.library.look_up(self._lanes, self.job, jobs.address(known), known.size, jobs.address(rows))
+        self._kernel.library.look_up(self._lanes, self.job, address(known), known.size, address(rows))
         return rows
 
     def panels_of(self, ids: ArrayLike) -> Bytes:
@@ -127,5 +125,5 @@ class PackedMatrix:
 
 
 def _bits(array: mx.array) -> NDArray[Any]:
-    """numpy has no bfloat16."""
+    """The array in numpy, which has no bfloat16 and so takes that as 16-bit integers."""
     return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)

@@ -22,7 +22,7 @@
  * It stands aside for this long, and then wakes on a free core if there is one. */
 #define ASIDE_NS 1000000
 
-/* How much of the coming loop's memory an idle thread fetches, and how much between two looks for work. */
+/* How much of the coming loop's memory an idle thread fetches, and how much between two checks for work. */
 #define EXPECTED_BYTES (128 * 1024)
 #define FETCH_BYTES 1024
 
@@ -55,7 +55,7 @@ struct pool {
     struct share shares[];
 };
 
-/* A sleeper counts itself before its last look at the news, so either it sees the news or this sees it. */
+/* A sleeper counts itself before it last reads the news, so either it sees the news or this sees it. */
 static void announce(struct pool *pool, struct signal *signal) {
     if (!signal->sleepers) return;
     pthread_mutex_lock(&pool->lock);

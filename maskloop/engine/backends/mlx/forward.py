@@ -216,13 +216,15 @@ class MlxForward:
 
     def _probe(self) -> tuple[mx.array, LayerCaches]:
         caches = [self.new_cache() for _ in _PROBE]
-        passes = ([Segment(*row, wanted=1) for row in zip(caches, each, strict=True)] for each in zip(*_PROBE, strict=True))
+        passes = (
+            [Segment(*row, wanted=1) for row in zip(caches, each, strict=True)] for each in zip(*_PROBE, strict=True)
+        )
         return mx.concatenate([self._run(segments, wait=True) for segments in passes]), caches[0]
 
     def _probe_batching(self, most: Batching, alone: mx.array) -> None:
         """Settles on the highest level at which the probe gives the logits that its rows gave `alone`."""
         reason = None
-        for self.batching in map(Batching, range(most, -1, -1)):  # noqa: B020
+        for self.batching in map(Batching, range(most, -1, -1)):
             try:
                 if self.batching:
                     self._check_close(self._probe()[0], alone)

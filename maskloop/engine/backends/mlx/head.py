@@ -21,12 +21,12 @@ _TIMINGS = 3
 
 class Head:
     def __init__(self, model: Module, width: int) -> None:
-        """It is one of the layers with `width` rows. MLX computes nothing for those that go unused."""
+        """The head is one of the layers with `width` rows. MLX computes nothing for those that go unused."""
         self._layers: list[Any] = [layer for layer in model.modules() if _rows(layer) == width]
 
     @contextmanager
     def only(self, ids: TokenIds) -> Iterator[None]:
-        """Enter it after the embedding, which may be the same layer."""
+        """Narrows the head to these tokens. Enter it after the embedding has run, as that may be the same layer."""
         whole = [dict(layer) for layer in self._layers]
         try:
             for layer in self._layers:
@@ -43,7 +43,7 @@ class Head:
                 dict.update(layer, arrays)
 
     def seconds(self, hidden: mx.array, ids: TokenIds | None) -> float:
-        """The best time for one position, with those tokens or with all."""
+        """The head's best time for one position, with these tokens or with all."""
         layer, best = self._layers[0], float("inf")
         apply = getattr(layer, "as_linear", layer)
         for _ in range(_TIMINGS):

@@ -1,6 +1,6 @@
 """Every use of a private name of mlx-lm or of MLX's layers, so that a new release can break only this module."""
 
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
@@ -17,13 +17,13 @@ def rope_periods(rope: Any) -> mx.array | None:
 def in_order(part: Any) -> list[mx.array]:
     """An attention cache's keys and values, each `[1, heads, tokens, size]`, from its oldest token to its latest."""
     if type(part) is RotatingKVCache:
-        return [part._temporal_order(array) for array in (part.keys, part.values)]  # type: ignore[no-untyped-call]
+        return [part._temporal_order(array) for array in (part.keys, part.values)]
     return [array[..., : part.offset, :] for array in (part.keys, part.values)]
 
 
 def attention_cache(keys: mx.array, values: mx.array, length: int, window: int | None) -> Any:
     """The reverse of `in_order`. Without a window, the arrays may have room beyond `length`."""
-    part: Any = KVCache() if window is None else RotatingKVCache(window)  # type: ignore[no-untyped-call]
+    part: Any = KVCache() if window is None else RotatingKVCache(window)
     part.keys, part.values, part.offset = keys, values, length
     if window is not None:
         part._idx = keys.shape[2]
@@ -34,9 +34,9 @@ def can_cut(part: Any, count: int) -> bool:
     """Whether a layer's cache would still hold all that attention needs, without its last `count` tokens."""
     if type(part) is not RotatingKVCache:
         return type(part) is KVCache
-    if part.is_trimmable():  # type: ignore[no-untyped-call]
+    if part.is_trimmable():
         return True
-    held = part.keys.shape[2]
+    held = cast(mx.array, part.keys).shape[2]
     return bool(part._idx == held and (held == part.offset or held - count >= part.max_size))
 
 

@@ -8,9 +8,9 @@ from maskloop.process import open_files
 # logits would then depend on its batch. MLX reads this variable once, at its first product.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
-# On CUDA, MLX keeps a graph for each sequence of kernels, and a cuDNN plan for each shape of attention. It raises "Cache
-# thrashing" once either cache has missed a few hundred times in all, as prompts of many lengths make it do in any long
-# run. MLX reads this variable as it makes each cache.
+# On CUDA, MLX keeps a graph for each sequence of kernels, and a cuDNN plan for each shape of attention. It raises
+# "Cache thrashing" once either cache has missed several hundred times in all, which prompts of many lengths bring about
+# in any long run. MLX reads this variable as it makes each cache.
 os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 # Importing mlx-lm sets the limit on open files to 2,048 and the hard limit to 4,096, and raises if it may not.

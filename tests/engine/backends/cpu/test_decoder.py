@@ -15,8 +15,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from maskloop import limits
 from maskloop.engine.backends.cpu import family, pages
-from maskloop.engine.backends.cpu.blocks import BlockCache
-from maskloop.engine.backends.cpu.decoder import Decoder
+from maskloop.engine.backends.cpu.decoder import BlockCache, Decoder
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.backends.protocol import Segment

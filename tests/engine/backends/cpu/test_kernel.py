@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx import nn
 
-from maskloop.engine.backends.cpu import ops
+from maskloop.engine.backends.cpu import layers
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import PackedLinear, tune
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
@@ -113,14 +113,14 @@ def test_attention_agrees_with_mlx(kernel, positions, seen, mask, sinks):
     distance = mx.arange(seen - positions, seen)[:, None] - mx.arange(seen)
     mask = {"window": (distance >= 0) & (distance < 3), "additive": normal(1, 6, positions, seen)}.get(mask, mask)
     options = {"scale": 0.3, "mask": mask, "sinks": sinks}
-    assert_close(ops.attention(kernel, q, k, v, **options), mx.fast.scaled_dot_product_attention(q, k, v, **options))
+    assert_close(layers.attention(kernel, q, k, v, **options), mx.fast.scaled_dot_product_attention(q, k, v, **options))
 
 
 def test_a_query_is_the_same_to_the_bit_in_a_chunk_and_alone(kernel):
     q, k, v = normal(1, 6, 80, 16) * 9, normal(1, 2, 80, 16), normal(1, 2, 80, 24)
-    chunk = ops.attention(kernel, q, k, v, mask="causal")
+    chunk = layers.attention(kernel, q, k, v, mask="causal")
     for end in range(1, 81):
-        alone = ops.attention(kernel, q[:, :, end - 1 : end], k[:, :, :end], v[:, :, :end])
+        alone = layers.attention(kernel, q[:, :, end - 1 : end], k[:, :, :end], v[:, :, :end])
         assert mx.array_equal(alone, chunk[:, :, end - 1 : end])
 
 
@@ -130,13 +130,13 @@ def test_a_query_is_the_same_to_the_bit_in_a_chunk_and_alone(kernel):
 def test_rope_agrees_with_mlx(traditional, offset, periods):
     x = normal(1, 5, 3, 12).transpose(0, 2, 1, 3)
     options = {"traditional": traditional, "scale": 0.5, "offset": offset, **periods}
-    assert_close(ops.rope(x, 8, **options), mx.fast.rope(x, 8, **options))
+    assert_close(layers.rope(x, 8, **options), mx.fast.rope(x, 8, **options))
 
 
 def test_norm_and_activation_agree_with_mlx():
     x = normal(3, 40) * 60
-    assert_close(ops.rms_norm(x, normal(40), 1e-5), mx.fast.rms_norm(x, normal(40), 1e-5))
-    assert_close(ops.swiglu(x, x[::-1]), nn.silu(x) * x[::-1])
+    assert_close(layers.rms_norm(x, normal(40), 1e-5), mx.fast.rms_norm(x, normal(40), 1e-5))
+    assert_close(layers.swiglu(x, x[::-1]), nn.silu(x) * x[::-1])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
