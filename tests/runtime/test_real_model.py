@@ -131,7 +131,7 @@ def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock):
     network, tokenizer = stock
     tokens = tokenizer.encode("Paris is the")
     decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.real_model()), lazy=True)[0], Kernel())
-    logits = decoder([Segment(decoder.new_cache(), tokens, len(tokens))])
+    logits = decoder.forward([Segment(decoder.new_cache(), tokens, len(tokens))])
     np.testing.assert_allclose(logits, tiny.solo_logits(network, tokens), atol=2e-3)
 
 

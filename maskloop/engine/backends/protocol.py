@@ -45,13 +45,13 @@ class RowCache(Protocol):
         """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
 
     def clone(self) -> Self:
-        """It takes no memory until one of the two is written to, and neither sees the other's writes."""
+        """A copy that takes no memory until the next pass or `tidy`. Neither sees the other's writes."""
 
     def fork(self) -> Self:
         """A clone that has the lasting checkpoint too."""
 
     def compact(self) -> None:
-        """Give back the blocks that a rewind has emptied."""
+        """Give back what a rewind has cut off. Call it when another request takes the cache over."""
 
     def close(self) -> None:
         """Free its memory, whoever still holds it."""

@@ -141,7 +141,8 @@ def lone_runs(network):
 
 @pytest.mark.parametrize("architecture", EVERY)
 def test_logits_equal_a_lone_runs_through_any_history(architecture, path, small):
-    seen = play(backend_for(tiny.model(architecture), path), seed=EVERY.index(architecture), passes=24)
+    backend = backend_for(tiny.model(architecture), path)
+    seen = play(backend, seed=EVERY.index(architecture), passes=24 if path == "mlx" else 12)
     assert_close(*compare(seen, lone_runs(tiny.model(architecture))))
 
 

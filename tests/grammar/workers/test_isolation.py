@@ -279,11 +279,12 @@ async def test_b23_distinct_schemas_leave_the_cache_workers_sockets_and_threads_
 
 
 def test_b23_pending_operations_do_not_grow_with_the_answer(vocabulary):
+    def states():
+        return [part.state for part in (engine.rows[0].cache.own | engine.rows[0].cache.state.parts).values()]
+
     def pending():
         graph = io.StringIO()
-        mx.export_to_dot(
-            graph, *(array for _, array in tree_flatten(engine.rows[0].cache.state()) if isinstance(array, mx.array))
-        )
+        mx.export_to_dot(graph, *(array for _, array in tree_flatten(states()) if isinstance(array, mx.array)))
         return graph.getvalue().count("->")
 
     engine = Engine(MlxForward(tiny.model("qwen3_5", num_hidden_layers=8), asynchronous=True), vocabulary)

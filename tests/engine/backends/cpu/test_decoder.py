@@ -102,7 +102,7 @@ def test_logits_are_the_same_to_the_bit_in_any_batch_and_on_any_threads(kernel, 
             only = [rng.choice([None, np.array(sorted(rng.sample(range(tiny.WIDTH), 3)))]) for _ in range(wanted)]
             segments.append(Segment(cache, tokens, wanted, only))
             expected += zip(alone[end - wanted : end], only, strict=True)
-        for ours, (theirs, ids) in zip(second(segments), expected, strict=True):
+        for ours, (theirs, ids) in zip(second.forward(segments), expected, strict=True):
             assert np.array_equal(ours, theirs) if ids is None else np.array_equal(ours[ids], theirs[ids])
 
 
@@ -159,7 +159,7 @@ def test_a_short_row_takes_part_of_its_block_and_closing_gives_it_back():
     caches, process = [wide.new_cache() for _ in range(8)], psutil.Process()
     before = process.memory_info().rss
     for cache in caches:
-        wide([Segment(cache, TOKENS[:64], 0)])
+        wide.forward([Segment(cache, TOKENS[:64], 0)])
     taken, counted = process.memory_info().rss - before, sum(cache.nbytes for cache in caches)
     assert counted / 5 < taken < counted / 2
     for cache in caches:
