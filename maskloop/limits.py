@@ -199,6 +199,9 @@ WATCHED_PREFILL_STEPS = 16
 """A stream's reader sees every gap. So while streams decode, a step takes only this share of those tokens for
 each stream, plus enough to finish the longest prompt in this many steps, and half of them at most."""
 
+SAMPLED_POSITIONS_CPU = 4
+"""A CPU samples this many positions at a time, so that their logits stay in its cache."""
+
 DRAFT_TOKENS = 24
 """The longest draft: a long key and its value. Few guesses hold for longer."""
 

@@ -15,6 +15,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Whitespace = Literal["fixed", "flexible"]
 Reason = Literal["constraint", "repair", "closing"]
+BackendName = Literal["mlx", "cpu"]
 
 _DOUBTFUL_BELOW = 0.5
 

@@ -14,8 +14,7 @@ import psutil
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
-
-BackendName = Literal["mlx", "cpu"]
+from maskloop.types import BackendName
 
 KERNEL = "maskloop.engine.backends.cpu._kernel"
 

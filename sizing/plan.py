@@ -9,12 +9,13 @@ from maskloop.errors import ArgumentError, ModelTooLargeError
 from maskloop.sizing import device
 from maskloop.sizing.context import Context, choose_context
 from maskloop.sizing.cost import Budget
-from maskloop.sizing.device import BackendName, Memory
+from maskloop.sizing.device import Memory
 from maskloop.sizing.model.cache import Cache, Dtype
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.layers import cache_for
 from maskloop.sizing.model.weights import Form, Weights, weigh
 from maskloop.sizing.units import show_bytes, spell_bytes
+from maskloop.types import BackendName
 
 SETTING = "MASKLOOP_CONTEXT"
 

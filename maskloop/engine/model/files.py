@@ -9,9 +9,10 @@ from typing import Literal
 from maskloop import limits
 from maskloop.errors import ModelError
 from maskloop.sizing import device
-from maskloop.sizing.device import BackendName, Memory
+from maskloop.sizing.device import Memory
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.plan import Plan, plan_folder
+from maskloop.types import BackendName
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"

@@ -36,11 +36,11 @@ from maskloop.errors import ModelError
 from maskloop.log import logger
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
-from maskloop.sizing.device import BackendName
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.model.weights import Weights
 from maskloop.sizing.plan import Plan, seats
+from maskloop.types import BackendName
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from maskloop import limits
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.sizing.cost import Cost
 from maskloop.sizing.model.cache import Cache
@@ -24,8 +25,6 @@ _HEAD_LOGITS = 3
 """Copies of a position's logits before the sampler: as the head gives them, capped or scaled, and widened."""
 _SAMPLER_LOGITS = 8
 """The sampler's own copies of them, when every stage is on."""
-_HOST_POSITIONS = 4
-"""The positions that the sampler works on at once with numpy. With MLX it takes all of a pass's."""
 _SLIDING_COPIES = 4
 """Of a window that mlx-lm slides: the old one, put in order, trimmed, and joined to the new tokens."""
 
@@ -57,7 +56,7 @@ def estimate(cache: Cache, config: Config, *, outputs: int, logits: int, asynchr
         row_bytes=(_HEAD_LOGITS + _SAMPLER_LOGITS) * 4 * logits + cache.state_bytes,
         logit_bytes=_HEAD_LOGITS * 4 * logits,
         sampler_bytes=_SAMPLER_LOGITS * 4 * logits,
-        sampler_positions=None if asynchronous else _HOST_POSITIONS,
+        sampler_positions=None if asynchronous else limits.SAMPLED_POSITIONS_CPU,
         growing_copies=1 if config.number("kv_lora_rank") else 0.5,  # Keys, then values; but a latent is most of both.
         sliding_copies=_SLIDING_COPIES,
     )
@@ -70,7 +69,7 @@ def estimate_decoder(cache: Cache, *, token_bytes: int, logits: int) -> Cost:
         token_bytes=token_bytes + 4 * logits,
         row_bytes=(1 + _SAMPLER_LOGITS) * 4 * logits,
         sampler_bytes=_SAMPLER_LOGITS * 4 * logits,
-        sampler_positions=_HOST_POSITIONS,
+        sampler_positions=limits.SAMPLED_POSITIONS_CPU,
     )
 
 
