@@ -24,7 +24,7 @@ from maskloop.engine.backends.mlx.allocator import Allocator, placement
 from maskloop.sizing.model.cache import Cache, Layer
 
 if TYPE_CHECKING:
-    from maskloop.engine.backends.mlx.slots import Slot
+    from maskloop.engine.backends.mlx.slots import RowSlot
 
 Parts = dict[int, Any]
 """mlx-lm's cache objects, by their place among the model's parts."""
@@ -104,7 +104,7 @@ class RecurrentState:
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
+class _CacheCheckpoint:
     length: int
     state: RecurrentState
     parts: Parts
@@ -125,10 +125,10 @@ class LayerCaches:
         self.own = self._model.empty_parts()
         """The parts that the row holds itself: those that are neither recurrent nor in its slot."""
         self.state = RecurrentState({i: self.own.pop(i) for i in self._model.recurrent})
-        self.slot: Slot | None = None
+        self.slot: RowSlot | None = None
         self.last_width = 0
         """The tokens of its last pass, until it is rewound."""
-        self._checkpoints: dict[bool, _Checkpoint] = {}
+        self._checkpoints: dict[bool, _CacheCheckpoint] = {}
         """By whether it is the lasting one."""
         self._nbytes: int | None = None
 
@@ -162,7 +162,7 @@ class LayerCaches:
         # Attention alone can always be cut back into its last pass.
         needs_copies = lasting or not self._model.all_attention
         saved = {i: part for i, part in self.own.items() if type(part) is not KVCache} if needs_copies else {}
-        self._checkpoints[lasting] = _Checkpoint(self.length, self.state, _copies(saved), needs_copies)
+        self._checkpoints[lasting] = _CacheCheckpoint(self.length, self.state, _copies(saved), needs_copies)
 
     def drop_checkpoint(self) -> None:
         self._checkpoints.pop(True, None)
@@ -220,12 +220,12 @@ class LayerCaches:
         self.slot, self._nbytes = None, None
 
     def floor_at(self, length: int) -> int:
-        """What `Slot.floor` will be, once the slot has been filled to `length`."""
+        """What `RowSlot.floor` will be, once the slot has been filled to `length`."""
         assert self.slot
         wraps = length > self._model.least_window + limits.WINDOW_MARGIN
         return max(self.slot.floor, length - limits.WINDOW_MARGIN if wraps else 0)
 
-    def checkpoints_in_slot(self) -> list[_Checkpoint]:
+    def checkpoints_in_slot(self) -> list[_CacheCheckpoint]:
         """Those that count on the slot for their sliding parts."""
         if not (self.slot and self._model.sliding):
             return []

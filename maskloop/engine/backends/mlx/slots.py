@@ -70,7 +70,7 @@ class SlotGroup:
 
 
 @dataclass
-class Slot:
+class RowSlot:
     group: SlotGroup
     index: int
     floor: int = 0
@@ -307,7 +307,7 @@ class SlotCache:
             return
         taken, is_new = {cache.slot.index for cache in caches if cache.slot}, not group.arrays
         free = (index for index in range(group.shape.slots) if index not in taken)
-        slots = {cache: Slot(group, cache.slot.index if cache.slot else next(free)) for cache in joining}
+        slots = {cache: RowSlot(group, cache.slot.index if cache.slot else next(free)) for cache in joining}
         for cache, slot in slots.items():
             cache.slot = slot
         copier = _Copier(self._model.allocator, room)
