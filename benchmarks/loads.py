@@ -104,8 +104,8 @@ async def logprobs(client):
 
 
 async def every_seat(client):
-    reply = await client.ask(chat("Tell a story.", n=limits.ROWS, max_tokens=400, **client.endless))
-    expect(reply["usage"]["completion_tokens"] == limits.ROWS * 400, f"its usage is {reply['usage']}")
+    reply = await client.ask(chat("Tell a story.", n=limits.LEAST_SEATS, max_tokens=400, **client.endless))
+    expect(reply["usage"]["completion_tokens"] == limits.LEAST_SEATS * 400, f"its usage is {reply['usage']}")
 
 
 async def starved_compile(client):

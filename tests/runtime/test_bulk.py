@@ -11,13 +11,13 @@ import maskloop
 from maskloop import UnavailableError, limits
 from maskloop.runtime.bulk import run_all
 from maskloop.testing import scripted
-from maskloop.testing.fake import _Instant
 from maskloop.testing.rig import Rig
+from maskloop.testing.world import InstantWorld
 
 
 async def read_ahead(seats, prompt):
     """How many prompts have been read when the reader has taken one answer, and everything has come to rest."""
-    runtime, numbers = Rig(_Instant(), lambda _: "ok", rows=seats), itertools.count()
+    runtime, numbers = Rig(InstantWorld(), lambda _: "ok", rows=seats), itertools.count()
     async with runtime.host.running(), aclosing(runtime.generate_many((key, prompt) for key in numbers)) as many:
         await anext(many)
         await anyio.wait_all_tasks_blocked()

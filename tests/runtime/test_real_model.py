@@ -123,7 +123,7 @@ async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
     expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
     assert (result.text, chosen) == (" 4,", logits.argmax(axis=-1).tolist())
     # The mask takes a little mass away, and the plain path runs in 16 bits.
-    assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "tuned" else 0.25)
+    assert [step.logprob for step in result.logprobs] == pytest.approx(expected, abs=0.05 if path == "cpu" else 0.25)
 
 
 @needs_kernel
@@ -131,7 +131,7 @@ def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock):
     network, tokenizer = stock
     tokens = tokenizer.encode("Paris is the")
     decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.real_model()), lazy=True)[0], Kernel())
-    logits = decoder([Segment(decoder.new_cache(), tokens, len(tokens))])
+    logits = decoder.forward([Segment(decoder.new_cache(), tokens, len(tokens))])
     np.testing.assert_allclose(logits, tiny.solo_logits(network, tokens), atol=2e-3)
 
 

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from maskloop.sizing.model.cache import Cache
 
 Array = Any
+"""An `mx.array` if the backend is `asynchronous`, or else a numpy array."""
+
 TokenIds = NDArray[np.intp]
 
 
@@ -20,7 +22,7 @@ class RowCache(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """Memory that it shares with a clone counts for both."""
+        """Memory that it shares with a clone counts for both. A batch's padding doesn't count: see `Budget`."""
 
     @property
     def trims(self) -> bool:
@@ -37,19 +39,19 @@ class RowCache(Protocol):
         """
 
     def drop_checkpoint(self) -> None:
-        """The lasting one."""
+        """Free the lasting checkpoint."""
 
     def rewind(self, length: int) -> None:
         """Go back to `length` tokens, or further if that can't be done exactly: read `.length` afterwards."""
 
     def clone(self) -> Self:
-        """It takes no memory until one of the two is written to, and neither sees the other's writes."""
+        """A copy that takes no memory until the next pass or `tidy`. Neither sees the other's writes."""
 
     def fork(self) -> Self:
         """A clone that has the lasting checkpoint too."""
 
     def compact(self) -> None:
-        """Give back the blocks that a rewind has emptied."""
+        """Give back what a rewind has cut off. Call it when another request takes the cache over."""
 
     def close(self) -> None:
         """Free its memory, whoever still holds it."""
@@ -71,7 +73,7 @@ class Segment(Generic[C]):
 
 class Backend(Protocol[C]):
     width: int
-    """Of the logits."""
+    """The number of logits at each position."""
     layout: Cache
     few: int
     """The most tokens for which `Segment.only` saves time."""
@@ -83,7 +85,8 @@ class Backend(Protocol[C]):
     def forward(self, segments: Sequence[Segment[C]]) -> Array:
         """Advances each cache. Returns the wanted logits of all the segments in order: `[wanted, vocab]`, in float32.
 
-        If it raises, the segments' caches are half advanced and no longer of use. Other caches are unharmed.
+        If it raises, the segments' caches are half advanced and no longer of use. Other caches stay correct. But if
+        the device itself failed, a row that sat out of its batch may have been emptied, as by `rewind(0)`.
         """
 
     def tidy(self) -> None:
