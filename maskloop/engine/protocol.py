@@ -26,7 +26,7 @@ class Attach:
     row: RequestId
     grammar: Grammar
     shortest: int = 0
-    """See `Grammar.shortest`. Only a row that closes needs it."""
+    """The tokens of the shortest valid answer. Only a row that must close within its limit needs it."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Keep:
 
 @dataclass(frozen=True)
 class Forget:
-    """Safe for a prefix that isn't kept."""
+    """Free a kept prefix. It is safe to send for one that isn't kept."""
 
     prefix: Prefix
 
@@ -68,7 +68,7 @@ class Adopt:
 
 @dataclass(frozen=True)
 class Pause:
-    """The row won't be fed for a while. It gives back its thread and its worker."""
+    """The row won't be fed for a while. It gives back its worker."""
 
     row: RequestId
     evict: bool = False
@@ -77,7 +77,7 @@ class Pause:
 
 @dataclass(frozen=True)
 class Close:
-    """Safe for a row that isn't open."""
+    """Free a row. It is safe to send for one that isn't open."""
 
     row: RequestId
 
@@ -106,8 +106,9 @@ class Progress:
 
     row: RequestId
     unfed: int
+    """The row's tokens that its cache doesn't hold yet."""
     taken_back: int = 0
-    """Of the tokens in earlier reports, before `tokens` are added. Text is never taken back."""
+    """So many tokens of earlier reports are dropped before `tokens` are added. Text is never taken back."""
     tokens: tuple[int, ...] = ()
     text: str = ""
     thinking: str = ""
@@ -122,12 +123,12 @@ class Progress:
     weights: tuple[Weight, ...] = ()
     scores: tuple[float, ...] = ()
     wanted: Mapping[str, str] = field(default_factory=dict)
-    """With the finish, if confidence was asked for: of the answer's tokens, the log-probabilities of the options, and
-    the model's own text for each value that was overruled."""
+    """These three come with the finish, if confidence was asked for: each token's weight, each option's
+    log-probability, and the model's own text for each value that was overruled."""
     branches: int = field(default=0, compare=False)
-    """Those that it would like room for in the next step."""
+    """The branches that the row would like room for in the next step."""
     passes: int = field(default=0, compare=False)
-    """All that the engine has run since it was loaded, for any row."""
+    """The passes that the engine has run since it was loaded, for all rows."""
     slow: bool = False
     """The row's latest mask was slow to come, or still is."""
     trims: bool = field(default=True, compare=False)
