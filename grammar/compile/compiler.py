@@ -36,8 +36,8 @@ from maskloop.types import Rule, ToolCall
 
 
 @dataclass(frozen=True)
-class Grammar:
-    """A compiled constraint, and its final check."""
+class LoadedGrammar:
+    """A compiled constraint, and its final check. It implements `maskloop.grammar.protocol.Grammar`."""
 
     spec: GrammarSpec
     compiled: xgrammar.CompiledGrammar
@@ -87,11 +87,10 @@ class Grammar:
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
-        inner = self.recogniser(stops)
         new_reviewer = partial(Reviewer, self, stop_ids=stops)
         pieces = self.spelling.pieces if self._markers else self.vocabulary.tokens
         new_slots = partial(Slots, self._documents, pieces=pieces, is_list=self._is_list)
-        return Matcher(inner, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
+        return Matcher(self.recogniser(stops), self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
 
     def parser(self) -> Parser:
         """Makes a parser for one answer."""
@@ -106,7 +105,6 @@ class Grammar:
         return KeyedRecogniser(inner, lambda: SkimmingParser(self._keyed_network), punctuations, self.index, stops)
 
     def shortest(self, room: int) -> int:
-        """See `maskloop.grammar.protocol.Grammar`."""
         if attribute := next((name for name, most in self._early_endings if name != "max_tokens" or most < room), None):
             raise ConstraintError(
                 f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
@@ -136,16 +134,15 @@ class Compiler:
         self._vocabulary = vocabulary
         self._pooling = Pooling(vocabulary)  # It is built here so that forked workers share it.
         self._index = TokenIndex(vocabulary.tokens)
-        self._info = xgrammar.TokenizerInfo(
-            list(vocabulary.tokens), stop_token_ids=_in_range(vocabulary.stop_ids, vocabulary)
-        )
+        stop_ids = _in_range(vocabulary.stop_ids, vocabulary)
+        info = xgrammar.TokenizerInfo(list(vocabulary.tokens), stop_token_ids=stop_ids)
         # Dynamic compilation leaves each mask to its first use; docs/benchmarks.md has the figures. With it, and
         # with a limit, xgrammar caches only the masks of rules, in a third of the limit.
         self._compiler = xgrammar.GrammarCompiler(
-            self._info, max_threads=1, cache_limit_bytes=3 * limits.RULE_CACHE_BYTES, enable_dynamic_compilation=True
+            info, max_threads=1, cache_limit_bytes=3 * limits.RULE_CACHE_BYTES, enable_dynamic_compilation=True
         )
 
-    def compile(self, spec: GrammarSpec) -> Grammar:
+    def compile(self, spec: GrammarSpec) -> LoadedGrammar:
         lowered = self.build(spec)
         return self.load(spec, lowered.grammar, repairable=lowered.repairable)
 
@@ -162,13 +159,13 @@ class Compiler:
             )
         return Lowered(built, (Rule("", spec.kind),))
 
-    def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> Grammar:
+    def load(self, spec: GrammarSpec, built: str, *, repairable: bool) -> LoadedGrammar:
         read = xgrammar.Grammar.from_ebnf if spec.kind in lowering.KINDS else xgrammar.Grammar.deserialize_json
         pooling = self._pooling if spec.kind in ("schema", "choice", "tools") else None
         with _refusing(spec):
             compiled = self._compiler.compile_grammar(read(built))
         listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
-        return Grammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
+        return LoadedGrammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index)
 
 
 @contextmanager

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile.regular import charsets
+from maskloop.grammar.compile.regular import charsets, writing
 from maskloop.grammar.compile.regular.tree import QUANTIFIERS, Chars, Either, Repeat, Symbols, Tree, concat
-from maskloop.grammar.compile.regular.writing import RuleWriter
-from maskloop.grammar.compile.rules import Rules, literal, token_ids, token_symbol
+from maskloop.grammar.compile.rules import Rules, literal, token_ids
 from maskloop.grammar.spec.bounds import SourcePosition
 
 _TOKEN = re.compile(
@@ -27,20 +26,16 @@ _CHARACTER = re.compile(r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|
 _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
 
 
-def root(text: str, rules: Rules, tokens: Sequence[bytes] | None) -> int:
-    """Adds a grammar to `rules`, and returns its root. `tokens` is the model's vocabulary. Raises `ConstraintError`."""
-    return _GbnfParser(text, rules, tokens).root()
-
-
-class _GbnfParser:
+class GbnfParser:
     def __init__(self, text: str, rules: Rules, tokens: Sequence[bytes] | None) -> None:
         self._text, self._rules, self._tokens = text, rules, tokens
-        self._writer = RuleWriter(rules)
+        self._writer = writing.RuleWriter(rules)
         self._ahead = [part for part in _TOKEN.finditer(text) if part.lastgroup != "space"][::-1]
         self._bodies: dict[str, Tree] = {}
         self._uses: dict[str, re.Match[str]] = {}
 
     def root(self) -> int:
+        """Adds the grammar to the rules, and returns its root. Raises `ConstraintError`."""
         while self._ahead:
             head = self._ahead.pop()
             if head.lastgroup != "head":
@@ -84,7 +79,7 @@ class _GbnfParser:
                 return Chars(self._class(part))
             case "token", _:
                 ids = token_ids(part[0], self._tokens, SourcePosition(self._text, part.start()))
-                return Symbols((self._rules.rule(token_symbol(ids, self._tokens or ())),))
+                return Symbols((self._rules.token(ids, self._tokens),))
             case _, ".":
                 return Chars(charsets.ALL)
             case _, "(":

@@ -30,11 +30,18 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
         return schemas.lower(spec)
     rules, exact, slow = Rules(), True, None
     if spec.kind == "regex":
-        root, exact, slow = _regex(spec, RuleWriter(rules))
+        pattern, writer = checks.regex(spec), RuleWriter(rules)
+        if pattern.automaton is None:
+            root, exact = rules.rule(writer.tree(pattern.tree)), pattern.exact_as_rules
+            slow = "the regex is too large for an automaton"
+        else:
+            root, exact = writer.automaton(pattern.automaton), pattern.exact
+            if wide_states(pattern.automaton) > limits.SLOW_STATES:
+                slow = "the regex counts many characters of free text"
     elif spec.kind == "choice":
         root = rules.words([(option, ()) for option in json.loads(spec.text)])
     else:
-        root = gbnf.root(spec.text, rules, tokens)
+        root = gbnf.GbnfParser(spec.text, rules, tokens).root()
     finished = rules.finish(root)
     if not finished.used:
         why = "; look for an empty class, or a rule that recurses with no base case" if spec.kind == "gbnf" else ""
@@ -48,17 +55,6 @@ def vet(spec: GrammarSpec) -> None:
     if spec.kind in KINDS:
         with suppress(NeedsModelError):
             lower(spec)
-
-
-def _regex(spec: GrammarSpec, writer: RuleWriter) -> tuple[int, bool, str | None]:
-    """Returns the regex's rule, whether that rule is exact, and why its masks will be slow, if they will."""
-    pattern = checks.regex(spec)
-    if pattern.automaton is None:
-        root = writer.rules.rule(writer.tree(pattern.tree))
-        return root, pattern.exact_as_rules, "the regex is too large for an automaton"
-    is_slow = wide_states(pattern.automaton) > limits.SLOW_STATES
-    slow = "the regex counts many characters of free text" if is_slow else None
-    return writer.automaton(pattern.automaton), pattern.exact, slow
 
 
 def lower_parts(source: str, tokens: Sequence[bytes] | None) -> str:

@@ -88,6 +88,12 @@ class Rules:
         """A rule that is never inlined. xgrammar copies a rule with only terminals into each rule that it begins."""
         return self.rule((self.rule(*alternatives),))
 
+    def token(self, allowed: frozenset[int], tokens: Sequence[bytes] | None) -> int:
+        """The rule for one token of a set. It lists whichever are fewer, the allowed tokens or the others."""
+        others = set(range(len(tokens or ()))) - allowed
+        macro, listed = ("ExcludeToken", others) if 0 < len(others) < len(allowed) else ("Token", allowed)
+        return self.rule((f"{macro}({', '.join(map(str, sorted(listed)))})",))
+
     def words(self, entries: Iterable[tuple[str, Run]]) -> int:
         """A choice of texts, each followed by its symbols. It is a trie, as each open alternative slows a mask."""
 
@@ -105,11 +111,9 @@ class Rules:
 
     def loop(self, *alternatives: Run) -> int:
         """Any number of the alternatives. xgrammar has a fast path for a class that is followed by its own rule."""
-
-        def body() -> list[Run]:
-            return [(), *((*run, self.loop(*alternatives)) for run in alternatives if run)]
-
-        return self.later(("loop", alternatives), body)
+        runs = [run for run in alternatives if run]
+        rule: int = self.later(("loop", alternatives), lambda: [(), *((*run, rule) for run in runs)])
+        return rule
 
     def repeat(self, symbol: Symbol, low: int, high: int | None) -> Run:
         """`symbol`, from `low` to `high` times. A rule takes room in proportion to the logarithm of the counts."""
@@ -133,7 +137,25 @@ class Rules:
         while self._pending:
             number, body = self._pending.popleft()
             self._bodies[number] = tuple(dict.fromkeys(body()))
-        return FinishedRules(self._bodies, self._needs, self._budgets, root, self._prefix)
+        prefix, budgets = self._prefix, self._budgets
+        calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in self._bodies]
+        for rule, others in self._needs.items():
+            calls[rule] = [called | others for called in calls[rule]]
+        productive = productive_rules(calls)
+        used, bodies = {root} & productive, defaultdict(list)
+        # xgrammar gives wrong masks for a root rule that refers to itself.
+        lines = [f"{prefix}root ::= {prefix}r{root}"]
+        pending = list(used)
+        while pending:
+            number = pending.pop()
+            for run, called in zip(self._bodies[number], calls[number], strict=True):
+                if called <= productive:
+                    pending += called - used
+                    used |= called
+                    bodies[number].append(run)
+            runs = [" ".join([s if isinstance(s, str) else f"{prefix}r{s}" for s in run]) for run in bodies[number]]
+            lines.append(f"{prefix}r{number}{budgets.get(number, '')} ::= " + " | ".join(run or '""' for run in runs))
+        return FinishedRules("\n".join(lines), root, bodies, budgets, productive, used, prefix)
 
     def _block(self, symbol: int, power: int) -> int:
         for _ in range(power):
@@ -149,38 +171,21 @@ class Rules:
         return (self.rule(head, (self._block(symbol, power), *tail)),)
 
 
+@dataclass(frozen=True)
 class FinishedRules:
     """`productive` rules match some text. `used` ones are productive, and can be reached from the root."""
 
-    def __init__(
-        self, bodies: list[tuple[Run, ...]], needs: dict[int, set[int]], budgets: dict[int, str], root: int, prefix: str
-    ) -> None:
-        self._prefix = prefix
-        self.root, self.budgets = root, budgets
-        self.bodies: dict[int, list[Run]] = defaultdict(list)
-        """For each rule that is used, the alternatives that can end."""
-        calls = [[{symbol for symbol in run if type(symbol) is int} for run in body] for body in bodies]
-        for rule, others in needs.items():
-            calls[rule] = [called | others for called in calls[rule]]
-        self.productive = productive = productive_rules(calls)
-        self.used = {root} & productive
-        # xgrammar gives wrong masks for a root rule that refers to itself.
-        lines = [f"{prefix}root ::= {prefix}r{root}"]
-        pending = list(self.used)
-        while pending:
-            number = pending.pop()
-            written = []
-            for run, called in zip(bodies[number], calls[number], strict=True):
-                if called <= productive:
-                    pending += called - self.used
-                    self.used |= called
-                    self.bodies[number].append(run)
-                    written.append(" ".join([s if isinstance(s, str) else f"{prefix}r{s}" for s in run]) or '""')
-            lines.append(f"{prefix}r{number}{budgets.get(number, '')} ::= {' | '.join(written)}")
-        self.text = "\n".join(lines)
+    text: str
+    root: int
+    bodies: dict[int, list[Run]]
+    """For each rule that is used, the alternatives that can end."""
+    budgets: dict[int, str]
+    productive: set[int]
+    used: set[int]
+    prefix: str
 
     def name(self, rule: int) -> str:
-        return f"{self._prefix}r{rule}"
+        return f"{self.prefix}r{rule}"
 
 
 def productive_rules(calls: list[list[set[int]]]) -> set[int]:
@@ -243,10 +248,3 @@ def token_ids(written: str, tokens: Sequence[bytes] | None, place: SourcePositio
     if not (usable := frozenset(token for token in allowed if tokens[token])):
         place.refuse(f"{written} is not a token with text; special tokens have none, and can't be produced")
     return usable
-
-
-def token_symbol(allowed: frozenset[int], tokens: Sequence[bytes]) -> Run:
-    """The symbol for a set of tokens. It lists whichever are fewer, the allowed tokens or the others."""
-    others = set(range(len(tokens))) - allowed
-    macro, listed = ("ExcludeToken", others) if 0 < len(others) < len(allowed) else ("Token", allowed)
-    return (f"{macro}({', '.join(map(str, sorted(listed)))})",)

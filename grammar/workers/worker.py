@@ -8,7 +8,7 @@ from contextlib import suppress
 from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
 from maskloop.grammar.compile import lowering
-from maskloop.grammar.compile.compiler import Compiler, Grammar
+from maskloop.grammar.compile.compiler import Compiler, LoadedGrammar
 from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.match.matcher import Matcher
 from maskloop.grammar.protocol import GrammarSpec, MaskReply, Position, Review
@@ -42,7 +42,7 @@ class _Grammars:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._recent: OrderedDict[GrammarSpec, Grammar] = OrderedDict()
+        self._recent: OrderedDict[GrammarSpec, LoadedGrammar] = OrderedDict()
         self._lock = threading.Lock()
 
     def build(self, spec: GrammarSpec) -> tuple[Recipe, Lowered]:
@@ -51,7 +51,7 @@ class _Grammars:
         self.load(recipe := Recipe(spec, lowered.grammar, lowered.repairable))
         return recipe, lowered
 
-    def load(self, recipe: Recipe) -> Grammar:
+    def load(self, recipe: Recipe) -> LoadedGrammar:
         with self._lock:
             grammar = self._recent.pop(recipe.spec, None) or self._compiler.load(
                 recipe.spec, recipe.grammar, repairable=recipe.repairable

@@ -18,7 +18,7 @@ from maskloop.grammar.tools import parsing
 from maskloop.types import ToolCall
 
 if TYPE_CHECKING:
-    from maskloop.grammar.compile.compiler import Grammar
+    from maskloop.grammar.compile.compiler import LoadedGrammar
 
 (_STOP,) = BYTES.stop_ids
 _CLOSERS = list(b'}]",):@.1nat')
@@ -73,7 +73,7 @@ def _walk(spec: GrammarSpec, attempt: int) -> str:
 
 
 @functools.lru_cache(256)
-def _grammar(spec: GrammarSpec) -> "Grammar":
+def _grammar(spec: GrammarSpec) -> "LoadedGrammar":
     from maskloop.grammar.compile.compiler import Compiler
 
     return Compiler(BYTES).compile(spec)

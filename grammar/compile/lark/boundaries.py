@@ -171,9 +171,7 @@ class Boundaries:
 
 def _phrases(grammar: FinishedRules, lexemes: Mapping[str, Lexeme]) -> _Phrase:
     """Splits a grammar's alternatives into phrases of two parts, and returns the root's phrase."""
-    symbols: dict[Symbol, _Phrase] = {
-        name: _Phrase(lexeme, first=frozenset({lexeme})) for name, lexeme in lexemes.items()
-    }
+    symbols: dict[Symbol, _Phrase] = {name: _Phrase(each, first=frozenset({each})) for name, each in lexemes.items()}
     symbols |= {rule: _Phrase(budget=grammar.budgets.get(rule, "")) for rule in grammar.bodies}
     rests: dict[tuple[_Phrase, _Phrase], _Phrase] = {}
     for rule, body in grammar.bodies.items():
@@ -199,9 +197,8 @@ def _phrases(grammar: FinishedRules, lexemes: Mapping[str, Lexeme]) -> _Phrase:
 
 def _spread(changed: list[_Phrase], changes: Callable[[_Phrase], bool]) -> None:
     while changed:
-        changed = [
-            phrase for phrase in dict.fromkeys(user for each in changed for user in each.users) if changes(phrase)
-        ]
+        users = dict.fromkeys(user for each in changed for user in each.users)
+        changed = list(filter(changes, users))
 
 
 def _becomes_optional(phrase: _Phrase) -> bool:

@@ -42,8 +42,11 @@ class Definitions:
             self._import([each for each in document.imports if each.module == module])
         for definition in document.definitions:
             self._define(definition)
-        for definition in document.definitions:
-            self._check_names(definition)
+        for definition in document.definitions:  # A bad name is refused even in a rule that nothing uses.
+            for use in _names(definition):
+                if syntax.is_terminal(definition.name) and not syntax.is_terminal(use.name):
+                    use.place.refuse(f"the terminal {definition.name} can't use the rule '{use.name}'; make it a rule")
+                self.find(use)
 
     def find(self, use: Name) -> Definition:
         found = self._imported.get(use) or self.by_name.get(self._renamed.get(use, use.name))
@@ -73,10 +76,6 @@ class Definitions:
             expression.place.refuse(f"written out, this passes {limits.CONSTRAINT_BYTES:,} characters; make it a rule")
         return pattern
 
-    def source(self, expression: Expression) -> str:
-        """The regex that the lark package would match a terminal's body with."""
-        return self.pattern(expression).to_regexp()
-
     def label(self, expression: Expression) -> str:
         """What messages call a terminal."""
         if isinstance(expression, Name):
@@ -104,9 +103,7 @@ class Definitions:
             case Literal():
                 return _literal(expression)
             case syntax.Range(place, low, high):
-                if any(
-                    end.endswith("i") or len(_unescaped(end[1:-1]).replace("\\\\", "\\")) != 1 for end in (low, high)
-                ):
+                if any(end.endswith("i") or len(_literal(Literal(place, end)).value) != 1 for end in (low, high)):
                     place.refuse("each end of a range is one character, without a flag")
                 return PatternRE(f"[{low[1:-1]}-{high[1:-1]}]")
             case syntax.Series(_, items):
@@ -169,24 +166,14 @@ class Definitions:
         if new.directive and not old:
             new.place.refuse(f"'{new.name}' must be defined or imported before {new.directive}")
         if old and new.directive == "%extend":
-            if (
-                not (isinstance(old.body, syntax.AnyOf) and new.body)
-                or old.parameters != new.parameters
-                or new.attributes
-            ):
+            fits = old.parameters == new.parameters and not new.attributes
+            if not (fits and isinstance(old.body, syntax.AnyOf) and new.body):
                 new.place.refuse(
                     f"%extend needs '{new.name}' to have a body and the same parameters, and adds no attribute"
                 )
             old.body = replace(old.body, items=(new.body, *old.body.items))
         else:
             self.by_name[new.name] = replace(new)
-
-    def _check_names(self, definition: Definition) -> None:
-        """Refuses an unknown or misplaced name, even in a rule that nothing uses."""
-        for use in _names(definition):
-            if syntax.is_terminal(definition.name) and not syntax.is_terminal(use.name):
-                use.place.refuse(f"the terminal {definition.name} can't use the rule '{use.name}'; make it a rule")
-            self.find(use)
 
 
 def _names(definition: Definition) -> Iterator[Name]:

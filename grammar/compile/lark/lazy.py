@@ -39,9 +39,9 @@ def attributes_of(definition: Definition) -> RuleAttributes:
                 refuse(f"{name} must be a whole number from {allowed[0]} to {allowed[-1]:,}")
             budgets.append(f"{name}={value:.0f}")
         elif name in _MARKERS:
-            markers.append(
-                value if isinstance(value, Expression) else refuse(f"{name} takes a string, a regex or a terminal")
-            )
+            if not isinstance(value, Expression):
+                definition.place.refuse(f"{name} takes a string, a regex or a terminal")
+            markers.append(value)
         elif name not in _OTHERS:
             refuse(f"{name} is not an attribute; there are {', '.join([*_BUDGETS, *_MARKERS, *_OTHERS])}")
     if len(markers) > 1:
@@ -141,4 +141,4 @@ def _is_any_text(expression: Expression, definitions: Definitions) -> bool:
 
 
 def _source(expression: Expression, definitions: Definitions) -> str:
-    return f"(?:{definitions.source(expression)})"
+    return f"(?:{definitions.pattern(expression).to_regexp()})"

@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.compile.lark import matching
-from maskloop.grammar.compile.lark.matching import ALWAYS, Condition, Context, MatchEnd, PartialMatch
+from maskloop.grammar.compile.lark.matching import ALWAYS, Condition, MatchEnd, PartialMatch, Preceding
 from maskloop.grammar.compile.regular import automaton, charsets
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
-from maskloop.grammar.compile.regular.charsets import Charset
 from maskloop.grammar.compile.regular.tree import ANYTHING, Concat, Either, Repeat, Tree, concat, one_of, walk
 from maskloop.grammar.compile.rules import Run, reachable
 from maskloop.grammar.spec.bounds import SourcePosition
@@ -57,7 +56,7 @@ class Boundary(NamedTuple):
     """All that the text before a lexeme imposes on the text after it."""
 
     condition: Condition = ALWAYS
-    context: Context = frozenset()
+    context: Preceding = frozenset()
     skips: bool = True
     lends_space: bool = False
     """Whether the lexeme before could take one more space, and leave this same boundary. The next one may then take
@@ -79,7 +78,7 @@ class _ScanState(NamedTuple):
 
     ignored: _Matches
     own: _Matches
-    context: Context
+    context: Preceding
     after: Boundary | None
     """The boundary that the lexeme leaves if it ends here, or None if it can't."""
     borrows_space: bool = False
@@ -126,12 +125,12 @@ class Scanner:
 
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
         """The automaton of the lexeme's texts that lead from `before` to any of `afters`."""
+
+        def step(state: _ScanState) -> tuple[bool, dict[_ScanState, charsets.Charset]]:
+            return self._after(lexeme, state) in afters, self._step(lexeme, state)
+
         with _refusing(lexeme):
-            texts = explore(
-                self._start(lexeme, before),
-                lambda state: (self._after(lexeme, state) in afters, self._step(lexeme, state)),
-                limits.LARK_STATES,
-            )
+            texts = explore(self._start(lexeme, before), step, limits.LARK_STATES)
             return texts if lexeme.column is None else texts & _ending_in("\n".ljust(lexeme.column))
 
     def reads_alike(self, lexeme: Lexeme, one: Boundary, other: Boundary) -> bool:
@@ -139,7 +138,7 @@ class Scanner:
         if lexeme.texts:
             return self.spelt(lexeme, one) == self.spelt(lexeme, other)
 
-        def signature(state: _ScanState) -> tuple[Boundary | None, Charset]:
+        def signature(state: _ScanState) -> tuple[Boundary | None, charsets.Charset]:
             return self._after(lexeme, state), sum(self._step(lexeme, state).values())
 
         def following(pair: tuple[_ScanState, _ScanState]) -> Iterator[tuple[_ScanState, _ScanState]]:
@@ -173,7 +172,7 @@ class Scanner:
             return state.after._replace(owes_space=True) if state.after in spaced else None
         return state.after
 
-    def _find_step(self, lexeme: Lexeme, state: _ScanState) -> dict[_ScanState, Charset]:
+    def _find_step(self, lexeme: Lexeme, state: _ScanState) -> dict[_ScanState, charsets.Charset]:
         if state.then:
             return {state.then: _SPACE}
         self._states_left -= 1
@@ -181,7 +180,7 @@ class Scanner:
             lexeme.place.refuse(
                 f"the terminals need over {limits.LARK_STATES:,} states in all; use fewer or simpler ones"
             )
-        matches, moves = state.ignored | state.own, defaultdict[_ScanState, Charset](int)
+        matches, moves = state.ignored | state.own, defaultdict[_ScanState, charsets.Charset](int)
         sets = frozenset[int]().union(*[match.sets | self._simulator.sets(given) for match, given in matches])
         for code, block in self._simulator.blocks(sets) if matches else ():
             context = self._simulator.context(state.context, code)
@@ -195,36 +194,32 @@ class Scanner:
         return moves
 
     def _state(
-        self, lexeme: Lexeme, ignored: _Matches, own: _Matches, ends: Condition, ready: Condition, context: Context
+        self, lexeme: Lexeme, ignored: _Matches, own: _Matches, ends: Condition, ready: Condition, context: Preceding
     ) -> _ScanState:
         """`ready` is the condition under which the terminal may begin here."""
         if ready:
             begun = self._simulator.start(lexeme.tree, lexeme.ending, context)
             own, ends = _merged([*own, (begun, ready)]), matching.either(ends, matching.both(ready, begun.ends))
         if lexeme.barrier is None:
-            return _ScanState(
-                ignored, own, context if ignored or own else None, Boundary(ends, context) if ends else None
-            )
+            after = Boundary(ends, context) if ends else None
+            return _ScanState(ignored, own, context if ignored or own else None, after)
         if lexeme.barrier is Barrier.FOREIGN and any(thread.in_lookahead for clause in ends for thread, _ in clause):
             raise matching.UnknownTextError
-        return _ScanState(ignored, own, context, Boundary(context=None) if matching.holds_at_the_end(ends) else None)
+        holds_at_the_end = any(not any(holds for _, holds in clause) for clause in ends)
+        return _ScanState(ignored, own, context, Boundary(context=None) if holds_at_the_end else None)
 
-    def _find_skipping(self, ignored: _Matches, ready: Condition, context: Context) -> _Matches:
+    def _find_skipping(self, ignored: _Matches, ready: Condition, context: Preceding) -> _Matches:
         """Adds the matches of ignored text that begin here, under the condition `ready`."""
         begun = [(self._simulator.start(each.tree, each.ending, context), ready) for each in self._ignored if ready]
         return _merged([*ignored, *begun])
 
-    def _find_moved(self, matches: _Matches, code: int, context: Context) -> tuple[_Matches, Condition]:
+    def _find_moved(self, matches: _Matches, code: int, context: Preceding) -> tuple[_Matches, Condition]:
         """Advances the matches past a character. Also returns the condition under which one of them ends there."""
         moved = [
             (self._simulator.advance(match, code, context), self._simulator.remainder(given, code, context))
             for match, given in matches
         ]
         return _merged(moved), matching.either(*[matching.both(given, match.ends) for match, given in moved])
-
-
-def is_lazy(tree: Tree) -> bool:
-    return any(isinstance(part, Repeat) and part.lazy for part in walk(tree))
 
 
 def counts_far(tree: Tree) -> bool:

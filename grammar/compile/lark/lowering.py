@@ -4,30 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.compile.lark import lazy, syntax
+from maskloop.grammar.compile.lark import lazy, matching, syntax
 from maskloop.grammar.compile.lark.boundaries import Boundaries
 from maskloop.grammar.compile.lark.definitions import Definitions
-from maskloop.grammar.compile.lark.lexemes import Barrier, Boundary, Lexeme, counts_far, is_lazy, uncounted
-from maskloop.grammar.compile.lark.matching import MatchEnd
+from maskloop.grammar.compile.lark.lexemes import Barrier, Boundary, Lexeme, counts_far, uncounted
 from maskloop.grammar.compile.lark.syntax import Definition, Expression, GrammarFile, Name
 from maskloop.grammar.compile.regular import parsing
-from maskloop.grammar.compile.regular.tree import EMPTY, Tree, asserts
-from maskloop.grammar.compile.rules import (
-    FinishedRules,
-    Lowered,
-    Rules,
-    Run,
-    Symbol,
-    literal,
-    reachable,
-    token_ids,
-    token_symbol,
-)
+from maskloop.grammar.compile.regular.tree import EMPTY, Repeat, Tree, asserts, walk
+from maskloop.grammar.compile.rules import FinishedRules, Lowered, Rules, Run, Symbol, literal, reachable, token_ids
 from maskloop.grammar.compile.schema.lowering import embedded
 from maskloop.grammar.spec.bounds import SourcePosition
 from maskloop.types import Rule
@@ -113,7 +101,7 @@ class _LarkLowering:
         if strings:  # The strings become one trie, since each alternative that is open slows a mask.
             joined = syntax.AnyOf(expression.place, tuple(strings))
             lexeme = self._fixed(joined, self._definitions.texts(joined))
-            runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=MatchEnd.ANYWHERE)),))
+            runs.append((self._symbol(lexeme or replace(self._lexeme(joined), ending=matching.MatchEnd.ANYWHERE)),))
         return runs
 
     def _run(self, expression: Expression, arguments: _Arguments, *, loose: bool) -> Run:
@@ -123,9 +111,8 @@ class _LarkLowering:
             case syntax.AnyOf():
                 return (self._rules.rule(*self._alternatives(expression, arguments, loose=loose)),)
             case syntax.Counted(_, item, low, high):
-                return self._rules.repeat(
-                    self._rules.rule(*self._alternatives(item, arguments, loose=loose)), low, high
-                )
+                once = self._rules.rule(*self._alternatives(item, arguments, loose=loose))
+                return self._rules.repeat(once, low, high)
             case Name(_, name) if name in arguments or not syntax.is_terminal(name):
                 return (self._name(expression, arguments),)
             case Name(_, name) if self._newline and name in (self._newline, _INDENT, _DEDENT):
@@ -134,7 +121,7 @@ class _LarkLowering:
             case Name() as declared if self._definitions.find(declared).body is None:
                 return (self._name(declared, {}),)
             case syntax.TokenName() | syntax.InlineSchema() | syntax.Nested() | syntax.Substring() as foreign:
-                return (self._foreign(foreign, self._written(foreign)),)
+                return (self._foreign(foreign.place, self._written(foreign)),)
         if (key := (self._definitions.pattern(expression), loose)) not in self._symbols:
             texts = sorted(self._definitions.texts(expression))
             # Where one text begins another, the text after them decides which of the two the terminal takes.
@@ -154,9 +141,8 @@ class _LarkLowering:
         self._instances |= {(found, values)} if values else set()
         if len(self._instances) > limits.LARK_TEMPLATES:
             use.place.refuse(f"templates are used in over {limits.LARK_TEMPLATES:,} ways; see that {use.name} ends")
-        return self._rules.later(
-            (found, values), partial(self._body, found, dict(zip(found.parameters, values, strict=True)))
-        )
+        arguments = dict(zip(found.parameters, values, strict=True))
+        return self._rules.later((found, values), lambda: self._body(found, arguments))
 
     def _argument(self, expression: Expression, outer: _Arguments) -> int | Definition:
         if isinstance(expression, Name) and not expression.arguments:
@@ -180,10 +166,9 @@ class _LarkLowering:
     def _lazily(self, plan: lazy.LazyRule, budget: str) -> Run:
         """Writes a lazy rule. Its budget leaves the marker out, so that the marker comes once the budget is spent."""
         if isinstance(plan.text, list):
-            tokens = self._output.tokens or ()
             others = self._ids(syntax.TokenName(plan.place, "<[*]>")).difference(*map(self._ids, plan.text))
-            rules = self._output.rules
-            text = self._foreign(Expression(plan.place), (rules.loop((rules.rule(token_symbol(others, tokens)),)),))
+            token = self._output.rules.token(others, self._output.tokens)
+            text = self._foreign(plan.place, (self._output.rules.loop((token,)),))
         else:
             text = self._symbol(self._earliest(plan, plan.text))
         text = self._rules.budgeted(budget, (text,)) if budget else text
@@ -191,7 +176,7 @@ class _LarkLowering:
         return text, *marker, *self._run(syntax.Series(plan.place, plan.rest), {}, loose=False)
 
     def _earliest(self, plan: lazy.LazyRule, source: str) -> Lexeme:
-        return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], MatchEnd.EARLIEST)
+        return Lexeme(plan.name, plan.place, _parsed(source, plan.name, plan.place)[0], matching.MatchEnd.EARLIEST)
 
     def _fixed(self, expression: Expression, texts: list[str]) -> Lexeme | None:
         """A lexeme for fixed texts. A few short ones after ignored text get None: an automaton masks them quicker."""
@@ -202,9 +187,10 @@ class _LarkLowering:
 
     def _lexeme(self, expression: Expression, *, loose: bool = False) -> Lexeme:
         name, place = self._definitions.label(expression), expression.place
-        tree, can_be_empty = _parsed(self._definitions.source(expression), name, place)
+        tree, can_be_empty = _parsed(self._definitions.pattern(expression).to_regexp(), name, place)
         # lark refuses a terminal that can be empty. Grammars for llguidance have them, for free text.
-        ending = MatchEnd.ANYWHERE if can_be_empty or (loose and not is_lazy(tree)) else MatchEnd.AS_RE
+        loose = loose and not any(isinstance(part, Repeat) and part.lazy for part in walk(tree))
+        ending = matching.MatchEnd.ANYWHERE if can_be_empty or loose else matching.MatchEnd.AS_RE
         short = tree if asserts(tree) else uncounted(tree)
         return Lexeme(name, place, short, ending, counted=None if short is tree else tree)
 
@@ -213,7 +199,7 @@ class _LarkLowering:
         rules, schemas = self._output.rules, self._output.schemas
         match expression:
             case syntax.TokenName():
-                return (rules.rule(token_symbol(self._ids(expression), self._output.tokens or ())),)
+                return (rules.token(self._ids(expression), self._output.tokens),)
             case syntax.Nested(_, document):
                 return (_LarkLowering(document, self._output).root(),)
             case syntax.Substring(_, chunks):
@@ -229,8 +215,8 @@ class _LarkLowering:
     def _ids(self, token: syntax.TokenName) -> frozenset[int]:
         return token_ids(token.written, self._output.tokens, token.place)
 
-    def _foreign(self, expression: Expression, run: Run) -> int:
-        return self._symbol(Lexeme("this", expression.place, EMPTY, barrier=Barrier.FOREIGN, foreign=run))
+    def _foreign(self, place: SourcePosition, run: Run) -> int:
+        return self._symbol(Lexeme("this", place, EMPTY, barrier=Barrier.FOREIGN, foreign=run))
 
     def _symbol(self, lexeme: Lexeme) -> int:
         """Ignored text is split from a long terminal, or each length of it would copy the terminal's states."""
@@ -273,7 +259,12 @@ def _by_depth(grammar: FinishedRules, line_end: Lexeme, terminal: Callable[[Lexe
     each depth, and a newline says by how many levels the next line differs. `_INDENT` and `_DEDENT` take no text, and
     each accounts for one of those levels.
     """
-    rules, deepest, lined = Rules(), limits.LARK_INDENTS, _users(grammar, {line_end.name, _INDENT, _DEDENT})
+    rules, deepest = Rules(), limits.LARK_INDENTS
+    users: dict[Symbol, set[Symbol]] = defaultdict(set)
+    for rule, runs in grammar.bodies.items():
+        for used in chain(*runs):
+            users[used].add(rule)
+    lined = set(reachable(list[Symbol]([line_end.name, _INDENT, _DEDENT]), users.__getitem__))
 
     def shift(before: int, after: int) -> str:
         return terminal(replace(line_end, tree=EMPTY, shift=(before, after)))
@@ -301,12 +292,3 @@ def _by_depth(grammar: FinishedRules, line_end: Lexeme, terminal: Callable[[Lexe
                 yield tuple(map(symbol, run, depths))
 
     return rules.finish(rules.rule((symbol(grammar.root, 0),)))
-
-
-def _users(grammar: FinishedRules, terminals: set[Symbol]) -> set[Symbol]:
-    """The terminals, and the rules that lead to any of them."""
-    direct: dict[Symbol, set[Symbol]] = defaultdict(set)
-    for rule, body in grammar.bodies.items():
-        for used in (each for run in body for each in run):
-            direct[used].add(rule)
-    return set(reachable(terminals, direct.__getitem__))

@@ -38,8 +38,9 @@ Condition = frozenset[frozenset[tuple[MatchThread, bool]]]
 """A test of the text to come. It holds if, in one of its sets, each thread succeeds or fails as its flag says."""
 ALWAYS: Condition = frozenset({frozenset()})
 NEVER: Condition = frozenset()
+_Guarded = tuple[MatchThread, Condition]
 
-Context = frozenset[tuple[int, ...]] | None
+Preceding = frozenset[tuple[int, ...]] | None
 """The prefixes of lookbehinds that the text so far ends with, as numbers of charsets. None if that text is unknown.
 
 A run of `_KNOWN` counts the characters read since unknown text, while a lookbehind could still reach that text."""
@@ -55,7 +56,7 @@ class UnknownTextError(Exception):
 class PartialMatch:
     """A match in progress. Each thread waits for a character, and counts only under its condition."""
 
-    threads: tuple[tuple[MatchThread, Condition], ...]
+    threads: tuple[_Guarded, ...]
     ends: Condition
     """The condition under which the terminal ends here."""
     ending: MatchEnd
@@ -82,23 +83,19 @@ def negated(condition: Condition) -> Condition:
     return functools.reduce(both, failures, ALWAYS)
 
 
-def holds_at_the_end(condition: Condition) -> bool:
-    return any(not any(holds for _, holds in clause) for clause in condition)
-
-
 class ReSimulator:
     """Matches the terminals of one grammar. Equal threads and equal matches are one object. Raises `TooLargeError`."""
 
     def __init__(self, trees: Iterable[Tree]) -> None:
-        self._numbers: dict[Charset, int] = {}
+        numbers: dict[Charset, int] = {}
         self._set_of: dict[Tree, int] = {}
         self._run_of: dict[Tree, tuple[int, ...]] = {}
         for part in (part for tree in trees for part in walk(tree)):
             if isinstance(part, Chars):
-                self._set_of[part] = self._number(part.charset)
+                self._set_of[part] = numbers.setdefault(part.charset, len(numbers))
             elif isinstance(part, Behind):
-                self._run_of[part] = tuple(map(self._number, part.run))
-        self._charsets = list(self._numbers)
+                self._run_of[part] = tuple(numbers.setdefault(charset, len(numbers)) for charset in part.run)
+        self._charsets = list(numbers)
         self._starts = {run[:end] for run in self._run_of.values() for end in range(1, len(run) + 1)}
         self._longest = max(map(len, self._starts), default=0)
         self._watched = frozenset(number for run in self._starts for number in run)
@@ -114,10 +111,10 @@ class ReSimulator:
         self._then = functools.cache(lambda head, rest, done: MatchThread(head, done, rest, rest.in_lookahead))
         self._succeeds = functools.cache(self._find_succeeds)
 
-    def _start(self, tree: Tree, ending: MatchEnd, context: Context) -> PartialMatch:
+    def _start(self, tree: Tree, ending: MatchEnd, context: Preceding) -> PartialMatch:
         return self._match([(self._then(tree, self._match_end, 0), ALWAYS)], ending, context)
 
-    def _advance(self, match: PartialMatch, code: int, context: Context) -> PartialMatch:
+    def _advance(self, match: PartialMatch, code: int, context: Preceding) -> PartialMatch:
         """Moves a match past a character. `context` is the one after that character."""
         moved = [
             (thread.rest, self.remainder(condition, code, context))
@@ -126,7 +123,7 @@ class ReSimulator:
         ]
         return self._match(moved, match.ending, context)
 
-    def _remainder(self, condition: Condition, code: int, context: Context) -> Condition:
+    def _remainder(self, condition: Condition, code: int, context: Preceding) -> Condition:
         """What a condition still requires once a character has been read."""
 
         def left(thread: MatchThread, holds: bool) -> Condition:
@@ -136,7 +133,7 @@ class ReSimulator:
 
         return either(*[functools.reduce(both, [left(*test) for test in clause], ALWAYS) for clause in condition])
 
-    def _context(self, context: Context, code: int) -> Context:
+    def _context(self, context: Preceding, code: int) -> Preceding:
         numbers = [number for number in self._watched if self._has(number, code)]
         starts = self._starts & {(*run, number) for run in [(), *(context or ())] for number in numbers}
         known = [()] if context is None else [run for run in context if run[0] == _KNOWN]
@@ -155,8 +152,8 @@ class ReSimulator:
                 blocks = [half for block in blocks for half in (block & charset, block & ~charset) if half]
         return [(spans(block)[0][0], block) for block in [*singles, *blocks] if spans(block)]
 
-    def _match(self, threads: list[tuple[MatchThread, Condition]], ending: MatchEnd, context: Context) -> PartialMatch:
-        waiting: list[tuple[MatchThread, Condition]] = []
+    def _match(self, threads: list[_Guarded], ending: MatchEnd, context: Preceding) -> PartialMatch:
+        waiting: list[_Guarded] = []
         ends, still_open = NEVER, ALWAYS
         for thread, own in self._settled(threads, context):
             if not (condition := both(own, still_open)):
@@ -178,15 +175,13 @@ class ReSimulator:
             self._matches[key] = PartialMatch(tuple(waiting), ends, ending, sets)
         return self._matches[key]
 
-    def _find_succeeds(self, thread: MatchThread, context: Context) -> Condition:
+    def _find_succeeds(self, thread: MatchThread, context: Preceding) -> Condition:
         settled = list(self._settled([(thread, ALWAYS)], context))
         plain = frozenset(frozenset({(each, True)}) for each, given in settled if each.rest and given == ALWAYS)
         others = [both(given, _test(each)) for each, given in settled if not (each.rest and given == ALWAYS)]
         return either(plain, *others) if others else plain
 
-    def _settled(
-        self, threads: list[tuple[MatchThread, Condition]], context: Context
-    ) -> Iterator[tuple[MatchThread, Condition]]:
+    def _settled(self, threads: list[_Guarded], context: Preceding) -> Iterator[_Guarded]:
         """Runs each thread on to its next character, or to its end, in the order that `re` would get there."""
         pending = [(thread, condition, frozenset[Hashable]()) for thread, condition in reversed(threads)]
         seen: dict[Hashable, Condition] = {}
@@ -201,7 +196,15 @@ class ReSimulator:
             if waits or rest is None:
                 yield thread, condition
             elif isinstance(head, Repeat):
-                pending += [(way, condition, now) for way, now in self._repeated(head, thread.done, rest, begun)][::-1]
+                # `begun` has the repeats whose latest turn took no text, which `re` then ends.
+                again = self._then(head.item, self._then(head, rest, head.counted(thread.done)), 0)
+                if thread.done < head.low:
+                    pending.append((again, condition, begun))
+                    continue
+                ways = [(rest, condition, begun - {(head, rest)})]
+                if thread.done != head.high and (head, rest) not in begun:
+                    ways.insert(head.lazy, (again, condition, begun | {(head, rest)}))
+                pending += reversed(ways)
             elif isinstance(head, Either):
                 pending += [(self._then(item, rest, 0), condition, begun) for item in reversed(head.items)]
             elif isinstance(head, Concat):
@@ -211,19 +214,7 @@ class ReSimulator:
             else:
                 pending.append((rest, both(condition, self._asserted(head, context)), begun))
 
-    def _repeated(
-        self, head: Repeat, done: int, rest: MatchThread, begun: frozenset[Hashable]
-    ) -> list[tuple[MatchThread, frozenset[Hashable]]]:
-        """The ways on from a repeat. `begun` has the repeats whose latest turn took no text, which `re` then ends."""
-        again = self._then(head.item, self._then(head, rest, head.counted(done)), 0)
-        if done < head.low:
-            return [(again, begun)]
-        ways = [(rest, begun - {(head, rest)})]
-        if done != head.high and (head, rest) not in begun:
-            ways.insert(head.lazy, (again, begun | {(head, rest)}))
-        return ways
-
-    def _asserted(self, head: Tree, context: Context) -> Condition:
+    def _asserted(self, head: Tree, context: Preceding) -> Condition:
         if isinstance(head, Ahead):
             ahead: Condition = self._succeeds(self._then(head.item, self._lookahead_end, 0), context)
             return ahead if head.holds else negated(ahead)
@@ -231,9 +222,6 @@ class ReSimulator:
         if context is None or any(known[0] == _KNOWN and len(known) < len(run) for known in context):
             raise UnknownTextError
         return ALWAYS if isinstance(head, Behind) and (not run or run in context) == head.holds else NEVER
-
-    def _number(self, charset: Charset) -> int:
-        return self._numbers.setdefault(charset, len(self._numbers))
 
 
 def _test(thread: MatchThread) -> Condition:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from maskloop.grammar.compile.regular.tree import QUANTIFIERS
 from maskloop.grammar.spec import bounds
-from maskloop.grammar.spec.bounds import SourcePosition
 
 _SPACE = re.compile(r"(?:[ \t\r\f\ufeff]|\\ *\r?\n|(?://|#)[^\n]*)*+")
 _SPACE_AND_LINES = re.compile(r"(?:[\s\ufeff]|\\ *\r?\n|(?://|#)[^\n]*)*+")
@@ -21,7 +20,7 @@ _END_OF_OPTION = r"(?=[\n|)\]}]|->|\Z)"
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    place: SourcePosition = field(repr=False)
+    place: bounds.SourcePosition = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +85,7 @@ class Nested(Expression):
 class Definition:
     """A rule, a template or a terminal. One that is only declared has no body."""
 
-    place: SourcePosition
+    place: bounds.SourcePosition
     name: str
     body: Expression | None
     parameters: tuple[str, ...] = ()
@@ -96,7 +95,7 @@ class Definition:
 
 
 class Import(NamedTuple):
-    place: SourcePosition
+    place: bounds.SourcePosition
     module: str
     name: str
     alias: str
@@ -104,7 +103,7 @@ class Import(NamedTuple):
 
 @dataclass
 class GrammarFile:
-    place: SourcePosition
+    place: bounds.SourcePosition
     definitions: list[Definition] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
     ignored: list[Expression] = field(default_factory=list)
@@ -189,7 +188,7 @@ class _LarkParser:
         number = self._take(r"-?\d+(\.\d*)?([eE][+-]?\d+)?")
         return name, float(number[0]) if number else self._atom()
 
-    def _imports(self, place: SourcePosition) -> list[Import]:
+    def _imports(self, place: bounds.SourcePosition) -> list[Import]:
         path = self._expect(rf"\.?{_NAME}(?:\.{_NAME})*", "a name, as in common.INT,")[0]
         if self._take(r"\("):
             names = self._listed(lambda: self._expect(_NAME, "a name")[0], ")")
@@ -244,7 +243,7 @@ class _LarkParser:
             return inner if bracket[0] == "(" else Counted(place, inner, 0, 1, "?")
         return self._extension(place)
 
-    def _extension(self, place: SourcePosition) -> Expression:
+    def _extension(self, place: bounds.SourcePosition) -> Expression:
         if token := self._take(r"<[^<>\n]+>"):
             return TokenName(place, token[0])
         if self._take("%json"):
@@ -299,5 +298,5 @@ class _LarkParser:
         skipped = (space or self._space).match(self._source, self._at)
         return skipped.end() if skipped else self._at
 
-    def _place(self) -> SourcePosition:
-        return SourcePosition(self._source, self._skipped(), self._within)
+    def _place(self) -> bounds.SourcePosition:
+        return bounds.SourcePosition(self._source, self._skipped(), self._within)

@@ -13,21 +13,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from maskloop import limits
+from maskloop.grammar.compile.regular import tree as trees
 from maskloop.grammar.compile.regular.charsets import ALL, Charset, spans
-from maskloop.grammar.compile.regular.tree import (
-    ANYTHING,
-    EMPTY,
-    Ahead,
-    Behind,
-    Chars,
-    Concat,
-    Either,
-    Repeat,
-    Tree,
-    concat,
-    one_of,
-    walk,
-)
+from maskloop.grammar.compile.regular.tree import ANYTHING, Ahead, Behind, Chars, Concat, Either, Repeat, Tree
 from maskloop.grammar.compile.rules import reachable
 
 S = TypeVar("S", bound=Hashable)
@@ -125,13 +113,8 @@ def trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], set[int]]:
 def words(texts: frozenset[str]) -> Automaton:
     """The automaton for exactly these texts. It grows only in proportion to them, so it has no limit."""
     edges, ends = trie(texts)
-    return _reduced(
-        [AutomatonState(n in ends, {to: 1 << ord(c) for c, to in out.items()}) for n, out in enumerate(edges)]
-    )
-
-
-def union(automata: Iterable[Automaton]) -> Automaton:
-    return functools.reduce(Automaton.__or__, automata, NOTHING)
+    moves = [{to: 1 << ord(character) for character, to in out.items()} for out in edges]
+    return _reduced([AutomatonState(number in ends, out) for number, out in enumerate(moves)])
 
 
 @functools.lru_cache(256)
@@ -157,7 +140,11 @@ def _product(left: Automaton, right: Automaton, in_both: bool) -> Automaton:
 
 def _reduced(states: list[AutomatonState]) -> Automaton:
     """Drops dead states, and merges equivalent ones. The result is minimal, except for loops of several states."""
-    live = _live(states)
+    sources = defaultdict(list)
+    for number, state in enumerate(states):
+        for target in state.edges:
+            sources[target].append(number)
+    live = set(reachable((number for number, state in enumerate(states) if state.accepts), sources.__getitem__))
     if 0 not in live:
         return NOTHING
     same = list(range(len(states)))
@@ -181,17 +168,8 @@ def _reduced(states: list[AutomatonState]) -> Automaton:
             kept.append(number)
     kept.sort(key=lambda number: number != same[0])
     place = {number: index for index, number in enumerate(kept)}
-    return Automaton(
-        tuple(AutomatonState(states[n].accepts, {place[to]: on for to, on in edges(n).items()}) for n in kept)
-    )
-
-
-def _live(states: list[AutomatonState]) -> set[int]:
-    sources = defaultdict(list)
-    for number, state in enumerate(states):
-        for target in state.edges:
-            sources[target].append(number)
-    return set(reachable((number for number, state in enumerate(states) if state.accepts), sources.__getitem__))
+    renumbered = (AutomatonState(states[n].accepts, {place[to]: on for to, on in edges(n).items()}) for n in kept)
+    return Automaton(tuple(renumbered))
 
 
 def _children_first(states: list[AutomatonState], live: set[int]) -> list[int]:
@@ -228,12 +206,13 @@ class _Complement:
     part: "_Texts"
 
 
-_Texts = frozenset[_Continuation | _Intersection | _Complement]
+_Term = _Continuation | _Intersection | _Complement
+_Texts = frozenset[_Term]
 _Derivative = tuple[_Texts, frozenset[Charset]]
 _Step = tuple[bool, dict[_Texts, Charset]]
 """Whether the text may end here, and what may follow each character."""
 
-_STOP = _Continuation(EMPTY, 0, None, -1, ())
+_STOP = _Continuation(trees.EMPTY, 0, None, -1, ())
 _GO_ON = _Continuation(ANYTHING, 0, None, -2, ())
 _ANY: _Texts = frozenset({_GO_ON})
 
@@ -241,7 +220,8 @@ _ANY: _Texts = frozenset({_GO_ON})
 def from_tree(tree: Tree) -> Automaton:
     """The automaton for the texts that `tree` matches whole. Raises `TooLargeError`."""
     try:
-        return _Deriver(tree).run()
+        deriver = _Deriver(tree)
+        return explore(deriver.start, deriver.derive)
     except RecursionError:
         raise TooLargeError from None
 
@@ -249,7 +229,7 @@ def from_tree(tree: Tree) -> Automaton:
 @functools.lru_cache(256)
 def holding(text: str, after: Tree = ANYTHING) -> Automaton:
     """The texts that have `text` straight after a match of `after`."""
-    return from_tree(concat(after, *map(one_of, text), ANYTHING))
+    return from_tree(trees.concat(after, *map(trees.one_of, text), ANYTHING))
 
 
 class _Deriver:
@@ -257,45 +237,34 @@ class _Deriver:
         self._threads: dict[Hashable, _Continuation] = {}
         self._signatures: dict[Hashable, int] = {}
         self._work_left = limits.AUTOMATON_WORK
-        self._start = frozenset({self._then(tree, _STOP)})
+        self.start: _Derivative = frozenset({self._then(tree, _STOP)}), frozenset()
         self._contexts: dict[frozenset[Charset], Charset] = {frozenset(): ALL}
-        for watched in {part.run[0] for part in walk(tree) if isinstance(part, Behind)}:
+        for watched in {part.run[0] for part in trees.walk(tree) if isinstance(part, Behind)}:
             halves = (((held | {watched}, on & watched), (held, on & ~watched)) for held, on in self._contexts.items())
             self._contexts = {held: on for pair in halves for held, on in pair if on}
 
-    def run(self) -> Automaton:
-        def step(state: _Derivative) -> tuple[bool, dict[_Derivative, Charset]]:
-            accepts, moves = self._step(*state, set())
-            edges: dict[_Derivative, Charset] = {(_ANY, frozenset()): moves.pop(_ANY, 0)}
-            for texts, charset in moves.items():
-                edges |= {(texts, held): charset & some for held, some in self._contexts.items()}
-            return accepts, edges
-
-        start: _Derivative = self._start, frozenset()
-        return explore(start, step)
+    def derive(self, state: _Derivative) -> tuple[bool, dict[_Derivative, Charset]]:
+        accepts, moves = self._step(*state, set())
+        edges: dict[_Derivative, Charset] = {(_ANY, frozenset()): moves.pop(_ANY, 0)}
+        for texts, charset in moves.items():
+            edges |= {(texts, held): charset & some for held, some in self._contexts.items()}
+        return accepts, edges
 
     def _then(self, head: Tree, rest: _Continuation, done: int = 0) -> _Continuation:
         if head is ANYTHING and rest in (_STOP, _GO_ON):
             return _GO_ON
         if (key := (head, done, rest)) not in self._threads:
             optional = isinstance(head, Repeat) and head.high is not None and done >= head.low
-            signature = self._signatures.setdefault(
-                (head, optional or str(done), rest.signature), len(self._signatures)
-            )
-            self._threads[key] = _Continuation(
-                head, done, rest, signature, (done, *rest.spent) if optional else rest.spent
-            )
+            form = head, optional or str(done), rest.signature
+            signature = self._signatures.setdefault(form, len(self._signatures))
+            spent = (done, *rest.spent) if optional else rest.spent
+            self._threads[key] = _Continuation(head, done, rest, signature, spent)
         return self._threads[key]
 
-    def _step(
-        self,
-        terms: Iterable[_Continuation | _Intersection | _Complement],
-        held: frozenset[Charset],
-        seen: set[_Continuation],
-    ) -> _Step:
+    def _step(self, terms: Iterable[_Term], held: frozenset[Charset], seen: set[_Continuation]) -> _Step:
         """Derives a union of terms. Threads in `seen` are in the union already, whatever is asserted from here on."""
         accepts, pending = False, list(terms)
-        moves: dict[Charset, set[_Continuation | _Intersection | _Complement]] = defaultdict(set)
+        moves: dict[Charset, set[_Term]] = defaultdict(set)
         steps: list[_Step] = []
         while pending:
             self._spend(1)
@@ -324,9 +293,7 @@ class _Deriver:
                 moves[charset] |= texts
         return accepts, self._partition(moves)
 
-    def _unfolded(
-        self, thread: _Continuation, rest: _Continuation, held: frozenset[Charset]
-    ) -> Iterator[_Continuation]:
+    def _unfolded(self, thread: _Continuation, rest: _Continuation, held: frozenset[Charset]) -> Iterator[_Term]:
         match thread.head:
             case Concat(items):
                 for item in reversed(items):
@@ -342,9 +309,7 @@ class _Deriver:
             case Behind((charset,), holds) if (charset in held) == holds:
                 yield rest
 
-    def _partition(
-        self, moves: dict[Charset, set[_Continuation | _Intersection | _Complement]]
-    ) -> dict[_Texts, Charset]:
+    def _partition(self, moves: dict[Charset, set[_Term]]) -> dict[_Texts, Charset]:
         """Splits moves whose charsets overlap into edges whose charsets don't."""
         parts: dict[Charset, _Texts] = {}
         covered = 0

@@ -8,7 +8,6 @@ import functools
 import re
 import sys
 from array import array
-from collections.abc import Iterable
 from typing import Any
 
 from maskloop.grammar.compile.rules import spelt
@@ -27,23 +26,13 @@ def span(low: int, high: int) -> Charset:
     return -(1 << low) if high >= sys.maxunicode else (2 << high) - (1 << low)
 
 
-def union(spans: Iterable[tuple[int, int]]) -> Charset:
-    charset = 0
-    for low, high in spans:
-        charset |= span(low, high)
-    return charset
-
-
 @functools.lru_cache(1024)
 def spans(charset: Charset) -> tuple[tuple[int, int], ...]:
     """The first and last code point of each run, without those that UTF-8 can't encode."""
     changes = [bit.start() for bit in re.finditer("1", f"{charset ^ charset << 1:b}"[::-1])]
     runs = zip(changes[::2], [*changes[1::2], sys.maxunicode + 1], strict=False)
-    parts = (
-        (max(start, low), min(stop - 1, high))
-        for start, stop in runs
-        for low, high in ((0, 0xD7FF), (0xE000, sys.maxunicode))
-    )
+    encodable = (0, 0xD7FF), (0xE000, sys.maxunicode)
+    parts = ((max(start, low), min(stop - 1, high)) for start, stop in runs for low, high in encodable)
     return tuple((low, high) for low, high in parts if low <= high)
 
 
@@ -62,7 +51,8 @@ def written(charset: Charset) -> str:
 @functools.lru_cache(64)
 def matching(runs: Any) -> Charset:
     """The characters in the runs that a compiled pattern finds. Each engine knows its own Unicode tables best."""
-    return union((run.start(), run.end() - 1) for run in runs.finditer(_every_character()))
+    every = array("I", range(sys.maxunicode + 1)).tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
+    return sum(span(run.start(), run.end() - 1) for run in runs.finditer(every))
 
 
 @functools.lru_cache(1024)
@@ -71,11 +61,6 @@ def in_any_case(charset: Charset, *, ascii_only: bool) -> Charset:
         return charset
     folded = re.compile(f"[{members(charset)}]", re.IGNORECASE | (re.ASCII if ascii_only else 0))
     return charset | of("".join(folded.findall(_cased_characters())))
-
-
-def _every_character() -> str:
-    codes = array("I", range(sys.maxunicode + 1))
-    return codes.tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
 
 
 @functools.cache

@@ -12,24 +12,8 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.grammar.compile.regular import charsets, pattern
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
-from maskloop.grammar.compile.regular.tree import (
-    ANYTHING,
-    EMPTY,
-    END,
-    START,
-    Ahead,
-    Behind,
-    Chars,
-    Concat,
-    Either,
-    Repeat,
-    Tree,
-    concat,
-    either,
-    optional,
-    source_of,
-)
+from maskloop.grammar.compile.regular import tree as trees
+from maskloop.grammar.compile.regular.tree import Ahead, Behind, Chars, Concat, Either, Repeat, Tree, concat, either
 
 _NEWLINE = charsets.of("\n")
 _DIGITS = charsets.of("0123456789")
@@ -99,7 +83,7 @@ def _plain_part(op: str, value: Any, scope: _RegexScope) -> str:
             return f"(?{'i' * bool(scope.flags & re.IGNORECASE)}:\\g<{value}>)"
         case "GROUPREF_EXISTS":
             return f"(?({value[0]}){_plain(value[1], scope)}|{_plain(value[2], scope)})"
-    return source_of(_TreeBuilder().sequence([(op, value)], scope))
+    return trees.source_of(_TreeBuilder().sequence([(op, value)], scope))
 
 
 class _TreeBuilder:
@@ -109,9 +93,8 @@ class _TreeBuilder:
 
     def sequence(self, parts: Any, scope: _RegexScope) -> Tree:
         inner, final = replace(scope, last=False), len(parts) - 1
-        return concat(
-            *[self.part(str(op), value, scope if n == final else inner) for n, (op, value) in enumerate(parts)]
-        )
+        items = [self.part(str(op), value, scope if n == final else inner) for n, (op, value) in enumerate(parts)]
+        return concat(*items)
 
     def part(self, op: str, value: Any, scope: _RegexScope) -> Tree:
         match op:
@@ -119,7 +102,7 @@ class _TreeBuilder:
                 charset = _cased(1 << value, scope.flags)
                 return Chars(charset if op == "LITERAL" else ~charset)
             case "ANY":
-                return Chars(ALL if scope.flags & re.DOTALL else ~_NEWLINE)
+                return Chars(charsets.ALL if scope.flags & re.DOTALL else ~_NEWLINE)
             case "IN":
                 return Chars(_class(value, scope))
             case "BRANCH":
@@ -140,7 +123,15 @@ class _TreeBuilder:
             case "FAILURE":
                 return Either(())
         self.approximations += 1
-        return self._approximated(op, value, scope)
+        if op == "ATOMIC_GROUP":
+            return self.sequence(value, scope)
+        if op == "GROUPREF_EXISTS":
+            return either(*(self.sequence(branch or [], scope) for branch in value[1:]))
+        # A backreference matches only what its group can, if that means the same anywhere and refers to no other.
+        parts, flags = self._groups[value]
+        if re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts)) or scope.flags & ~flags & re.IGNORECASE:
+            return trees.ANYTHING
+        return self.sequence(parts, _RegexScope(flags, last=False))
 
     def lookaround(self, direction: int, parts: Any, holds: bool, scope: _RegexScope) -> Tree:
         before = self.approximations
@@ -151,26 +142,10 @@ class _TreeBuilder:
             if isinstance(item, Chars):
                 return Behind((item.charset,), holds)
         self.approximations += 1
-        return EMPTY
-
-    def _approximated(self, op: str, value: Any, scope: _RegexScope) -> Tree:
-        if op == "ATOMIC_GROUP":
-            return self.sequence(value, scope)
-        if op == "GROUPREF_EXISTS":
-            return either(*(self.sequence(branch or [], scope) for branch in value[1:]))
-        # A backreference matches only what its group can.
-        group, flags = self._groups[value]
-        if not _is_self_contained(group) or scope.flags & ~flags & re.IGNORECASE:
-            return ANYTHING
-        return self.sequence(group, _RegexScope(flags, last=False))
+        return trees.EMPTY
 
 
-def _is_self_contained(parts: Any) -> bool:
-    """Whether a group means the same wherever it is written, and refers to no other group."""
-    return not re.search(r"\((AT|ASSERT|GROUPREF|SUBPATTERN)", repr(parts))
-
-
-def _class(items: Any, scope: _RegexScope) -> Charset:
+def _class(items: Any, scope: _RegexScope) -> charsets.Charset:
     negated = str(items[0][0]) == "NEGATE"
     listed = shorthands = 0
     for op, value in items[negated:]:
@@ -185,22 +160,23 @@ def _class(items: Any, scope: _RegexScope) -> Charset:
     return ~charset if negated else charset
 
 
-def _category(name: str, flags: int) -> Charset:
+def _category(name: str, flags: int) -> charsets.Charset:
     return charsets.matching(re.compile(_CATEGORIES[name], flags & re.ASCII))
 
 
-def _cased(charset: Charset, flags: int) -> Charset:
+def _cased(charset: charsets.Charset, flags: int) -> charsets.Charset:
     return charsets.in_any_case(charset, ascii_only=bool(flags & re.ASCII)) if flags & re.IGNORECASE else charset
 
 
 def _anchor(name: str, scope: _RegexScope) -> Tree:
     lines = scope.flags & re.MULTILINE
     if name.startswith("AT_BEGINNING"):
-        return Behind((~_NEWLINE,), holds=False) if lines and name == "AT_BEGINNING" else START
+        return Behind((~_NEWLINE,), holds=False) if lines and name == "AT_BEGINNING" else trees.START
     if name == "AT_END_STRING" or (name == "AT_END" and scope.last and not lines):
-        return END
+        return trees.END
     if name == "AT_END":
-        return Ahead(Chars(~_NEWLINE), holds=False) if lines else Ahead(concat(optional(Chars(_NEWLINE)), END), True)
+        last_newline = concat(trees.optional(Chars(_NEWLINE)), trees.END)
+        return Ahead(Chars(~_NEWLINE), holds=False) if lines else Ahead(last_newline, True)
     word, alike = _category("WORD", scope.flags), name == "AT_NON_BOUNDARY"
     return either(*(concat(Behind((word,), was), Ahead(Chars(word), was == alike)) for was in (True, False)))
 
@@ -216,16 +192,15 @@ def parse_exactly(source: str) -> tuple[Tree, bool]:
     """
     parsed = _parsed_by_re(pattern.from_python(source))
     builder = _ExactTreeBuilder({int(group) for group in re.findall(r"\(GROUPREF, (\d+)\)", repr(parsed))})
-    return builder.sequence(
-        parsed, _RegexScope(parsed.state.flags, last=False, all_digits=True)
-    ), not parsed.getwidth()[0]
+    scope = _RegexScope(parsed.state.flags, last=False, all_digits=True)
+    return builder.sequence(parsed, scope), not parsed.getwidth()[0]
 
 
 class _ExactTreeBuilder(_TreeBuilder):
     def __init__(self, referred: set[int]) -> None:
         super().__init__()
         self._referred = referred
-        self._captured: dict[int, tuple[Charset, ...]] = {}
+        self._captured: dict[int, tuple[charsets.Charset, ...]] = {}
 
     def sequence(self, parts: Any, scope: _RegexScope) -> Tree:
         """What follows a group that is referred back to is written once for each text that the group can match."""
@@ -262,9 +237,9 @@ class _ExactTreeBuilder(_TreeBuilder):
         return Either(tests) if holds else Concat(tests)
 
 
-def _runs(tree: Tree, what: str, *, single: bool) -> list[tuple[Charset, ...]]:
+def _runs(tree: Tree, what: str, *, single: bool) -> list[tuple[charsets.Charset, ...]]:
     """Lists each way to match `tree`, as a charset for each character. With `single`, each charset has one member."""
-    runs: list[tuple[Charset, ...]] | None = None
+    runs: list[tuple[charsets.Charset, ...]] | None = None
     most = limits.LARK_CHOICES
     match tree:
         case Chars(charset) if single:

@@ -15,8 +15,7 @@ import regex
 from maskloop import limits
 from maskloop.grammar.compile.regular import automaton, charsets, parsing
 from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
-from maskloop.grammar.compile.regular.tree import Tree, asserts, searched, unanchored
+from maskloop.grammar.compile.regular.tree import ANYTHING, EMPTY, Tree, asserts, padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,23 +51,21 @@ class Pattern:
 @functools.lru_cache(256)
 def ecma(source: str, *, typed: bool = False) -> Pattern:
     """A schema's pattern, or a Python type's, which may match anywhere in the text. Raises `re.error`."""
-    respelt = from_pydantic(source) if typed else from_ecma(source)
-    tree, exact = parsing.parse(respelt)
-    return Pattern(source, searched(tree), exact, _backtracking(regex.search, respelt))
+    return _pattern(source, from_pydantic(source) if typed else from_ecma(source), ANYTHING, regex.search)
 
 
 @functools.lru_cache(256)
 def python(source: str) -> Pattern:
     """A regex that must match the whole text. Raises `re.error`."""
-    respelt = from_python(source)
+    return _pattern(source, from_python(source), EMPTY, regex.fullmatch)
+
+
+def _pattern(source: str, respelt: str, padding: Tree, match: Callable[..., object]) -> Pattern:
+    """`match` is from `regex`, which unlike `re` can be given a time limit, and lets other threads run."""
     tree, exact = parsing.parse(respelt)
-    return Pattern(source, unanchored(tree), exact, _backtracking(regex.fullmatch, respelt))
-
-
-def _backtracking(match: Callable[..., object], source: str) -> Callable[[str], object]:
-    """Unlike `re`, `regex` can be given a time limit, and lets other threads run."""
-    plain = functools.cache(lambda: parsing.spelt_out(source))
-    return lambda text: match(plain(), text, timeout=limits.PATTERN_SECONDS, concurrent=True)
+    plain = functools.cache(lambda: parsing.spelt_out(respelt))
+    timed = functools.partial(match, concurrent=True)
+    return Pattern(source, padded(tree, padding), exact, lambda s: timed(plain(), s, timeout=limits.PATTERN_SECONDS))
 
 
 _PROPERTY = r"\\[pP](?:\{[\w=^ &-]+\}|[A-Z])"
@@ -86,7 +83,7 @@ _LINE_ENDS = charsets.of("\n\r\u2028\u2029")
 _DIGIT = charsets.span(0x30, 0x39)
 _SHORTHANDS = {
     "d": _DIGIT,
-    "w": _DIGIT | charsets.union([(0x41, 0x5A), (0x61, 0x7A)]) | charsets.of("_"),
+    "w": _DIGIT | charsets.span(0x41, 0x5A) | charsets.span(0x61, 0x7A) | charsets.of("_"),
     "s": _LINE_ENDS | charsets.span(0x2000, 0x200A) | charsets.of("\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff"),
 }
 _CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
@@ -149,7 +146,7 @@ def _ecma_parts(source: str, *, unicode: bool) -> Iterator[str]:
         elif re.fullmatch(r"\\[1-9]\d*", part):
             yield f"(?({part[1:]}){part})"
         elif part.startswith("\\") and len(part) > 1:
-            yield charsets.written(_unicode_shorthand(part, negated=False) if unicode else _escaped(part))
+            yield charsets.written(_escaped(part, unicode=unicode))
         else:
             yield part
 
@@ -160,7 +157,7 @@ def _class(source: str, unicode: bool) -> str:
     parts = _MEMBER.findall(source[1 + negated : -1])[::-1]
     charset = 0
     while parts:
-        member = _unicode_shorthand(parts.pop(), negated=negated) if unicode else _escaped(parts.pop())
+        member = _escaped(parts.pop(), unicode=unicode, negated=negated)
         if len(parts) > 1 and parts[-1] == "-":
             _, last = parts.pop(), _escaped(parts.pop())
             if min(member, last) < 0 or member.bit_count() + last.bit_count() != 2:
@@ -172,26 +169,21 @@ def _class(source: str, unicode: bool) -> str:
         charset |= member
     if negated and charsets.spans(charset):
         return f"[^{charsets.members(charset)}]"  # Case is folded before a class is negated.
-    return charsets.written(ALL if negated else charset)
+    return charsets.written(charsets.ALL if negated else charset)
 
 
-def _unicode_shorthand(part: str, *, negated: bool) -> Charset:
-    """Engines differ on `\\d`, `\\s` and `\\w`. Both must allow a character, and a digit must be ASCII."""
-    if part.lower() not in (r"\d", r"\s", r"\w"):
-        return _escaped(part)
-    one, other = (charsets.matching(engine.compile(f"{part.lower()}+")) for engine in (re, regex))
-    narrow = _DIGIT if part.lower() == r"\d" else one & other
-    charset = narrow if part.islower() != negated else one | other
-    return charset if part.islower() else ~charset
-
-
-def _escaped(part: str) -> Charset:
-    """What one character or one escape stands for."""
+def _escaped(part: str, *, unicode: bool = False, negated: bool = False) -> charsets.Charset:
+    """What one character or one escape stands for. `negated` says that it is in a negated class."""
     kind, body = part[1:2], part[2:]
     if not kind:
         return charsets.of(part)
     if kind.lower() in _SHORTHANDS:
-        return _SHORTHANDS[kind] if kind.islower() else ~_SHORTHANDS[kind.lower()]
+        charset = _SHORTHANDS[kind.lower()]
+        if unicode:  # Engines differ on these. Both must allow a character, and a digit must be ASCII.
+            one, other = (charsets.matching(engine.compile(f"{part.lower()}+")) for engine in (re, regex))
+            narrow = _DIGIT if kind in "dD" else one & other
+            charset = narrow if kind.islower() != negated else one | other
+        return charset if kind.islower() else ~charset
     if kind in "pP" and body:
         try:
             charset = charsets.matching(regex.compile(rf"\p{body}+"))

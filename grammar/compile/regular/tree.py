@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.rules import Run
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Chars:
-    charset: Charset
+    charset: charsets.Charset
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,7 +47,7 @@ class Ahead:
 class Behind:
     """Tests whether the text so far ends with a character of each set in turn. Only Lark's have several sets."""
 
-    run: tuple[Charset, ...]
+    run: tuple[charsets.Charset, ...]
     holds: bool
 
 
@@ -64,9 +63,9 @@ Tree = Chars | Concat | Either | Repeat | Ahead | Behind | Symbols
 QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 EMPTY = Concat(())
-ANYTHING = Repeat(Chars(ALL))
-START = Behind((ALL,), holds=False)
-END = Ahead(Chars(ALL), holds=False)
+ANYTHING = Repeat(Chars(charsets.ALL))
+START = Behind((charsets.ALL,), holds=False)
+END = Ahead(Chars(charsets.ALL), holds=False)
 
 
 def concat(*items: Tree) -> Tree:
@@ -85,21 +84,14 @@ def optional(*items: Tree) -> Repeat:
     return Repeat(concat(*items), 0, 1)
 
 
-def searched(tree: Tree) -> Tree:
-    """The texts that hold a match of `tree` somewhere."""
-    return _padded(_padded(tree, START, ANYTHING), END, ANYTHING)
-
-
-def unanchored(tree: Tree) -> Tree:
-    """`tree` without the anchors at its ends, which say nothing of a match of the whole text."""
-    return _padded(_padded(tree, START, EMPTY), END, EMPTY)
+def padded(tree: Tree, padding: Tree) -> Tree:
+    """Drops the anchors at the tree's ends, and puts `padding` at each end that has none."""
+    return _padded(_padded(tree, START, padding), END, padding)
 
 
 def asserts(tree: Tree) -> bool:
     """Whether the tree has an anchor or a lookaround."""
-    if isinstance(tree, Concat | Either):
-        return any(map(asserts, tree.items))
-    return asserts(tree.item) if isinstance(tree, Repeat) else isinstance(tree, Ahead | Behind)
+    return any(isinstance(part, Ahead | Behind) for part in walk(tree))
 
 
 def source_of(tree: Tree) -> str:
@@ -139,9 +131,9 @@ def _padded(tree: Tree, anchor: Tree, padding: Tree) -> Tree:
     step = 1 if anchor is START else -1
     edge, *others = flattened(tree)[::step] or [EMPTY]
     if edge is anchor:
-        padded: Tree = EMPTY
+        edge = EMPTY
     elif isinstance(edge, Either) and any(anchor in flattened(item) for item in edge.items):
-        padded = Either(tuple(_padded(item, anchor, padding) for item in edge.items))
+        edge = Either(tuple(_padded(item, anchor, padding) for item in edge.items))
     else:
-        padded = concat(*[padding, edge][::step])
-    return concat(*[padded, *others][::step])
+        edge = concat(*[padding, edge][::step])
+    return concat(*[edge, *others][::step])

@@ -115,9 +115,8 @@ class RuleWriter:
 
     def anything(self) -> int:
         """The rule for any text, followed by `end`."""
-        return self.rules.later(
-            (self, ALL), lambda: [self.end, *((symbol, self.anything()) for symbol in self.spellings(ALL))]
-        )
+        rule: int = self.rules.later((self, ALL), lambda: [self.end, *((each, rule) for each in self.spellings(ALL))])
+        return rule
 
     def _anything_after(self, charset: Charset) -> int:
         """A character of the set, then any text. It is one rule, so that states and grammars share its costly mask."""

@@ -34,16 +34,17 @@ class ArrayRules:
 
     def run(self) -> Run:
         start = (0,) * len(self._counted)
-        return *literal("["), *self._layout.gap, self._layout.rules.rule(*self._ends(0, start), *self._items(0, start))
+        return *literal("["), *self._layout.gap, self._layout.rules.rule(*self._onward(0, start, ()))
 
-    def _ends(self, index: int, counts: _Counts) -> Iterator[Run]:
+    def _onward(self, index: int, counts: _Counts, comma: Run) -> Iterator[Run]:
+        """The closing bracket if the array may end here, and the ways to go on."""
         if index >= self._shape.low and all(n >= fact.low for n, fact in zip(counts, self._counted, strict=True)):
             yield literal("]")
+        if index != self._high:
+            yield from ((*comma, *run) for run in self._items(index, counts))
 
     def _items(self, index: int, counts: _Counts) -> Iterator[Run]:
         """The item at `index`, and all that follows it."""
-        if index == self._high:
-            return
         layout, own = self._layout, self._shape.item(index)
         if not self._counted and index >= self._shape.tail_start and self._last > index + 1:
             item = layout.value(own), *layout.gap
@@ -65,8 +66,5 @@ class ArrayRules:
             yield count + 1, [fact.claim]
 
     def _after(self, index: int, counts: _Counts) -> int:
-        def body() -> list[Run]:
-            comma = self._layout.separator(",")
-            return [*self._ends(index, counts), *((*comma, *run) for run in self._items(index, counts))]
-
-        return self._layout.rules.later((self, index, counts), body)
+        layout = self._layout
+        return layout.rules.later((self, index, counts), lambda: self._onward(index, counts, layout.separator(",")))

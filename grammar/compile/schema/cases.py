@@ -11,8 +11,7 @@ from itertools import combinations
 from typing import Any
 
 from maskloop import limits
-from maskloop.grammar.compile.schema import facts
-from maskloop.grammar.compile.schema.documents import FOR_KIND
+from maskloop.grammar.compile.schema import documents, facts
 from maskloop.grammar.compile.schema.facts import Case, Evaluated, Fact, Intent, Unmasked
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, KINDS, NEVER, Claim, Goal, Kind, Node, kind_of
 from maskloop.grammar.compile.schema.shapes import Shape, shape
@@ -20,7 +19,7 @@ from maskloop.types import Rule
 
 _BRANCHING = ("anyOf", "oneOf", "if", "not", *DEPENDENCIES)
 _UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
-_FOR_SOME_KIND = frozenset().union(*FOR_KIND.values())
+_FOR_SOME_KIND = frozenset().union(*documents.FOR_KIND.values())
 _OTHER_KINDS = Intent(other_kinds=True)
 _SEARCH_DEPTH = 4
 """How many levels of keys and items are searched for a contradiction."""
@@ -93,7 +92,7 @@ class Cases:
     def _holding(self, claim: Claim, kind: Kind, watched: bool) -> list[Case]:
         node, last = claim.node, _UNEVALUATED.get(kind, "")
         watched = watched or last in node
-        own = FOR_KIND[kind].intersection(node)
+        own = documents.FOR_KIND[kind].intersection(node)
         cases: list[Case] = [(_OTHER_KINDS,) if not own and not _FOR_SOME_KIND.isdisjoint(node) else ()]
         # Keywords keep their order, which becomes the keys'. Branching ones go last, when most can be ruled out.
         for keyword in sorted(node, key=_BRANCHING.__contains__):
@@ -103,9 +102,8 @@ class Cases:
             elif keyword in ("enum", "const"):
                 cases = self._both(kind, cases, self._among(claim, keyword, kind))
             elif keyword == "allOf":
-                cases = self._all(
-                    kind, (self._of(claim.for_node(part), kind, watched) for part in node[keyword]), cases
-                )
+                parts = (self._of(claim.for_node(part), kind, watched) for part in node[keyword])
+                cases = self._all(kind, parts, cases)
             elif keyword == "oneOf":
                 cases = self._exactly_one(claim, kind, watched, cases)
             elif keyword == "validator":
@@ -138,10 +136,8 @@ class Cases:
         else:
             for name, rest in node[keyword].items():
                 present: list[Case] = [(facts.Required([name]), Intent(named=[name]))]
-                yield [
-                    (facts.Members({name: NEVER}),),
-                    *self._both(kind, present, self._of(claim.for_node(rest), kind, watched)),
-                ]
+                absent: Case = (facts.Members({name: NEVER}),)
+                yield [absent, *self._both(kind, present, self._of(claim.for_node(rest), kind, watched))]
 
     def _failing(self, claim: Claim, kind: Kind) -> list[Case]:
         cases: list[Case] = []
@@ -183,7 +179,7 @@ class Cases:
             case _ if keyword in DEPENDENCIES and kind == "object":
                 for name, rest in node[keyword].items():
                     yield from self._both(kind, [(facts.Required([name]),)], of(rest))
-            case _ if keyword in FOR_KIND[kind]:
+            case _ if keyword in documents.FOR_KIND[kind]:
                 yield from facts.failing(claim, keyword)
 
     def _among(self, claim: Claim, keyword: str, kind: Kind) -> list[Case]:
@@ -204,8 +200,7 @@ class Cases:
         branches = [self._of(claim.for_node(node), kind, watched) for node in nodes]
         whole = _branched(rule, [case for cases in branches for case in cases])
         if len(context) > 1 and self._is_too_many(context, whole):
-            context = self._both(kind, context, [_widened(whole)])
-            return [(*case, Unmasked(rule)) for case in context]
+            return [(*case, Unmasked(rule)) for case in self._both(kind, context, [_widened(whole)])]
         branches = [self._both(kind, context, cases) for cases in branches]
         required = [[shape(kind, case).required for case in cases] for cases in branches]
         result: list[Case] = []
@@ -216,8 +211,7 @@ class Cases:
                     if self._work_left < 0 or len(parts) > limits.SCHEMA_CASES:
                         break
                     parts = [p for part in parts for p in self._less(kind, part, branches[rival], nodes[rival], rule)]
-                gave_up = rivals and (self._work_left < 0 or len(parts) > limits.SCHEMA_CASES // 2)
-                if gave_up:
+                if rivals and (self._work_left < 0 or len(parts) > limits.SCHEMA_CASES // 2):
                     parts = [(*case, Unmasked(rule, [keys for rival in rivals for keys in required[rival]]))]
                 result += parts
         return _branched(rule, result)
@@ -240,9 +234,7 @@ class Cases:
                 for value in found[key]:
                     holders[value].add(index)
         if not by_tag:
-            return [
-                [other for other in live if other != index] if cases else [] for index, cases in enumerate(branches)
-            ]
+            return [[other for other in live if other != at] if cases else [] for at, cases in enumerate(branches)]
         rivals: list[set[int]] = [set() for _ in branches]
         for group in min(by_tag, key=lambda holders: max(map(len, holders.values()), default=0)).values():
             for index in group:

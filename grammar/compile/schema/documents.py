@@ -69,10 +69,6 @@ def walk(root: object) -> Iterator[dict[str, Any]]:
         yield schema
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
 def _are_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
@@ -81,31 +77,24 @@ def _is_a(*types: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, types)
 
 
+COUNTS = [f"{end}{of}" for of in ("Length", "Items", "Contains", "Properties") for end in ("min", "max")]
+_NUMBERS = (int, float)
 _FORMS: list[tuple[str, str, Callable[[Any], bool]]] = [
     ("$ref $dynamicRef $recursiveRef pattern format", "a string", _is_a(str)),
     ("uniqueItems nullable", "true or false", _is_a(bool)),
     ("enum", "a list", _is_a(list)),
     ("const", "any value", _is_a(object)),
     ("required", 'a list of keys, beside "properties"', _are_names),
-    ("minimum maximum", "a number", _is_number),
+    ("minimum maximum", "a number", lambda value: type(value) in _NUMBERS),
     ("exclusiveMinimum exclusiveMaximum", "a number", _is_a(int, float)),
-    ("multipleOf", "a number above 0", lambda value: _is_number(value) and value > 0),
-    (
-        "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties",
-        "a whole number, 0 or more",
-        lambda value: _is_number(value) and value >= 0 and value == int(value),
-    ),
+    ("multipleOf", "a number above 0", lambda value: type(value) in _NUMBERS and value > 0),
+    (" ".join(COUNTS), "a whole number, 0 or more", lambda n: type(n) in _NUMBERS and n >= 0 and n == int(n)),
     (
         "type",
         f"one of {', '.join(_TYPES)}, or a list of those",
         lambda value: value in _TYPES or (_are_names(value) and bool(value) and set(value) <= set(_TYPES)),
     ),
-    (
-        "not if then else contains propertyNames additionalProperties additionalItems "
-        "unevaluatedProperties unevaluatedItems",
-        "a schema",
-        _is_a(dict, bool),
-    ),
+    (" ".join(ONE_SCHEMA - {"items"}), "a schema", _is_a(dict, bool)),
     ("items", "a schema", _is_a(dict, bool, list)),
     ("prefixItems", "a list of schemas", _is_a(list)),
     ("allOf anyOf oneOf", "a list of one or more schemas", lambda value: isinstance(value, list) and bool(value)),

@@ -7,20 +7,22 @@ cases, and dropping a fact can only allow more. Facts are equal only to themselv
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any, dataclass_transform
 
 from maskloop.grammar.compile.regular.pattern import Pattern
 from maskloop.grammar.compile.schema.nodes import NEVER, Claim, Kind, Node
 from maskloop.types import Rule
 
-if TYPE_CHECKING:
-    from dataclasses import dataclass as fact
-else:
-    fact = dataclass(frozen=True, eq=False, slots=True)
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Fact:
+    """Each subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
 
 
-@fact
-class Among:
+class Among(Fact):
     """The value is one of these scalars, or none of them."""
 
     values: dict[Any, None]
@@ -28,8 +30,7 @@ class Among:
     rule: Rule
 
 
-@fact
-class Size:
+class Size(Fact):
     """The value has from `low` to `high` characters, items or keys."""
 
     low: int
@@ -37,56 +38,48 @@ class Size:
     rule: Rule
 
 
-@fact
-class Bound:
+class Bound(Fact):
     value: float
     lower: bool
     exclusive: bool
 
 
-@fact
-class Integer:
+class Integer(Fact):
     """The number is a multiple of 1, and is written without a point."""
 
 
-@fact
-class Multiple:
+class Multiple(Fact):
     step: Fraction
     holds: bool
     rule: Rule
 
 
-@fact
-class Matches:
+class Matches(Fact):
     pattern: Pattern
     holds: bool
     rule: Rule
 
 
-@fact
-class QuotedNumber:
+class QuotedNumber(Fact):
     """The string holds a number, written as in JSON."""
 
     claim: Claim
     rule: Rule
 
 
-@fact
-class ItemAt:
+class ItemAt(Fact):
     """The item at `index` meets the claim, if the array is that long."""
 
     index: int
     claim: Claim
 
 
-@fact
-class ItemsFrom:
+class ItemsFrom(Fact):
     start: int
     claim: Claim
 
 
-@fact
-class Contains:
+class Contains(Fact):
     """From `low` to `high` of the items from `start` on meet the claim."""
 
     start: int
@@ -96,25 +89,21 @@ class Contains:
     rule: Rule
 
 
-@fact
-class Unique:
+class Unique(Fact):
     rule: Rule
 
 
-@fact
-class Members:
+class Members(Fact):
     """Each of these keys that is present has a value that meets its claim."""
 
     claims: Mapping[str, Claim]
 
 
-@fact
-class Required:
+class Required(Fact):
     names: Collection[str]
 
 
-@fact
-class KeyRule:
+class KeyRule(Fact):
     """The claim holds for the value of `each` key of a set, or else for that of at least one.
 
     The set is the keys that match `pattern`, or with no pattern, those that the other two fields leave over.
@@ -133,14 +122,12 @@ class KeyRule:
         return name not in self.but_names and not any(pattern.matches(name) for pattern in self.but_patterns)
 
 
-@fact
-class KeyNames:
+class KeyNames(Fact):
     claim: Claim
     rule: Rule
 
 
-@fact
-class Unmasked:
+class Unmasked(Fact):
     """Masks can't express `rule` in this case, so only the final check enforces it."""
 
     rule: Rule
@@ -148,15 +135,13 @@ class Unmasked:
     """If given, the rule can be broken only by an object that has all the keys of one of these sets."""
 
 
-@fact
-class Branched:
+class Branched(Fact):
     """This rule made the case one of several."""
 
     rule: Rule
 
 
-@fact
-class Evaluated:
+class Evaluated(Fact):
     """The keys and items that "unevaluated" keywords skip. Unless they are `known`, those keywords can't be masked."""
 
     names: Collection[str] = ()
@@ -166,8 +151,7 @@ class Evaluated:
     known: bool = True
 
 
-@fact
-class Intent:
+class Intent(Fact):
     """What the author had in mind, which decides what masks allow by default."""
 
     declared: Mapping[str, Node] | None = None
@@ -181,22 +165,7 @@ class Intent:
     other_kinds: bool = False
 
 
-Fact = (
-    Among
-    | Size
-    | Bound
-    | Integer
-    | Multiple
-    | Matches
-    | QuotedNumber
-    | ItemAt
-    | ItemsFrom
-    | Contains
-    | Unique
-    | Members
-) | (Required | KeyRule | KeyNames | Unmasked | Branched | Evaluated | Intent)
 Case = tuple[Fact, ...]
-
 
 THIS_KIND = Intent(this_kind=True)
 _INTEGER = Integer()
@@ -239,9 +208,8 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
         case "items":
             yield from (ItemsFrom(len(node.get("prefixItems", ())), claim.for_node(value)), _WANTS_MORE, _EVERYTHING)
         case "contains":
-            yield Contains(
-                0, claim._replace(node=value, blame=rule), node.get("minContains", 1), node.get("maxContains"), rule
-            )
+            fewest, most = node.get("minContains", 1), node.get("maxContains")
+            yield Contains(0, claim._replace(node=value, blame=rule), fewest, most, rule)
             yield from (_WANTS_MORE, _UNKNOWN)
         case "uniqueItems":
             yield Unique(rule)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 import idna
@@ -27,12 +26,8 @@ _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _GROUP = f"{_HEX}{{1,4}}"
 _LAST_TWO = f"({_GROUP}:{_GROUP}|{_IPV4})"
 _AFTER_GAP = [*(f"({_GROUP}:){{0,{5 - before}}}{_LAST_TWO}|{_GROUP}|" for before in range(6)), f"{_GROUP}|", ""]
-_IPV6 = "({})".format(
-    "|".join(
-        [f"({_GROUP}:){{6}}{_LAST_TWO}"]
-        + [f"{':'.join([_GROUP] * before)}::({after})" for before, after in enumerate(_AFTER_GAP)]
-    )
-)
+_WITH_GAP = "|".join(f"{':'.join([_GROUP] * before)}::({after})" for before, after in enumerate(_AFTER_GAP))
+_IPV6 = f"(({_GROUP}:){{6}}{_LAST_TWO}|{_WITH_GAP})"
 
 _BEYOND_ASCII = r"\xa0-\U0010ffff"
 _POINTER = "(/([^/~]|~[01])*)*"
@@ -114,20 +109,12 @@ def _is_regex(text: str) -> bool:
     return True
 
 
-_TESTS: dict[str, Callable[[str], bool]] = {
-    "hostname": _is_hostname,
-    "idn-hostname": _is_idn_hostname,
-    "regex": _is_regex,
-}
+_TESTS = {"hostname": _is_hostname, "idn-hostname": _is_idn_hostname, "regex": _is_regex}
 """The final checks of the formats that no pattern of a fair size can describe."""
 
 
-def named(name: str) -> pattern.Pattern | None:
-    """The pattern of a standard format. Any other format is only an annotation."""
-    return _compiled(name) if name in FORMATS else None
-
-
 @functools.cache
-def _compiled(name: str) -> pattern.Pattern:
+def named(name: str) -> pattern.Pattern:
+    """The pattern of one of `FORMATS`. Any other format is only an annotation."""
     plain = pattern.python(f"(?a){FORMATS[name]}")
     return replace(plain, source=name, exact=name not in _TESTS, test=_TESTS.get(name, plain.test))

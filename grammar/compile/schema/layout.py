@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
-from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
+from maskloop.grammar.compile.regular import charsets, writing
 from maskloop.grammar.compile.rules import Rules, Run, literal
 from maskloop.grammar.compile.schema.nodes import Goal
 from maskloop.grammar.match.keys.listing import Punctuation
@@ -22,7 +20,7 @@ _PRINTABLE = charsets.span(0x20, 0x7E)
 _SURROGATES = charsets.span(0xD800, 0xDFFF)
 
 
-class StringWriter(RuleWriter):
+class StringWriter(writing.RuleWriter):
     """Writes what follows a string's opening quote.
 
     Where only some characters will do, printable ASCII is written as itself. Half a surrogate pair is never written.
@@ -34,25 +32,25 @@ class StringWriter(RuleWriter):
         super().__init__(rules)
         self._escape = functools.cache(self._new_escape)
 
-    def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
+    def spellings(self, charset: charsets.Charset, *, copied: bool = False) -> Run:
         return (*super().spellings(charset & ~MUST_ESCAPE, copied=copied), *self.escape(charset))
 
-    def escape(self, charset: Charset) -> Run:
+    def escape(self, charset: charsets.Charset) -> Run:
         """The rule for the escapes of the set's characters, or no symbol if none of them has an escape."""
-        return self._escape(charset if charset == ALL else charset & (MUST_ESCAPE | ~_PRINTABLE))
+        return self._escape(charset if charset == charsets.ALL else charset & (MUST_ESCAPE | ~_PRINTABLE))
 
-    def _new_escape(self, charset: Charset) -> Run:
-        coded = charset if charset == ALL else charset & ~_PRINTABLE
+    def _new_escape(self, charset: charsets.Charset) -> Run:
+        coded = charset if charset == charsets.ALL else charset & ~_PRINTABLE
         short = charsets.of("".join(_SHORT[c] for c in _SHORT if (coded | charset & MUST_ESCAPE) >> ord(c) & 1))
-        ways = [terminal(short)] if short else []
+        ways = [writing.terminal(short)] if short else []
         if basic := coded & charsets.span(0, 0xFFFF) & ~_SURROGATES:
             ways.append((*literal("u"), *self._hex(basic, 4)))
         ways += self._pairs(coded >> 0x10000)
         return (self.rules.rule((*literal("\\"), self.rules.rule(*ways))),) if ways else ()
 
-    def _pairs(self, astral: Charset) -> Iterator[Run]:
+    def _pairs(self, astral: charsets.Charset) -> Iterator[Run]:
         every = (1 << 1024) - 1
-        groups = {every: every} if astral == ALL else _grouped(astral, 1024, 1024)
+        groups = {every: every} if astral == charsets.ALL else _grouped(astral, 1024, 1024)
         for lows, highs in groups.items():
             yield *literal("u"), *self._hex(highs << 0xD800, 4), *literal("\\u"), *self._hex(lows << 0xDC00, 4)
 
@@ -62,7 +60,7 @@ class StringWriter(RuleWriter):
         ways = []
         for rest, firsts in _grouped(numbers, 16, 16 ** (width - 1)).items():
             digits = (firsts & 0x3FF) << ord("0") | firsts >> 10 << ord("A") | firsts >> 10 << ord("a")
-            ways.append((*terminal(digits), *self._hex(rest, width - 1)))
+            ways.append((*writing.terminal(digits), *self._hex(rest, width - 1)))
         return ways[0] if len(ways) == 1 else (self.rules.rule(*ways),)
 
 
@@ -99,7 +97,7 @@ class Layout:
     @cached_property
     def gap(self) -> Run:
         """Optional whitespace. Two gaps must never be adjacent, or the run could be twice as long."""
-        return self.rules.repeat(terminal(charsets.of(" \t\n\r"))[0], 0, self.spaces or 0)
+        return self.rules.repeat(writing.terminal(charsets.of(" \t\n\r"))[0], 0, self.spaces or 0)
 
     @property
     def punctuation(self) -> Punctuation:

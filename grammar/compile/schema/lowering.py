@@ -9,17 +9,14 @@ from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular.automaton import Automaton
 from maskloop.grammar.compile.regular.writing import RuleWriter
 from maskloop.grammar.compile.rules import FinishedRules, Lowered, Rules, Run, reachable
-from maskloop.grammar.compile.schema import numbers
-from maskloop.grammar.compile.schema.arrays import ArrayRules
+from maskloop.grammar.compile.schema import arrays, facts, numbers, strings
 from maskloop.grammar.compile.schema.cases import Cases
 from maskloop.grammar.compile.schema.documents import located, refuse, unwrapped
-from maskloop.grammar.compile.schema.facts import Branched, Integer, Multiple, Unmasked
 from maskloop.grammar.compile.schema.layout import QUOTE, Layout, StringWriter
 from maskloop.grammar.compile.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
-from maskloop.grammar.compile.schema.objects import KeyDemands, KeySpace, OrderedRules, SchemaKey, UnorderedRules
+from maskloop.grammar.compile.schema.objects import KeySpace, ObjectKeys, OrderedRules, SchemaKey, UnorderedRules
 from maskloop.grammar.compile.schema.reading import ParsedSchema, read
 from maskloop.grammar.compile.schema.shapes import Array, Number, Object, Shape, String
-from maskloop.grammar.compile.schema.strings import Caveats, Strings
 from maskloop.grammar.match import checks
 from maskloop.grammar.match.keys.listing import Listing
 from maskloop.grammar.protocol import GrammarSpec
@@ -106,18 +103,16 @@ class JsonLowering:
         self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, ordered: bool = False
     ) -> None:
         """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them."""
-        self._ordered = ordered
+        self._rules, self._cases, self._ordered = rules, cases, ordered
         self._unordered: list[UnorderedRules] = []
         self._counted_strings: set[int] = set()
-        self._cases = cases
-        self._rules = rules
         self._plain = RuleWriter(self._rules)
         self._layout = Layout(self._rules, self._value, spaces, extra_keys)
-        self._strings = Strings(StringWriter(self._rules), self._value)
+        self._strings = strings.Strings(StringWriter(self._rules), self._value)
         self._numbers: dict[object, tuple[Run, bool]] = {}
         self._goals: dict[Goal, None] = {}
         self.warnings: list[str] = []
-        self.caveats: dict[int, Caveats] = {}
+        self.caveats: dict[int, strings.Caveats] = {}
         """Caveats by rule. They are reported only if the finished grammar uses that rule."""
 
     def finish(self, root: Goal) -> FinishedRules:
@@ -173,12 +168,11 @@ class JsonLowering:
         for kind, shape in shapes:
             caveats = self._caveats(shape)
             if is_crowded:
-                caveats.slow += [
-                    (fork.rule, "they follow its many branches at once") for fork in shape.all(Branched)[-1:]
-                ]
+                forks = shape.all(facts.Branched)[-1:]
+                caveats.slow += [(fork.rule, "they follow its many branches at once") for fork in forks]
             if kind in _CONSTANTS or shape.values is not None:
                 values = shape.values or filter(shape.admits, _CONSTANTS[kind])
-                whole = map(int, values) if shape.all(Integer) else values  # type: ignore[arg-type]
+                whole = map(int, values) if shape.all(facts.Integer) else values  # type: ignore[arg-type]
                 tail = self._with_caveats((), caveats)
                 constants += [(text, tail) for value in whole for text in self._layout.spellings(value)]
             else:
@@ -189,7 +183,9 @@ class JsonLowering:
     def _intended(self, wanted: Goal, shapes: Shapes) -> Shapes:
         """Drops unintended shapes: other kinds where there is no "type", and keys that only break another branch."""
         shapes = [(kind, shape) for kind, shape in shapes if not shape.is_unintended] or shapes
-        clean = [(kind, shape) for kind, shape in shapes if not _needs_undeclared_key(shape)]
+        closed = [shape for _, shape in shapes if isinstance(shape, Object) and shape.is_closed]
+        needs_undeclared = {shape for shape in closed if not shape.required.keys() <= shape.intended.keys()}
+        clean = [(kind, shape) for kind, shape in shapes if shape not in needs_undeclared]
         # A negated claim may be left with no shape: it serves one case of an outer value, which has others.
         if clean or not shapes or not all(claim.holds for claim in wanted):
             return clean
@@ -197,17 +193,17 @@ class JsonLowering:
         self.warnings.append(located(wanted[0].node.pointer, problem))
         return shapes
 
-    def _caveats(self, shape: Shape) -> Caveats:
-        return Caveats([fact.rule for fact in shape.all(Unmasked)])
+    def _caveats(self, shape: Shape) -> strings.Caveats:
+        return strings.Caveats([fact.rule for fact in shape.all(facts.Unmasked)])
 
-    def _with_caveats(self, run: Run, caveats: Caveats) -> Run:
+    def _with_caveats(self, run: Run, caveats: strings.Caveats) -> Run:
         if not (caveats.unmasked or caveats.slow):
             return run
         rule = self._rules.later(object(), lambda: [run])
         self.caveats[rule] = caveats
         return (rule,)
 
-    def _run(self, shape: Shape, caveats: Caveats) -> Run:
+    def _run(self, shape: Shape, caveats: strings.Caveats) -> Run:
         if isinstance(shape, Number):
             return self._number(shape, caveats)
         if isinstance(shape, String):
@@ -216,32 +212,28 @@ class JsonLowering:
                 self._counted_strings.add(body[0])
             return *QUOTE, *body
         if isinstance(shape, Array):
-            return ArrayRules(shape, self._layout, caveats).run()
+            return arrays.ArrayRules(shape, self._layout, caveats).run()
         assert isinstance(shape, Object)
         keys = KeySpace(shape, self._layout, self._cases, self._strings, caveats)
         return self._object(shape, keys.known(), keys.others(), self._layout, caveats)
 
     def _object(
-        self, shape: Object, known: list[SchemaKey], others: list[SchemaKey], layout: Layout, caveats: Caveats
+        self, shape: Object, known: list[SchemaKey], others: list[SchemaKey], layout: Layout, caveats: strings.Caveats
     ) -> Run:
-        demands = KeyDemands(shape, known, others, caveats)
-        if self._ordered or not (unordered := UnorderedRules(known, others, demands, layout)).applies:
-            return OrderedRules(known, others, demands, layout).run()
+        keys = ObjectKeys(shape, known, others, caveats)
+        if self._ordered or not (unordered := UnorderedRules(keys, layout)).applies:
+            return OrderedRules(keys, layout).run()
         self._unordered.append(unordered)
         return (unordered.rule(),)
 
-    def _number(self, shape: Number, caveats: Caveats) -> Run:
+    def _number(self, shape: Number, caveats: strings.Caveats) -> Run:
         if (key := shape.signature()) not in self._numbers:
             language, exact = numbers.language(shape, any_layout=self._layout.flexible)
             run = (self._plain.automaton(language),) if isinstance(language, Automaton) else self._plain.tree(language)
             self._numbers[key] = run, exact
         run, exact = self._numbers[key]
-        caveats.unmasked += [] if exact else [fact.rule for fact in shape.all(Multiple)]
+        caveats.unmasked += [] if exact else [fact.rule for fact in shape.all(facts.Multiple)]
         return run
-
-
-def _needs_undeclared_key(shape: Shape) -> bool:
-    return isinstance(shape, Object) and shape.is_closed and not shape.required.keys() <= shape.intended.keys()
 
 
 def _forbids(node: Node) -> bool:

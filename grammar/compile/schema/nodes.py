@@ -7,6 +7,7 @@ from maskloop.types import Rule
 
 Kind = Literal["object", "array", "string", "number", "boolean", "null"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_KIND_OF: dict[type, Kind] = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 """In a node, each of these maps a key to a node."""
@@ -86,15 +87,5 @@ def goal(claims: Iterable[Claim]) -> Goal:
 
 
 def kind_of(value: object) -> Kind:
-    match value:
-        case None:
-            return "null"
-        case bool():
-            return "boolean"
-        case str():
-            return "string"
-        case list():
-            return "array"
-        case dict():
-            return "object"
-    return "number"
+    """The kind of a value as `json.loads` gives it."""
+    return _KIND_OF.get(type(value), "number")

@@ -7,26 +7,14 @@ spellings of the outermost floats in range: rounding never takes a text between 
 import math
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from itertools import pairwise
 from typing import TypeVar
 
 from maskloop import limits
-from maskloop.grammar.compile.regular import automaton, charsets, parsing
-from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError, explore
-from maskloop.grammar.compile.regular.tree import (
-    EMPTY,
-    END,
-    Ahead,
-    Chars,
-    Either,
-    Repeat,
-    Tree,
-    concat,
-    either,
-    one_of,
-    optional,
-)
+from maskloop.grammar.compile.regular import automaton, charsets, parsing, tree
+from maskloop.grammar.compile.regular.tree import EMPTY, Either, Repeat, Tree, concat, either, one_of, optional
 from maskloop.grammar.compile.schema.facts import Among, Bound, Integer, Multiple
 from maskloop.grammar.compile.schema.shapes import Number
 
@@ -34,7 +22,7 @@ _DIGIT = one_of("0123456789")
 _POINT, _MINUS, _ZERO, _E = one_of("."), one_of("-"), one_of("0"), one_of("eE")
 _STEPPED_DIGITS = 20
 """The most digits in a number under "multipleOf", where each digit adds many states. Twenty hold 64 bits."""
-_EXACT = Ahead(concat(Repeat(Chars(charsets.ALL), 0, sys.float_info.dig + 1), END), holds=True)
+_EXACT = tree.Ahead(concat(Repeat(tree.Chars(charsets.ALL), 0, sys.float_info.dig + 1), tree.END), holds=True)
 """Allows only a text so short that it means the same as the float that it becomes."""
 
 _MANTISSA = 20
@@ -49,16 +37,14 @@ N = TypeVar("N", int, str, Fraction)
 _Range = tuple[Bound | None, Bound | None]
 
 
-def language(shape: Number, *, any_layout: bool) -> tuple[Tree | Automaton, bool]:
+def language(shape: Number, *, any_layout: bool) -> tuple[Tree | automaton.Automaton, bool]:
     """Returns the texts of a shape's numbers, and whether those enforce its `Multiple` facts."""
     multiples = shape.all(Multiple)
     is_trivial = not multiples or bool(shape.all(Integer) and shape.step == 1 and all(f.holds for f in multiples))
     if not is_trivial:
-        try:
+        with suppress(automaton.TooLargeError):
             if (stepped := _stepped(shape)).states:
                 return stepped, True
-        except TooLargeError:
-            pass
     forms = [form for ends in _ranges(shape) for form in _integers(ends, limits.DIGIT_RUN)]
     if not shape.all(Integer):
         if _ranges(shape) == [(None, None)]:
@@ -80,7 +66,7 @@ def _ranges(shape: Number) -> list[_Range]:
     ]
 
 
-def _stepped(shape: Number) -> Automaton:
+def _stepped(shape: Number) -> automaton.Automaton:
     """The automaton for a shape that has `Multiple` facts. Raises `TooLargeError`."""
     steps = [(fact.step, False) for fact in shape.all(Multiple) if not fact.holds]
     steps += [(shape.step, True)] if shape.step else []
@@ -89,7 +75,7 @@ def _stepped(shape: Number) -> Automaton:
     forms = [form for ends in _ranges(shape) for form in _integers(ends, digits)]
     if not shape.all(Integer):
         # Rounding to a float keeps a multiple of 1, 0.1, 0.01 and so on, but may spoil any other multiple.
-        is_safe = all(holds and _is_unit(step) for step, holds in steps)
+        is_safe = all(holds and str(1 / step).rstrip("0") == "1" for step, holds in steps)
         fixed = either(*(form for ends in _ranges(shape) for form in _fixed(ends, digits)))
         forms.append(fixed if is_safe else concat(_EXACT, fixed))
     stepped = automaton.from_tree(Either(tuple(forms)))
@@ -98,11 +84,7 @@ def _stepped(shape: Number) -> Automaton:
     return stepped
 
 
-def _is_unit(step: Fraction) -> bool:
-    return step.numerator == 1 and str(step.denominator).rstrip("0") == "1"
-
-
-def _multiples(step: Fraction) -> Automaton:
+def _multiples(step: Fraction) -> automaton.Automaton:
     """The multiples of `step`. A state is a remainder, and the count of decimals read, or None before the point."""
     places = next(n for n in range(sys.maxsize) if 10**n % step.denominator == 0)
     modulus = int(step * 10**places)
@@ -124,7 +106,7 @@ def _multiples(step: Fraction) -> Automaton:
         return remainder * 10 ** (places - (read or 0)) % modulus == 0, edges
 
     start: tuple[int, int | None] = reduced(0), None
-    return explore(start, move)
+    return automaton.explore(start, move)
 
 
 def _integers(ends: _Range, digits: int) -> Iterator[Tree]:
@@ -245,5 +227,5 @@ def _exponent(value: Fraction) -> int:
     return guess - (value < Fraction(10) ** guess)
 
 
-def _digits(low: int, high: int) -> Chars:
+def _digits(low: int, high: int) -> Tree:
     return one_of("0123456789"[low : high + 1])

@@ -1,15 +1,15 @@
 """The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.compile.regular import automaton
-from maskloop.grammar.compile.regular.automaton import Automaton, TooLargeError
 from maskloop.grammar.compile.regular.pattern import Pattern
 from maskloop.grammar.compile.rules import FinishedRules, Run, literal
 from maskloop.grammar.compile.schema.cases import Cases
@@ -44,10 +44,11 @@ class _OrderedState(NamedTuple):
     """The facts of the form "at least one key" that no key has met yet."""
 
 
-class KeyDemands:
-    """What masks require of an object's keys as a whole. What they can't enforce is added to `caveats`."""
+class ObjectKeys:
+    """An object's keys, and what masks require of them as a whole. What they can't enforce is added to `caveats`."""
 
     def __init__(self, shape: Object, known: list[SchemaKey], others: list[SchemaKey], caveats: Caveats) -> None:
+        self.known, self.others = known, others
         self.required = [index for index, key in enumerate(known) if key.spelling in shape.required]
         self.is_possible = len(self.required) == len(shape.required)
         leading = {name for intent in shape.all(Intent) for name in intent.leading}
@@ -75,27 +76,24 @@ class KeyDemands:
 class OrderedRules:
     """Writes an object with a fixed order: the known keys in the schema's order, then any others."""
 
-    def __init__(self, known: list[SchemaKey], others: list[SchemaKey], demands: KeyDemands, layout: Layout) -> None:
-        self._known, self._others, self._layout = known, others, layout
-        self._required, self._needed = demands.required, set(demands.required)
-        self._is_possible, self._wanted = demands.is_possible, demands.wanted
-        self._low, self._high = demands.low, demands.high
-        self._block = max(8, math.isqrt(len(known)))
+    def __init__(self, keys: ObjectKeys, layout: Layout) -> None:
+        self._known, self._others, self._layout = keys.known, keys.others, layout
+        self._demands, self._needed = keys, set(keys.required)
+        self._block = max(8, math.isqrt(len(keys.known)))
 
     def run(self) -> Run:
-        start, rules = _OrderedState(0, 0, self._wanted), self._layout.rules
-        ways = [*self._ends(start), (*self._layout.key_start, self._next(start))] if self._is_possible else []
-        return *self._layout.braces[0], *self._layout.gap, rules.rule(*ways)
+        start, layout = _OrderedState(0, 0, self._demands.wanted), self._layout
+        ways = self._onward(start, ()) if self._demands.is_possible else []
+        return *layout.braces[0], *layout.gap, layout.rules.rule(*ways)
 
-    def _ends(self, state: _OrderedState) -> Iterator[Run]:
-        if state.count >= self._low and not state.wanted and not (self._required and self._required[-1] >= state.index):
-            yield self._layout.braces[1]
+    def _onward(self, state: _OrderedState, comma: Run) -> list[Run]:
+        """The closing brace if the object may end here, and the next member."""
+        owes_a_key = state.wanted or any(index >= state.index for index in self._demands.required[-1:])
+        ends = [] if owes_a_key or state.count < self._demands.low else [self._layout.braces[1]]
+        return [*ends, (*comma, *self._layout.key_start, self._next(state))]
 
     def _after(self, state: _OrderedState) -> int:
-        def body() -> list[Run]:
-            return [*self._ends(state), (*self._layout.separator(","), *self._layout.key_start, self._next(state))]
-
-        return self._layout.rules.later((self, "after", state), body)
+        return self._layout.rules.later((self, state), lambda: self._onward(state, self._layout.separator(",")))
 
     def _next(self, state: _OrderedState) -> int:
         """The rule after a key's opening quote. Only extra keys with flexible whitespace may precede a known key."""
@@ -104,41 +102,40 @@ class OrderedRules:
         return self._keys(state)
 
     def _other_keys(self, state: _OrderedState) -> Iterator[Run]:
-        for key in self._others if state.count != self._high else ():
+        for key in self._others if state.count != self._demands.high else ():
             yield from ((*key.spelling, *run) for run in self._values(key, state, state.index))
 
     def _keys(self, state: _OrderedState) -> int:
+        return self._layout.rules.later((self, "keys", state), lambda: self._key_runs(state))
+
+    def _key_runs(self, state: _OrderedState) -> Iterator[Run]:
         """The known keys that may come next, and the others if all of those may be left out.
 
         A mask costs time for each key that could come next. So whole blocks of optional keys are one trie each.
         """
-
-        def body() -> Iterator[Run]:
-            if state.count == self._high:
-                return
-            if state.index == len(self._known):
-                yield from self._other_keys(state)
-                return
-            stop = state.index + (1 if state.index % self._block else self._block)
-            entries = []
-            for index, key in enumerate(self._known[state.index : stop], state.index):
-                runs = list(self._values(key, state, index + 1))
-                entries += [(text, run) for text in self._layout.key_spellings(str(key.spelling)) for run in runs]
-                if index in self._needed:
-                    break
-            else:
-                yield (self._keys(state._replace(index=min(stop, len(self._known)))),)
-            if len(entries) > 1:
-                yield (self._layout.rules.words(entries),)
-            else:
-                yield from ((*literal(text), *run) for text, run in entries)
-
-        return self._layout.rules.later((self, "keys", state), body)
+        if state.count == self._demands.high:
+            return
+        if state.index == len(self._known):
+            yield from self._other_keys(state)
+            return
+        stop = state.index + (1 if state.index % self._block else self._block)
+        entries = []
+        for index, key in enumerate(self._known[state.index : stop], state.index):
+            runs = list(self._values(key, state, index + 1))
+            entries += [(text, run) for text in self._layout.key_spellings(str(key.spelling)) for run in runs]
+            if index in self._needed:
+                break
+        else:
+            yield (self._keys(state._replace(index=min(stop, len(self._known)))),)
+        if len(entries) > 1:
+            yield (self._layout.rules.words(entries),)
+        else:
+            yield from ((*literal(text), *run) for text, run in entries)
 
     def _values(self, key: SchemaKey, state: _OrderedState, index: int) -> Iterator[Run]:
         """What follows the key's closing quote."""
         layout = self._layout
-        count = state.count + 1 if self._high is not None else min(state.count + 1, self._low)
+        count = state.count + 1 if self._demands.high is not None else min(state.count + 1, self._demands.low)
         covering = [fact for fact in state.wanted if fact in key.covered_by]
         for meets in product(*([True, False] if goal([fact.claim]) else [True] for fact in covering)):
             met = [fact for fact, does in zip(covering, meets, strict=True) if does]
@@ -151,35 +148,25 @@ class KeySpace:
     def __init__(self, shape: Object, layout: Layout, cases: Cases, strings: Strings, caveats: Caveats) -> None:
         self._shape, self._cases, self._strings, self._caveats = shape, cases, strings, caveats
         self._facts = shape.all(KeyRule)
-        self._patterns = list(
-            dict.fromkeys(p for fact in self._facts for p in ([fact.pattern] if fact.pattern else fact.but_patterns))
-        )
+        patterns = (p for fact in self._facts for p in ([fact.pattern] if fact.pattern else fact.but_patterns))
+        self._patterns = list(dict.fromkeys(patterns))
         has_enough = bool(self._patterns) or shape.low <= len(shape.intended)
         self._closed = not layout.extra_keys and shape.is_closed and has_enough
         if self._closed and not self._patterns:
-            possible = (
-                fact for fact in shape.all(Unmasked) if fact.rivals is None or any(map(self._can_have, fact.rivals))
-            )
-            caveats.unmasked = [fact.rule for fact in possible]
+            can_have = set(shape.intended | shape.required).issuperset
+            unmasked = shape.all(Unmasked)
+            caveats.unmasked = [f.rule for f in unmasked if f.rivals is None or any(map(can_have, f.rivals))]
         names = cases.shapes(goal(fact.claim for fact in shape.all(KeyNames)), "string")
         self._names = [each for each in names if isinstance(each, String)]
         caveats.unmasked += [fact.rule for each in names for fact in each.all(Unmasked)]
 
-    def _can_have(self, names: Collection[str]) -> bool:
-        return all(name in self._shape.intended or name in self._shape.required for name in names)
-
     def known(self) -> list[SchemaKey]:
-        shape = self._shape
-        names = shape.intended | shape.required if self._closed else shape.known
-        return [
-            SchemaKey(
-                name,
-                shape.member(name) or (shape.declaration(name) if self._closed else ()),
-                frozenset(fact for fact in self._facts if not fact.each and fact.covers(name)),
-            )
-            for name in names
-            if any(each.admits(name) for each in self._names)
-        ]
+        shape, keys = self._shape, []
+        for name in shape.intended | shape.required if self._closed else shape.known:
+            if any(each.admits(name) for each in self._names):
+                wanted = shape.member(name) or (shape.declaration(name) if self._closed else ())
+                keys.append(SchemaKey(name, wanted, frozenset(f for f in self._facts if not f.each and f.covers(name))))
+        return keys
 
     def others(self) -> list[SchemaKey]:
         """The keys that the schema doesn't name, in sets by the patterns that they match."""
@@ -192,9 +179,9 @@ class KeySpace:
             return [self._key(unknown, ())]
         self._caveats.unmasked += [fact.rule for each in self._names for fact in each.all(QuotedNumber)]
         try:
-            names = automaton.union(self._strings.language(each, self._caveats) for each in self._names)
-            return list(self._keys(self._regions(names)))
-        except TooLargeError:
+            languages = (self._strings.language(each, self._caveats) for each in self._names)
+            return list(self._by_patterns(functools.reduce(automaton.Automaton.__or__, languages, automaton.NOTHING)))
+        except automaton.TooLargeError:
             self._caveats.unmasked += [fact.rule for fact in self._facts]
             self._caveats.unmasked += [fact.rule for fact in self._shape.all(KeyNames)]
         if len(self._patterns) == 1 and (self._closed or not self._cases.possible(self._key((), ()).goal)):
@@ -202,31 +189,25 @@ class KeySpace:
             return [self._key((*writer.tree(only.tree), *writer.end), (only,))]
         return [SchemaKey(unknown, (), frozenset(self._facts))]
 
-    def _regions(self, names: Automaton) -> dict[tuple[Pattern, ...], Automaton]:
+    def _by_patterns(self, names: automaton.Automaton) -> Iterator[SchemaKey]:
         """Splits `names` by the patterns that they match. Raises `TooLargeError`."""
-        regions: dict[tuple[Pattern, ...], Automaton] = {(): names}
+        regions: dict[tuple[Pattern, ...], automaton.Automaton] = {(): names}
         for pattern in self._patterns:
             if pattern.automaton is None or not pattern.exact or len(regions) > limits.SCHEMA_CASES:
-                raise TooLargeError
+                raise automaton.TooLargeError
             for matched, keys in list(regions.items()):
                 if (inside := keys & pattern.automaton).states:
                     regions[*matched, pattern] = inside
                     regions[matched] = keys - pattern.automaton
             regions = {matched: keys for matched, keys in regions.items() if keys.states}
-        return regions
-
-    def _keys(self, regions: dict[tuple[Pattern, ...], Automaton]) -> Iterator[SchemaKey]:
         for matched, keys in regions.items():
             if (matched or not self._closed) and self._cases.possible(self._key((), matched).goal):
                 unknown = keys - automaton.words(frozenset(filter(keys.accepts, self._shape.known)))
                 yield self._key((self._strings.writer.automaton(unknown),), matched)
 
     def _key(self, spelling: Run, matched: tuple[Pattern, ...]) -> SchemaKey:
-        covering = [
-            fact
-            for fact in self._facts
-            if (fact.pattern in matched if fact.pattern else not any(p in matched for p in fact.but_patterns))
-        ]
+        among = set(matched)
+        covering = [f for f in self._facts if (f.pattern in among if f.pattern else among.isdisjoint(f.but_patterns))]
         return SchemaKey(spelling, goal(fact.claim for fact in covering if fact.each), frozenset(covering))
 
 
@@ -251,18 +232,16 @@ class UnorderedRules:
     end, after any member, takes no optional key that could have been used.
     """
 
-    def __init__(self, known: list[SchemaKey], others: list[SchemaKey], demands: KeyDemands, layout: Layout) -> None:
-        self._known, self._others, self._demands, self._layout = known, others, demands, layout
-        self._required = required = demands.required
+    def __init__(self, demands: ObjectKeys, layout: Layout) -> None:
+        known, required = demands.known, demands.required
+        self._known, self._others, self._required = known, demands.others, required
+        self._demands, self._layout = demands, layout
         self._optional = sorted(set(range(len(known))).difference(required))
         self._any_order = layout.extra_keys and layout.flexible
         self._fewest = max(demands.low - len(required), 0)
         self._most = None if demands.high is None else demands.high - len(required)
-        self._wanted = frozenset(
-            fact
-            for fact in demands.wanted
-            if not (_asks_only_for_a_key(fact) and any(fact in known[i].covered_by for i in required))
-        )
+        met = {fact for index in required for fact in known[index].covered_by if _asks_only_for_a_key(fact)}
+        self._wanted = frozenset(demands.wanted) - met
         alike = defaultdict(list)
         for index in self._optional:
             alike[known[index].covered_by & self._wanted].append(index)
@@ -287,7 +266,7 @@ class UnorderedRules:
 
     def rule(self) -> int:
         layout, start = self._layout, _UnorderedState(0, 0, self._wanted)
-        inside = layout.rules.rule(*self._ends(start), (*layout.key_start, self._next(start)))
+        inside = layout.rules.rule(*self._onward(start, ()))
         self._rule = layout.rules.later(self, lambda: [(*layout.braces[0], *layout.gap, inside)])
         self._members = [self._member(key) for key in self._known]
         layout.rules.needs(self._rule, (self._members[index] for index in self._required))
@@ -312,29 +291,21 @@ class UnorderedRules:
         ]
         return FreeObject(finished.name(self._rule), members, listed, self._layout.punctuation)
 
-    def _ends(self, state: _UnorderedState) -> Iterator[Run]:
-        if state.required == len(self._required) and state.optional >= self._fewest and not state.wanted:
-            yield self._layout.braces[1]
+    def _onward(self, state: _UnorderedState, comma: Run) -> list[Run]:
+        """The closing brace if the object may end here, and the next member."""
+        ways = ((member, self._after(onward)) for member, onward in self._moves(state))
+        may_end = state.required == len(self._required) and state.optional >= self._fewest and not state.wanted
+        ends = [self._layout.braces[1]] if may_end else []
+        return [*ends, (*comma, *self._layout.key_start, self._layout.rules.later((self, "next", state), lambda: ways))]
 
     def _after(self, state: _UnorderedState) -> int:
-        def body() -> list[Run]:
-            return [*self._ends(state), (*self._layout.separator(","), *self._layout.key_start, self._next(state))]
-
-        return self._layout.rules.later((self, "after", state), body)
-
-    def _next(self, state: _UnorderedState) -> int:
-        """What follows a key's opening quote."""
-
-        def body() -> Iterator[Run]:
-            return ((member, self._after(onward)) for member, onward in self._moves(state))
-
-        return self._layout.rules.later((self, "next", state), body)
+        return self._layout.rules.later((self, state), lambda: self._onward(state, self._layout.separator(",")))
 
     def _moves(self, state: _UnorderedState) -> Iterator[tuple[int, _UnorderedState]]:
         """Each rule for a member that may come, and the state after it."""
         if state.required < len(self._required):
-            group = self._required_group(state.required)
-            yield group, state._replace(required=state.required + 1)
+            indexes = self._all_required if self._any_order else frozenset([self._required[state.required]])
+            yield self._group(indexes), state._replace(required=state.required + 1)
         if state.optional == self._most or (state.required < self._demands.leading and not self._any_order):
             return
         if self._fewest > max(state.optional, 1):
@@ -348,22 +319,14 @@ class UnorderedRules:
 
     def _counted(self, state: _UnorderedState, meets: frozenset[KeyRule], *seen: int) -> _UnorderedState:
         count = min(state.optional + 1, self._fewest) if self._most is None else state.optional + 1
-        return _UnorderedState(
-            state.required, count, state.wanted - meets, state.seen.union(seen) if count < self._fewest else frozenset()
-        )
-
-    def _required_group(self, count: int) -> int:
-        return self._group(self._all_required if self._any_order else frozenset([self._required[count]]))
+        listed = state.seen.union(seen) if count < self._fewest else frozenset()
+        return _UnorderedState(state.required, count, state.wanted - meets, listed)
 
     def _group(self, indexes: frozenset[int]) -> int:
         if indexes not in self._groups:
-            self._groups[indexes] = self._layout.rules.words(
-                [
-                    (text, (self._members[index],))
-                    for index in sorted(indexes)
-                    for text in self._layout.key_spellings(str(self._known[index].spelling))
-                ]
-            )
+            names = {index: str(self._known[index].spelling) for index in sorted(indexes)}
+            entries = [(text, (self._members[at],)) for at in names for text in self._layout.key_spellings(names[at])]
+            self._groups[indexes] = self._layout.rules.words(entries)
         return self._groups[indexes]
 
     def _member(self, key: SchemaKey) -> int:

@@ -200,9 +200,8 @@ class _SchemaReader:
                 name = "items" if keyword == "additionalItems" else keyword
                 node[name], node.spelt[name] = child(keyword), keyword
             elif keyword == "patternProperties":
-                node[keyword] = {
-                    self._pattern(key, pointer(node.pointer, keyword)): child(keyword, key) for key in value
-                }
+                at = pointer(node.pointer, keyword)
+                node[keyword] = {self._pattern(key, at): child(keyword, key) for key in value}
             elif keyword == "properties" or keyword in DEPENDENCIES:
                 node[keyword] = {
                     key: Node(pointer(node.pointer, keyword, key), required=rule)
@@ -246,11 +245,11 @@ class _SchemaReader:
         elif keyword == "pattern":
             node[keyword] = self._pattern(value, pointer(node.pointer, keyword))
         elif keyword == "format":
-            if known := formats.named(value):
-                node[keyword] = known
+            if value in formats.FORMATS:
+                node[keyword] = formats.named(value)
         elif keyword == "enum" and not value:
             refuse(node.pointer, '"enum" is empty, so no value can match; add a value or drop the property')
-        elif keyword.endswith(("Length", "Items", "Contains", "Properties")) and keyword != "uniqueItems":
+        elif keyword in documents.COUNTS:
             node[keyword] = int(value)
         elif keyword != "nullable" and (keyword != "uniqueItems" or value):
             node[keyword] = value
@@ -290,12 +289,9 @@ def _read_exclusive_flags(node: Node) -> None:
 
 
 def _refuse_loops(nodes: list[Node]) -> None:
+    """Refuses a cycle among subschemas that apply to the same value."""
+    graph = {node: [inner for key in node if key in _IN_PLACE for inner in node.under(key)] for node in nodes}
     try:
-        graphlib.TopologicalSorter({node: inner for node in nodes if (inner := _in_place(node))}).prepare()
+        graphlib.TopologicalSorter({node: inner for node, inner in graph.items() if inner}).prepare()
     except graphlib.CycleError as error:
         refuse(error.args[1][0].pointer, "its references lead back to each other without entering an item or a key")
-
-
-def _in_place(node: Node) -> list[Node]:
-    """The subschemas that apply to the same value as `node`."""
-    return [inner for keyword in node if keyword in _IN_PLACE for inner in node.under(keyword)]

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from maskloop.grammar.compile.schema import facts
-from maskloop.grammar.compile.schema.facts import Case
 from maskloop.grammar.compile.schema.nodes import Claim, Goal, Kind, goal
 from maskloop.types import Rule
 
@@ -18,7 +17,7 @@ F = TypeVar("F")
 class Shape:
     """What one case allows. Null and the booleans use this class, and the other kinds have subclasses."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: facts.Case) -> None:
         self._facts: dict[type, list[Any]] = defaultdict(list)
         for fact in case:
             self._facts[type(fact)].append(fact)
@@ -180,5 +179,5 @@ class Object(Shape):
         return ((name, self.member(name)) for name in self.required)
 
 
-def shape(kind: Kind, case: Case) -> Shape:
+def shape(kind: Kind, case: facts.Case) -> Shape:
     return {"number": Number, "string": String, "array": Array, "object": Object}.get(kind, Shape)(case)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 
 from maskloop import limits
 from maskloop.grammar.compile.regular import automaton, charsets
-from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import Chars, Repeat, flattened
 from maskloop.grammar.compile.regular.writing import is_intricate, is_wide, wide_states
 from maskloop.grammar.compile.rules import Run
@@ -34,9 +32,7 @@ class Caveats:
 
 class Strings:
     def __init__(self, writer: StringWriter, value: Callable[[Goal], int]) -> None:
-        self._value = value
-        self.writer = writer
-        self._rules = writer.rules
+        self.writer, self._rules, self._value = writer, writer.rules, value
         self._within = functools.cache(self._sized)
         self._states_left = limits.SCHEMA_STATES
 
@@ -51,7 +47,7 @@ class Strings:
                     highs = [bound for bound in (high, shape.high) if bound is not None]
                     return self._counted(charset, max(low, shape.low), min(highs, default=None))
         if not matches and not excludes:
-            return self._counted(ALL, shape.low, shape.high)
+            return self._counted(charsets.ALL, shape.low, shape.high)
         if large := next((fact for fact in matches if fact.holds and fact.pattern.automaton is None), None):
             return self._without_automaton(shape, large, caveats)
         language = self.language(shape, caveats)
@@ -59,32 +55,32 @@ class Strings:
             caveats.slow.append((matches[0].rule, "its pattern or its length counts many characters of free text"))
         return (self.writer.automaton(language),)
 
-    def language(self, shape: String, caveats: Caveats) -> Automaton:
+    def language(self, shape: String, caveats: Caveats) -> automaton.Automaton:
         if shape.values is not None:
             return automaton.words(frozenset(shape.values))
-        language = EVERYTHING
+        language = automaton.EVERYTHING
         for fact in sorted(shape.all(Matches), key=lambda fact: not fact.holds):
             own, masked = fact.pattern.automaton, False
             if own and (fact.holds or fact.pattern.exact):
-                with suppress(TooLargeError):
+                with suppress(automaton.TooLargeError):
                     language, masked = language & own if fact.holds else language - own, fact.pattern.exact
             caveats.unmasked += [] if masked else [fact.rule]
         for among in shape.all(Among):
             try:
                 language -= automaton.words(frozenset(among.values))
-            except TooLargeError:
+            except automaton.TooLargeError:
                 caveats.unmasked.append(among.rule)
-        with suppress(TooLargeError):
+        with suppress(automaton.TooLargeError):
             return self._within(language, shape.low, shape.high)
         caveats.unmasked += shape.size_rules(low=False)
-        with suppress(TooLargeError):
+        with suppress(automaton.TooLargeError):
             return self._within(language, shape.low, None)
         caveats.unmasked += shape.size_rules(low=True)
         return language
 
-    def _sized(self, language: Automaton, low: int, high: int | None) -> Automaton:
+    def _sized(self, language: automaton.Automaton, low: int, high: int | None) -> automaton.Automaton:
         if self._states_left < 0 and max(low, high or 0) > _SHORT:
-            raise TooLargeError
+            raise automaton.TooLargeError
         sized = language.sized(low, high)
         self._states_left -= len(sized.states) - len(language.states)
         return sized
@@ -98,7 +94,7 @@ class Strings:
         caveats.slow.append((fact.rule, "its pattern is too large for an automaton"))
         return (*self.writer.tree(fact.pattern.tree), *QUOTE)
 
-    def _counted(self, charset: Charset, low: int, high: int | None) -> Run:
+    def _counted(self, charset: charsets.Charset, low: int, high: int | None) -> Run:
         """From `low` to `high` characters of the set.
 
         With one rule for a character, xgrammar would try every token at every step. It can instead count a token's
@@ -118,7 +114,7 @@ class Strings:
         resumed = self._shortcut(charset, low - 1, high and high - low) if escape else ()
         return (self._rules.rule(exact, *self._shortcut(charset, low, high), *((*escaped, *run) for run in resumed)),)
 
-    def _at_most(self, charset: Charset, character: int, count: int) -> int:
+    def _at_most(self, charset: charsets.Charset, character: int, count: int) -> int:
         """Up to `count` characters, a block at a time. A shortcut inside a block may use the count left after it."""
         rules, count = self._rules, min(count, LONGEST_COUNT)
         if not count:
@@ -129,7 +125,7 @@ class Strings:
         onward = (*rules.repeat(character, block, block), self._at_most(charset, character, count - block))
         return rules.rule(*self._shortcut(charset, 0, count), (*some, rules.rule(*ends)), onward)
 
-    def _shortcut(self, charset: Charset, low: int, high: int | None) -> Iterator[Run]:
+    def _shortcut(self, charset: charsets.Charset, low: int, high: int | None) -> Iterator[Run]:
         """A run with no escapes, then the quote. xgrammar counts only a negated class that ends at a non-member."""
         if high != 0 and low <= min(high or low, LONGEST_COUNT):
             others = charsets.members(~charset | MUST_ESCAPE)

@@ -119,19 +119,17 @@ def _pattern_properties(validator: Any, rules: dict[Pattern, Node], value: Any, 
                 yield from validator.descend(value[key], rule, path=key)
 
 
-def _additional_properties(validator: Any, rule: Node, value: Any, node: Node) -> Errors:
+def _other_properties(validator: Any, rule: Node, value: Any, *nodes: Node) -> Errors:
+    """Applies `rule` to each key that none of the nodes names."""
     for key in value if isinstance(value, dict) else ():
-        if not _names(node, key):
+        if not any(_names(node, key) for node in nodes):
             yield from validator.descend(value[key], rule, path=key)
 
 
 def _unevaluated_properties(validator: Any, rule: Node, value: Any, node: Node) -> Errors:
-    if isinstance(value, dict):
-        applied = list(_applied(validator, node, value))
-        if not any("additionalProperties" in n or ("unevaluatedProperties" in n and n is not node) for n in applied):
-            for key in value:
-                if not any(_names(each, key) for each in applied):
-                    yield from validator.descend(value[key], rule, path=key)
+    applied = list(_applied(validator, node, value)) if isinstance(value, dict) else []
+    if not any("additionalProperties" in n or ("unevaluatedProperties" in n and n is not node) for n in applied):
+        yield from _other_properties(validator, rule, value, *applied)
 
 
 def _names(node: Node, key: str) -> bool:
@@ -164,7 +162,7 @@ _Validator = extend(  # type: ignore[no-untyped-call]
         "multipleOf": _multiple_of,
         "uniqueItems": _unique_items,
         "patternProperties": _pattern_properties,
-        "additionalProperties": _additional_properties,
+        "additionalProperties": _other_properties,
         "unevaluatedProperties": _unevaluated_properties,
     },
 )
