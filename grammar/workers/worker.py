@@ -18,7 +18,7 @@ from cachetools import LRUCache
 from maskloop import limits
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError
 from maskloop.grammar.compile import lowering
-from maskloop.grammar.compile.compiler import Compiler, Grammar
+from maskloop.grammar.compile.compiler import Compiler, LoadedGrammar
 from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.protocol import GrammarSpec, MaskReply
 from maskloop.grammar.workers.messages import (
@@ -84,7 +84,7 @@ class _Grammars:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._recent = LRUCache[GrammarSpec, Grammar](limits.WORKER_GRAMMARS)
+        self._recent = LRUCache[GrammarSpec, LoadedGrammar](limits.WORKER_GRAMMARS)
         self._lock = threading.Lock()
 
     def build(self, spec: GrammarSpec) -> tuple[BuiltGrammar, Lowered]:
@@ -93,7 +93,7 @@ class _Grammars:
         self.load(built := BuiltGrammar(spec, lowered.grammar, lowered.repairable))
         return built, lowered
 
-    def load(self, built: BuiltGrammar) -> Grammar:
+    def load(self, built: BuiltGrammar) -> LoadedGrammar:
         with self._lock:
             if built.spec not in self._recent:
                 self._recent[built.spec] = self._compiler.load(built.spec, built.grammar, repairable=built.repairable)
