@@ -14,9 +14,8 @@ _CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
 
 def first_token(text: bytes, position: Position, ids: Mapping[bytes, int]) -> int | None:
     """The token that a tokenizer would begin the text with. If the mask forbids that, the longest that it allows."""
-    if not (word := _WORD.match(text, 0, WORD_BYTES)):
-        return None
-    if not (starts := allowed_starts(word[0], position, ids)):
+    word = _WORD.match(text, 0, WORD_BYTES)
+    if not word or not (starts := allowed_starts(word[0], position, ids)):
         return None
     # Byte-pair encoding is slow, so it is run only where the mask leaves a choice.
     natural = ids.get(_first_piece(word[0], ids)) if len(starts) > 1 else None

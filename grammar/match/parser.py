@@ -39,9 +39,8 @@ class Parser:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.states: dict[frozenset[Item], ParserState] = {}
-        self._bottom = Frame(0)
         self.nowhere = self.state(())
-        self.start = self.state([(network.root, 0, self._bottom)])
+        self.start = self.state([(network.root, 0, Frame(0))])
 
     def state(self, items: Iterable[Item]) -> "ParserState":
         """The state of these items. Rules that can only end are ended first, so that equal places give one state."""

@@ -17,7 +17,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,16 +36,6 @@ _MEMBER_STARTS = [start for start in _VALUE_STARTS if start not in _CLOSERS]
 _TABLES = 1024
 
 
-class _Ending(NamedTuple):
-    """A token that ends a value."""
-
-    token: int
-    body: bytes
-    """The part of the token that belongs to the value, with the closing quote."""
-    marks: bytes
-    """The punctuation after that, without whitespace."""
-
-
 class Pooling:
     """Finds the pools at each position, for one vocabulary. Any number of threads may share it."""
 
@@ -54,19 +43,20 @@ class Pooling:
         ids = self._ids = vocabulary.ids
         self._openers = sorted(filter(_OPENERS.fullmatch, ids), key=len, reverse=True)
         self._quote_is_stub = all(b'"' + mark in ids for mark in _NEXT_MARKS)
+        # An ending is a token, its part of the value with any closing quote, and the marks after that with no spaces.
         self._endings = {
             Place.IN_STRING: [
-                _Ending(token, found[1], b"".join(found[2].split()))
+                (token, found[1], b"".join(found[2].split()))
                 for piece, token in ids.items()
                 if b'"' in piece and (found := _STRING_END.fullmatch(piece)) and _MARKS.fullmatch(found[2])
             ],
             Place.AFTER_VALUE: [
-                _Ending(token, b"", b"".join(piece.split()))
+                (token, b"", b"".join(piece.split()))
                 for piece, token in ids.items()
                 if _MARKS.fullmatch(piece) and (b"\n" in piece or piece.strip())
             ],
         }
-        self._bits = {place: _bits([ending.token for ending in endings]) for place, endings in self._endings.items()}
+        self._bits = {place: _bits([token for token, *_ in endings]) for place, endings in self._endings.items()}
         self._of_endings = lru_cache(_TABLES)(self._table)
 
     def pools(self, position: Position, forced: Callable[[], bytes], admits: Callable[[bytes], bool]) -> Pools | None:
@@ -113,9 +103,9 @@ class Pooling:
         """The pools of the endings at a place. `allowed` has a byte for each ending, which is 0 if it is masked."""
         endings = list(zip(self._endings[place], allowed, strict=True))
         by_body: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
-        for ending, is_allowed in endings:
+        for (token, body, marks), is_allowed in endings:
             if is_allowed:
-                by_body[ending.body].setdefault(ending.marks, ending.token)
+                by_body[body].setdefault(marks, token)
         possible = {marks[:1] for options in by_body.values() for marks in options}
         if {b",", b"]"} <= possible:
             return None  # The model decides whether an array goes on: with pooling, more arrays close too early.

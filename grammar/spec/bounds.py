@@ -28,10 +28,8 @@ class SourcePosition(NamedTuple):
     """What messages call the text: the caller's grammar, or one that it imports."""
 
     def __str__(self) -> str:
-        line, column = (
-            self.source.count("\n", 0, self.offset) + 1,
-            self.offset - self.source.rfind("\n", 0, self.offset),
-        )
+        line = self.source.count("\n", 0, self.offset) + 1
+        column = self.offset - self.source.rfind("\n", 0, self.offset)
         return f"{self.within} at line {line}, column {column}"
 
     def refuse(self, problem: str, error: type[ConstraintError] = ConstraintError) -> NoReturn:
@@ -55,7 +53,22 @@ def bounded_text(text: object, what: str) -> str:
 
 def parsed(source: object, what: str) -> object:
     """Parses `source` as JSON if it is text. Any other value is returned as it is."""
-    return _parse(bounded_text(source, what), what) if isinstance(source, str | bytes) else source
+    if not isinstance(source, str | bytes):
+        return source
+    text = bounded_text(source, what)
+    check_nesting(_STRING_OR_BRACKET, text, what)
+
+    def clash(key: str) -> ConstraintError:
+        return ConstraintError(f"the {what} gives the key {key!r} two values in one object; keep one")
+
+    try:
+        return json.loads(text, object_pairs_hook=partial(unique_members, clash))
+    except json.JSONDecodeError as error:
+        fault = "holds more than one JSON value" if error.msg == "Extra data" else "is not valid JSON"
+        found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the text"
+        raise ConstraintError(f"the {what} {fault}: {error}, at {found}") from None
+    except ValueError:
+        raise ConstraintError(f"the {what} holds a number with too many digits") from None
 
 
 def written(value: object, what: str) -> str:
@@ -92,22 +105,6 @@ def unique_members(clash: Callable[[str], Exception], pairs: list[tuple[str, Any
             raise clash(key)
         members[key] = value
     return members
-
-
-def _parse(text: str, what: str) -> Any:
-    check_nesting(_STRING_OR_BRACKET, text, what)
-
-    def clash(key: str) -> ConstraintError:
-        return ConstraintError(f"the {what} gives the key {key!r} two values in one object; keep one")
-
-    try:
-        return json.loads(text, object_pairs_hook=partial(unique_members, clash))
-    except json.JSONDecodeError as error:
-        fault = "holds more than one JSON value" if error.msg == "Extra data" else "is not valid JSON"
-        found = repr(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end of the text"
-        raise ConstraintError(f"the {what} {fault}: {error}, at {found}") from None
-    except ValueError:
-        raise ConstraintError(f"the {what} holds a number with too many digits") from None
 
 
 def _write(node: object, path: list[str | int], out: io.StringIO, what: str) -> None:
@@ -154,14 +151,10 @@ def _refuse(path: list[str | int], what: str, problem: str) -> NoReturn:
 
 
 def _check_size(size: int, what: str) -> None:
-    if size > limits.CONSTRAINT_BYTES:
-        raise ConstraintError(
-            f"the {what} is larger than the limit of 1 MiB ({limits.CONSTRAINT_BYTES:,} bytes); shorten it"
-        )
+    if size > (most := limits.CONSTRAINT_BYTES):
+        raise ConstraintError(f"the {what} is larger than the limit of 1 MiB ({most:,} bytes); shorten it")
 
 
 def _check_depth(depth: int, what: str) -> None:
-    if depth > limits.CONSTRAINT_DEPTH:
-        raise ConstraintError(
-            f"the {what} is nested deeper than the limit of {limits.CONSTRAINT_DEPTH} levels; flatten it"
-        )
+    if depth > (most := limits.CONSTRAINT_DEPTH):
+        raise ConstraintError(f"the {what} is nested deeper than the limit of {most} levels; flatten it")

@@ -11,7 +11,6 @@ import pydantic
 
 from maskloop.errors import AnswerError, ConstraintError
 from maskloop.grammar.compile.schema import documents
-from maskloop.grammar.compile.schema.documents import RULES
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import bounds, decimals
 from maskloop.grammar.spec.pytypes import narrowing, pydantic_internals
@@ -52,15 +51,12 @@ class Constraint:
         """Maps each possible answer to its option, for a choice or an enum of strings. Otherwise it is empty."""
         if self.spec.kind == "choice":
             return {option: option for option in json.loads(self.spec.text)}
-        root = json.loads(self.spec.text) if self.spec.kind == "schema" and '"enum"' in self.spec.text else None
-        if (
-            not isinstance(root, dict)
-            or root.keys() & RULES - {"enum", "type"}
-            or not isinstance(root.get("enum"), list)
-        ):
+        root = json.loads(self.spec.text) if self.spec.kind == "schema" and '"enum"' in self.spec.text else {}
+        is_only_enum = isinstance(root, dict) and not root.keys() & documents.RULES - {"enum", "type"}
+        listed = root.get("enum") if is_only_enum else None
+        if not isinstance(listed, list) or not all(isinstance(option, str) for option in listed):
             return {}
-        are_strings = all(isinstance(option, str) for option in root["enum"])
-        return {json.dumps(option, ensure_ascii=False): option for option in root["enum"]} if are_strings else {}
+        return {json.dumps(option, ensure_ascii=False): option for option in listed}
 
     def description(self, *, always: bool) -> str | None:
         """Describes the constraint for the prompt. Unless `always`, only one with descriptions or labels needs it."""
@@ -126,9 +122,8 @@ def _json_schema(output: JsonSchema) -> Constraint:
         except ConstraintError:
             raise
         except Exception as error:
-            raise ConstraintError(
-                f"output must be a constraint, a JSON Schema, or a type that Pydantic can describe: {error}"
-            ) from error
+            wanted = "a constraint, a JSON Schema, or a type that Pydantic can describe"
+            raise ConstraintError(f"output must be {wanted}: {error}") from error
     text = bounds.written(documents.unwrapped(bounds.parsed(source, "schema")), "schema")
     text = text if adapter else documents.without_nulls(text)
     spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
@@ -151,7 +146,7 @@ def _choice(options: object) -> Constraint:
     return Constraint(spec, meanings=_meanings(options) if isinstance(options, Mapping) else {})
 
 
-def _meanings(options: Mapping[str, object]) -> dict[str, str]:
+def _meanings(options: Mapping[str, Any]) -> dict[str, str]:
     for option, meaning in options.items():
         if not isinstance(meaning, str | None):
             raise ConstraintError(
@@ -159,9 +154,7 @@ def _meanings(options: Mapping[str, object]) -> dict[str, str]:
                 "for the keys alone, pass list(options)"
             )
     bounds.written(options, "choice")
-    return {
-        option: " ".join(meaning.split()) for option, meaning in options.items() if isinstance(meaning, str) and meaning
-    }
+    return {option: " ".join(meaning.split()) for option, meaning in options.items() if meaning}
 
 
 def _source(kind: Literal["regex", "gbnf", "lark"], source: object) -> Constraint:

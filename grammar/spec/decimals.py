@@ -22,7 +22,6 @@ MARK = f'"{EXTENSION}":{{"decimal":true'
 
 _NEVER_NUMERIC = ("date", "date-time", "time", "uuid", "uri", "email", "ipv4", "ipv6")
 
-
 Candidates = list[list[dict[str, Any]]]
 """For each schema that may apply to a number's position, the branches of it that may take the number."""
 
@@ -134,19 +133,17 @@ def _rewritten(document: object, root: Any, number: Callable[[str, Candidates], 
             yield from [{}] if node else []
         elif "$ref" in node:
             yield from leaves(root.get("$defs", {}).get(node["$ref"].rpartition("/")[2], root), value)
-        elif branches := node.get("anyOf") or node.get("oneOf"):
+        elif branches := node.get("anyOf") or node.get("oneOf") or (node.keys() == {"allOf"} and node["allOf"]):
+            # A lone "allOf" means that several fields read this one value.
             yield from (leaf for branch in branches for leaf in leaves(branch, value))
-        elif parts := node.keys() == {"allOf"} and node["allOf"]:  # Several fields read this one value.
-            yield from (leaf for part in parts for leaf in leaves(part, value))
         elif not isinstance(value, dict) or _may_fit(node, value):
             yield node
 
     def rewritten(value: Any, nodes: list[Any]) -> Any:
         if isinstance(value, ExactFloat):
             digits = value.digits
-            return number(
-                digits, [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]
-            )
+            candidates = [[leaf for leaf in leaves(node, digits) if _may_take(leaf, digits)] for node in nodes]
+            return number(digits, candidates)
         nodes = list({id(leaf): leaf for node in nodes for leaf in leaves(node, value)}.values())
         if isinstance(value, dict):
             objects = [node for node in nodes if node.get("type", "object") == "object"]

@@ -27,7 +27,6 @@ class Quotes:
 Notation = Tags | Quotes | None
 """How a call's arguments are written. None means JSON."""
 
-
 NAME = r"[\w.:/ -]{1,128}"
 NUMBER = "#"
 """In a format's `after`, this stands for the call's number in the conversation."""
@@ -84,9 +83,8 @@ def _written(value: Any, notation: Notation) -> str:
         case Quotes(mark), str():
             return f"{mark}{value}{mark}"
         case Quotes(), dict():
-            return (
-                "{" + ",".join(f"{key}:{_written(value[key], notation)}" for key in sorted(value, key=str.lower)) + "}"
-            )
+            members = (f"{key}:{_written(value[key], notation)}" for key in sorted(value, key=str.lower))
+            return "{" + ",".join(members) + "}"
         case Quotes(), list():
             return "[" + ",".join(_written(item, notation) for item in value) + "]"
     return json.dumps(value, ensure_ascii=False)
@@ -104,13 +102,14 @@ def _deepseek(call: str, after: str, tail: str, between: str) -> CallFormat:
 def _dsml(calls: str, space: str = "") -> CallFormat:
     ns = f"\uff5cDSML\uff5c{space}"
     tags = Tags(f'<{ns}parameter name="', '" string="true">', '" string="false">', f"</{ns}parameter>\n")
-    return CallFormat(
-        f'<{ns}invoke name="', '">\n', f"</{ns}invoke>\n", "", f"<{ns}{calls}>\n", f"</{ns}{calls}>", tags
-    )
+    opening, closing = f"<{ns}{calls}>\n", f"</{ns}{calls}>"
+    return CallFormat(f'<{ns}invoke name="', '">\n', f"</{ns}invoke>\n", "", opening, closing, tags)
 
 
-def _tags(key: str, value: str, end: str) -> Tags:
-    return Tags(key, value, value, end)
+def _tagged(before: str, after: str, tail: str, between: str, tags: tuple[str, str, str]) -> CallFormat:
+    """`tags` come before an argument's name, before its value, and after that. They don't show the value's kind."""
+    key, value, end = tags
+    return CallFormat(before, after, tail, between, notation=Tags(key, value, value, end))
 
 
 PLAIN, TAGGED = "plain", "qwen_3"
@@ -142,33 +141,21 @@ FORMATS = {
     "deepseek_v3_2": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v4_1": _dsml("calls", " "),
-    "qwen_3_5": CallFormat(
-        "<tool_call>\n<function=",
-        ">\n",
-        "</function>\n</tool_call>",
-        "\n",
-        notation=_tags("<parameter=", ">\n", "\n</parameter>\n"),
+    "qwen_3_5": _tagged(
+        "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "\n", ("<parameter=", ">\n", "\n</parameter>\n")
     ),
-    "mimo": CallFormat(
-        "<tool_call><function=", ">", "</function></tool_call>", notation=_tags("<parameter=", ">", "</parameter>")
-    ),
+    "mimo": _tagged("<tool_call><function=", ">", "</function></tool_call>", "", ("<parameter=", ">", "</parameter>")),
     "minimax": CallFormat(
         '<invoke name="',
         '">\n',
         "</invoke>\n",
         opening="<minimax:tool_call>\n",
         closing="</minimax:tool_call>",
-        notation=_tags('<parameter name="', '">', "</parameter>\n"),
+        notation=Tags('<parameter name="', '">', '">', "</parameter>\n"),
     ),
-    "glm_4_7": CallFormat(
-        "<tool_call>", "", "</tool_call>", notation=_tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
-    ),
-    "glm_4_5": CallFormat(
-        "<tool_call>",
-        "\n",
-        "</tool_call>",
-        "\n",
-        notation=_tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    "glm_4_7": _tagged("<tool_call>", "", "</tool_call>", "", ("<arg_key>", "</arg_key><arg_value>", "</arg_value>")),
+    "glm_4_5": _tagged(
+        "<tool_call>", "\n", "</tool_call>", "\n", ("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
     ),
     "gemma_4": CallFormat("<|tool_call>call:", "", "<tool_call|>", notation=Quotes('<|"|>')),
 }

@@ -126,8 +126,11 @@ def joined(turns: Sequence[Message]) -> Message:
 
 def with_text_in_calls(turns: Sequence[Message]) -> list[Message]:
     """What the assistant said just before a turn with calls joins that turn."""
-    runs = (list(run) for _, run in groupby(turns, lambda turn: turn["role"] == "assistant"))
-    return [turn for run in runs for turn in ([joined(run)] if _is_joinable(run) else run)]
+    made: list[Message] = []
+    for is_assistant, group in groupby(turns, lambda turn: turn["role"] == "assistant"):
+        run = list(group)
+        made += [joined(run)] if is_assistant and "tool_calls" in run[-1] else run
+    return made
 
 
 def with_text_apart(turns: Sequence[Message]) -> list[Message]:
@@ -194,10 +197,6 @@ def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
         f"You have these tools:\n{listed}\n\n"
         f"If one of them helps, call it. Your answer must then start with {form.trigger} and {shape} {example}"
     )
-
-
-def _is_joinable(run: Sequence[Message]) -> bool:
-    return run[-1]["role"] == "assistant" and "tool_calls" in run[-1]
 
 
 def _as_user_text(result: Message) -> Message:
@@ -269,10 +268,7 @@ def _calls(index: int, message: Message) -> list[_PastCall]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise ArgumentError(fault)
-        try:
-            arguments = _arguments(function.get("arguments"), f"arguments of a call in message {index}")
-        except ConstraintError as error:
-            raise ArgumentError(str(error)) from None
+        arguments = _arguments(function.get("arguments"), f"arguments of a call in message {index}")
         calls.append(_PastCall(_id(call.get("id")), function["name"], arguments))
     return calls
 
@@ -281,9 +277,9 @@ def _arguments(given: object, what: str) -> dict[str, Any]:
     """Reads a call's arguments as an object, which templates need. Clients send back whatever a model wrote."""
     try:
         value = json.loads(bounds.normalised(given, what))
-    except ConstraintError:
+    except ConstraintError as error:
         if not isinstance(given, str):
-            raise
+            raise ArgumentError(str(error)) from None
         value = given.strip() and given
     if value in (None, "", []):  # PHP writes an empty object as [].
         return {}

@@ -8,7 +8,6 @@ from functools import cache, partial
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular import charsets
 from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError, holding
-from maskloop.grammar.compile.regular.charsets import ALL, Charset
 from maskloop.grammar.compile.regular.tree import ANYTHING, EMPTY, Chars, Repeat
 from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
 from maskloop.grammar.compile.rules import Lowered, Rules, Run, literal
@@ -17,7 +16,6 @@ from maskloop.grammar.compile.schema.cases import Cases
 from maskloop.grammar.compile.schema.documents import refuse
 from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
 from maskloop.grammar.compile.schema.layout import Layout, StringWriter
-from maskloop.grammar.compile.schema.lowering import JsonLowering, Shapes
 from maskloop.grammar.compile.schema.nodes import Goal, goal
 from maskloop.grammar.compile.schema.objects import KeySpace
 from maskloop.grammar.compile.schema.shapes import Object, Shape, String
@@ -51,7 +49,7 @@ def lower(spec: GrammarSpec) -> Lowered:
 
     new_lowering = partial(_ArgumentsLowering, notation=offer.form.notation)
     tools = {name: part(schema, new_lowering, f"tool {name!r}: ") for name, schema in offer.tools.items()}
-    answer = part(offer.output, JsonLowering, "") if offer.output else _free_text(offer, rules)
+    answer = part(offer.output, lowering.JsonLowering, "") if offer.output else _free_text(offer, rules)
     # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
     spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
     lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
@@ -77,19 +75,18 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
 def _free_text(offer: Offer, rules: Rules) -> Run:
     """Any text that would not be read as the start of a call."""
     before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-    calling = holding(offer.form.trigger, before)
-    return (RuleWriter(rules).automaton(EVERYTHING - calling),)
+    return (RuleWriter(rules).automaton(EVERYTHING - holding(offer.form.trigger, before)),)
 
 
 class _BareWriter(StringWriter):
     """Writes a string with no quotes or escapes. `ending` is the tag that ends it, with any newlines around the tag."""
 
-    def __init__(self, rules: Rules, ending: str, allowed: Charset) -> None:
+    def __init__(self, rules: Rules, ending: str, allowed: charsets.Charset) -> None:
         super().__init__(rules)
         self.ending, self.end = ending, literal(ending)
         self._allowed = allowed
 
-    def spellings(self, charset: Charset, *, copied: bool = False) -> Run:
+    def spellings(self, charset: charsets.Charset, *, copied: bool = False) -> Run:
         return RuleWriter.spellings(self, charset & self._allowed, copied=copied) or (self.rules.rule(),)
 
 
@@ -143,7 +140,7 @@ def _after_opener(tag: str) -> Automaton:
     return EVERYTHING - holding(tag) - holding(tag[1:], EMPTY)
 
 
-class _ArgumentsLowering(JsonLowering):
+class _ArgumentsLowering(lowering.JsonLowering):
     """Writes a tool's arguments, which are an object, in JSON or in a model's own notation."""
 
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
@@ -152,7 +149,7 @@ class _ArgumentsLowering(JsonLowering):
         self._keys = _BareStrings(_BareWriter(rules, "", _IN_BARE_KEY), self._value)
         if notation:
             end = notation.mark if isinstance(notation, Quotes) else notation.end
-            self._texts = _BareStrings(_BareWriter(rules, end, ALL), self._value)
+            self._texts = _BareStrings(_BareWriter(rules, end, charsets.ALL), self._value)
         if isinstance(notation, Quotes):
             self._layout = _BareLayout(rules, self._value, None, extra_keys, key_start=(), notation=notation)
 
@@ -164,14 +161,12 @@ class _ArgumentsLowering(JsonLowering):
             refuse("", 'a call\'s arguments are an object; wrap the value in {"type": "object", "properties": ...}')
         if not isinstance(tags := self._notation, Tags):
             return self._rules.later(object(), lambda: self._ways(objects))
-        value = partial(self._tagged, tags=tags)
-        layout = _BareLayout(
-            self._rules, value, None, self._layout.extra_keys, literal(tags.key), ((), ()), notation=tags
-        )
+        value, extra_keys = partial(self._tagged, tags=tags), self._layout.extra_keys
+        layout = _BareLayout(self._rules, value, None, extra_keys, literal(tags.key), ((), ()), notation=tags)
         caveats = [(shape, self._caveats(shape)) for _, shape in objects]
         return self._rules.rule(*(self._with_caveats(self._bare(shape, layout, own), own) for shape, own in caveats))
 
-    def _ways(self, shapes: Shapes) -> Iterator[Run]:
+    def _ways(self, shapes: lowering.Shapes) -> Iterator[Run]:
         if isinstance(self._notation, Quotes):
             yield from ((*literal(self._notation.mark), *run) for run in self._strings_of(shapes))
             shapes = [pair for pair in shapes if pair[0] != "string"]
@@ -200,7 +195,7 @@ class _ArgumentsLowering(JsonLowering):
 
         return self._rules.later((tags, wanted), body)
 
-    def _strings_of(self, shapes: Shapes) -> Iterator[Run]:
+    def _strings_of(self, shapes: lowering.Shapes) -> Iterator[Run]:
         for _, shape in shapes:
             if isinstance(shape, String):
                 caveats = self._caveats(shape)

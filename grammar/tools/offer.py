@@ -12,8 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, ConstraintError
-from maskloop.grammar.compile.schema import documents
-from maskloop.grammar.compile.schema.documents import without_nulls
+from maskloop.grammar.compile.schema.documents import EXTENSION, walk, without_nulls
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.constraint import Constraint, resolve
@@ -40,8 +39,8 @@ class Tool:
     def declaration(self) -> dict[str, Any]:
         """The tool in the form that chat templates take."""
         schema = _schema(self.parameters)
-        for node in documents.walk(schema) if self.parameters.spec.typed else ():
-            node.pop(documents.EXTENSION, None)
+        for node in walk(schema) if self.parameters.spec.typed else ():
+            node.pop(EXTENSION, None)
         function = {"name": self.name, "description": self.description, "parameters": schema}
         return {"type": "function", "function": function}
 
@@ -153,8 +152,11 @@ def _tool(index: int, given: object) -> Tool:
         parameters = resolve(described if isinstance(described, JsonSchema) else JsonSchema(described))
     except ConstraintError as error:
         raise ConstraintError(f"tool {name!r}: {error}") from None
-    if parameters.adapter and not description:
-        description = functions.description(schema) if is_function else _description(schema, parameters)
+    if parameters.adapter and not description and is_function:
+        description = functions.description(schema)
+    elif parameters.adapter and not description:
+        generic = next(iter(generic_parts(schema)), None)  # A generic model's docstring stays with its own class.
+        description = _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")
     return Tool(name, bounds.bounded_text(description, f"description of the tool {name!r}"), parameters, schema)
 
 
@@ -167,12 +169,6 @@ def _schema(parameters: Constraint) -> Any:
     name, is_recursive = reference.removeprefix("#/$defs/"), parameters.spec.text.count(json.dumps(reference)) > 1
     definition = root["$defs"][name] if is_recursive else root["$defs"].pop(name)
     return {key: value for key, value in (definition | root).items() if value or key != "$defs"}
-
-
-def _description(source: object, parameters: Constraint) -> str:
-    """A type's docstring. A generic model's stays with the class that the model was made from."""
-    generic = next(iter(generic_parts(source)), None)
-    return _schema(parameters).get("description") or inspect.cleandoc((generic and generic.__doc__) or "")
 
 
 def _tool_name(tool: Any) -> str | None:
@@ -192,9 +188,7 @@ def _tool_names(tools: Sequence[Any]) -> list[str | None]:
     if "<lambda>" in found:
         index = found.index("<lambda>")
         raise ArgumentError(f'tool {index} is a lambda, which has no name; offer {{"name": ..., "parameters": it}}')
-    owners: dict[str | None, object] = {
-        own: tool for own, tool in zip(found, tools, strict=True) if not _is_generic(tool)
-    }
+    owners = {own: tool for own, tool in zip(found, tools, strict=True) if not _is_generic(tool)}
     for index, (own, tool) in enumerate(zip(found, tools, strict=True)):
         if own and _is_generic(tool):
             candidates = (own if number == 1 else f"{own}_{number}" for number in count(1))

@@ -13,7 +13,7 @@ from maskloop.grammar.compile.schema.shapes import Object, Shape
 from maskloop.grammar.match import checks
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import decimals
-from maskloop.grammar.tools.formats import Notation, Quotes, Tags
+from maskloop.grammar.tools.formats import Tags
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Speech
 from maskloop.types import ToolCall
@@ -51,10 +51,15 @@ def _calls(offer: Offer, text: str) -> list[ToolCall]:
         head = form.head.match(text, _past(form.between or "", text, at) if calls else at)
         if not head or head[1] not in offer.tools or len(calls) == offer.most:
             raise ValueError(f"{text[at : at + 80]!r} is not a call that the request allows")
-        arguments, at = _arguments(form.notation, offer.tools[head[1]], text, head.end())
+        tool = offer.tools[head[1]]
+        if isinstance(form.notation, Tags):
+            arguments, at = _tagged(form.notation, tool, text, head.end())
+        elif form.notation:
+            arguments, at = _quoted(re.escape(form.notation.mark), text, head.end())
+        else:
+            arguments, at = _read_json(text, head.end())
         if not isinstance(arguments, dict):
             raise ValueError("its arguments are not an object")
-        tool = offer.tools[head[1]]
         calls.append(ToolCall(head[1], decimals.plain(arguments, json.loads(tool.text) if tool.typed else True)))
         at = _past(form.tail, text, at)
     return calls
@@ -66,20 +71,22 @@ def _past(expected: str, text: str, at: int) -> int:
     return at + len(expected)
 
 
-def _arguments(notation: Notation, schema: GrammarSpec, text: str, at: int) -> tuple[Any, int]:
-    match notation:
-        case Tags():
-            return _tagged(notation, schema, text, at)
-        case Quotes(mark):
-            return _quoted(re.escape(mark), text, at)
-    return _read_json(text, at)
-
-
 def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[str, Any], int]:
+    """Reads arguments between tags. Most tags don't say whether a value is a string, so the schema is asked."""
+    cases = Cases()
+    objects = cases.shapes(goal([Claim(checks.schema(schema).root)]), "object")
+
+    def shapes(key: str, kind: Kind) -> list[Shape]:
+        members = (each.member(key) for each in objects if isinstance(each, Object))
+        return [shape for member in members for shape in cases.shapes(member, kind)]
+
+    def may_be_json(key: str, value: object) -> bool:
+        kind = kind_of(value)
+        return kind != "string" and any(kind in ("object", "array") or each.admits(value) for each in shapes(key, kind))
+
     start = re.compile(f"{re.escape(tags.key)}(.*?)({re.escape(tags.json)}|{re.escape(tags.text)})", re.DOTALL)
     closing = tags.end.lstrip()
     readings: dict[str, list[Any]] = {}
-    kinds = _ArgumentKinds(schema)
     while opened := start.match(text, at):
         key, end = opened[1], text.index(closing, opened.end())
         string, at = text[opened.end() : end].removesuffix(tags.end.removesuffix(closing)), end + len(closing)
@@ -88,29 +95,10 @@ def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[s
             with suppress(ValueError, RecursionError):
                 value, after = _read_json(text, opened.end())
                 json.dumps(value, allow_nan=False)
-                if text.startswith(tags.end, after) and (tags.json != tags.text or kinds.allow_json(key, value)):
-                    either = tags.json == tags.text and after + len(tags.end) == at and kinds.allow_strings(key)
+                if text.startswith(tags.end, after) and (tags.json != tags.text or may_be_json(key, value)):
+                    either = tags.json == tags.text and after + len(tags.end) == at and shapes(key, "string")
                     readings[key], at = [value, string] if either else [value], after + len(tags.end)
     return _first_that_fits(schema, readings), at
-
-
-class _ArgumentKinds:
-    """The kinds of value that each argument may have. Most tags don't say whether a value is a string."""
-
-    def __init__(self, schema: GrammarSpec) -> None:
-        self._cases = Cases()
-        self._objects = self._cases.shapes(goal([Claim(checks.schema(schema).root)]), "object")
-
-    def allow_json(self, key: str, value: object) -> bool:
-        kind = kind_of(value)
-        return kind != "string" and any(kind in ("object", "array") or s.admits(value) for s in self._shapes(key, kind))
-
-    def allow_strings(self, key: str) -> bool:
-        return bool(self._shapes(key, "string"))
-
-    def _shapes(self, key: str, kind: Kind) -> list[Shape]:
-        members = (each.member(key) for each in self._objects if isinstance(each, Object))
-        return [shape for member in members for shape in self._cases.shapes(member, kind)]
 
 
 def _first_that_fits(schema: GrammarSpec, readings: dict[str, list[Any]]) -> dict[str, Any]:

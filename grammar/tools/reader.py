@@ -17,12 +17,12 @@ class Speech:
         self._offer = offer
         self._held = ""
         self._has_spoken = False
-        self.calling = False
+        self._calling = False
 
     def feed(self, text: str, *, final: bool = False) -> tuple[str, str]:
         """Returns the new speech and the new text of calls. Whitespace around a call or before free text is dropped."""
         form, anywhere = self._offer.form, self._offer.talks_first
-        if self.calling:
+        if self._calling:
             return "", text
         if self._has_spoken and not anywhere:
             return text, ""
@@ -30,7 +30,7 @@ class Speech:
         start = len(held) - len(held.lstrip(" \n"))
         at = held.find(form.trigger)
         if at >= 0 and (anywhere or at == start):
-            self.calling, said, end, self._held = True, held[:at].rstrip(), at, ""
+            self._calling, said, end = True, held[:at].rstrip(), at
         elif final:
             said, end = "" if self._offer.required else held, len(held)
         elif anywhere:
@@ -44,10 +44,8 @@ class Speech:
         if said and not self._has_spoken:
             said = "" if form.answer.startswith(said) else said.removeprefix(form.answer)
             said, self._has_spoken = said if self._offer.output else said.lstrip(), True
-        if self.calling:
-            return said, held[end:]
         self._held = held[end:]
-        return said, ""
+        return said, self._held if self._calling else ""
 
 
 class Reader:

@@ -34,11 +34,9 @@ def by_pointer(
     allowed = list(accumulate((weight.allowed for weight in weights), initial=0.0))
 
     def of_tokens(place: str, first: int, stop: int) -> Confidence:
-        return Confidence(
-            probability=min(math.exp(chosen[stop] - chosen[first]), 1.0),
-            masked=max(0.0, -math.expm1(allowed[stop] - allowed[first])),
-            wanted=wanted.get(place),
-        )
+        probability = min(math.exp(chosen[stop] - chosen[first]), 1.0)
+        masked = max(0.0, -math.expm1(allowed[stop] - allowed[first]))
+        return Confidence(probability=probability, masked=masked, wanted=wanted.get(place))
 
     written = text.encode(errors="surrogatepass")
     found = {}

@@ -82,7 +82,7 @@ def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[
     while not done:
         step = inside and inside.member
         if quote is not None:
-            at = _matched(_WHOLE_CHARACTERS, text, at, end).end()
+            at = found.end() if (found := _WHOLE_CHARACTERS.match(text, at, end)) else at
             if at == end or text[at] != ord('"'):
                 break
             start, quote, at = quote, None, at + 1
@@ -91,8 +91,8 @@ def scan(cursor: Cursor, text: Text, end: int, *, final: bool = False) -> tuple[
                 continue
             events.append(Closed(start, at, step))
         else:
-            found = _matched(_LEXEME, text, at, end)
-            if not found.lastindex or (found[2] and found.end() == end and not final):
+            found = _LEXEME.match(text, at, end)
+            if not (found and found.lastindex) or (found[2] and found.end() == end and not final):
                 break
             start, at = found.span(found.lastindex)
             if found[1] == b'"':
@@ -136,9 +136,3 @@ def parsed(text: Text) -> object:
 def plain_number(number: Decimal) -> bytes:
     """The number's JSON text, with no exponent and no trailing zeros."""
     return f"{EXACT.normalize(number):f}".encode()
-
-
-def _matched(pattern: re.Pattern[bytes], text: Text, at: int, end: int) -> re.Match[bytes]:
-    found = pattern.match(text, at, end)
-    assert found, "both patterns match the empty text"
-    return found

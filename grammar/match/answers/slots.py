@@ -29,9 +29,7 @@ class _Checkpoint(NamedTuple):
 class Slots:
     """For one answer. It shares the matcher's list of `tokens`, and reads each once, when a later slot is asked for."""
 
-    def __init__(
-        self, documents: Documents, tokens: Sequence[int], pieces: Sequence[bytes], *, is_list: bool = False
-    ) -> None:
+    def __init__(self, documents: Documents, tokens: Sequence[int], pieces: Sequence[bytes], *, is_list: bool) -> None:
         """`is_list` says that the grammar isn't JSON, and is just a list of its answers."""
         self._documents = documents
         self._tokens = tokens
@@ -58,9 +56,7 @@ class Slots:
             self._text += self._pieces[token]
             self._points.append(self._read(self._points[-1]))
         _, cursor, document = self._points[-1]
-        if document and not cursor.done:
-            return self._in_json(cursor, document)
-        return self._in_argument()
+        return self._in_json(cursor, document) if document and not cursor.done else self._in_argument()
 
     def _read(self, point: _Checkpoint) -> _Checkpoint:
         _, cursor, document = point

@@ -98,10 +98,10 @@ class KeyedNetwork(Network):
 
     def _graft(self, listed: FreeObject) -> None:
         """Put a trie in place of each of the object's rules that choose a key, and build its chain of required keys."""
-        keys = [
-            ObjectKey(name, index, min(len(text.encode()) for text in spellings), self._start(rule), listed.punctuation)
-            for index, (name, spellings, rule) in enumerate(listed.members)
-        ]
+        keys = []
+        for index, (name, spellings, rule) in enumerate(listed.members):
+            length, member = min(len(text.encode()) for text in spellings), self.nodes[self.starts[self.rules[rule]]]
+            keys.append(ObjectKey(name, index, length, member, listed.punctuation))
         debt = self._exit
         for group in listed.groups:
             self.starts[self.rules[group.rule]] = self._trie(listed, group, keys)
@@ -111,9 +111,6 @@ class KeyedNetwork(Network):
                 debt = self._add(NetworkNode(False, calls=[RuleCall(self.rules[listed.members[index].rule], debt)]))
                 self._key_bytes[debt] = keys[index].length
         self.debts[self.rules[listed.rule]] = debt
-
-    def _start(self, rule: str) -> NetworkNode:
-        return self.nodes[self.starts[self.rules[rule]]]
 
     def _trie(self, listed: FreeObject, group: Group, keys: list[ObjectKey]) -> int:
         self.tries[root := self._add(NetworkNode(False))] = TrieNode(0)
@@ -240,14 +237,10 @@ class KeyedParser(Parser):
         """A node's cost without the used keys. Only the next key matters: after it, only required keys need come."""
         if number not in frame.detours:
             node = self.network.nodes[number]
-            frame.detours[number] = min(
-                [
-                    0 if node.final else NEVER,
-                    *(1 + self._detour(target, frame) for _, _, target in node.reads),
-                    *(self._detour(target, frame) for target in node.skips),
-                    *(self._detour_through(call, frame) for call in node.calls),
-                ]
-            )
+            costs = [1 + self._detour(target, frame) for _, _, target in node.reads]
+            costs += [self._detour(target, frame) for target in node.skips]
+            costs += [self._detour_through(call, frame) for call in node.calls]
+            frame.detours[number] = min([0 if node.final else NEVER, *costs])
         return frame.detours[number]
 
     def _detour_through(self, call: RuleCall, frame: _ObjectFrame) -> int:

@@ -7,10 +7,10 @@ of a key, and so may reach a new member from somewhere else.
 
 import codecs
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 import xgrammar
@@ -31,13 +31,6 @@ _KEPT_STEPS = 64
 """The latest steps whose states survive that. Drafts are shorter; a longer rollback may parse the answer again."""
 
 
-class Suspects(NamedTuple):
-    """The tokens that may reach a new member: from anywhere, and from inside a string."""
-
-    anywhere: Ids
-    in_string: Ids
-
-
 class TokenIndex:
     """Finds tokens by their text. It is made once for a vocabulary, and threads may share it."""
 
@@ -48,49 +41,42 @@ class TokenIndex:
         self._spaced_quotes = np.flatnonzero([bool(_SPACED_QUOTE.match(text)) for text in tokens])
         self._bytes = np.frombuffer(b"".join(tokens), np.uint8)
         self._ends = np.cumsum(np.fromiter(map(len, tokens), np.intp))
-        self._suspects: dict[tuple[frozenset[int], frozenset[int]], Suspects] = {}
+        self.suspects = cache(self._find_suspects)
 
     def is_prefix(self, text: bytes) -> bool:
         at = bisect_left(self._sorted, text)
         return at < len(self._sorted) and self._sorted[at].startswith(text)
 
     def starting_with(self, text: bytes) -> list[int]:
-        start = end = bisect_left(self._sorted, text)
-        while end < len(self._sorted) and self._sorted[end].startswith(text):
-            end += 1
-        return self._ids[start:end]
+        start = bisect_left(self._sorted, text)
+        return self._ids[start : bisect_right(self._sorted, text, start, key=lambda token: token[: len(text)])]
 
-    def suspects(self, openers: frozenset[int], closers: frozenset[int]) -> Suspects:
-        """`openers` are the bytes that can begin a second member, and `closers` those that can end a string."""
-        if (openers, closers) not in self._suspects:
-            opening = np.union1d(self._holding(openers), self._spaced_quotes)
-            self._suspects[openers, closers] = Suspects(opening, np.intersect1d(opening, self._holding(closers)))
-        return self._suspects[openers, closers]
+    def _find_suspects(self, openers: frozenset[int], closers: frozenset[int]) -> tuple[Ids, Ids]:
+        """The tokens that may reach a new member: from anywhere, and from inside a string. `openers` are the bytes
+        that can begin a second member, and `closers` those that can end a string."""
+        opening = np.union1d(self._holding(openers), self._spaced_quotes)
+        return opening, np.intersect1d(opening, self._holding(closers))
 
     def _holding(self, wanted: frozenset[int]) -> Ids:
         places = np.flatnonzero(np.isin(self._bytes, list(wanted)))
         return np.unique(np.searchsorted(self._ends, places, side="right"))
 
 
+@dataclass(eq=False, repr=False)
 class KeyedRecogniser:
     """A `Recogniser`. Its parser is costly to make, so it is made only once a second member could begin."""
 
-    def __init__(
-        self,
-        inner: xgrammar.GrammarMatcher,
-        new_parser: Callable[[], KeyedParser],
-        punctuations: Collection[Punctuation],
-        index: TokenIndex,
-        stop_ids: Collection[int],
-    ) -> None:
-        self._inner = inner
-        self._new_parser = new_parser
-        self._punctuations = punctuations
-        self._index = index
-        self._stop_ids = stop_ids
-        self._openers = frozenset((each.comma + each.key_start).encode()[0] for each in punctuations)
-        closers = frozenset("".join(each.closers for each in punctuations).encode())
-        self._suspects = index.suspects(self._openers, closers)
+    _inner: xgrammar.GrammarMatcher
+    _new_parser: Callable[[], KeyedParser]
+    _punctuations: Collection[Punctuation]
+    _index: TokenIndex
+    _stop_ids: Collection[int]
+
+    def __post_init__(self) -> None:
+        self.is_completed, self.is_terminated = self._inner.is_completed, self._inner.is_terminated
+        self._openers = frozenset((each.comma + each.key_start).encode()[0] for each in self._punctuations)
+        closers = frozenset("".join(each.closers for each in self._punctuations).encode())
+        self._suspects, self._suspects_in_string = self._index.suspects(self._openers, closers)
         self._texts: list[bytes] = []
         """The text of each accepted step, which is the unit that xgrammar rolls back."""
         self._states: dict[int, ParserState] = {}
@@ -98,9 +84,8 @@ class KeyedRecogniser:
         self._bans: dict[ParserState, tuple[Ids, NDArray[np.int32]]] = {}
 
     def accept_token(self, token: int, /) -> bool:
-        if not self._inner.accept_token(token):
-            return False
-        return self._follow(b"" if token in self._stop_ids else self._index.tokens[token])
+        is_accepted = self._inner.accept_token(token)
+        return is_accepted and self._follow(b"" if token in self._stop_ids else self._index.tokens[token])
 
     def accept_string(self, text: bytes, /) -> bool:
         return self._inner.accept_string(text) and self._follow(text)
@@ -113,7 +98,7 @@ class KeyedRecogniser:
 
     def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool:
         narrows = self._inner.fill_next_token_bitmask(words)
-        if not self._states and not _allowed(self._suspects.anywhere, words):
+        if not self._states and not _allowed(self._suspects, words):
             return narrows
         if (state := self._state()) not in self._bans:
             self._bans[state] = _as_words([*self._towards_used_keys(state), *self._past_commas(state, words)])
@@ -136,12 +121,6 @@ class KeyedRecogniser:
             return forced + codecs.getincrementaldecoder("utf-8")().decode(more)
         except UnicodeDecodeError:  # The answer so far ends inside a character, so the rest is not a string.
             return forced
-
-    def is_completed(self) -> bool:
-        return self._inner.is_completed()
-
-    def is_terminated(self) -> bool:
-        return self._inner.is_terminated()
 
     def likely_key(self) -> bytes:
         """In or just before a key: the rest, through its colon, of the first unused key in the schema that fits."""
@@ -173,7 +152,7 @@ class KeyedRecogniser:
 
     def _past_commas(self, state: ParserState, words: NDArray[np.int32]) -> Iterator[int]:
         in_string = state.after(_ONLY_IN_STRINGS) is not self._parser.nowhere
-        for token in _allowed(self._suspects.in_string if in_string else self._suspects.anywhere, words):
+        for token in _allowed(self._suspects_in_string if in_string else self._suspects, words):
             if token not in self._stop_ids and self._is_dead(state.after_text(self._index.tokens[token])):
                 yield token
 

@@ -43,11 +43,8 @@ def description(function: Any) -> str:
 def parameters(function: Any) -> Any:
     """Restates the function's parameters as a `TypedDict`. Raises `ConstraintError`."""
     listed = _open_parameters(function)
-    said = {
-        each.strip(" *\\"): entry.description
-        for entry in _docstring(function).params
-        for each in entry.arg_name.split(",")
-    }
+    entries = _docstring(function).params
+    said = {each.strip(" *\\"): entry.description for entry in entries for each in entry.arg_name.split(",")}
     fields: dict[str, Any] = {}
     settings: dict[str, Any] = {"closed": True}
     for each in listed:
@@ -71,9 +68,8 @@ def _open_parameters(function: Any) -> list[inspect.Parameter]:
     try:
         listed = list(_signature(function).parameters.values())
     except (ValueError, TypeError) as error:
-        raise ConstraintError(
-            f"its signature can't be read ({error}); wrap it in a function with annotations"
-        ) from None
+        problem = f"its signature can't be read ({error}); wrap it in a function with annotations"
+        raise ConstraintError(problem) from None
     untyped = [each for each in listed if each.annotation is each.empty]
     if listed and listed[0] in untyped and listed[0].name in ("self", "cls"):
         raise ConstraintError(f"it still needs its {listed[0].name!r}; offer the method of an instance")
@@ -99,9 +95,8 @@ def _field(kind: Any, default: object, said: str | None) -> Any:
     if isinstance(default, FieldInfo):
         return records.field(Annotated[kind, default], required=default.is_required(), default=..., description=said)
     for note in get_args(kind)[1:] if get_origin(kind) is Annotated else ():
-        said = (
-            note if isinstance(note, str) else note.documentation if isinstance(note, typing_extensions.Doc) else said
-        )
+        if isinstance(note, str | typing_extensions.Doc):
+            said = note if isinstance(note, str) else note.documentation
     return records.field(kind, required=default is inspect.Parameter.empty, default=default, description=said)
 
 
@@ -126,11 +121,8 @@ def _docstring(function: Any) -> docstring_parser.Docstring:
     """Parses a docstring in any common style. A partial's describes partials, so it counts only if it was set."""
     layers = [each for each in _layers(function) if not isinstance(each, functools.partial) or "__doc__" in vars(each)]
     own = layers[0]
-    if (
-        not (hasattr(own, "__name__") or isinstance(own, functools.partial))
-        and inspect.isfunction(layers[-1])
-        and layers[-1].__doc__
-    ):
+    is_object = not (hasattr(own, "__name__") or isinstance(own, functools.partial))
+    if is_object and inspect.isfunction(layers[-1]) and layers[-1].__doc__:
         own = layers[-1]  # An object's `__call__` says more of its parameters than its class does.
     text = inspect.cleandoc(own.__doc__ or "") if isinstance(own, type) else inspect.getdoc(own)
     # The parser strips the margin again, which would flatten a section that starts on the first line.
@@ -149,14 +141,11 @@ def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
             near |= {cls.__name__: cls} | {key: value for key, value in vars(cls).items() if isinstance(value, type)}
     near |= {each.__name__: each for each in getattr(declared, "__type_params__", ())}
     holder = types.SimpleNamespace(__annotations__={parameter.name: parameter.annotation})
+    far = getattr(declared, "__globals__", {})
     try:
-        hints = typing_extensions.get_type_hints(
-            holder, getattr(declared, "__globals__", {}), near, include_extras=True
-        )
+        return typing_extensions.get_type_hints(holder, far, near, include_extras=True)[parameter.name]
     except NameError as error:
-        raise ConstraintError(
-            pydantic_internals.located(parameter.name, pydantic_internals.undefined(error.name))
-        ) from None
+        problem = pydantic_internals.undefined(error.name)
+        raise ConstraintError(pydantic_internals.located(parameter.name, problem)) from None
     except Exception as error:
         raise ConstraintError(f"the annotation of {parameter.name!r} can't be evaluated: {error}") from error
-    return hints[parameter.name]

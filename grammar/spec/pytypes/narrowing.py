@@ -16,7 +16,7 @@ from maskloop.grammar.compile.schema.documents import EXTENSION
 from maskloop.grammar.spec.pytypes import pydantic_internals
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-ASCII = r"^[\x00-\x7f]*$"
+ASCII = {"pattern": r"^[\x00-\x7f]*$"}
 
 _NUMERIC = frozenset({*BOUNDS, "multiple_of", "max_digits", "decimal_places"})
 _LENGTHS = {
@@ -34,22 +34,20 @@ def with_flags(compiled: re.Pattern[Any]) -> Any:
     return f"(?{letters}){compiled.pattern}" if letters and isinstance(compiled.pattern, str) else compiled.pattern
 
 
-def checked_by(schema: dict[str, Any]) -> PydanticRule | None:
-    """The rule that a core schema checks, if it is one of Pydantic's own checking functions."""
+def checked_by(schema: dict[str, Any]) -> tuple[PydanticRule, dict[str, Any]] | None:
+    """If a core schema is one of Pydantic's own checks: its rule, and a copy for which Pydantic doesn't write that."""
     rule = pydantic_internals.own_check_arguments(schema)
-    return rule if rule.keys() & {*_NUMERIC, *_LENGTHS} else None
-
-
-def keywords_of(rule: PydanticRule) -> set[str | None]:
-    """The keywords under which Pydantic may write the rule."""
-    return {keyword for name in rule for keyword in (name, BOUNDS.get(name), *_LENGTHS.get(name, {}).values())}
+    if not rule.keys() & {*_NUMERIC, *_LENGTHS}:
+        return None
+    keywords = {keyword for name in rule for keyword in (name, BOUNDS.get(name), *_LENGTHS.get(name, {}).values())}
+    return rule, pydantic_internals.without_keywords(schema, keywords)
 
 
 def in_step(step: dict[str, Any]) -> list[PydanticRule] | None:
     """The rules in a later step of a chain, or None if it is not Pydantic's check of a string."""
     if not pydantic_internals.is_own_string_check(step):
         return None
-    pattern = ASCII if step["schema"].get("ascii_only") else step["schema"].get("pattern")
+    pattern = (ASCII if step["schema"].get("ascii_only") else step["schema"]).get("pattern")
     return [] if pattern is None else [{"pattern": with_flags(pattern) if isinstance(pattern, re.Pattern) else pattern}]
 
 
@@ -66,57 +64,51 @@ def number_keywords(rule: PydanticRule) -> JsonSchemaValue:
     return _both(number, widths)
 
 
-class Narrowing:
-    """Puts one rule on each branch of a JSON Schema. `resolve` follows a reference, if its target is finished."""
+def narrowed(whole: JsonSchemaValue, rule: PydanticRule, resolve: Callable[[Any], JsonSchemaValue]) -> JsonSchemaValue:
+    """Puts a rule on each branch of a JSON Schema. `resolve` follows a reference, if its target is finished.
 
-    def __init__(self, rule: PydanticRule, resolve: Callable[[JsonSchemaValue], JsonSchemaValue]) -> None:
-        self._rule, self._resolve = rule, resolve
-        self._name = next(iter(rule))
-        # Pydantic's remainder is a float's, by which 0.3 is no multiple of 0.1. No keyword counts digits.
-        self._is_exact = self._name != "max_digits" and not isinstance(rule.get("multiple_of"), float)
+    A rule that masks can't fully enforce is also listed as checked after.
+    """
+    name = next(iter(rule))
+    # Pydantic's remainder is a float's, by which 0.3 is no multiple of 0.1. No keyword counts digits.
+    is_exact = name != "max_digits" and not isinstance(rule.get("multiple_of"), float)
 
-    def apply(self, schema: JsonSchemaValue) -> JsonSchemaValue:
-        """Adds the rule to `schema`. A rule that masks can't fully enforce is also listed as checked after."""
-        is_numeric = all(isinstance(value, int | float | Decimal) for value in self._rule.values())
-        made = self._narrowed(schema, converted=False) if is_numeric or self._name not in _NUMERIC else None
-        if made is not None and self._is_exact:
-            return made
-        made = schema if made is None else made
-        return made | {EXTENSION: {"validator": self._name} | made.get(EXTENSION, {})}
-
-    def _narrowed(self, schema: JsonSchemaValue, *, converted: bool) -> JsonSchemaValue | None:
-        """Adds the rule to a branch. Gives None if Pydantic would always reject it, as it does a string under a bound.
+    def with_rule(schema: JsonSchemaValue, *, converted: bool) -> JsonSchemaValue | None:
+        """Gives None if Pydantic would always reject the branch, as it does a string under a bound.
 
         `converted` says that a validator comes between the JSON and the rule, and may change the value's type.
         """
-        target = self._resolve(schema) | schema
-        extension = target.get(EXTENSION, {})
+        nonlocal is_exact
+        target = resolve(schema) | schema
+        kind, extension = target.get("type"), target.get(EXTENSION, {})
         converted |= "validator" in extension
         if "anyOf" in target:
-            branches = (self._narrowed(each, converted=converted) for each in target["anyOf"])
+            branches = (with_rule(each, converted=converted) for each in target["anyOf"])
             kept = [each for each in branches if each is not None]
             return {key: value for key, value in target.items() if key != "$ref"} | {"anyOf": kept} if kept else None
-        kind = target.get("type")
-        if "numeral" in extension and self._name in _NUMERIC:
-            numeral = _both(extension["numeral"], number_keywords(self._rule))
-            return schema | {EXTENSION: extension | {"numeral": numeral}}
+        if "numeral" in extension and name in _NUMERIC:
+            return schema | {EXTENSION: extension | {"numeral": _both(extension["numeral"], number_keywords(rule))}}
         if "contentEncoding" in target or "format" in target:
-            # The rule is about what the string stands for, such as its bytes.
-            self._is_exact = False
-            if "contentEncoding" in target or self._name in _NUMERIC:
+            is_exact = False  # The rule is about what the string stands for, such as its bytes.
+            if "contentEncoding" in target or name in _NUMERIC:
                 return schema
-        keywords = self._keywords(kind)
+        if name in _NUMERIC:
+            keywords = number_keywords(rule) if kind in ("integer", "number", None) else {}
+        else:
+            by_kind = _LENGTHS.get(name, {"string": "pattern"})
+            keywords = {keyword: rule[name] for each, keyword in by_kind.items() if kind in (each, None)}
         if kind is None or kind == "boolean":
-            self._is_exact = False
-        elif not keywords and not converted and not (self._name in _NUMERIC and kind in ("integer", "number")):
+            is_exact = False
+        elif not keywords and not converted and not (name in _NUMERIC and kind in ("integer", "number")):
             return None
         return _both(schema, keywords)
 
-    def _keywords(self, kind: str | None) -> JsonSchemaValue:
-        if self._name in _NUMERIC:
-            return number_keywords(self._rule) if kind in ("integer", "number", None) else {}
-        by_kind = _LENGTHS.get(self._name, {"string": "pattern"})
-        return {keyword: self._rule[self._name] for each, keyword in by_kind.items() if kind in (each, None)}
+    is_numeric = all(isinstance(value, int | float | Decimal) for value in rule.values())
+    made = with_rule(whole, converted=False) if is_numeric or name not in _NUMERIC else None
+    if made is not None and is_exact:
+        return made
+    made = whole if made is None else made
+    return made | {EXTENSION: {"validator": name} | made.get(EXTENSION, {})}
 
 
 def _both(schema: JsonSchemaValue, keywords: JsonSchemaValue) -> JsonSchemaValue:

@@ -49,15 +49,8 @@ def _readable(kind: Any) -> Any:
     if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
         return kind
     builder = _SchemaBuilder()
-    return _BuiltSchema(builder.clean_schema(builder.generate_schema(kind)))
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class _BuiltSchema:
-    schema: CoreSchema
-
-    def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:
-        return self.schema
+    schema = builder.clean_schema(builder.generate_schema(kind))
+    return pydantic.GetPydanticSchema(lambda *_: schema)
 
 
 # Pydantic warns a subclass that its base may change in any minor version, so pyproject.toml pins that version.
@@ -111,8 +104,7 @@ class _SchemaBuilder(_Subclassable):
 
     def _unknown_type_schema(self, obj: Any) -> CoreSchema:
         """The error keeps Pydantic's class, which annotations such as `PlainValidator` catch."""
-        problem = located(self.field_name_stack.get(), _no_json_form(obj))
-        raise pydantic.PydanticSchemaGenerationError(problem)
+        raise pydantic.PydanticSchemaGenerationError(located(self.field_name_stack.get(), _no_json_form(obj)))
 
 
 def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
@@ -131,10 +123,10 @@ def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
             yield part, field
             pending += ((each, part.get("name", field)) for key, each in part.items() if key not in NOT_SCHEMAS)
         else:
-            pending += ((each, key if is_field(each) else field) for key, each in part.items())
+            pending += ((each, key if _is_field(each) else field) for key, each in part.items())
 
 
-def is_field(part: object) -> bool:
+def _is_field(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in ("model-field", "typed-dict-field", "dataclass-field")
 
 
@@ -225,7 +217,8 @@ def code_in_place_of_data(what: str) -> str:
 def _refuse_unsafe(schema: object) -> None:
     """Refuses a type that would run code of the model's choice. Fields hidden from the JSON Schema count too."""
     for part, field in walk(schema):
-        if part["type"] == "call" and not _is_named_tuple(part["function"]):
+        # Pydantic 2.13 builds a named tuple by a call, and that call is safe.
+        if part["type"] == "call" and not (isinstance(part["function"], type) and issubclass(part["function"], tuple)):
             raise ConstraintError(located(field, _function_as_type(part["function"])))
         function = function_of(part)
         is_pydantics = inspect.isfunction(function) and function.__module__.startswith("pydantic.")
@@ -249,8 +242,3 @@ def _function_as_type(function: object) -> str:
         f"{name:.80} is a function, not a type, and is never run on what a model writes; "
         f"to get its arguments, offer it in tools=[...], or else describe the answer with {_RECORDS}"
     )
-
-
-def _is_named_tuple(function: object) -> bool:
-    """Pydantic 2.13 builds a named tuple by a call, and that call is safe."""
-    return isinstance(function, type) and issubclass(function, tuple)

@@ -22,7 +22,6 @@ from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.schema import formats
 from maskloop.grammar.compile.schema.documents import EXTENSION, walk
 from maskloop.grammar.spec.pytypes import aliases, narrowing, pydantic_internals, records
-from maskloop.grammar.spec.pytypes.pydantic_internals import function_of
 from maskloop.process import throttle
 
 _OFFSETS = {"aware": formats.OFFSET, "naive": "", None: f"{formats.OFFSET}?"}
@@ -61,9 +60,14 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         throttle.spend(16)
-        if rule := narrowing.checked_by(schema):
-            made = super().generate_inner(pydantic_internals.without_keywords(schema, narrowing.keywords_of(rule)))
-            return self._narrowed(made, rule, in_place="ref" in schema)
+        if checked := narrowing.checked_by(schema):
+            rule, bare = checked
+            made = super().generate_inner(bare)
+            if "ref" not in schema:
+                return narrowing.narrowed(made, rule, self._finished)
+            definition = self.resolve_ref_schema(made)
+            definition.update(narrowing.narrowed(definition, rule, self._finished))
+            return made
         outer = self._record
         self._record = schema if schema["type"] in ("model", "dataclass", "typed-dict") else outer
         try:
@@ -88,16 +92,6 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
             target = self.resolve_ref_schema(made) if "ref" in schema else (made := made.copy())
             target[EXTENSION] = target.get(EXTENSION, {}) | more
         return made
-
-    def _narrowed(
-        self, made: JsonSchemaValue, rule: narrowing.PydanticRule, *, in_place: bool = False
-    ) -> JsonSchemaValue:
-        """Adds a rule to a schema, or with `in_place`, to the definition that the schema refers to."""
-        target = self.resolve_ref_schema(made) if in_place else made
-        narrowed = narrowing.Narrowing(rule, self._finished).apply(target)
-        if in_place:
-            target.update(narrowed)
-        return made if in_place else narrowed
 
     def _finished(self, made: JsonSchemaValue) -> JsonSchemaValue:
         """Follows a reference. Inside a definition that is still being built, a reference to it gives `{}`."""
@@ -130,10 +124,8 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
 
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         """The error keeps Pydantic's class, so that a union can still drop the branch."""
-        if schema["type"] in ("callable", "is-subclass"):
-            problem = pydantic_internals.code_in_place_of_data(
-                "a Callable" if schema["type"] == "callable" else "a class"
-            )
+        if code := {"callable": "a Callable", "is-subclass": "a class"}.get(schema["type"]):
+            problem = pydantic_internals.code_in_place_of_data(code)
         elif schema["type"] == "is-instance":
             problem = pydantic_internals.only_an_instance(schema["cls"])
         else:
@@ -159,14 +151,14 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
                 name = _validator(step, {}) if rules is None else "strip_whitespace"
                 made = made | {EXTENSION: {"validator": name or step["type"]} | made.get(EXTENSION, {})}
             for rule in rules or ():
-                made = self._narrowed(made, rule)
+                made = narrowing.narrowed(made, rule, self._finished)
         return made
 
     def str_schema(self, schema: Any) -> JsonSchemaValue:
         config = self._record.get("config", {})
         inherited = {name: config[f"str_{name}"] for name in ("min_length", "max_length") if config.get(f"str_{name}")}
         made = super().str_schema(inherited | schema)
-        return self._narrowed(made, {"pattern": narrowing.ASCII}) if schema.get("ascii_only") else made
+        return narrowing.narrowed(made, narrowing.ASCII, self._finished) if schema.get("ascii_only") else made
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         number = {"type": "number"} | narrowing.number_keywords(schema)
@@ -216,16 +208,14 @@ def _numeral(number: JsonSchemaValue) -> JsonSchemaValue:
 
 def _validator(core: Any, made: JsonSchemaValue) -> str | None:
     kind = core["type"]
-    if function := function_of(core):
+    if function := pydantic_internals.function_of(core):
         name = getattr(getattr(function, "func", function), "__name__", "validator")
         return None if name in _HARMLESS else name
     if kind in _ONLY_PYDANTIC_KNOWS:
         return str(kind)
     if kind in ("date", "time", "datetime", "timedelta"):
-        fixed_offset = isinstance(core.get("tz_constraint"), int)
-        return next(
-            (name for name in (*narrowing.BOUNDS, "now_op") if name in core), "tz_constraint" if fixed_offset else None
-        )
+        fixed_offset = "tz_constraint" if isinstance(core.get("tz_constraint"), int) else None
+        return next((name for name in (*narrowing.BOUNDS, "now_op") if name in core), fixed_offset)
     if kind == "decimal" and core.get("max_digits") and core.get("decimal_places") in (None, core["max_digits"]):
         return "max_digits"
     if core.get("strip_whitespace") and core.keys() & {"min_length", "pattern"}:
@@ -246,9 +236,7 @@ def _flag_keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
     values = {member.value for member in cls.__members__.values() if member.value > 0}
     every = functools.reduce(operator.or_, values, 0)
     step = every & -every or 1
-    span: JsonSchemaValue = {"type": "integer", "minimum": 0, "maximum": every}
-    if step > 1:
-        span["multipleOf"] = step
+    span = {"type": "integer", "minimum": 0, "maximum": every} | ({"multipleOf": step} if step > 1 else {})
     if all(1 << bit in values for bit in range(step.bit_length() - 1, every.bit_length())):
         return span
     combinations = {0}

@@ -3,26 +3,16 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 from maskloop import limits
 from maskloop.grammar.match.answers.confidence import Changed, changed
 from maskloop.grammar.match.answers.scanning import Cursor, parsed, scan
 from maskloop.grammar.protocol import GrammarSpec
+from maskloop.grammar.steering.in_engine import inquiry
 from maskloop.grammar.steering.in_engine.context import Context
 from maskloop.grammar.steering.in_engine.free_strings import closing_quote
-from maskloop.grammar.steering.in_engine.inquiry import (
-    Branch,
-    Floats,
-    Inquiry,
-    Logits,
-    Path,
-    Probe,
-    Wait,
-    WrittenText,
-    log_sum,
-    shared_start,
-)
+from maskloop.grammar.steering.in_engine.inquiry import Floats, Inquiry, Logits, Path, WrittenText, log_sum
 from maskloop.types import Reason
 
 _BARE = re.compile(rb"(?:[^\n,\]}]|,\d)*+")
@@ -88,7 +78,7 @@ def scores(context: Context, before: Path, on_host: Callable[[Logits], Floats]) 
     """The log-probability of each option followed by a stop token, after the answer's tokens `before` it."""
     table = context.shared.scores(context.spec)
     while before not in table.known and not table.claim(before, context):
-        yield Wait()
+        yield inquiry.Wait()
     found = table.known.get(before) or (yield from _score(context, len(before), on_host))
     table.known = {before: found}  # Samples that think mostly differ in `before`, so only the latest is kept.
     context.shared.release(context)
@@ -110,7 +100,8 @@ def _score(context: Context, start: int, on_host: Callable[[Logits], Floats]) ->
                 totals[index] += end - total
 
     # Logits along a prefix that an option shares with the previous one are read only for that one.
-    unread = [len(options[0]) + 1, *(len(option) - shared_start(last, option) for last, option in pairwise(options))]
-    yield Probe(start, list(map(Branch, options, unread)), read)
+    shared = [-1, *starmap(inquiry.shared_start, pairwise(options))]
+    branches = [inquiry.Branch(option, len(option) - size) for option, size in zip(options, shared, strict=True)]
+    yield inquiry.Probe(start, branches, read)
     by_option = dict(zip(options, totals, strict=True))
     return tuple(by_option[option] for option in context.spec.options)

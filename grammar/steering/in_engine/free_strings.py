@@ -16,22 +16,9 @@ import numpy as np
 
 from maskloop.grammar.match.answers.scanning import parsed
 from maskloop.grammar.protocol import Position, Slot
-from maskloop.grammar.steering.in_engine import respelling
+from maskloop.grammar.steering.in_engine import inquiry, respelling
 from maskloop.grammar.steering.in_engine.context import Context
-from maskloop.grammar.steering.in_engine.inquiry import (
-    CLEAR,
-    SURE,
-    Branch,
-    Floats,
-    Inquiry,
-    Logits,
-    Path,
-    Probe,
-    Reconsidering,
-    Revision,
-    Seen,
-    WrittenText,
-)
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Revision, Seen
 
 _LONGEST_ESCAPE = len(rb"\u0000")
 _ESCAPE_START = re.compile(rb"\\.", re.DOTALL)
@@ -56,27 +43,21 @@ class Escaped(NamedTuple):
     """The string ends after the text."""
 
 
-class _Ended(NamedTuple):
-    """A string that the last token ended: the offsets of that token, and of the quote in it."""
-
-    start: int
-    quote: int
-
-
 class FreeStrings:
     """Watches one answer's free strings. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: WrittenText) -> None:
+    def __init__(self, context: Context, written: inquiry.WrittenText) -> None:
         self._context = context
         self._written = written
-        self._ended: _Ended | None = None
+        self._ended: tuple[int, int] | None = None
+        """If the last token ended a string: the offsets of that token, and of the quote in it."""
         self._backslash: int | None = None
         """The offset of a backslash whose escape may be unfinished."""
 
     @property
     def held_from(self) -> int | None:
         """The first token that may yet be respelt."""
-        offset = self._backslash if self._backslash is not None else self._ended and self._ended.start
+        offset = self._backslash if self._backslash is not None else self._ended and self._ended[0]
         return None if offset is None else self._written.token_at(offset)
 
     def forget(self) -> None:
@@ -96,11 +77,12 @@ class FreeStrings:
         self.forget()
         if ended is None or not seen.wishes_above(SURE):
             return None
-        wish, after = self._context.piece(seen.own), written.between(ended.quote + 1, written.last_start)
+        _, quote = ended
+        wish, after = self._context.piece(seen.own), written.between(quote + 1, written.last_start)
         is_bare_key = after.strip() == b"," and not wish[:1].isspace()
         if is_bare_key or may_follow_string(after + wish):
             return None
-        return self._rewrite(ended.quote, escaped(b'"' + after, quotes_end=False))
+        return self._rewrite(quote, escaped(b'"' + after, quotes_end=False))
 
     def respell(self, slot: Slot, seen: Seen) -> Reconsidering:
         """Escape a backslash that was copied from the prompt, or whatever made the model's wish illegal."""
@@ -139,7 +121,7 @@ class FreeStrings:
         # Pooling may have joined the model's own quote to the comma that the layout has next.
         token, own = (seen.token, taken) if closing_quote(wished) is None else (seen.own, wished)
         if not self._may_be_inner(slot, own):
-            self._ended = _Ended(start, start + quote) if taken[quote + 1 :].strip() in (b"", b",") else None
+            self._ended = (start, start + quote) if taken[quote + 1 :].strip() in (b"", b",") else None
             return None
         rest = own[(closing_quote(own) or 0) + 1 :]
         if may_follow_string(rest) and not (yield from self._goes_on(token, rest)):
@@ -148,20 +130,20 @@ class FreeStrings:
             written.mark(written.last_start)
         return revision
 
-    def _goes_on(self, token: int, after_quote: bytes) -> Inquiry[bool]:
+    def _goes_on(self, token: int, after_quote: bytes) -> inquiry.Inquiry[bool]:
         """Whether, after a token with a quote, the model goes on with its text rather than with the JSON around it."""
         context, start = self._context, len(self._written) - 1
         path: Path = (token,)
-        odds: list[Floats] = []
+        odds: list[inquiry.Floats] = []
 
-        def read(at: Path, logits: Logits) -> None:
+        def read(at: Path, logits: inquiry.Logits) -> None:
             odds.append(context.model.odds(start, at, logits, Position(None, False)).own)
 
-        yield Probe(start, [Branch(path)], read)
+        yield inquiry.Probe(start, [inquiry.Branch(path)], read)
         # A space or a comma could belong to either, so read past it.
         while len(path) < _TOKENS_FROM_QUOTE and context.piece(likeliest := int(odds[-1].argmax())) in (b" ", b","):
             path, after_quote = (*path, likeliest), after_quote + context.piece(likeliest)
-            yield Probe(start, [Branch(path)], read)
+            yield inquiry.Probe(start, [inquiry.Branch(path)], read)
         chances = np.exp(odds[-1])
         likely = np.flatnonzero(chances > _END_RULED_OUT / 100).tolist()
         ends = [each for each in likely if may_follow_string(after_quote + context.piece(each))]
@@ -244,9 +226,8 @@ def copies_backslash(before: bytes, escape: bytes, source: bytes, in_json: Seque
     for _ in range(_PLACES):
         if (at := source.find(copied, at + 1)) < 0:
             break
-        begins_word = (
-            not source[at - 1 : at].strip(b" \n\"'`") and source[at + len(copied) : at + len(copied) + 1].isalnum()
-        )
+        end = at + len(copied)
+        begins_word = not source[at - 1 : at].strip(b" \n\"'`") and source[end : end + 1].isalnum()
         if (begins_word or not is_short) and bisect_right(in_json, at + len(said)) % 2 == 0:
             return True
     return False

@@ -12,7 +12,6 @@ from decimal import Decimal
 from fractions import Fraction
 from itertools import islice
 from math import ceil, floor
-from typing import NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.match.answers.scanning import EXACT, plain_number
@@ -83,13 +82,14 @@ def respell_number(context: Context, value: Value, path: Path) -> Inquiry[tuple[
     if comma and value.slot.in_array and not goes_on_in(context.prompt, first, comma, in_array=True):
         own = own[: own.index(comma)]
     is_bare = value.is_json and b'"' not in lead
-    is_sure = not (value.slot.in_array and is_bare and may_be_items(own))
+    rest = own.partition(b",")[2]  # In an array, a number with commas may as well be a list of numbers.
+    is_sure = not (value.slot.in_array and is_bare and rest[:1].isdigit() and not _NO_ITEMS.match(rest))
     # A string that has no digit yet may not be meant as a number at all.
     must_be_exact = value.slot.listed or not (is_bare or context.text(path[:-1])[-1:].isdigit())
     options = [
-        (text, spelling.is_exact and is_sure)
-        for spelling in spellings(own.removeprefix(lead), value.slot.steps, is_json=is_bare)
-        if (text := lead + spelling.text).startswith(written) and (spelling.is_exact or not must_be_exact)
+        (text, is_exact and is_sure)
+        for spelling, is_exact in spellings(own.removeprefix(lead), value.slot.steps, is_json=is_bare)
+        if (text := lead + spelling).startswith(written) and (is_exact or not must_be_exact)
     ]
     texts = [(text[len(written) :], value.closers(text) if text[-1:].isdigit() else None) for text, _ in options]
     chosen = (yield from spell(context, value.start, texts)) if texts else None
@@ -159,16 +159,13 @@ def _tokens(context: Context, masks: Masks, start: int, text: bytes) -> Path | N
     return path
 
 
-class NumberSpelling(NamedTuple):
-    text: bytes
-    is_exact: bool
-    """This spelling says all that the model did."""
+def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[tuple[bytes, bool]]:
+    """The spellings of a number, truest first: itself, the nearest multiples of `steps`, its whole part, and `null`.
 
-
-def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[NumberSpelling]:
-    """The spellings of a number, truest first: itself, the nearest multiples of `steps`, its whole part, and `null`."""
+    Each comes with whether it is exact, which means that it says all that the model did.
+    """
     if is_json and (literal := _LITERAL.match(own)):
-        yield NumberSpelling(literal[1].lower().replace(b"none", b"null"), True)
+        yield literal[1].lower().replace(b"none", b"null"), True
     found = _NUMBER.match(own.decode(errors="replace").translate(_MINUS_SIGNS))
     if not found or (found["exponent"] and not is_json):
         return
@@ -179,18 +176,15 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
     number = Decimal(text).scaleb(int(found["exponent"] or 0), EXACT)
     is_before_word = not is_json and re.fullmatch(" [a-zA-Z]", found["more"] or "") is not None
     is_exact = is_plain and (not found["more"] or is_before_word)
-    yield NumberSpelling(plain_number(number) if found["exponent"] else text.encode(), is_exact)
-    yield NumberSpelling(plain_number(number), is_exact)
-    multiples = (
-        EXACT.multiply(Decimal(str(step)), rounded(Fraction(number) / Fraction(str(step))))
-        for step in steps
-        for rounded in (floor, ceil)
-    )
+    yield plain_number(number) if found["exponent"] else text.encode(), is_exact
+    yield plain_number(number), is_exact
+    counts = ((step, rounded(Fraction(number) / Fraction(str(step)))) for step in steps for rounded in (floor, ceil))
+    multiples = (EXACT.multiply(Decimal(str(step)), count) for step, count in counts)
     for multiple in sorted(multiples, key=lambda multiple: abs(multiple - number)):
-        yield NumberSpelling(plain_number(multiple), False)
-    yield NumberSpelling(b"%d" % int(number), False)
+        yield plain_number(multiple), False
+    yield b"%d" % int(number), False
     if is_json:
-        yield NumberSpelling(b"null", False)
+        yield b"null", False
 
 
 def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
@@ -230,9 +224,3 @@ def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool
     else:
         pattern = rb"%s(?<![\d.,]%s)\d{%d}" % (start, start, 3 if separator == b" " else 1)
     return re.search(pattern, source) is not None
-
-
-def may_be_items(own: bytes) -> bool:
-    """Whether a number with commas could as well be a list of numbers."""
-    _, comma, rest = own.partition(b",")
-    return bool(comma) and rest[:1].isdigit() and not _NO_ITEMS.match(rest)

@@ -14,7 +14,7 @@ nearly always, the search costs no pass.
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class Tree:
         """Values are compared as wholes. Until this is set, greedy tokens stand wherever the masks allow them."""
         self._sampling = sampling
         self._start = start
-        self._open = {self.root.path: self.root}
+        self.open = {self.root.path: self.root}
         self._finished: list[ValuePrefix] = []
         self._penalty: Penalty = lambda text, finished: 0
         # Above temperature 1 a prefix's values can outweigh it, so its score is no bound on theirs.
@@ -73,18 +73,13 @@ class Tree:
     def penalise(self, penalty: Penalty) -> None:
         """Apply a penalty to the prefixes so far, and to all later ones. Call this at most once."""
         self._penalty = penalty
-        for prefix in (*self._open.values(), *self._finished):
+        for prefix in (*self.open.values(), *self._finished):
             prefix.score -= (amount := penalty(prefix.text, prefix.finished))
             prefix.rank -= amount
 
-    def open_at(self, path: Path) -> ValuePrefix | None:
-        return self._open.get(path)
-
-    def expand(
-        self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None = None
-    ) -> dict[int, ValuePrefix]:
+    def expand(self, prefix: ValuePrefix, steps: list[SearchStep], taken: int | None = None) -> dict[int, ValuePrefix]:
         """Replace an open prefix by its children, and return them by token. `taken` is the sampler's choice, if any."""
-        del self._open[prefix.path]
+        del self.open[prefix.path]
         paid, children = self._penalty(prefix.text, False), {}
         for step, rank in zip(steps, self._ranks(prefix, steps, taken), strict=True):
             more, tie = self._penalty(step.text, step.finished) - paid, _TIE * (step.token == taken)
@@ -93,12 +88,12 @@ class Tree:
             if step.finished:
                 self._finished.append(child)
             else:
-                self._open[path] = child
+                self.open[path] = child
         return children
 
     def finish(self, prefix: ValuePrefix) -> None:
         """Count a prefix as finished, because free text follows it. It stands for all the values that it begins."""
-        del self._open[prefix.path]
+        del self.open[prefix.path]
         prefix.finished = True
         self._finished.append(prefix)
         if self._unbounded:
@@ -111,7 +106,7 @@ class Tree:
     def rivals(self, of: ValuePrefix | None) -> list[ValuePrefix]:
         """The open prefixes that may lead to a better value than `of`, or to one that filters it out."""
         score = of.score if of and self._filters else math.inf
-        return [each for each in self._open.values() if not of or each.rank > of.rank or each.score > score]
+        return [each for each in self.open.values() if not of or each.rank > of.rank or each.score > score]
 
     def is_beaten(self, prefix: ValuePrefix) -> bool:
         if self._sampling.is_greedy and not self.is_whole:
@@ -135,7 +130,7 @@ class Tree:
         kept = (np.cumsum(shares) - shares < sampling.top_p * shares.sum()) & (shares >= sampling.min_p)
         return found[: max(int(kept.sum()), 1)]
 
-    def _ranks(self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None) -> list[float]:
+    def _ranks(self, prefix: ValuePrefix, steps: list[SearchStep], taken: int | None) -> list[float]:
         """Each child's rank. When sampling, the children's times are drawn given the time of their parent."""
         if self._sampling.is_greedy or not steps:
             return [prefix.score + step.weight for step in steps]

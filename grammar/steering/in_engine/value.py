@@ -14,22 +14,9 @@ from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Position, Slot, mask_of
+from maskloop.grammar.steering.in_engine import inquiry
 from maskloop.grammar.steering.in_engine.context import DELIMITERS, Context, Ids, Shared, SharedTable
-from maskloop.grammar.steering.in_engine.inquiry import (
-    CLEAR,
-    SURE,
-    Branch,
-    Floats,
-    Inquiry,
-    Logits,
-    Masks,
-    Odds,
-    Path,
-    Probe,
-    Seen,
-    Wait,
-    log_sum,
-)
+from maskloop.grammar.steering.in_engine.inquiry import Floats, Inquiry, Odds, Path, log_sum
 from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, ValuePrefix, best_first
 
 _NEVER = -1e4
@@ -74,7 +61,7 @@ class Value:
             return context.classes.quotes
         return context.number_ends if text[-1:].isdigit() else _NO_TOKENS
 
-    def take(self, seen: Seen) -> None:
+    def take(self, seen: inquiry.Seen) -> None:
         """Extend the tree by the token that the sampler took."""
         prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
@@ -101,16 +88,16 @@ class Value:
         positions = {path: position for walk in walks for path, position in walk.items()}
         onward: dict[Path, ValuePrefix | None] = {}
 
-        def read(path: Path, logits: Logits) -> None:
-            if prefix := self.tree.open_at(path):
+        def read(path: Path, logits: inquiry.Logits) -> None:
+            if prefix := self.tree.open.get(path):
                 odds = self._context.model.odds(self.start, path, logits, positions[path])
                 children = self.tree.expand(prefix, self._steps(prefix, positions[path], odds))
                 onward[path] = max(children.values(), key=lambda child: child.rank, default=None)
 
         for prefix in (prefix for prefix, walk in zip(due, walks, strict=True) if not walk):
             self.tree.finish(prefix)
-        if branches := [Branch(max(walk, key=len), len(walk)) for walk in walks if walk]:
-            yield Probe(self.start, branches, read)
+        if branches := [inquiry.Branch(max(walk, key=len), len(walk)) for walk in walks if walk]:
+            yield inquiry.Probe(self.start, branches, read)
         return onward.get(max(walks[0], key=len)) if walks[0] else None
 
     def _expand_options(self, due: list[ValuePrefix]) -> Inquiry[ValuePrefix | None]:
@@ -118,7 +105,7 @@ class Value:
         context, table = self._context, self._option_steps
         width = len(context.classes.vocabulary.tokens)
 
-        def read(path: Path, logits: Logits) -> None:
+        def read(path: Path, logits: inquiry.Logits) -> None:
             position = Position(mask_of(context.after_option(path), width), False)
             prefix = ValuePrefix(path, self.tree.root.text + context.text(path))
             table.known[path] = self._steps(prefix, position, context.model.odds(self.start, path, logits, position))
@@ -127,17 +114,17 @@ class Value:
         self._shared_rounds += 1
         if self._shared_rounds > limits.SHARED_ROUNDS:
             self._shared_rounds = 0
-            yield Wait()
+            yield inquiry.Wait()
         while unknown := [walk for walk in walks if not all(path in table.known for path in walk)]:
-            own = [Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
-            yield Probe(self.start, own, read) if own else Wait()
+            own = [inquiry.Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
+            yield inquiry.Probe(self.start, own, read) if own else inquiry.Wait()
             context.shared.release(context)
             self._shared_rounds = 0
         children: dict[int, ValuePrefix] = {}
         # The lead's walk comes first, so it is expanded last, and leaves its children here.
         for walk in reversed(walks):
             for path in walk:
-                prefix = self.tree.open_at(path)
+                prefix = self.tree.open.get(path)
                 children = self.tree.expand(prefix, table.known[path]) if prefix else {}
         return max(children.values(), key=lambda child: child.rank, default=None)
 
@@ -154,7 +141,7 @@ class Value:
             paths.append((*paths[-1], onward[0]))
         return paths
 
-    def _along_forced(self, prefix: ValuePrefix, masks: Masks) -> dict[Path, Position]:
+    def _along_forced(self, prefix: ValuePrefix, masks: inquiry.Masks) -> dict[Path, Position]:
         """The positions along the prefix and its forced extensions. Empty if free text or the token limit follows."""
         walk: dict[Path, Position] = {}
         path, text = prefix.path, prefix.text
@@ -175,8 +162,7 @@ class Value:
 
     def _steps(self, prefix: ValuePrefix, position: Position, odds: Odds, taken: int | None = None) -> list[SearchStep]:
         """The ways to extend a prefix. The token that was `taken` is always among them."""
-        closers, scale = self.closers(prefix.text), self._scale(odds)
-        allowed = odds.allowed
+        closers, scale, allowed = self.closers(prefix.text), self._scale(odds), odds.allowed
         tokens = np.flatnonzero(allowed > -np.inf)
         if self.is_option:
             tokens = np.intersect1d(tokens, self._context.after_option(prefix.path), assume_unique=True)
@@ -198,7 +184,11 @@ class Value:
             weights[END] = max(end, float(scale(np.array([log_sum(odds.own[closers])], np.float32))[0]))
         elif self._may_end(prefix, position, closers):
             sampled[END] = weights[END] = _NEVER
-        elif not self.is_listed and log_sum(allowed[all_allowed]) < SURE and log_sum(odds.own[closers]) > SURE:
+        elif (
+            not self.is_listed
+            and log_sum(allowed[all_allowed]) < inquiry.SURE
+            and log_sum(odds.own[closers]) > inquiry.SURE
+        ):
             self.overdue.add(prefix.path)
         if not self.is_option and prefix.text[-1:].isdigit():
             self._keep_digits_apart(prefix, position, odds, weights, scale)
@@ -224,7 +214,7 @@ class Value:
         More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
         """
         wish, piece = int(odds.own.argmax()), self._context.piece
-        if odds.own[wish] < CLEAR or position.allows(wish):
+        if odds.own[wish] < inquiry.CLEAR or position.allows(wish):
             return
         separators = np.concatenate([self._context.classes.separators, self._context.stops])
         if wish not in separators:

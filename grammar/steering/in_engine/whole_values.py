@@ -13,21 +13,10 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Slot
-from maskloop.grammar.steering.in_engine import respelling
+from maskloop.grammar.steering.in_engine import inquiry, respelling
 from maskloop.grammar.steering.in_engine.context import Context
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
-from maskloop.grammar.steering.in_engine.inquiry import (
-    CLEAR,
-    SURE,
-    Odds,
-    Path,
-    Reconsidering,
-    Revision,
-    Seen,
-    WrittenText,
-    first_of,
-    log_sum,
-)
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Seen, first_of
 from maskloop.grammar.steering.in_engine.search import END
 from maskloop.grammar.steering.in_engine.value import Value
 
@@ -64,7 +53,7 @@ class _OpenValue:
 class WholeValues:
     """Watches one answer's whole values. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: WrittenText, strings: FreeStrings) -> None:
+    def __init__(self, context: Context, written: inquiry.WrittenText, strings: FreeStrings) -> None:
         self.among_options = bool(context.spec.options)
         """The answer is a choice that has yet to be made."""
         self._context = context
@@ -100,13 +89,16 @@ class WholeValues:
         self._open = self._ended = None
 
     def watch(self, slot: Slot, seen: Seen) -> Reconsidering | None:
-        held = self._open = self._open or self._begin(slot)
+        if (held := self._open) is None:
+            start, end = len(self._written) - 1, self._written.last_start
+            text = self._written.between(end - slot.size, end)
+            held = self._open = _OpenValue(Value(self._context, slot, start, text, is_option=self.among_options))
         value, before, wished = held.value, held.value.taken.text, (*held.path, seen.own)
         value.take(seen)
         held.path = (*held.path, seen.token)
         if held.first_wish or (slot.place is Place.BEFORE_VALUE and seen.has_wish):
             allowed = seen.odds.allowed
-            held.sureness += float(allowed[seen.token]) - log_sum(allowed[allowed != -np.inf])
+            held.sureness += float(allowed[seen.token]) - inquiry.log_sum(allowed[allowed != -np.inf])
         return first_of(
             lambda: self._respell_number(held, wished) if self._may_group(value, before, seen) else None,
             lambda: self._on_wish(held, before, wished, slot, seen) if seen.has_wish else None,
@@ -131,11 +123,6 @@ class WholeValues:
             return None
         wished, held.path = (*held.path, seen.own), (*held.path, seen.token)
         return self._respell_number(held, wished)
-
-    def _begin(self, slot: Slot) -> _OpenValue:
-        end = self._written.last_start
-        text = self._written.between(end - slot.size, end)
-        return _OpenValue(Value(self._context, slot, len(self._written) - 1, text, is_option=self.among_options))
 
     def _may_group(self, value: Value, before: bytes, seen: Seen) -> bool:
         """Whether a forbidden separator is worth a pass, to see if digits follow it. Most only end the number."""
@@ -162,7 +149,7 @@ class WholeValues:
         if held.is_examined or self._wishes_to_end(value, before, seen):
             return None
         if value.is_option and not (value.is_json or before) and not seen.wishes_above(SURE):
-            if log_sum(seen.odds.allowed) < _IN_MIND:
+            if inquiry.log_sum(seen.odds.allowed) < _IN_MIND:
                 self._mark(held)
             return None
         first, held.is_examined = held.first_wish, seen.wishes_above(CLEAR) and bool(before.strip(b' "'))
@@ -192,7 +179,7 @@ class WholeValues:
         if before[-1:].isdigit() and (is_unit or wish.strip() in _OPERATORS):
             return False
         is_after_word = not (value.is_json or wish[:1].isalnum() or wish[:1] in b"_-" or before[-1:].isdigit())
-        return seen.own in closers or is_after_word or log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
+        return seen.own in closers or is_after_word or inquiry.log_sum(seen.odds.own[closers]) > seen.odds.own[seen.own]
 
     def _go_on(self, held: _OpenValue, before: bytes, slot: Slot, seen: Seen) -> Reconsidering | None:
         """Search if another value may beat the one being written, and settle a value that has ended or is too long."""
@@ -223,10 +210,8 @@ class WholeValues:
         closers, (own, allowed) = value.closers(before), seen.odds
         among = np.full_like(allowed, -np.inf)
         among[closers] = allowed[closers]
-        is_next_word = seen.own in closers and not seen.position.complete
-        return self.watch(
-            slot, Seen(seen.position, seen.token, seen.own if is_next_word else seen.token, lambda: Odds(own, among))
-        )
+        liked = seen.own if seen.own in closers and not seen.position.complete else seen.token
+        return self.watch(slot, Seen(seen.position, seen.token, liked, lambda: inquiry.Odds(own, among)))
 
     def _of_another_kind(self, held: _OpenValue) -> Reconsidering | None:
         """Follow up a wish for another kind of value. Models often want quotes round a number, or none round a
@@ -269,12 +254,12 @@ class WholeValues:
             self._mark(held)
         return self._revision(held, picks)
 
-    def _revision(self, held: _OpenValue, picks: Sequence[Sequence[int]]) -> Revision:
+    def _revision(self, held: _OpenValue, picks: Sequence[Sequence[int]]) -> inquiry.Revision:
         """A revision that writes the picks, and takes back only the tokens that differ from them."""
         self.among_options = False
         differing = (at for at, (token, pick) in enumerate(zip(held.path, picks, strict=False)) if token not in pick)
         same = next(differing, len(held.path))
-        return Revision(held.value.start + same, picks[same:])
+        return inquiry.Revision(held.value.start + same, picks[same:])
 
     def _mark(self, held: _OpenValue) -> None:
         if not held.is_marked:

@@ -130,10 +130,8 @@ class Endings:
         This is a beam search, bounded by work and not by time, so that every worker finds the same ending.
         """
         best, end, before = self.count(start), start, {start: start}
-        beam, depth, walks = [start], 1, 0
-        while (
-            beam and depth < best and walks < limits.CLOSING_WALKS and len(self._parser.states) < limits.CLOSING_STATES
-        ):
+        beam, depth, walks, made = [start], 1, 0, self._parser.states
+        while beam and depth < best and walks < limits.CLOSING_WALKS and len(made) < limits.CLOSING_STATES:
             reached = {new: old for old in beam for new in self._spelling.successors(old)[0] if new not in before}
             walks += len(beam)
             beam = sorted(reached, key=lambda state: (self.count(state), state.cost))[: limits.CLOSING_BEAM]

@@ -5,7 +5,7 @@ subschemas, of which some are only alternatives, and each member that ends may r
 once no alternative is left at some level.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from functools import cache
 from typing import NamedTuple
 
@@ -193,7 +193,11 @@ class Judge:
         if not _is_doomed(inside):
             return inside, None
         if repeats:
-            return inside, Breach(event.start, event.end, tuple(_listed(items))[::-1])
+            earlier = []
+            while items:
+                span, items = items
+                earlier.append(span)
+            return inside, Breach(event.start, event.end, tuple(reversed(earlier)))
         return inside, _blame(event, text, max(faults.values(), key=lambda fault: fault.nearness))
 
 
@@ -201,8 +205,7 @@ def _opened(event: Opened, text: Text, outer: _JudgedContainer | None, root: Nod
     kind = "object" if text[event.start] == ord("{") else "array"
     wanted: tuple[Node, ...] = (root,)
     if outer:
-        live = (node for node in applied(outer.wanted) if node not in outer.broken)
-        wanted = of_member(live, event.step)
+        wanted = of_member((node for node in applied(outer.wanted) if node not in outer.broken), event.step)
     broken = frozenset(node for node in applied(wanted) if kind not in node.get("type", [kind]))
     return _JudgedContainer(event.step, wanted, broken, outer)
 
@@ -245,12 +248,6 @@ def _may_hold(node: Node, broken: frozenset[Node], known: dict[Node, bool]) -> b
             and all(any(_may_hold(branch, broken, known) for branch in branches) for branches in either)
         )
     return known[node]
-
-
-def _listed(items: _Items | None) -> Iterator[Span]:
-    while items:
-        yield items.span
-        items = items.before
 
 
 def _hides(node: Node, keyword: str) -> bool:

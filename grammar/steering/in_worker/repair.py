@@ -137,12 +137,10 @@ def nearest_multiples(text: Text, breach: Breach, start: int, state: ParserState
     kept = text[breach.start : start]
     for count in sorted(counts, key=lambda count: abs(count - ratio)):
         number = plain_number(EXACT.multiply(Decimal(str(breach.step)), count))
-        if number.startswith(kept) and _may_end(state.after_text(number[len(kept) :])):
-            yield number[len(kept) :]
-
-
-def _may_end(state: ParserState) -> bool:
-    return not state.cost or any(state.after(mark).cost < NEVER for mark in b",]}")
+        if number.startswith(kept):
+            after = state.after_text(rest := number[len(kept) :])
+            if not after.cost or any(after.after(mark).cost < NEVER for mark in b",]}"):
+                yield rest
 
 
 class _EndingPoint(NamedTuple):
@@ -171,18 +169,21 @@ def valid_ending(judge: Judge, text: Text, state: ParserState, verdict: Verdict)
     a value is in breach, and then tries the cheapest other bytes in that value. `state` and `verdict` are at the text's
     end.
     """
-    start, text, forks = len(text), bytearray(text), _Forks()
+    start, text, forks, order = len(text), bytearray(text), list[_Fork](), itertools.count()
+    moves: Counter[object] = Counter()
     point, work = _EndingPoint(start, state, verdict), limits.VALID_ENDING_WORK + 2 * state.cost
     while True:
         trail = _follow(judge, text, point)
         if not (breach := trail[-1].verdict.breach):
             return None if trail[-1].state.cost else bytes(text[start:])
         in_container = text.startswith((b"[", b"{"), breach.start) and not breach.earlier
-        others = _others(text, trail, breach)
-        forks.add(others, breach.start, bytes(text[start:]), in_container=in_container)
+        others, tried = _others(text, trail, breach), bytes(text[start:])
+        for other, onward in others:
+            length = other.at + len(onward) + other.state.after_text(onward).cost
+            heapq.heappush(forks, _Fork(-breach.start, 0, length, next(order), other, tried, onward, in_container))
         inside = point.verdict.cursor.inside  # The judge's work grows with the depth, so that is charged too.
         work -= len(trail) + in_container * len(others) // _FORKS_A_BYTE + (inside.depth if inside else 0) ** 2 // 4
-        if work < 0 or (fork := forks.take()) is None:
+        if work < 0 or (fork := _next_fork(forks, moves)) is None:
             return None
         text[start:] = fork.tried[: fork.point.at - start]
         point = _step(judge, text, fork.point, fork.onward)
@@ -201,30 +202,16 @@ def _others(text: Text, trail: list[_EndingPoint], breach: Breach) -> list[tuple
     ]
 
 
-class _Forks:
-    """A heap of forks. In a container untried moves come first, as it mostly needs a new shape, not new letters."""
-
-    def __init__(self) -> None:
-        self._heap: list[_Fork] = []
-        self._order = itertools.count()
-        self._moves: Counter[tuple[ParserState, ParserState]] = Counter()
-
-    def add(self, others: list[tuple[_EndingPoint, bytes]], start: int, tried: bytes, *, in_container: bool) -> None:
-        """`start` is the offset of the value in breach."""
-        for point, onward in others:
-            length = point.at + len(onward) + point.state.after_text(onward).cost
-            fork = _Fork(-start, 0, length, next(self._order), point, tried, onward, in_container)
-            heapq.heappush(self._heap, fork)
-
-    def take(self) -> _Fork | None:
-        while self._heap:
-            fork = heapq.heappop(self._heap)
-            move = fork.point.state, fork.point.state.after_text(fork.onward)
-            if not fork.in_container or fork.repeats == self._moves[move].bit_length():
-                self._moves[move] += fork.in_container
-                return fork
-            heapq.heappush(self._heap, fork._replace(repeats=self._moves[move].bit_length()))
-        return None
+def _next_fork(heap: list[_Fork], moves: Counter[object]) -> _Fork | None:
+    """In a container untried `moves` come first, as it mostly needs a new shape, not new letters."""
+    while heap:
+        fork = heapq.heappop(heap)
+        move = fork.point.state, fork.point.state.after_text(fork.onward)
+        if not fork.in_container or fork.repeats == moves[move].bit_length():
+            moves[move] += fork.in_container
+            return fork
+        heapq.heappush(heap, fork._replace(repeats=moves[move].bit_length()))
+    return None
 
 
 def _follow(judge: Judge, text: bytearray, point: _EndingPoint) -> list[_EndingPoint]:

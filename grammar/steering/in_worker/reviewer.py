@@ -11,43 +11,26 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.match.parser import Parser, ParserState
-from maskloop.grammar.protocol import Directions, GrammarSpec, Mark, Review, ReviewRequest
+from maskloop.grammar.protocol import Directions, Mark, Review, ReviewRequest
 from maskloop.grammar.steering.in_worker import repair
-from maskloop.grammar.steering.in_worker.endings import Endings, Spelling
-from maskloop.grammar.steering.in_worker.judge import Breach, Holding, Judge, Verdict
+from maskloop.grammar.steering.in_worker.endings import Endings
+from maskloop.grammar.steering.in_worker.judge import Breach, Judge, Verdict
 
-
-class Steerable(Protocol):
-    """What a reviewer needs of a compiled grammar."""
-
-    @property
-    def spec(self) -> GrammarSpec: ...
-
-    @property
-    def repairable(self) -> bool: ...
-
-    @property
-    def spelling(self) -> Spelling: ...
-
-    @property
-    def holding(self) -> Holding: ...
-
-    def parser(self) -> Parser: ...
-
-    def check(self, text: str) -> object: ...
+if TYPE_CHECKING:
+    from maskloop.grammar.compile.compiler import Grammar
 
 
 class Reviewer:
     """It shares the matcher's list of `tokens`, and reads them lazily. A *position* here is a number of tokens."""
 
-    def __init__(self, grammar: Steerable, tokens: Sequence[int], stop_ids: Collection[int]) -> None:
+    def __init__(self, grammar: "Grammar", tokens: Sequence[int], stop_ids: Collection[int]) -> None:
         self._grammar = grammar
         self._tokens = tokens
         self._stop_ids = stop_ids
@@ -99,8 +82,8 @@ class Reviewer:
                 review = self._force_ending(at - 1, floor)
             if review is None and not query.final:
                 review = self._give_up()
-        if review is None and is_cut and not directions.closing:
-            review = self._close(floor)
+        if review is None and is_cut and not directions.closing:  # Go back to the last position with room to end.
+            review = self._close_from(next(filter(self._fits, range(now - 1, floor, -1)), floor))
         held = self._held(now) if review is None and directions.streamed else None
         review = review or Review(self._directions, complete=complete and closes, held=held)
         self._directions = review.directions
@@ -111,8 +94,7 @@ class Reviewer:
         if (wanted := self._wanted()) is None:
             return mask
         own = np.packbits(wanted, bitorder="little")
-        both = np.zeros(-(-len(wanted) // 32) * 4, np.uint8)
-        both[: len(own)] = own
+        both = np.append(own, np.zeros(-len(own) % 4, np.uint8))  # A mask is made of whole 32-bit words.
         if mask is not None:
             both &= np.frombuffer(mask, np.uint8)
         return both.tobytes() if both.any() else mask
@@ -153,10 +135,6 @@ class Reviewer:
         if state.cost or (ending := self._grammar.spelling.spell(bytes(text))) is None:
             return None
         return Review(self._directions._replace(start=now, closing=True, ending=tuple(ending)))
-
-    def _close(self, floor: int) -> Review:
-        """Go back to the last position that leaves room for an ending."""
-        return self._close_from(next(filter(self._fits, range(len(self._tokens) - 1, floor, -1)), floor))
 
     def _close_from(self, start: int) -> Review:
         directions = self._directions._replace(start=start, closing=True)
