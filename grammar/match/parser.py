@@ -145,10 +145,6 @@ class ParserState:
             return span[0]
         return next((byte for byte in _PLAINEST for low, high in best if low <= byte <= high), None)
 
-    @property
-    def cheapest_token(self) -> int:
-        return min(min(tokens) for tokens, item in self.named if self._parser.cost(item) + 1 == self.cost)
-
     @cached_property
     def named(self) -> list[tuple[frozenset[int], Item]]:
         nodes = self._parser.network.nodes

@@ -56,7 +56,9 @@ class Pooling:
                 if _MARKS.fullmatch(piece) and (b"\n" in piece or piece.strip())
             ],
         }
-        self._bits = {place: _bits([token for token, *_ in endings]) for place, endings in self._endings.items()}
+        tokens = {place: np.array([each[0] for each in endings], np.intp) for place, endings in self._endings.items()}
+        self._bits = {place: (each >> 3, (1 << (each & 7)).astype(np.uint8)) for place, each in tokens.items()}
+        """Where the endings are in a mask: the index of each one's byte, and its bit in that byte."""
         self._of_endings = lru_cache(_TABLES)(self._table)
 
     def pools(self, position: Position, forced: Callable[[], bytes], admits: Callable[[bytes], bool]) -> Pools | None:
@@ -150,12 +152,6 @@ def heir(pools: Pools | None, token: int) -> int:
     donors, heirs = unpacked(pools)
     found = heirs[donors == token]
     return int(found[0]) if found.size else token
-
-
-def _bits(tokens: list[int]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
-    """Where the tokens are in a mask: the index of each one's byte, and its bit in that byte."""
-    ids = np.array(tokens, np.intp)
-    return ids >> 3, (1 << (ids & 7)).astype(np.uint8)
 
 
 def _packed(moves: Mapping[int, int]) -> Pools | None:

@@ -49,7 +49,11 @@ def lower(spec: GrammarSpec) -> Lowered:
 
     new_lowering = partial(_ArgumentsLowering, notation=offer.form.notation)
     tools = {name: part(schema, new_lowering, f"tool {name!r}: ") for name, schema in offer.tools.items()}
-    answer = part(offer.output, lowering.JsonLowering, "") if offer.output else _free_text(offer, rules)
+    if offer.output:
+        answer = part(offer.output, lowering.JsonLowering, "")
+    else:  # The answer is any text that would not be read as the start of a call.
+        before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
+        answer = (RuleWriter(rules).automaton(EVERYTHING - holding(offer.form.trigger, before)),)
     # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
     spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
     lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
@@ -70,12 +74,6 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
     # A model that starts a new line may mean to talk. It can still end there, rather than have to call again.
     ending = literal(form.closing) or (rules.rule((), literal(form.between or "")),)
     return *literal(form.opening), call, *more, *ending
-
-
-def _free_text(offer: Offer, rules: Rules) -> Run:
-    """Any text that would not be read as the start of a call."""
-    before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-    return (RuleWriter(rules).automaton(EVERYTHING - holding(offer.form.trigger, before)),)
 
 
 class _BareWriter(StringWriter):

@@ -65,7 +65,7 @@ class Partials:
             cursor, inside = self._points[chunks]
             last: list[tuple[PathStep, object]] = []
             if cursor.quote is not None and not cursor.awaits_key:
-                last = [(cursor.step, parsed(self._text[cursor.quote : cursor.at] + b'"'))]
+                last = [(cursor.inside and cursor.inside.member, parsed(self._text[cursor.quote : cursor.at] + b'"'))]
             elif cursor.inside is None and not cursor.done:  # Nothing will come to show that a lone number has ended.
                 return parsed(_UNFINISHED.sub(b"", self._text[cursor.at : end]))
             while inside.outer:

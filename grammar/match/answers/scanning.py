@@ -42,10 +42,6 @@ class Cursor(NamedTuple):
     done: bool = False
 
     @property
-    def step(self) -> PathStep:
-        return self.inside and self.inside.member
-
-    @property
     def containers(self) -> list[Container]:
         """The open containers, the outermost first."""
         found, inside = [], self.inside

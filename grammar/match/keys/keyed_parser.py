@@ -37,8 +37,6 @@ class ObjectKey:
 
 @dataclass
 class TrieNode:
-    """A node of a trie of keys."""
-
     depth: int
     spellings: list[tuple[ObjectKey, bytes]] = field(default_factory=list)
     """The spellings that pass through this node, in the schema's order."""

@@ -34,7 +34,12 @@ _RECORDS = "a dataclass, a TypedDict, a Pydantic model or a msgspec Struct"
 def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
     """Raises `ConstraintError`, or whatever Pydantic or the type's own hooks do."""
     try:
-        made = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(_readable(kind))
+        is_model = isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+        if not (is_model or isinstance(kind, pydantic.TypeAdapter)):  # Those have built their own schemas already.
+            builder = _SchemaBuilder()
+            schema = builder.clean_schema(builder.generate_schema(kind))
+            kind = pydantic.GetPydanticSchema(lambda *_: schema)
+        made = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
         made.rebuild()
     except pydantic.PydanticSchemaGenerationError as error:
         raise ConstraintError(error.message) from None
@@ -42,15 +47,6 @@ def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
         raise ConstraintError(undefined(error.name)) from None
     _refuse_unsafe(made.core_schema)
     return made
-
-
-def _readable(kind: Any) -> Any:
-    """What to give `TypeAdapter`. A model has built its own schema already, and any other type needs our builder."""
-    if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
-        return kind
-    builder = _SchemaBuilder()
-    schema = builder.clean_schema(builder.generate_schema(kind))
-    return pydantic.GetPydanticSchema(lambda *_: schema)
 
 
 # Pydantic warns a subclass that its base may change in any minor version, so pyproject.toml pins that version.
@@ -104,7 +100,7 @@ class _SchemaBuilder(_Subclassable):
 
     def _unknown_type_schema(self, obj: Any) -> CoreSchema:
         """The error keeps Pydantic's class, which annotations such as `PlainValidator` catch."""
-        raise pydantic.PydanticSchemaGenerationError(located(self.field_name_stack.get(), _no_json_form(obj)))
+        raise pydantic.PydanticSchemaGenerationError(located(self.field_name_stack.get(), no_json_form(obj)))
 
 
 def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
@@ -183,8 +179,11 @@ def located(field: str | None, problem: str) -> str:
     return f"in the field {field!r}, {problem}" if field else problem
 
 
-def _no_json_form(kind: object) -> str:
-    """Explains why `kind` can't be the type of an answer."""
+def no_json_form(kind: object) -> str:
+    """Explains why `kind` can't be the type of an answer. `arbitrary_types_allowed` may let any class into a model."""
+    if isinstance(kind, type) and records.is_struct(kind):
+        name = kind.__name__
+        return f"a Pydantic model can't read the Struct {name} from JSON; use a dataclass or a Struct around it"
     named = get_origin(kind) or kind
     if isinstance(named, type):
         return (
@@ -194,13 +193,6 @@ def _no_json_form(kind: object) -> str:
     if inspect.isroutine(kind) or (callable(kind) and not type(kind).__module__.startswith("typing")):
         return _function_as_type(kind)
     return f"{kind!r:.80} is not a constraint, a JSON Schema, or a type that Pydantic can describe"
-
-
-def only_an_instance(cls: type) -> str:
-    """Explains why a class that `arbitrary_types_allowed` let into a model can't be read from JSON."""
-    if records.is_struct(cls):
-        return f"a Pydantic model can't read the Struct {cls.__name__} from JSON; use a dataclass or a Struct around it"
-    return _no_json_form(cls)
 
 
 def undefined(name: str | None) -> str:

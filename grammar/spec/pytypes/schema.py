@@ -127,7 +127,7 @@ class _SchemaGenerator(pydantic_internals.FieldsGenerator):
         if code := {"callable": "a Callable", "is-subclass": "a class"}.get(schema["type"]):
             problem = pydantic_internals.code_in_place_of_data(code)
         elif schema["type"] == "is-instance":
-            problem = pydantic_internals.only_an_instance(schema["cls"])
+            problem = pydantic_internals.no_json_form(schema["cls"])
         else:
             problem = f"nothing says what JSON {error_info:.120} takes; annotate it with pydantic.WithJsonSchema"
         raise pydantic.PydanticInvalidForJsonSchema(pydantic_internals.located(self._field, problem))

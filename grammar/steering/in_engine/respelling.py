@@ -208,11 +208,6 @@ def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
     return worst
 
 
-def has_number(source: bytes, number: bytes) -> bool:
-    """Whether the source has the number's digits, in groups or not."""
-    return number in source or number in source.translate(None, b",'_ ")
-
-
 def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool) -> bool:
     """Whether the source has a number in which the separator follows the digits.
 

@@ -67,6 +67,7 @@ class Tree:
         self.open = {self.root.path: self.root}
         self._finished: list[ValuePrefix] = []
         self._penalty: Penalty = lambda text, finished: 0
+        self._has_filters = not sampling.is_greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
         # Above temperature 1 a prefix's values can outweigh it, so its score is no bound on theirs.
         self._unbounded = listed and sampling.temperature > 1 and not sampling.is_greedy
 
@@ -101,11 +102,12 @@ class Tree:
 
     def best(self) -> ValuePrefix | None:
         """The best finished value."""
-        return max(self._filtered() if self._filters else self._finished, key=_order, default=None)
+        found = self._filtered() if self.is_whole and self._has_filters else self._finished
+        return max(found, key=_order, default=None)
 
     def rivals(self, of: ValuePrefix | None) -> list[ValuePrefix]:
         """The open prefixes that may lead to a better value than `of`, or to one that filters it out."""
-        score = of.score if of and self._filters else math.inf
+        score = of.score if of and self.is_whole and self._has_filters else math.inf
         return [each for each in self.open.values() if not of or each.rank > of.rank or each.score > score]
 
     def is_beaten(self, prefix: ValuePrefix) -> bool:
@@ -114,11 +116,6 @@ class Tree:
         best = self.best()
         is_outranked = best is not None and best is not prefix and (prefix.finished or best.rank > prefix.rank)
         return is_outranked or bool(self.rivals(prefix))
-
-    @property
-    def _filters(self) -> bool:
-        sampling = self._sampling
-        return self.is_whole and not sampling.is_greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
 
     def _filtered(self) -> list[ValuePrefix]:
         """The finished values that pass `top_k`, `top_p` and `min_p`."""

@@ -16,7 +16,7 @@ from maskloop import limits
 from maskloop.grammar.protocol import Place, Position, Slot, mask_of
 from maskloop.grammar.steering.in_engine import inquiry
 from maskloop.grammar.steering.in_engine.context import DELIMITERS, Context, Ids, Shared, SharedTable
-from maskloop.grammar.steering.in_engine.inquiry import Floats, Inquiry, Odds, Path, log_sum
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Floats, Inquiry, Odds, Path, Probe, Wait, log_sum
 from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, ValuePrefix, best_first
 
 _NEVER = -1e4
@@ -97,7 +97,7 @@ class Value:
         for prefix in (prefix for prefix, walk in zip(due, walks, strict=True) if not walk):
             self.tree.finish(prefix)
         if branches := [inquiry.Branch(max(walk, key=len), len(walk)) for walk in walks if walk]:
-            yield inquiry.Probe(self.start, branches, read)
+            yield Probe(self.start, branches, read)
         return onward.get(max(walks[0], key=len)) if walks[0] else None
 
     def _expand_options(self, due: list[ValuePrefix]) -> Inquiry[ValuePrefix | None]:
@@ -114,10 +114,10 @@ class Value:
         self._shared_rounds += 1
         if self._shared_rounds > limits.SHARED_ROUNDS:
             self._shared_rounds = 0
-            yield inquiry.Wait()
+            yield Wait()
         while unknown := [walk for walk in walks if not all(path in table.known for path in walk)]:
             own = [inquiry.Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
-            yield inquiry.Probe(self.start, own, read) if own else inquiry.Wait()
+            yield Probe(self.start, own, read) if own else Wait()
             context.shared.release(context)
             self._shared_rounds = 0
         children: dict[int, ValuePrefix] = {}
@@ -184,11 +184,7 @@ class Value:
             weights[END] = max(end, float(scale(np.array([log_sum(odds.own[closers])], np.float32))[0]))
         elif self._may_end(prefix, position, closers):
             sampled[END] = weights[END] = _NEVER
-        elif (
-            not self.is_listed
-            and log_sum(allowed[all_allowed]) < inquiry.SURE
-            and log_sum(odds.own[closers]) > inquiry.SURE
-        ):
+        elif not self.is_listed and log_sum(allowed[all_allowed]) < SURE and log_sum(odds.own[closers]) > SURE:
             self.overdue.add(prefix.path)
         if not self.is_option and prefix.text[-1:].isdigit():
             self._keep_digits_apart(prefix, position, odds, weights, scale)
@@ -214,7 +210,7 @@ class Value:
         More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
         """
         wish, piece = int(odds.own.argmax()), self._context.piece
-        if odds.own[wish] < inquiry.CLEAR or position.allows(wish):
+        if odds.own[wish] < CLEAR or position.allows(wish):
             return
         separators = np.concatenate([self._context.classes.separators, self._context.stops])
         if wish not in separators:

@@ -227,11 +227,9 @@ class WholeValues:
             if wants_nothing or (held.is_first_wish_sure and not is_container):
                 self._mark(held)
             return None
-        is_made_up = (
-            text == b"null"
-            or not held.value.has_choice
-            or (text[-1:].isdigit() and not respelling.has_number(self._context.prompt, text))
-        )
+        prompt = self._context.prompt  # It may have the number's digits in groups.
+        is_new_number = text[-1:].isdigit() and text not in prompt and text not in prompt.translate(None, b",'_ ")
+        is_made_up = text == b"null" or not held.value.has_choice or is_new_number
         if not text.startswith(b'"') and (is_made_up or held.sureness < SURE or _NUMBER_START.match(wish)):
             return first_of(lambda: self._respell_number(held, wished), lambda: self._mark(held))
         return None

@@ -164,4 +164,5 @@ class Endings:
             self._counts[state] = count
 
     def _after_named(self, state: ParserState) -> ParserState:
-        return state.after_token(state.cheapest_token, self._spelling.pieces[state.cheapest_token])
+        token = min(min(tokens) for tokens, item in state.named if self._parser.cost(item) + 1 == state.cost)
+        return state.after_token(token, self._spelling.pieces[token])
