@@ -39,9 +39,8 @@ class Parser:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.states: dict[frozenset[Item], ParserState] = {}
-        self._bottom = Frame(0)
         self.nowhere = self.state(())
-        self.start = self.state([(network.root, 0, self._bottom)])
+        self.start = self.state([(network.root, 0, Frame(0))])
 
     def state(self, items: Iterable[Item]) -> "ParserState":
         """The state of these items. Rules that can only end are ended first, so that equal places give one state."""
@@ -145,10 +144,6 @@ class ParserState:
         if len(best) == 1 and (span := next(iter(best)))[0] == span[1]:
             return span[0]
         return next((byte for byte in _PLAINEST for low, high in best if low <= byte <= high), None)
-
-    @property
-    def cheapest_token(self) -> int:
-        return min(min(tokens) for tokens, item in self.named if self._parser.cost(item) + 1 == self.cost)
 
     @cached_property
     def named(self) -> list[tuple[frozenset[int], Item]]:

@@ -34,7 +34,12 @@ _RECORDS = "a dataclass, a TypedDict, a Pydantic model or a msgspec Struct"
 def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
     """Raises `ConstraintError`, or whatever Pydantic or the type's own hooks do."""
     try:
-        made = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(_readable(kind))
+        is_model = isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+        if not (is_model or isinstance(kind, pydantic.TypeAdapter)):  # Those have built their own schemas already.
+            builder = _SchemaBuilder()
+            schema = builder.clean_schema(builder.generate_schema(kind))
+            kind = pydantic.GetPydanticSchema(lambda *_: schema)
+        made = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
         made.rebuild()
     except pydantic.PydanticSchemaGenerationError as error:
         raise ConstraintError(error.message) from None
@@ -42,22 +47,6 @@ def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
         raise ConstraintError(undefined(error.name)) from None
     _refuse_unsafe(made.core_schema)
     return made
-
-
-def _readable(kind: Any) -> Any:
-    """What to give `TypeAdapter`. A model has built its own schema already, and any other type needs our builder."""
-    if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
-        return kind
-    builder = _SchemaBuilder()
-    return _BuiltSchema(builder.clean_schema(builder.generate_schema(kind)))
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class _BuiltSchema:
-    schema: CoreSchema
-
-    def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:
-        return self.schema
 
 
 # Pydantic warns a subclass that its base may change in any minor version, so pyproject.toml pins that version.
@@ -111,8 +100,7 @@ class _SchemaBuilder(_Subclassable):
 
     def _unknown_type_schema(self, obj: Any) -> CoreSchema:
         """The error keeps Pydantic's class, which annotations such as `PlainValidator` catch."""
-        problem = located(self.field_name_stack.get(), _no_json_form(obj))
-        raise pydantic.PydanticSchemaGenerationError(problem)
+        raise pydantic.PydanticSchemaGenerationError(located(self.field_name_stack.get(), no_json_form(obj)))
 
 
 def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
@@ -131,10 +119,10 @@ def walk(root: object) -> Iterator[tuple[dict[str, Any], str | None]]:
             yield part, field
             pending += ((each, part.get("name", field)) for key, each in part.items() if key not in NOT_SCHEMAS)
         else:
-            pending += ((each, key if is_field(each) else field) for key, each in part.items())
+            pending += ((each, key if _is_field(each) else field) for key, each in part.items())
 
 
-def is_field(part: object) -> bool:
+def _is_field(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in ("model-field", "typed-dict-field", "dataclass-field")
 
 
@@ -191,8 +179,11 @@ def located(field: str | None, problem: str) -> str:
     return f"in the field {field!r}, {problem}" if field else problem
 
 
-def _no_json_form(kind: object) -> str:
-    """Explains why `kind` can't be the type of an answer."""
+def no_json_form(kind: object) -> str:
+    """Explains why `kind` can't be the type of an answer. `arbitrary_types_allowed` may let any class into a model."""
+    if isinstance(kind, type) and records.is_struct(kind):
+        name = kind.__name__
+        return f"a Pydantic model can't read the Struct {name} from JSON; use a dataclass or a Struct around it"
     named = get_origin(kind) or kind
     if isinstance(named, type):
         return (
@@ -202,13 +193,6 @@ def _no_json_form(kind: object) -> str:
     if inspect.isroutine(kind) or (callable(kind) and not type(kind).__module__.startswith("typing")):
         return _function_as_type(kind)
     return f"{kind!r:.80} is not a constraint, a JSON Schema, or a type that Pydantic can describe"
-
-
-def only_an_instance(cls: type) -> str:
-    """Explains why a class that `arbitrary_types_allowed` let into a model can't be read from JSON."""
-    if records.is_struct(cls):
-        return f"a Pydantic model can't read the Struct {cls.__name__} from JSON; use a dataclass or a Struct around it"
-    return _no_json_form(cls)
 
 
 def undefined(name: str | None) -> str:
@@ -225,7 +209,8 @@ def code_in_place_of_data(what: str) -> str:
 def _refuse_unsafe(schema: object) -> None:
     """Refuses a type that would run code of the model's choice. Fields hidden from the JSON Schema count too."""
     for part, field in walk(schema):
-        if part["type"] == "call" and not _is_named_tuple(part["function"]):
+        # Pydantic 2.13 builds a named tuple by a call, and that call is safe.
+        if part["type"] == "call" and not (isinstance(part["function"], type) and issubclass(part["function"], tuple)):
             raise ConstraintError(located(field, _function_as_type(part["function"])))
         function = function_of(part)
         is_pydantics = inspect.isfunction(function) and function.__module__.startswith("pydantic.")
@@ -249,8 +234,3 @@ def _function_as_type(function: object) -> str:
         f"{name:.80} is a function, not a type, and is never run on what a model writes; "
         f"to get its arguments, offer it in tools=[...], or else describe the answer with {_RECORDS}"
     )
-
-
-def _is_named_tuple(function: object) -> bool:
-    """Pydantic 2.13 builds a named tuple by a call, and that call is safe."""
-    return isinstance(function, type) and issubclass(function, tuple)

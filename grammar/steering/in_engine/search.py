@@ -14,7 +14,7 @@ nearly always, the search costs no pass.
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,27 +64,23 @@ class Tree:
         """Values are compared as wholes. Until this is set, greedy tokens stand wherever the masks allow them."""
         self._sampling = sampling
         self._start = start
-        self._open = {self.root.path: self.root}
+        self.open = {self.root.path: self.root}
         self._finished: list[ValuePrefix] = []
         self._penalty: Penalty = lambda text, finished: 0
+        self._has_filters = not sampling.is_greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
         # Above temperature 1 a prefix's values can outweigh it, so its score is no bound on theirs.
         self._unbounded = listed and sampling.temperature > 1 and not sampling.is_greedy
 
     def penalise(self, penalty: Penalty) -> None:
         """Apply a penalty to the prefixes so far, and to all later ones. Call this at most once."""
         self._penalty = penalty
-        for prefix in (*self._open.values(), *self._finished):
+        for prefix in (*self.open.values(), *self._finished):
             prefix.score -= (amount := penalty(prefix.text, prefix.finished))
             prefix.rank -= amount
 
-    def open_at(self, path: Path) -> ValuePrefix | None:
-        return self._open.get(path)
-
-    def expand(
-        self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None = None
-    ) -> dict[int, ValuePrefix]:
+    def expand(self, prefix: ValuePrefix, steps: list[SearchStep], taken: int | None = None) -> dict[int, ValuePrefix]:
         """Replace an open prefix by its children, and return them by token. `taken` is the sampler's choice, if any."""
-        del self._open[prefix.path]
+        del self.open[prefix.path]
         paid, children = self._penalty(prefix.text, False), {}
         for step, rank in zip(steps, self._ranks(prefix, steps, taken), strict=True):
             more, tie = self._penalty(step.text, step.finished) - paid, _TIE * (step.token == taken)
@@ -93,12 +89,12 @@ class Tree:
             if step.finished:
                 self._finished.append(child)
             else:
-                self._open[path] = child
+                self.open[path] = child
         return children
 
     def finish(self, prefix: ValuePrefix) -> None:
         """Count a prefix as finished, because free text follows it. It stands for all the values that it begins."""
-        del self._open[prefix.path]
+        del self.open[prefix.path]
         prefix.finished = True
         self._finished.append(prefix)
         if self._unbounded:
@@ -106,12 +102,13 @@ class Tree:
 
     def best(self) -> ValuePrefix | None:
         """The best finished value."""
-        return max(self._filtered() if self._filters else self._finished, key=_order, default=None)
+        found = self._filtered() if self.is_whole and self._has_filters else self._finished
+        return max(found, key=_order, default=None)
 
     def rivals(self, of: ValuePrefix | None) -> list[ValuePrefix]:
         """The open prefixes that may lead to a better value than `of`, or to one that filters it out."""
-        score = of.score if of and self._filters else math.inf
-        return [each for each in self._open.values() if not of or each.rank > of.rank or each.score > score]
+        score = of.score if of and self.is_whole and self._has_filters else math.inf
+        return [each for each in self.open.values() if not of or each.rank > of.rank or each.score > score]
 
     def is_beaten(self, prefix: ValuePrefix) -> bool:
         if self._sampling.is_greedy and not self.is_whole:
@@ -119,11 +116,6 @@ class Tree:
         best = self.best()
         is_outranked = best is not None and best is not prefix and (prefix.finished or best.rank > prefix.rank)
         return is_outranked or bool(self.rivals(prefix))
-
-    @property
-    def _filters(self) -> bool:
-        sampling = self._sampling
-        return self.is_whole and not sampling.is_greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
 
     def _filtered(self) -> list[ValuePrefix]:
         """The finished values that pass `top_k`, `top_p` and `min_p`."""
@@ -135,7 +127,7 @@ class Tree:
         kept = (np.cumsum(shares) - shares < sampling.top_p * shares.sum()) & (shares >= sampling.min_p)
         return found[: max(int(kept.sum()), 1)]
 
-    def _ranks(self, prefix: ValuePrefix, steps: Sequence[SearchStep], taken: int | None) -> list[float]:
+    def _ranks(self, prefix: ValuePrefix, steps: list[SearchStep], taken: int | None) -> list[float]:
         """Each child's rank. When sampling, the children's times are drawn given the time of their parent."""
         if self._sampling.is_greedy or not steps:
             return [prefix.score + step.weight for step in steps]

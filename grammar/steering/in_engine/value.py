@@ -14,22 +14,9 @@ from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Position, Slot, mask_of
+from maskloop.grammar.steering.in_engine import inquiry
 from maskloop.grammar.steering.in_engine.context import DELIMITERS, Context, Ids, Shared, SharedTable
-from maskloop.grammar.steering.in_engine.inquiry import (
-    CLEAR,
-    SURE,
-    Branch,
-    Floats,
-    Inquiry,
-    Logits,
-    Masks,
-    Odds,
-    Path,
-    Probe,
-    Seen,
-    Wait,
-    log_sum,
-)
+from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Floats, Inquiry, Odds, Path, Probe, Wait, log_sum
 from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, ValuePrefix, best_first
 
 _NEVER = -1e4
@@ -74,7 +61,7 @@ class Value:
             return context.classes.quotes
         return context.number_ends if text[-1:].isdigit() else _NO_TOKENS
 
-    def take(self, seen: Seen) -> None:
+    def take(self, seen: inquiry.Seen) -> None:
         """Extend the tree by the token that the sampler took."""
         prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
@@ -101,15 +88,15 @@ class Value:
         positions = {path: position for walk in walks for path, position in walk.items()}
         onward: dict[Path, ValuePrefix | None] = {}
 
-        def read(path: Path, logits: Logits) -> None:
-            if prefix := self.tree.open_at(path):
+        def read(path: Path, logits: inquiry.Logits) -> None:
+            if prefix := self.tree.open.get(path):
                 odds = self._context.model.odds(self.start, path, logits, positions[path])
                 children = self.tree.expand(prefix, self._steps(prefix, positions[path], odds))
                 onward[path] = max(children.values(), key=lambda child: child.rank, default=None)
 
         for prefix in (prefix for prefix, walk in zip(due, walks, strict=True) if not walk):
             self.tree.finish(prefix)
-        if branches := [Branch(max(walk, key=len), len(walk)) for walk in walks if walk]:
+        if branches := [inquiry.Branch(max(walk, key=len), len(walk)) for walk in walks if walk]:
             yield Probe(self.start, branches, read)
         return onward.get(max(walks[0], key=len)) if walks[0] else None
 
@@ -118,7 +105,7 @@ class Value:
         context, table = self._context, self._option_steps
         width = len(context.classes.vocabulary.tokens)
 
-        def read(path: Path, logits: Logits) -> None:
+        def read(path: Path, logits: inquiry.Logits) -> None:
             position = Position(mask_of(context.after_option(path), width), False)
             prefix = ValuePrefix(path, self.tree.root.text + context.text(path))
             table.known[path] = self._steps(prefix, position, context.model.odds(self.start, path, logits, position))
@@ -129,7 +116,7 @@ class Value:
             self._shared_rounds = 0
             yield Wait()
         while unknown := [walk for walk in walks if not all(path in table.known for path in walk)]:
-            own = [Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
+            own = [inquiry.Branch(walk[-1], len(walk)) for walk in unknown if table.claim(walk[-1], context)]
             yield Probe(self.start, own, read) if own else Wait()
             context.shared.release(context)
             self._shared_rounds = 0
@@ -137,7 +124,7 @@ class Value:
         # The lead's walk comes first, so it is expanded last, and leaves its children here.
         for walk in reversed(walks):
             for path in walk:
-                prefix = self.tree.open_at(path)
+                prefix = self.tree.open.get(path)
                 children = self.tree.expand(prefix, table.known[path]) if prefix else {}
         return max(children.values(), key=lambda child: child.rank, default=None)
 
@@ -154,7 +141,7 @@ class Value:
             paths.append((*paths[-1], onward[0]))
         return paths
 
-    def _along_forced(self, prefix: ValuePrefix, masks: Masks) -> dict[Path, Position]:
+    def _along_forced(self, prefix: ValuePrefix, masks: inquiry.Masks) -> dict[Path, Position]:
         """The positions along the prefix and its forced extensions. Empty if free text or the token limit follows."""
         walk: dict[Path, Position] = {}
         path, text = prefix.path, prefix.text
@@ -175,8 +162,7 @@ class Value:
 
     def _steps(self, prefix: ValuePrefix, position: Position, odds: Odds, taken: int | None = None) -> list[SearchStep]:
         """The ways to extend a prefix. The token that was `taken` is always among them."""
-        closers, scale = self.closers(prefix.text), self._scale(odds)
-        allowed = odds.allowed
+        closers, scale, allowed = self.closers(prefix.text), self._scale(odds), odds.allowed
         tokens = np.flatnonzero(allowed > -np.inf)
         if self.is_option:
             tokens = np.intersect1d(tokens, self._context.after_option(prefix.path), assume_unique=True)
