@@ -27,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {"run": run, "serve": serve, "batch": batch, "size": size, "check": check}.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.set_defaults(command=module.run)
+        module.configure(command)
     arguments = parser.parse_args(argv)
     # There is nothing to save, so Ctrl-C ends the command at once, as it ends any other.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -12,14 +12,12 @@ _BY_SUFFIX = {".gbnf": Gbnf, ".lark": Lark}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run)
     parser.add_argument("file", metavar="FILE", help="a JSON Schema, or a grammar whose name ends in .gbnf or .lark")
     parser.add_argument("--model", metavar="M", help="compile for this model's tokenizer; no weights are loaded")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Imported here, so that --help is quick.
-    from maskloop.runtime.report import check
+    from maskloop.runtime.report import check  # Imported here, so that --help is quick.
 
     kind, text = _BY_SUFFIX.get(Path(arguments.file).suffix.lower(), JsonSchema), read(arguments.file)
     try:
@@ -30,11 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConstraintError(f"{arguments.file}: {error}{hint}") from None
     counts = Counter(sorted(rule.keyword for rule in report.enforced))
     enforced = ", ".join(keyword if count == 1 else f"{keyword} ({count})" for keyword, count in counts.items())
-    lines = [
+    print_lines(
         f"Enforced by masks: {enforced or 'nothing'}",
         f"Checked after the answer:{'' if report.checked_after else ' nothing'}",
         *(f"  {rule}" for rule in report.checked_after),
         f"Compile time: {report.compile_seconds * 1000:,.0f} ms to the first mask",
         *(f"Warning: {warning}" for warning in report.warnings),
-    ]
-    print_lines(lines)
+    )

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from maskloop.cli import flags
@@ -26,15 +26,13 @@ _CAUSES = {"constraint": "the constraint", "repair": "a repair", "closing": "clo
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run)
     parser.add_argument("prompt", metavar="PROMPT", help="the prompt, or - to read it from standard input")
     flags.add_model(parser)
     flags.add_request(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Imported here, so that --help is quick.
-    from maskloop.runtime.blocking import load
+    from maskloop.runtime.blocking import load  # Imported here, so that --help is quick.
 
     options, shape = flags.options(arguments), flags.shape(arguments)
     output = shape.output if shape else None
@@ -46,10 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
         # A value's colour is known only at the answer's end.
         result = (_whole if options.get("confidence") else _streamed)(llm, prompt, output, options)
-    for line in confidence_table(result.confidence, result.probabilities) if result.confidence else ():
-        say(line)
-    for line in overruled_notes(result.overruled):
-        say(line)
+    if result.confidence:
+        _say_confidence(result.confidence, result.probabilities)
+    _say_overruled(result.overruled)
     tokens = result.usage.completion_tokens
     if result.closed_early:
         say(f"Note: the answer was closed early, after {tokens} tokens.")
@@ -97,9 +94,7 @@ def _prompt(argument: str) -> str:
 
 def _write(text: str) -> None:
     """A pipe gets the answer exactly. A terminal gets control characters escaped, so that they stay text."""
-    if sys.stdout.isatty():
-        text = shown(text)
-    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.write((shown(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()
 
 
@@ -109,33 +104,28 @@ def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
         return f"{_YELLOW}{shown(text)}{_PLAIN}" if confidence[""].doubtful else shown(text)
     written, pieces, at = text.encode(), list[str](), 0
     for path, value in spans(written):
-        field = confidence.get(pointer("", *path))
-        if (
-            field
-            and field.doubtful
-            and (not value.is_container or not written[value.start + 1 : value.end - 1].strip())
-        ):
+        is_doubtful = (field := confidence.get(pointer("", *path))) and field.doubtful
+        if is_doubtful and not (value.is_container and written[value.start + 1 : value.end - 1].strip()):
             before, doubtful = written[at : value.start], written[value.start : value.end]
             pieces += shown(before.decode()), _YELLOW, shown(doubtful.decode()), _PLAIN
             at = value.end
     return "".join([*pieces, shown(written[at:].decode())])
 
 
-def overruled_notes(overruled: Mapping[str, Reason]) -> Iterator[str]:
-    """A line for each reason that the model was overruled."""
+def _say_overruled(overruled: Mapping[str, Reason]) -> None:
     for reason in dict.fromkeys(overruled.values()):
         places = [place or "the answer" for place in overruled if overruled[place] == reason]
         more = f" and {len(places) - _PLACES:,} more" * (len(places) > _PLACES)
-        yield f"Note: {_CAUSES[reason]} overruled the model at {', '.join(places[:_PLACES])}{more}."
+        say(f"Note: {_CAUSES[reason]} overruled the model at {', '.join(places[:_PLACES])}{more}.")
 
 
-def confidence_table(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> Iterator[str]:
-    yield "likely  masked  value"
+def _say_confidence(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> None:
+    say("likely  masked  value")
     for place, field in confidence.items():
         name = (place or "(the answer)") + "  (doubtful)" * field.doubtful
         name += "" if field.wanted is None else f"  wanted {json.dumps(field.wanted, ensure_ascii=False)}"
-        yield f"{field.probability:6.1%}  {field.masked:6.1%}  {name}"
+        say(f"{field.probability:6.1%}  {field.masked:6.1%}  {name}")
     if probabilities:
-        yield "likely  option"
+        say("likely  option")
         for option in sorted(probabilities, key=probabilities.__getitem__, reverse=True)[:_OPTIONS]:
-            yield f"{probabilities[option]:6.1%}  {json.dumps(option, ensure_ascii=False)}"
+            say(f"{probabilities[option]:6.1%}  {json.dumps(option, ensure_ascii=False)}")

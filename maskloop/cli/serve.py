@@ -1,17 +1,12 @@
 """Serve the model over OpenAI's and Ollama's HTTP APIs."""
 
 import argparse
-from typing import TYPE_CHECKING
 
 from maskloop import limits, server
 from maskloop.cli import flags
 
-if TYPE_CHECKING:
-    from maskloop.server.settings import Settings
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run)
     parser.epilog = "Each flag can be a variable instead: MASKLOOP_PORT for --port, and so on. A list takes commas."
     parser.epilog += " MASKLOOP_API_KEY holds one key, and MASKLOOP_API_KEYS a list. Both keep keys out of `ps`."
     flags.add_model(parser)
@@ -30,13 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    chosen = settings(arguments)
-    from maskloop.server.daemon import serve  # Imported here, so that --help is quick.
+    from maskloop.server.settings import Settings  # Imported here, so that --help is quick.
 
-    serve(chosen)
+    settings = Settings.read(vars(arguments))
+    from maskloop.server.daemon import serve  # Imported last, so that a wrong setting is reported at once.
 
-
-def settings(arguments: argparse.Namespace) -> "Settings":
-    from maskloop.server.settings import Settings
-
-    return Settings.read(vars(arguments))
+    serve(settings)

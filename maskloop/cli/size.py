@@ -23,7 +23,6 @@ _BAR_WIDTH = 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run)
     parser.add_argument("--model", metavar="M", help="a Hugging Face name or a folder; with --ollama, its name there")
     parser.add_argument("--memory", metavar="SIZE", help="the device's memory, such as 80GiB; default: this machine's")
     parser.add_argument("--dtype", metavar="TYPE", help="the type that it runs in, such as bfloat16 or q8_0")
@@ -47,19 +46,17 @@ def run(arguments: argparse.Namespace) -> None:
     context = plan.context(arguments.context, arguments.max_context)
     facts = _facts(name, plan, context)
     if arguments.ollama is not None:
-        facts["num_ctx"] = facts["context"]
-        facts["num_predict"] = output_budget(facts["context"], arguments.prompt_tokens or 0)
-        if context and (arguments.prompt_tokens or 0) >= context.tokens:
-            facts["warnings"].append(
-                f"a prompt of {arguments.prompt_tokens:,} tokens doesn't fit, and Ollama would cut it"
-            )
+        prompt = arguments.prompt_tokens or 0
+        facts |= {"num_ctx": facts["context"], "num_predict": output_budget(facts["context"], prompt)}
+        if context and prompt >= context.tokens:
+            facts["warnings"].append(f"a prompt of {prompt:,} tokens doesn't fit, and Ollama would cut it")
     if arguments.json:
         print(json.dumps(facts, indent=2))
         return
     lines = _table(facts, plan)
     if arguments.memory and not (arguments.dtype or arguments.ollama) and plan.dtype == "float32":
         lines += ["", "This is as the model runs here. For a GPU elsewhere, add --dtype bfloat16."]
-    print_lines(lines)
+    print_lines(*lines)
     for warning in facts["warnings"]:
         print(shown(f"Warning: {warning}"), file=sys.stderr)
 
@@ -98,9 +95,8 @@ def _facts(name: str, plan: "Plan", context: Context | None) -> dict[str, Any]:
     try:
         plan.check_fit(name)
         if cache and budget is not None and not fits:
-            warnings.append(
-                f"the budget of {show_bytes(budget)} holds only {cache.fit(budget):,} tokens of this context"
-            )
+            most = cache.fit(budget)
+            warnings.append(f"the budget of {show_bytes(budget)} holds only {most:,} tokens of this context")
     except BudgetError as error:
         fits = False
         warnings.append(str(error))
@@ -129,10 +125,7 @@ def _facts(name: str, plan: "Plan", context: Context | None) -> dict[str, Any]:
 
 def _table(facts: dict[str, Any], plan: "Plan") -> list[str]:
     memory, weights, cache = plan.memory, plan.weights, plan.cache
-    rows: dict[str, object] = {
-        "Model": facts["model"],
-        "Window": f"{plan.window:,} tokens" if plan.window else None,
-    }
+    rows: dict[str, object] = {"Model": facts["model"], "Window": plan.window and f"{plan.window:,} tokens"}
     if not plan.cloud:
         free = f", {show_bytes(memory.free)} free" if memory and memory.free is not None else ""
         rows["Memory"] = memory and f"{show_bytes(memory.total)} ({memory.kind}{free})"

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from maskloop import limits
@@ -25,7 +24,7 @@ def read(name: str) -> str:
     return text
 
 
-def print_lines(lines: Iterable[str]) -> None:
+def print_lines(*lines: str) -> None:
     """Prints each as one line of text, whatever it quotes."""
     for line in lines:
         print(one_line(line))

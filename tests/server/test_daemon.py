@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from maskloop.cli import serve
+from maskloop.server.settings import Settings
 from tests.server.test_openai_api import AS_FLAG, FLAG, both_ways, user
 from tests.support import daemons
 from tests.support.daemons import ENDLESS, PROSE
@@ -217,7 +218,7 @@ def test_an_idle_daemon_exits_without_waiting_and_one_with_no_grammar_engine_say
 
 def settings(*flags):
     serve.configure(parser := argparse.ArgumentParser())
-    return serve.settings(parser.parse_args(flags))
+    return Settings.read(vars(parser.parse_args(flags)))
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):

@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 
 from maskloop.cli import flags
 from maskloop.cli.text import say
@@ -14,43 +15,30 @@ _RESUME = "run the same command again to resume"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run)
-    parser.add_argument(
-        "source",
-        metavar="IN",
-        help='lines of {"id", "prompt" or "messages", ...} or for OpenAI\'s Batch API; - is standard input',
-    )
-    parser.add_argument("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KEY", help="this key of a line is your own; may be repeated"
-    )
-    parser.add_argument(
-        "--retry",
-        action="append",
-        default=[],
-        choices=["errors", "cut", "closed"],
-        help="redo the lines that have an error, or whose answer was cut off or closed early; may be repeated",
-    )
-    parser.add_argument(
-        "--prune",
-        action="store_true",
-        help="delete answers to lines that have changed or are gone, or from another model",
-    )
+    add = parser.add_argument
+    lines = 'lines of {"id", "prompt" or "messages", ...} or for OpenAI\'s Batch API'
+    add("source", metavar="IN", help=f"{lines}; - is standard input")
+    add("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
+    repeated = partial(add, action="append", default=[])
+    repeated("--ignore", metavar="KEY", help="this key of a line is your own; may be repeated")
+    redo = "redo the lines that have an error, or whose answer was cut off or closed early"
+    repeated("--retry", choices=["errors", "cut", "closed"], help=f"{redo}; may be repeated")
+    stale = "answers to lines that have changed or are gone, or from another model"
+    add("--prune", action="store_true", help=f"delete {stale}")
     flags.add_model(parser)
     flags.add_request(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGINT, _interrupt)
-    # Imported here, so that --help is quick.
-    from maskloop.cli.batch.runner import complete
+    from maskloop.cli.batch.runner import complete  # Imported here, so that --help is quick.
 
     try:
         tally = complete(arguments)
     except UnavailableError as error:
         say(f"maskloop: {error}; {_RESUME}")
         sys.exit(_UNFINISHED)
-    if tally.errors or tally.incomplete:
+    if tally["error"] or tally["incomplete"]:
         sys.exit(_FAILED_LINES)
 
 

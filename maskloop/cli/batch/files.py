@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -40,13 +41,14 @@ class InputFile:
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that aren't blank, without their ends. An overlong one is cut, but stays overlong."""
+        piece = partial(self._file.readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
         try:
             if self.is_file:
                 self._file.seek(self._start)
-            for number, data in enumerate(iter(self._piece, b""), 1):
+            for number, data in enumerate(iter(piece, b""), 1):
                 rest = data
                 while rest and not rest.endswith(b"\n"):
-                    rest = self._piece() if len(rest) > limits.BATCH_LINE_BYTES else b""
+                    rest = piece() if len(rest) > limits.BATCH_LINE_BYTES else b""
                 # Files that were joined have a byte order mark at each seam.
                 data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
                 if data.strip() or len(data) > limits.BATCH_LINE_BYTES:
@@ -57,9 +59,6 @@ class InputFile:
     def close(self) -> None:
         if self.is_file:  # Closing a pipe would wait for a thread that may be reading it.
             self._file.close()
-
-    def _piece(self) -> bytes:
-        return self._file.readline(len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
 
 
 class OutputFile:
@@ -107,13 +106,14 @@ class OutputFile:
                 os.ftruncate(self._file, size)
                 self._torn_bytes = 0
             if size and os.pread(self._file, 1, size - 1) != b"\n":
-                _write(self._file, b"\n")
+                self.append(b"\n")
 
     def append(self, data: bytes) -> None:
         with self._disk():
             size = os.fstat(self._file).st_size
             try:
-                _write(self._file, data)
+                while data:
+                    data = data[os.write(self._file, data) :]
             except OSError:
                 os.ftruncate(self._file, size)  # Otherwise the next record would follow half of this one.
                 raise
@@ -166,7 +166,8 @@ class OutputFile:
                 if record := records.read(data):
                     has_records = True
                     yield record, data
-                elif not data.endswith(b"\n") and _is_torn(data, has_records):
+                # After a power cut, some file systems show the bytes that never reached the disk as zeros.
+                elif not data.endswith(b"\n") and records.could_open_one(data.rstrip(b"\0") if has_records else data):
                     self._torn_bytes = len(data)
                 elif data.strip():
                     raise ArgumentError(
@@ -180,13 +181,3 @@ class OutputFile:
             yield
         except OSError as error:
             raise UnavailableError(f"can't write {self.name}: {error.strerror}") from None
-
-
-def _is_torn(last: bytes, has_records: bool) -> bool:
-    """After a power cut, some file systems show the bytes that never reached the disk as zeros."""
-    return records.could_open_one(last.rstrip(b"\0") if has_records else last)
-
-
-def _write(file: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(file, data) :]

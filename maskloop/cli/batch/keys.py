@@ -19,13 +19,7 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
 }
 """Keys that are options only with such a value. Otherwise they are the user's own columns, as are similar names."""
 
-_READ = (
-    "id",
-    "prompt",
-    "messages",
-    *CONSTRAINT_KINDS,
-    *(name for name in Options.__annotations__ if name not in _READ_IF),
-)
+_READ = ("id", "prompt", "messages", *CONSTRAINT_KINDS, *(Options.__annotations__.keys() - _READ_IF.keys()))
 
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 """The keys of a line for OpenAI's Batch API."""
@@ -96,9 +90,8 @@ class LineKeys:
 
     def _pass_over(self, key: str, advice: str | None) -> None:
         if advice:
-            raise ArgumentError(
-                f'the key "{key}" would have no effect; {advice}, or add --ignore {key} if it is your own'
-            )
+            way_out = f"{advice}, or add --ignore {key} if it is your own"
+            raise ArgumentError(f'the key "{key}" would have no effect; {way_out}')
         self._note(f'Note: the key "{key:.60}" is not part of a request, so it is ignored.')
 
     def _note(self, note: str) -> None:
@@ -116,16 +109,11 @@ def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:
         return "a batch has one model, so give the same name to --model"
     if key in _ADVICE_FOR_OBJECTS and (isinstance(value, dict) or value is True or (key, value) == ("format", "json")):
         return _ADVICE_FOR_OBJECTS[key]
-    spelling = _spelling(key[:60])
+    spelling = re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]+", "_", key[:60].strip()).lower()  # The key in snake case.
     if advice := _ADVICE.get(spelling):
         return advice
     meant = _meant(spelling)
     return f'use "{meant}"' if meant and meant not in row else None
-
-
-def _spelling(key: str) -> str:
-    """The key in snake case."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]+", "_", key.strip()).lower()
 
 
 @lru_cache(1024)

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.grammar.spec.bounds import unique_members
 from maskloop.runtime.bulk import one_call, run_all
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.server.bodies import Json
 from maskloop.server.faults import HttpError
 from maskloop.server.openai import ROUTES
 from maskloop.server.openai.requests import TOKEN_LIMITS, OpenAiRequest
@@ -40,72 +39,8 @@ _FIRST_KEYS = """
 """
 """The keys that the oldest records' digests were made from. Any later option was the user's own column then."""
 
-
-@dataclass(frozen=True)
-class OpenAiBody:
-    """The body of an `OpenAiLine`. It means what it does to the daemon, whose own code reads it."""
-
-    url: str
-    fields: Json
-    """The line's own fields, laid over those that the flags give."""
-    request: OpenAiRequest
-    output: object
-    options: Json
-    """The options from those flags that no field stands for."""
-
-    @classmethod
-    def read(cls, members: Mapping[str, Any], flags: Options) -> "OpenAiBody":
-        """Raises `ArgumentError`."""
-        if str(members.get("method", "POST")).upper() != "POST":
-            raise ArgumentError(f'"method" must be "POST", not {members["method"]!r:.60}')
-        if not isinstance(body := members.get("body"), dict):
-            raise ArgumentError(f'"body" must be a JSON object, the request that the "url" takes, not {body!r:.60}')
-        url = _route(members.get("url", "/v1/chat/completions" if "messages" in body else None))
-        kind, _ = ROUTES[url]
-        # The flag's token limit takes the name of least precedence, so that any limit in the body wins.
-        named = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in flags.items()}
-        fields = {name: value for name, value in named.items() if name in kind.model_fields}
-        options = {name: value for name, value in named.items() if name not in fields}
-        fields |= {name: value for name, value in body.items() if value is not None or name not in fields}
-        fields = {name: value for name, value in fields.items() if name not in _NOT_READ}
-        try:
-            request = kind.read(json.dumps(fields).encode())
-            return cls(url, fields, request, request.output(), options)
-        except (HttpError, MaskloopError) as error:
-            raise _in_the_body(error) from None
-
-    @property
-    def count(self) -> int:
-        """The number of answers that the body asks for."""
-        prompts = self.fields.get("prompt")
-        return (self.request.n or 1) * (len(prompts) if isinstance(prompts, list) and prompts else 1)
-
-    @property
-    def has_tools(self) -> bool:
-        return bool(self.fields.get("tools") or self.fields.get("functions"))
-
-    async def answer(self, service: Service, output: object) -> tuple[list[Result[Any]], bytes]:
-        """The answers, and the daemon's reply. `output` is the flags' constraint, or None. Raises `MaskloopError`."""
-        try:
-            translation = ROUTES[self.url][1](self.request, service)
-        except HttpError as error:
-            raise _in_the_body(error) from None
-        with one_call(service.runtime, (), translation.count) as runtime:
-            samples = translation.samples(runtime, self.options, output)
-            results = await run_all(runtime, [partial(each.runtime.generate, **each.arguments) for each in samples])
-        return results, b"".join(parts(translation.whole(results)))
-
-
-def _route(url: object) -> str:
-    """The daemon's route for a line's "url". Azure's files leave out the version."""
-    for route in ROUTES:
-        if url in (route, route.removeprefix("/v1")):
-            return route
-    raise ArgumentError(f'"url" must be one of {", ".join(ROUTES)}, not {url!r:.60}')
-
-
-def _in_the_body(error: Exception) -> ArgumentError:
-    return ArgumentError(f'in "body": {error}')
+Answers = tuple[list[Result[Any]], bytes | None]
+"""A line's answers, with the daemon's reply if it is an `OpenAiLine`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +52,12 @@ class _Line:
     nbytes: int = 0
     first_digest: str = ""
     """The digest of the line's `_FIRST_KEYS`, if it has others."""
+    output: object = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    count: int = 1
+    """The number of answers that the line asks for."""
+    constrained: bool = False
+    """Whether an answer that is cut off is of no use. An answer that thinks may not even have begun."""
 
     @property
     def head(self) -> dict[str, Any]:
@@ -126,34 +67,26 @@ class _Line:
 @dataclass(frozen=True, kw_only=True)
 class PromptLine(_Line):
     prompt: Prompt
-    output: object
-    options: Options
-    count = 1
-
-    @property
-    def constrained(self) -> bool:
-        """Whether an answer that is cut off is of no use. An answer that thinks may not even have begun."""
-        return bool(self.output is not None or self.options.get("tools") or self.options.get("think"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenAiLine(_Line):
-    """A line for OpenAI's Batch API."""
+    """A line for OpenAI's Batch API. Its `options` are those of the flags that no field of its body stands for."""
 
-    body: OpenAiBody
-    output: object
+    url: str
+    request: OpenAiRequest
+    is_envelope: bool = True
 
-    @property
-    def options(self) -> Mapping[str, Any]:
-        return self.body.options
-
-    @property
-    def count(self) -> int:
-        return self.body.count
-
-    @property
-    def constrained(self) -> bool:
-        return self.output is not None or self.body.has_tools
+    async def answer(self, service: Service) -> Answers:
+        """Raises `MaskloopError`."""
+        try:
+            translation = ROUTES[self.url][1](self.request, service)
+        except HttpError as error:
+            raise ArgumentError(f'in "body": {error}') from None
+        with one_call(service.runtime, (), translation.count) as runtime:
+            samples = translation.samples(runtime, dict(self.options), self.output)
+            results = await run_all(runtime, [partial(each.runtime.generate, **each.arguments) for each in samples])
+        return results, b"".join(parts(translation.whole(results)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,13 +144,34 @@ class LineReader:
         return ""
 
     def _envelope(self, number: int, id_: object, members: dict[str, Any]) -> OpenAiLine:
-        body = OpenAiBody.read(members, self._options)
-        output = self.shape.output if self.shape and body.output is None else body.output
-        fields = (body.fields | body.options).items()
-        asked = {name: value for name, value in fields if name not in (*_ONLY_LIMITS, *TOKEN_LIMITS, "cache_salt")}
-        asked = {"id": id_, "url": body.url, "body": dict(sorted(asked.items()))}
-        digest = _digest_of(asked | (self._defaults if body.output is None else {}))
-        return OpenAiLine(number=number, digest=digest, id=id_, is_envelope=True, body=body, output=output)
+        """The body means what it does to the daemon, whose own code reads it. Its fields win over the flags."""
+        url, body = _url_and_body(members)
+        kind, _ = ROUTES[url]
+        # The flag's token limit takes the name of least precedence, so that any limit in the body wins.
+        flags = {TOKEN_LIMITS[-1] if name == "max_tokens" else name: value for name, value in self._options.items()}
+        fields = {name: value for name, value in flags.items() if name in kind.model_fields}
+        options = {name: value for name, value in flags.items() if name not in fields}
+        fields |= {name: value for name, value in body.items() if value is not None or name not in fields}
+        fields = _without(fields, *_NOT_READ)
+        try:
+            request = kind.read(json.dumps(fields).encode())
+            own = request.output()
+        except (HttpError, MaskloopError) as error:
+            raise ArgumentError(f'in "body": {error}') from None
+        output, prompts = self.shape.output if self.shape and own is None else own, fields.get("prompt")
+        asked = _without(fields | options, *_ONLY_LIMITS, *TOKEN_LIMITS, "cache_salt")
+        asked = {"id": id_, "url": url, "body": dict(sorted(asked.items()))}
+        return OpenAiLine(
+            number=number,
+            digest=_digest_of(asked | (self._defaults if own is None else {})),
+            id=id_,
+            output=output,
+            options=options,
+            count=(request.n or 1) * (len(prompts) if isinstance(prompts, list) and prompts else 1),
+            constrained=bool(output is not None or fields.get("tools") or fields.get("functions")),
+            url=url,
+            request=request,
+        )
 
     def _request(self, number: int, id_: object, members: dict[str, Any]) -> PromptLine:
         prompt, own = _prompt(members), _shape(members)
@@ -226,17 +180,32 @@ class LineReader:
             options = validate(given)
         except ArgumentError as error:  # A column of data may have an option's name, as "context" often does.
             raise ArgumentError(f"{error}; if the key is your own, name it with --ignore") from None
-        asked = {
-            name: value for name, value in given.items() if name not in (*_ONLY_LIMITS, "confidence", "cache_salt")
-        }
+        asked = _without(given, *_ONLY_LIMITS, "confidence", "cache_salt")
         if self._options.get("confidence"):  # A line's own key may be a column, in records that must stay valid.
             asked["confidence"] = True
         asked |= {own.kind: own.source} if own else self._defaults
-        asked |= {"id": id_, "prompt": prompt}
+        digest = _digest_of(asked | {"id": id_, "prompt": prompt})
         output = shape.output if (shape := own or self.shape) else None
+        constrained = bool(output is not None or options.get("tools") or options.get("think"))
         return PromptLine(
-            number=number, digest=_digest_of(asked), id=id_, prompt=prompt, output=output, options=options
+            number=number, digest=digest, id=id_, prompt=prompt, output=output, options=options, constrained=constrained
         )
+
+
+def _url_and_body(members: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if str(members.get("method", "POST")).upper() != "POST":
+        raise ArgumentError(f'"method" must be "POST", not {members["method"]!r:.60}')
+    if not isinstance(body := members.get("body"), dict):
+        raise ArgumentError(f'"body" must be a JSON object, the request that the "url" takes, not {body!r:.60}')
+    url = members.get("url", "/v1/chat/completions" if "messages" in body else None)
+    for route in ROUTES:
+        if url in (route, route.removeprefix("/v1")):  # Azure's files leave out the version.
+            return route, body
+    raise ArgumentError(f'"url" must be one of {", ".join(ROUTES)}, not {url!r:.60}')
+
+
+def _without(members: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in members.items() if name not in names}
 
 
 def _digest_of(asked: dict[str, Any]) -> str:
@@ -280,9 +249,8 @@ def _id(row: dict[str, Any], key: str) -> Any:
     except ValueError:
         raise ArgumentError(f'the "{key}" can\'t be {row[key]!r:.60}, which JSON has no number for') from None
     if isinstance(id_, list | dict) and text.count("[") + text.count("{") > limits.CONSTRAINT_DEPTH:
-        raise ArgumentError(
-            f'the "{key}" holds more than {limits.CONSTRAINT_DEPTH} lists and objects; use a simpler one'
-        )
+        most = f"{limits.CONSTRAINT_DEPTH} lists and objects"
+        raise ArgumentError(f'the "{key}" holds more than {most}; use a simpler one')
     return id_
 
 

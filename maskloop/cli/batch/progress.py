@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from dataclasses import astuple, dataclass
+from collections import Counter
 from typing import Any
 
 from tqdm import tqdm
@@ -14,34 +14,19 @@ from maskloop.cli.text import one_line
 from maskloop.errors import MaskloopError
 from maskloop.types import Result
 
+Tally = Counter[str]
+"""How many lines there are of each `counted_as`."""
 
-@dataclass
-class Tally:
-    finished: int = 0
-    closed: int = 0
-    cut: int = 0
-    incomplete: int = 0
-    """Answers that were cut off under a constraint, which makes them of no use."""
-    errors: int = 0
 
-    @property
-    def total(self) -> int:
-        return sum(astuple(self))
+def counted_as(ending: Ending, constrained: bool) -> str:
+    """An answer that was cut off under a constraint is of no use, so it is counted apart."""
+    return "incomplete" if ending == "cut" and constrained else ending
 
-    def count(self, ending: Ending, *, constrained: bool) -> None:
-        self.finished += ending == "finished"
-        self.closed += ending == "closed"
-        self.cut += ending == "cut" and not constrained
-        self.incomplete += ending == "cut" and constrained
-        self.errors += ending == "error"
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-    def __str__(self) -> str:
-        counts = {"finished": self.finished, "closed early": self.closed}
-        counts |= {"cut off": self.cut + self.incomplete, "failed": self.errors}
-        return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "finished")
+def summary(tally: Tally) -> str:
+    counts = {"finished": tally["finished"], "closed early": tally["closed"]}
+    counts |= {"cut off": tally["cut"] + tally["incomplete"], "failed": tally["error"]}
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "finished")
 
 
 class Bar(tqdm):  # type: ignore[type-arg]  # It takes no argument at run time.
@@ -74,7 +59,7 @@ class ProgressReport:
     def start(self) -> None:
         """The model has loaded, so the time from now on says how long the rest will take."""
         self._started = self._reported = time.monotonic()
-        self._before_start = self._earlier + self.tally.total
+        self._before_start = self._earlier + self.tally.total()
         if sys.stderr.isatty():
             # Answers end in bursts, so only the mean of the whole run predicts anything.
             self._bar = Bar(
@@ -83,19 +68,21 @@ class ProgressReport:
 
     def add(self, number: int, id_: object, outcome: Result[Any] | MaskloopError, *, constrained: bool) -> None:
         if isinstance(outcome, MaskloopError):
-            self.tally.count("error", constrained=constrained)
-            self._name(number, id_, outcome)
-        elif outcome.closed_early:
-            self.tally.count("closed", constrained=constrained)
+            self.tally["error"] += 1
+            if self.tally["error"] <= limits.BATCH_REMARKS:
+                remark(f"line {number}{'' if id_ is None else f' (id {id_!r:.60})'}: {outcome!s:.500}")
+            elif self.tally["error"] == limits.BATCH_REMARKS + 1:
+                remark("More lines have failed. The output file has their errors.")
         else:
-            self.tally.count("cut" if outcome.finish_reason == "length" else "finished", constrained=constrained)
-        self._overruled += not isinstance(outcome, MaskloopError) and bool(outcome.overruled)
+            ending: Ending = "cut" if outcome.finish_reason == "length" else "finished"
+            self.tally["closed" if outcome.closed_early else counted_as(ending, constrained)] += 1
+            self._overruled += bool(outcome.overruled)
         if self._bar is not None:
-            self._bar.set_postfix_str(f"{self.tally.errors:,} failed" if self.tally.errors else "", refresh=False)
+            self._bar.set_postfix_str(f"{self.tally['error']:,} failed" if self.tally["error"] else "", refresh=False)
             self._bar.update()
         elif (now := time.monotonic()) >= self._reported + limits.BATCH_REPORT_SECONDS:
             self._reported = now
-            done, elapsed = self._earlier + self.tally.total, now - self._started
+            done, elapsed = self._earlier + self.tally.total(), now - self._started
             remark(Bar.format_meter(done, self._total or 0, elapsed, ncols=0, unit="line", initial=self._before_start))
 
     def close(self) -> None:
@@ -103,9 +90,3 @@ class ProgressReport:
             self._bar.close()
         if self._overruled:
             remark(f'Note: the model was overruled in {self._overruled:,} answer(s); see "overruled" in their records.')
-
-    def _name(self, number: int, id_: object, error: MaskloopError) -> None:
-        if self.tally.errors <= limits.BATCH_REMARKS:
-            remark(f"line {number}{'' if id_ is None else f' (id {id_!r:.60})'}: {error!s:.500}")
-        elif self.tally.errors == limits.BATCH_REMARKS + 1:
-            remark("More lines have failed. The output file has their errors.")

@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 import regex
 
-from maskloop import errors
-from maskloop.errors import AnswerError, MaskloopError
+from maskloop.errors import AnswerError, BudgetError, ConstraintError, ContextError, MaskloopError, ModelError
 from maskloop.server.replies import extra_fields
 from maskloop.types import Logprob, Result
 
@@ -23,16 +22,7 @@ _OPENING = regex.compile(rb'\{"line": (\d+), "digest": "[0-9a-f]{%d}", ' % DIGES
 _CONTROL_OR_BREAK = regex.compile(r"[\x7f-\x9f\u2028\u2029]")
 """JSON allows these characters raw, but terminals obey some, and some readers end a line at the others."""
 
-_ERROR_TYPES = (
-    errors.ConstraintError,
-    errors.ContextError,
-    errors.BudgetError,
-    errors.AnswerError,
-    errors.ModelError,
-    TimeoutError,
-    ValueError,
-    MaskloopError,
-)
+_ERROR_TYPES = (ConstraintError, ContextError, BudgetError, AnswerError, ModelError, TimeoutError, ValueError)
 """A record names its error by the first of these public classes that fits. Subclasses' names may change."""
 
 
@@ -68,7 +58,8 @@ def head(line: int, digest: str, id_: object) -> dict[str, Any]:
 
 
 def of_error(head: dict[str, Any], error: MaskloopError) -> bytes:
-    fault = {"type": next(kind.__name__ for kind in _ERROR_TYPES if isinstance(error, kind)), "message": str(error)}
+    kind = next((kind for kind in _ERROR_TYPES if isinstance(error, kind)), MaskloopError)
+    fault = {"type": kind.__name__, "message": str(error)}
     if isinstance(error, AnswerError):
         fault["text"] = error.text
     return _line(_written(head | {"error": fault}))

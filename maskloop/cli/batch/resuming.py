@@ -10,8 +10,8 @@ from pathlib import Path
 
 from maskloop import limits
 from maskloop.cli.batch.files import DROP, OutputFile
-from maskloop.cli.batch.lines import InvalidLine, Line
-from maskloop.cli.batch.progress import Tally
+from maskloop.cli.batch.lines import Line
+from maskloop.cli.batch.progress import Tally, counted_as
 from maskloop.cli.batch.records import DIGEST_LENGTH, Ending, Origin
 from maskloop.engine.model.files import locate_adapter
 from maskloop.errors import ModelError
@@ -63,7 +63,7 @@ class RecordMatcher:
             return False
         index = equals.pop()
         self._move(index, line.number)
-        self.tally.count(self._endings[index], constrained=not isinstance(line, InvalidLine) and line.constrained)
+        self.tally[counted_as(self._endings[index], line.constrained)] += 1
         return True
 
     def orphans(self) -> list[int]:
@@ -98,11 +98,9 @@ class ChosenModel:
 
     def origin(self, folder: Path) -> Origin:
         """The origin of the answers that the files in `folder` give. Raises `ModelError`."""
-        files = _files(folder, _MODEL_FILES)
-        if self._adapter is not None and (adapter := _folder(self._adapter)):
-            files += _files(adapter, _ADAPTER_FILES)
+        adapter = None if self._adapter is None else _folder(self._adapter)
         commit = None if _folder(self.name) else folder.name  # The hub's cache names each folder for its commit.
-        return Origin(self.name, commit, self._adapter, _fingerprint(files))
+        return Origin(self.name, commit, self._adapter, _fingerprint(folder, adapter))
 
     def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
         """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
@@ -127,12 +125,9 @@ class ChosenModel:
         return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
 
     def has_its_adapter(self) -> bool:
-        try:
-            if self._adapter is not None:
-                locate_adapter(self._adapter)
-        except ModelError:
-            return False
-        return True
+        with suppress(ModelError):
+            return self._adapter is None or locate_adapter(self._adapter).is_dir()
+        return False
 
     def __str__(self) -> str:
         return str(Origin(self.name, self._revision, self._adapter, None))
@@ -142,7 +137,7 @@ def _is_at(name: str, folder: Path | None) -> bool:
     """Whether the model of this name has the same files as the one in `folder`."""
     if folder is None or (found := _on_disk(name, None)) is None:
         return False
-    return _fingerprint(_files(found, _MODEL_FILES)) == _fingerprint(_files(folder, _MODEL_FILES))
+    return _fingerprint(found) == _fingerprint(folder)
 
 
 def _folder(name: str) -> Path | None:
@@ -165,11 +160,9 @@ def _on_disk(name: str, revision: str | None) -> Path | None:
     return None
 
 
-def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
-    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-
-
-def _fingerprint(files: Collection[Path]) -> str:
+def _fingerprint(folder: Path, adapter: Path | None = None) -> str:
+    files = [file for pattern in _MODEL_FILES for file in sorted(folder.glob(pattern))]
+    files += [file for name in _ADAPTER_FILES for file in adapter.glob(name)] if adapter else []
     digest = hashlib.sha256()
     for path in files:
         try:

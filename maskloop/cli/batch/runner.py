@@ -1,12 +1,11 @@
 """One run of a batch: match the records with the lines, answer the lines that are left, and report the outcome."""
 
 import argparse
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from itertools import chain
-from typing import Any, TypeVar
 
 import anyio
 
@@ -14,8 +13,8 @@ from maskloop.cli import flags
 from maskloop.cli.batch import records
 from maskloop.cli.batch.files import InputFile, OutputFile
 from maskloop.cli.batch.keys import LineKeys
-from maskloop.cli.batch.lines import InvalidLine, Line, LineReader, PromptLine
-from maskloop.cli.batch.progress import ProgressReport, Tally
+from maskloop.cli.batch.lines import Answers, InvalidLine, Line, LineReader, PromptLine
+from maskloop.cli.batch.progress import ProgressReport, Tally, summary
 from maskloop.cli.batch.records import Ending, Origin
 from maskloop.cli.batch.resuming import ChosenModel, RecordMatcher
 from maskloop.cli.text import say
@@ -27,12 +26,10 @@ from maskloop.runtime.bulk import BulkItem, BulkRunner
 from maskloop.runtime.threads import run_on
 from maskloop.server.service import Service
 from maskloop.server.settings import Settings
-from maskloop.types import Json, JsonSchema, Result
+from maskloop.types import Json, JsonSchema
 
-T = TypeVar("T")
-
-_Outcome = tuple[list[Result[Any]], bytes | None] | MaskloopError
-"""A line's answers, with the daemon's reply if it is an `OpenAiLine`; or its error."""
+_Outcome = tuple[Line, Answers | MaskloopError]
+_Item = BulkItem[_Outcome]
 
 _RETRIED: dict[str, Ending] = {"errors": "error", "cut": "cut", "closed": "closed"}
 
@@ -45,21 +42,20 @@ def complete(arguments: argparse.Namespace) -> Tally:
         source.check_differs(arguments.target)
         reader = LineReader(options, flags.shape(arguments), LineKeys(arguments.ignore, arguments.model))
         with OutputFile(arguments.target) as target:
-            tally = BatchRun(arguments, source, reader, target).run()
-    say(f"{target.name}: {tally}.")
+            name = default_model(arguments.backend) if arguments.model is None else arguments.model
+            model = ChosenModel(name, arguments.revision, arguments.adapter)
+            tally = BatchRun(arguments, source, reader, target, model).run()
+    say(f"{target.name}: {summary(tally)}.")
     return tally
 
 
+@dataclass
 class BatchRun:
-    def __init__(
-        self, arguments: argparse.Namespace, source: InputFile, reader: LineReader, target: OutputFile
-    ) -> None:
-        self._arguments = arguments
-        self._source = source
-        self._reader = reader
-        self._target = target
-        name = default_model(arguments.backend) if arguments.model is None else arguments.model
-        self._model = ChosenModel(name, arguments.revision, arguments.adapter)
+    _arguments: argparse.Namespace
+    _source: InputFile
+    _reader: LineReader
+    _target: OutputFile
+    _model: ChosenModel
 
     def run(self) -> Tally:
         """A file is read twice, so that a refusal comes before any work. A pipe is matched as it is answered."""
@@ -68,7 +64,7 @@ class BatchRun:
             return earlier
         matcher = RecordMatcher(self._target)
         lines = self._unanswered(matcher)
-        with closing(ProgressReport(earlier.total, left)) as progress:
+        with closing(ProgressReport(earlier.total(), left)) as progress:
             for line in lines:
                 if not isinstance(line, InvalidLine):  # The model is loaded only once a line needs it.
                     anyio.run(self._answer, chain([line], lines), matcher, progress)
@@ -103,12 +99,10 @@ class BatchRun:
         others = self._model.others(matcher.origins)
         # Nothing is deleted for a name that is misspelt, and nothing is refused for a download that was cut short.
         if others and (arguments.prune or any(map(self._model.may_be, others))):
-            folder = find(
-                arguments.model, arguments.revision, flags.memory(arguments), backend=arguments.backend
-            ).folder
+            found = find(arguments.model, arguments.revision, flags.memory(arguments), backend=arguments.backend)
             if not self._model.has_its_adapter():
                 raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder that holds an mlx-lm adapter")
-            others = self._model.others(matcher.origins, folder)
+            others = self._model.others(matcher.origins, found.folder)
         if others and not arguments.prune:
             raise self._mixing(matcher, others)
         return others
@@ -134,10 +128,8 @@ class BatchRun:
                 return
             first = first or line
         if first:
-            raise ArgumentError(
-                f"no line of {self._source.name} is a JSON object, so it is not JSONL; "
-                f"line {first.number}: {first.error}"
-            )
+            cause = f"line {first.number}: {first.error}"
+            raise ArgumentError(f"no line of {self._source.name} is a JSON object, so it is not JSONL; {cause}")
 
     def _lines(self) -> Iterator[Line]:
         return (self._reader.read(number, data) for number, data in self._source.lines())
@@ -180,10 +172,10 @@ class BatchRun:
     ) -> None:
         """Saves each outcome as it comes. A line that the runtime could not serve is left for the next run."""
         service = cache(lambda: Service(runtime, Settings.model_construct(), origin.model))
-        runner = BulkRunner[tuple[Line, _Outcome]](runtime._host)
+        runner = BulkRunner[_Outcome](runtime._host)
         unserved, in_a_row = None, 0
         progress.start()
-        async with aclosing(runner.run(_items(lines, partial(_answer_line, runtime, service)))) as outcomes:
+        async with aclosing(runner.run(_items(lines, runtime, service))) as outcomes:
             async for line, outcome in outcomes:
                 if isinstance(outcome, UnavailableError | OverloadedError):
                     unserved, in_a_row = outcome, in_a_row + 1
@@ -194,19 +186,16 @@ class BatchRun:
                 if isinstance(outcome, MaskloopError):
                     self._save_error(line, outcome, progress)
                 else:
-                    self._save(line, *outcome, origin, progress)
+                    self._save(line, outcome, origin, progress)
         if unserved:
             raise UnavailableError(f"some lines have no record yet: {unserved}")
 
-    def _save(
-        self, line: Line, results: list[Result[Any]], reply: bytes | None, origin: Origin, progress: ProgressReport
-    ) -> None:
-        assert not isinstance(line, InvalidLine)
+    def _save(self, line: Line, answers: Answers, origin: Origin, progress: ProgressReport) -> None:
+        results, reply = answers
         response = reply and b'{"status_code": 200, "body": %s}' % reply
         is_json = isinstance(line.output, JsonSchema | Json)
-        self._target.append(
-            records.of_result(line.head, results[0], is_json=is_json, **asdict(origin), response=response)
-        )
+        record = records.of_result(line.head, results[0], is_json=is_json, **asdict(origin), response=response)
+        self._target.append(record)
         worst = max(results, key=lambda result: (result.finish_reason == "length", result.closed_early))
         progress.add(line.number, line.id, worst, constrained=line.constrained)
 
@@ -215,20 +204,17 @@ class BatchRun:
         progress.add(line.number, line.id, error, constrained=False)
 
 
-async def _items(lines: Iterator[Line], answer: Callable[[Line], Awaitable[T]]) -> AsyncIterator[BulkItem[T]]:
+async def _items(lines: Iterator[Line], runtime: Runtime, service: Callable[[], Service]) -> AsyncIterator[_Item]:
     """Lines are read on a thread, so that a pipe which waits doesn't hold back finished answers."""
+
+    async def answer(line: Line) -> _Outcome:
+        try:
+            if isinstance(line, PromptLine):
+                return line, ([await runtime.generate(line.prompt, output=line.output, **line.options)], None)
+            return line, line.error if isinstance(line, InvalidLine) else await line.answer(service())
+        except MaskloopError as error:
+            return line, error
+
     with closing(SerialThread("lines")) as thread:
         while line := await run_on(thread, lambda: next(lines, None)):
-            if isinstance(line, InvalidLine):
-                yield BulkItem(partial(answer, line))
-            else:
-                yield BulkItem(partial(answer, line), line.count, line.nbytes, needs_seat="timeout" in line.options)
-
-
-async def _answer_line(runtime: Runtime, service: Callable[[], Service], line: Line) -> tuple[Line, _Outcome]:
-    try:
-        if isinstance(line, PromptLine):
-            return line, ([await runtime.generate(line.prompt, output=line.output, **line.options)], None)
-        return line, line.error if isinstance(line, InvalidLine) else await line.body.answer(service(), line.output)
-    except MaskloopError as error:
-        return line, error
+            yield BulkItem(partial(answer, line), line.count, line.nbytes, needs_seat="timeout" in line.options)
