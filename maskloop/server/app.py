@@ -1,11 +1,12 @@
 """The daemon's routes, and the OpenAPI document that is made from them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -50,7 +51,24 @@ def _metrics(service: Service) -> Response:
 
 def _openapi(service: Service) -> Json:
     """This document."""
-    return _document(_GETS, _POSTS)
+    kinds: list[tuple[type[Body], JsonSchemaMode]] = [(kind, "validation") for kind, _ in _POSTS.values()]
+    references, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")
+    paths: Json = {}
+    for route, read in _GETS.items():
+        _, path, names = compile_path(route)
+        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        paths[path] = {"get": _operation(read.__doc__, ["text/plain"]) | {"parameters": parameters}}
+    for path, (kind, translate) in _POSTS.items():
+        body = {"required": True, "content": {"application/json": {"schema": references[kind, "validation"]}}}
+        streams = [media for prefix, media in _STREAMS.items() if path.startswith(prefix)]
+        paths[path] = {"post": _operation(translate.__doc__, streams) | {"requestBody": body}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "maskloop", "version": version("maskloop")},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{}, {"key": []}],
+    }
 
 
 _GETS: dict[str, Callable[..., Json | Response]] = {
@@ -66,14 +84,9 @@ _GETS: dict[str, Callable[..., Json | Response]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Get:
-    service: Service
-    read: Callable[..., Json | Response]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self.read(self.service, **scope["path_params"])
-        await (reply if isinstance(reply, Response) else JSONResponse(reply))(scope, receive, send)
+async def _get(service: Service, read: Callable[..., Json | Response], request: Request) -> Response:
+    reply = read(service, **request.path_params)
+    return reply if isinstance(reply, Response) else JSONResponse(reply)
 
 
 @dataclass(frozen=True)
@@ -99,43 +112,19 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def build(service: Service, *, on_loopback: bool) -> ASGIApp:
     routes = [Route(path, _Post(service, *post), methods=["POST"]) for path, post in _POSTS.items()]
-    routes += [Route(path, _Get(service, read), methods=["GET"]) for path, read in _GETS.items()]
+    routes += [Route(path, partial(_get, service, read), methods=["GET"]) for path, read in _GETS.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
     return AccessLog(AccessGuard(app, service.settings, on_loopback=on_loopback), service.metrics)
 
 
-def _document(gets: Mapping[str, object], posts: Mapping[str, tuple[type[Body], object]]) -> Json:
-    references, schemas = models_json_schema(
-        [(kind, "validation") for kind, _ in posts.values()], ref_template="#/components/schemas/{model}"
-    )
-    paths: Json = {}
-    for route, read in gets.items():
-        _, path, names = compile_path(route)
-        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
-        paths[path] = {"get": _operation(read.__doc__, ["text/plain"]) | {"parameters": parameters}}
-    for path, (kind, translate) in posts.items():
-        body = {"required": True, "content": {"application/json": {"schema": references[kind, "validation"]}}}
-        streams = [media for prefix, media in _STREAMS.items() if path.startswith(prefix)]
-        paths[path] = {"post": _operation(translate.__doc__, streams) | {"requestBody": body}}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "maskloop", "version": version("maskloop")},
-        "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{}, {"key": []}],
-    }
-
-
 def _operation(summary: str | None, other_media: list[str]) -> Json:
-    an_object: Json = {"schema": {"type": "object"}}
-    error = {
-        "schema": {"type": "object", "required": ["error"], "properties": {"error": {"type": ["object", "string"]}}}
-    }
-    answer: Json = {"application/json": an_object} | {media: {} for media in other_media}
+    schema = {"type": "object", "required": ["error"], "properties": {"error": {"type": ["object", "string"]}}}
+    error = {"application/json": {"schema": schema}}
+    answer: Json = {"application/json": {"schema": {"type": "object"}}} | {media: {} for media in other_media}
     return {
         "summary": (summary or "").partition("\n")[0],
         "responses": {
             "200": {"description": "The answer, as OpenAI or Ollama gives it", "content": answer},
-            "default": {"description": "An error, in that API's shape", "content": {"application/json": error}},
+            "default": {"description": "An error, in that API's shape", "content": error},
         },
     }

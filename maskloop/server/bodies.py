@@ -49,6 +49,10 @@ class BodyPart(BaseModel):
 
     unsupported: ClassVar[Unsupported] = {}
 
+    def pick(self, *names: str) -> Json:
+        """Those of the named fields that are not null."""
+        return given(**{name: getattr(self, name) for name in names})
+
     def refuse_unsupported(self, place: str = "") -> None:
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported and value is not None and value not in self.unsupported[name]:
@@ -64,7 +68,7 @@ class ExtensionFields(BodyPart):
     cache_salt: str | None = None
 
     def extensions(self) -> Json:
-        return given(on_limit=self.on_limit, confidence=self.confidence, cache_salt=self.cache_salt)
+        return self.pick("on_limit", "confidence", "cache_salt")
 
 
 class SamplingFields(ExtensionFields):
@@ -78,13 +82,9 @@ class SamplingFields(ExtensionFields):
     stop: str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)] | None = None
 
     def sampling(self) -> Json:
-        return self.extensions() | given(
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repeat_penalty,
-            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
-        )
+        stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        same = self.pick("min_p", "presence_penalty", "frequency_penalty")
+        return self.extensions() | same | given(repetition_penalty=self.repeat_penalty, stop=stop)
 
     def seeds(self, count: int) -> list[int | None]:
         """A seed for each of `count` samples. A request's seed of -1 means a random one."""

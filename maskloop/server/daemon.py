@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import ipaddress
+import logging
 import signal
 import socket
 import sys
@@ -158,7 +159,9 @@ def _prepare_libraries() -> None:
     """A full garbage collection stops every thread. Freezing what the imports made removes most of its work."""
     with suppress(ImportError):  # Loading the model reports it.
         import maskloop.engine.backends.mlx.prelude  # noqa: F401
-    monitoring.adopt_library_logs()
+    for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
+        library.handlers.clear()  # They set up handlers of their own as they are imported. Send their logs to ours.
+        library.propagate = True
     disable_created_metrics()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -51,17 +51,15 @@ class Exchange:
 
     async def _body(self) -> bytes:
         most = self._service.settings.max_body
-        too_large = partial(
-            HttpError, 413, "request_too_large", f"the body is larger than the limit of {most:,} bytes (--max-body)"
-        )
+        problem = f"the body is larger than the limit of {most:,} bytes (--max-body)"
         if int(self._request.headers.get("content-length", 0)) > most:
-            raise too_large()
+            raise HttpError(413, "request_too_large", problem)
         body = bytearray()
         with anyio.move_on_after(limits.BODY_SECONDS):
             async for piece in self._request.stream():
                 body += piece
                 if len(body) > most:
-                    raise too_large()
+                    raise HttpError(413, "request_too_large", problem)
             return bytes(body)
         raise HttpError(408, "request_timeout", f"the body did not arrive within {limits.BODY_SECONDS:g} s")
 
@@ -148,6 +146,6 @@ class Exchange:
             logger().error("a request failed unexpectedly", exc_info=error)
         if self._streaming is None:
             await self._respond(fault.response(self._request.scope["path"]))
-            return
-        self._request.scope[OUTCOME] = fault.status
-        await self._emit(self._streaming, self._streaming.failure(fault), last=True)
+        else:
+            self._request.scope[OUTCOME] = fault.status
+            await self._emit(self._streaming, self._streaming.failure(fault), last=True)

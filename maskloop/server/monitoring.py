@@ -111,38 +111,20 @@ def configure_logs(level: str) -> None:
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.format_exc_info,
     ]
+    # A standard handler drops a line that can't be written, so that a full disk fails no request.
+    own = logging.getLogger("maskloop.daemon")
+    own.handlers, own.propagate = [logging.StreamHandler(sys.stderr)], False
+    own.setLevel(logging.DEBUG)
     render = structlog.processors.JSONRenderer()
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        # A standard handler drops a line that can't be written, so that a full disk fails no request.
-        logger_factory=lambda *_: _own_logger(),
+        logger_factory=lambda *_: own,
         cache_logger_on_first_use=True,
     )
-    foreign = logging.StreamHandler(sys.stderr)
-    foreign.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            processor=render, foreign_pre_chain=[*shared, structlog.stdlib.add_logger_name]
-        )
-    )
+    foreign, first = logging.StreamHandler(sys.stderr), [*shared, structlog.stdlib.add_logger_name]
+    foreign.setFormatter(structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=first))
     logging.basicConfig(handlers=[foreign], level=max(logging.WARNING, logging.getLevelName(level.upper())), force=True)
     # Java's client offers HTTP/2 with every request, and declining it is no cause for a warning.
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADES))
     logging.captureWarnings(capture=True)
-
-
-def adopt_library_logs() -> None:
-    """Sends these libraries' logs to ours. They set up handlers of their own as they are imported."""
-    for name in ("transformers", "huggingface_hub"):
-        library = logging.getLogger(name)
-        library.handlers.clear()
-        library.propagate = True
-
-
-def _own_logger() -> logging.Logger:
-    log = logging.getLogger("maskloop.daemon")
-    if not log.handlers:
-        log.addHandler(logging.StreamHandler(sys.stderr))
-        log.setLevel(logging.DEBUG)
-        log.propagate = False
-    return log

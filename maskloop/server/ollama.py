@@ -3,9 +3,10 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,23 +14,13 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.compile.schema import documents
-from maskloop.server.bodies import (
-    EVERYWHERE,
-    OFF,
-    Body,
-    BodyPart,
-    ExtensionFields,
-    Items,
-    Json,
-    SamplingFields,
-    Unsupported,
-    given,
-)
+from maskloop.server import bodies
+from maskloop.server.bodies import EVERYWHERE, OFF, Items, Json, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.openai.requests import AN_OBJECT
 from maskloop.server.replies import SampledPrompt, Translation, extra_fields, finish_reason, logprobs_array, parts
 from maskloop.server.service import Service
-from maskloop.types import Chunk, JsonSchema, Logprob, Prompt, Result, ToolCall
+from maskloop.types import Chunk, JsonSchema, Prompt, Result, ToolCall
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64, "num_predict": -1}
 
@@ -49,7 +40,7 @@ _DIMENSIONS = {
 }
 
 
-class OllamaOptions(SamplingFields):
+class OllamaOptions(bodies.SamplingFields):
     unsupported: ClassVar[Unsupported] = {"typical_p": (1,), "tfs_z": (1,), "mirostat": OFF, **EVERYWHERE}
 
     num_ctx: int | None = None
@@ -61,7 +52,7 @@ class OllamaOptions(SamplingFields):
 
     def translated(self, context: int) -> Json:
         self.refuse_unsupported("options.")
-        own: Json = _DEFAULTS | given(**{name: getattr(self, name) for name in _DEFAULTS})
+        own: Json = _DEFAULTS | self.pick(*_DEFAULTS)
         if own["num_predict"] == 0:
             raise invalid("options.num_predict", "is 0, which leaves no room for an answer; for no limit, give -1")
         return self.sampling() | given(
@@ -74,11 +65,8 @@ class OllamaOptions(SamplingFields):
         )
 
 
-class OllamaRequest(Body, ExtensionFields):
-    unsupported: ClassVar[Unsupported] = {
-        **dict.fromkeys(("suffix", "template", "_debug_render_only"), OFF),
-        **EVERYWHERE,
-    }
+class OllamaRequest(bodies.Body, bodies.ExtensionFields):
+    unsupported: ClassVar[Unsupported] = {"suffix": OFF, "template": OFF, "_debug_render_only": OFF, **EVERYWHERE}
 
     stream: bool | None = None
     format: str | Json | None = None
@@ -118,7 +106,7 @@ def repair(tool: Json) -> Json:
     return tool
 
 
-class OllamaMessage(BodyPart):
+class OllamaMessage(bodies.BodyPart):
     unsupported: ClassVar[Unsupported] = {"images": OFF}
 
     role: str
@@ -130,14 +118,8 @@ class OllamaMessage(BodyPart):
 
     def turn(self, index: int) -> Json:
         self.refuse_unsupported(f"messages.{index}.")
-        return given(
-            role=self.role.lower(),
-            content=self.content or "",
-            thinking=self.thinking,
-            tool_calls=self.tool_calls,
-            name=self.tool_name,
-            tool_call_id=self.tool_call_id,
-        )
+        turn = given(role=self.role.lower(), content=self.content or "") | self.pick("thinking", "tool_calls")
+        return turn | given(name=self.tool_name, tool_call_id=self.tool_call_id)
 
 
 class OllamaChatRequest(OllamaRequest):
@@ -153,34 +135,28 @@ class OllamaGenerateRequest(OllamaRequest):
     context: Items[Annotated[int, Field(ge=0, lt=256**_PACKED)]] | None = None
 
 
-Say = Callable[[str, str | None, Sequence[ToolCall]], Json]
-"""Puts text, thinking and calls where an endpoint has them."""
-
-
 def chat(request: OllamaChatRequest, service: Service) -> Translation | Json:
     """Answers a conversation."""
     name = service.name(request.model)
     if not request.messages:
-        return _loaded(request, name, _message)
+        return _loaded(request, name)
     turns = [message.turn(index) for index, message in enumerate(request.messages)]
     tools = list(map(repair, request.tools or ()))
-    return _Lines(request, name, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice), _message)
+    return _Lines(request, name, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice))
 
 
 def generate(request: OllamaGenerateRequest, service: Service) -> Translation | Json:
     """Answers one prompt."""
     name = service.name(request.model)
     if not request.prompt:
-        return _loaded(request, name, _response)
+        return _loaded(request, name)
     if request.raw:
         if request.context:
             raise invalid("context", 'can\'t go with "raw"')
-        return _Lines(
-            request, name, request.ask(request.prompt, service, raw=True, system=request.system or None), _response
-        )
+        return _Lines(request, name, request.ask(request.prompt, service, raw=True, system=request.system or None))
     said = [*_recall(request.context or []), request.prompt]
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
-    return _Lines(request, name, request.ask(turns, service, system=request.system or None), _response, said)
+    return _Lines(request, name, request.ask(turns, service, system=request.system or None), said)
 
 
 def _context(said: list[str]) -> list[int]:
@@ -197,60 +173,55 @@ def _recall(context: list[int]) -> list[str]:
     raise invalid("context", "is not one that this server gave; leave it out to start afresh")
 
 
-def _message(text: str, thinking: str | None, calls: Sequence[ToolCall]) -> Json:
+def _line(request: OllamaRequest, name: str, text: str = "", thinking: str | None = None, *calls: ToolCall) -> Json:
+    """One line of a reply, with the text, thinking and calls where the request's endpoint has them."""
+    head = {"model": name, "created_at": datetime.now(UTC).isoformat().replace("+00:00", "Z")}
+    if isinstance(request, OllamaGenerateRequest):
+        return head | given(response=text, thinking=thinking or None, done=False)
     made = [
         {"id": call.id, "function": {"index": index, "name": call.name, "arguments": call.arguments}}
         for index, call in enumerate(calls)
     ]
-    return {"message": given(role="assistant", content=text, thinking=thinking or None, tool_calls=made or None)}
+    message = given(role="assistant", content=text, thinking=thinking or None, tool_calls=made or None)
+    return head | given(message=message, done=False)
 
 
-def _response(text: str, thinking: str | None, calls: Sequence[ToolCall]) -> Json:
-    return given(response=text, thinking=thinking or None)
-
-
-def _head(name: str) -> Json:
-    return {"model": name, "created_at": datetime.now(UTC).isoformat().replace("+00:00", "Z")}
-
-
-def _loaded(request: OllamaRequest, name: str, say: Say) -> Json:
+def _loaded(request: OllamaRequest, name: str) -> Json:
     """With no prompt, Ollama loads or unloads the model. Ours stays loaded."""
     reason = "unload" if _NO_TIME.fullmatch(str(request.keep_alive)) else "load"
-    return _head(name) | say("", None, ()) | {"done": True, "done_reason": reason}
+    return _line(request, name) | {"done": True, "done_reason": reason}
+
+
+def _logprobs(part: Chunk | Result[Any]) -> Json:
+    return {"logprobs": logprobs_array(part.logprobs)} if part.logprobs else {}
 
 
 class _Lines(Translation):
     media_type = "application/x-ndjson"
 
-    def __init__(
-        self, request: OllamaRequest, name: str, ask: SampledPrompt, say: Say, said: list[str] | None = None
-    ) -> None:
+    def __init__(self, request: OllamaRequest, name: str, ask: SampledPrompt, said: list[str] | None = None) -> None:
         super().__init__([ask], streamed=request.stream is not False)
-        self._name, self._say, self._said = name, say, said
+        self._line, self._said = partial(_line, request, name), said
         self._started = time.monotonic()
 
     def whole(self, results: Sequence[Result[Any]]) -> Json:
         (result,) = results
-        return self._line(result.text, result.thinking, result.tool_calls, result.logprobs or ()) | self._end(result)
+        return self._line(result.text, result.thinking, *result.tool_calls) | _logprobs(result) | self._end(result)
 
     def chunk(self, index: int, chunk: Chunk) -> Iterator[Json]:
         if chunk.text or chunk.thinking or chunk.logprobs:
-            yield self._line(chunk.text, chunk.thinking, (), chunk.logprobs)
+            yield self._line(chunk.text, chunk.thinking) | _logprobs(chunk)
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
         if result.tool_calls:
-            yield self._line("", None, result.tool_calls, ())
-        yield self._line("", None, (), ()) | self._end(result)
+            yield self._line("", None, *result.tool_calls)
+        yield self._line() | self._end(result)
 
     def failure(self, error: HttpError) -> Iterator[Json]:
         yield error.for_ollama()
 
     def frame(self, event: Json) -> Iterable[bytes]:
         return chain(parts(event), [b"\n"])
-
-    def _line(self, text: str, thinking: str | None, calls: Sequence[ToolCall], logprobs: Sequence[Logprob]) -> Json:
-        rest = given(done=False, logprobs=logprobs_array(logprobs) if logprobs else None)
-        return _head(self._name) | self._say(text, thinking, calls) | rest
 
     def _end(self, result: Result[Any]) -> Json:
         """Durations are in nanoseconds, and never 0, since clients divide by them."""
@@ -269,7 +240,7 @@ class _Lines(Translation):
         )
 
 
-class OllamaModelRequest(Body):
+class OllamaModelRequest(bodies.Body):
     name: str | None = None
 
 

@@ -30,6 +30,11 @@ def _split(given: str | list[str]) -> list[str]:
 _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Host = Annotated[str, Field(pattern=rf"^(\*|{_HOST_NAME})$")]
 _Origin = Annotated[str, Field(pattern=rf"^(\*|null|[\w+.-]+://(\*|{_HOST_NAME}/?))$")]
+_Hosts = Annotated[tuple[_Host, ...], BeforeValidator(_split)]
+_Origins = Annotated[tuple[_Origin, ...], BeforeValidator(_split)]
+_Keys = Annotated[tuple[_Key, ...], BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys)]
+_Size = Annotated[int, BeforeValidator(partial(parse_bytes, least=1))]
+_Level = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
 class Settings(BaseSettings):
@@ -48,28 +53,18 @@ class Settings(BaseSettings):
     aliases: Annotated[tuple[str, ...], BeforeValidator(_split)] = ()
     host: str = HOST
     port: int = Field(default=PORT, ge=0, le=65535, description="a number from 0 to 65535")
-    allow_hosts: Annotated[tuple[_Host, ...], BeforeValidator(_split)] = Field(
-        default=(), description="a host's name or address, or *"
-    )
-    allow_origins: Annotated[tuple[_Origin, ...], BeforeValidator(_split)] = Field(
-        default=(), description="like https://app.example:8443, chrome-extension://* or *"
-    )
+    allow_hosts: _Hosts = Field(default=(), description="a host's name or address, or *")
+    allow_origins: _Origins = Field(default=(), description="like https://app.example:8443, chrome-extension://* or *")
     # A key may hold a comma, and a part of one must never pass for a key. So a list has a variable of its own.
     api_key: _Key | None = Field(default=None, repr=False)
-    api_keys: Annotated[
-        tuple[_Key, ...], BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys)
-    ] = Field(default=(), repr=False)
-    max_body: Annotated[int, BeforeValidator(partial(parse_bytes, least=1))] = Field(
-        default=limits.BODY_BYTES, description="a size, such as 16MiB"
-    )
+    api_keys: _Keys = Field(default=(), repr=False)
+    max_body: _Size = Field(default=limits.BODY_BYTES, description="a size, such as 16MiB")
     max_requests: int = Field(
         default=limits.OPEN_REQUESTS, ge=1, le=limits.REQUESTS, description=f"a number from 1 to {limits.REQUESTS}"
     )
     timeout: float | None = Field(default=None, gt=0, description="a number of seconds above 0")
     grace: float = Field(default=limits.GRACE_SECONDS, ge=0, allow_inf_nan=False, description="a number of seconds")
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = Field(
-        default=LOG_LEVEL, description="one of debug, info, warning, error"
-    )
+    log_level: _Level = Field(default=LOG_LEVEL, description="one of debug, info, warning, error")
 
     @classmethod
     def read(cls, flags: dict[str, Any]) -> Self:

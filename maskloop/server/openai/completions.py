@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Literal
@@ -9,31 +10,24 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from maskloop import limits
+from maskloop.server import replies
 from maskloop.server.bodies import OFF, BodyPart, Items, Json, Unsupported, given
 from maskloop.server.faults import invalid
 from maskloop.server.openai.requests import ConversationRequest, Limit, OpenAiRequest, arguments_of, text_of
-from maskloop.server.replies import (
-    LongArray,
-    SampledPrompt,
-    Translation,
-    extra_fields,
-    finish_reason,
-    logprobs_array,
-    one_line,
-)
 from maskloop.server.service import Service
 from maskloop.types import CallPiece, Chunk, Logprob, Result, alternatives
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
-class Choices(Translation):
+class Choices(replies.Translation):
     end_marker = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]
     """The "object" field of a whole reply, and that of a chunk."""
+    _call_reason = "tool_calls"
 
-    def __init__(self, request: OpenAiRequest, service: Service, asks: Sequence[SampledPrompt]) -> None:
+    def __init__(self, request: OpenAiRequest, service: Service, asks: Sequence[replies.SampledPrompt]) -> None:
         super().__init__(asks, streamed=bool(request.stream))
         self._n = request.n or 1
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
@@ -44,9 +38,20 @@ class Choices(Translation):
             "model": service.name(request.model),
         }
 
+    def whole(self, results: Sequence[Result[Any]]) -> Json:
+        choices = [{"index": i, **self._choice(i, result), **self._ending(result)} for i, result in enumerate(results)]
+        return self._with_usage(choices, results)
+
     def closing(self, results: Sequence[Result[Any]]) -> Iterator[Json]:
         if self._streams_usage:
             yield self._with_usage([], results)
+
+    @abstractmethod
+    def _choice(self, index: int, result: Result[Any]) -> Json: ...
+
+    def _ending(self, result: Result[Any]) -> Json:
+        reason = replies.finish_reason(result)
+        return {"finish_reason": self._call_reason if reason == "tool_calls" else reason} | replies.extra_fields(result)
 
     def _event(self, index: int, **choice: Any) -> Json:
         choices = [{"index": index, "logprobs": None, "finish_reason": None, **choice}]
@@ -84,14 +89,10 @@ class ChatMessage(BodyPart):
         self.refuse_unsupported(f"messages.{index}.")
         if self.content is None and self.role in ("system", "developer", "user"):
             raise invalid(f"messages.{index}.content", "is required")
-        return given(
-            role=self.role,
-            content=text_of(self.content, f"messages.{index}.content") or self.refusal or "",
-            name=self.name,
-            thinking=self.reasoning or self.reasoning_content,
-            tool_calls=self.tool_calls or ([self.function_call] if self.function_call else None),
-            tool_call_id=self.tool_call_id,
-        )
+        text = text_of(self.content, f"messages.{index}.content") or self.refusal or ""
+        calls = self.tool_calls or ([self.function_call] if self.function_call else None)
+        turn = given(role=self.role, content=text, name=self.name, thinking=self.reasoning or self.reasoning_content)
+        return turn | given(tool_calls=calls, tool_call_id=self.tool_call_id)
 
 
 class ChatRequest(ConversationRequest):
@@ -113,6 +114,7 @@ class Chat(Choices):
         if request.functions and request.tools:
             raise invalid("functions", 'is the older form of "tools"; give only one of them')
         self._older = bool(request.functions)
+        self._call_reason = "function_call" if self._older else "tool_calls"
         older = {"tools": request.functions, "tool_choice": request.function_call, "parallel_tool_calls": False}
         asks = request.asks(
             [[message.turn(index) for index, message in enumerate(request.messages)]],
@@ -123,9 +125,6 @@ class Chat(Choices):
         )
         super().__init__(request, service, asks)
         self._announced: set[str] = set()
-
-    def whole(self, results: Sequence[Result[Any]]) -> Json:
-        return self._with_usage([self._choice(index, result) for index, result in enumerate(results)], results)
 
     def opening(self) -> Iterator[Json]:
         return (self._event(index, delta={"role": "assistant", "content": ""}) for index in range(self.count))
@@ -138,7 +137,7 @@ class Chat(Choices):
             yield self._event(index, delta=self._calls([self._piece(piece)]))
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
-        yield self._event(index, delta={}, finish_reason=self._finish(result), **extra_fields(result))
+        yield self._event(index, delta={}, **self._ending(result))
 
     def _choice(self, index: int, result: Result[Any]) -> Json:
         calls = [
@@ -147,13 +146,7 @@ class Chat(Choices):
         ]
         message = {"role": "assistant", "content": result.text or (None if calls else ""), "refusal": None}
         message |= given(reasoning=result.thinking) | (self._calls(calls) if calls else {})
-        return {
-            "index": index,
-            "message": message,
-            "logprobs": _logprobs(result.logprobs),
-            "finish_reason": self._finish(result),
-            **extra_fields(result),
-        }
+        return {"message": message, "logprobs": _logprobs(result.logprobs)}
 
     def _piece(self, piece: CallPiece) -> Json:
         """Clients join every string that they get twice, so the id and the name come once."""
@@ -166,13 +159,9 @@ class Chat(Choices):
     def _calls(self, calls: list[Json]) -> Json:
         return {"function_call": calls[0]["function"]} if self._older else {"tool_calls": calls}
 
-    def _finish(self, result: Result[Any]) -> str:
-        reason = finish_reason(result)
-        return "function_call" if self._older and reason == "tool_calls" else reason
-
 
 def _logprobs(entries: Sequence[Logprob] | None) -> Json | None:
-    return None if entries is None else {"content": logprobs_array(entries), "refusal": None}
+    return None if entries is None else {"content": replies.logprobs_array(entries), "refusal": None}
 
 
 class CompletionRequest(OpenAiRequest):
@@ -200,18 +189,8 @@ class Completion(Choices):
         self._echoes = [str(ask.prompt) if request.echo else "" for ask in asks for _ in ask.seeds]
         self._offsets = [len(ask.prompt) for ask in asks for _ in ask.seeds]
 
-    def whole(self, results: Sequence[Result[Any]]) -> Json:
-        choices = [
-            {
-                "index": index,
-                "text": self._echoes[index] + result.text,
-                "logprobs": self._logprobs(index, result.logprobs),
-                "finish_reason": finish_reason(result),
-                **extra_fields(result),
-            }
-            for index, result in enumerate(results)
-        ]
-        return self._with_usage(choices, results)
+    def _choice(self, index: int, result: Result[Any]) -> Json:
+        return {"text": self._echoes[index] + result.text, "logprobs": self._logprobs(index, result.logprobs)}
 
     def opening(self) -> Iterator[Json]:
         return (self._event(index, text=echo) for index, echo in enumerate(self._echoes) if echo)
@@ -220,7 +199,7 @@ class Completion(Choices):
         yield self._event(index, text=chunk.text, logprobs=self._logprobs(index, chunk.logprobs or None))
 
     def result(self, index: int, result: Result[Any]) -> Iterator[Json]:
-        yield self._event(index, text="", finish_reason=finish_reason(result), **extra_fields(result))
+        yield self._event(index, text="", **self._ending(result))
 
     def _logprobs(self, index: int, entries: Sequence[Logprob] | None) -> Json | None:
         if entries is None:
@@ -229,10 +208,10 @@ class Completion(Choices):
         self._offsets[index] += _characters(b"".join(entry.bytes for entry in entries))
         offsets = accumulate((_characters(entry.bytes) for entry in entries), initial=start)
         return {
-            "tokens": LongArray(entries, lambda entry: one_line(entry.text)),
-            "token_logprobs": LongArray(entries, lambda entry: one_line(entry.logprob)),
-            "top_logprobs": LongArray(entries, _top),
-            "text_offset": LongArray(entries, lambda _: one_line(next(offsets))),
+            "tokens": replies.LongArray(entries, lambda entry: replies.one_line(entry.text)),
+            "token_logprobs": replies.LongArray(entries, lambda entry: replies.one_line(entry.logprob)),
+            "top_logprobs": replies.LongArray(entries, _top),
+            "text_offset": replies.LongArray(entries, lambda _: replies.one_line(next(offsets))),
         }
 
 
@@ -244,4 +223,4 @@ def _characters(text: bytes) -> int:
 def _top(entry: Logprob) -> bytes:
     top = alternatives(entry)
     by_text = {piece.decode(errors="replace"): value for piece, value in zip(top.pieces, top.logprobs, strict=True)}
-    return one_line(by_text | {entry.text: entry.logprob})
+    return replies.one_line(by_text | {entry.text: entry.logprob})

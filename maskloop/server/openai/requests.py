@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -11,18 +12,8 @@ from maskloop import limits
 from maskloop.grammar.compile.schema.documents import RULES
 from maskloop.grammar.spec import bounds
 from maskloop.runtime.intake.messages import joined_parts
-from maskloop.server.bodies import (
-    EVERYWHERE,
-    OFF,
-    Body,
-    BodyPart,
-    Divisor,
-    Items,
-    Json,
-    SamplingFields,
-    Unsupported,
-    given,
-)
+from maskloop.server import bodies
+from maskloop.server.bodies import OFF, BodyPart, Items, Json, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.replies import SampledPrompt
 from maskloop.server.service import Service
@@ -49,7 +40,7 @@ _CHANGE_THE_ANSWER = """
 """
 _UNSUPPORTED: Unsupported = {
     **dict.fromkeys(_CHANGE_THE_ANSWER.split(), OFF),
-    **EVERYWHERE,
+    **bodies.EVERYWHERE,
     **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "separate_reasoning", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("prompt_logprobs", "web_search_options"), ()),
@@ -70,12 +61,8 @@ def _tag(tag: object) -> StructuralTag:
         if not all(isinstance(each, dict) and each.keys() >= {"begin", "schema", "end"} for each in structures):
             raise invalid("structures", 'must each have a "begin", a "schema" and an "end"')
         tags = [
-            {
-                "begin": each["begin"],
-                "content": {"type": "json_schema", "json_schema": each["schema"]},
-                "end": each["end"],
-            }
-            for each in structures
+            {"begin": begin, "content": {"type": "json_schema", "json_schema": schema}, "end": end}
+            for begin, schema, end in map(itemgetter("begin", "schema", "end"), structures)
         ]
         tag = {"format": {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}}
     return StructuralTag(tag)
@@ -172,7 +159,7 @@ class StreamOptions(BodyPart):
     include_usage: bool | None = None
 
 
-class OpenAiRequest(Body, ConstraintFields, SamplingFields):
+class OpenAiRequest(bodies.Body, ConstraintFields, bodies.SamplingFields):
     unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     stream: bool | None = None
@@ -186,16 +173,13 @@ class OpenAiRequest(Body, ConstraintFields, SamplingFields):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Limit | None = None
-    repetition_penalty: Divisor | None = None
+    repetition_penalty: bodies.Divisor | None = None
     repeat_last_n: Limit | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
 
     def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[SampledPrompt]:
         """Every route takes every spelling of the token limit."""
-        field = next(
-            (name for name in TOKEN_LIMITS if name in self.model_fields_set and getattr(self, name) is not None),
-            "max_tokens",
-        )
+        field = next((name for name in self.pick(*TOKEN_LIMITS) if name in self.model_fields_set), "max_tokens")
         if (limit := getattr(self, field)) == 0:
             raise invalid(field, "is 0, which leaves no room for an answer; for no limit, leave it out")
         if len(prompts) * (n := self.n or 1) > limits.CHOICES:
@@ -203,11 +187,9 @@ class OpenAiRequest(Body, ConstraintFields, SamplingFields):
         options = self.sampling() | given(
             max_tokens=None if limit == -1 else limit,
             temperature=1.0 if self.temperature is None else self.temperature,
-            top_p=self.top_p,
             top_k=max(self.top_k or 0, 0),
-            repetition_penalty=self.repetition_penalty,
             penalty_window=None if self.repeat_last_n == -1 else self.repeat_last_n,
-            logit_bias=self.logit_bias,
+            **self.pick("top_p", "repetition_penalty", "logit_bias"),
             **more,
         )
         return [SampledPrompt(prompt, output, options, self.seeds(n)) for prompt in prompts]

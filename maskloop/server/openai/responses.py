@@ -22,12 +22,8 @@ _TEXT = ("input_text", "output_text", "text")
 
 ItemKind = Literal["reasoning", "message", "function_call"]
 
-_PREFIXES: dict[ItemKind, str] = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
-_EVENTS: dict[ItemKind, str] = {
-    "reasoning": "reasoning_text",
-    "message": "output_text",
-    "function_call": "function_call_arguments",
-}
+_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_EVENTS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
 
 
 class InputItem(BodyPart):
