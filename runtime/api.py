@@ -1,7 +1,7 @@
 """The runtime that programs embed, and the stream that they read an answer from."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from maskloop.actors.answer import Answer
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import Order, RequestActor
 from maskloop.errors import IncompleteError, MaskloopError
-from maskloop.runtime.bulk import BulkRunner, KeyedOutcome, KeyedPrompts, submitted
+from maskloop.runtime.bulk import BulkRunner, KeyedOutcome, PromptSource, submitted
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
@@ -124,26 +124,14 @@ class Runtime:
 
     @overload
     def generate_many(
-        self,
-        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
-        *,
-        output: type[T],
-        **options: Unpack[Options],
+        self, prompts: PromptSource[K], *, output: type[T], **options: Unpack[Options]
     ) -> AsyncGenerator[tuple[K, Result[T] | MaskloopError]]: ...
     @overload
     def generate_many(
-        self,
-        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
-        *,
-        output: object = None,
-        **options: Unpack[Options],
+        self, prompts: PromptSource[K], *, output: object = None, **options: Unpack[Options]
     ) -> AsyncGenerator[KeyedOutcome[K]]: ...
     def generate_many(
-        self,
-        prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]],
-        *,
-        output: object = None,
-        **options: Unpack[Options],
+        self, prompts: PromptSource[K], *, output: object = None, **options: Unpack[Options]
     ) -> AsyncGenerator[KeyedOutcome[K]]:
         """Yield each key with its result or its error, in order of completion.
 
@@ -157,7 +145,7 @@ class Runtime:
         return self._host.stats()
 
     def _many(
-        self, prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], output: object, options: Options, call: object
+        self, prompts: PromptSource[K], output: object, options: Options, call: object
     ) -> AsyncGenerator[KeyedOutcome[K]]:
         """All the requests of one `call` share one request's part of the seats."""
         items = submitted(prompts, self._host, lambda prompt: self._submit(prompt, output, options, call=call))
@@ -166,9 +154,8 @@ class Runtime:
     def _submit(
         self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:
-        return self._host.submit(
-            self._order(partial(self._prepare, snapshot(prompt), output, options), options, streamed, call)
-        )
+        prepare = partial(self._prepare, snapshot(prompt), output, options)
+        return self._host.submit(self._order(prepare, options, streamed, call))
 
     def _order(
         self, prepare: Callable[[], Awaitable[PreparedRequest]], options: Options, streamed: bool, call: object

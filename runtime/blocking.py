@@ -2,18 +2,12 @@
 
 import asyncio
 import atexit
+import contextlib
 import ctypes
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    ExitStack,
-    aclosing,
-    contextmanager,
-    suppress,
-)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -91,14 +85,14 @@ class Loop:
 
         return self.call(start)
 
-    @contextmanager
+    @contextlib.contextmanager
     def enter(self, block: AbstractAsyncContextManager[T]) -> Iterator[T]:
         """Enters and leaves `block` in different tasks, which `Runtime.open` and `stream` both allow."""
         value = self.call(block.__aenter__)
         try:
             yield value
         finally:
-            with suppress(UnavailableError):
+            with contextlib.suppress(UnavailableError):
                 self.call(partial(block.__aexit__, None, None, None))
 
 
@@ -113,10 +107,7 @@ class BlockingStream(Generic[T_co]):
         return self
 
     def __next__(self) -> Chunk:
-        async def next_chunk() -> Chunk | None:
-            return await anext(self._stream, None)
-
-        if (chunk := self._loop.call(next_chunk)) is None:
+        if (chunk := self._loop.call(lambda: anext(self._stream, None))) is None:
             raise StopIteration
         return chunk
 
@@ -175,7 +166,7 @@ class BlockingRuntime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
+    @contextlib.contextmanager
     def _stream(self, block: AbstractAsyncContextManager[Stream[Any]]) -> Iterator[BlockingStream[Any]]:
         with self._loop.enter(block) as stream:
             yield BlockingStream(self._loop, stream)
@@ -195,7 +186,7 @@ class BlockingRuntime:
                 yield read[0]
 
         async def relay() -> None:
-            async with aclosing(self._runtime._many(prompts(), output, options, object())) as outcomes:
+            async with contextlib.aclosing(self._runtime._many(prompts(), output, options, object())) as outcomes:
                 async for outcome in outcomes:
                     inbox.put(outcome)
 

@@ -6,17 +6,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -42,6 +32,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 KeyedPrompts = Mapping[K, Prompt] | Iterable[tuple[K, Prompt]]
+PromptSource = KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]]
 KeyedOutcome = tuple[K, Result[Any] | MaskloopError]
 
 
@@ -153,8 +144,8 @@ class BulkRunner(Generic[T]):
 
 
 async def submitted(
-    prompts: KeyedPrompts[K] | AsyncIterable[tuple[K, Prompt]], host: Host, submit: Callable[[Prompt], RequestActor]
-) -> AsyncIterator[BulkItem[KeyedOutcome[K]]]:
+    prompts: PromptSource[K], host: Host, submit: Callable[[Prompt], RequestActor]
+) -> AsyncGenerator[BulkItem[KeyedOutcome[K]]]:
     """The items of `generate_many`. Each prompt is submitted as it is read, once the runtime has room for it."""
 
     async def outcome(key: K, request: RequestActor) -> KeyedOutcome[K]:
@@ -227,7 +218,7 @@ def _pair(item: Any) -> tuple[Any, Prompt]:
     return item[0], item[1]
 
 
-async def _one_by_one(items: Iterable[T]) -> AsyncIterator[T]:
+async def _one_by_one(items: Iterable[T]) -> AsyncGenerator[T]:
     for item in items:
         yield item
 

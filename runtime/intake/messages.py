@@ -1,10 +1,18 @@
-"""A caller's prompt, as a list of messages that a chat template can take."""
+"""A caller's prompt, as a list of messages of which the model's chat template shows all.
+
+A rewrite applies only where the template has a `Gap` and the conversation falls into it. Messages keep their places
+as far as they can, so a prompt that grows by a turn still starts with the tokens that are cached.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, pairwise
 
 from maskloop import limits
 from maskloop.errors import ArgumentError
-from maskloop.grammar.tools.history import Message
+from maskloop.grammar.tools import history
+from maskloop.grammar.tools.formats import FORMATS, PLAIN
+from maskloop.grammar.tools.history import Dialect, Gap, Message
+from maskloop.grammar.tools.offer import Offer
 from maskloop.process import throttle
 from maskloop.types import Prompt
 
@@ -74,3 +82,103 @@ def _is_role(role: object) -> bool:
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def arranged(turns: list[Message], dialect: Dialect, offer: Offer | None, *, lists_tools: bool) -> list[Message]:
+    """`lists_tools` says whether the template will be given tools. Raises `ArgumentError`."""
+    throttle.spend(8 * len(turns))
+    gaps = dialect.gaps_with_tools if lists_tools else dialect.gaps
+    turns = _with_known_roles(turns, gaps, dialect.roles)
+    if Gap.EMPTY_REPLY in gaps:
+        turns = [turn for turn in turns if not _is_reply(turn) or turn["content"].strip()] or [_user("")]
+    turns = _with_calls_shown(turns, gaps, dialect, offer)
+    turns = _with_an_opening(turns, gaps)
+    if Gap.HISTORY in gaps and any(turn["role"] == "assistant" for turn in turns):
+        turns = [turn if turn["role"] == "system" else _quoted(turn) for turn in turns]
+    turns = _merged(turns, gaps)
+    return history.with_arguments_as_text(turns) if dialect.arguments_as_text else turns
+
+
+def _with_known_roles(turns: list[Message], gaps: Gap, own: frozenset[str]) -> list[Message]:
+    """The system messages at the start become one. A later one, or an unknown role's, is quoted by the user."""
+    leading = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    if leading and Gap.LATER_SYSTEM in gaps:
+        turns = [history.joined(turns[:leading]), *turns[leading:]]
+
+    def known(index: int, turn: Message) -> Message:
+        role = turn["role"]
+        if role == "system":
+            return _quoted(turn) if index and Gap.LATER_SYSTEM in gaps else turn
+        if role in ROLES or role in own or Gap.OTHER_ROLES not in gaps:
+            return turn
+        return turn | {"role": "assistant"} if turn.get("tool_calls") else _quoted(turn)
+
+    return [known(index, turn) for index, turn in enumerate(turns)]
+
+
+def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: Offer | None) -> list[Message]:
+    """Calls stay in the template's own form, unless the model must call in another or the template would drop one."""
+    format_ = offer.format if offer else dialect.calls or PLAIN
+    is_foreign = offer is not None and format_ != dialect.calls
+    ends_with_result = turns[-1]["role"] == "tool"
+    if not is_foreign and (own := _with_native_calls(turns, gaps)):
+        return own
+    turns = history.spelt_out(history.paired(turns, lone_results=False), FORMATS[format_])
+    if is_foreign and ends_with_result and offer and not (offer.required or offer.output):
+        turns[-1]["content"] += history.AFTER_RESULTS
+    return turns
+
+
+def _with_native_calls(turns: list[Message], gaps: Gap) -> list[Message] | None:
+    """The turns with calls that the template can write, or None if it would still lose something."""
+    turns = history.paired(turns, lone_results=Gap.LONE_RESULT not in gaps)
+    if Gap.TEXT_BEFORE_CALL in gaps:
+        turns = history.with_text_in_calls(turns)
+    if Gap.TEXT_WITH_CALL in gaps:
+        turns = history.with_text_apart(turns)
+    if Gap.SEVERAL_CALLS in gaps:
+        turns = history.one_call_a_turn(turns)
+    for turn, after in pairwise([*turns, {"role": None}]):
+        has = {
+            Gap.CALLS | Gap.HISTORY: "tool_calls" in turn,
+            Gap.UNANSWERED_CALL: "tool_calls" in turn and after["role"] != "tool",
+            Gap.TEXT_BEFORE_CALL: _is_reply(turn) and "tool_calls" in after,
+            Gap.USER_AFTER_RESULT: turn["role"] == "tool" and after["role"] not in ("tool", "assistant", None),
+        }
+        if any(found and gap & gaps for gap, found in has.items()):
+            return None
+    return turns
+
+
+def _with_an_opening(turns: list[Message], gaps: Gap) -> list[Message]:
+    """Where the template needs it, moves the system prompt into the user's turn, or opens with an empty turn."""
+    system, rest = (turns[:1], turns[1:]) if turns[0]["role"] == "system" else ([], turns)
+    lacks_user = Gap.NO_USER in gaps and all(turn["role"] != "user" for turn in rest)
+    is_lost = Gap.SYSTEM in gaps or (Gap.SYSTEM_UNLESS_USER_ENDS in gaps and turns[-1]["role"] != "user")
+    if system and (is_lost or (lacks_user and not rest)):
+        first = rest[:1] if rest and rest[0]["role"] == "user" else []
+        return [history.joined([*system, *first]) | {"role": "user"}, *rest[len(first) :]]
+    if lacks_user or (Gap.ASSISTANT_FIRST in gaps and rest and rest[0]["role"] == "assistant"):
+        return [*system, _user(""), *rest]
+    return turns
+
+
+def _merged(turns: list[Message], gaps: Gap) -> list[Message]:
+    def kind(turn: Message) -> object:
+        if turn["role"] == "user" and gaps & (Gap.TWO_USERS | Gap.HISTORY):
+            return "user"
+        return "reply" if _is_reply(turn) and Gap.TWO_ASSISTANTS in gaps else object()
+
+    return [history.joined(list(run)) for _, run in groupby(turns, kind)]
+
+
+def _is_reply(turn: Message) -> bool:
+    return turn["role"] == "assistant" and not turn.get("tool_calls")
+
+
+def _quoted(turn: Message) -> Message:
+    return _user(f"{turn['role']}: {turn['content']}")
+
+
+def _user(content: str) -> Message:
+    return {"role": "user", "content": content}

@@ -1,6 +1,5 @@
 """From a caller's prompt and options to tokens, and to a request that the actors can run."""
 
-import dataclasses
 import hashlib
 import json
 import secrets
@@ -14,17 +13,10 @@ from typing import Any, Protocol, TypeVar
 from maskloop import limits
 from maskloop.engine.protocol import Progress
 from maskloop.errors import ArgumentError, ConstraintError, ContextError
+from maskloop.grammar import protocol
 from maskloop.grammar.match.answers.confidence import by_option, by_pointer
 from maskloop.grammar.match.answers.partial import Partials
-from maskloop.grammar.protocol import (
-    GrammarPending,
-    GrammarSpec,
-    Sampling,
-    SequenceSpec,
-    Thought,
-    Unconstrained,
-    Vocabulary,
-)
+from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Thought, Unconstrained
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools import history
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED
@@ -35,7 +27,6 @@ from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.template import arranged
 from maskloop.runtime.threads import run_apart, run_on
 from maskloop.sizing.context import answer_room
 from maskloop.types import Confidence, Prompt, ToolCall
@@ -68,9 +59,8 @@ class PreparedRequest:
         return Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema").add
 
     async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
-        fields = await self._apart(
-            partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
-        )
+        explain = partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
+        fields = await self._apart(explain)
         if not last.scores:
             return fields, None
         probabilities = by_option(list(self.options.values()), last.scores)
@@ -91,7 +81,7 @@ class PreparedRequest:
 class PromptTokenizer(Protocol):
     """What intake needs of `maskloop.engine.model.tokenizer.Tokenizer`, so that a simulation can replace it."""
 
-    vocabulary: Vocabulary
+    vocabulary: protocol.Vocabulary
     longest_token: int
     drops_leading_space: bool
 
@@ -142,7 +132,7 @@ class Intake:
         grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
         free, scope = isinstance(grammar, Unconstrained), _scope(options.get("cache_salt"))
         if not isinstance(grammar, Unconstrained):
-            grammar = dataclasses.replace(grammar, scope=scope)
+            grammar = replace(grammar, scope=scope)
         context = min(options.get("context") or self.context, self.context)
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
@@ -153,7 +143,7 @@ class Intake:
             prompt=tuple(tokens),
             max_tokens=max_tokens,
             asked_tokens=options.get("max_tokens"),
-            guide=Unconstrained() if free else GrammarPending(),
+            guide=Unconstrained() if free else protocol.GrammarPending(),
             sampling=self._sampling(options),
             stop_strings=tuple(stops),
             stop_ids=frozenset(stop_ids.difference(markers, thought.opening + thought.closing if thought else ())),
@@ -198,9 +188,8 @@ class Intake:
             return None
         output = answer.spec if isinstance(answer, Constraint) else None
         if output and output.kind != "schema":
-            raise ConstraintError(
-                f"tools can be offered beside a JSON Schema, but not beside a {output.kind}; drop one"
-            )
+            problem = f"tools can be offered beside a JSON Schema, but not beside a {output.kind}"
+            raise ConstraintError(f"{problem}; drop one")
         format_ = self.tokenizer.dialect.calls or PLAIN
         if output and not required and FORMATS[format_].is_bare:
             format_ = TAGGED
@@ -236,7 +225,7 @@ class Intake:
             description = "\n\n".join(filter(None, (history.instructions(listed, FORMATS[format_]), description)))
             listed = []
         messages.add_to_system(turns, options.get("system"), description)
-        turns = arranged(turns, dialect, offer, lists_tools=bool(listed))
+        turns = messages.arranged(turns, dialect, offer, lists_tools=bool(listed))
         said = [turn[key] for turn in turns for key in history.SHOWN if key in turn and key != "role"]
         self._check_text(list(messages.texts([said, listed])), len(turns))
 
@@ -245,7 +234,7 @@ class Intake:
         tokens, thought = self.tokenizer.encode_chat(turns, listed, self.context, think=bool(think), effort=effort)
         if thought and think is not True and not effort:
             budget = limits.THINKING_TOKENS[think] if isinstance(think, str) else think
-            thought = dataclasses.replace(thought, budget=budget)
+            thought = replace(thought, budget=budget)
         return tokens, thought
 
     def _check_text(self, texts: Sequence[str], turns: int) -> None:
@@ -262,14 +251,14 @@ class Intake:
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the prompt is not valid UTF-8: {error}") from None
 
-    def _sampling(self, options: Options) -> Sampling:
+    def _sampling(self, options: Options) -> protocol.Sampling:
         for token in options.get("logit_bias") or ():
             if not 0 <= token < self._width:
                 raise ArgumentError(f"logit_bias names token {token}, but ids run from 0 to {self._width - 1}")
-        names = {field.name for field in dataclasses.fields(Sampling)}
+        names = protocol.Sampling.__dataclass_fields__
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
-        return Sampling(**given)
+        return protocol.Sampling(**given)
 
 
 def _scope(salt: str | None) -> str:

@@ -137,14 +137,9 @@ def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Ca
         return None
     # mlx-lm can't quantise a sliding cache.
     unquantised = Dtype("float16") if element.name.startswith("int") else element
-    return Cache(
-        tuple(
-            Layer((unquantised if mixer.window else element).bytes(mixer.per_token), mixer.window)
-            for mixer in found
-            if mixer.per_token
-        ),
-        sum(mixer.state * element.float_bytes + mixer.float32_state * 4 for mixer in found),
-    )
+    keeping = [mixer for mixer in found if mixer.per_token]
+    layers = (Layer((unquantised if each.window else element).bytes(each.per_token), each.window) for each in keeping)
+    return Cache(tuple(layers), sum(mixer.state * element.float_bytes + mixer.float32_state * 4 for mixer in found))
 
 
 def mixers(config: Config) -> list[list[Mixer]]:

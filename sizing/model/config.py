@@ -31,12 +31,8 @@ _FAMILIES = {
     "falcon_mamba": "mamba",
     "gemma3_text": "gemma3",
     "gemma3n_text": "gemma3n",
-    "gemma4_text": "gemma4",
-    "gemma4_unified_text": "gemma4",
-    "qwen3_5_text": "qwen3_next",
-    "qwen3_5_moe_text": "qwen3_next",
-    "qwen3_5_moe": "qwen3_next",
-    "qwen3_5": "qwen3_next",
+    **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma4"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_next"),
     "muse_glimmer_text": "muse_glimmer",
 }
 

@@ -78,9 +78,8 @@ class _Scheme:
         bits, group = (_positive(given.get(key)) for key in ("bits", "group_size"))
         match given.get("quant_method"):
             case None if bits:
-                return cls(
-                    bits, group or 64, given.get("mode") in (None, "affine"), ("embeddings", "layers", "experts")
-                )
+                is_affine = given.get("mode") in (None, "affine")
+                return cls(bits, group or 64, is_affine, ("embeddings", "layers", "experts"))
             case "mxfp4":
                 return cls(4, covers=("experts",))
             case "mxfp8":
@@ -124,7 +123,8 @@ def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
         stem, _, leaf = name.rpartition(".")
         if _NOT_LOADED.search(name) or (leaf in ("scales", "biases") and f"{stem}.weight" in tensors):
             continue
-        dense, size = len(entry["shape"]) == 2 and ".experts." not in name, _size(entry)
+        start, end = map(_count, entry["data_offsets"])
+        dense, size = len(entry["shape"]) == 2 and ".experts." not in name, _count(end - start)
         if entry["dtype"] in _FLOATS:
             yield _Tensor(_elements(entry), dense, _FLOATS[entry["dtype"]])
         elif entry["dtype"].startswith("F8") and not scheme.bits:
@@ -155,11 +155,6 @@ def _header(path: Path) -> Any:
     """A safetensors file begins with the length of a JSON table of its tensors."""
     with path.open("rb") as file:
         return json.loads(file.read(min(int.from_bytes(file.read(8), "little"), limits.CONFIG_BYTES)))
-
-
-def _size(entry: Mapping[str, Any]) -> int:
-    start, end = map(_count, entry["data_offsets"])
-    return _count(end - start)
 
 
 def _elements(entry: Mapping[str, Any]) -> int:

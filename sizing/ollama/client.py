@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import ssl
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -83,11 +82,8 @@ def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *
         cloud = bool(shown.get("remote_host")) or _is_cloud_name(name)
         cache, weights, running = None, None, None
         if not cloud:
-            cache, weights, running = (
-                gguf.cache(model, element),
-                gguf.weights(shown, info, details),
-                server.running(name),
-            )
+            cache, weights = gguf.cache(model, element), gguf.weights(shown, info, details)
+            running = server.running(name)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise UnavailableError(f"{server.url} does not answer as Ollama does; is that its address?") from error
     plan = OllamaPlan(
@@ -132,7 +128,7 @@ class _OllamaClient:
         proxy = None if self.is_here or proxy_bypass(parts.netloc + port) else getproxies().get(parts.scheme)
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
-    def show(self, name: str) -> Mapping[str, Any]:
+    def show(self, name: str) -> Any:
         shown = self._ask("/api/show", {"model": name})
         if not shown.keys() & {"model_info", "details", "remote_host"}:
             raise LookupError
@@ -148,12 +144,17 @@ class _OllamaClient:
                 return RunningModel(*map(Config(entry).number, ("size", "size_vram", "context_length")))
         return None
 
-    def _ask(self, path: str, body: object = None) -> Mapping[str, Any]:
+    def _ask(self, path: str, body: object = None) -> Any:
         try:
-            with (
-                self._client() as client,
-                client.stream("POST" if body else "GET", self.url + path, json=body) as reply,
-            ):
+            client = httpx.Client(
+                proxy=self._proxy,
+                trust_env=False,
+                verify=ssl.create_default_context(),  # This trusts the system's certificates.
+                headers={"Accept-Encoding": "identity"},  # Compression would get round the limit on size.
+                follow_redirects=True,
+                timeout=limits.PROBE_SECONDS,
+            )
+            with client, client.stream("POST" if body else "GET", self.url + path, json=body) as reply:
                 if not reply.is_success:
                     reason = reply.reason_phrase
                     with suppress(httpx.HTTPError):
@@ -166,21 +167,9 @@ class _OllamaClient:
         if len(text) > limits.CONFIG_BYTES:
             raise UnavailableError(f"{self.url}{path} answered with over {limits.CONFIG_BYTES:,} bytes")
         try:
-            members: Mapping[str, Any] = json.loads(text)
+            return json.loads(text)
         except (ValueError, RecursionError):
             raise UnavailableError(f"{self.url}{path} did not answer in JSON; is that Ollama's address?") from None
-        return members
-
-    def _client(self) -> httpx.Client:
-        """It trusts the system's certificates, and asks for no compression, which would get round the limit on size."""
-        return httpx.Client(
-            proxy=self._proxy,
-            trust_env=False,
-            verify=ssl.create_default_context(),
-            headers={"Accept-Encoding": "identity"},
-            follow_redirects=True,
-            timeout=limits.PROBE_SECONDS,
-        )
 
 
 def _start_of(reply: httpx.Response, size: int) -> bytes:

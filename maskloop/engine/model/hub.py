@@ -15,19 +15,13 @@ from maskloop.errors import ModelError
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 
 CONFIG = ["config.json"]
-TOKENIZER = [
-    *CONFIG,
-    "generation_config.json",
-    "tokenizer*",
-    "chat_template.*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-]
+_TOKENS = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
+TOKENIZER = [*CONFIG, "generation_config.json", "chat_template.*", *_TOKENS]
 MODEL = [*TOKENIZER, "hf_quant_config.json", WEIGHTS]
 """The files that each use reads, if the repository has them. With fewer, a model could load and behave differently."""
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 
 
 def fetch(name: str, revision: str | None, needed: list[str]) -> Path:
@@ -70,10 +64,7 @@ def _missing(name: str, revision: str, folder: Path, needed: list[str]) -> str |
 
 def _missing_unlisted(folder: Path, needed: list[str]) -> str | None:
     """Programs that fetch a file at a time, as transformers does, leave no list. So check what every model has."""
-    kinds: list[tuple[str, ...]] = [("config.json",)]
-    if needed != CONFIG:
-        kinds += [("tokenizer_config.json",), _VOCABULARIES]
-    for names in kinds:
+    for names in [CONFIG] if needed == CONFIG else [CONFIG, ["tokenizer_config.json"], _VOCABULARIES]:
         if not any((folder / name).is_file() for name in names):
             return names[0]
     return next(missing_weights(folder), None) if WEIGHTS in needed else None
@@ -93,11 +84,8 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
                 tqdm.__init__(self, *args, **options | {"delay": 0.5, "leave": False})
                 bars.callback(self.close)
 
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=DownloadBar
-            )
-        )
+        files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+        return Path(snapshot_download(name, revision=revision, tqdm_class=DownloadBar, **files))
 
 
 def _cause(error: BaseException) -> str:
@@ -115,14 +103,10 @@ def _cause(error: BaseException) -> str:
                 return f"the answer from {hub} was not the Hub's; check HF_ENDPOINT and any proxy"
             case TimeoutError():
                 return f"{hub} did not answer in time; check the network, or give a folder"
-            case OSError(errno=int()) if _is_network(error):
+            # The disk's errors come up as they are, and the network's are wrapped.
+            case OSError(errno=int()) if getattr(error, "errno", None) is None:
                 return f"{hub} can't be reached ({reason(inner)}); check the network, or give a folder"
             case OSError(errno=int()):
                 return f"{reason(inner)}; free some space or set HF_HOME to a folder that you may write"
         inner = inner.__cause__ or inner.__context__
     return reason(error)
-
-
-def _is_network(error: BaseException) -> bool:
-    """The disk's errors come up as they are, and the network's are wrapped."""
-    return getattr(error, "errno", None) is None

@@ -22,33 +22,25 @@ Render = Callable[[list[Message]], str]
 """Renders a conversation, and gives an empty string if the template raises."""
 
 _SAMPLES = {
-    Gap.HISTORY: ("user assistant user",),
-    Gap.SYSTEM: ("system user", "system user assistant user"),
-    Gap.SYSTEM_UNLESS_USER_ENDS: ("system user assistant",),
-    Gap.LATER_SYSTEM: ("system system user", "user system", "user system user", "system user assistant system user"),
-    Gap.TWO_USERS: ("user user", "user assistant user user"),
-    Gap.TWO_ASSISTANTS: ("user assistant assistant user",),
-    Gap.ASSISTANT_FIRST: ("assistant user",),
-    Gap.NO_USER: ("system", "assistant"),
-    Gap.EMPTY_REPLY: ("user silence user",),
-    Gap.LONE_RESULT: (
-        "user result",
-        "user result user",
-        "result assistant user",
-        "user assistant result result assistant",
-    ),
-    Gap.CALLS: ("user call result", "user call result call result assistant user"),
-    Gap.SEVERAL_CALLS: ("user call+call result result", "user call+call result result assistant user"),
-    Gap.TEXT_WITH_CALL: (
-        "user text+call result text+call result",
-        "user text+call result",
-        "user thought+text+call result assistant user",
-    ),
-    Gap.TEXT_BEFORE_CALL: ("user assistant call result assistant user",),
-    Gap.UNANSWERED_CALL: ("user call", "user call user", "user call user call result"),
-    Gap.USER_AFTER_RESULT: ("user call result user",),
+    Gap.HISTORY: "user assistant user",
+    Gap.SYSTEM: "system user, system user assistant user",
+    Gap.SYSTEM_UNLESS_USER_ENDS: "system user assistant",
+    Gap.LATER_SYSTEM: "system system user, user system, user system user, system user assistant system user",
+    Gap.TWO_USERS: "user user, user assistant user user",
+    Gap.TWO_ASSISTANTS: "user assistant assistant user",
+    Gap.ASSISTANT_FIRST: "assistant user",
+    Gap.NO_USER: "system, assistant",
+    Gap.EMPTY_REPLY: "user silence user",
+    Gap.LONE_RESULT: "user result, user result user, result assistant user, user assistant result result assistant",
+    Gap.CALLS: "user call result, user call result call result assistant user",
+    Gap.SEVERAL_CALLS: "user call+call result result, user call+call result result assistant user",
+    Gap.TEXT_WITH_CALL: "user text+call result text+call result, user text+call result, "
+    "user thought+text+call result assistant user",
+    Gap.TEXT_BEFORE_CALL: "user assistant call result assistant user",
+    Gap.UNANSWERED_CALL: "user call, user call user, user call user call result",
+    Gap.USER_AFTER_RESULT: "user call result user",
 }
-"""The conversations that test each gap. A word is a message, and a plus joins the parts of one assistant's turn."""
+"""The conversations that test each gap, between commas. A word is a message, and a plus joins an assistant's parts."""
 
 _QUOTED_WORD = re.compile(r"""["']([A-Za-z]\w*)["']""")
 _RUN_TOGETHER = re.compile(r"(Probe\d+Z){2}")
@@ -86,9 +78,9 @@ class Template:
         """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
         self._inner = inner
         self._takes_parts = False
-        if not _shows_a_question(self._renderer()):
+        if not _shows(self._renderer(), "user"):
             self._takes_parts = True  # Some templates of models that also see images drop a string in silence.
-            self._takes_parts = _shows_a_question(self._renderer())
+            self._takes_parts = _shows(self._renderer(), "user")
         written, as_text = self._sample_call()
         plain, with_tools = self._renderer(as_text), self._renderer(as_text, tools=[_TOOL], enable_thinking=True)
         no_calls = Gap.NONE if written else Gap.CALLS
@@ -109,23 +101,20 @@ class Template:
             reads_effort=thinks and self._prompt(True, reasoning_effort="low") != self._prompt(True),
         )
 
-    def render(
-        self, messages: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None
-    ) -> str:
+    def render(self, turns: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None) -> str:
         """Raises `ArgumentError`."""
         if not self._inner.has_chat_template:
             raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
         settings: dict[str, Any] = {"tools": tools} if tools else {}
         settings |= {"reasoning_effort": effort} if effort else {}
         try:
-            return self._apply(messages, add_generation_prompt=True, enable_thinking=think, **settings)
+            return self._apply(turns, add_generation_prompt=True, enable_thinking=think, **settings)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
 
     def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
         """Three texts: what to add to the prompt, what opens the thinking if it is not yet open, and what closes it."""
-        marks = self.marks
-        if marks is None:
+        if (marks := self.marks) is None:
             return "", "", ""
         opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
         if self._harmony:  # Harmony's answers open as its thinking does, so the prompt must choose between them.
@@ -182,16 +171,12 @@ class Template:
 
 def _gaps(render: Render) -> Gap:
     shows = partial(_shows, render, by_name=not _shows(render, "user call result"))
-    found = [gap for gap, samples in _SAMPLES.items() if not all(map(shows, samples))]
+    found = [gap for gap, samples in _SAMPLES.items() if not all(map(shows, samples.split(",")))]
     if not _shows_role(render, _ANY_ROLE):
         found.append(Gap.OTHER_ROLES)
     if render(_conversation("assistant user")[0]) == render(_conversation("user user")[0]):
         found.append(Gap.ASSISTANT_FIRST)  # The template takes whatever comes first for the user's.
     return reduce(or_, found, Gap.NONE)
-
-
-def _shows_a_question(render: Render) -> bool:
-    return _shows(render, "user")
 
 
 def _own_roles(render: Render, source: str) -> frozenset[str]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import tokenizers
+from tokenizers import AddedToken
 
 from maskloop import limits
 from maskloop.engine.model.template import Template
@@ -51,11 +52,8 @@ class Tokenizer:
                 table[i] = piece.encode()
         stop_ids = frozenset(i for i in inner.eos_token_ids if 0 <= i < width)
         table |= dict.fromkeys([*self.special_ids.values(), *stop_ids], b"")
-        self.vocabulary = Vocabulary(
-            tokens=[table.get(i, b"") for i in range(width)],
-            stop_ids=stop_ids,
-            padding_ids=[i for i in range(width) if i not in table],
-        )
+        tokens, padding_ids = [table.get(i, b"") for i in range(width)], [i for i in range(width) if i not in table]
+        self.vocabulary = Vocabulary(tokens=tokens, stop_ids=stop_ids, padding_ids=padding_ids)
         self.longest_token = max(*map(len, table.values()), *map(len, self.special_ids))
         spaced = next((i for i, piece in table.items() if piece[:1] == b" " and piece[1:].isalpha()), None)
         self.drops_leading_space = spaced is not None and not backend.decode([spaced]).startswith(" ")
@@ -136,18 +134,14 @@ class Encoder:
         own.encode_special_tokens = False
         added = own.get_added_tokens_decoder()
         self.special_ids: Mapping[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
-        self.special_names = re.compile(
-            "|".join(map(re.escape, sorted(self.special_ids, key=len, reverse=True))) or "(?!)"
-        )
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        self.special_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         secret = secrets.token_hex(12)
         self._aliases = {name: f"<{secret}:{id_}>" for name, id_ in self.special_ids.items()}
-        renamed = {
-            id_: tokenizers.AddedToken(
-                self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-            )
-            if token.special
-            else token
+        renamed = added | {
+            id_: AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             for id_, token in added.items()
+            if token.special
         }
         self._own, self._aliased = own, tokenizers.Tokenizer(own.model)
         self._aliased.normalizer, self._aliased.pre_tokenizer = own.normalizer, own.pre_tokenizer
