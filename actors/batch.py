@@ -181,9 +181,9 @@ class BatchStepActor:
         """An evicted row computes its tokens again later. If it was idle, it goes to the back as well, or a reader
         who stops and starts would keep evicting others."""
         for id_, row in [pair for pair in self.rows.items() if pair[0] not in granted]:
-            if row.cached:
+            if row.has_room:
                 self._changes.append(Pause(id_, evict=True))
-                self.evictions += 1
+                self.evictions += row.cached > 0
             row.lose_room()
             if row.idle:
                 self.rows[id_] = self.rows.pop(id_)

@@ -5,7 +5,7 @@ import time
 
 from maskloop import Regex
 from maskloop.grammar.compile.compiler import Compiler
-from maskloop.grammar.match.matcher import Matcher
+from maskloop.grammar.match.matcher import LocalMatcher
 from maskloop.grammar.protocol import Vocabulary
 from maskloop.grammar.spec.constraint import resolve
 
@@ -31,7 +31,7 @@ def main():
     for history in (10_000, 100_000, 1_000_000):
         while len(matcher.tokens) < history:
             assert matcher.accept(0)
-        in_place, copying = (median_seconds(matcher, way) for way in (Matcher.rollback, copying_rollback))
+        in_place, copying = (median_seconds(matcher, way) for way in (LocalMatcher.rollback, copying_rollback))
         print(
             f"{history:>9,} tokens: in place {in_place * 1e6:.1f} us, copying {copying * 1e6:,.1f} us, "
             f"{copying / in_place:,.0f} times faster"

@@ -233,7 +233,7 @@ class Walker(Protocol):
 class Matcher(Walker, Protocol):
     """One answer's position in a grammar. One thread at a time may use it, though any thread may `close` it.
 
-    Every method but `accept`, `rollback` and `close` may be slow, so keep those calls off the model's thread.
+    Every method but `accept`, `rollback`, `follow` and `close` may be slow, so keep those calls off the model's thread.
     """
 
     @property
@@ -248,6 +248,9 @@ class Matcher(Walker, Protocol):
 
     def review(self, query: ReviewRequest) -> Review:
         """Decide whether the answer must go back. Later masks obey the directions in the result."""
+
+    def follow(self, directions: Directions, room: int, /) -> object:
+        """Obey the directions of another matcher's review from here on. The whole answer may take `room` tokens."""
 
     def close(self) -> None:
         """Stop any call in progress, and release what the matcher holds."""

@@ -241,7 +241,8 @@ DRAFT_LEAD_SHARE = 0.5
 
 REPAIRS = 100
 REPAIR_TOKENS = 2048
-"""How many times one answer may be sent back for repair, and how many tokens it may lose in all, before it fails."""
+"""How many times one answer may be sent back for repair, and how many tokens it may lose in all, before it fails.
+Those tokens don't count towards `max_tokens`."""
 
 BRANCHES = 6
 BRANCH_TOKENS = 8

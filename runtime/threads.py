@@ -35,9 +35,9 @@ async def finish(call: Callable[[], None], thread: SerialThread | None = None) -
 
 
 class ThreadedEngine:
-    def __init__(self, engine: "Engine", lane: SerialThread) -> None:
+    def __init__(self, engine: "Engine", thread: SerialThread) -> None:
         self._engine = engine
-        self._lane = lane
+        self._thread = thread
 
     async def step(
         self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
@@ -50,4 +50,4 @@ class ThreadedEngine:
                 loop.call_soon_threadsafe(deliver, news)
 
             run.deliver = cross  # A copy of the run would not see the actor end it.
-        return await run_on(self._lane, lambda: self._engine.step(changes, feeds, run))
+        return await run_on(self._thread, lambda: self._engine.step(changes, feeds, run))

@@ -22,7 +22,7 @@ from maskloop.grammar.match.keys import listing
 from maskloop.grammar.match.keys.keyed_parser import KeyedNetwork, KeyedParser, SkimmingParser
 from maskloop.grammar.match.keys.listing import Listing
 from maskloop.grammar.match.keys.recogniser import KeyedRecogniser, TokenIndex
-from maskloop.grammar.match.matcher import Matcher, Recogniser
+from maskloop.grammar.match.matcher import LocalMatcher, Recogniser
 from maskloop.grammar.match.network import Network
 from maskloop.grammar.match.parser import LIST_SOURCE_BYTES, Parser, is_list
 from maskloop.grammar.match.pooling import Pooling
@@ -85,13 +85,15 @@ class LoadedGrammar:
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
         return {token: name.encode() for name, token in markers.items()}
 
-    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> Matcher:
+    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> LocalMatcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
         new_reviewer = partial(Reviewer, self, stop_ids=stops)
         pieces = self.spelling.pieces if self._markers else self.vocabulary.tokens
         new_slots = partial(Slots, self._documents, pieces=pieces, is_list=self._is_list)
-        return Matcher(self.recogniser(stops), self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
+        return LocalMatcher(
+            self.recogniser(stops), self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling
+        )
 
     def parser(self) -> Parser:
         """Makes a parser for one answer."""

@@ -32,7 +32,7 @@ _UNICODE_ESCAPE = len(rb"\u0000")
 
 
 class Recogniser(Protocol):
-    """The methods of xgrammar's `GrammarMatcher` that a `Matcher` uses."""
+    """The methods of xgrammar's `GrammarMatcher` that a `LocalMatcher` uses."""
 
     def accept_token(self, token: int, /) -> bool: ...
 
@@ -49,7 +49,7 @@ class Recogniser(Protocol):
     def is_terminated(self) -> bool: ...
 
 
-class Matcher:
+class LocalMatcher:
     """One thread at a time may use it. `tokens` and xgrammar's own history always have the same length."""
 
     def __init__(

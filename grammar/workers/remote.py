@@ -134,6 +134,9 @@ class RemoteMatcher:
         assert review, "a request for a review is answered with one"
         return review
 
+    def follow(self, directions: Directions, room: int) -> None:
+        self._steering = directions, room
+
     def close(self) -> None:
         """If it has been in a batch, only that batch's thread may call this."""
         self._client.close()

@@ -104,8 +104,6 @@ class _RealMatcher(Matcher, Protocol):
 
     tokens: list[int]
 
-    def follow(self, directions: Directions, room: int, /) -> object: ...
-
     def ahead(self, plan: DraftPlan, first: Position | None = None) -> MaskReply: ...
 
 

@@ -49,12 +49,12 @@ class Sample:
     own: int
     """The likeliest token with no mask, if the position `is_watched`."""
     read_odds: Callable[[], Odds]
+    is_valid: bool
+    """False if `top_p` needed more candidates than were examined. The next draw will examine more."""
     logprob: Logprob | None = None
     weight: Weight | None = None
     share: float = 1.0
     """The token's probability, if the answer may be repaired."""
-    is_valid: bool = True
-    """False if `top_p` needed more candidates than were examined. The next draw will examine more."""
 
     def odds(self) -> Odds:
         """Copies the position's own row to the host, once, and lets go of the batch's arrays."""
@@ -102,15 +102,15 @@ class Sampler:
         with np.errstate(all="ignore"):
             own = _adjusted(logits[None], draws)
             while True:
-                tokens, _, kept = _chosen(own, draws)
-                if kept is None or self.had_enough(int(kept[0]), self.candidates):
+                tokens, kept = _chosen(own, draws)
+                if self.had_enough(int(kept[0]), self.candidates):
                     return int(tokens[0])
 
-    def had_enough(self, kept: int, examined: int) -> bool:
-        """Whether top-p stopped before it ran out of candidates. If not, it gets more from now on."""
-        if self.top_k or kept < examined or examined >= len(self.vocabulary.tokens):
+    def had_enough(self, kept: int, candidates: int) -> bool:
+        """Whether top-p stopped before it ran out of `candidates`. If not, it gets more from now on."""
+        if self.top_k or kept < candidates or not 0 < candidates < len(self.vocabulary.tokens):
             return True
-        self.candidates = examined * limits.NUCLEUS_GROWTH
+        self.candidates = candidates * limits.NUCLEUS_GROWTH
         return False
 
     def blame(self, choices: Sequence[int], shares: Sequence[float]) -> None:
@@ -158,43 +158,42 @@ def sample(logits: Array, draws: Sequence[Draw]) -> list[Sample]:
         discounts = {i: pair for i, draw in enumerate(draws) if (pair := draw.sampler.discounts(draw))}
         discounted = ops.biased(allowed, *_unzipped(discounts)) if discounts else allowed
         narrowed = ops.masked(discounted, [mask_of(tokens, logits.shape[1]) if tokens else None for tokens in among])
-        tokens, truncated, kept = _chosen(narrowed, draws)
+        tokens, kept = _chosen(narrowed, draws)
+        wanted = {"token": tokens, "kept": kept, "peak": allowed.max(axis=1), "own": tokens}
 
-        # Only what some position needs is computed, and only for those positions.
+        # The rest is computed only for the positions that need it.
         watched = [i for i, draw in enumerate(draws) if is_watched(draw.position)]
         repaired = [i for i, draw in enumerate(draws) if draw.sampler.repairs]
         weighed = [i for i, draw in enumerate(draws) if draw.sampler.sampling.confidence]
-        listed = [i for i, draw in enumerate(draws) if draw.sampler.sampling.logprobs is not None]
-        scored = sorted({*weighed, *listed})
-        wanted = {"token": tokens, "peak": allowed.max(axis=1), "own": own.argmax(axis=1) if watched else tokens}
-        if kept is not None:
-            wanted["kept"] = kept
+        listed = _positions_by([draw.sampler.sampling.logprobs for draw in draws])
+        if watched:
+            wanted["own"] = own.argmax(axis=1)
         if repaired:
             wanted["share"] = _logprobs(discounted, tokens, repaired)[0]
         if weighed:
             raw = ops.rows(logits, weighed)
             unpooled = ops.masked(raw, [draws[i].position.mask for i in weighed])
             wanted["allowed"] = ops.log_total(unpooled) - ops.log_total(raw)
-        if scored:
-            wanted["logprob"], logprobs = _logprobs(allowed, tokens, scored)
-            wanted["top"], wanted["top ids"] = _best(
-                logprobs, max(draws[i].sampler.sampling.logprobs or 1 for i in scored)
-            )
+            wanted["chosen"] = _logprobs(allowed, tokens, weighed)[0]
+        for count, positions in listed.items():  # One count at a time, so that no other row decides between ties.
+            wanted[f"logprob {count}"], logprobs = _logprobs(allowed, tokens, positions)
+            wanted[f"top {count}"], wanted[f"ids {count}"] = _best(logprobs, max(count, 1))
     odds = _evaluate(wanted, own, allowed, [i for i in watched if (slot := draws[i].position.slot) and not slot.free])
     found = {name: values.tolist() for name, values in wanted.items()}
 
-    samples = list(map(Sample, found["token"], found["peak"], found["own"], odds))
-    examined = max(draw.sampler.candidates for draw in draws if not draw.sampler.sampling.is_greedy) if truncated else 0
-    for n, i in enumerate(truncated):
-        samples[i].is_valid = draws[i].sampler.had_enough(found["kept"][n], examined)
+    candidates = [draw.sampler.candidates for draw in draws]
+    is_valid = [draw.sampler.had_enough(*pair) for draw, *pair in zip(draws, found["kept"], candidates, strict=True)]
+    samples = list(map(Sample, found["token"], found["peak"], found["own"], odds, is_valid))
     for n, i in enumerate(repaired):
         samples[i].share = math.exp(found["share"][n])
-    for n, i in enumerate(scored):
-        if draws[i].sampler.sampling.confidence:
-            samples[i].weight = Weight(found["logprob"][n], found["allowed"][weighed.index(i)])
-        if draws[i].sampler.sampling.logprobs is not None and math.isfinite(samples[i].peak):
-            top = zip(found["top"][n], found["top ids"][n], strict=True)
-            samples[i].logprob = _logprob(draws[i].sampler, samples[i].token, found["logprob"][n], list(top))
+    for n, i in enumerate(weighed):
+        samples[i].weight = Weight(found["chosen"][n], found["allowed"][n])
+    for count, positions in listed.items():
+        for n, i in enumerate(positions):
+            top = list(zip(found[f"top {count}"][n], found[f"ids {count}"][n], strict=True))[:count]
+            samples[i].logprob = _logprob(
+                draws[i].sampler.vocabulary, samples[i].token, found[f"logprob {count}"][n], top
+            )
     return samples
 
 
@@ -251,25 +250,36 @@ def _allowed(own: Array, draws: Sequence[Draw], among: Sequence[Sequence[int] | 
     return ops.favouring_members(own, allowed, opened, draws[0].sampler.vocabulary) if opened else allowed
 
 
-def _chosen(logits: Array, draws: Sequence[Draw]) -> tuple[Array, list[int], Array | None]:
-    """`[positions]` tokens; the positions that have top-k or top-p; and how many tokens each of those kept."""
-    random = [i for i, draw in enumerate(draws) if not draw.sampler.sampling.is_greedy]
+def _chosen(logits: Array, draws: Sequence[Draw]) -> tuple[Array, Array]:
+    """`[positions]` tokens, and `[positions]` counts of the tokens that top-k and top-p kept, or else 0."""
+    xp, random = ops.library(logits), [i for i, draw in enumerate(draws) if not draw.sampler.sampling.is_greedy]
+    kept = xp.zeros(len(draws), xp.int32)
     if not random:
-        return logits.argmax(axis=1), [], None
-    xp, scores, samplers = ops.library(logits), ops.rows(logits, random), [draws[i].sampler for i in random]
+        return logits.argmax(axis=1), kept
+    scores, samplers = ops.rows(logits, random), [draws[i].sampler for i in random]
     temperatures = ops.column(logits, [sampler.sampling.temperature for sampler in samplers])
-    weights, kept = xp.exp((scores - scores.max(axis=1, keepdims=True)) / temperatures), None
-    if cut := [n for n, sampler in enumerate(samplers) if sampler.candidates]:
+    weights = xp.exp((scores - scores.max(axis=1, keepdims=True)) / temperatures)
+    # Positions with many candidates go apart, so that they don't widen the sort of the others.
+    for cut in _positions_by(
+        [s.candidates > limits.NUCLEUS_TOKENS if s.candidates else None for s in samplers]
+    ).values():
         top_k, top_p = [samplers[n].top_k for n in cut], [samplers[n].sampling.top_p for n in cut]
-        most = max(sampler.candidates for sampler in samplers)
-        weights[xp.array(cut)], kept = ops.truncated(ops.rows(weights, cut), top_k, top_p, most)
+        found = ops.truncated(ops.rows(weights, cut), top_k, top_p, max(samplers[n].candidates for n in cut))
+        weights[xp.array(cut)], kept[xp.array([random[n] for n in cut])] = found
     if any(floors := [sampler.sampling.min_p for sampler in samplers]):
         weights = weights * (weights >= ops.column(logits, floors))
     tokens = ops.drawn(weights, [(draws[i].sampler.sampling.seed, draws[i].start + len(draws[i].path)) for i in random])
     if len(random) < len(draws):
         tokens, some = logits.argmax(axis=1), tokens
         tokens[xp.array(random)] = some
-    return tokens, [random[n] for n in cut], kept
+    return tokens, kept
+
+
+def _positions_by(settings: Sequence[int | None]) -> dict[int, list[int]]:
+    """The positions that have each setting."""
+    return {
+        each: [i for i, other in enumerate(settings) if other == each] for each in set(settings) if each is not None
+    }
 
 
 def _logprobs(logits: Array, tokens: Array, positions: Sequence[int]) -> tuple[Array, Array]:
@@ -285,9 +295,11 @@ def _best(logprobs: Array, count: int) -> tuple[Array, Array]:
     return xp.take_along_axis(values, order, axis=1), xp.take_along_axis(tokens, order, axis=1)
 
 
-def _logprob(sampler: Sampler, token: int, logprob: float, top: list[tuple[float, int]]) -> Logprob:
-    best = sorted((-value, other) for value, other in top[: sampler.sampling.logprobs] if value > -math.inf)
-    others, pieces = array("I", [other for _, other in best]), sampler.vocabulary.tokens
+def _logprob(vocabulary: Vocabulary, token: int, logprob: float, top: list[tuple[float, int]]) -> Logprob | None:
+    if not math.isfinite(logprob):
+        return None  # No token could be chosen, so the sequence will fail.
+    best = sorted((-value, other) for value, other in top if value > -math.inf)
+    others, pieces = array("I", [other for _, other in best]), vocabulary.tokens
     values = array("f", [-value for value, _ in best])
     alternatives = Alternatives(others, tuple(pieces[other] for other in others), values)
     return with_alternatives(Logprob(token=token, bytes=pieces[token], logprob=logprob), alternatives)

@@ -18,7 +18,7 @@ from maskloop.engine.steering import Steering, thought_within
 from maskloop.engine.thinking import Part, ThinkingMatcher
 from maskloop.errors import ConstraintError, MaskloopError, step_fault
 from maskloop.grammar.protocol import Guess, Matcher, Position, SequenceSpec, Unconstrained, Vocabulary
-from maskloop.grammar.steering.in_engine.context import Context, Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.context import AnswerContext, Shared, TokenClasses
 from maskloop.grammar.steering.in_engine.explanation import Explanation
 from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Probe, Question, Wait, shared_start
 from maskloop.types import FinishReason
@@ -180,7 +180,7 @@ class Sequence:
         self._attached, self.state = attach, Decoding()
         if attach:
             self.sampler.repairs = attach.grammar.repairable
-            self.steering = Steering(Context(self.spec, self.sampler, classes, shared), attach, self.output)
+            self.steering = Steering(AnswerContext(self.spec, self.sampler, classes, shared), attach, self.output)
         if matcher := self._new_matcher():
             self.masks = masks.open(matcher)
 
@@ -252,6 +252,8 @@ class Sequence:
         self.cache.drop_checkpoint()
         if self.masks and (matcher := self._new_matcher()):
             self.masks.matcher = matcher
+            if self.steering and self.steering.is_reviewed:  # What repair has banned must stay banned.
+                matcher.follow(self.steering.directions, self.spec.max_tokens - self.output.thinking_tokens)
             for token in self.output.tokens:
                 matcher.accept(token)
 

@@ -17,7 +17,7 @@ from maskloop.engine.output import Output
 from maskloop.engine.protocol import Attach
 from maskloop.grammar.protocol import Directions, Mark, Position, Review, ReviewRequest, SequenceSpec, Thought
 from maskloop.grammar.steering.in_engine import explanation
-from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Path, Reconsidering, Revision, Seen
 from maskloop.grammar.steering.in_engine.watcher import Watcher
 from maskloop.types import FinishReason
@@ -33,7 +33,7 @@ def thought_within(spec: SequenceSpec, attach: Attach | None) -> Thought | None:
 
 
 class Steering:
-    def __init__(self, context: Context, attach: Attach, output: Output) -> None:
+    def __init__(self, context: AnswerContext, attach: Attach, output: Output) -> None:
         self._output = output
         spec = self._spec = context.spec
         repairs = limits.REPAIRS if attach.grammar.repairable else 0

@@ -5,6 +5,7 @@ from typing import Literal
 
 from maskloop.grammar.match.guessing import look_ahead
 from maskloop.grammar.protocol import (
+    Directions,
     DraftPlan,
     MaskReply,
     Matcher,
@@ -97,6 +98,10 @@ class ThinkingMatcher:
 
     def review(self, query: ReviewRequest) -> Review:
         return self.inner.review(query) if self.inner and self._may_answer else Review(query.directions, held=0)
+
+    def follow(self, directions: Directions, room: int) -> None:
+        if self.inner:
+            self.inner.follow(directions, room)
 
     def close(self) -> None:
         if self.inner:

@@ -1,4 +1,7 @@
-"""One POST: reads its body, runs what its API makes of that, and cancels it all if the client leaves."""
+"""One POST: reads its body, runs what its API makes of that, and cancels it all if the client leaves.
+
+A disconnect goes unseen if the client has pipelined another request behind this one.
+"""
 
 import itertools
 import time
@@ -18,7 +21,7 @@ from maskloop.server.bodies import Body, Json
 from maskloop.server.faults import HttpError
 from maskloop.server.guard import CALLER, Caller
 from maskloop.server.monitoring import CLIENT_LEFT, OUTCOME
-from maskloop.server.replies import Sample, Translation, parts, pieces
+from maskloop.server.replies import SampleCall, Translation, parts, pieces
 from maskloop.server.service import Service
 from maskloop.types import Result
 
@@ -83,7 +86,7 @@ class Exchange:
             pass
         raise ClientDisconnect
 
-    async def _answer(self, translation: Translation, index: int, sample: Sample) -> Result[Any]:
+    async def _answer(self, translation: Translation, index: int, sample: SampleCall) -> Result[Any]:
         started = time.monotonic()
         if translation.streamed:
             async with sample.runtime.stream(**sample.arguments) as stream:

@@ -39,7 +39,7 @@ class SampledPrompt:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleCall:
     """One answer to make, by `runtime.generate(**arguments)` or `runtime.stream(**arguments)`."""
 
     prompt_index: int
@@ -60,7 +60,7 @@ class Translation(ABC):
 
     def samples(
         self, runtime: Runtime, defaults: Json, output: object = None, salt: Callable[[Any], Any] = lambda own: own
-    ) -> Iterator[Sample]:
+    ) -> Iterator[SampleCall]:
         """Each answer, in order. `defaults` and `output` serve a prompt that lacks its own. Raises `ArgumentError`."""
         for index, ask in enumerate(self.asks):
             # A request's own constraint is not described in its prompt, since other servers don't do that.
@@ -71,7 +71,7 @@ class Translation(ABC):
             if len(ask.seeds) > 1:
                 view = one_prompt(runtime, ask.prompt, options.pop("output"), validate(options))
                 arguments = {"prompt": "", "timeout": options.get("timeout")}
-            yield from (Sample(index, view, arguments | {"seed": seed}) for seed in ask.seeds)
+            yield from (SampleCall(index, view, arguments | {"seed": seed}) for seed in ask.seeds)
 
     @abstractmethod
     def whole(self, results: Sequence[Result[Any]]) -> Json:

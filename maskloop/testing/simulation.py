@@ -26,7 +26,11 @@ _EVENTS_SHOWN = 40
 
 
 class Simulation:
-    """`run`, `explore` and the `maskloop_sim` fixture each hand one to a scenario."""
+    """`run`, `explore` and the `maskloop_sim` fixture each hand one to a scenario.
+
+    A compile keeps the slot to its end, and no other program takes memory. Masks are not computed, so valid JSON in any
+    layout passes. Under `on_limit="close"`, a scripted answer that is too long comes whole, as closed early.
+    """
 
     def __init__(self, _play: Playthrough, /) -> None:
         self._play = _play
@@ -167,7 +171,8 @@ def explore(
     """Run `scenario` quietly; then with each caller cancelled at each turn of the loop, up to `cancels` runs; then
     under random `schedules` of timing, cancellation and, unless told not to, `faults`. Returns the number of runs.
 
-    The first failure is raised, with a note that gives its seed.
+    The first failure is raised, with a note that gives its seed. A run may end in the cancellation, fault or timeout
+    that the explorer caused. A replay can differ for code that depends on the order in which anyio cancels tasks.
     """
     return search(scenario, _REPLAY, schedules=schedules, cancels=cancels, faults=faults, rows=rows)
 

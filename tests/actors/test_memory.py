@@ -257,8 +257,8 @@ async def test_the_runtime_chooses_its_context_as_sizing_does(deep, monkeypatch,
 
 
 async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, chunks, monkeypatch):
-    polled, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda *given: polled.append(given) or step(*given))
+    polled, step = [], Engine._step
+    monkeypatch.setattr(Engine, "_step", lambda *given: polled.append(given) or step(*given))
     monkeypatch.setattr(
         MaskChannel, "take", lambda self, take=MaskChannel.take: take(self) if len(polled) % 4 == 0 else None
     )
@@ -266,3 +266,11 @@ async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, 
         chunks.clear()
         await runtime.generate("go", raw=True, output=Regex("[a-z]{9}"))
         assert runtime.stats().steps == len(chunks) < len(polled) / 2
+
+
+async def test_choices_on_a_sliding_window_stay_within_the_estimate(tmp_path, path, shared_workers):
+    folder = tiny.save(tmp_path, tiny.model("gemma3_text"), tiny.config("gemma3_text"))
+    async with Runtime.open(folder, drafts=False) as runtime:
+        for n in range(7):
+            await runtime.generate(f"{n} is a number, and more. " * (1 + n), output={"enum": ["red", "green", "grey"]})
+        assert runtime._host._batch.budget.cost.cache_scale == 1

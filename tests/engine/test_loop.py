@@ -18,7 +18,7 @@ from maskloop.engine.backends.mlx.head import Head
 from maskloop.engine.loop import Engine
 from maskloop.engine.protocol import Attach, Fault, Feed, Open, Pause
 from maskloop.grammar.match import guessing
-from maskloop.grammar.match.matcher import Matcher
+from maskloop.grammar.match.matcher import LocalMatcher
 from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec, Thought, Unconstrained
 from tests.conftest import HAS_KERNEL
 from tests.support import tiny
@@ -119,8 +119,8 @@ def test_a_draft_that_the_step_has_no_room_for_is_cut(engine_for, compile_):
 
 
 def test_an_empty_mask_is_fatal_only_where_it_is_reached(engine_for, compile_, monkeypatch):
-    fill = Matcher.mask
-    monkeypatch.setattr(Matcher, "mask", lambda self: bytes(36) if self.tokens[-1:] == [ord("b")] else fill(self))
+    fill = LocalMatcher.mask
+    monkeypatch.setattr(LocalMatcher, "mask", lambda self: bytes(36) if self.tokens[-1:] == [ord("b")] else fill(self))
     engine, grammar = engine_for(), compile_(Regex("1[ab]2"))
     for row, (favoured, ending) in enumerate([("a", "stop"), ("b", "allows no token after the answer's first 2")]):
         changes = opening(row, grammar, logit_bias={ord(favoured): 99})
@@ -161,8 +161,8 @@ def test_a_row_keeps_its_logits_and_never_samples_before_its_grammar(engine_for,
 
 @pytest.fixture
 def stuck_masks(monkeypatch):
-    gate, fill = threading.Event(), Matcher.mask
-    monkeypatch.setattr(Matcher, "mask", lambda matcher: gate.wait() and fill(matcher))
+    gate, fill = threading.Event(), LocalMatcher.mask
+    monkeypatch.setattr(LocalMatcher, "mask", lambda matcher: gate.wait() and fill(matcher))
     monkeypatch.setattr("maskloop.engine.masks.wait", lambda masks, seconds: None)
     yield gate
     gate.set()
@@ -197,7 +197,7 @@ def test_an_answer_that_nothing_can_follow_ends_without_another_pass(engine_for,
 
 
 def test_a_token_that_the_matcher_rejects_fails_its_row(engine_for, compile_, monkeypatch):
-    monkeypatch.setattr(Matcher, "mask", lambda matcher: None)
+    monkeypatch.setattr(LocalMatcher, "mask", lambda matcher: None)
     _, report = finish(engine_for(), 0, opening(0, compile_(PATTERN), logit_bias={ord("!"): 99}))
     assert "rejects token 33" in str(report.error)
 

@@ -177,3 +177,9 @@ def test_nothing_sorts_or_partitions_the_whole_vocabulary(monkeypatch):
 def test_a_packed_mask_is_expanded_bit_for_bit(as_array, mask):
     masked, free = np.array(ops.masked(as_array(np.ones((2, 283), np.float32)), [mask, None])).tolist()
     assert (masked, free) == ([1 if mask[t // 8] >> t % 8 & 1 else -math.inf for t in range(283)], [1] * 283)
+
+
+def test_another_rows_settings_never_decide_between_tied_alternatives(as_array):
+    logits = np.random.default_rng(0).normal(0, 1, (1, 9001)).round().astype(np.float32).repeat(2, axis=0)
+    few, many = (Draw(sampler_for(WIDE, logprobs=count), 0) for count in (20, 100))
+    assert sample(as_array(logits), [few, many])[0].logprob == sample(as_array(logits[:1]), [few])[0].logprob

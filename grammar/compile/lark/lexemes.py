@@ -2,6 +2,7 @@
 
 The two are one automaton because a model's tokens mostly begin with a space, and xgrammar is slow for a token that runs
 from one rule into the next.
+In a large grammar, a mask is still slow where a keyword may run straight into a name, as `in` does in `information`.
 """
 
 import enum

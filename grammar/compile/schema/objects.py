@@ -1,4 +1,8 @@
-"""The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them."""
+"""The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them.
+
+All keys keep the schema's order where a negated rule needs some key with a certain value, and where `minProperties`
+needs several of over a hundred optional keys.
+"""
 
 import functools
 import math

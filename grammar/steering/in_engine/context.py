@@ -1,4 +1,4 @@
-"""What steering works with: one answer's `Context`, and the `TokenClasses` and `Shared` tables of the whole engine."""
+"""What inquiries read: one answer's context, and the tables that the answers of an engine share."""
 
 import hashlib
 import string
@@ -85,7 +85,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Context:
+class AnswerContext:
     """What all the values of one answer share. It also stands for its sequence, in claims on `Shared` tables."""
 
     spec: SequenceSpec

@@ -10,7 +10,7 @@ from maskloop.grammar.match.answers.confidence import Changed, changed
 from maskloop.grammar.match.answers.scanning import Cursor, parsed, scan
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.steering.in_engine import inquiry
-from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import closing_quote
 from maskloop.grammar.steering.in_engine.inquiry import Floats, Inquiry, Logits, Path, WrittenText, log_sum
 from maskloop.types import Reason
@@ -26,7 +26,7 @@ class Explanation:
 
 
 def overruled(
-    context: Context, written: WrittenText, spec: GrammarSpec, text: bytes, *, finished: bool
+    context: AnswerContext, written: WrittenText, spec: GrammarSpec, text: bytes, *, finished: bool
 ) -> Inquiry[Explanation]:
     """Find the overruled values. This takes no pass of the model, unless the caller asked for confidence."""
     explanation = Explanation()
@@ -40,7 +40,7 @@ def overruled(
     return explanation
 
 
-def _wanted(context: Context, written: WrittenText, text: bytes, value: Changed) -> Inquiry[str]:
+def _wanted(context: AnswerContext, written: WrittenText, text: bytes, value: Changed) -> Inquiry[str]:
     """What the model writes for the value with no mask, from where it was first overruled."""
     start = value.field.start
     # The model may want a token that includes the space before the value.
@@ -74,7 +74,7 @@ def _value(text: bytes) -> tuple[str, bool]:
     return text[:end].decode(errors="replace").strip(), text[end:] not in (b"", b",")
 
 
-def scores(context: Context, before: Path, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
+def scores(context: AnswerContext, before: Path, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
     """The log-probability of each option followed by a stop token, after the answer's tokens `before` it."""
     table = context.shared.scores(context.spec)
     while before not in table.known and not table.claim(before, context):
@@ -85,7 +85,7 @@ def scores(context: Context, before: Path, on_host: Callable[[Logits], Floats]) 
     return found
 
 
-def _score(context: Context, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
+def _score(context: AnswerContext, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
     """Score the options by the model's raw logits, with no mask, bias or penalty."""
     options = context.options
     totals = [0.0] * len(options)

@@ -17,7 +17,7 @@ import numpy as np
 from maskloop.grammar.match.answers.scanning import parsed
 from maskloop.grammar.protocol import Position, Slot
 from maskloop.grammar.steering.in_engine import inquiry, respelling
-from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Revision, Seen
 
 _LONGEST_ESCAPE = len(rb"\u0000")
@@ -46,7 +46,7 @@ class Escaped(NamedTuple):
 class FreeStrings:
     """Watches one answer's free strings. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: inquiry.WrittenText) -> None:
+    def __init__(self, context: AnswerContext, written: inquiry.WrittenText) -> None:
         self._context = context
         self._written = written
         self._ended: tuple[int, int] | None = None

@@ -16,7 +16,7 @@ from math import ceil, floor
 from maskloop import limits
 from maskloop.grammar.match.answers.scanning import EXACT, plain_number
 from maskloop.grammar.match.merges import first_token
-from maskloop.grammar.steering.in_engine.context import Context, Ids
+from maskloop.grammar.steering.in_engine.context import AnswerContext, Ids
 from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Masks, Path
 from maskloop.grammar.steering.in_engine.search import ValuePrefix
 from maskloop.grammar.steering.in_engine.value import Value
@@ -54,7 +54,9 @@ _RUN = re.compile(rb"\d+")
 _LITERAL = re.compile(rb"""\s*["']?(true|false|null|none)\b""", re.IGNORECASE)
 
 
-def spell(context: Context, start: int, texts: Iterable[tuple[bytes, Ids | None]]) -> Inquiry[tuple[int, Picks] | None]:
+def spell(
+    context: AnswerContext, start: int, texts: Iterable[tuple[bytes, Ids | None]]
+) -> Inquiry[tuple[int, Picks] | None]:
     """The index and picks of the first text that the masks allow. If a text has closers, one of them must follow it."""
 
     def ask(masks: Masks) -> tuple[int, Picks] | None:
@@ -72,7 +74,7 @@ def spell(context: Context, start: int, texts: Iterable[tuple[bytes, Ids | None]
     return found
 
 
-def respell_number(context: Context, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
+def respell_number(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
     """Read the number that the model writes along the path. Returns the picks for its truest allowed spelling, and
     whether that spelling is exact."""
     written = value.tree.root.text
@@ -96,7 +98,7 @@ def respell_number(context: Context, value: Value, path: Path) -> Inquiry[tuple[
     return chosen and (chosen[1], options[chosen[0]][1])
 
 
-def keep_own_digits(context: Context, value: Value, path: Path) -> Inquiry[None]:
+def keep_own_digits(context: AnswerContext, value: Value, path: Path) -> Inquiry[None]:
     """Read what the model writes along the path, and make the search favour values that keep its runs of digits.
 
     A model that must write a value in another form leans to what is commonest in that form, whatever its source says.
@@ -106,7 +108,7 @@ def keep_own_digits(context: Context, value: Value, path: Path) -> Inquiry[None]
         value.tree.penalise(lambda text, finished: _MADE_UP * made_up(text, own, finished=finished))
 
 
-def least_ending(context: Context, value: Value, best: ValuePrefix) -> Inquiry[Picks | None]:
+def least_ending(context: AnswerContext, value: Value, best: ValuePrefix) -> Inquiry[Picks | None]:
     """The picks for `best` with a shorter ending, if it has one. Whatever the masks demand after the model would
     have ended a value is made up, so there should be as little of it as possible."""
     starts = [best.path[:size] for size in range(len(best.path)) if best.path[:size] in value.overdue]
@@ -123,7 +125,9 @@ def least_ending(context: Context, value: Value, best: ValuePrefix) -> Inquiry[P
     return [*([token] for token in found[0]), value.closers(found[1]).tolist()]
 
 
-def _own_text(context: Context, value: Value, path: Path, most: int, unfinished: re.Pattern[bytes]) -> Inquiry[bytes]:
+def _own_text(
+    context: AnswerContext, value: Value, path: Path, most: int, unfinished: re.Pattern[bytes]
+) -> Inquiry[bytes]:
     """The value's text as the model writes it from the path on, with no mask, for as long as it is `unfinished`."""
     written, room = value.tree.root.text, min(most, context.spec.reach - value.start)
 
@@ -134,7 +138,7 @@ def _own_text(context: Context, value: Value, path: Path, most: int, unfinished:
     return written + context.text((yield from context.read_ahead(value.start, path, written, goes_on)))
 
 
-def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:
+def _shortest(context: AnswerContext, masks: Masks, value: Value, start: Path) -> tuple[Path, bytes] | None:
     """A shortest path from `start` to where the value may end, and its text, by breadth-first search."""
     ids, pending = context.classes.vocabulary.ids, deque([start])
     for _ in range(limits.ENDING_MASKS):
@@ -150,7 +154,7 @@ def _shortest(context: Context, masks: Masks, value: Value, start: Path) -> tupl
     return None
 
 
-def _tokens(context: Context, masks: Masks, start: int, text: bytes) -> Path | None:
+def _tokens(context: AnswerContext, masks: Masks, start: int, text: bytes) -> Path | None:
     path: Path = ()
     while text:
         if (token := first_token(text, masks(start, path), context.classes.vocabulary.ids)) is None:

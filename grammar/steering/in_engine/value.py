@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Position, Slot, mask_of
 from maskloop.grammar.steering.in_engine import inquiry
-from maskloop.grammar.steering.in_engine.context import DELIMITERS, Context, Ids, Shared, SharedTable
+from maskloop.grammar.steering.in_engine.context import DELIMITERS, AnswerContext, Ids, Shared, SharedTable
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Floats, Inquiry, Odds, Path, Probe, Wait, log_sum
 from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, ValuePrefix, best_first
 
@@ -35,7 +35,9 @@ class Value:
     An option of a choice has only the tokenizer's own spelling, so that it is scored as `probabilities` scores it.
     """
 
-    def __init__(self, context: Context, slot: Slot, start: int, written: bytes, *, is_option: bool = False) -> None:
+    def __init__(
+        self, context: AnswerContext, slot: Slot, start: int, written: bytes, *, is_option: bool = False
+    ) -> None:
         self.start, self.slot, self.is_option = start, slot, is_option
         self.is_json = slot.place not in (Place.IN_TEXT, Place.IN_OPTION)
         self.is_listed = slot.listed or is_option

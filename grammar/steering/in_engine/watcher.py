@@ -7,7 +7,7 @@ ignored. Any other wish is granted in a legal spelling if it has one, and is oth
 import re
 
 from maskloop.grammar.protocol import Mark, Place, Slot
-from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings, closing_quote
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, Reconsidering, Revision, Seen, WrittenText, first_of
 from maskloop.grammar.steering.in_engine.whole_values import WholeValues
@@ -17,7 +17,7 @@ _PUNCTUATION = re.compile(rb"[][},]")
 
 
 class Watcher:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AnswerContext) -> None:
         self.written = WrittenText()
         self._context = context
         self._strings = FreeStrings(context, self.written)

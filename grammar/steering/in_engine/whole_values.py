@@ -14,7 +14,7 @@ import numpy as np
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Slot
 from maskloop.grammar.steering.in_engine import inquiry, respelling
-from maskloop.grammar.steering.in_engine.context import Context
+from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Seen, first_of
 from maskloop.grammar.steering.in_engine.search import END
@@ -53,7 +53,7 @@ class _OpenValue:
 class WholeValues:
     """Watches one answer's whole values. Each method examines the token that was last added to `written`."""
 
-    def __init__(self, context: Context, written: inquiry.WrittenText, strings: FreeStrings) -> None:
+    def __init__(self, context: AnswerContext, written: inquiry.WrittenText, strings: FreeStrings) -> None:
         self.among_options = bool(context.spec.options)
         """The answer is a choice that has yet to be made."""
         self._context = context

@@ -24,13 +24,13 @@ from maskloop.grammar.steering.in_worker.endings import Endings
 from maskloop.grammar.steering.in_worker.judge import Breach, Judge, Verdict
 
 if TYPE_CHECKING:
-    from maskloop.grammar.compile.compiler import Grammar
+    from maskloop.grammar.compile.compiler import LoadedGrammar
 
 
 class Reviewer:
     """It shares the matcher's list of `tokens`, and reads them lazily. A *position* here is a number of tokens."""
 
-    def __init__(self, grammar: "Grammar", tokens: Sequence[int], stop_ids: Collection[int]) -> None:
+    def __init__(self, grammar: "LoadedGrammar", tokens: Sequence[int], stop_ids: Collection[int]) -> None:
         self._grammar = grammar
         self._tokens = tokens
         self._stop_ids = stop_ids

@@ -64,15 +64,8 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, ba
 
     Raises `ModelError`, and what `device.choose_backend` does.
     """
-    chosen = source.backend if backend is None else device.choose_backend(backend)
-    kernel = _open_kernel(chosen, is_asked_for=backend is not None)
-    if (chosen := "cpu" if kernel else "mlx") != source.backend:
-        memory = source.plan.memory
-        given = memory.total if memory and memory.kind == "given" else None
-        source = replace(files.find(source.folder, memory=given, backend=chosen), name=source.name)
     try:
-        with placement(on_host=kernel is not None):
-            return _load(source, adapter, kernel)
+        return _choose_and_load(source, adapter, backend)
     except Exception as error:
         # A caller or a notebook may keep the error, whose frames would keep the weights and their open files.
         cause: BaseException | None = error
@@ -80,6 +73,17 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, ba
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__cause__ or cause.__context__
         raise
+
+
+def _choose_and_load(source: files.Source, adapter: str | os.PathLike[str] | None, backend: str | None) -> Loaded:
+    chosen = source.backend if backend is None else device.choose_backend(backend)
+    kernel = _open_kernel(chosen, is_asked_for=backend is not None)
+    if (chosen := "cpu" if kernel else "mlx") != source.backend:
+        memory = source.plan.memory
+        given = memory.total if memory and memory.kind == "given" else None
+        source = replace(files.find(source.folder, memory=given, backend=chosen), name=source.name)
+    with placement(on_host=kernel is not None):
+        return _load(source, adapter, kernel)
 
 
 def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: Kernel | None) -> Loaded:

@@ -270,15 +270,15 @@ import os, sys
 
 def inject(event, arguments):
     if event == "os.fork":
-        from maskloop.grammar.match.matcher import Matcher
+        from maskloop.grammar.match.matcher import LocalMatcher
 
-        def mask(matcher, own=Matcher.mask):
+        def mask(matcher, own=LocalMatcher.mask):
             text = bytes(matcher.tokens)
             while text == b"spin":
                 pass
             return os.abort() if text == b"crash" else 1 / 0 if text == b"raise" else own(matcher)
 
-        Matcher.mask = mask
+        LocalMatcher.mask = mask
 
 sys.addaudithook(inject)
 """

@@ -1,4 +1,7 @@
-"""Weight matrices packed for the kernel. linear.h describes the layout."""
+"""Weight matrices packed for the kernel. linear.h describes the layout.
+
+Quantised weights speed up a pass of one position, which waits for memory, but not one of many.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -162,7 +162,11 @@ class LayerCaches:
         # Attention alone can always be cut back into its last pass.
         needs_copies = lasting or not self._model.all_attention
         saved = {i: part for i, part in self.own.items() if type(part) is not KVCache} if needs_copies else {}
-        self._checkpoints[lasting] = _CacheCheckpoint(self.length, self.state, _copies(saved), needs_copies)
+        saved = _copies(saved)
+        with placement(on_host=self._model.allocator.on_host):
+            if shed := [array for part in saved.values() for array in internals.shed(part)]:
+                mx.async_eval(shed)
+        self._checkpoints[lasting] = _CacheCheckpoint(self.length, self.state, saved, needs_copies)
 
     def drop_checkpoint(self) -> None:
         self._checkpoints.pop(True, None)

@@ -30,6 +30,15 @@ def attention_cache(keys: mx.array, values: mx.array, length: int, window: int |
     return part
 
 
+def shed(part: Any) -> list[mx.array]:
+    """Drops what a chunk has left in a sliding layer beyond its window. Gives the new arrays, to be evaluated."""
+    if type(part) is not RotatingKVCache or part.keep or part.keys is None or part.keys.shape[2] <= part.max_size:
+        return []
+    part.keys, part.values = (mx.contiguous(array[..., -part.max_size :, :]) for array in in_order(part))
+    part._idx = part.keys.shape[2]
+    return [part.keys, part.values]
+
+
 def can_cut(part: Any, count: int) -> bool:
     """Whether a layer's cache would still hold all that attention needs, without its last `count` tokens."""
     if type(part) is not RotatingKVCache:

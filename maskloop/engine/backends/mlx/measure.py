@@ -23,7 +23,7 @@ _MASK_BYTES = 16
 """What building a mask takes, for each query and each key."""
 _HEAD_LOGITS = 3
 """Copies of a position's logits before the sampler: as the head gives them, capped or scaled, and widened."""
-_SAMPLER_LOGITS = 8
+_SAMPLER_LOGITS = 14
 """The sampler's own copies of them, when every stage is on."""
 _SLIDING_COPIES = 4
 """Of a window that mlx-lm slides: the old one, put in order, trimmed, and joined to the new tokens."""

@@ -12,7 +12,7 @@ import pytest
 
 from maskloop import Choice, Gbnf, Regex, limits
 from maskloop.grammar.protocol import GrammarPending, Sampling, SequenceSpec
-from maskloop.grammar.steering.in_engine.context import Context, Shared, TokenClasses
+from maskloop.grammar.steering.in_engine.context import AnswerContext, Shared, TokenClasses
 from maskloop.grammar.steering.in_engine.search import END, SearchStep, Tree, best_first
 from tests.support import tiny
 from tests.support.speaker import record
@@ -155,7 +155,7 @@ async def test_cancelling_a_search_frees_its_branches(rig):
         (copy, *_), *_ = ([fork.cache for fork in row.forks] for row in engine.inner.rows.values())
         task.cancel()
         await asyncio.wait([task])
-    assert not copy.layers
+    assert (copy.length, copy.nbytes) == (0, 0)
 
 
 async def test_a_search_is_bounded_where_no_value_stands_out(rig):
@@ -177,7 +177,7 @@ async def test_the_limit_cuts_the_value_that_would_have_been_chosen_without_it(r
 def test_long_options_take_memory_in_proportion_to_their_length(vocabulary):
     options = tuple((*[7] * 20_000, last) for last in (1, 2))
     spec = SequenceSpec(prompt=(1,), max_tokens=1, guide=GrammarPending(), options=options)
-    context = Context(spec, None, TokenClasses(vocabulary), Shared())
+    context = AnswerContext(spec, None, TokenClasses(vocabulary), Shared())
     tracemalloc.start()
     try:
         assert (context.option_steps(()), context.option_steps(options[0][:-1])) == ([7], [1, 2])

@@ -11,7 +11,9 @@ from itertools import pairwise
 import jsonschema
 import pytest
 
-from maskloop import AnswerError, ConstraintError, JsonSchema, Regex, limits
+from maskloop import AnswerError, ConstraintError, JsonSchema, Regex, Runtime, limits
+from maskloop.engine.loop import Engine
+from maskloop.engine.protocol import Pause
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.steering.in_worker.judge import Judge, Verdict
 from tests.support import generated
@@ -228,3 +230,25 @@ def test_the_judge_agrees_with_jsonschema():
             except ConstraintError:
                 break
             assert (found is None) == jsonschema.Draft202012Validator(schema).is_valid(value), (seed, value)
+
+
+async def test_a_pause_at_any_step_changes_no_repaired_answer(folder, shared_workers, monkeypatch):
+    def pausing(engine, changes, feeds, run):
+        """Pauses a row once for each question that its search asks of the grammar."""
+        for row, sequence in engine.rows.items():
+            if callable(question := sequence.question) and question not in seen:
+                seen.append(question)
+                changes = [*changes, Pause(row)]
+        return step(engine, changes, feeds)
+
+    schema = {"type": "array", "items": {"enum": ["x", "ab", "cd", "abcd"]}, "uniqueItems": True, "minItems": 3}
+    seen, step = [], Engine.step
+    async with Runtime.open(folder, drafts=False) as runtime:
+
+        async def answers():
+            return [(await runtime.generate("go", output=schema, temperature=1, seed=seed)).text for seed in range(12)]
+
+        expected = await answers()
+        monkeypatch.setattr(Engine, "step", pausing)
+        assert await answers() == expected
+    assert seen
