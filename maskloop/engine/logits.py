@@ -81,11 +81,14 @@ def masked(logits: Array, masks: Sequence[bytes | None]) -> Array:
 
 
 def pooled(logits: Array, allowed: Array, donors: Sparse, heirs: Sparse) -> Array:
-    """The `allowed` logits, with the probability that each donor has in `logits` moved to its heir."""
+    """The `allowed` logits, with the probability that each donor has in `logits` moved to its heir.
+
+    Unlike the rest, this may write to its input: `allowed` must be what `masked` has just given.
+    """
     givers = _places(logits, donors)
     given = logits.reshape(-1)[givers]
     if not isinstance(logits, mx.array):
-        flat = allowed.flatten()
+        flat = allowed.reshape(-1)
         np.logaddexp.at(flat, _places(logits, heirs), given)
         flat[givers] = -np.inf
         return flat.reshape(logits.shape)

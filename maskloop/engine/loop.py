@@ -133,7 +133,7 @@ class Engine:
             if positions := sum(len(segment.tokens) for segment in segments):
                 wanted = sum(segment.wanted for segment in segments)
                 self._time.learn(len(segments), positions, wanted, time.perf_counter() - began)
-            self._ask_early(batch)
+            self._ask_early(batch, len(batch))
         logits = None
         self.backend.tidy()
         self._passes += bool(segments)
@@ -141,7 +141,7 @@ class Engine:
 
     def _await_drafts(self, batch: Batch) -> list[Sequence]:
         """Waiting holds up every sequence, so it is brief. Returns all whose masks are new to this step."""
-        self._request_masks(batch)
+        self._request_masks(batch, len(batch))
         asked, self._asked = {s: needed for s, needed in self._asked.items() if s in batch}, {}
         patience = self._patience(len(batch))
         # A sequence's first request connects it to a worker, which is too slow for others to wait for.
@@ -151,15 +151,12 @@ class Engine:
             self._wait(quick, min(limits.MASK_LEAD_SECONDS * len(quick), patience))
         return list(asked)
 
-    def _ask_early(self, batch: Batch) -> None:
+    def _ask_early(self, batch: Batch, rows: int) -> None:
         """Masks start as soon as their tokens are known. The next step will most likely have the same room to draft."""
-        self._request_masks(
-            {s: Feed(s.id, 1, feed.draft) for s, feed in batch.items() if s.masks and feed.tokens and s.answered},
-            len(batch),
-        )
+        due = {s: feed for s, feed in batch.items() if s.masks and not s.masks.busy and feed.tokens and s.answered}
+        self._request_masks({s: Feed(s.id, 1, feed.draft) for s, feed in due.items()}, rows)
 
-    def _request_masks(self, batch: Batch, rows: int = 0) -> None:
-        rows = rows or len(batch)
+    def _request_masks(self, batch: Batch, rows: int) -> None:
         # A lone sequence's prompt ends in the pass that it drafts for, so that is no guide to its later passes.
         load = StepLoad(rows, sum(max(feed.tokens - 1, 0) for feed in batch.values()) if rows > 1 else 0)
         patience = self._patience(rows)
@@ -218,6 +215,9 @@ class Engine:
                 _attempt(sequence, decoding.commit, draws, samples[: len(draws)])
                 del samples[: len(draws)]
             waiting.extendleft(sequence for sequence in offers if sequence.logits)
+            if waiting:  # The workers whose sequences are all done can start now, on another core.
+                unfinished = {sequence.grammar_id for sequence in waiting}
+                self._ask_early({s: feed for s, feed in batch.items() if s.grammar_id not in unfinished}, len(batch))
         return sampled
 
     def _stacked(self, held: list[HeldLogits]) -> Array:

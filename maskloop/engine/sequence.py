@@ -142,6 +142,11 @@ class Sequence:
         return self.input.cache
 
     @property
+    def grammar_id(self) -> int:
+        """Sequences with the same number share a grammar, and so a worker."""
+        return id(self._attached and self._attached.grammar)
+
+    @property
     def answered(self) -> int:
         return len(self.output.tokens)
 
