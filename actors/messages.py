@@ -16,7 +16,7 @@ from maskloop.actors.policy.fairness import Party
 from maskloop.engine.protocol import Attach, Fault, Pause, Progress, RequestId
 from maskloop.errors import MaskloopError
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 from maskloop.sizing.cost import Cost, Taken
 from maskloop.types import Chunk, Result
 

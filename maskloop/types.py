@@ -229,9 +229,8 @@ class Chunk:
         return vars(self).get("_make_partial", lambda: None)()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_make_partial"} | {
-            "partial": self.partial
-        }
+        state = {name: value for name, value in vars(self).items() if name != "_make_partial"}
+        return state | {"partial": self.partial}
 
 
 def with_partial(chunk: Chunk, make: Callable[[], Any]) -> Chunk:

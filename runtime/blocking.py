@@ -17,7 +17,7 @@ from weakref import WeakSet
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop.errors import UnavailableError
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.bulk import KeyedOutcome, KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot

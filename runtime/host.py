@@ -19,9 +19,9 @@ from maskloop.actors.sizing import SizingActor
 from maskloop.engine.protocol import Engine, RequestId
 from maskloop.errors import OverloadedError, UnavailableError
 from maskloop.log import logger
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 from maskloop.sizing.cost import Budget
-from maskloop.sizing.headroom import Headroom
+from maskloop.sizing.device import Headroom
 from maskloop.types import Result, Stats
 
 Observer = Callable[[RequestId, str], None]

@@ -18,15 +18,13 @@ from maskloop.engine.model.files import Source, find, locate_adapter
 from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
-from maskloop.process.owner import Owner
-from maskloop.process.threads import SerialThread
+from maskloop.process.threads import Owner, SerialThread
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, IntakeThreads, PreparedRequest
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
-from maskloop.sizing.device import choose_backend, uses_gpu
-from maskloop.sizing.headroom import Headroom
+from maskloop.sizing.device import Headroom, choose_backend, uses_gpu
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES, parameters
 from maskloop.sizing.plan import setting
@@ -149,8 +147,7 @@ async def model_thread(
     owner = Owner()
     with closing(SerialThread("model")) as thread:
         source = await run_on(thread, lambda: _find(model, revision, adapter, memory, backend))
-        from maskloop.engine.backends.mlx.allocator import give_all_back
-        from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
+        from maskloop.engine.backends.mlx.allocator import enter_thread, give_all_back, leave_thread
         from maskloop.engine.model.loading import load
 
         made: list[Loaded] = []  # If the call returned the model, its future would keep it after a cancellation.

@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,6 +14,7 @@ import psutil
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, UnavailableError
+from maskloop.sizing.cost import Taken
 from maskloop.types import BackendName
 
 KERNEL = "maskloop.engine.backends.cpu._kernel"
@@ -154,3 +155,35 @@ def _in_use(usage: Path, prefix: str) -> int:
         files = sum(int(statistics.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
         return int(usage.read_text()) - files
     return 0
+
+
+class Headroom:
+    """How much of the budget is no longer there, since other programs and the workers may take memory at any time.
+
+    It is made once the model and the grammar workers have loaded. `workers` gives the bytes that the workers add later.
+    Other programs may take the memory that is free beyond the budget and a reserve. For each further byte that they
+    take, the budget loses one. A budget may have exceeded the free memory from the start, because the caller gave
+    `memory` or the system pages others out. It then stays whole while little changes, and shrinks faster afterwards.
+    """
+
+    def __init__(self, budget_bytes: int, workers: Callable[[], int], backend: BackendName | None = None) -> None:
+        self._budget = budget_bytes
+        self._workers = workers
+        self._backend = backend
+        memory = model_memory(backend)
+        self._kind = memory.kind
+        self._free_at_first = self._free()
+        usable = self._free_at_first - min(memory.total * limits.RESERVE_SHARE, limits.RESERVE_BYTES)
+        self._spare = max(usable - budget_bytes, self._free_at_first * limits.DRIFT_SHARE)
+        self._loss = budget_bytes / max(usable - self._spare, budget_bytes / limits.MOST_LOSS, 1)
+
+    def measure(self, held: int) -> Taken:
+        """`held` is the bytes of the budget that the runtime's caches, its pass and its logprobs use now."""
+        workers = 0 if self._kind == "CUDA" else self._workers()
+        others = self._free_at_first - self._free() - held - workers
+        programs = min(int(max(others - self._spare, 0) * self._loss), self._budget)
+        return Taken(programs=programs, workers=max(workers - limits.IDLE_WORKERS_BYTES, 0))
+
+    def _free(self) -> int:
+        """Metal's working set is part of the machine's memory, and shows nothing of other programs."""
+        return (host_memory() if self._kind == "Metal" else model_memory(self._backend)).free or 0

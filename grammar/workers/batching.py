@@ -25,7 +25,7 @@ from maskloop.grammar.workers.client import Deadline, OverrunError, key_of
 from maskloop.grammar.workers.messages import INLINE, NO_SIGNAL, REPLIES, BeforeDraft, BuiltGrammar, Cause, Death
 from maskloop.grammar.workers.pool import Pool, WorkerConnection
 from maskloop.grammar.workers.requests import Packed
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 
 _READ_BYTES = 64 * limits.KIB
 

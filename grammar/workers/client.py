@@ -23,7 +23,7 @@ from maskloop.errors import MaskloopError, OverloadedError, UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import RESTING_THREADS, BeforeDraft, Cause, Death, WorkerRequest, receive, send
 from maskloop.grammar.workers.pool import Pool, WorkerConnection
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 
 
 class RunawayError(Exception):

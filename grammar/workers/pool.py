@@ -25,7 +25,7 @@ from maskloop.grammar.workers.messages import (
     socket_pair,
 )
 from maskloop.log import logger
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 
 # The supervisor runs no file of the program's, so a script needs no `__main__` guard, and a notebook works.
 _BOOT = (

@@ -1,10 +1,13 @@
-"""A thread that runs calls in order."""
+"""A thread that runs calls in order, and the check that an object's threads are in this process."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from maskloop.errors import fork_fault
 
 T = TypeVar("T")
 
@@ -40,3 +43,19 @@ class SerialThread:
                 except BaseException as error:
                     future.set_exception(error)
             del item, future, call
+
+
+class Owner:
+    """The process that made an object. A forked child inherits objects and sockets, but not the threads that serve
+    them. So a call there would wait for ever, and hanging up a socket would hang it up for the parent too."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def is_here(self) -> bool:
+        return os.getpid() == self._pid
+
+    def check(self) -> None:
+        if not self.is_here:
+            raise fork_fault("the runtime was opened")

@@ -1,26 +1,41 @@
-"""The scripted tokenizer, compiler and engine. The actors can't tell them from the real ones."""
+"""The scripted tokenizer, compiler and engine, which hold scripted answers to their real constraints."""
 
+import functools
+import json
 import math
+import random
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 
 from maskloop import limits
 from maskloop.engine.protocol import Adopt, Attach, Change, Close, Fault, Feed, Open, Pause, Progress, RequestId, Run
-from maskloop.errors import MaskloopError, compile_fault, step_fault
-from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
+from maskloop.errors import AnswerError, MaskloopError, compile_fault, step_fault
+from maskloop.grammar.compile import lowering
+from maskloop.grammar.match import checks
+from maskloop.grammar.protocol import BYTES, GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
+from maskloop.grammar.spec.constraint import Constraint
+from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.history import Dialect
-from maskloop.testing import judge
 from maskloop.testing.script import tokens
 from maskloop.testing.world import InstantWorld, World
 from maskloop.types import FinishReason, ToolCall
 
 _WIDTH = 2**18
 """The vocabulary is as wide as any real one, so that a program's `logit_bias` is in range."""
+if TYPE_CHECKING:
+    from maskloop.grammar.compile.compiler import LoadedGrammar
+
+(_STOP,) = BYTES.stop_ids
+_CLOSERS = list(b'}]",):@.1nat')
+_PRINTABLE = range(33, 127)
+_WALKS = 40
+_LONGEST_WALK = 2000
 
 
 class ScriptedTokenizer:
@@ -61,7 +76,7 @@ class ScriptedGrammar:
 
     async def check(self, text: str) -> list[ToolCall]:
         await self.world.do("check", self.spec)
-        return judge.check(self.spec, text)
+        return check(self.spec, text)
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,7 @@ class ScriptedCompilation:
             await self.world.do("compile", self.spec)
         if deadline.cancelled_caught:
             raise compile_fault(self.spec.kind, f"took over {limits.COMPILE_SECONDS:g} s")
-        judge.vet(self.spec)
+        vet(self.spec)
         return ScriptedGrammar(self.spec, self.world)
 
     def suspend(self) -> None:
@@ -225,3 +240,56 @@ class ScriptedEngine:
             except MaskloopError as error:
                 faults[feed.row] = Fault(feed.row, error)
         return faults
+
+
+@functools.lru_cache(1024)
+def vet(spec: GrammarSpec) -> None:
+    """Raises `ConstraintError` if the constraint is malformed. A test's own are trusted, so no worker is needed."""
+    if spec.kind in lowering.KINDS:
+        lowering.vet(spec)
+    else:
+        _grammar(spec)
+
+
+def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
+    """Raises `AnswerError` unless the constraint accepts `text`. Gives the calls that it makes."""
+    if spec.kind == "tools":
+        return parsing.check(spec, text)
+    if spec.kind in ("schema", "regex"):
+        checks.check(spec, text)
+    elif not (text in json.loads(spec.text) if spec.kind == "choice" else _grammar(spec).admits(text)):
+        raise AnswerError(f"the scripted answer {text!r:.80} doesn't fit the {spec.kind}", text)
+    return []
+
+
+def example(constraint: Constraint) -> str:
+    """Makes up a short answer, the same each time, for a simulation with no script. Raises `ConstraintError`."""
+    spec = constraint.spec
+    if spec.kind == "choice":
+        return str(json.loads(spec.text)[0])
+    for attempt in range(_WALKS):
+        with suppress(AnswerError):
+            check(spec, text := _walk(spec, attempt))
+            constraint.value(text)
+            return text
+    raise AssertionError(f"found no answer for the {spec.kind} {spec.text!r:.80}; script one")
+
+
+@functools.lru_cache(1024)
+def _walk(spec: GrammarSpec, attempt: int) -> str:
+    """The first walk closes whatever is open as soon as it can. Later ones wander more."""
+    matcher, rng = _grammar(spec).matcher(), random.Random(attempt)
+    while not matcher.terminated and len(matcher.tokens) < _LONGEST_WALK:
+        wanders = rng.random() < attempt / _WALKS
+        first = rng.sample(_PRINTABLE, len(_PRINTABLE)) if wanders else _CLOSERS
+        if not any(map(matcher.accept, [_STOP] * bool(matcher.tokens) + [*first, *_PRINTABLE, *range(_STOP + 1)])):
+            break
+    return bytes(token for token in matcher.tokens if token != _STOP).decode(errors="replace")
+
+
+@functools.lru_cache(256)
+def _grammar(spec: GrammarSpec) -> "LoadedGrammar":
+    """xgrammar takes seconds to import, so it is used only where nothing lighter will do."""
+    from maskloop.grammar.compile.compiler import Compiler
+
+    return Compiler(BYTES).compile(spec)

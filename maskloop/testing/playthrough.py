@@ -12,8 +12,7 @@ from maskloop.errors import AnswerError, ConstraintError, MaskloopError, Overloa
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Speech
-from maskloop.testing import judge
-from maskloop.testing.loop import SimulationError
+from maskloop.testing import doubles
 from maskloop.testing.rig import Rig, Submission
 from maskloop.testing.script import Call, Reply, Script
 from maskloop.testing.world import Schedule, World
@@ -26,6 +25,10 @@ _ORPHAN_SECONDS = 10.0
 """A task that outlives the callers is given this long to make a request, as one that waits to retry would."""
 
 _caller: ContextVar["asyncio.Task[Any]"] = ContextVar("caller")
+
+
+class SimulationError(BaseException):
+    """The run has hung, or broken an invariant. It leaves the loop, so no task can catch it."""
 
 
 class Playthrough:
@@ -101,6 +104,7 @@ class Playthrough:
         await self._open.aclose()
 
     def on_turn(self, turn: int) -> bool:
+        """The loop is about to take a turn. Returns whether this gave it work."""
         self._stop_at(self._breaches)
         if self._schedule.is_quiet:
             self.cancel_points += [(number, turn) for number in self._alive]
@@ -118,6 +122,7 @@ class Playthrough:
         self._stop_at(self._breaches_when_idle())
 
     def on_stuck(self) -> bool:
+        """Nothing is ready, and no timer is set. Returns whether this gave the loop work."""
         return self.world.disturbed and any([wait.cancel() for wait in self.awaited])  # noqa: C419
 
     def _stop_at(self, breaches: Iterable[str]) -> None:
@@ -204,7 +209,7 @@ def _breaches_at_end(submission: Submission, world: World) -> Iterator[str]:
 def _is_malformed(constraint: object) -> bool:
     try:
         if isinstance(constraint, GrammarSpec):
-            judge.vet(constraint)
+            doubles.vet(constraint)
     except ConstraintError:
         return True
     return False

@@ -26,7 +26,7 @@ from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, PreparedRequest
 from maskloop.sizing.cost import Budget, Cost
-from maskloop.testing import doubles, judge
+from maskloop.testing import doubles
 from maskloop.testing.script import Answers, Call, CutOff, Reply, Script, tokens
 from maskloop.testing.world import InstantWorld, World
 from maskloop.types import FinishReason, Prompt, Stats, ToolCall
@@ -121,9 +121,9 @@ def _scripted_spec(job: PreparedRequest, reply: Reply | None) -> doubles.Scripte
         with suppress(ConstraintError):  # The compile will refuse it.
             if job.offer and job.offer.required:
                 name = next(iter(job.offer.tools))
-                reply = [ToolCall(name, json.loads(judge.example(job.tools[name].parameters)))]
+                reply = [ToolCall(name, json.loads(doubles.example(job.tools[name].parameters)))]
             elif isinstance(job.constraint, Constraint):
-                reply = judge.example(job.constraint)
+                reply = doubles.example(job.constraint)
     if isinstance(reply, list):
         assert job.offer
         reply = job.offer.form.write([(call.name, call.arguments) for call in reply])
@@ -170,17 +170,11 @@ class ScriptedRuntime(Runtime):
 
     def stats(self) -> Stats:
         each = [rig.stats() for rig in self._rigs.copy()]
+        counts = ("requests", "rows", "compiles", "waiting", "steps")
+        sums = {name: sum(getattr(stats, name) for stats in each) for name in counts}
+        sums["steps"] += self._steps
         return Stats(
-            requests=sum(stats.requests for stats in each),
-            rows=sum(stats.rows for stats in each),
-            compiles=sum(stats.compiles for stats in each),
-            waiting=sum(stats.waiting for stats in each),
-            context=CONTEXT,
-            steps=self._steps + sum(stats.steps for stats in each),
-            grammar_cache_bytes=0,
-            budget_bytes=BUDGET.bytes,
-            cache_bytes=0,
-            evictions=0,
+            **sums, context=CONTEXT, budget_bytes=BUDGET.bytes, grammar_cache_bytes=0, cache_bytes=0, evictions=0
         )
 
     def blocking(self) -> BlockingRuntime:

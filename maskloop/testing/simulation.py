@@ -1,7 +1,11 @@
 """The real actors on virtual time, as a scenario sees them; and running a scenario once, or under many schedules."""
 
 import asyncio
+import itertools
+import math
 import random
+import selectors
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, TypeVar, get_args
@@ -10,8 +14,7 @@ from maskloop import limits
 from maskloop.engine.protocol import RequestId
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.runtime.api import Runtime
-from maskloop.testing.loop import SimulationError, VirtualLoop
-from maskloop.testing.playthrough import INSTANT, Playthrough
+from maskloop.testing.playthrough import INSTANT, Playthrough, SimulationError
 from maskloop.testing.script import Answers, Call, Script
 from maskloop.testing.world import Event, Hold, Schedule, default_fault
 
@@ -23,6 +26,9 @@ __tracebackhide__ = True  # pytest shows the scenario's frames, and none of thes
 
 _REPLAY = "testing.run(scenario, seed={seed!r})"
 _EVENTS_SHOWN = 40
+_MOST_TURNS = 1_000_000
+_THREAD_SECONDS = 5.0
+"""A thread that the scenario started has this much real time to come back, before the scenario counts as hung."""
 
 
 class Simulation:
@@ -35,19 +41,10 @@ class Simulation:
     def __init__(self, _play: Playthrough, /) -> None:
         self._play = _play
         self._world = _play.world
-
-    @property
-    def runtime(self) -> Runtime:
-        return self._play.rig
-
-    @property
-    def calls(self) -> list[Call]:
+        self.runtime: Runtime = _play.rig
+        self.trace: list[Event] = _play.world.trace
+        self.calls: list[Call] = _play.calls
         """Every call so far, in order."""
-        return self._play.calls
-
-    @property
-    def trace(self) -> list[Event]:
-        return self._world.trace
 
     @property
     def disturbed(self) -> bool:
@@ -197,7 +194,7 @@ def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthr
     with suppress(RuntimeError):
         asyncio.get_running_loop()
         raise TypeError("a simulation has an event loop of its own: start it from a plain function, or in a thread")
-    schedule, loop, playthrough = Schedule(seed), VirtualLoop(), None
+    schedule, loop, playthrough = Schedule(seed), _VirtualLoop(), None
 
     async def main() -> None:
         async def act(simulation: Simulation) -> None:
@@ -231,3 +228,67 @@ def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthr
             runner.close()
     assert playthrough is not None
     return playthrough
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    """When nothing is ready, the clock jumps to the next timer. Callbacks run in asyncio's own order, so whatever
+    happens here could happen on a real loop."""
+
+    def __init__(self) -> None:
+        self.clock = _VirtualClock()
+        self._last_at: dict[float, float] = {}
+        super().__init__(self.clock)
+        numbers = itertools.count()
+        self.set_task_factory(
+            lambda loop, coroutine, **options: _NumberedTask(next(numbers), coroutine, loop=loop, **options)
+        )
+
+    def time(self) -> float:
+        return self.clock.now
+
+    def call_at(self, when: float, *arguments: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        """Timers for one moment fire in the order that they were set, as they do when a real clock moves on."""
+        self._last_at[when] = math.nextafter(self._last_at.get(when, when), math.inf)
+        return super().call_at(self._last_at[when], *arguments, **options)
+
+
+class _NumberedTask(asyncio.Task[Any]):
+    """Task groups cancel a set of tasks. Hashed by address, its order would differ when a seed is replayed."""
+
+    def __init__(self, number: int, *arguments: Any, **options: Any) -> None:
+        self._number = number
+        super().__init__(*arguments, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class _VirtualClock(selectors.SelectSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0.0
+        self.turn = 0
+        self.observer: Playthrough | None = None
+        self._threads = threading.active_count()
+
+    @property
+    def has_new_threads(self) -> bool:
+        return threading.active_count() > self._threads
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, Any]]:
+        self.turn += 1
+        if self.turn % _MOST_TURNS == 0:
+            raise SimulationError(f"the scenario was still going after {_MOST_TURNS:,} turns of the event loop")
+        woken = self.observer is not None and self.observer.on_turn(self.turn)
+        if (ready := super().select(0)) or woken or timeout == 0:
+            return ready
+        if self.observer:
+            self.observer.on_idle()
+        if timeout is not None:
+            self.now = math.nextafter(self.now + timeout, math.inf)  # Rounding must not leave it short of the timer.
+            return []
+        if self.has_new_threads and (ready := super().select(_THREAD_SECONDS)):
+            return ready
+        if self.observer and self.observer.on_stuck():
+            return []
+        raise SimulationError("every task is waiting, and nothing will wake any of them")

@@ -5,8 +5,9 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal
 
 from maskloop import limits
 from maskloop.engine.protocol import RequestId
@@ -80,7 +81,7 @@ class InstantWorld:
         return False
 
 
-class Hold:
+class Hold(AbstractContextManager["Hold"]):
     """Keeps work from ending until `release()`, or the end of its `with` block."""
 
     def __init__(self, work: Work, spec: GrammarSpec | None) -> None:
@@ -90,9 +91,6 @@ class Hold:
 
     def release(self) -> None:
         self._released.set()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

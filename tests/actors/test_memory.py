@@ -12,8 +12,9 @@ import mlx.core as mx
 import pytest
 
 from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
-from maskloop.engine.backends.cpu import decoder, pages
+from maskloop.engine.backends.cpu import decoder
 from maskloop.engine.backends.cpu.decoder import Decoder
+from maskloop.engine.backends.cpu.kernel import pages
 from maskloop.engine.backends.mlx import measure
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.loop import Engine
@@ -41,7 +42,7 @@ class Mapped:
         return sum(self.live.values())
 
     def __call__(self, size):
-        memory = mapping = pages.pages(size)
+        memory = mapping = pages(size)
         while not isinstance(mapping, memoryview):
             mapping = mapping.base
         self.live[mapping.obj] = size

@@ -13,8 +13,7 @@ from maskloop import ModelError, Regex, limits
 from maskloop.engine import decoding, drafts
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
-from maskloop.engine.backends.mlx.forward import MlxForward
-from maskloop.engine.backends.mlx.head import Head
+from maskloop.engine.backends.mlx.forward import Head, MlxForward
 from maskloop.engine.loop import Engine
 from maskloop.engine.protocol import Attach, Fault, Feed, Open, Pause
 from maskloop.grammar.match import guessing

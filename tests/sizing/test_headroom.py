@@ -7,8 +7,7 @@ import pytest
 
 from maskloop import Runtime, limits
 from maskloop.sizing import device
-from maskloop.sizing.device import Memory
-from maskloop.sizing.headroom import Headroom
+from maskloop.sizing.device import Headroom, Memory
 from tests.support import tiny
 from tests.support.workers import chain, until
 

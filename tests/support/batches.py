@@ -9,7 +9,7 @@ import pytest
 
 import maskloop
 from maskloop.grammar.workers import precheck
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 from maskloop.types import Usage
 
 SEATS = 12

@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snap
 from huggingface_hub.utils.tqdm import tqdm
 
 from maskloop import limits
-from maskloop.engine.model.diagnosis import missing_weights, reason
+from maskloop.engine.model.files import missing_weights, reason
 from maskloop.errors import ModelError
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 

@@ -30,7 +30,6 @@ from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, lay
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
 from maskloop.engine.model import files
-from maskloop.engine.model.diagnosis import damage, reason
 from maskloop.engine.model.tokenizer import Tokenizer
 from maskloop.errors import ModelError
 from maskloop.log import logger
@@ -134,7 +133,7 @@ def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = damage(folder, *patterns) or reason(error)
+        cause = files.damage(folder, *patterns) or files.reason(error)
         if "trust_remote_code" in str(error):
             cause = "it needs code from its own repository, which is never run"
         raise ModelError(f"{part} can't be loaded: {cause}") from error

@@ -14,8 +14,7 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.engine.backends.cpu.family import PackedModel
-from maskloop.engine.backends.cpu.kernel import CHUNK, CPass, CSegment, Floats, Kernel, address
-from maskloop.engine.backends.cpu.pages import Bytes, pages
+from maskloop.engine.backends.cpu.kernel import CHUNK, Bytes, CPass, CSegment, Floats, Kernel, address, pages
 from maskloop.engine.backends.protocol import Segment
 from maskloop.sizing.model.cache import Cache, Layer
 
@@ -65,8 +64,7 @@ class BlockCache:
             block.holders.add(twin)
         return twin
 
-    def fork(self) -> "BlockCache":
-        return self.clone()
+    fork = clone
 
     def compact(self) -> None:
         while len(self._blocks) > self._blocks_for(self.length):

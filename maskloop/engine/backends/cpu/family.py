@@ -67,10 +67,7 @@ class PackedModel:
             *(len(self._layers), self.heads, self.groups, self.head_size, attention.rope.traditional),
             *(amplitude, attention.scale),
         )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._held)
+        self.nbytes = sum(part.nbytes for part in self._held)
 
     def _layer(self, layer: Any) -> CLayer:
         attention, mlp, width, inner, size = layer.self_attn, layer.mlp, self._width, self._inner, self.head_size

@@ -1,7 +1,9 @@
-"""The C library, its threads, and the twins of the structures in jobs.h, which says what each field is."""
+"""The C library, its threads and memory, and the twins of the structures in jobs.h, which says what each field is."""
 
+import contextlib
 import ctypes
 import importlib.util
+import mmap
 import os
 import weakref
 from ctypes import POINTER, Structure, c_bool, c_double, c_int, c_long, c_void_p
@@ -12,14 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
-from maskloop.engine.backends.cpu.pages import Arena
-from maskloop.process.owner import Owner
+from maskloop.process.threads import Owner
 from maskloop.sizing.device import KERNEL
 
 Floats = NDArray[np.float32]
 
 CHUNK = 64
 """The same as in jobs.h."""
+Bytes = NDArray[np.uint8]
+
+_HUGE = 2 * limits.MIB
+_LINE = 64
 
 
 class Format(IntEnum):
@@ -114,40 +119,42 @@ class Kernel:
         # The pool stays open at exit, since a daemon thread may still be in a pass.
         weakref.finalize(self, _close, library, self.pool, Owner()).atexit = False
 
-    def attend(
-        self,
-        q: Floats,
-        k: Floats,
-        v: Floats,
-        out: Floats,
-        *,
-        scale: float,
-        causal: bool,
-        bias: Floats | None,
-        sinks: Floats | None,
-    ) -> None:
-        """Fills `out`, which is contiguous. jobs.h gives the shapes."""
-        (heads, positions, size), (groups, seen, value_size) = q.shape, v.shape
-        fits = k.shape == (groups, seen, size) and heads % groups == 0 and (positions <= seen or not causal)
-        if not fits or (sinks is not None and sinks.shape != (heads,)):
-            raise ValueError(f"attention can't take queries {q.shape}, keys {k.shape} and values {v.shape}")
-        k, v, bias = _by_head(k), _by_head(v), None if bias is None else _by_head(bias)
-        arrays = np.ascontiguousarray(q), k, v, bias, None if sinks is None else np.ascontiguousarray(sinks), out
-        job = CAttention(
-            *map(address, arrays),
-            *(heads, groups, positions, seen, size, value_size),
-            *[0 if array is None else array.strides[0] // 4 for array in (k, v, bias)],
-            causal,
-            scale,
-        )
-        self.library.attention(self.pool, self.lanes, job)
-
 
 def _close(library: ctypes.CDLL, pool: int, owner: Owner) -> None:
     if owner.is_here:
         library.pool_close(pool)
 
 
-def _by_head(array: Floats) -> Floats:
-    """The array, made contiguous within each head. The filled part of a cache is so already, and isn't copied."""
-    return array if array[0].flags.c_contiguous else np.ascontiguousarray(array)
+def pages(size: int) -> Bytes:
+    """Zeros straight from the system, so that freeing them gives them back. Raises `MemoryError`.
+
+    They take memory as they are touched, and never more than `size`. Huge pages, where there are any, spare a stream
+    of weights its TLB misses, and a new cache block most of its page faults.
+    """
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE * (size >= _HUGE), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"the system refused {size:,} bytes") from error
+    whole = np.frombuffer(mapping, np.uint8)
+    if size < _HUGE:
+        return whole
+    start = -whole.ctypes.data % _HUGE
+    with contextlib.suppress(OSError, AttributeError):  # A system without huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE * _HUGE)
+    return whole[start : start + size]
+
+
+class Arena:
+    """Lays arrays end to end, so that small ones share huge pages. A slab is freed with the last of its arrays."""
+
+    def __init__(self) -> None:
+        self._rest: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        """Zeros, from the start of a cache line."""
+        if size >= limits.KERNEL_SLAB_BYTES:
+            return pages(size)
+        if size > len(self._rest):
+            self._rest = pages(limits.KERNEL_SLAB_BYTES)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
+        return taken

@@ -20,13 +20,13 @@ from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.kernel import Floats, Kernel
+from maskloop.engine.backends.cpu.kernel import CAttention, Floats, Kernel, address
 from maskloop.engine.backends.cpu.matrix import PackedMatrix
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import TokenIds
 
 
-class _Packed(Module):
+class PackedLayer(Module):
     only: TokenIds | None
     """While it is set, `as_linear` gives just these outputs."""
 
@@ -46,11 +46,11 @@ class _Packed(Module):
         return mx.array(self.matrix.apply(host(x), self.only))
 
 
-class PackedLinear(_Packed):
-    __call__ = _Packed.as_linear
+class PackedLinear(PackedLayer):
+    __call__ = PackedLayer.as_linear
 
 
-class PackedEmbedding(_Packed):
+class PackedEmbedding(PackedLayer):
     def __call__(self, ids: mx.array) -> mx.array:
         return mx.array(self.matrix.rows(np.asarray(ids)))
 
@@ -60,7 +60,7 @@ _LOWEST = np.finfo(np.float32).min
 _LEAST_PACKED = 128
 """A smaller matrix gains nothing, and is the kind that a model rewrites as it runs (Gemma 3n does)."""
 
-_PACKED: dict[type, type[_Packed]] = {
+_PACKED: dict[type, type[PackedLayer]] = {
     Linear: PackedLinear,
     QuantizedLinear: PackedLinear,
     Embedding: PackedEmbedding,
@@ -187,16 +187,22 @@ def attention(
     if isinstance(mask, mx.array):
         bias = np.where(np.asarray(mask), np.float32(0), _LOWEST) if mask.dtype == mx.bool_ else host(mask)
         bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
-    out = np.empty((*q.shape[:3], v.shape[3]), np.float32)
+    (_, heads, positions, size), (_, groups, seen, value_size) = q.shape, v.shape
+    causal, sink_logits = isinstance(mask, str), None if sinks is None else np.ascontiguousarray(host(sinks))
+    fits = k.shape[1:] == (groups, seen, size) and heads % groups == 0 and (positions <= seen or not causal)
+    if not fits or (sinks is not None and sinks.shape != (heads,)):
+        raise ValueError(f"attention can't take queries {q.shape[1:]}, keys {k.shape[1:]} and values {v.shape[1:]}")
+    out = np.empty((*q.shape[:3], value_size), np.float32)
+    sizes = heads, groups, positions, seen, size, value_size
     for i in range(len(q)):
-        kernel.attend(
-            q[i],
-            k[i],
-            v[i],
-            out[i],
-            scale=scale,
-            causal=isinstance(mask, str),
-            bias=None if bias is None else bias[i],
-            sinks=None if sinks is None else host(sinks),
-        )
+        strided = _by_head(k[i]), _by_head(v[i]), None if bias is None else _by_head(bias[i])
+        arrays = np.ascontiguousarray(q[i]), *strided, sink_logits, out[i]
+        strides = [0 if array is None else array.strides[0] // 4 for array in strided]
+        job = CAttention(*map(address, arrays), *sizes, *strides, causal, scale)
+        kernel.library.attention(kernel.pool, kernel.lanes, job)
     return mx.array(out)
+
+
+def _by_head(array: Floats) -> Floats:
+    """The array, made contiguous within each head. The filled part of a cache is so already, and isn't copied."""
+    return array if array[0].flags.c_contiguous else np.ascontiguousarray(array)

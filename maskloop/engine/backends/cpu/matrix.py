@@ -3,7 +3,6 @@
 Quantised weights speed up a pass of one position, which waits for memory, but not one of many.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -11,28 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from maskloop import limits
-from maskloop.engine.backends.cpu.kernel import CMatrix, Floats, Format, Kernel, address
-from maskloop.engine.backends.cpu.pages import Bytes
+from maskloop.engine.backends.cpu.kernel import Bytes, CMatrix, Floats, Format, Kernel, address
 
 _FLOATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
-
-
-@dataclass(frozen=True)
-class Affine:
-    """MLX's affine quantisation: a weight is its bits times its group's scale, plus its group's offset."""
-
-    bits: int
-    group: int
-    scales: mx.array
-    offsets: mx.array
 
 
 class PackedMatrix:
     """A weight matrix `[outputs, inputs]` and its bias. The weights take as many bytes as they did."""
 
-    def __init__(
-        self, kernel: Kernel, weight: mx.array, bias: mx.array | None = None, affine: Affine | None = None
-    ) -> None:
+    def __init__(self, kernel: Kernel, weight: mx.array, bias: mx.array | None = None, affine: Any = None) -> None:
+        """`affine` is the weight's layer, if a weight there is its bits times its group's scale, plus an offset."""
         self._kernel, self._lanes = kernel, kernel.lanes
         self.outputs, self.inputs = weight.shape
         self.panel = 2 * self._lanes
@@ -46,6 +33,7 @@ class PackedMatrix:
             self._bias = np.pad(np.asarray(bias.astype(mx.float32)), (0, -self.outputs % self.panel))
         self.job.weights, self.job.bias = address(self._weights), address(self._bias)
         self.job.inputs, self.job.panel_bytes = self.inputs, self._weights.nbytes // self.panels
+        self.nbytes: int = self._weights.nbytes + (0 if self._bias is None else self._bias.nbytes)
 
     @classmethod
     def of(cls, kernel: Kernel, layer: Any) -> "PackedMatrix":
@@ -54,14 +42,10 @@ class PackedMatrix:
         if "scales" in layer:
             bits, group, offsets = layer.bits, layer.group_size, layer.get("biases")
             if layer.mode == "affine" and bits in limits.KERNEL_BITS and group in limits.KERNEL_GROUPS:
-                affine = Affine(bits, group, layer.scales, offsets)
+                affine = layer
             else:
                 weight = mx.dequantize(weight, layer.scales, offsets, group, bits, layer.mode).astype(mx.bfloat16)
         return cls(kernel, weight, layer.get("bias"), affine)
-
-    @property
-    def nbytes(self) -> int:
-        return self._weights.nbytes + (0 if self._bias is None else self._bias.nbytes)
 
     def apply(self, x: Floats, columns: NDArray[np.intp] | None = None) -> Floats:
         """`[..., inputs]` to `[..., outputs]`; or to `[..., len(columns)]`, reading only the panels that hold those."""
@@ -103,16 +87,16 @@ class PackedMatrix:
         bits = np.ascontiguousarray(_bits(weight))
         return [(bits if weight.dtype == mx.float16 else bits.view(np.uint32))[:, None]]
 
-    def _quantised(self, words: mx.array, affine: Affine) -> list[NDArray[Any]]:
+    def _quantised(self, words: mx.array, affine: Any) -> list[NDArray[Any]]:
         self.inputs = words.shape[1] * 32 // affine.bits
-        scales, offsets = affine.scales, affine.offsets
-        shape = self.outputs, self.inputs / affine.group
+        scales, offsets = affine.scales, affine.get("biases")
+        shape = self.outputs, self.inputs / affine.group_size
         if words.dtype != mx.uint32 or not scales.shape == offsets.shape == shape:
             raise ValueError(f"weights of shape {words.shape} in {affine.bits} bits can't have {scales.shape} scales")
         if scales.dtype != offsets.dtype or scales.dtype not in _FLOATS:
             scales, offsets = scales.astype(mx.float32), offsets.astype(mx.float32)
         self.job.format = {8: Format.BITS8, 4: Format.BITS4}[affine.bits]
-        self.job.group, self.job.scale_format = affine.group, _FLOATS[scales.dtype]
+        self.job.group, self.job.scale_format = affine.group_size, _FLOATS[scales.dtype]
         return [_bits(array).reshape(*scales.shape, -1) for array in (scales, offsets, words)]
 
     def _pack(self, parts: list[NDArray[Any]]) -> Bytes:

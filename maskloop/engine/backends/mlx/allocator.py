@@ -1,4 +1,4 @@
-"""Where MLX keeps a model's arrays, and how the memory of freed ones goes back to the system.
+"""What a model takes from MLX and gives back: a device, a stream, wired memory, and the buffers of freed arrays.
 
 MLX keeps freed buffers for reuse, and on a CPU so does glibc. A cache that grows never reuses its old buffers.
 """
@@ -17,6 +17,8 @@ from maskloop.sizing import device
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _SWITCHING_DEVICE = threading.RLock()
+_spare_streams: list[mx.Stream] = []
+_borrowed_streams: dict[int, mx.Stream] = {}
 
 
 def give_all_back() -> None:
@@ -99,3 +101,24 @@ class _WiredLimit:
 
 
 wired_limit = _WiredLimit()
+
+
+def enter_thread() -> None:
+    """MLX starts a thread for each CPU stream and never ends it. So a model's thread borrows a stream that an earlier
+    one has given back, and the process has only as many as it has had models open at once."""
+    try:
+        stream = _spare_streams.pop()
+    except IndexError:
+        stream = mx.new_thread_unsafe_stream(mx.cpu)  # "Unsafe" means that threads must take turns with it.
+    _borrowed_streams[threading.get_ident()] = stream
+    mx.set_default_stream(stream)
+
+
+def leave_thread() -> None:
+    """MLX aborts the process if the interpreter exits while a thread is inside it or holds its compiled functions."""
+    stream = _borrowed_streams.pop(threading.get_ident(), None)
+    if stream is not None:
+        with suppress(RuntimeError):  # An error that the stream still holds must not reach the next model.
+            mx.synchronize(stream)
+        _spare_streams.append(stream)
+    mx.clear_streams()

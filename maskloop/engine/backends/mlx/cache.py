@@ -116,7 +116,7 @@ class LayerCaches:
     """See `maskloop.engine.backends.protocol.RowCache`."""
 
     def __init__(self, model: ModelCaches) -> None:
-        self._model = model
+        self._model, self.cuts_anywhere = model, model.all_full
         self.clear()
         model.register(self)
 
@@ -153,10 +153,6 @@ class LayerCaches:
         if self.slot and self.slot.floor:
             return False
         return self._model.all_attention and self.length < self._model.least_window
-
-    @property
-    def cuts_anywhere(self) -> bool:
-        return self._model.all_full
 
     def checkpoint(self, *, lasting: bool = False) -> None:
         # Attention alone can always be cut back into its last pass.

@@ -3,10 +3,11 @@
 ragged.py packs the rows' tokens, slots.py lets decoding rows share an attention call, and cache.py holds each row.
 """
 
+import time
 import weakref
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import IntEnum
 from itertools import accumulate, islice
 from typing import Any
@@ -16,9 +17,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from maskloop import limits
+from maskloop.engine.backends.cpu.layers import PackedLayer
 from maskloop.engine.backends.mlx.allocator import Allocator, placement, wired_limit
 from maskloop.engine.backends.mlx.cache import LayerCaches, ModelCaches, Parts, RecurrentState, layer_of, parts_of
-from maskloop.engine.backends.mlx.head import Head
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.mlx.ragged import CachePerCall, MixerCalls, Places, RaggedModel
 from maskloop.engine.backends.mlx.slots import GroupPart, GroupPass, SlotCache
@@ -28,6 +29,7 @@ from maskloop.sizing import device
 from maskloop.sizing.cost import Budget
 
 Segments = Sequence[Segment[LayerCaches]]
+Stacks = Sequence[tuple[Segments, Parts]]
 
 _PROBE = (([3, 1, 4], [5], [9]), ([2, 7], [6], [8, 2]))
 """Two rows, for three passes. Their lengths differ, so a position or a mask that leaks between rows shows."""
@@ -38,6 +40,7 @@ _NEEDS_UNPADDED_KEYS = ("phi3small",)
 _FEW = (1024, 256, 32)
 _LEAST_GAIN = 2
 """The head is narrowed up to the first of those numbers of tokens at which it measures this many times as fast."""
+_TIMINGS = 3
 
 
 class Batching(IntEnum):
@@ -156,11 +159,7 @@ class MlxForward:
         return list({state: None for cache in self._caches.open() for state in cache.states() if state.rows > 1})
 
     def _cache_for(
-        self,
-        groups: Sequence[GroupPass],
-        alone: Segments,
-        stacks: Sequence[tuple[Segments, Parts]],
-        ends: dict[LayerCaches, int],
+        self, groups: list[GroupPass], alone: Segments, stacks: Stacks, ends: dict[LayerCaches, int]
     ) -> list[Any]:
         """What the model takes as its cache. `ends` says where each row's tokens end among the packed ones."""
         model = self._caches
@@ -269,3 +268,47 @@ def _tolerance(model: Module, *, on_gpu: bool) -> float:
         return 0.05  # In 16 bits it is a percent or two, even if the model widens its logits at the end.
     # A GPU may multiply in TF32, if the program asks for that or has used MLX before us. It has 3 bits over bfloat16.
     return 0.05 / 2**3 if on_gpu else 1e-4
+
+
+class Head:
+    """Runs the output head for a few tokens only. While it is narrowed, its layer holds those tokens' rows of its
+    matrix. The model still applies it, and whatever it does to the logits afterwards."""
+
+    def __init__(self, model: Module, width: int) -> None:
+        """The head is one of the layers with `width` rows. MLX computes nothing for those that go unused."""
+        self._layers: list[Any] = [layer for layer in model.modules() if _matrix_rows(layer) == width]
+
+    @contextmanager
+    def only(self, ids: TokenIds) -> Iterator[None]:
+        """Narrows the head to these tokens. Enter it after the embedding has run, as that may be the same layer."""
+        whole = [dict(layer) for layer in self._layers]
+        try:
+            for layer in self._layers:
+                if isinstance(layer, PackedLayer):
+                    layer.only = ids
+                else:
+                    rows = {name: array[mx.array(ids)] for name, array in layer.items() if isinstance(array, mx.array)}
+                    dict.update(layer, rows)
+            yield
+        finally:
+            for layer, arrays in zip(self._layers, whole, strict=True):
+                if isinstance(layer, PackedLayer):
+                    layer.only = None
+                dict.update(layer, arrays)
+
+    def seconds(self, hidden: mx.array, ids: TokenIds | None) -> float:
+        """The head's best time for one position, with these tokens or with all."""
+        layer, best = self._layers[0], float("inf")
+        apply = getattr(layer, "as_linear", layer)
+        for _ in range(_TIMINGS):
+            started = time.perf_counter()
+            with nullcontext() if ids is None else self.only(ids):
+                mx.eval(apply(hidden))
+            best = min(best, time.perf_counter() - started)
+        return best
+
+
+def _matrix_rows(layer: Any) -> int | None:
+    if isinstance(layer, PackedLayer):
+        return layer.matrix.outputs
+    return int(layer["weight"].shape[0]) if "weight" in layer and layer["weight"].ndim == 2 else None

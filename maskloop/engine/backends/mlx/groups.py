@@ -46,7 +46,7 @@ class GroupPlanner(Generic[R]):
 
     def __init__(self, extents: Mapping[R, Extent], cost: Cost, room: float) -> None:
         self._extents, self._cost, self._room = extents, cost, room
-        self._charged = {row: self._charge(*extent) for row, extent in extents.items()}
+        self._charged = {row: cost.peak(*each) if each.width else cost.held(each.end) for row, each in extents.items()}
 
     def regroup(self, groups: Sequence[Grouping[R]]) -> list[Grouping[R]]:
         """The groups for this pass, given those that exist. A row that is in none of them runs alone.
@@ -148,9 +148,6 @@ class GroupPlanner(Generic[R]):
     def _size(self, shape: GroupShape, width: int) -> int:
         held = self._cost.held(shape.tokens, 1 + limits.WINDOW_MARGIN)
         return shape.slots * (held + (self._cost.work(shape.tokens, bucket(width)) if width else 0))
-
-    def _charge(self, end: int, width: int) -> int:
-        return self._cost.peak(end, width) if width else self._cost.held(end)
 
 
 def attention_cost(cost: Cost) -> Cost:

@@ -24,6 +24,7 @@ from maskloop.engine.backends.mlx.internals import Module
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "wo", "c_proj", "dense")
 
+Hook = Callable[[mx.array], object] | None
 Places = NDArray[np.intp]
 """`[rows, width]`: for one call of a mixer, each position's index among the packed tokens, or -1 for padding."""
 
@@ -101,7 +102,7 @@ class RaggedModel:
     def __init__(self, model: Module) -> None:
         self.model: Any = model
         self._wanted: mx.array | None = None
-        self._before_head: Callable[[mx.array], object] | None = None
+        self._before_head: Hook = None
         self._mixing: _Mixing | None = None
         self._subclasses: dict[tuple[type, Any], type] = {}
 
@@ -114,13 +115,7 @@ class RaggedModel:
         holders = (module for module in model.modules() if _holds(module, layers[0]))
         self._wrap(next(holders, model), self._gather)
 
-    def __call__(
-        self,
-        tokens: list[int],
-        cache: list[Any],
-        wanted: list[int],
-        before_head: Callable[[mx.array], object] | None = None,
-    ) -> mx.array:
+    def __call__(self, tokens: list[int], cache: list[Any], wanted: list[int], before_head: Hook = None) -> mx.array:
         """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens.
 
         `cache` has ordinary caches for one row, or a `CachePerCall` for each layer. `before_head` is given the last

@@ -29,6 +29,8 @@ from maskloop.engine.backends.mlx.groups import Extent, Grouping, GroupPlanner, 
 from maskloop.engine.backends.protocol import Segment
 from maskloop.sizing.cost import Budget, Cost
 
+Running = dict[LayerCaches, Segment[LayerCaches]]
+
 
 class SlotGroup:
     """Only its rows refer to it, so it is freed with the last of them."""
@@ -235,12 +237,7 @@ class SlotCache:
     def _would_lose_checkpoint(self, cache: LayerCaches, end: int) -> bool:
         return any(checkpoint.length < cache.floor_at(end) for checkpoint in cache.checkpoints_in_slot())
 
-    def _regroup(
-        self,
-        caches: list[LayerCaches],
-        extents: dict[LayerCaches, Extent],
-        running: dict[LayerCaches, Segment[LayerCaches]],
-    ) -> None:
+    def _regroup(self, caches: list[LayerCaches], extents: dict[LayerCaches, Extent], running: Running) -> None:
         groups = self._groups(caches)
         if not groups and len(extents) < 2:
             return
@@ -263,7 +260,7 @@ class SlotCache:
                 rows.setdefault(cache.slot.group, []).extend([] if cache.slot.must_leave else [cache])
         return {Grouping(group.shape, staying): group for group, staying in rows.items()}
 
-    def _room(self, caches: Sequence[LayerCaches], running: dict[LayerCaches, Segment[LayerCaches]]) -> float:
+    def _room(self, caches: Sequence[LayerCaches], running: Running) -> float:
         """The bytes that padding may take during the pass."""
         if self._budget is None:
             return math.inf

@@ -14,9 +14,9 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.lora import LoRALinear
 
 from maskloop import limits
-from maskloop.engine.backends.cpu import family, pages
+from maskloop.engine.backends.cpu import family
 from maskloop.engine.backends.cpu.decoder import BlockCache, Decoder
-from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.kernel import Kernel, pages
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.backends.protocol import Segment
 from maskloop.engine.model import files, loading
@@ -216,14 +216,14 @@ def test_whatever_it_would_not_compute_exactly_is_left_to_mlx_lm():
 
 @pytest.mark.parametrize(("architecture", "kind"), [("qwen2", Decoder), ("gemma3_text", MlxForward)])
 def test_loading_picks_the_pass_and_closing_frees_its_weights(tmp_path, monkeypatch, architecture, kind):
-    slabs, take = [], pages.pages
+    slabs, take = [], pages
 
     def watched(size):
         slab = take(size)
         slabs.append(weakref.ref(slab.base))
         return slab
 
-    monkeypatch.setattr(pages, "pages", watched)
+    monkeypatch.setattr("maskloop.engine.backends.cpu.kernel.pages", watched)
     loaded = loading.load(files.find(tiny.save(tmp_path, tiny.model(architecture), tiny.config(architecture))))
     assert type(loaded.engine.backend) is kind
     (slab,) = slabs

@@ -1,1 +1,0 @@
-"""Sizing a model that Ollama serves."""
