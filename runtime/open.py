@@ -66,7 +66,7 @@ def _describe(loaded: "Loaded") -> ModelInfo:
     identity = (folder / "config.json").read_bytes() + repr([(n, s.st_size) for n, s in files.items()]).encode()
     config = Config.read(folder, strict=False)
     try:
-        count = sum(vars(parameters(config)).values())
+        count = sum(parameters(config).values())
     except (ModelError, ArithmeticError):
         count = 0
     quantisation = config.get("quantization")

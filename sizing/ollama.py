@@ -235,8 +235,10 @@ def _cache(model: Config, dtype: Dtype) -> Cache | None:
     """Ollama keeps recurrent state in float32, whatever the type of its cache."""
     count = model.number("block_count")
     attention = [_attention(model, layer, dtype) for layer in each_layer(count)]
+    has_feed_forward_layers = model.family.startswith("nemotron_h")
     recurrent = sum(
-        (layer is None or model.family == "falcon-h1") and not _is_only_feed_forward(model, index)
+        (layer is None or model.family == "falcon-h1")
+        and not (has_feed_forward_layers and model.number("feed_forward_length", index))
         for index, layer in enumerate(attention)
     )
     own = attention[: max(count - model.number("attention.shared_kv_layers"), 0)]
@@ -278,10 +280,6 @@ def _slides(model: Config, layer: int) -> bool:
         return bool(pattern[layer % len(pattern)])
     period = model.number("attention.sliding_window_pattern") or _SLIDING_PERIODS.get(model.family, 1)
     return (layer + 1) % period != 0
-
-
-def _is_only_feed_forward(model: Config, layer: int) -> bool:
-    return model.family.startswith("nemotron_h") and model.number("feed_forward_length", layer) > 0
 
 
 def _state(model: Config) -> int:

@@ -44,7 +44,6 @@ class Playthrough:
         """Each of these waits for a phase, which a disturbed request may never reach."""
         self.cancel_points: list[tuple[int, int]] = []
         """Each caller with each turn of the loop in which it was alive."""
-        self._schedule = schedule
         self._open = AsyncExitStack()
         self._closed = False
         self._submissions: dict[RequestId, Submission] = {}
@@ -53,11 +52,6 @@ class Playthrough:
         self._breaches: list[str] = []
         self._struck: dict[asyncio.Task[Any], bool] = {}
         """Callers that the explorer has cancelled, and whether that has reached a request of theirs."""
-
-    @property
-    def may_have_timed_out(self) -> bool:
-        """Random times can outlast a timeout that the quiet run meets."""
-        return self._schedule.is_random and any(event.name in ("timeout", "cancelled") for event in self.world.trace)
 
     async def play(self, scenario: Coroutine[Any, Any, object]) -> None:
         async with self._open:
@@ -106,9 +100,9 @@ class Playthrough:
     def on_turn(self, turn: int) -> bool:
         """The loop is about to take a turn. Returns whether this gave it work."""
         self._stop_at(self._breaches)
-        if self._schedule.is_quiet:
+        if self.world.schedule.is_quiet:
             self.cancel_points += [(number, turn) for number in self._alive]
-        victims = [number for number in self._alive if self._schedule.cancels(number, turn)]
+        victims = [number for number in self._alive if self.world.schedule.cancels(number, turn)]
         for number in victims:
             if self._alive[number].cancel():
                 self.world.disturbed = True
@@ -136,7 +130,7 @@ class Playthrough:
             if not excused:
                 raise AssertionError("the scenario raised CancelledError")
         elif error := caller.exception():
-            allowed: tuple[type[Exception], ...] = (TimeoutError,) if self._schedule.is_random else ()
+            allowed: tuple[type[Exception], ...] = (TimeoutError,) if self.world.schedule.is_random else ()
             if not _comes_from(error, (MaskloopError, TimeoutError) if excused else allowed):
                 raise error
 
@@ -147,7 +141,7 @@ class Playthrough:
     def _register(self, submission: Submission) -> None:
         self._submissions[id_ := submission.request.id] = submission
         caller = self.caller_of[id_] = _caller.get()
-        if self._struck.get(caller) and caller is asyncio.current_task() and not self._schedule.is_random:
+        if self._struck.get(caller) and caller is asyncio.current_task() and not self.world.schedule.is_random:
             self._breaches.append(f"request {id_} was made by a caller that swallowed its cancellation")
 
     def _observe(self, request: RequestId, name: str) -> None:

@@ -49,7 +49,8 @@ class Simulation:
     @property
     def disturbed(self) -> bool:
         """Whether the explorer has cancelled a caller, injected a fault or outlasted a timeout in this run."""
-        return self._world.disturbed or self._play.may_have_timed_out
+        timed_out = (event.name in ("timeout", "cancelled") for event in self.trace)
+        return self._world.disturbed or (self._world.schedule.is_random and any(timed_out))
 
     def events(self, request: int) -> list[str]:
         """The phases that a request has entered, and then how it ended."""

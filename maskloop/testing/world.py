@@ -113,7 +113,7 @@ class World:
         self.hurt: set[RequestId | GrammarSpec | None] = set()
         """The requests and constraints that a fault has struck."""
         self.listeners: list[Callable[[Event], None]] = []
-        self._schedule = schedule
+        self.schedule = schedule
         self._late_since: dict[RequestId, float] = {}
 
     def note(self, name: str, requests: Sequence[int] = ()) -> None:
@@ -128,7 +128,13 @@ class World:
             self.note("step" if work == "step" else "compile started", rows)
         self.running[work] += 1
         try:
-            await self._take_time(work, spec)
+            seconds, turns = self.schedule.delay(work)
+            # A step always takes time, or rows that wait for a mask would keep the clock from moving.
+            await asyncio.sleep(max(seconds, 1e-3) if work == "step" and self.holds else seconds)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            while hold := next((hold for hold in self.holds if hold._holds(work, spec)), None):
+                await hold._released.wait()
         except asyncio.CancelledError:
             if work == "compile":
                 self.note("compile stopped")
@@ -148,27 +154,18 @@ class World:
         """Raises the row's error once its mask has been held past the deadline."""
         if not any(hold._holds("mask", spec) for hold in self.holds):
             self._late_since.pop(row, None)
-            return self._schedule.fails("mask")
+            return self.schedule.fails("mask")
         now = asyncio.get_running_loop().time()
         if now - self._late_since.setdefault(row, now) > limits.MASK_SECONDS:
             self.hurt.add(row)
             raise ConstraintError(f"a mask took over {limits.MASK_SECONDS:g} s; simplify the constraint")
         return True
 
-    async def _take_time(self, work: Work, spec: GrammarSpec | None) -> None:
-        seconds, turns = self._schedule.delay(work)
-        # A step always takes time, or rows that wait for a mask would keep the clock from moving.
-        await asyncio.sleep(max(seconds, 1e-3) if work == "step" and self.holds else seconds)
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        while hold := next((hold for hold in self.holds if hold._holds(work, spec)), None):
-            await hold._released.wait()
-
     def _fault(self, work: Work) -> Exception | None:
         for index, (kind, _) in enumerate(self.faults):
             if kind == work:
                 return self.faults.pop(index)[1]
-        if self._schedule.fails(work):
+        if self.schedule.fails(work):
             self.disturbed = True
             return default_fault(work)
         return None

@@ -108,7 +108,7 @@ def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
 
 
 def _estimated(config: Config, scheme: _Scheme) -> Iterator[_Tensor]:
-    for part, count in vars(parameters(config)).items():
+    for part, count in parameters(config).items():
         dense, groups = part != "experts", count / scheme.group
         if not (scheme.bits and part in scheme.covers):
             yield _Tensor(count, dense, config.dtype)
@@ -171,28 +171,22 @@ def _positive(value: object) -> float:
     return value if isinstance(value, int | float) and 1 <= value < 2**32 else 0
 
 
-@dataclass(frozen=True)
-class Parameters:
-    embeddings: int = 0
-    """This includes the output head."""
-    layers: int = 0
-    experts: int = 0
-    """This counts every routed expert, since any token may need it."""
+def parameters(config: Config) -> dict[str, int]:
+    """How many parameters each part of a model has, from its config alone. Norms and biases are too few to count.
 
-
-def parameters(config: Config) -> Parameters:
-    """How many parameters a model has, from its config alone. Norms and biases are too few to count."""
+    The embeddings include the output head. Every routed expert counts, since any token may need it.
+    """
     width, vocabulary, layers = config.number("width"), config.number("vocab_size"), mixers(config)
     dense = sum(mixer.parameters for layer in layers for mixer in layer)
     if not dense:
-        return Parameters()
+        return {}
     tied = config.get("tie_word_embeddings")
     embeddings = vocabulary * width * (1 if tied or (tied is None and config.family.startswith(_TIED)) else 2)
     dense += len(layers) * config.number("hidden_size_per_layer_input") * (vocabulary + 3 * width)
     matrices = 2 if config.family in _UNGATED else 3
     inner = [_inner_widths(config, kind, layer) for layer, kind in enumerate(kinds(config))]
     own, routed = (matrices * width * sum(widths) for widths in zip(*inner, strict=True))
-    return Parameters(embeddings, dense + own, routed)
+    return {"embeddings": embeddings, "layers": dense + own, "experts": routed}
 
 
 def _inner_widths(config: Config, kind: LayerKind, layer: int) -> tuple[int, int]:

@@ -19,8 +19,7 @@ from mlx_lm.models import llama, qwen2, qwen3
 from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, address
-from maskloop.engine.backends.cpu.matrix import PackedMatrix
+from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, PackedMatrix, address
 from maskloop.engine.backends.mlx.internals import rope_periods
 
 _FAMILIES: dict[type, tuple[Any, type]] = {

@@ -20,8 +20,7 @@ from mlx.utils import tree_map
 from mlx_lm.models import activations, base
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.kernel import CAttention, Floats, Kernel, address
-from maskloop.engine.backends.cpu.matrix import PackedMatrix
+from maskloop.engine.backends.cpu.kernel import CAttention, Floats, Kernel, PackedMatrix, address
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import TokenIds
 

@@ -1,6 +1,6 @@
 /* y = x W^T for one instruction set. See kernel.c for the macros.
  *
- * W is packed (by matrix.py) in panels of PANEL output columns. A panel is those rows of W transposed, word by
+ * W is packed (by kernel.py) in panels of PANEL output columns. A panel is those rows of W transposed, word by
  * word, so a tile reads memory straight through, once for all its rows. A word of 32 bits holds a column's
  * weights for 1, 2, 4 or 8 inputs, the first in its low bits; only float16 goes by half words. If W is quantised,
  * PANEL scales and PANEL offsets come before the words of each group of inputs.

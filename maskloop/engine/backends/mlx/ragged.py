@@ -112,7 +112,8 @@ class RaggedModel:
                 if isinstance(child, Module) and "Linear" in type(child).__name__:
                     self._wrap(child, self._project_out if name in _OUTPUT_PROJECTIONS else self._project_in)
             self._wrap(mixer, self._mix)
-        holders = (module for module in model.modules() if _holds(module, layers[0]))
+        lists = ((module, child) for module in model.modules() for child in module.values() if isinstance(child, list))
+        holders = (module for module, child in lists if child and child[0] is layers[0])
         self._wrap(next(holders, model), self._gather)
 
     def __call__(self, tokens: list[int], cache: list[Any], wanted: list[int], before_head: Hook = None) -> mx.array:
@@ -213,7 +214,3 @@ def _settled(output: Any, arguments: Sequence[Any]) -> Any:
 def _mixers(layer: Any) -> list[Module]:
     children = (child for child in layer.values() if isinstance(child, Module) and callable(child))
     return [child for child in children if "cache" in inspect.signature(child.__call__).parameters]
-
-
-def _holds(module: Module, layer: Module) -> bool:
-    return any(isinstance(child, list) and child and child[0] is layer for child in module.values())

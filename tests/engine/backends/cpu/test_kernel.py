@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from mlx import nn
 
 from maskloop.engine.backends.cpu import layers
-from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.kernel import Kernel, PackedMatrix
 from maskloop.engine.backends.cpu.layers import PackedLinear, tune
-from maskloop.engine.backends.cpu.matrix import PackedMatrix
 from tests.conftest import needs_kernel
 from tests.support import tiny
 
