@@ -19,8 +19,7 @@ from mlx_lm.models import llama, qwen2, qwen3
 from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, address
-from maskloop.engine.backends.cpu.matrix import PackedMatrix
+from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, PackedMatrix, address
 from maskloop.engine.backends.mlx.internals import rope_periods
 
 _FAMILIES: dict[type, tuple[Any, type]] = {
@@ -67,10 +66,7 @@ class PackedModel:
             *(len(self._layers), self.heads, self.groups, self.head_size, attention.rope.traditional),
             *(amplitude, attention.scale),
         )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._held)
+        self.nbytes = sum(part.nbytes for part in self._held)
 
     def _layer(self, layer: Any) -> CLayer:
         attention, mlp, width, inner, size = layer.self_attn, layer.mlp, self._width, self._inner, self.head_size

@@ -24,6 +24,7 @@ from maskloop.engine.backends.mlx.internals import Module
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "wo", "c_proj", "dense")
 
+Hook = Callable[[mx.array], object] | None
 Places = NDArray[np.intp]
 """`[rows, width]`: for one call of a mixer, each position's index among the packed tokens, or -1 for padding."""
 
@@ -101,7 +102,7 @@ class RaggedModel:
     def __init__(self, model: Module) -> None:
         self.model: Any = model
         self._wanted: mx.array | None = None
-        self._before_head: Callable[[mx.array], object] | None = None
+        self._before_head: Hook = None
         self._mixing: _Mixing | None = None
         self._subclasses: dict[tuple[type, Any], type] = {}
 
@@ -111,16 +112,11 @@ class RaggedModel:
                 if isinstance(child, Module) and "Linear" in type(child).__name__:
                     self._wrap(child, self._project_out if name in _OUTPUT_PROJECTIONS else self._project_in)
             self._wrap(mixer, self._mix)
-        holders = (module for module in model.modules() if _holds(module, layers[0]))
+        lists = ((module, child) for module in model.modules() for child in module.values() if isinstance(child, list))
+        holders = (module for module, child in lists if child and child[0] is layers[0])
         self._wrap(next(holders, model), self._gather)
 
-    def __call__(
-        self,
-        tokens: list[int],
-        cache: list[Any],
-        wanted: list[int],
-        before_head: Callable[[mx.array], object] | None = None,
-    ) -> mx.array:
+    def __call__(self, tokens: list[int], cache: list[Any], wanted: list[int], before_head: Hook = None) -> mx.array:
         """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens.
 
         `cache` has ordinary caches for one row, or a `CachePerCall` for each layer. `before_head` is given the last
@@ -218,7 +214,3 @@ def _settled(output: Any, arguments: Sequence[Any]) -> Any:
 def _mixers(layer: Any) -> list[Module]:
     children = (child for child in layer.values() if isinstance(child, Module) and callable(child))
     return [child for child in children if "cache" in inspect.signature(child.__call__).parameters]
-
-
-def _holds(module: Module, layer: Module) -> bool:
-    return any(isinstance(child, list) and child and child[0] is layer for child in module.values())
