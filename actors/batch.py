@@ -12,36 +12,13 @@ import anyio
 from anyio.abc import TaskGroup
 
 from maskloop import limits
-from maskloop.actors.messages import (
-    Corrected,
-    Join,
-    Mailbox,
-    Release,
-    Resized,
-    Resume,
-    StepDone,
-    Streamed,
-    ToBatch,
-    ToRequest,
-    ToSizing,
-)
+from maskloop.actors import messages
+from maskloop.actors.messages import Mailbox, ToBatch, ToRequest, ToSizing
 from maskloop.actors.policy.memory import Forecast, allow_branches, allow_drafts, grant, shrink
 from maskloop.actors.policy.scheduler import BatchRow, Computing, demands_of, longest_draft, only_decodes, schedule
 from maskloop.actors.policy.sharing import Sharing
-from maskloop.engine.protocol import (
-    Attach,
-    Change,
-    Close,
-    Engine,
-    Fault,
-    Feed,
-    Forget,
-    Open,
-    Pause,
-    Progress,
-    RequestId,
-    Run,
-)
+from maskloop.engine import protocol
+from maskloop.engine.protocol import Change, Engine, Fault, Feed, Progress, RequestId, Run
 from maskloop.errors import step_fault
 from maskloop.log import logger
 from maskloop.sizing.cost import Budget
@@ -111,29 +88,29 @@ class BatchStepActor:
         """A message ends the run in progress, unless its case returns early."""
         step = self._step
         match message:
-            case Join(request, spec, reply):
+            case messages.Join(request, spec, reply):
                 self.rows[request], self._replies[request] = BatchRow.of(spec), reply
-                self._changes.append(Open(request, spec))
-            case Attach(request) if row := self.rows.get(request):
+                self._changes.append(protocol.Open(request, spec))
+            case protocol.Attach(request) if row := self.rows.get(request):
                 row.awaits_grammar = False
                 self._changes.append(message)
-            case Pause(request) if row := self.rows.get(request):
+            case protocol.Pause(request) if row := self.rows.get(request):
                 row.paused, row.state = True, Computing() if row.has_room else row.state  # It follows no leader now.
                 self._changes.append(message)
-            case Resume(request) if row := self.rows.get(request):
+            case messages.Resume(request) if row := self.rows.get(request):
                 row.paused = False
-            case Release(request) if request in self.rows:
+            case messages.Release(request) if request in self.rows:
                 self._drop(request)
-            case Resized(taken):
+            case messages.Resized(taken):
                 self.budget = replace(self.budget, taken=taken)
                 if step and self.budget.shared >= step.least_budget:
                     return
-            case Streamed(reports) if step:
+            case messages.Streamed(reports) if step:
                 self._deliver(reports)
                 if step.forecast.corrected(self.budget.cost, reports) is self.budget.cost:
                     return
                 step.surprises += reports
-            case StepDone(outcome) if step:
+            case messages.StepDone(outcome) if step:
                 self._finish_step(step, self._blame(step, outcome) if isinstance(outcome, Exception) else outcome)
             case _:  # The message is for a row that has gone.
                 return
@@ -156,7 +133,7 @@ class BatchStepActor:
         others = self.prefix_bytes + sum(granted.values()) - sum(granted[feed.row] for feed in feeds)
         most = limits.RUN_TOKENS if only_decodes(feeds, demands, rows) else 1
         forecast = Forecast.longest(feeds, rows, cost, self.budget.shared - others, most)
-        run = Run(forecast.run, lambda reports: self.inbox.send(Streamed(reports))) if forecast.run > 1 else None
+        run = Run(forecast.run, lambda news: self.inbox.send(messages.Streamed(news))) if forecast.run > 1 else None
         somebody_waits = not all(row.has_room or row.paused for row in rows.values())
         least_budget = math.inf if somebody_waits else others + forecast.nbytes
         self._step, self._changes = _StepInProgress(self._changes, feeds, forecast, run, least_budget), []
@@ -165,7 +142,7 @@ class BatchStepActor:
     def _settle_rows(self) -> dict[RequestId, int]:
         """Closes the rows that have left, and evicts and starts others. Returns the bytes that each row is granted."""
         for id_, row in self._leaving.items():
-            self._changes += [*self._sharing.keep(id_, row), Close(id_)]
+            self._changes += [*self._sharing.keep(id_, row), protocol.Close(id_)]
         self._leaving.clear()
         granted = grant(self.rows, self.budget)
         starting = [id_ for id_ in granted if not self.rows[id_].has_room]
@@ -182,7 +159,7 @@ class BatchStepActor:
         who stops and starts would keep evicting others."""
         for id_, row in [pair for pair in self.rows.items() if pair[0] not in granted]:
             if row.has_room:
-                self._changes.append(Pause(id_, evict=True))
+                self._changes.append(protocol.Pause(id_, evict=True))
                 self.evictions += row.cached > 0
             row.lose_room()
             if row.idle:
@@ -190,18 +167,18 @@ class BatchStepActor:
 
     async def _await_engine(self, step: _StepInProgress) -> None:
         try:
-            self.inbox.send(StepDone(await self._engine.step(step.changes, step.feeds, step.run)))
+            self.inbox.send(messages.StepDone(await self._engine.step(step.changes, step.feeds, step.run)))
         except Exception as error:
-            self.inbox.send(StepDone(error))
+            self.inbox.send(messages.StepDone(error))
         finally:
             step.end_run()  # When the runtime closes, the engine's thread outlives this task.
 
     def _blame(self, step: _StepInProgress, error: Exception) -> list[Fault]:
         """The engine has raised, so nothing is known of the step's rows or of the prefixes. All are given up."""
         if step.feeds:
-            self._changes += [change for change in step.changes if isinstance(change, Close | Forget)]
+            self._changes += [change for change in step.changes if isinstance(change, protocol.Close | protocol.Forget)]
         self._changes += self._sharing.make_room(-1, self.budget)
-        rows = {feed.row for feed in step.feeds} | {c.row for c in step.changes if not isinstance(c, Forget)}
+        rows = {feed.row for feed in step.feeds} | {c.row for c in step.changes if not isinstance(c, protocol.Forget)}
         return [Fault(row, step_fault(error)) for row in sorted(rows)]
 
     def _finish_step(self, step: _StepInProgress, reports: Sequence[Progress | Fault]) -> None:
@@ -212,7 +189,7 @@ class BatchStepActor:
         measured = step.surprises + [report for report in reports if isinstance(report, Progress)]
         if (cost := step.forecast.corrected(self.budget.cost, measured)) != self.budget.cost:
             self.budget = replace(self.budget, cost=cost)
-            self._sizing.send(Corrected(cost))
+            self._sizing.send(messages.Corrected(cost))
             logger().info("memory use passed its estimate", cache_scale=cost.cache_scale, work_scale=cost.work_scale)
         self._deliver(reports)
 

@@ -9,23 +9,15 @@ import bisect
 import math
 import sys
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
 from cachetools import LRUCache
 
 from maskloop import limits
-from maskloop.actors.messages import (
-    Compiled,
-    GrammarPhase,
-    Mailbox,
-    Release,
-    SlotDone,
-    ToCompile,
-    ToRequest,
-    WantGrammar,
-)
+from maskloop.actors import messages
+from maskloop.actors.messages import GrammarPhase, Mailbox, ToCompile, ToRequest
 from maskloop.actors.policy.fairness import Shares
 from maskloop.engine.protocol import Fault, RequestId
 from maskloop.errors import ConstraintError, MaskloopError, OverloadedError, UnavailableError
@@ -57,8 +49,7 @@ class CompileService(Protocol):
     def start(self, spec: GrammarSpec) -> Compilation: ...
 
 
-@dataclass(frozen=True)
-class _Refused:
+class _Refused(NamedTuple):
     """Why a constraint has no grammar. The cache answers with this `until` that time."""
 
     message: str
@@ -78,8 +69,7 @@ class _Wanted:
     began: float | None = None
 
 
-@dataclass(frozen=True)
-class _CompileSlot:
+class _CompileSlot(NamedTuple):
     entry: _Wanted
     grace: anyio.CancelScope
     """This scope has a deadline only while nobody waits for the compile."""
@@ -116,23 +106,23 @@ class CompileActor:
 
     def _take(self, message: ToCompile) -> None:
         match message:
-            case WantGrammar():
+            case messages.WantGrammar():
                 self._ask(message)
-            case Release(request):
+            case messages.Release(request):
                 self._release(request)
-            case SlotDone(outcome):
+            case messages.SlotDone(outcome):
                 assert self._slot is not None
                 entry, self._slot = self._slot.entry, None
                 self._set_aside(entry) if outcome is None else self._answer(entry, outcome)
 
-    def _ask(self, ask: WantGrammar) -> None:
+    def _ask(self, ask: messages.WantGrammar) -> None:
         known = self.cache.get(ask.spec)
         running = self._slot.entry if self._slot and self._slot.entry.spec == ask.spec else None
         entry = self._queue.get(ask.spec, running)
         if isinstance(known, _Refused) and anyio.current_time() < known.until:
             ask.reply.send(Fault(ask.request, ConstraintError(known.message)))
         elif known is not None and not isinstance(known, _Refused):
-            ask.reply.send(Compiled(known))
+            ask.reply.send(messages.Compiled(known))
         elif entry or self.wanted < limits.COMPILE_QUEUE or ask.patient:
             entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Wanted(ask.spec, ask.caller)
             entry.waiters[ask.request] = ask.reply
@@ -169,7 +159,7 @@ class CompileActor:
         self._queue.pop(entry.spec, None)
         for request, reply in entry.waiters.items():
             del self._entry_of[request]
-            reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else Compiled(outcome))
+            reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else messages.Compiled(outcome))
 
     def _next(self) -> _Wanted | None:
         now = anyio.current_time()
@@ -216,7 +206,7 @@ class CompileActor:
                 _stop(entry)
         except Exception as error:
             outcome = error
-        self.inbox.send(SlotDone(outcome))
+        self.inbox.send(messages.SlotDone(outcome))
 
 
 def _stop(entry: _Wanted) -> None:

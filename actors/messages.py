@@ -4,9 +4,8 @@ import asyncio
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 
@@ -110,8 +109,7 @@ class Answer:
             await self._changed.wait()
 
 
-@dataclass(frozen=True)
-class Admitted:
+class Admitted(NamedTuple):
     """There is room for the request, until its `Release`."""
 
     max_tokens: int
@@ -125,12 +123,10 @@ class GrammarPhase(Enum):
     COMPILE = "compile"
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(NamedTuple):
     grammar: Grammar
 
 
-@dataclass(frozen=True)
 class CaughtUp:
     """The reader of a paused stream has read enough for its row to go on."""
 
@@ -138,15 +134,13 @@ class CaughtUp:
 ToRequest = Admitted | GrammarPhase | Compiled | CaughtUp | Progress | Fault
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(NamedTuple):
     """Forget the request, in whatever phase it is. Safe to send twice, or for a request never seen."""
 
     request: RequestId
 
 
-@dataclass(frozen=True)
-class WantGrammar:
+class WantGrammar(NamedTuple):
     """CompileActor answers, in the end, with `Compiled` or `Fault`."""
 
     request: RequestId
@@ -157,8 +151,7 @@ class WantGrammar:
     caller: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Admit:
+class Admit(NamedTuple):
     """SizingActor answers with `Admitted` once there is room and a seat in the batch, or at once with `Fault`."""
 
     request: RequestId
@@ -168,48 +161,41 @@ class Admit:
     party: Party
 
 
-@dataclass(frozen=True)
-class Grew:
+class Grew(NamedTuple):
     request: RequestId
     answered: int
 
 
-@dataclass(frozen=True)
-class Corrected:
+class Corrected(NamedTuple):
     """A step took more than was estimated. Rows cost this much from now on."""
 
     cost: Cost
 
 
-@dataclass(frozen=True)
-class Resized:
+class Resized(NamedTuple):
     """Rows have this much less than the whole budget from now on."""
 
     taken: Taken
 
 
-@dataclass(frozen=True)
-class Delivered:
+class Delivered(NamedTuple):
     """The answers to this `Party.call` are no longer kept."""
 
     call: Hashable
 
 
-@dataclass(frozen=True)
-class HasGrammar:
+class HasGrammar(NamedTuple):
     request: RequestId
 
 
-@dataclass(frozen=True)
-class WantSeat:
+class WantSeat(NamedTuple):
     """A row that has joined wants another kind of seat, or none. While it has none, the batch pauses it."""
 
     request: RequestId
     seat: Seat | None
 
 
-@dataclass(frozen=True)
-class Join:
+class Join(NamedTuple):
     """BatchStepActor answers with `Progress` until one has a finish reason, or with `Fault`."""
 
     request: RequestId
@@ -217,27 +203,23 @@ class Join:
     reply: Mailbox[ToRequest]
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(NamedTuple):
     row: RequestId
 
 
-@dataclass(frozen=True)
-class SlotDone:
+class SlotDone(NamedTuple):
     """The compile slot is free. With no outcome, its compile has made way for another, or is unwanted."""
 
     outcome: Grammar | Exception | None
 
 
-@dataclass(frozen=True)
-class Streamed:
+class Streamed(NamedTuple):
     """The engine has news of streamed rows, in the middle of a run of steps."""
 
     reports: Sequence[Progress]
 
 
-@dataclass(frozen=True)
-class StepDone:
+class StepDone(NamedTuple):
     """The engine has ended its step or its run, or has raised."""
 
     outcome: Sequence[Progress | Fault] | Exception
@@ -248,8 +230,7 @@ ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release | Delivere
 ToBatch = Join | Attach | Pause | Resume | Resized | Release | Streamed | StepDone
 
 
-@dataclass(frozen=True)
-class Addresses:
+class Addresses(NamedTuple):
     """The inboxes of the three long-lived actors."""
 
     compile: Mailbox[ToCompile]

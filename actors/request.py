@@ -9,24 +9,8 @@ from typing import Any, Protocol
 import anyio
 
 from maskloop import limits
-from maskloop.actors.messages import (
-    Addresses,
-    Admit,
-    Admitted,
-    Answer,
-    CaughtUp,
-    Compiled,
-    GrammarPhase,
-    Grew,
-    HasGrammar,
-    Join,
-    Mailbox,
-    Outcome,
-    Release,
-    ToRequest,
-    WantGrammar,
-    WantSeat,
-)
+from maskloop.actors import messages
+from maskloop.actors.messages import Addresses, Answer, GrammarPhase, Mailbox, Outcome, ToRequest
 from maskloop.actors.policy.admission import Seat
 from maskloop.actors.policy.fairness import Party
 from maskloop.engine.protocol import Attach, Fault, Progress, RequestId
@@ -107,9 +91,8 @@ class RequestActor:
         self._others = others
         self._observe = observe
         self._inbox = Mailbox[ToRequest]()
-        self._scope = anyio.CancelScope(
-            deadline=math.inf if order.timeout is None else anyio.current_time() + order.timeout
-        )
+        deadline = math.inf if order.timeout is None else anyio.current_time() + order.timeout
+        self._scope = anyio.CancelScope(deadline=deadline)
 
     @property
     def phases(self) -> list[str]:
@@ -167,7 +150,7 @@ class RequestActor:
 
     def _release(self) -> None:
         for inbox in (self._others.batch, self._others.compile, self._others.sizing):
-            inbox.send(Release(self.id))
+            inbox.send(messages.Release(self.id))
 
     def _enter(self, row_phase: RowPhase | None, grammar_phase: GrammarPhase | None = None) -> None:
         self.row_phase, self.grammar_phase = row_phase, grammar_phase
@@ -183,78 +166,7 @@ class RequestActor:
         last, seconds = await self._decode(parts)
         self._release()
         self._enter(RowPhase.DELIVERY)
-        return await self._deliver(request, grammar, parts, last, seconds)
-
-    async def _join(self, request: ValidRequest) -> Grammar | Unconstrained:
-        """Compiles beside admission and the prefill. The row can't sample until it is sent its grammar."""
-        row = request.row
-        grammar: Grammar | GrammarSpec | Unconstrained = request.grammar
-        party = replace(self._order.party, caller=(*self._order.party.caller, row.scope))
-        if isinstance(grammar, GrammarSpec):
-            self._others.compile.send(WantGrammar(self.id, grammar, self._inbox, self._order.patient, party.caller))
-        self._others.sizing.send(Admit(self.id, row, isinstance(grammar, GrammarSpec), self._inbox, party))
-        while self.row_phase is RowPhase.ADMISSION or isinstance(grammar, GrammarSpec):
-            match await self._inbox.receive():
-                case Admitted(max_tokens):
-                    overrun = row.overrun if max_tokens == row.max_tokens else 0  # A limit set by memory is strict.
-                    row = replace(row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
-                    self._others.batch.send(Join(self.id, row, self._inbox))
-                    self._enter(RowPhase.PREFILL, self.grammar_phase)
-                case GrammarPhase() as phase:
-                    self._enter(self.row_phase, phase)
-                case Compiled(grammar):
-                    self._enter(self.row_phase)
-                    self._others.sizing.send(HasGrammar(self.id))
-                case Progress(unfed=0):
-                    self._enter(None, self.grammar_phase)
-                case Fault(_, error):
-                    raise error
-        if not isinstance(grammar, Unconstrained):
-            self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
-        if self.row_phase is None:
-            self._enter(RowPhase.DECODE)
-        return grammar
-
-    async def _decode(self, parts: "_AnswerParts") -> tuple[Progress, float]:
-        """Relays the row's progress to the caller. Returns the last, and the seconds since the first token."""
-        first_token, claimed = math.inf, 0
-        seat: Seat | None = Seat.ORDINARY
-        running_seat = Seat.ORDINARY
-        while True:
-            match await self._inbox.receive():
-                case Progress(completion_tokens=answered) as progress:
-                    if self.row_phase is RowPhase.PREFILL and (answered or not progress.unfed):
-                        self._enter(RowPhase.DECODE)
-                    self.answer.write(parts.take(progress))
-                    if answered and first_token == math.inf:
-                        first_token = anyio.current_time()
-                    if progress.finish:
-                        return progress, max(anyio.current_time() - first_token, 0)
-                    if answered // limits.GROWTH_REPORT > claimed // limits.GROWTH_REPORT:
-                        self._others.sizing.send(Grew(self.id, claimed := answered))
-                    running_seat = Seat.SLOW if progress.slow else Seat.ORDINARY
-                    self._pause_if_unread()
-                case CaughtUp():
-                    self._enter(RowPhase.DECODE)
-                case Fault(_, error):
-                    raise error
-            if (wanted := None if self.row_phase is RowPhase.PAUSED else running_seat) is not seat:
-                self._others.sizing.send(WantSeat(self.id, seat := wanted))
-
-    def _pause_if_unread(self) -> None:
-        if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and self.row_phase is RowPhase.DECODE:
-            self._enter(RowPhase.PAUSED)
-            self.answer.on_catching_up = lambda: self._inbox.send(CaughtUp())
-
-    async def _deliver(
-        self,
-        request: ValidRequest,
-        grammar: Grammar | Unconstrained,
-        parts: "_AnswerParts",
-        last: Progress,
-        seconds: float,
-    ) -> Result[Any]:
-        """Checks an answer that has ended by itself against its whole constraint, and makes the result."""
+        # An answer that has ended by itself is checked against its whole constraint.
         assert last.finish is not None
         written, sampling, finished = "".join(parts.written), request.row.sampling, last.finish == "stop"
         found = await grammar.check(written) if finished and not isinstance(grammar, Unconstrained) else ()
@@ -283,6 +195,68 @@ class RequestActor:
             value=value,
             _decode_seconds=seconds,
         )
+
+    async def _join(self, request: ValidRequest) -> Grammar | Unconstrained:
+        """Compiles beside admission and the prefill. The row can't sample until it is sent its grammar."""
+        row = request.row
+        grammar: Grammar | GrammarSpec | Unconstrained = request.grammar
+        party = replace(self._order.party, caller=(*self._order.party.caller, row.scope))
+        if isinstance(grammar, GrammarSpec):
+            want = messages.WantGrammar(self.id, grammar, self._inbox, self._order.patient, party.caller)
+            self._others.compile.send(want)
+        self._others.sizing.send(messages.Admit(self.id, row, isinstance(grammar, GrammarSpec), self._inbox, party))
+        while self.row_phase is RowPhase.ADMISSION or isinstance(grammar, GrammarSpec):
+            match await self._inbox.receive():
+                case messages.Admitted(max_tokens):
+                    overrun = row.overrun if max_tokens == row.max_tokens else 0  # A limit set by memory is strict.
+                    row = replace(row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
+                    self._others.batch.send(messages.Join(self.id, row, self._inbox))
+                    self._enter(RowPhase.PREFILL, self.grammar_phase)
+                case GrammarPhase() as phase:
+                    self._enter(self.row_phase, phase)
+                case messages.Compiled(grammar):
+                    self._enter(self.row_phase)
+                    self._others.sizing.send(messages.HasGrammar(self.id))
+                case Progress(unfed=0):
+                    self._enter(None, self.grammar_phase)
+                case Fault(_, error):
+                    raise error
+        if not isinstance(grammar, Unconstrained):
+            self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
+        if self.row_phase is None:
+            self._enter(RowPhase.DECODE)
+        return grammar
+
+    async def _decode(self, parts: "_AnswerParts") -> tuple[Progress, float]:
+        """Relays the row's progress to the caller. Returns the last, and the seconds since the first token."""
+        first_token, claimed = math.inf, 0
+        seat: Seat | None = Seat.ORDINARY
+        running_seat = Seat.ORDINARY
+        while True:
+            match await self._inbox.receive():
+                case Progress(completion_tokens=answered) as progress:
+                    if self.row_phase is RowPhase.PREFILL and (answered or not progress.unfed):
+                        self._enter(RowPhase.DECODE)
+                    self.answer.write(parts.take(progress))
+                    if answered and first_token == math.inf:
+                        first_token = anyio.current_time()
+                    if progress.finish:
+                        return progress, max(anyio.current_time() - first_token, 0)
+                    if answered // limits.GROWTH_REPORT > claimed // limits.GROWTH_REPORT:
+                        self._others.sizing.send(messages.Grew(self.id, claimed := answered))
+                    running_seat = Seat.SLOW if progress.slow else Seat.ORDINARY
+                    self._pause_if_unread()
+                case messages.CaughtUp():
+                    self._enter(RowPhase.DECODE)
+                case Fault(_, error):
+                    raise error
+            if (wanted := None if self.row_phase is RowPhase.PAUSED else running_seat) is not seat:
+                self._others.sizing.send(messages.WantSeat(self.id, seat := wanted))
+
+    def _pause_if_unread(self) -> None:
+        if self._order.streamed and self.answer.unread >= limits.UNREAD_CHUNKS and self.row_phase is RowPhase.DECODE:
+            self._enter(RowPhase.PAUSED)
+            self.answer.on_catching_up = lambda: self._inbox.send(messages.CaughtUp())
 
 
 class _AnswerParts:

@@ -13,22 +13,8 @@ from dataclasses import replace
 import anyio
 
 from maskloop import limits
-from maskloop.actors.messages import (
-    Admit,
-    Admitted,
-    Corrected,
-    Delivered,
-    Grew,
-    HasGrammar,
-    Mailbox,
-    Release,
-    Resized,
-    Resume,
-    ToBatch,
-    ToRequest,
-    ToSizing,
-    WantSeat,
-)
+from maskloop.actors import messages
+from maskloop.actors.messages import Mailbox, ToBatch, ToRequest, ToSizing
 from maskloop.actors.policy.admission import LogprobBytes, Seat, SeatClaim, in_debt, next_seated, running_bytes
 from maskloop.actors.policy.fairness import FairQueue
 from maskloop.actors.policy.memory import fits
@@ -37,17 +23,13 @@ from maskloop.errors import BudgetError
 from maskloop.log import logger
 from maskloop.sizing.cost import Budget, Taken
 
+Measure = Callable[[int], Taken]
+"""What others have taken from the budget, given what logprobs hold. A simulation measures nothing."""
+
 
 class SizingActor:
-    """`measure` says what others have taken from the budget, given what logprobs hold. A simulation has none."""
-
     def __init__(
-        self,
-        inbox: Mailbox[ToSizing],
-        budget: Budget,
-        max_rows: int,
-        batch: Mailbox[ToBatch],
-        measure: Callable[[int], Taken] | None,
+        self, inbox: Mailbox[ToSizing], budget: Budget, max_rows: int, batch: Mailbox[ToBatch], measure: Measure | None
     ) -> None:
         self.inbox = inbox
         self.budget = budget
@@ -91,29 +73,29 @@ class SizingActor:
 
     def _take(self, message: ToSizing) -> None:
         match message:
-            case Admit():
+            case messages.Admit():
                 self._queue(message)
-            case HasGrammar(request) if claim := self._claims.get(request) or self._waiting.get(request):
+            case messages.HasGrammar(request) if claim := self._claims.get(request) or self._waiting.get(request):
                 claim.awaits_grammar = False
-            case Grew(request, answered):
+            case messages.Grew(request, answered):
                 self._claims[request].answered = answered
                 self._claims[request].price(self.budget.cost)
                 self._logprobs.note(self._claims[request])
-            case Corrected(cost):
+            case messages.Corrected(cost):
                 self.budget = replace(self.budget, cost=cost)
                 for claim in (self._claims | self._waiting).values():
                     claim.price(cost)
-            case WantSeat(request, seat):
+            case messages.WantSeat(request, seat):
                 self._want(self._claims[request], seat)
-            case Release(request) if claim := self._claims.pop(request, None) or self._waiting.pop(request, None):
+            case messages.Release(id_) if claim := self._claims.pop(id_, None) or self._waiting.pop(id_, None):
                 self._line.discard(claim.path, claim)
-                self._moving.pop(request, None)
-                self._replies.pop(request, None)
-                self._logprobs.free(request)
-            case Delivered(call):
+                self._moving.pop(id_, None)
+                self._replies.pop(id_, None)
+                self._logprobs.free(id_)
+            case messages.Delivered(call):
                 self._logprobs.free(call)
 
-    def _queue(self, ask: Admit) -> None:
+    def _queue(self, ask: messages.Admit) -> None:
         """Puts a request in line, or refuses it if it could not run even alone."""
         spec, prompt = ask.spec, len(ask.spec.prompt)
         each = self.budget.cost.logprob(spec.sampling.logprobs)
@@ -144,7 +126,7 @@ class SizingActor:
             self._warn_if_starved(replace(self.budget, taken=taken))
         if (taken := taken._replace(logprobs=self._logprobs.filled)) != self.budget.taken:
             self.budget = replace(self.budget, taken=taken)
-            self._batch.send(Resized(taken))
+            self._batch.send(messages.Resized(taken))
 
     def _warn_if_starved(self, budget: Budget) -> None:
         claims = itertools.chain(self._claims.values(), self._waiting.values())
@@ -205,7 +187,7 @@ class SizingActor:
                 self._claims[claim.request] = self._waiting.pop(claim.request)
                 self._logprobs.note(claim)
                 self._resize()
-                self._replies.pop(claim.request).send(Admitted(claim.max_tokens))
+                self._replies.pop(claim.request).send(messages.Admitted(claim.max_tokens))
 
     def _displace(self, claim: SeatClaim) -> None:
         claim.seat = None
@@ -215,5 +197,5 @@ class SizingActor:
         """The batch hears only where each row has ended up, so one that changes seats is never paused."""
         for request, claim in self._claims.items():
             if (claim.seat is None) != (request in self._paused):
-                self._batch.send(Resume(request) if claim.seat else Pause(request))
+                self._batch.send(messages.Resume(request) if claim.seat else Pause(request))
         self._paused = {request for request, claim in self._claims.items() if claim.seat is None}

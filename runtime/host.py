@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -45,7 +46,8 @@ class Host:
         self.requests: dict[RequestId, RequestActor] = {}
         self.closed = anyio.Event()
         self._context = context
-        self._seats = rows
+        self.seats = rows
+        """The most rows that run at once, beside the few whose masks are slow."""
         self._observe = observe
         self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
         to_sizing = Mailbox[ToSizing]()
@@ -79,11 +81,6 @@ class Host:
         return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
 
     @property
-    def seats(self) -> int:
-        """The most rows that run at once, beside the few whose masks are slow."""
-        return self._seats
-
-    @property
     def admitted(self) -> int:
         """The number of requests that hold a part of the budget."""
         return self._sizing.admitted
@@ -109,13 +106,9 @@ class Host:
         finally:
             self.addresses.sizing.send(Delivered(party.call))
 
-    def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `work` until the runtime closes. It must not raise."""
-
-        async def task() -> None:
-            await work()
-
-        self._check_open().start_soon(task, name="maskloop request")
+        self._check_open().start_soon(work, name="maskloop request")
 
     async def room(self) -> None:
         """Wait until `submit` won't find the runtime overloaded."""

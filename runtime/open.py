@@ -147,8 +147,18 @@ async def model_thread(
     if _loaders and not _loaders[0].is_here:
         raise fork_fault("MLX loaded a model")
     owner = Owner()
+
+    def find_model() -> Source:
+        try:
+            import_module("maskloop.engine.model.loading")  # The import is slow, so it is kept off the event loop.
+        except ImportError as error:
+            raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
+        if adapter is not None:
+            locate_adapter(adapter)  # A wrong adapter is reported before the model's download.
+        return find(model, revision, memory, backend=backend)
+
     with closing(SerialThread("model")) as thread:
-        source = await run_on(thread, lambda: _find(model, revision, adapter, memory, backend))
+        source = await run_on(thread, find_model)
         from maskloop.engine.backends.mlx.allocator import give_all_back
         from maskloop.engine.backends.mlx.streams import enter_thread, leave_thread
         from maskloop.engine.model.loading import load
@@ -185,19 +195,3 @@ async def model_thread(
         finally:
             if owner.is_here:
                 await finish(unload, thread)
-
-
-def _find(
-    model: Location | None,
-    revision: str | None,
-    adapter: Location | None,
-    memory: int | None,
-    backend: BackendName | None,
-) -> Source:
-    try:
-        import_module("maskloop.engine.model.loading")  # The import is slow, and this thread holds up no event loop.
-    except ImportError as error:
-        raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
-    if adapter is not None:
-        locate_adapter(adapter)  # A wrong adapter is reported before the model's download.
-    return find(model, revision, memory, backend=backend)

@@ -14,7 +14,7 @@ from maskloop.errors import AnswerError, ArgumentError, ConstraintError, compile
 from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary, mask_allows
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.workers.client import RunawayError, WorkerClient
-from maskloop.grammar.workers.messages import Admits, BuiltGrammar, Check, Explain, WorkerRequest
+from maskloop.grammar.workers.messages import Admits, BuiltGrammar, Check, Explain, Verify, WorkerRequest
 from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.types import Rule
@@ -131,3 +131,19 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
     )
     vars(report).update(_constraint=resolved, _grammar=grammar, _workers=workers)
     return report
+
+
+def precheck(output: object) -> None:
+    """Finds a constraint's faults with no model, so that a typo isn't reported after a download.
+
+    Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine.
+    """
+    spec = resolve(output).spec
+    if spec.kind not in ("schema", "regex", "gbnf", "lark"):
+        return
+    with closing(Pool()) as pool, closing(WorkerClient(pool, spec, compiles=True)) as client:
+        pool.start(BYTES)
+        try:
+            client.call(Verify(spec), limits.COMPILE_SECONDS)
+        except RunawayError as error:
+            raise compile_fault(spec.kind, error) from None

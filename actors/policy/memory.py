@@ -46,9 +46,8 @@ def grant(rows: Rows, budget: Budget) -> dict[RequestId, int]:
         need = cost.peak(row.tokens)
         if excess := _excess(row, cost):  # A sliding layer still holds the last chunk, and drops it as the rest comes.
             need = max(need, cost.peak(min(row.cached + 1, row.tokens)) + excess)
-        claim = max(
-            need, starting_bytes(cost, row.prompt, row.tokens - row.prompt, row.max_tokens) if any_starts else 0
-        )
+        to_start = starting_bytes(cost, row.prompt, row.tokens - row.prompt, row.max_tokens) if any_starts else 0
+        claim = max(need, to_start)
         nbytes, ahead = (need, held) if row.has_room else (claim, claimed)
         if (row.has_room or not somebody_waits) and fits(nbytes, ahead, budget, idle=row.idle):
             granted[id_], held, claimed = need, held + need, claimed + claim

@@ -1,14 +1,61 @@
 """Which rows run in the next step, and with how many tokens. `memory` then cuts that to what fits."""
 
+import bisect
 import math
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from maskloop import limits
-from maskloop.actors.policy.prefixes import Computed, History
 from maskloop.engine.protocol import Feed, Progress, RequestId
 from maskloop.grammar.protocol import GrammarPending, SequenceSpec
+
+_WIDTH = array("I").itemsize
+
+
+class History:
+    """Tokens, packed so that long runs compare at the speed of memory. Histories in different scopes share none."""
+
+    def __init__(self, tokens: Iterable[int] = (), scope: str = "") -> None:
+        self._scope = scope
+        self._packed = bytearray(array("I", tokens))
+
+    def __len__(self) -> int:
+        return len(self._packed) // _WIDTH
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._packed += array("I", tokens)
+
+    def first(self, count: int) -> "History":
+        start = History(scope=self._scope)
+        start._packed = self._packed[: count * _WIDTH]
+        return start
+
+    def shared(self, other: "History", most: int) -> int:
+        """How many tokens, up to `most`, both begin with."""
+        if self._scope != other._scope:
+            return 0
+        with memoryview(self._packed) as own:
+            lengths = range(1, min(len(self), most) + 1)
+            return bisect.bisect(lengths, False, key=lambda n: not other._packed.startswith(own[: n * _WIDTH]))
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A cache that holds the first `length` tokens of `history`."""
+
+    history: History
+    length: int
+    nbytes: int
+    trims: bool
+
+    def shared(self, other: History, most: int) -> int:
+        return self.history.shared(other, min(self.length, most))
+
+    def usable(self, shared: int) -> int:
+        """How many of `shared` tokens a copy can start from. A cache that can't be cut gives all or nothing."""
+        return shared if self.trims or shared == self.length else 0
 
 
 class AwaitingRoom:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from maskloop import limits
 from maskloop.grammar.protocol import GrammarSpec, MaskReply
@@ -68,53 +68,46 @@ class BuiltGrammar:
     repairable: bool
 
 
-@dataclass(frozen=True)
-class Verify:
+class Verify(NamedTuple):
     """Find the faults that need no vocabulary."""
 
     spec: GrammarSpec
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """Answered with a `BuiltGrammar`."""
 
     spec: GrammarSpec
 
 
-@dataclass(frozen=True)
-class Explain:
+class Explain(NamedTuple):
     """A `Build` that is answered with the whole `Lowered`."""
 
     spec: GrammarSpec
 
 
-@dataclass(frozen=True)
-class Admits:
+class Admits(NamedTuple):
     """Whether the grammar matches the text."""
 
     built: BuiltGrammar
     text: str
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """The final check. Answered with the calls that the text makes."""
 
     built: BuiltGrammar
     text: str
 
 
-@dataclass(frozen=True)
-class Shortest:
+class Shortest(NamedTuple):
     """See `maskloop.grammar.protocol.Grammar`."""
 
     built: BuiltGrammar
     room: int
 
 
-@dataclass(frozen=True)
-class Advance:
+class Advance(NamedTuple):
     """One mask request outside a batch, packed by a `ReplicaRecord`. Only a connection's first has the grammar."""
 
     built: BuiltGrammar | None

@@ -14,16 +14,8 @@ from io import FileIO
 from maskloop import limits
 from maskloop.errors import NoGrammarEngineError, UnavailableError
 from maskloop.grammar.protocol import Vocabulary
-from maskloop.grammar.workers.messages import (
-    ABANDONED,
-    ASSIGNED,
-    CONNECT,
-    NO_SIGNAL,
-    WORKER_BYTES,
-    receive,
-    send,
-    socket_pair,
-)
+from maskloop.grammar.workers import messages
+from maskloop.grammar.workers.messages import receive, send, socket_pair
 from maskloop.log import logger
 from maskloop.process.owner import Owner
 
@@ -59,7 +51,7 @@ class WorkerConnection:
         """The work on an `abandoned` request is stopped. Closing alone would go unheard if the program has forked."""
         if abandoned:
             with suppress(OSError):
-                self.to_supervisor.send(ABANDONED, NO_SIGNAL)
+                self.to_supervisor.send(messages.ABANDONED, messages.NO_SIGNAL)
         for end in (self.to_worker, self.to_supervisor):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -133,7 +125,10 @@ class Pool:
             raise NoGrammarEngineError(self._unavailable)
         if self._closed:
             raise UnavailableError("the runtime is closed")
-        self._supervisor = self._supervisor or self._launch()
+        try:
+            self._supervisor = self._supervisor or _SupervisorProcess()
+        except OSError as error:
+            raise UnavailableError(f"constraints need a worker process, which can't be started: {error}") from error
         try:
             if self._closed:
                 self._supervisor.hang_up()
@@ -149,12 +144,6 @@ class Pool:
             raise
         self._has_worked = True
         return self._supervisor
-
-    def _launch(self) -> "_SupervisorProcess":
-        try:
-            return _SupervisorProcess()
-        except OSError as error:
-            raise UnavailableError(f"constraints need a worker process, which can't be started: {error}") from error
 
     def _retire(self) -> None:
         if self._supervisor:
@@ -214,15 +203,16 @@ class _SupervisorProcess:
     def worker_bytes(self) -> int:
         with suppress(OSError, struct.error):
             while True:
-                (self._worker_bytes,) = WORKER_BYTES.unpack(self._reports.recv(WORKER_BYTES.size))
+                (self._worker_bytes,) = messages.WORKER_BYTES.unpack(self._reports.recv(messages.WORKER_BYTES.size))
         return self._worker_bytes
 
     def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool) -> int:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [end.fileno() for end in connection.far_ends]))
-        self._control.sendmsg([CONNECT.pack(key, compiles)], [rights], NO_SIGNAL)  # `send_fds` drops its flags.
-        if len(answer := self._control.recv(ASSIGNED.size)) < ASSIGNED.size:
+        # `send_fds` drops its flags.
+        self._control.sendmsg([messages.CONNECT.pack(key, compiles)], [rights], messages.NO_SIGNAL)
+        if len(answer := self._control.recv(messages.ASSIGNED.size)) < messages.ASSIGNED.size:
             raise EOFError
-        return int(ASSIGNED.unpack(answer)[0])
+        return int(messages.ASSIGNED.unpack(answer)[0])
 
     def hang_up(self) -> None:
         with suppress(OSError):

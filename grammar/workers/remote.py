@@ -2,12 +2,11 @@
 
 import sys
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskloop import limits
 from maskloop.errors import ConstraintError
-from maskloop.grammar.protocol import Directions, DraftPlan, GrammarSpec, MaskReply, Position, Review, ReviewRequest
+from maskloop.grammar.protocol import Directions, DraftPlan, MaskReply, Position, Review, ReviewRequest
 from maskloop.grammar.workers.batching import BatchConnection, Batcher, Ticket
 from maskloop.grammar.workers.client import RunawayError, WorkerClient, raise_if_failed
 from maskloop.grammar.workers.messages import Advance, BeforeDraft, BuiltGrammar
@@ -18,8 +17,7 @@ _ENTRY_BYTES = 1024
 """Roughly what the objects around a cached grammar take."""
 
 
-@dataclass(frozen=True)
-class _RunawayMask:
+class _RunawayMask(NamedTuple):
     """The tokens after which a mask ran away. Only that answer is refused: other callers' answers may be cheap."""
 
     tokens: list[int]
@@ -31,20 +29,10 @@ class RemoteGrammar:
     def __init__(self, pool: Pool, built: BuiltGrammar) -> None:
         self.pool = pool
         self.built = built
+        self.spec, self.repairable = built.spec, built.repairable
+        self.nbytes = sys.getsizeof(built.grammar) + sys.getsizeof(built.spec.text) + _ENTRY_BYTES
         self.runaway: _RunawayMask | None = None
         self.no_drafts_until = 0.0
-
-    @property
-    def spec(self) -> GrammarSpec:
-        return self.built.spec
-
-    @property
-    def nbytes(self) -> int:
-        return sys.getsizeof(self.built.grammar) + sys.getsizeof(self.built.spec.text) + _ENTRY_BYTES
-
-    @property
-    def repairable(self) -> bool:
-        return self.built.repairable
 
     def matcher(self, stop_ids: frozenset[int] = frozenset()) -> "RemoteMatcher":
         return RemoteMatcher(self, stop_ids)

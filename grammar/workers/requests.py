@@ -12,23 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from maskloop.errors import ConstraintError
+from maskloop.grammar import protocol
 from maskloop.grammar.match.guessing import FORCED
-from maskloop.grammar.protocol import (
-    Directions,
-    DraftPlan,
-    Guess,
-    MaskReply,
-    Matcher,
-    Place,
-    Position,
-    Review,
-    ReviewRequest,
-    Slot,
-)
+from maskloop.grammar.protocol import Directions, DraftPlan, Guess, MaskReply, Matcher, Position, Slot
 
 Packed = tuple[Any, ...]
 
-_PLACES = tuple(Place)
+_PLACES = tuple(protocol.Place)
 _new: Callable[..., Any] = tuple.__new__
 """Makes a named tuple from all of its fields, without the call to Python that its constructor is."""
 
@@ -40,7 +30,7 @@ class MaskRequest(NamedTuple):
     """Draft by this plan, and give the masks along the draft too."""
     cuts: Sequence[int] = ()
     """Where stop strings would end the answer, in bytes back. The first that leaves it complete is the whole reply."""
-    review: ReviewRequest | None = None
+    review: protocol.ReviewRequest | None = None
     """This comes first. If it is final, or sends the answer back, nothing else is done."""
     last: bool = False
     """No more tokens may follow, so a mask matters only if the answer is complete."""
@@ -128,7 +118,7 @@ class Replica:
         for token in tokens:
             if not matcher.accept(token):
                 raise ConstraintError(f"the grammar rejects token {token}, which its own mask allowed")
-        query = query and ReviewRequest(_new(Directions, query[0]), *query[1:])
+        query = query and protocol.ReviewRequest(_new(Directions, query[0]), *query[1:])
         reply = reply_to(matcher, _new(MaskRequest, (None, cuts, query, last, picked)))
         positions, guesses = reply.positions, reply.guesses
         if draft:
@@ -153,5 +143,5 @@ def unpack_reply(packed: Packed) -> MaskReply:
         [_new(Position, (*head, slot and _new(Slot, (_PLACES[slot[0]], *slot[1:])))) for *head, slot in positions],
         [_new(Guess, guess) for guess in guesses],
         cut,
-        review and Review(_new(Directions, review[0]), *review[1:]),
+        review and protocol.Review(_new(Directions, review[0]), *review[1:]),
     )

@@ -19,19 +19,9 @@ import psutil
 
 from maskloop import limits
 from maskloop.grammar.compile.compiler import Compiler
+from maskloop.grammar.workers import messages
 from maskloop.grammar.workers.footprint import footprint
-from maskloop.grammar.workers.messages import (
-    ABANDONED,
-    ASSIGNED,
-    CONNECT,
-    RESTING_THREADS,
-    WORKER_BYTES,
-    Cause,
-    Death,
-    Socket,
-    send,
-    socket_pair,
-)
+from maskloop.grammar.workers.messages import Cause, Death, Socket, send, socket_pair
 from maskloop.grammar.workers.worker import work
 
 _POLL_SECONDS = 0.05
@@ -95,10 +85,10 @@ class Supervisor:
             self._kill(worker)
 
     def _assign(self) -> None:
-        message, fds, *_ = socket.recv_fds(self._program, CONNECT.size, 3)
+        message, fds, *_ = socket.recv_fds(self._program, messages.CONNECT.size, 3)
         if not message:
             raise EOFError
-        key, compiles = CONNECT.unpack(message)
+        key, compiles = messages.CONNECT.unpack(message)
         program = Socket(fileno=fds[0])
         client = _Client(program, [program, Socket(fileno=fds[1]), *map(FileIO, fds[2:])], compiles)
         worker = self._choose(key, client) or self._fork(client)
@@ -111,7 +101,7 @@ class Supervisor:
         self._selector.register(client.program, selectors.EVENT_READ, partial(self._disconnect, worker, client))
         with suppress(ConnectionError):  # It has just died, and its socket will say so.
             socket.send_fds(worker.control, [b"c"], fds[1:])
-        self._program.send(ASSIGNED.pack(worker.process.pid))
+        self._program.send(messages.ASSIGNED.pack(worker.process.pid))
 
     def _choose(self, key: bytes, client: _Client) -> _Worker | None:
         """The worker that serves this grammar, or else an idle one: at best, one that has served it.
@@ -150,7 +140,7 @@ class Supervisor:
 
     def _disconnect(self, worker: _Worker, client: _Client) -> None:
         with suppress(ConnectionError):
-            if client.program.recv(1) == ABANDONED:
+            if client.program.recv(1) == messages.ABANDONED:
                 worker.abandoned_at = worker.abandoned_at or time.monotonic()
         worker.clients.remove(client)
         self._close(client)
@@ -170,12 +160,12 @@ class Supervisor:
                 self._kill(worker, Cause.MEMORY if worker.nbytes > limits.WORKER_BYTES else Cause.CROWDED)
                 total -= worker.nbytes
         with suppress(OSError):  # A program that has no budget never reads these.
-            self._reports.send(WORKER_BYTES.pack(total))
+            self._reports.send(messages.WORKER_BYTES.pack(total))
 
     def _stop_abandoned(self, worker: _Worker) -> None:
         """Each connection has a thread, so a thread too many is taken to be still at the abandoned request."""
         if worker.abandoned_at and time.monotonic() > worker.abandoned_at + limits.RUNAWAY_SECONDS:
-            if worker.process.num_threads() > RESTING_THREADS + len(worker.clients):
+            if worker.process.num_threads() > messages.RESTING_THREADS + len(worker.clients):
                 self._kill(worker)
             worker.abandoned_at = None
 
@@ -185,9 +175,8 @@ class Supervisor:
             self._kill(idle.pop(0))
         if idle and time.monotonic() < idle[-1].idle_since + limits.IDLE_SECONDS:
             idle.pop()
-        idle.sort(
-            key=lambda worker: worker.nbytes <= limits.IDLE_WORKERS_BYTES
-        )  # A worker that is too large goes first.
+        # A worker that is too large goes first.
+        idle.sort(key=lambda worker: worker.nbytes <= limits.IDLE_WORKERS_BYTES)
         while sum(worker.nbytes for worker in idle) > limits.IDLE_WORKERS_BYTES:
             self._kill(idle.pop(0))
 

@@ -21,24 +21,8 @@ from maskloop.grammar.compile import lowering
 from maskloop.grammar.compile.compiler import Compiler, LoadedGrammar
 from maskloop.grammar.compile.rules import Lowered
 from maskloop.grammar.protocol import GrammarSpec, MaskReply
-from maskloop.grammar.workers.messages import (
-    INLINE,
-    NO_SIGNAL,
-    REPLIES,
-    Admits,
-    Advance,
-    BeforeDraft,
-    Build,
-    BuiltGrammar,
-    Check,
-    Explain,
-    Shortest,
-    Socket,
-    Verify,
-    WorkerRequest,
-    receive,
-    send,
-)
+from maskloop.grammar.workers import messages
+from maskloop.grammar.workers.messages import BeforeDraft, BuiltGrammar, Socket, receive, send
 from maskloop.grammar.workers.requests import Packed, Replica
 
 
@@ -49,7 +33,7 @@ def work(supervisor: socket.socket, compiler: Compiler) -> None:
     grammars, watchdog = _Grammars(compiler), _Watchdog()
     while fds := socket.recv_fds(supervisor, 1, 2)[1]:
         if len(fds) == 1:
-            _start(_CallServer(Socket(fileno=fds[0]), grammars).serve)
+            _start(partial(_serve_calls, Socket(fileno=fds[0]), grammars))
         else:
             _start(_BatchServer(Socket(fileno=fds[0]), fds[1], grammars, watchdog).serve)
 
@@ -104,37 +88,34 @@ class _Grammars:
         return Replica(lambda stop_ids: self.load(built).matcher(stop_ids))
 
 
-class _CallServer:
+def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
     """Serves a `WorkerClient`, one request at a time."""
+    replica: Replica
 
-    def __init__(self, program: socket.socket, grammars: _Grammars) -> None:
-        self._program = program
-        self._grammars = grammars
-
-    def serve(self) -> None:
-        with self._program, self._program.makefile("rb") as source:
-            while True:
-                send(self._program, _outcome(self._answer, receive(source)))
-
-    def _answer(self, request: WorkerRequest) -> object:
+    def answer(request: messages.WorkerRequest) -> object:
+        nonlocal replica
         match request:
-            case Verify(spec):
+            case messages.Verify(spec):
                 lowering.vet(spec)
                 return None
-            case Build(spec):
-                return self._grammars.build(spec)[0]
-            case Explain(spec):
-                return self._grammars.build(spec)[1]
-            case Admits(built, text):
-                return self._grammars.load(built).admits(text)
-            case Check(built, text):
-                return self._grammars.load(built).check(text)
-            case Shortest(built, room):
-                return self._grammars.load(built).shortest(room)
-            case Advance(built, update):
+            case messages.Build(spec):
+                return grammars.build(spec)[0]
+            case messages.Explain(spec):
+                return grammars.build(spec)[1]
+            case messages.Admits(built, text):
+                return grammars.load(built).admits(text)
+            case messages.Check(built, text):
+                return grammars.load(built).check(text)
+            case messages.Shortest(built, room):
+                return grammars.load(built).shortest(room)
+            case messages.Advance(built, update):
                 if built:
-                    self._replica = self._grammars.replica(built)
-                return self._replica.serve(update, lambda reply: send(self._program, BeforeDraft(reply)))
+                    replica = grammars.replica(built)
+                return replica.serve(update, lambda reply: send(program, BeforeDraft(reply)))
+
+    with program, program.makefile("rb") as source:
+        while True:
+            send(program, _outcome(answer, receive(source)))
 
 
 class _BatchServer:
@@ -227,13 +208,13 @@ class _BatchServer:
             replies, self._replies, start = self._replies, {}, self._memory.tell()
             try:
                 pickle.dump(replies, self._memory)
-                message = REPLIES.pack(start, self._memory.tell() - start)
+                message = messages.REPLIES.pack(start, self._memory.tell() - start)
             except ValueError:  # The shared memory is full.
                 pickled = pickle.dumps(replies)
-                message = REPLIES.pack(INLINE, len(pickled)) + pickled
+                message = messages.REPLIES.pack(messages.INLINE, len(pickled)) + pickled
             self._messages_sent += 1
             with suppress(ConnectionError):  # The connection's thread will find that out when it reads.
-                self._program.sendall(message, NO_SIGNAL)
+                self._program.sendall(message, messages.NO_SIGNAL)
 
 
 class _Watchdog:

@@ -101,7 +101,7 @@ def options(arguments: argparse.Namespace) -> "Options":
 
 def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     """The flags' constraint, checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
-    from maskloop.grammar.workers.precheck import precheck
+    from maskloop.runtime.report import precheck
 
     given = _shape(arguments)
     try:

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import maskloop
-from maskloop.grammar.workers import precheck
 from maskloop.process.owner import Owner
+from maskloop.runtime import report
 from maskloop.types import Usage
 
 SEATS = 12
@@ -87,5 +87,5 @@ class Echo:
 def echo(monkeypatch):
     echo = Echo()
     monkeypatch.setattr(maskloop.Runtime, "open", echo.open)
-    monkeypatch.setattr(precheck, "precheck", lambda _: None)
+    monkeypatch.setattr(report, "precheck", lambda _: None)
     return echo

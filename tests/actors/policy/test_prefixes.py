@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import maskloop
 from maskloop import Regex, limits
-from maskloop.actors.policy.prefixes import Computed, History, Prefixes
+from maskloop.actors.policy.scheduler import Computed, History
+from maskloop.actors.policy.sharing import Prefixes
 from maskloop.engine import drafts
 from tests.support import tiny
 from tests.support.gated import settled, start

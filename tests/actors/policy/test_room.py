@@ -9,8 +9,7 @@ from maskloop import limits
 from maskloop.actors.policy.admission import LogprobBytes, Seat, SeatClaim, next_seated
 from maskloop.actors.policy.fairness import FairQueue, Party
 from maskloop.actors.policy.memory import Forecast, allow_drafts, grant, shrink
-from maskloop.actors.policy.prefixes import History
-from maskloop.actors.policy.scheduler import AwaitingRoom, BatchRow, Computing
+from maskloop.actors.policy.scheduler import AwaitingRoom, BatchRow, Computing, History
 from maskloop.engine.protocol import Feed
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.model.cache import Cache, Layer
