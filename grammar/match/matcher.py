@@ -7,23 +7,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop.grammar import protocol
 from maskloop.grammar.match.answers.slots import Slots
 from maskloop.grammar.match.guessing import look_ahead
 from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
 from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.grammar.match.pooling import Pooling
-from maskloop.grammar.protocol import (
-    Directions,
-    DraftPlan,
-    MaskReply,
-    Place,
-    Position,
-    Review,
-    ReviewRequest,
-    Slot,
-    Vocabulary,
-    mask_allows,
-)
+from maskloop.grammar.protocol import DraftPlan, MaskReply, Place, Position, Slot, Vocabulary, mask_allows
 from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 
 _PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
@@ -108,13 +98,13 @@ class LocalMatcher:
             self._inner.rollback(1)
         return accepted
 
-    def follow(self, directions: Directions, room: int) -> Reviewer:
+    def follow(self, directions: protocol.Directions, room: int) -> Reviewer:
         """Obey the directions of an earlier review from here on. The whole answer may take `room` tokens."""
         self._reviewer = self._reviewer or self._new_reviewer(self.tokens)
         self._reviewer.follow(directions, room)
         return self._reviewer
 
-    def review(self, query: ReviewRequest) -> Review:
+    def review(self, query: protocol.ReviewRequest) -> protocol.Review:
         return self.follow(query.directions, len(self.tokens) + query.left).review(query, complete=self.complete)
 
     def ahead(self, plan: DraftPlan, first: Position | None = None) -> MaskReply:

@@ -66,7 +66,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
 
     memory = None if arguments.memory is None else device.Memory(parse_bytes(arguments.memory), "given")
     if arguments.ollama is not None:
-        from maskloop.sizing.ollama import plan_ollama
+        from maskloop.sizing.ollama.client import plan_ollama
 
         if not arguments.model:
             raise ArgumentError("--ollama needs --model, with the model's name there")

@@ -21,28 +21,13 @@ import mlx.core as mx
 import numpy as np
 
 from maskloop import limits
-from maskloop.engine import decoding
+from maskloop.engine import decoding, protocol
 from maskloop.engine.backends.mlx.allocator import give_all_back
 from maskloop.engine.backends.mlx.measure import work_of
 from maskloop.engine.backends.protocol import Array, Backend, RowCache, Segment
 from maskloop.engine.drafts import Drafter, DraftRecord, StepLoad, StepTime
 from maskloop.engine.masks import Masks
-from maskloop.engine.protocol import (
-    Adopt,
-    Attach,
-    Change,
-    Close,
-    Fault,
-    Feed,
-    Forget,
-    Keep,
-    Open,
-    Pause,
-    Prefix,
-    Progress,
-    RequestId,
-    Run,
-)
+from maskloop.engine.protocol import Fault, Feed, Prefix, Progress, RequestId, Run
 from maskloop.engine.sampler import Draw, sample
 from maskloop.engine.sequence import Failed, HeldLogits, Inquiring, Sequence
 from maskloop.grammar.protocol import SequenceSpec, Unconstrained, Vocabulary
@@ -72,7 +57,7 @@ class Engine:
         _ = vocabulary.ids, vocabulary.closing_brackets, vocabulary.line_breaks, vocabulary.string_ends
 
     def step(
-        self, changes: abc.Sequence[Change], feeds: abc.Sequence[Feed], run: Run | None = None
+        self, changes: abc.Sequence[protocol.Change], feeds: abc.Sequence[Feed], run: Run | None = None
     ) -> list[Progress | Fault]:
         """See `maskloop.engine.protocol.Engine`."""
         for change in changes:
@@ -244,24 +229,24 @@ class Engine:
         channels = [sequence.masks for sequence in sequences if sequence.masks and sequence.masks.busy]
         return self._masks.wait(channels, seconds) if channels else 0
 
-    def _apply(self, change: Change) -> None:
+    def _apply(self, change: protocol.Change) -> None:
         match change:
-            case Open(id_, spec):
+            case protocol.Open(id_, spec):
                 self.rows[id_] = self._open(id_, spec)
-            case Attach(id_):
+            case protocol.Attach(id_):
                 _attempt(self.rows[id_], Sequence.attach, change, self._masks, *self._for_steering)
-            case Adopt(id_):
+            case protocol.Adopt(id_):
                 _attempt(self.rows[id_], self._adopt, change)
-            case Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].state, Failed):
+            case protocol.Keep(id_, prefix, tokens) if not isinstance(self.rows[id_].state, Failed):
                 self.prefixes[prefix] = self.rows[id_].cache.clone()
                 self.prefixes[prefix].rewind(tokens)
-            case Forget(prefix) if prefix in self.prefixes:
+            case protocol.Forget(prefix) if prefix in self.prefixes:
                 self.prefixes.pop(prefix).close()
-            case Pause(id_, evict):
+            case protocol.Pause(id_, evict):
                 _attempt(self.rows[id_], Sequence.pause)
                 if evict:
                     self.rows[id_].evict(self.backend.new_cache())
-            case Close(id_) if id_ in self.rows:
+            case protocol.Close(id_) if id_ in self.rows:
                 self._asked.pop(self.rows[id_], None)
                 self.rows.pop(id_).close()
 
@@ -274,7 +259,7 @@ class Engine:
             sequence.attach(None, self._masks, *self._for_steering)
         return sequence
 
-    def _adopt(self, sequence: Sequence, change: Adopt) -> None:
+    def _adopt(self, sequence: Sequence, change: protocol.Adopt) -> None:
         source = change.source
         cache: RowCache | None
         if isinstance(source, Prefix):

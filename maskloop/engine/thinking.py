@@ -3,19 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from maskloop.grammar import protocol
 from maskloop.grammar.match.guessing import look_ahead
-from maskloop.grammar.protocol import (
-    Directions,
-    DraftPlan,
-    MaskReply,
-    Matcher,
-    Position,
-    Review,
-    ReviewRequest,
-    Thought,
-    Vocabulary,
-    mask_of,
-)
+from maskloop.grammar.protocol import DraftPlan, MaskReply, Matcher, Position, Review, Vocabulary, mask_of
 
 Part = Literal["marker", "thinking", "answer"]
 
@@ -24,7 +14,7 @@ class ThinkingMatcher:
     """A `Matcher`. `inner` sees each token of the answer once, and no other; it is None for free text."""
 
     def __init__(
-        self, thought: Thought, inner: Matcher | None, vocabulary: Vocabulary, stop_ids: frozenset[int]
+        self, thought: protocol.Thought, inner: Matcher | None, vocabulary: Vocabulary, stop_ids: frozenset[int]
     ) -> None:
         self._thought = thought
         self.inner = inner
@@ -96,10 +86,10 @@ class ThinkingMatcher:
             return self._may_answer
         return self.inner.complete_without(count) if count else self.inner.complete
 
-    def review(self, query: ReviewRequest) -> Review:
+    def review(self, query: protocol.ReviewRequest) -> Review:
         return self.inner.review(query) if self.inner and self._may_answer else Review(query.directions, held=0)
 
-    def follow(self, directions: Directions, room: int) -> None:
+    def follow(self, directions: protocol.Directions, room: int) -> None:
         if self.inner:
             self.inner.follow(directions, room)
 

@@ -1,0 +1,1 @@
+"""Sizing a model that Ollama serves."""
