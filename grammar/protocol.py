@@ -109,8 +109,6 @@ class Slot(NamedTuple):
 
 
 class Position(NamedTuple):
-    """What a grammar says about the next token of an answer."""
-
     mask: bytes | None
     """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
     complete: bool
@@ -123,7 +121,6 @@ class Position(NamedTuple):
         return mask_allows(self.mask, token)
 
     def allows_only(self, tokens: frozenset[int]) -> bool:
-        """Whether the mask forbids every token but these."""
         if self.mask is None:
             return False
         others = bytearray(self.mask)
@@ -153,9 +150,7 @@ class DraftPlan(NamedTuple):
 
 class Directions(NamedTuple):
     """How an answer is being repaired or closed. The engine sets the first four fields, and each review updates them.
-
-    The engine keeps this and sends it with each review, so any worker can take the answer over.
-    """
+    The engine keeps this and sends it with each review, so any worker can take the answer over."""
 
     closes: bool = False
     streamed: bool = False
@@ -197,7 +192,6 @@ class Mark(NamedTuple):
 class Review(NamedTuple):
     directions: Directions
     back: int = 0
-    """How many tokens to take back."""
     blamed: tuple[int, ...] = ()
     """The indices, among the tokens taken back, of the choices that broke a rule."""
     mark: Mark | None = None
@@ -231,10 +225,8 @@ class Walker(Protocol):
 
 
 class Matcher(Walker, Protocol):
-    """One answer's position in a grammar. One thread at a time may use it, though any thread may `close` it.
-
-    Every method but `accept`, `rollback`, `follow` and `close` may be slow, so keep those calls off the model's thread.
-    """
+    """One answer's position in a grammar. One thread at a time may use it, though any thread may `close` it. Every
+    method but `accept`, `rollback`, `follow` and `close` may be slow, so keep those calls off the model's thread."""
 
     @property
     def complete(self) -> bool:
@@ -257,7 +249,6 @@ class Matcher(Walker, Protocol):
 
 
 def mask_allows(mask: bytes | None, token: int) -> bool:
-    """Whether a `Position.mask` allows the token."""
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 

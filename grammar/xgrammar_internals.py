@@ -1,7 +1,5 @@
 """All that we take from xgrammar beyond its public interface. Check it when pyproject.toml admits a new version.
-
-Importing this module doesn't import xgrammar, so that `import_without_torch` can come first.
-"""
+Importing this module doesn't import xgrammar, so that `import_without_torch` can come first."""
 
 import json
 import re
@@ -23,10 +21,8 @@ _ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])"
 
 
 def import_without_torch() -> None:
-    """Imports xgrammar with placeholders for torch and transformers, which only its unused helpers need.
-
-    They would cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe.
-    """
+    """Imports xgrammar with placeholders for torch and transformers, which only its unused helpers need. They would
+    cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     import_module("tvm_ffi")  # xgrammar's binding, which can do without torch.
     sys.modules.update({name: _Placeholder(name) for name in ("torch", "transformers")})
@@ -43,7 +39,6 @@ class _Placeholder(ModuleType):
 
 
 def printed_automata(grammar: "Grammar") -> str:
-    """The automaton of each rule of a compiled grammar, as xgrammar prints it for its own tests."""
     from xgrammar.testing import _print_grammar_fsms
 
     return _print_grammar_fsms(grammar)
@@ -61,7 +56,7 @@ def reason(error: Exception) -> str:
 
 
 def matches_nothing(serialised: str) -> bool:
-    """xgrammar compiles a rule with no base case, and a model would then follow it until its tokens ran out."""
+    """Finds a grammar with no base case, which xgrammar compiles, and a model would follow until its tokens ran out."""
     grammar = json.loads(serialised)
     data, bodies = grammar["grammar_expr_data"], [rule[1] for rule in grammar["rules"]]
 

@@ -1,7 +1,4 @@
-"""Compiles specs into grammars, with xgrammar.
-
-Nothing here can be interrupted, and a hostile constraint can crash it. So the runtime calls it only in workers.
-"""
+"""Compiles specs with xgrammar. It runs only in workers: it can't be interrupted, and a constraint can crash it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +42,6 @@ class LoadedGrammar:
     repairable: bool
     pooling: Pooling | None
     listing: Listing
-    """The objects whose keys may come in any order."""
     index: TokenIndex
     plain_spelling: Spelling
 
@@ -96,7 +92,6 @@ class LoadedGrammar:
         )
 
     def parser(self) -> Parser:
-        """Makes a parser for one answer."""
         return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
 
     def recogniser(self, stops: list[int]) -> Recogniser:

@@ -1,8 +1,5 @@
-"""Reads llama.cpp's GBNF into rules.
-
-It is a little more forgiving: a name may have underscores, any punctuation may be escaped, and a rule goes on until the
-next one starts, however its lines are broken.
-"""
+"""Reads llama.cpp's GBNF into rules, a little more forgivingly: a name may have underscores, any punctuation may be
+escaped, and a rule goes on until the next one starts, however its lines are broken."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -57,10 +57,8 @@ def look_ahead(
     forced: Callable[[], bytes] = bytes,
     likely_key: Callable[[], bytes] = bytes,
 ) -> MaskReply:
-    """Draft from the matcher's position, which is `first`, and then roll the matcher back to it.
-
-    The first guess that is too unlikely to draft is returned too, so that the engine learns its rate at no cost.
-    """
+    """Draft from the matcher's position, `first`, and then roll the matcher back to it. The first guess that is too
+    unlikely to draft is returned too, so that the engine learns its rate at no cost."""
     guesses: list[Guess] = []
     positions, text, chance = [first], bytearray(plan.text), 1.0
     deadline = time.thread_time() + limits.DRAFT_SECONDS
@@ -113,10 +111,8 @@ def _closer(position: Position, ids: Mapping[bytes, int]) -> int | None:
 
 
 def _earlier_matches(text: bytearray) -> Iterator[tuple[int, int]]:
-    """Earlier occurrences of the text's suffixes, longest first, each as an index into `_MATCHES` and its end offset.
-
-    The latest occurrence of a longer suffix can't be later than that of a shorter one, so this reads the text once.
-    """
+    """Earlier occurrences of the text's suffixes, longest first, each as an index into `_MATCHES` and its end offset. A
+    longer suffix can't occur later than a shorter one last did, so the text is read once."""
     ends, end = [], len(text) - 1
     for size in _MATCHES:
         if size >= len(text) or (at := text.rfind(text[-size:], 0, end)) < 0:

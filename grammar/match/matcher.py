@@ -68,7 +68,6 @@ class LocalMatcher:
 
     @property
     def complete(self) -> bool:
-        """Whether the answer could end here."""
         return self._inner.is_completed()
 
     @property
@@ -77,7 +76,6 @@ class LocalMatcher:
         return self._inner.is_terminated()
 
     def mask(self) -> bytes | None:
-        """Bit `t % 8` of byte `t // 8` allows token `t` next. None if every token is allowed."""
         return self._reviewer.narrow(self._own_mask()) if self._reviewer else self._own_mask()
 
     def position(self) -> Position:
@@ -99,7 +97,6 @@ class LocalMatcher:
         return accepted
 
     def follow(self, directions: protocol.Directions, room: int) -> Reviewer:
-        """Obey the directions of an earlier review from here on. The whole answer may take `room` tokens."""
         self._reviewer = self._reviewer or self._new_reviewer(self.tokens)
         self._reviewer.follow(directions, room)
         return self._reviewer

@@ -1,7 +1,5 @@
-"""A compiled grammar as xgrammar runs it: an automaton over bytes for each rule, whose edges may call other rules.
-
-xgrammar's serialised form repeats every automaton for each rule, so this reads the listing that it prints instead.
-"""
+"""A compiled grammar as xgrammar runs it: an automaton over bytes for each rule, whose edges may call other rules. It
+is read from xgrammar's printed listing, since the serialised form repeats every automaton for each rule."""
 
 import heapq
 import re
@@ -61,7 +59,6 @@ class Network:
         self.starts: list[int] = []
         """The first node of each rule."""
         self.rules: dict[str, int] = {}
-        """Each rule's number, by its name."""
         finals = set[int]()
         for line in printed_automata(grammar).split("\n"):
             if rule := _RULE.fullmatch(line):

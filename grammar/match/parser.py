@@ -112,7 +112,6 @@ class ParserState:
         self.kernel = kernel
         self.moves: dict[int, ParserState] = {}
         self.cost = min([NEVER, *map(parser.cost, kernel)])
-        """The fewest bytes that end the text."""
 
     def after(self, byte: int) -> "ParserState":
         if byte not in self.moves:
@@ -161,8 +160,7 @@ class ParserState:
 
 
 def is_list(start: ParserState, source_bytes: int) -> bool:
-    """Whether a regex or a grammar is only a list of its answers, as `yes|no|not sure` is. It is if a trie of its
-    answers is about as small as its source."""
+    """Whether a grammar only lists its answers, as `yes|no` does: their trie is then about as small as its source."""
     pending, left = [start], _STATES_A_BYTE * source_bytes
     for state in pending:  # Breadth first, since each byte of a long text costs more in an ambiguous grammar.
         left -= len(state.next_bytes)

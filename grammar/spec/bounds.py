@@ -20,8 +20,6 @@ _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 class SourcePosition(NamedTuple):
-    """A position in the text of a GBNF or Lark grammar, for messages."""
-
     source: str
     offset: int
     within: str = "grammar"
@@ -72,7 +70,6 @@ def parsed(source: object, what: str) -> object:
 
 
 def written(value: object, what: str) -> str:
-    """Writes a value as compact JSON, with its keys in their order."""
     _write(value, [], out := io.StringIO(), what)
     return bounded_text(out.getvalue(), what)
 
@@ -83,7 +80,6 @@ def normalised(source: object, what: str) -> str:
 
 
 def pointer(parent: str, *keys: str | int) -> str:
-    """The JSON pointer of the path `keys` inside `parent`."""
     return parent + "".join(f"/{str(key).replace('~', '~0').replace('/', '~1')}" for key in keys)
 
 
@@ -108,11 +104,9 @@ def unique_members(clash: Callable[[str], Exception], pairs: list[tuple[str, Any
 
 
 def _write(node: object, path: list[str | int], out: io.StringIO, what: str) -> None:
-    """Writes JSON piece by piece, so that a cyclic or much-shared value soon meets a limit.
-
-    `json.dumps` can't pause for the model's thread, and makes a tuple for each member of an object at once. A few
-    large objects then set off a full garbage collection, which stops every thread.
-    """
+    """Writes JSON piece by piece, so that a cyclic or much-shared value soon meets a limit. `json.dumps` can't pause
+    for the model's thread, and its tuple for each member of a large object can set off a full garbage collection, which
+    stops every thread."""
     throttle.spend()
     if isinstance(node, list | tuple | dict | Mapping):
         _check_depth(len(path) + 1, what)

@@ -29,8 +29,6 @@ _BRACKETS = {
 
 @dataclass(frozen=True)
 class Constraint:
-    """What a caller asked for: the spec, and the Python type of the answer if there is one."""
-
     spec: GrammarSpec
     adapter: pydantic.TypeAdapter[Any] | None = None
     meanings: Mapping[str, str] = field(default_factory=dict, hash=False)

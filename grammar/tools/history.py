@@ -44,8 +44,6 @@ class Gap(Flag):
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a model's chat template knows of roles, of tools and of thinking."""
-
     calls: str | None = None
     """The name of the template's format for tool calls, if that is in `FORMATS`."""
     gaps: Gap = Gap.CALLS
@@ -88,11 +86,9 @@ class _AssistantTurn:
 
 
 def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
-    """Each turn with calls is followed at once by their results, in the calls' order. Unanswered calls come last.
-
-    A result that answers no call of the turn before it becomes the user's text, unless that turn has no calls and the
-    template takes `lone_results`. Calls get the ids that Kimi's models expect. Raises `ArgumentError`.
-    """
+    """Puts each turn's results straight after it, in the calls' order, with unanswered calls last. A result that
+    answers no call of the turn before it becomes the user's text, unless that turn has no calls and the template takes
+    `lone_results`. Calls get the ids that Kimi's models expect. Raises `ArgumentError`."""
     turns: list[Message] = []
     numbers = count()
     earlier: dict[str | None, Message] = {}
@@ -189,7 +185,6 @@ def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
 
 
 def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
-    """Describes the tools for the system prompt, where the template lists none."""
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     example = form.write([("tool name", {"key": "value"})])
     shape = "be one line of JSON, in the form" if form.is_bare else "have the form"

@@ -119,10 +119,8 @@ class _BareStrings(Strings):
         return super()._sized(language, low, high)
 
     def _counted_to_a_tag(self, low: int, high: int | None) -> int:
-        """xgrammar counts quickly up to a character that is left out, so masks count only as far as the first "<".
-
-        A newline that belongs before the tag is counted too. At the limit it may be left out.
-        """
+        """xgrammar counts quickly up to a character that is left out, so masks count only as far as the first "<". A
+        newline that belongs before the tag is counted too, and at the limit it may be left out."""
         newline, _, rest = self.writer.ending.partition(_OPENER)
         high = LONGEST_COUNT if high is None else min(high, LONGEST_COUNT)
         others = f"[^{_OPENER}\\ud800-\\udfff]"
@@ -139,8 +137,6 @@ def _after_opener(tag: str) -> Automaton:
 
 
 class _ArgumentsLowering(lowering.JsonLowering):
-    """Writes a tool's arguments, which are an object, in JSON or in a model's own notation."""
-
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
         super().__init__(rules, cases, extra_keys, None if notation else spaces)
         self._notation = notation
@@ -202,8 +198,6 @@ class _ArgumentsLowering(lowering.JsonLowering):
 
 @dataclass(frozen=True, kw_only=True)
 class _BareLayout(Layout):
-    """The layout of an object whose keys have no quotes."""
-
     notation: Tags | Quotes
 
     @property

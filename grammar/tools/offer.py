@@ -37,7 +37,6 @@ class Tool:
     """The class or function that the tool was made from."""
 
     def declaration(self) -> dict[str, Any]:
-        """The tool in the form that chat templates take."""
         schema = _schema(self.parameters)
         for node in walk(schema) if self.parameters.spec.typed else ():
             node.pop(EXTENSION, None)
@@ -197,7 +196,7 @@ def _tool_names(tools: Sequence[Any]) -> list[str | None]:
 
 
 def _is_generic(tool: Any) -> bool:
-    """Pydantic makes a class for each set of arguments, with those in its name."""
+    """Whether the tool has type arguments. Pydantic makes a class for each set of those, with them in its name."""
     return get_origin(tool) is not None or (isinstance(tool, type) and "[" in tool.__name__)
 
 

@@ -32,8 +32,6 @@ _READ_BYTES = 64 * limits.KIB
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """One request in a batch."""
-
     connection: "BatchConnection"
     sent_at: float = float("inf")
     seconds: float = 0.0
@@ -68,7 +66,7 @@ class Batcher:
             connection.send()
 
     def wait(self, tickets: Iterable[Ticket], seconds: float) -> None:
-        """Until each has its outcome, or for so many seconds."""
+        """Blocks until each ticket has its outcome, or for so many seconds."""
         until, poll = time.monotonic() + seconds, select.poll()
         awaited = defaultdict[int, list[Ticket]](list)
         for ticket in tickets:
@@ -124,7 +122,7 @@ class BatchConnection:
         self._checked_at = 0.0
 
     def assign_soon(self, pool: Pool, private_key: bytes | None) -> None:
-        """If that fails, the socket reads as closed. The requests are then tried again, and meet the error there."""
+        """Gets a worker in the background. On failure the socket reads as closed, and retries meet the error."""
 
         def assign() -> None:
             with suppress(MaskloopError, OSError):

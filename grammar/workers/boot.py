@@ -53,8 +53,7 @@ def main(fd: int, reports: int, parent: int) -> None:
 
 
 def _make_way() -> None:
-    """Keeps workers out of the model's way. Enough of them would outweigh it at any priority, so on Linux they
-    also get only half of the cores."""
+    """Keeps workers out of the model's way. Many outweigh it at any priority, so on Linux they get half the cores."""
     os.nice(limits.WORKER_NICENESS)
     if sys.platform == "linux":
         cores = sorted(os.sched_getaffinity(0))

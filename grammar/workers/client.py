@@ -1,8 +1,6 @@
-"""Blocking calls to a worker, and how long any request may take. Call off the event loop and the model's thread.
-
-A constraint is judged by the CPU time that its worker spends, so it is never blamed for a machine that is busy or
-asleep. A far longer limit on the clock ends the wait for a worker that gets no CPU at all.
-"""
+"""Blocking calls to a worker, to be made off the event loop and the model's thread. A constraint is judged by its
+worker's CPU time, so it is never blamed for a machine that is busy or asleep. A far longer limit on the clock ends the
+wait for a worker that gets no CPU at all."""
 
 import hashlib
 import io
@@ -78,8 +76,6 @@ class Deadline:
 
 
 class _TimedReader(io.RawIOBase):
-    """The socket from a worker, read for as long as the `deadline` allows."""
-
     def __init__(self, worker: socket.socket, deadline: Deadline) -> None:
         self.deadline = deadline
         self._worker = worker
@@ -100,7 +96,7 @@ class WorkerClient:
 
     def __init__(self, pool: Pool, spec: GrammarSpec, *, compiles: bool = False) -> None:
         self.private_key: bytes | None = None
-        """It is set by `isolate`, and takes the place of the grammar's key."""
+        """`isolate` sets this, and it takes the place of the grammar's key."""
         self._pool = pool
         self._spec = spec
         self._compiles = compiles
@@ -113,17 +109,13 @@ class WorkerClient:
 
     @property
     def spent(self) -> float:
-        """See `Deadline.spent`, for the call in progress."""
         return deadline.spent if (deadline := self._deadline) else 0
 
     def call(self, request: WorkerRequest | Callable[[bool], WorkerRequest], seconds: float) -> Any:
         """The request may take `seconds` of CPU time. A function that makes it is told whether the connection is new.
-
-        Raises `RunawayError` only for the request's own fault, and otherwise a `MaskloopError`.
-
-        If the worker dies and this request may not be the cause, it runs once more, in a worker of its own.
-        If all that came was a `BeforeDraft`, that is returned, and the worker's work is stopped.
-        """
+        If the worker dies and this request may not be the cause, it runs once more, in a worker of its own. If all that
+        came was a `BeforeDraft`, that is returned, and the worker's work is stopped. Raises `RunawayError` only for the
+        request's own fault, and otherwise a `MaskloopError`."""
         try:
             reply = self._exchange(request, seconds)
             if isinstance(reply, Death) and reply.may_be_innocent:

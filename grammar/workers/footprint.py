@@ -1,8 +1,6 @@
-"""The memory that a forked worker adds to the machine's.
-
-Its resident size won't do, even less its supervisor's. A child starts with fewer pages mapped than its parent (on
-macOS with almost none), a page that it copies changes neither size, and pages that are compressed or swapped drop out.
-"""
+"""The memory that a forked worker adds to the machine's. Its resident size won't do, even less its supervisor's: a
+child starts with fewer pages mapped than its parent (on macOS with almost none), a page that it copies changes neither
+size, and pages that are compressed or swapped drop out."""
 
 import ctypes
 import functools

@@ -87,8 +87,6 @@ class Explain(NamedTuple):
 
 
 class Admits(NamedTuple):
-    """Whether the grammar matches the text."""
-
     built: BuiltGrammar
     text: str
 

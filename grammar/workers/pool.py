@@ -32,10 +32,8 @@ class _SlowStartError(UnavailableError):
 
 
 class WorkerConnection:
-    """A socket to a worker, for requests, and one to the supervisor, which says why the worker died if it does.
-
-    Making one never blocks, and requests may be written at once. They are read after `Pool.assign`.
-    """
+    """A socket to a worker, for requests, and one to the supervisor, which says why the worker died if it does. Making
+    one never blocks, and requests may be written at once, though they are read only after `Pool.assign`."""
 
     def __init__(self, memory: FileIO | None = None) -> None:
         """With a file to share as `memory`, the connection is for batches. It closes that file."""
@@ -96,10 +94,8 @@ class Pool:
         return supervisor.worker_bytes() if (supervisor := self._supervisor) else 0
 
     def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool = False) -> bool:
-        """Gives the connection a worker. Those with one `key` share theirs.
-
-        Returns False if the supervisor had gone. The connection is then dead, but a new one gets a new supervisor.
-        """
+        """Gives the connection a worker, which those with one `key` share. Returns False if the supervisor had gone.
+        The connection is then dead, but a new one gets a new supervisor."""
         self._disown_if_forked()
         try:
             with self._lock:
@@ -208,7 +204,7 @@ class _SupervisorProcess:
 
     def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool) -> int:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [end.fileno() for end in connection.far_ends]))
-        # `send_fds` drops its flags.
+        # `socket.send_fds` would drop the flag `NO_SIGNAL`, so this calls `sendmsg`.
         self._control.sendmsg([messages.CONNECT.pack(key, compiles)], [rights], messages.NO_SIGNAL)
         if len(answer := self._control.recv(messages.ASSIGNED.size)) < messages.ASSIGNED.size:
             raise EOFError

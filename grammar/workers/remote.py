@@ -39,16 +39,14 @@ class RemoteGrammar:
 
 
 class RemoteMatcher:
-    """A `Matcher` whose whole state is its tokens and its steering.
-
-    The engine's steps use `submit` and `collect`, which never block. The other questions wait for their answer, on a
-    connection of the matcher's own. Each of the two ways has its own replica.
-    """
+    """A `Matcher` whose whole state is its tokens and its steering. The engine's steps use `submit` and `collect`,
+    which never block. The other questions wait for their answer, on a connection of the matcher's own. Each of the two
+    ways has its own replica."""
 
     def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int]) -> None:
         self.tokens: list[int] = []
         self._steering: tuple[Directions, int] | None = None
-        """The arguments of `Matcher.follow`, by the last review."""
+        """The arguments of `Matcher.follow`, as the last review left them."""
         self._grammar = grammar
         self._stop_ids = stop_ids
         self._client = WorkerClient(grammar.pool, grammar.spec)
@@ -69,7 +67,6 @@ class RemoteMatcher:
                 replica.tokens = min(replica.tokens, len(self.tokens))
 
     def submit(self, batcher: Batcher, request: MaskRequest) -> Ticket:
-        """Adds the request to the next batch."""
         request = self._vetted(request)
         if self._connection is None or self._connection.closed:
             self._connection = batcher.connection(self._grammar.pool, self._grammar.built, self._client.private_key)

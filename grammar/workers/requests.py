@@ -24,8 +24,6 @@ _new: Callable[..., Any] = tuple.__new__
 
 
 class MaskRequest(NamedTuple):
-    """All that a step asks of one row's grammar."""
-
     plan: DraftPlan | None = None
     """Draft by this plan, and give the masks along the draft too."""
     cuts: Sequence[int] = ()
@@ -137,7 +135,6 @@ class Replica:
 
 
 def unpack_reply(packed: Packed) -> MaskReply:
-    """Reads what `Replica.serve` returned."""
     positions, guesses, cut, review = packed
     return MaskReply(
         [_new(Position, (*head, slot and _new(Slot, (_PLACES[slot[0]], *slot[1:])))) for *head, slot in positions],

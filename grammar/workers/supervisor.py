@@ -1,7 +1,5 @@
-"""The supervisor: forks workers, assigns connections to them, and kills those that run away. It has one thread.
-
-A worker serves one grammar at a time, so what a constraint does to its worker reaches no other constraint.
-"""
+"""The supervisor forks workers, assigns connections to them, and kills those that run away. It has one thread. A worker
+serves one grammar at a time, so what a constraint does to its worker reaches no other constraint."""
 
 import os
 import selectors
@@ -30,11 +28,9 @@ _IDLE_POLL_SECONDS = 0.5
 
 @dataclass(eq=False)
 class _Client:
-    """One of the program's connections."""
-
     program: socket.socket
     ends: list[socket.socket | FileIO]
-    """That socket, and what the worker is sent. Those stay open here, since macOS can lose one closed in flight."""
+    """`program`, and the ends that the worker is sent. They stay open here, as macOS can lose one closed in flight."""
     compiles: bool
 
 
@@ -104,10 +100,8 @@ class Supervisor:
         self._program.send(messages.ASSIGNED.pack(worker.process.pid))
 
     def _choose(self, key: bytes, client: _Client) -> _Worker | None:
-        """The worker that serves this grammar, or else an idle one: at best, one that has served it.
-
-        A compile has its worker to itself, since the program may suspend it.
-        """
+        """The worker that serves this grammar, or else an idle one: at best, one that has served it. A compile has its
+        worker to itself, since the program may suspend it."""
         usable = [
             worker
             for worker in reversed(self._workers)
@@ -181,7 +175,7 @@ class Supervisor:
             self._kill(idle.pop(0))
 
     def _measure(self, worker: _Worker, elapsed: float) -> None:
-        """Demotes a worker whose masks or checks keep a core busy. The one compile is left its share."""
+        """Reads a worker's memory and CPU time, and demotes it if it keeps a core busy, unless it is compiling."""
         before, worker.cpu_seconds = worker.cpu_seconds, sum(worker.process.cpu_times()[:2])
         if worker.cpu_seconds > before or not worker.nbytes:  # Memory can't grow by much without using CPU time.
             worker.nbytes = footprint(worker.process.pid)

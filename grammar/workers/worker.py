@@ -64,8 +64,6 @@ def _outcome(call: Callable[..., object], *arguments: object) -> object:
 
 
 class _Grammars:
-    """The grammars that were used last, with the masks that they have filled."""
-
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._recent = LRUCache[GrammarSpec, LoadedGrammar](limits.WORKER_GRAMMARS)
@@ -89,7 +87,6 @@ class _Grammars:
 
 
 def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
-    """Serves a `WorkerClient`, one request at a time."""
     replica: Replica
 
     def answer(request: messages.WorkerRequest) -> object:
@@ -119,10 +116,8 @@ def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
 
 
 class _BatchServer:
-    """Serves a `BatchConnection`. One thread reads a batch, serves its requests in turn, and sends one reply.
-
-    If a request proves slow, that thread is left to it, and a new one takes over the connection.
-    """
+    """Serves a `BatchConnection`. One thread reads a batch, serves its requests in turn, and sends one reply. If a
+    request proves slow, that thread is left to it, and a new one takes over the connection."""
 
     def __init__(self, program: socket.socket, memory: int, grammars: _Grammars, watchdog: "_Watchdog") -> None:
         self._program, self._source = program, program.makefile("rb")
@@ -195,7 +190,7 @@ class _BatchServer:
         self._queue.sort(key=lambda item: -item[1].last_seconds)
 
     def _before_draft(self, id_: int, update: Packed, reply: MaskReply) -> None:
-        """The whole reply mostly replaces this one before it is sent."""
+        """Stores the reply without its draft. The whole reply mostly replaces it before it is sent."""
         with self._lock:
             self._replies[id_] = time.monotonic(), BeforeDraft(reply)
         if self._running is not update:

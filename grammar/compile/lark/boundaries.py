@@ -28,7 +28,6 @@ class _Phrase:
     ways: list[tuple["_Phrase", "_Phrase | None"]] = field(default_factory=list)
     """The phrase's alternatives, each as a first part and the rest."""
     optional: bool = False
-    """Whether the phrase may also be left out."""
     first: frozenset[Lexeme] = frozenset()
     budget: str = ""
     users: list["_Phrase"] = field(default_factory=list)

@@ -1,9 +1,6 @@
-"""What a grammar's names stand for, once its imports, `%override` and `%extend` have been applied.
-
-Only the grammars that come with the lark package can be imported. A caller's grammar never names a file.
-
-This is the only module that imports that package, whose terminal patterns are no public interface.
-"""
+"""What a grammar's names stand for, once its imports, `%override` and `%extend` have been applied. Only the lark
+package's own grammars can be imported, so a caller's grammar never names a file. No other module imports that package,
+whose terminal patterns are no public interface."""
 
 import functools
 import re
@@ -77,7 +74,6 @@ class Definitions:
         return pattern
 
     def label(self, expression: Expression) -> str:
-        """What messages call a terminal."""
         if isinstance(expression, Name):
             return expression.name
         value = (pattern := self.pattern(expression)).value

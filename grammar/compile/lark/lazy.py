@@ -1,8 +1,6 @@
-"""The attributes that llguidance and xgrammar give a rule, as in `thought[suffix="</think>", max_tokens=200]`.
-
-A rule with `lazy`, `suffix` or `stop` ends at the first place where it can. Each such rule becomes a regex or two, so
-the grammar stays an ordinary one, for which `on_limit="close"` can plan an ending.
-"""
+"""The attributes that llguidance and xgrammar give a rule, as in `thought[suffix="</think>", max_tokens=200]`. A rule
+with `lazy`, `suffix` or `stop` ends at the first place where it can. It becomes a regex or two, so the grammar stays an
+ordinary one, for which `on_limit="close"` can plan an ending."""
 
 import re
 from typing import NamedTuple
@@ -81,11 +79,9 @@ def lazy_rule(rule: Definition, definitions: Definitions) -> LazyRule | None:
 
 
 def dispatch(definitions: Definitions) -> dict[Definition, LazyRule]:
-    """Restates `start: (a | b)* tail`, where `a` and `b` begin with any text up to a trigger, and `tail` is any text.
-
-    That is how llguidance writes tool calls among free text. None of its texts may hold any trigger, or a call could
-    pass for free text. For any other grammar, it is empty.
-    """
+    """Restates `start: (a | b)* tail`, llguidance's form for tool calls among free text: `a` and `b` begin with any
+    text up to a trigger, and `tail` is any text. No such text may hold a trigger, or a call could pass for free text.
+    For any other grammar the result is empty."""
     start = definitions.by_name.get("start")
     match _items(start.body) if start and start.body else []:
         case [syntax.Counted(_, calls, 0, None), Name() as last] if _is_any_text(last, definitions):

@@ -125,8 +125,6 @@ class Scanner:
         return {text: after for text, after in afters.items() if after.condition}
 
     def automaton(self, lexeme: Lexeme, before: Boundary, afters: frozenset[Boundary]) -> Automaton:
-        """The automaton of the lexeme's texts that lead from `before` to any of `afters`."""
-
         def step(state: _ScanState) -> tuple[bool, dict[_ScanState, charsets.Charset]]:
             return self._after(lexeme, state) in afters, self._step(lexeme, state)
 

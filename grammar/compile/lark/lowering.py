@@ -41,8 +41,6 @@ def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
 
 @dataclass
 class _SharedOutput:
-    """What a grammar shares with those that are nested in it."""
-
     tokens: Sequence[bytes] | None
     rules: Rules = field(default_factory=Rules)
     schemas: list[str] = field(default_factory=list)
@@ -219,7 +217,7 @@ class _LarkLowering:
         return self._symbol(Lexeme("this", place, EMPTY, barrier=Barrier.FOREIGN, foreign=run))
 
     def _symbol(self, lexeme: Lexeme) -> int:
-        """Ignored text is split from a long terminal, or each length of it would copy the terminal's states."""
+        """Splits ignored text from a long terminal, or each length of that text would copy the terminal's states."""
         if lexeme.skips and self._has_gaps and (lexeme.texts or counts_far(lexeme.counted or lexeme.tree)):
             return self._rules.rule((self._gap, self._symbol(replace(lexeme, skips=False))))
         return self._rules.rule((self._terminal(lexeme),))

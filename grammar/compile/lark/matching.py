@@ -41,9 +41,8 @@ NEVER: Condition = frozenset()
 _Guarded = tuple[MatchThread, Condition]
 
 Preceding = frozenset[tuple[int, ...]] | None
-"""The prefixes of lookbehinds that the text so far ends with, as numbers of charsets. None if that text is unknown.
-
-A run of `_KNOWN` counts the characters read since unknown text, while a lookbehind could still reach that text."""
+"""The prefixes of lookbehinds that the text so far ends with, as numbers of charsets, or None if that text is unknown.
+A run of `_KNOWN` counts the characters read since unknown text, while a lookbehind could reach it."""
 
 _KNOWN = -1
 

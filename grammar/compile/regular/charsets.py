@@ -1,8 +1,5 @@
-"""Sets of characters, as integers: bit `n` stands for code point `n`.
-
-`&`, `|` and `~` are then the set operations. Python's negative integers have endless leading ones, so a set such as
-"all but a quote" is as small as its complement.
-"""
+"""Sets of characters, as integers: bit `n` stands for code point `n`, so `&`, `|` and `~` are the set operations.
+Negative integers have endless leading ones, so a set such as "all but a quote" is as small as its complement."""
 
 import functools
 import re

@@ -1,7 +1,5 @@
-"""From a regex to a tree, by way of Python's own parser, so that the two never disagree on syntax.
-
-That parser is private to `re`. This is the only module that imports it, or knows the opcodes that it gives.
-"""
+"""From a regex to a tree, by way of the private parser of `re`, so that the two never disagree on syntax. No other
+module imports that parser, or knows its opcodes."""
 
 import itertools
 import re
@@ -39,10 +37,8 @@ class _RegexScope:
 
 
 def parse(source: str) -> tuple[Tree, bool]:
-    """Returns the tree, and whether it is exact. Raises `re.error`.
-
-    What no automaton can do (a backreference, a long lookbehind, an atomic group) becomes something that matches more.
-    """
+    """Returns the tree, and whether it is exact. What no automaton can do (a backreference, a long lookbehind, an
+    atomic group) becomes something that matches more. Raises `re.error`."""
     parsed, builder = _parsed_by_re(source), _TreeBuilder()
     return builder.sequence(parsed, _RegexScope(parsed.state.flags)), not builder.approximations
 
@@ -186,10 +182,8 @@ class BeyondMasksError(Exception):
 
 
 def parse_exactly(source: str) -> tuple[Tree, bool]:
-    """Returns an exact tree for a Lark terminal, and whether it can match without taking a character.
-
-    The tree's alternatives are in the order that `re` tries them. Raises `re.error` and `BeyondMasksError`.
-    """
+    """Returns an exact tree for a Lark terminal, with alternatives in the order that `re` tries them, and whether it
+    can match without taking a character. Raises `re.error` and `BeyondMasksError`."""
     parsed = _parsed_by_re(pattern.from_python(source))
     builder = _ExactTreeBuilder({int(group) for group in re.findall(r"\(GROUPREF, (\d+)\)", repr(parsed))})
     scope = _RegexScope(parsed.state.flags, last=False, all_digits=True)

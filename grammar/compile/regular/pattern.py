@@ -30,7 +30,6 @@ class Pattern:
 
     @functools.cached_property
     def automaton(self) -> Automaton | None:
-        """The pattern's automaton, or None if that would be too large."""
         try:
             return automaton.from_tree(self.tree)
         except TooLargeError:
@@ -61,7 +60,7 @@ def python(source: str) -> Pattern:
 
 
 def _pattern(source: str, respelt: str, padding: Tree, match: Callable[..., object]) -> Pattern:
-    """`match` is from `regex`, which unlike `re` can be given a time limit, and lets other threads run."""
+    """Backtracks with `regex`, which unlike `re` can be given a time limit, and lets other threads run."""
     tree, exact = parsing.parse(respelt)
     plain = functools.cache(lambda: parsing.spelt_out(respelt))
     timed = functools.partial(match, concurrent=True)

@@ -95,7 +95,6 @@ def asserts(tree: Tree) -> bool:
 
 
 def source_of(tree: Tree) -> str:
-    """Writes the tree as a regex."""
     match tree:
         case Chars(charset):
             return charsets.written(charset)
@@ -117,7 +116,6 @@ def flattened(tree: Tree) -> list[Tree]:
 
 
 def walk(tree: Tree) -> Iterator[Tree]:
-    """Yields the tree and every tree inside it."""
     yield tree
     if isinstance(tree, Repeat | Ahead):
         yield from walk(tree.item)

@@ -99,7 +99,7 @@ class RuleWriter:
                     yield from ((symbol, *tail) for symbol in self.spellings(charset, copied=copied))
 
         def onward(number: int) -> Run:
-            """States with one way in and one way out need no rules."""
+            """The symbols from a state on. States with one way in and one way out need no rules."""
             run: list[Symbol] = []
             while entries[number] == 1 and not (state := automaton.states[number]).accepts and len(state.edges) == 1:
                 ((target, charset),) = state.edges.items()

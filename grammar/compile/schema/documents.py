@@ -137,11 +137,9 @@ def meant(unknown: str) -> str | None:
 
 
 def without_nulls(text: str, *, of_tool: bool = False) -> str:
-    """Drops null keywords from a schema in compact JSON. Go and other clients write them for keywords that are unset.
-
-    In a schema that a person wrote, a null "type" may mean the type "null", so it stays to be refused. Tools come
-    from programs, which also write an empty string there.
-    """
+    """Drops from a schema in compact JSON the null keywords that Go and other clients write for unset ones. A null
+    "type" stays to be refused, since a person may mean the type "null". Tools come from programs, so there a null or
+    empty "type" is dropped too."""
     if '":null' not in text and '"type":""' not in text:
         return text
     for schema in walk(root := json.loads(text)):

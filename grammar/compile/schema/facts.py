@@ -16,8 +16,6 @@ from maskloop.types import Rule
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Fact:
-    """Each subclass is a frozen dataclass."""
-
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False)(cls)
 
@@ -104,10 +102,8 @@ class Required(Fact):
 
 
 class KeyRule(Fact):
-    """The claim holds for the value of `each` key of a set, or else for that of at least one.
-
-    The set is the keys that match `pattern`, or with no pattern, those that the other two fields leave over.
-    """
+    """The claim holds for the value of `each` key of a set, or else for that of at least one. The set is the keys that
+    match `pattern` or, with no pattern, those outside `but_names` and `but_patterns`."""
 
     pattern: Pattern | None
     but_names: Collection[str]

@@ -21,10 +21,8 @@ _SURROGATES = charsets.span(0xD800, 0xDFFF)
 
 
 class StringWriter(writing.RuleWriter):
-    """Writes what follows a string's opening quote.
-
-    Where only some characters will do, printable ASCII is written as itself. Half a surrogate pair is never written.
-    """
+    """Writes what follows a string's opening quote. Where only some characters will do, printable ASCII is written as
+    itself. Half a surrogate pair is never written."""
 
     end = QUOTE
 
@@ -79,8 +77,6 @@ def _grouped(bits: int, count: int, size: int) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Layout:
-    """What the rules for arrays and objects need from the lowering that calls them."""
-
     rules: Rules
     value: Callable[[Goal], int]
     """Gives the rule for the values that meet a goal."""
@@ -117,7 +113,6 @@ class Layout:
         return (*literal(mark), *self.gap) if self.flexible else literal(f"{mark} ")
 
     def spellings(self, value: object) -> list[str]:
-        """The ways to write a scalar."""
         plain = json.dumps(value, ensure_ascii=False)
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             return [plain, str(int(value))]

@@ -38,10 +38,8 @@ def lower(spec: GrammarSpec, new_lowering: NewLowering | None = None, prefix: st
 
 
 def embedded(schema: object, spaces: int, prefix: str = "") -> str:
-    """The grammar of a schema inside a structural tag or a Lark grammar. Raises `ConstraintError`.
-
-    No matcher can remember its keys there, so they keep the schema's order.
-    """
+    """The grammar of a schema inside a structural tag or a Lark grammar. No matcher can remember its keys there, so
+    they keep the schema's order. Raises `ConstraintError`."""
     return fully_masked(_lower(read(unwrapped(schema)), partial(JsonLowering, ordered=True), False, spaces, prefix))
 
 
@@ -124,7 +122,6 @@ class JsonLowering:
         return finished
 
     def listing(self, finished: FinishedRules) -> Listing:
-        """What the matcher needs to remember keys."""
         objects = [listed for each in self._unordered if (listed := each.listed(finished))]
         return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
 

@@ -14,11 +14,9 @@ DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
 
 class Node(dict[str, Any]):
-    """A subschema with only the keywords that are rules, as draft 2020-12 has them.
-
-    Subschemas are nodes, and a reference is one more member of "allOf", so nodes can form cycles. Patterns and
-    formats are `Pattern`s, and "type" is a list. A node is equal only to itself.
-    """
+    """A subschema with only the keywords that are rules, as draft 2020-12 has them. It is equal only to itself.
+    Patterns and formats are `Pattern`s, "type" is a list, and subschemas are nodes. A reference is one more member of
+    "allOf", so nodes can form cycles."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -46,8 +44,6 @@ class Node(dict[str, Any]):
 
 
 class Claim(NamedTuple):
-    """A claim that a value satisfies a node, or that it doesn't."""
-
     node: Node
     holds: bool = True
     blame: Rule | None = None
@@ -87,5 +83,4 @@ def goal(claims: Iterable[Claim]) -> Goal:
 
 
 def kind_of(value: object) -> Kind:
-    """The kind of a value as `json.loads` gives it."""
     return _KIND_OF.get(type(value), "number")

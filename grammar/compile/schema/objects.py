@@ -1,8 +1,6 @@
-"""The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them.
-
-All keys keep the schema's order where a negated rule needs some key with a certain value, and where `minProperties`
-needs several of over a hundred optional keys.
-"""
+"""The rules for an object. `KeySpace` finds its keys, and `OrderedRules` or `UnorderedRules` writes them. All keys keep
+the schema's order where a negated rule needs some key with a certain value, and where `minProperties` needs several of
+over a hundred optional keys."""
 
 import functools
 import math
@@ -113,10 +111,8 @@ class OrderedRules:
         return self._layout.rules.later((self, "keys", state), lambda: self._key_runs(state))
 
     def _key_runs(self, state: _OrderedState) -> Iterator[Run]:
-        """The known keys that may come next, and the others if all of those may be left out.
-
-        A mask costs time for each key that could come next. So whole blocks of optional keys are one trie each.
-        """
+        """The known keys that may come next, and the others if all of those may be left out. A mask costs time for each
+        key that could come next, so a whole block of optional keys is one trie."""
         if state.count == self._demands.high:
             return
         if state.index == len(self._known):
@@ -221,7 +217,6 @@ class _UnorderedState(NamedTuple):
     optional: int
     """How many other keys have come, counted only as far as a limit needs."""
     wanted: frozenset[KeyRule]
-    """The facts of the form "at least one key" that no key has met yet."""
     seen: frozenset[int] = frozenset()
     """The optional keys that have come. They are listed only while "minProperties" is not met."""
 
@@ -296,7 +291,6 @@ class UnorderedRules:
         return FreeObject(finished.name(self._rule), members, listed, self._layout.punctuation)
 
     def _onward(self, state: _UnorderedState, comma: Run) -> list[Run]:
-        """The closing brace if the object may end here, and the next member."""
         ways = ((member, self._after(onward)) for member, onward in self._moves(state))
         may_end = state.required == len(self._required) and state.optional >= self._fewest and not state.wanted
         ends = [self._layout.braces[1]] if may_end else []
@@ -334,7 +328,6 @@ class UnorderedRules:
         return self._groups[indexes]
 
     def _member(self, key: SchemaKey) -> int:
-        """What follows the key's closing quote."""
         return self._layout.rules.rule(self._layout.member(self._layout.value(key.goal)))
 
 

@@ -73,12 +73,10 @@ class Subschema:
 
 
 class References:
-    """Finds what a reference names, inside one document. The registry can't retrieve, so nothing is ever fetched.
-
-    The library's own specifications each know one draft, and raise at a malformed keyword. Real schemas mix drafts,
-    so ours takes any. Dynamic scope is kept here too: the library's grows with each reference that is followed, and a
-    recursive schema must come back to a scope that has been seen.
-    """
+    """Finds what a reference names, inside one document. Nothing is ever fetched. The library's specifications each
+    know one draft and raise at a malformed keyword, but real schemas mix drafts, so ours takes any. Dynamic scope is
+    kept here too: the library's grows with each reference that is followed, and a recursive schema must come back to a
+    scope that has been seen."""
 
     def __init__(self, root: Subschema) -> None:
         self._root = root

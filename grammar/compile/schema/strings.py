@@ -95,12 +95,10 @@ class Strings:
         return (*self.writer.tree(fact.pattern.tree), *QUOTE)
 
     def _counted(self, charset: charsets.Charset, low: int, high: int | None) -> Run:
-        """From `low` to `high` characters of the set.
-
-        With one rule for a character, xgrammar would try every token at every step. It can instead count a token's
-        characters, but only in a run with no escapes. So beside the exact rules go shortcuts, which allow nothing
-        more: a run from the start, and one from each escape. Tokens that these accept aren't tried again.
-        """
+        """From `low` to `high` characters of the set. With one rule for a character, xgrammar would try every token at
+        every step. It can instead count a token's characters, but only in a run with no escapes. So beside the exact
+        rules go shortcuts, which allow nothing more: a run from the start, and one from each escape. Tokens that these
+        accept aren't tried again."""
         if high is not None and low > high:
             return (self._rules.rule(),)
         if (high or low) <= _SHORT:

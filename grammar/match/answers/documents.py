@@ -158,5 +158,4 @@ def members(node: Node, step: PathStep) -> list[Node]:
 
 
 def of_member(nodes: Iterable[Node], step: PathStep) -> tuple[Node, ...]:
-    """The subschemas that any of the nodes applies to one member, each once."""
     return tuple(dict.fromkeys(rule for node in nodes for rule in members(node, step)))

@@ -1,7 +1,5 @@
-"""A streamed answer's value at each chunk. Nothing is parsed until it is asked for, and nothing twice.
-
-Values that have ended are shared between chunks. Only the containers that are still open are copied for each.
-"""
+"""A streamed answer's value at each chunk. Nothing is parsed until it is asked for, and nothing twice. Chunks share the
+values that have ended, so only the containers that are still open are copied for each."""
 
 import re
 import threading

@@ -1,8 +1,5 @@
-"""Finds the values in JSON that is still growing. Each byte is read once.
-
-A cursor never changes, so a reader can go back to any that it has kept. Text that isn't JSON gives nonsense, but no
-error.
-"""
+"""Finds the values in JSON that is still growing, reading each byte once. A cursor never changes, so a reader can go
+back to any that it has kept. Text that isn't JSON gives nonsense, but no error."""
 
 import json
 import re
@@ -56,15 +53,11 @@ class Cursor(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """An array or an object has begun."""
-
     start: int
     step: PathStep
 
 
 class Closed(NamedTuple):
-    """A value has ended."""
-
     start: int
     end: int
     step: PathStep

@@ -19,8 +19,6 @@ _TELLING = ('"enum"', '"const"', '"multipleOf"')
 
 
 class _Checkpoint(NamedTuple):
-    """The state of the scan between two tokens."""
-
     end: int
     cursor: Cursor
     document: JsonDocument | None

@@ -54,11 +54,9 @@ class TrieNode:
 
 
 class KeyedNetwork(Network):
-    """A network in which a trie of keys replaces each rule that chooses a key.
-
-    By the grammar alone, an object's shortest ending repeats its cheapest required key, which is too short. So here a
-    required key costs nothing where it is called, and the call of its object costs the sum of them all: its *debt*.
-    """
+    """A network in which a trie of keys replaces each rule that chooses a key. By the grammar alone, an object's
+    shortest ending repeats its cheapest required key, which is too short. So here a required key costs nothing where it
+    is called, and the call of its object costs the sum of them all: its *debt*."""
 
     def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes], listing: Listing) -> None:
         self._listing = listing
@@ -265,11 +263,9 @@ def _cheapest(trie: TrieNode, frame: _ObjectFrame) -> int:
 
 
 class SkimmingParser(KeyedParser):
-    """Skims strings of bounded length, since counting their characters would make a new state at every byte.
-
-    xgrammar still enforces the length, and this parser's costs tell only whether a state is a dead end. It skims only
-    where the grammar can be in one place, since elsewhere the length might choose a union's branch.
-    """
+    """Skims strings of bounded length, since counting their characters would make a new state at every byte. xgrammar
+    still enforces the length, and costs here tell only whether a state is a dead end. It skims only where the grammar
+    can be in one place, since elsewhere the length might choose a union's branch."""
 
     def state(self, items: Iterable[Item]) -> ParserState:
         items, network = list(items), self.network

@@ -39,7 +39,6 @@ class Punctuation(NamedTuple):
 class FreeObject(NamedTuple):
     rule: str
     members: list[Member]
-    """The members, in the schema's order."""
     groups: list[Group]
     punctuation: Punctuation
 

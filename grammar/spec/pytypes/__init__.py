@@ -1,5 +1,2 @@
-"""Python types as constraints.
-
-Every type becomes a Pydantic adapter (`pydantic_internals`), which both validates the answer and gives the JSON
-Schema that masks follow (`schema`). A function's signature and a msgspec `Struct` are first restated as `records`.
-"""
+"""Python types as constraints. Each becomes a Pydantic adapter (`pydantic_internals`), which validates the answer and
+gives the JSON Schema that masks follow (`schema`). Signatures and msgspec `Struct`s are first restated as `records`."""

@@ -14,11 +14,9 @@ Path = tuple[str | int, ...]
 
 
 def paths(fields: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Path]:
-    """The place to write each field, given its core schema and the record's core config.
-
-    A plain key is preferred. But Pydantic takes the first place that has a value, so an earlier one is used
-    if another field's value may fill it.
-    """
+    """Where to write each field, given its core schema and the record's core config. A plain key is preferred, but
+    Pydantic takes the first place that has a value, so an earlier place is used if another field's value may fill
+    it."""
     tried = {name: _lookups(name, schema.get("validation_alias"), config) for name, schema in fields.items()}
     liked = {name: next((path for path in each if len(path) == 1), each[0]) for name, each in tried.items()}
     written = {path[0] for path in liked.values()}

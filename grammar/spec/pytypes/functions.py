@@ -36,7 +36,6 @@ def name(function: Any) -> str:
 
 
 def description(function: Any) -> str:
-    """The function's docstring, up to the sections on parameters and results."""
     return (_docstring(function).description or "").strip()
 
 

@@ -65,19 +65,15 @@ def number_keywords(rule: PydanticRule) -> JsonSchemaValue:
 
 
 def narrowed(whole: JsonSchemaValue, rule: PydanticRule, resolve: Callable[[Any], JsonSchemaValue]) -> JsonSchemaValue:
-    """Puts a rule on each branch of a JSON Schema. `resolve` follows a reference, if its target is finished.
-
-    A rule that masks can't fully enforce is also listed as checked after.
-    """
+    """Puts a rule on each branch of a JSON Schema, and lists it as checked after if masks can't fully enforce it.
+    `resolve` follows a reference, if its target is finished."""
     name = next(iter(rule))
     # Pydantic's remainder is a float's, by which 0.3 is no multiple of 0.1. No keyword counts digits.
     is_exact = name != "max_digits" and not isinstance(rule.get("multiple_of"), float)
 
     def with_rule(schema: JsonSchemaValue, *, converted: bool) -> JsonSchemaValue | None:
-        """Gives None if Pydantic would always reject the branch, as it does a string under a bound.
-
-        `converted` says that a validator comes between the JSON and the rule, and may change the value's type.
-        """
+        """Gives None if Pydantic would always reject the branch, as it does a string under a bound. `converted` says
+        that a validator comes between the JSON and the rule, and may change the value's type."""
         nonlocal is_exact
         target = resolve(schema) | schema
         kind, extension = target.get("type"), target.get(EXTENSION, {})

@@ -1,7 +1,5 @@
 """Other ways to declare named fields, restated as the `TypedDict` that Pydantic reads on every version of Python.
-
-msgspec is optional. A program that passes one of its types has imported it, so it is never imported before that.
-"""
+msgspec is optional, so it is imported only once the program has imported it."""
 
 import base64
 import datetime
@@ -72,7 +70,6 @@ def backported(original: Any) -> Any:
 
 
 def is_struct(kind: object) -> bool:
-    """Whether `kind` is a msgspec `Struct`, with or without type arguments."""
     origin = get_origin(kind) or kind
     return "msgspec" in sys.modules and isinstance(origin, type) and issubclass(origin, sys.modules["msgspec"].Struct)
 

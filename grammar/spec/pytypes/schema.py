@@ -1,8 +1,5 @@
-"""A Python type's schema. Pydantic's own is looser than Pydantic, so what it leaves out goes under `EXTENSION`.
-
-Two keywords are known only there: "numeral" is a schema for the number that a string spells, and "validator" names
-a rule that only Pydantic can check.
-"""
+"""A Python type's schema. Pydantic's own is looser than Pydantic, so what it leaves out goes under `EXTENSION`. Only
+there, "numeral" is a schema for the number that a string spells, and "validator" names a rule for Pydantic to check."""
 
 import enum
 import functools
@@ -249,7 +246,6 @@ def _flag_keywords(cls: type[enum.Flag]) -> JsonSchemaValue:
 
 
 def _flag_legend(cls: type[enum.Flag]) -> str:
-    """Tells the model what a `Flag`'s numbers stand for."""
     members = {name: member.value for name, member in cls.__members__.items() if member.value > 0}
     if len(members) > limits.SPELT_FLAGS:
         listed = ", ".join(f"{name} = {value}" for name, value in members.items())

@@ -116,10 +116,8 @@ class AnswerContext:
     def read_ahead(
         self, start: int, path: Path, before: bytes, goes_on: Callable[[Path], bool], *, copies: bool = True
     ) -> Inquiry[Path]:
-        """Let the model write on from the path with no mask, for as long as `goes_on` holds. Returns the longer path.
-
-        `before` is the text just before the path. Each pass verifies a draft, which is bolder if the model `copies`.
-        """
+        """Let the model extend the path with no mask while `goes_on` holds, and return the longer path. `before` is the
+        text just before the path. Each pass verifies a draft, which is bolder if the model `copies`."""
         tokens = path
 
         def read(at: Path, logits: Logits) -> None:

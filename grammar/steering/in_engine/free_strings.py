@@ -195,10 +195,8 @@ def escaped(text: bytes, *, quotes_end: bool) -> Escaped:
 
 
 def may_be_inner_quote(before: bytes, source: bytes) -> bool:
-    """Whether a quote after `before`, the string so far, is worth asking the model about.
-
-    It is if it would open a quotation or close one, or if the source has it with no partner at the string's start.
-    """
+    """Whether a quote after `before`, the string so far, is worth asking the model about. It is if it would open or
+    close a quotation, or if the source has it with no partner at the string's start."""
     if not before:
         return False
     said = _decoded(before)
@@ -213,10 +211,8 @@ def json_strings(source: bytes) -> list[int]:
 
 
 def copies_backslash(before: bytes, escape: bytes, source: bytes, in_json: Sequence[int]) -> bool:
-    """Whether a legal escape is really a backslash that the source has there, as in `C:\\temp`.
-
-    `escape` is the backslash and the next character. Within the source's `json_strings`, it is an escape there too.
-    """
+    """Whether a legal `escape` (a backslash and the next character) is really a backslash that the source has there, as
+    in `C:\\temp`. Within the source's `json_strings`, it is an escape there too."""
     said = _decoded(before)[-_CONTEXT:]
     is_quote, is_short = escape == b'\\"', len(said) < _LEAST_CONTEXT
     means_escape = bool(said) and escape not in (b"\\\\", b"\\u") and said + _decoded(escape) in source

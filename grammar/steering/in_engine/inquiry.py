@@ -95,15 +95,12 @@ def log_sum(logs: NDArray[np.floating[Any]]) -> float:
 
 
 def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
-    """The number of tokens that both begin with."""
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def first_of(*steps: Callable[[], Reconsidering | None]) -> Reconsidering | None:
-    """Call the steps in turn, and run the inquiry that each returns, if any. Stop at the first revision.
-
-    Most tokens need no inquiry. Then all the steps are called at once, and the result is None.
-    """
+    """Call the steps in turn, run the inquiry that each returns, if any, and stop at the first revision. If no step has
+    an inquiry, as for most tokens, all are called at once and the result is None."""
     for index, step in enumerate(steps):
         if inquiry := step():
             return _or_else(inquiry, steps[index + 1 :])
@@ -152,14 +149,12 @@ class WrittenText:
 
     @property
     def last_start(self) -> int:
-        """The offset of the last token."""
         return self.offsets[-2]
 
     def between(self, start: int, end: int | None = None) -> bytes:
         return bytes(self.text[start:end])
 
     def token_at(self, offset: int) -> int:
-        """The index of the token that holds this byte."""
         return bisect_right(self.offsets, offset) - 1
 
     def add(self, piece: bytes) -> None:

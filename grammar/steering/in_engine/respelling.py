@@ -75,8 +75,7 @@ def spell(
 
 
 def respell_number(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
-    """Read the number that the model writes along the path. Returns the picks for its truest allowed spelling, and
-    whether that spelling is exact."""
+    """The picks for the truest allowed spelling of the number that the path begins, and whether it is exact."""
     written = value.tree.root.text
     own = yield from _own_text(context, value, path, limits.VALUE_TOKENS, _GROWING)
     lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
@@ -99,18 +98,15 @@ def respell_number(context: AnswerContext, value: Value, path: Path) -> Inquiry[
 
 
 def keep_own_digits(context: AnswerContext, value: Value, path: Path) -> Inquiry[None]:
-    """Read what the model writes along the path, and make the search favour values that keep its runs of digits.
-
-    A model that must write a value in another form leans to what is commonest in that form, whatever its source says.
-    """
+    """Make the search favour values that keep the runs of digits that the model writes along the path. A model that
+    must write a value in another form leans to what is commonest in that form, whatever its source says."""
     own = yield from _own_text(context, value, path, limits.OWN_VALUE_TOKENS, _UNFINISHED)
     if len(_RUN.findall(own)) > 1:  # Only a value with several runs of digits can have them in another order.
         value.tree.penalise(lambda text, finished: _MADE_UP * made_up(text, own, finished=finished))
 
 
 def least_ending(context: AnswerContext, value: Value, best: ValuePrefix) -> Inquiry[Picks | None]:
-    """The picks for `best` with a shorter ending, if it has one. Whatever the masks demand after the model would
-    have ended a value is made up, so there should be as little of it as possible."""
+    """The picks for `best` with a shorter ending, if any, since what masks add after the model's own end is made up."""
     starts = [best.path[:size] for size in range(len(best.path)) if best.path[:size] in value.overdue]
     if not (starts and best.finished):
         return None
@@ -165,9 +161,7 @@ def _tokens(context: AnswerContext, masks: Masks, start: int, text: bytes) -> Pa
 
 def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[tuple[bytes, bool]]:
     """The spellings of a number, truest first: itself, the nearest multiples of `steps`, its whole part, and `null`.
-
-    Each comes with whether it is exact, which means that it says all that the model did.
-    """
+    Each comes with whether it is exact, which means that it says all that the model did."""
     if is_json and (literal := _LITERAL.match(own)):
         yield literal[1].lower().replace(b"none", b"null"), True
     found = _NUMBER.match(own.decode(errors="replace").translate(_MINUS_SIGNS))
@@ -192,11 +186,9 @@ def spellings(own: bytes, steps: Sequence[float], *, is_json: bool) -> Iterator[
 
 
 def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
-    """How far the text's digits are made up, from 0 to 1.
-
-    It is 0 if each run of digits is one of the model's `own`, used once, or is zeros after two such runs. It is a half
-    if some run is one of the model's with two more digits in front, as a year may be. Otherwise it is 1.
-    """
+    """How far the text's digits are made up. It is 0 if each run of digits is one of the model's `own`, used once, or
+    is zeros after two such runs. It is a half if some run is one of the model's with two more digits in front, as a
+    year may be. Otherwise it is 1."""
     runs = _RUN.findall(own)
     unused, worst = runs.copy(), 0.0
     for run in _RUN.finditer(text):
@@ -213,10 +205,8 @@ def made_up(text: bytes, own: bytes, *, finished: bool) -> float:
 
 
 def goes_on_in(source: bytes, digits: bytes, separator: bytes, *, in_array: bool) -> bool:
-    """Whether the source has a number in which the separator follows the digits.
-
-    In an array, `100,200,300` and `(640,480)` are as likely to be items, so that takes more to tell.
-    """
+    """Whether the source has a number in which the separator follows the digits. In an array, `100,200,300` and
+    `(640,480)` are as likely to be items, so the test is stricter there."""
     start = re.escape(digits + separator)
     if in_array:
         pattern = rb"%s(?<![\d.,]%s)(?:(?<![(\[]%s)\d{3}(?!,?\d)|%s)" % (start, start, start, _NO_ITEMS.pattern)

@@ -101,7 +101,6 @@ class Tree:
             prefix.rank = prefix.score + self._random(prefix, 1).gumbel()
 
     def best(self) -> ValuePrefix | None:
-        """The best finished value."""
         found = self._filtered() if self.is_whole and self._has_filters else self._finished
         return max(found, key=_order, default=None)
 
@@ -118,7 +117,6 @@ class Tree:
         return is_outranked or bool(self.rivals(prefix))
 
     def _filtered(self) -> list[ValuePrefix]:
-        """The finished values that pass `top_k`, `top_p` and `min_p`."""
         sampling = self._sampling
         found = sorted(self._finished, key=lambda each: (-each.score, each.path))[: sampling.top_k or None]
         if not found:
@@ -159,10 +157,8 @@ Expansion = Callable[[list[ValuePrefix]], Inquiry[ValuePrefix | None]]
 
 
 def best_first(tree: Tree, expand: Expansion, lead: ValuePrefix, rounds: int) -> Inquiry[ValuePrefix]:
-    """The best value found in so many rounds. If none has finished, the `lead` prefix as far as it has come.
-
-    One branch of each round follows the lead's best child, so that some value finishes early and bounds the rest.
-    """
+    """The best value found in so many rounds or, if none has finished, the `lead` prefix as far as it has come. One
+    branch of each round follows the lead's best child, so that some value finishes early and bounds the rest."""
     for _ in range(rounds):
         if not (rivals := tree.rivals(tree.best())):
             break

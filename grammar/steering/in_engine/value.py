@@ -30,10 +30,8 @@ _Scale = Callable[[Floats], Floats]
 
 
 class Value:
-    """The value's paths follow the answer's first `start` tokens, which already hold the text `written` of it.
-
-    An option of a choice has only the tokenizer's own spelling, so that it is scored as `probabilities` scores it.
-    """
+    """The value's paths follow the answer's first `start` tokens, which already hold the text `written` of it. An
+    option of a choice has only the tokenizer's own spelling, so that it is scored as `probabilities` scores it."""
 
     def __init__(
         self, context: AnswerContext, slot: Slot, start: int, written: bytes, *, is_option: bool = False
@@ -64,7 +62,6 @@ class Value:
         return context.number_ends if text[-1:].isdigit() else _NO_TOKENS
 
     def take(self, seen: inquiry.Seen) -> None:
-        """Extend the tree by the token that the sampler took."""
         prefix, position = self.taken, seen.position
         self.has_choice |= not (position.slot and position.slot.forced is not None)
         taken = END if _among(self.closers(prefix.text), seen.token) else seen.token
@@ -80,7 +77,6 @@ class Value:
         return best_first(self.tree, self._expand, self.taken, rounds)
 
     def picks(self, prefix: ValuePrefix) -> list[Sequence[int]]:
-        """The tokens that the sampler must take to write the prefix."""
         return [self.closers(prefix.text).tolist() if token == END else [token] for token in prefix.path]
 
     def _expand(self, due: list[ValuePrefix]) -> Inquiry[ValuePrefix | None]:
@@ -208,9 +204,7 @@ class Value:
         self, prefix: ValuePrefix, position: Position, odds: Odds, weights: dict[int, float], scale: _Scale
     ) -> None:
         """If the model wants a forbidden separator after a digit, give its weight to the steps that end the digits.
-
-        More digits would make another number, so they are ruled out, unless a pattern allows nothing else.
-        """
+        More digits would make another number, so they are ruled out, unless a pattern allows nothing else."""
         wish, piece = int(odds.own.argmax()), self._context.piece
         if odds.own[wish] < CLEAR or position.allows(wish):
             return

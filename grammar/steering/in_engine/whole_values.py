@@ -35,8 +35,6 @@ _IN_MIND = math.log(0.01)
 
 @dataclass
 class _OpenValue:
-    """A value that may yet be chosen again."""
-
     value: Value
     path: Path = ()
     """The tokens taken since the value's start."""
@@ -65,7 +63,6 @@ class WholeValues:
 
     @property
     def held_from(self) -> int | None:
-        """The first token that may yet be taken back."""
         return held.value.start if (held := self._ended or self._open) else None
 
     @property
@@ -214,8 +211,7 @@ class WholeValues:
         return self.watch(slot, Seen(seen.position, seen.token, liked, lambda: inquiry.Odds(own, among)))
 
     def _of_another_kind(self, held: _OpenValue) -> Reconsidering | None:
-        """Follow up a wish for another kind of value. Models often want quotes round a number, or none round a
-        string, and still write the same value, which is then not overruled."""
+        """Follow up a wish for another kind of value. A value that differs only by its quotes is not overruled."""
         if (wished := held.first_wish) is None or held.is_marked:
             return None
         wish, text = self._context.piece(wished[-1]).lstrip(), held.value.taken.text.strip()

@@ -33,10 +33,8 @@ class Spelling:
         self.longest = int(self._sizes.max())
 
     def counts(self, text: bytes, known: Sequence[int]) -> list[tuple[int, int]]:
-        """For each offset in the text: the fewest tokens from there to the end, and the first of them.
-
-        `known` gives the counts for the last few offsets, the very end included. The result leaves those offsets out.
-        """
+        """For each offset in the text: the fewest tokens from there to the end, and the first of them. `known` gives
+        the counts for the last few offsets, the very end included, and the result leaves those out."""
         counts, best = [NEVER] * (len(text) + 1 - len(known)) + list(known), []
         for start in reversed(range(len(text) + 1 - len(known))):
             ends = range(start + 1, min(start + self.longest, len(text)) + 1)
@@ -125,10 +123,8 @@ class Endings:
         return self._counts.get(state, 0)
 
     def search(self, start: ParserState) -> int:
-        """Search for an ending with fewer tokens than `count` found, though more bytes, and lower the counts along it.
-
-        This is a beam search, bounded by work and not by time, so that every worker finds the same ending.
-        """
+        """Beam-search for an ending with fewer tokens than `count` found, though more bytes, and lower the counts along
+        it. It is bounded by work and not by time, so that every worker finds the same ending."""
         best, end, before = self.count(start), start, {start: start}
         beam, depth, walks, made = [start], 1, 0, self._parser.states
         while beam and depth < best and walks < limits.CLOSING_WALKS and len(made) < limits.CLOSING_STATES:
@@ -145,8 +141,7 @@ class Endings:
         return best
 
     def _stretch(self, state: ParserState) -> tuple[list[ParserState], bytes]:
-        """The states and bytes of the shortest ending, as far as its end, a named token, or a token's length into
-        states that are already counted."""
+        """The shortest ending's states and bytes, up to its end, a named token, or a token's length of known states."""
         states, text, known = [state], bytearray(), 0
         while state.cost and state.cheapest is not None and known < self._spelling.longest:
             text.append(state.cheapest)

@@ -24,8 +24,6 @@ _JUDGED_AS_THEY_END = ("properties", "patternProperties", "additionalProperties"
 
 
 class Breach(NamedTuple):
-    """The span of the value that is to blame for a broken rule."""
-
     start: int
     end: int
     earlier: tuple[Span, ...] = ()
@@ -62,11 +60,9 @@ class Verdict(NamedTuple):
 
 
 class Holding:
-    """Says how much of a stream to hold back, so that it can be repaired like any other answer.
-
-    A repair goes back into the value that breaks a rule. So the outermost open value with an `unmasked` rule is held
-    whole, and all else is sent as it comes. An array whose only such rule is `uniqueItems` is held an item at a time.
-    """
+    """Says how much of a stream to hold back, so that a repair can go back into the value that breaks a rule. The
+    outermost open value with an `unmasked` rule is held whole, and all else is sent as it comes. An array whose only
+    such rule is `uniqueItems` is held an item at a time."""
 
     def __init__(self, unmasked: Collection[Rule]) -> None:
         self._unmasked = unmasked

@@ -125,11 +125,9 @@ def allowed(
 
 
 def nearest_multiples(text: Text, breach: Breach, start: int, state: ParserState) -> Iterator[bytes]:
-    """Allowed replacements for a number that breaks `multipleOf`, nearest first, each as its text from `start` on.
-
-    `state` is the parser's at `start`. Masks leave only large steps unenforced, whose multiples are too rare to be
-    found by banning the other numbers.
-    """
+    """Allowed replacements for a number that breaks `multipleOf`, nearest first, each as its text from `start` on,
+    where the parser is in `state`. Masks leave only large steps unenforced, whose multiples are too rare to be found by
+    banning the other numbers."""
     if breach.step is None:
         return
     ratio = Fraction(str(parsed(text[breach.start : breach.end]))) / Fraction(str(breach.step))
@@ -163,12 +161,9 @@ class _Fork(NamedTuple):
 
 
 def valid_ending(judge: Judge, text: Text, state: ParserState, verdict: Verdict) -> bytes | None:
-    """A short ending for `text` that the judge passes, or None if a bounded search finds none.
-
-    The masks' own shortest ending may not pass: it would fill a set with copies of one value. So this follows it until
-    a value is in breach, and then tries the cheapest other bytes in that value. `state` and `verdict` are at the text's
-    end.
-    """
+    """A short ending for `text` that the judge passes, or None if a bounded search finds none. `state` and `verdict`
+    are at the text's end. The masks' shortest ending may not pass, as when it fills a set with copies of one value. So
+    this follows it until a value is in breach, and then tries the cheapest other bytes in that value."""
     start, text, forks, order = len(text), bytearray(text), list[_Fork](), itertools.count()
     moves: Counter[object] = Counter()
     point, work = _EndingPoint(start, state, verdict), limits.VALID_ENDING_WORK + 2 * state.cost
@@ -203,7 +198,7 @@ def _others(text: Text, trail: list[_EndingPoint], breach: Breach) -> list[tuple
 
 
 def _next_fork(heap: list[_Fork], moves: Counter[object]) -> _Fork | None:
-    """In a container untried `moves` come first, as it mostly needs a new shape, not new letters."""
+    """The next fork to try. In a container untried `moves` come first, as it mostly needs a new shape."""
     while heap:
         fork = heapq.heappop(heap)
         move = fork.point.state, fork.point.state.after_text(fork.onward)

@@ -48,7 +48,6 @@ class Reviewer:
         del self._text[self._offsets[-1] :]
 
     def shortest(self, room: int) -> int:
-        """The tokens in a shortest whole answer. If a quick count is over `room`, a slower search tries to beat it."""
         start = self._parser.start
         if start.cost > limits.CLOSING_BYTES:
             return start.cost
