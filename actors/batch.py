@@ -85,7 +85,7 @@ class BatchStepActor:
                         self._start_step(tasks)
 
     def _take(self, message: ToBatch) -> None:
-        """A message ends the run in progress, unless its case returns early."""
+        """Ends the run of steps in progress, unless the message's case returns early."""
         step = self._step
         match message:
             case messages.Join(request, spec, reply):

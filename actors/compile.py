@@ -26,17 +26,13 @@ from maskloop.log import logger
 
 
 class Compilation(Protocol):
-    """One constraint on its way to a grammar."""
-
     @property
     def spent(self) -> float:
         """The seconds that the compile has taken so far, mostly in CPU time."""
 
     async def run(self) -> Grammar | None:
-        """Compiles for a moment, and gives None if there is more to do.
-
-        Raises `ConstraintError` for a fault of the constraint's own, such as passing `limits.COMPILE_SECONDS`.
-        """
+        """Compiles for a moment, and gives None if there is more to do. Raises `ConstraintError` for a fault of the
+        constraint's own, such as passing `limits.COMPILE_SECONDS`."""
 
     def suspend(self) -> None:
         """Stops using the CPU until the next `run`."""
@@ -50,7 +46,7 @@ class CompileService(Protocol):
 
 
 class _Refused(NamedTuple):
-    """Why a constraint has no grammar. The cache answers with this `until` that time."""
+    """Why a constraint has no grammar. The cache repeats this refusal up to the time `until`."""
 
     message: str
     until: float
@@ -59,8 +55,6 @@ class _Refused(NamedTuple):
 
 @dataclass(eq=False)
 class _Wanted:
-    """A constraint to compile, and the requests that wait for it."""
-
     spec: GrammarSpec
     caller: tuple[str, ...]
     waiters: dict[RequestId, Mailbox[ToRequest]] = field(default_factory=dict)
@@ -89,7 +83,6 @@ class CompileActor:
 
     @property
     def wanted(self) -> int:
-        """Compiles, queued or running, that a request waits for."""
         return len(self._queue)
 
     async def run(self) -> None:

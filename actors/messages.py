@@ -30,7 +30,7 @@ class Mailbox(Generic[M]):
         self._sender, self._receiver = anyio.create_memory_object_stream[M](math.inf)
 
     def send(self, message: M) -> None:
-        """A message to an actor that has ended is dropped: that actor has released, or will, all that it held."""
+        """Drops the message if the actor has ended, since that actor releases all that it held anyway."""
         with suppress(anyio.ClosedResourceError):
             self._sender.send_nowait(message)
 
@@ -56,11 +56,8 @@ class Mailbox(Generic[M]):
 
 
 class Answer:
-    """Where a request's chunks and outcome wait for its caller. RequestActor writes them.
-
-    This is a buffer and an event, not a stream: a native cancel of a task that waits on a memory stream can lose the
-    item that was just sent to it.
-    """
+    """Where RequestActor leaves a request's chunks and outcome for its caller. It is not a memory stream, since a
+    native cancel of a task that waits on one can lose the item that was just sent to it."""
 
     def __init__(self) -> None:
         self.started = False
@@ -231,8 +228,6 @@ ToBatch = Join | Attach | Pause | Resume | Resized | Release | Streamed | StepDo
 
 
 class Addresses(NamedTuple):
-    """The inboxes of the three long-lived actors."""
-
     compile: Mailbox[ToCompile]
     sizing: Mailbox[ToSizing]
     batch: Mailbox[ToBatch]

@@ -96,7 +96,6 @@ class RequestActor:
 
     @property
     def phases(self) -> list[str]:
-        """The names of the phases that the request is in."""
         return [phase.value for phase in (self.row_phase, self.grammar_phase) if phase and not self.ending]
 
     def cancel(self) -> None:

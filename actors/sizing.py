@@ -39,7 +39,6 @@ class SizingActor:
         self._measure_at = -math.inf if measure else math.inf
         self._starved = False
         self._waiting: dict[RequestId, SeatClaim] = {}
-        """The claims of requests that have not been admitted yet."""
         self._replies: dict[RequestId, Mailbox[ToRequest]] = {}
         self._claims: dict[RequestId, SeatClaim] = {}
         self._paused: set[RequestId] = set()
@@ -161,10 +160,8 @@ class SizingActor:
                 claim.seat, claim.seated_at = seat, anyio.current_time()
 
     def _relieve(self) -> None:
-        """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another.
-
-        A row that needs memory which other programs have taken waits for that without a seat.
-        """
+        """When rows outgrow the budget, a party with more than its share gives way before the batch evicts another. A
+        row that needs memory which other programs have taken waits for it without a seat."""
         for claim in self._claims.values():
             if claim.seat and not (claim.awaits_grammar or self.budget.affords(claim.least_bytes)):
                 self._moving.pop(claim.request, None)

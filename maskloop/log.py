@@ -8,10 +8,8 @@ from structlog.typing import FilteringBoundLogger
 
 
 def logger() -> FilteringBoundLogger:
-    """The host's structlog if it has configured one, else the standard `maskloop` logger.
-
-    structlog's own default prints to standard output, which belongs to the host.
-    """
+    """The host's structlog if it has configured one, or else the standard `maskloop` logger. By default structlog
+    prints to standard output, which belongs to the host."""
     if structlog.is_configured():
         return cast(FilteringBoundLogger, structlog.get_logger("maskloop"))
     log = structlog.wrap_logger(

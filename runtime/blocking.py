@@ -172,10 +172,8 @@ class BlockingRuntime:
             yield BlockingStream(self._loop, stream)
 
     def _many(self, source: Iterator[tuple[K, Prompt]], output: object, options: Options) -> Generator[KeyedOutcome[K]]:
-        """The loop sends this thread outcomes to yield, futures to fill with the next prompt, and at last None.
-
-        They are handled in order, so a caller that takes no outcomes gets no more prompts read.
-        """
+        """The loop sends this thread outcomes to yield, futures to fill with the next prompt, and at last None. They
+        are handled in order, so no more prompts are read for a caller that takes no outcomes."""
         inbox: SimpleQueue[KeyedOutcome[K] | Future[list[tuple[K, Prompt]]] | None] = SimpleQueue()
 
         async def prompts() -> AsyncIterator[tuple[K, Prompt]]:

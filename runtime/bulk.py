@@ -48,10 +48,8 @@ class BulkItem(Generic[T]):
 
 
 class BulkRunner(Generic[T]):
-    """Runs the items of a lazy source at once, and yields their values in order of completion. It serves one call.
-
-    The source is read in a task of its own, so a source that waits doesn't hold back finished items.
-    """
+    """Runs the items of one call's lazy source at once, and yields their values in order of completion. The source is
+    read in a task of its own, so one that waits doesn't hold back finished items."""
 
     def __init__(self, host: Host, read_ahead: float | None = None) -> None:
         self.read_ahead = read_ahead or limits.READ_AHEAD_BATCHES * host.seats
@@ -66,10 +64,8 @@ class BulkRunner(Generic[T]):
         self._source_error: BaseException | None = None
 
     async def run(self, source: AsyncIterable[BulkItem[T]]) -> AsyncGenerator[T]:
-        """An item's error is raised at once, and the source's error after the values of the items that it gave.
-
-        However the generator ends, it cancels the items that are still running and waits for them.
-        """
+        """An item's error is raised at once, and the source's error after the values of the items that it gave. However
+        the generator ends, it cancels the items that are still running and waits for them."""
         self._host.spawn(partial(self._read, source))
         is_reading = True
         try:

@@ -41,8 +41,6 @@ class IsolatedCompiler:
 
 
 class IsolatedCompilation:
-    """A compile in a worker, which CompileActor can suspend and resume."""
-
     def __init__(self, compiler: IsolatedCompiler, spec: GrammarSpec) -> None:
         self._compiler = compiler
         self._spec = spec

@@ -82,7 +82,6 @@ class Host:
 
     @property
     def admitted(self) -> int:
-        """The number of requests that hold a part of the budget."""
         return self._sizing.admitted
 
     def submit(self, order: Order) -> RequestActor:

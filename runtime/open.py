@@ -138,10 +138,8 @@ async def model_thread(
     memory: int | None,
     backend: BackendName | None = None,
 ) -> AsyncIterator[tuple["Loaded", SerialThread]]:
-    """The loaded model, and the one thread that may run it.
-
-    Cancelling a load returns at once. The program's exit waits for that load, but not for a download.
-    """
+    """The loaded model, and the one thread that may run it. Cancelling a load returns at once. The program's exit waits
+    for that load, but not for a download."""
     if _loaders and not _loaders[0].is_here:
         raise fork_fault("MLX loaded a model")
     owner = Owner()

@@ -134,10 +134,8 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
 
 
 def precheck(output: object) -> None:
-    """Finds a constraint's faults with no model, so that a typo isn't reported after a download.
-
-    Raises `ConstraintError`, or `UnavailableError` if there is no grammar engine.
-    """
+    """Finds a constraint's faults with no model, so that a typo isn't reported after a download. Raises
+    `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
     spec = resolve(output).spec
     if spec.kind not in ("schema", "regex", "gbnf", "lark"):
         return

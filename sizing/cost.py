@@ -96,11 +96,9 @@ class Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """The memory beside the weights. No row is given the `slack`.
-
-    A backend that pads its batches may use the `padding_share` of what the rows leave, and gives it up as they grow.
-    So padding never shortens a row, nor keeps one out.
-    """
+    """The memory beside the weights. No row is given the `slack`. A backend that pads its batches may use the
+    `padding_share` of what the rows leave. It gives that up as they grow, so padding never shortens a row, nor keeps
+    one out."""
 
     bytes: int
     cost: Cost

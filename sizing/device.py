@@ -50,7 +50,7 @@ def on_gpu() -> bool:
 
 
 def on_linux_cpu() -> bool:
-    """There MLX computes in float32: it runs mixture-of-experts layers in no other type, and all others faster."""
+    """On a Linux CPU, MLX computes in float32: mixture-of-experts layers need it, and all others run faster."""
     return sys.platform == "linux" and not on_gpu()
 
 
@@ -63,7 +63,7 @@ def default_backend() -> BackendName:
 
 
 def choose_backend(name: str | None) -> BackendName:
-    """The one that is named, or else the device's. Raises `ArgumentError` or `UnavailableError`."""
+    """The backend that is named, or else the device's. Raises `ArgumentError` or `UnavailableError`."""
     if name is None:
         return default_backend()
     if name not in get_args(BackendName):
@@ -132,10 +132,8 @@ def system_memory() -> Memory:
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit, and what is free under it. The kernel gives up cached files before it ends a process.
-
-    A container sees its own group at the mount's top, whatever path it is told, so missing folders are passed over.
-    """
+    """Each limit, and what is free under it, counting cached files, which the kernel gives up before it ends a process.
+    A container sees its own group at the mount's top, whatever path it is told, so missing folders are skipped."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -33,7 +33,6 @@ class Plan:
 
     @property
     def budget(self) -> int | None:
-        """The bytes that are left beside the weights."""
         return max(self.memory.usable - self.weights.bytes, 0) if self.memory and self.weights else None
 
     def context(self, override: int | None = None, cap: int | None = None) -> Context | None:
@@ -85,9 +84,7 @@ def plan_folder(
     folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False, backend: BackendName | None = None
 ) -> Plan:
     """The plan for the `backend` on this machine; or, given a `dtype`, for a device that runs the model in that type.
-
-    Reads config.json, and the headers of the weights if they are there. Raises `ModelError`.
-    """
+    Reads config.json, and the headers of the weights if they are there. Raises `ModelError`."""
     config = Config.read(folder, strict=strict)
     form: Form
     if dtype is not None:

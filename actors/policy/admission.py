@@ -93,12 +93,9 @@ class LogprobBytes:
 def next_seated(
     queue: FairQueue[SeatClaim], admitted: Collection[SeatClaim], seats: int, budget: Budget, logprobs: LogprobBytes
 ) -> tuple[SeatClaim, list[SeatClaim]] | None:
-    """The claim to seat next, and the rows that must give up their seats for it.
-
-    Nobody passes a request that waits for memory which other requests hold, or small ones could starve a large one.
-    Requests that await a grammar take only what is unused, and half of the seats and the memory at most, so that a
-    slow compile never fills the batch.
-    """
+    """The claim to seat next, and the rows that must give up their seats for it. Nobody passes a request that waits for
+    memory which others hold, or small ones could starve a large one. Requests that await a grammar take only what is
+    unused, and at most half of the seats and the memory, so that a slow compile never fills the batch."""
     seated = [claim for claim in admitted if claim.seat is Seat.ORDINARY]
     pending = [claim.bytes for claim in admitted if claim.awaits_grammar]
     pending_room = budget.shared // 2 - sum(pending) if len(seated) < seats and len(pending) < seats // 2 else -1

@@ -72,10 +72,8 @@ def shrink(
 
 
 def allow_branches(feeds: Sequence[Feed], rows: Rows, cost: Cost, free: int, most: int) -> tuple[list[Feed], int]:
-    """Gives rows the branches that they want, as far as they fit in `free` bytes. Also returns the bytes left.
-
-    Beyond one for each row, a step has `most` in all, so that searches don't stall the other rows.
-    """
+    """Gives rows the branches that they want and that fit in `free` bytes. Also returns the bytes left. Beyond one for
+    each row, a step has `most` in all, so that searches don't stall the other rows."""
     allowed = []
     for feed in feeds:
         if (row := rows[feed.row]).branches:

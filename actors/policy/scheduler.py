@@ -176,12 +176,9 @@ def demands_of(rows: Rows) -> list[Demand]:
 
 
 def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
-    """Shares one step between `demands`, which are oldest first.
-
-    Every decoding row advances. Prompts share `prefill_tokens`: the oldest is sure of half, so it always
-    advances, and the rest goes to the shortest first, so that a long prompt doesn't hold up a short one.
-    Speculative rows get only the steps that nobody else wants.
-    """
+    """Shares one step between `demands`, which are oldest first. Every decoding row advances. Prompts share
+    `prefill_tokens`: the oldest is sure of half, so it always advances, and the rest goes to the shortest first, so
+    that a long prompt doesn't hold up a short one. Speculative rows get only the steps that nobody else wants."""
     demands = [demand for demand in demands if not demand.speculative] or demands
     readers = sum(demand.watched for demand in demands)
     prompts = [d for d in demands if not d.watched and d.tokens > (0 if readers and d.prompt else 1)]
@@ -202,10 +199,8 @@ def schedule(demands: Sequence[Demand], prefill_tokens: int) -> list[Feed]:
 
 
 def only_decodes(feeds: Sequence[Feed], demands: Sequence[Demand], rows: Rows) -> bool:
-    """Whether the steps after this one would feed the same rows a token each, so that the engine can take a run.
-
-    A row's first token ends a run anyway, so a step that may bring one starts none.
-    """
+    """Whether the next steps would feed the same rows a token each, so that the engine can take a run. A row's first
+    token ends a run anyway, so a step that may bring one starts none."""
     all_are_fed = 0 < len(feeds) == sum(not demand.speculative for demand in demands)
     return all_are_fed and all(rows[feed.row].has_answered and rows[feed.row].samples_after(feed) for feed in feeds)
 
@@ -216,10 +211,8 @@ def longest_draft(demands: Sequence[Demand], prefill_tokens: int) -> int:
 
 
 def _gently(prompts: list[Demand], readers: int, prefill_tokens: int) -> tuple[list[Demand], int]:
-    """The prompts and the tokens for a step that readers watch, so that newcomers barely lengthen it.
-
-    More readers make a longer step, beside which more can hide. A long prompt gets more, or it would crawl.
-    """
+    """Limits the prompts and tokens of a step that readers watch, so that newcomers barely lengthen it. More readers
+    make a longer step, which can hide more tokens. A long prompt gets more too, or it would crawl."""
     portion = prefill_tokens * limits.WATCHED_PREFILL_SHARE
     longest = max(demand.prompt for demand in prompts)
     tokens = min(math.ceil(readers * portion + longest / limits.WATCHED_PREFILL_STEPS), (prefill_tokens + 1) // 2)

@@ -59,11 +59,9 @@ class Prefixes:
         self._entries[prefix].used = self._clock
 
     def shed(self, room: int, allowance: int) -> dict[Prefix, Computed]:
-        """Removes entries until all fit in `room` bytes, and all but the most useful in `allowance`.
-
-        An entry is worth the tokens that it alone gives, over the time since its last use. So a run of requests under
-        one system prompt doesn't push out another's.
-        """
+        """Removes entries until all fit in `room` bytes, and all but the most useful in `allowance`. An entry is worth
+        the tokens that it alone gives, over the time since its last use, so a run of requests under one system prompt
+        doesn't push out another's."""
         shed: dict[Prefix, Computed] = {}
         if self._tidy and self.nbytes <= room:
             return shed

@@ -25,13 +25,11 @@ def read(name: str) -> str:
 
 
 def print_lines(*lines: str) -> None:
-    """Prints each as one line of text, whatever it quotes."""
     for line in lines:
         print(one_line(line))
 
 
 def say(message: str) -> None:
-    """Prints one line on standard error."""
     print(one_line(message), file=sys.stderr, flush=True)
 
 

@@ -63,10 +63,8 @@ class Branches:
         return not self._pending
 
     def _approach(self, feed: Feed) -> Segment[RowCache] | None:
-        """Brings the sequence's cache to the last token that all the paths share, in chunks as a prompt is.
-
-        A cache that can't be cut gets a checkpoint there. Gives None once that is done.
-        """
+        """Brings the sequence's cache, chunk by chunk, to the last token that all the paths share. A cache that can't
+        be cut gets a checkpoint there. Gives None once that is done."""
         sequence, own, fork = self._sequence, self._sequence.input, self._prompt + len(self._shared) - 1
         if own.tokens[self._prompt : fork + 1] != self._shared:
             own.replace(self._prompt, self._shared)

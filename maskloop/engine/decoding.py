@@ -102,7 +102,7 @@ def segments(sequence: Sequence, feed: Feed, few: int) -> list[Segment[RowCache]
 
 
 def hold(sequence: Sequence, logits: Array, rows: range) -> None:
-    """Its `rows` of the pass's logits wait to be sampled."""
+    """Keeps the sequence's `rows` of the pass's logits until they are sampled."""
     sequence.logits += (HeldLogits(logits, row) for row in rows)
     sequence.pass_positions, sequence.pass_tokens = len(rows), 0
 
@@ -260,7 +260,7 @@ def _end_if_over(sequence: Sequence) -> None:
 
 
 def _propose(sequence: Sequence, reason: FinishReason) -> None:
-    """The answer would end here."""
+    """Proposes to end the answer here."""
     if sequence.answered > sequence.spec.max_tokens:
         _revise(sequence, Revision(sequence.spec.max_tokens))
     elif sequence.steering and sequence.steering.is_reviewed:

@@ -21,8 +21,8 @@ _LEAST_EDGE = 0.1
 _HOPE = 0.6
 """The best kind of guess is taken to hold this often at least. Rates are learnt by guessing, so it must not stop."""
 _ROW_MEMORY, _SHARED_MEMORY, _PRIOR_WEIGHT = 32, 256, 4
-"""A sequence's rates average this many guesses, and the rates that new sequences start from average this many. A
-starting rate counts as the last number of guesses."""
+"""In order: how many guesses a sequence's rates average, how many the rates that new sequences start from average, and
+how many a starting rate counts as."""
 
 _SHARPNESS = 3
 """The slower of reading and arithmetic is taken as this norm of the two, so that the faster can be learnt too."""
@@ -49,12 +49,9 @@ class StepLoad(NamedTuple):
 
 
 class StepTime:
-    """What a step costs, learnt as steps run.
-
-    A pass reads the weights while it does its arithmetic, and takes about as long as the slower of the two. So a
-    position is nearly free in a narrow pass, and costs its full price in a wide one. Beside that, each row and each
-    position that wants logits has a cost of its own.
-    """
+    """What a step costs, learnt as steps run. A pass reads the weights while it does its arithmetic, and takes about as
+    long as the slower of the two. So a position is nearly free in a narrow pass, and costs its full price in a wide
+    one. Each row, and each position that wants logits, also has a cost of its own."""
 
     def __init__(self) -> None:
         self.known = False

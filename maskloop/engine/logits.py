@@ -35,7 +35,7 @@ def library(logits: Array) -> ModuleType:
 
 
 def rows(logits: Array, positions: Sequence[int]) -> Array:
-    """`positions` are rising."""
+    """The logits at `positions`, which must be in rising order."""
     return logits if len(positions) == len(logits) else logits[library(logits).array(list(positions))]
 
 
@@ -81,10 +81,8 @@ def masked(logits: Array, masks: Sequence[bytes | None]) -> Array:
 
 
 def pooled(logits: Array, allowed: Array, donors: Sparse, heirs: Sparse) -> Array:
-    """The `allowed` logits, with the probability that each donor has in `logits` moved to its heir.
-
-    Unlike the rest, this may write to its input: `allowed` must be what `masked` has just given.
-    """
+    """The `allowed` logits, with the probability that each donor has in `logits` moved to its heir. Unlike the other
+    operations, this may write to `allowed`, which must be what `masked` has just given."""
     givers = _places(logits, donors)
     given = logits.reshape(-1)[givers]
     if not isinstance(logits, mx.array):
@@ -118,11 +116,9 @@ def favouring_members(logits: Array, allowed: Array, positions: Sequence[int], v
 
 
 def largest(values: Array, count: int) -> tuple[Array, Array]:
-    """`[positions, some]` values and their tokens, in no order, among which are the `count` largest.
-
-    MLX partitions on a GPU by sorting. But the largest values all lie in the groups with the largest maxima, so it is
-    enough to partition those maxima.
-    """
+    """`[positions, some]` values and their tokens, in no order, among which are the `count` largest. MLX partitions on
+    a GPU by sorting, so this partitions only the groups' maxima: the largest values all lie in the groups with the
+    largest maxima."""
     xp, (positions, width) = library(values), values.shape
     size = min(1 << max(width // count, 1).bit_length() // 2, GROUP)
     groups = _grouped(values, size, -np.inf)
@@ -134,10 +130,8 @@ def largest(values: Array, count: int) -> tuple[Array, Array]:
 
 
 def truncated(weights: Array, top_k: Sequence[int], top_p: Sequence[float], most: int) -> tuple[Array, Array]:
-    """Keeps the `top_k` heaviest tokens (all for 0), then the fewest of those that have `top_p` of their weight.
-
-    It examines only the `most` heaviest. Gives the weights, and for each position the number of tokens kept.
-    """
+    """Keeps the `top_k` heaviest tokens (all for 0), then the fewest of those that have `top_p` of their weight. It
+    examines only the `most` heaviest. Gives the weights, and the number of tokens kept at each position."""
     xp = library(weights)
     best = -xp.sort(-largest(weights, most)[0], axis=1)[:, :most]
     k, p = column(weights, top_k), column(weights, [p if p < 1 else np.inf for p in top_p])
@@ -154,11 +148,9 @@ def truncated(weights: Array, top_k: Sequence[int], top_p: Sequence[float], most
 
 
 def drawn(weights: Array, keys: Sequence[Sequence[int]]) -> Array:
-    """`[positions]` tokens, each drawn in proportion to its weight, with noise that depends on its key alone.
-
-    The largest of some weights, each divided by exponential noise, is a fair draw, and one that rounding seldom
-    changes. Drawing a group first and then a token in it needs far less noise than the vocabulary is wide.
-    """
+    """`[positions]` tokens, each drawn in proportion to its weight, with noise that depends on its key alone. The
+    largest weight, once each is divided by exponential noise, is a fair draw that rounding seldom changes. Drawing a
+    group first, and then a token in it, needs far less noise than the vocabulary is wide."""
     xp, groups = library(weights), _grouped(weights, GROUP, 0)
     count = groups.shape[2]
     noise = np.stack([np.random.default_rng(key).standard_exponential(count + GROUP, np.float32) for key in keys])

@@ -37,7 +37,7 @@ class Masks:
         self._batcher.send()
 
     def wait(self, channels: Iterable["MaskChannel"], seconds: float) -> float:
-        """Until each has its reply, or for so many seconds. Returns the time that it took."""
+        """Waits until each channel has its reply, for `seconds` at most. Returns the time that it took."""
         began, channels = time.perf_counter(), list(channels)
         self.send()
         self._batcher.wait([work.ticket for channel in channels if isinstance(work := channel.work, _Batched)], seconds)
@@ -72,7 +72,7 @@ class MaskChannel:
 
     @property
     def busy(self) -> bool:
-        """From a request until its reply has been taken."""
+        """True from a request until its reply has been taken."""
         return self.work is not None
 
     @property
@@ -100,10 +100,8 @@ class MaskChannel:
             self.work = error
 
     def ask(self, question: Ask, written: Sequence[int], banned: int) -> None:
-        """Puts an inquiry's question, whose result comes as the reply's `reply`.
-
-        The matcher stands after the `written` tokens, and is left there. `banned` has a bit for each token to avoid.
-        """
+        """Puts an inquiry's question, whose result comes as the reply's `reply`. The matcher stands after the `written`
+        tokens, and is left there. `banned` has a bit for each token to avoid."""
         self._on_thread(partial(_answer, self.matcher, list(written), question, banned))
 
     def take(self) -> MaskReply | None:

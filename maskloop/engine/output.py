@@ -51,7 +51,7 @@ class Output:
         self.thinking_tokens = min(self.thinking_tokens, kept)
 
     def release_logprobs(self, tokens: int) -> tuple[Logprob, ...]:
-        """Those of the first so many tokens that have not been sent yet."""
+        """The unsent logprobs among the first `tokens` tokens."""
         released = []
         while self._unsent_logprobs and self._unsent_logprobs[0][0] < tokens:
             released.append(self._unsent_logprobs.popleft()[1])

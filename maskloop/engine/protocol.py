@@ -54,10 +54,7 @@ class Forget:
 
 @dataclass(frozen=True)
 class Adopt:
-    """Start `row` from the first `tokens` of another cache, which are the same as its own.
-
-    If the cache can't be cut there, the row computes them again.
-    """
+    """Start `row` from the first `tokens` of another cache, or compute them again if it can't be cut there."""
 
     row: RequestId
     source: RequestId | Prefix
@@ -87,12 +84,10 @@ Change = Open | Attach | Adopt | Keep | Forget | Pause | Close
 
 @dataclass(frozen=True)
 class Feed:
-    """Run up to `tokens` of the row's unfed tokens, and sample if that leaves none and the row may.
-
-    There is room for a `draft` of this many more: guesses at the tokens that follow. They run in the same pass, and
-    the row keeps as many as it would have chosen anyway. There is also room for so many `branches` of a search, each
-    with a copy of the row's cache and `limits.BRANCH_TOKENS` new tokens.
-    """
+    """Run up to `tokens` of the row's unfed tokens, and sample if that leaves none and the row may. There is room for
+    `draft` guesses at the next tokens, which run in the same pass; the row keeps those that it would have chosen
+    anyway. There is also room for `branches` of a search, each with a copy of the row's cache and
+    `limits.BRANCH_TOKENS` new tokens."""
 
     row: RequestId
     tokens: int
@@ -148,12 +143,9 @@ class Fault:
 
 @dataclass
 class Run:
-    """Leave for the engine to go on from one step to the next, with the same rows, without asking in between.
-
-    After the first step, each row is fed one token, with the same room for a draft and for branches. The engine stops
-    by itself when a row needs a decision: it ends, fails, turns slow or quick, wants other branches, or has more than
-    one token to feed.
-    """
+    """Permission for the engine to take step after step with the same rows, without asking in between. After the first,
+    each row is fed one token, with the same room for a draft and for branches. The engine stops when a row needs a
+    decision: it ends, fails, turns slow or quick, wants other branches, or has more than one token to feed."""
 
     tokens: int
     """No step begins once a row's sequence has grown by this many. So memory must cover that, and one more step."""
@@ -167,8 +159,5 @@ class Engine(Protocol):
     async def step(
         self, changes: Sequence[Change], feeds: Sequence[Feed], run: Run | None = None
     ) -> Sequence[Progress | Fault]:
-        """Applies the changes in order, then takes one step, or a `run` of them.
-
-        Reports on each row that was fed, with all that `run.deliver` has not had. A row lives until its `Close`, even
-        after a fault.
-        """
+        """Applies the changes in order, then takes one step, or a `run` of them. Reports on each row that was fed, with
+        all that `run.deliver` has not had. A row lives until its `Close`, even after a fault."""

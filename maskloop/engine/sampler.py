@@ -276,7 +276,6 @@ def _chosen(logits: Array, draws: Sequence[Draw]) -> tuple[Array, Array]:
 
 
 def _positions_by(settings: Sequence[int | None]) -> dict[int, list[int]]:
-    """The positions that have each setting."""
     return {
         each: [i for i, other in enumerate(settings) if other == each] for each in set(settings) if each is not None
     }

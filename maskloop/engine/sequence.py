@@ -107,7 +107,7 @@ class CachedTokens:
 
 
 class Sequence:
-    """`input` is the prompt and the `output` so far, but for while an inquiry has borrowed it to try another path.
+    """`input` is the prompt and the `output` so far, except while an inquiry has borrowed it to try another path.
 
     `guesses`, `positions` and `logits` are queues that start at the next token: a draft, the masks along it, and what
     the pass made of it. Logits can wait there for many steps, until the grammar or a late mask arrives.
@@ -164,7 +164,6 @@ class Sequence:
 
     @property
     def last_part(self) -> Part:
-        """Whether the last token was thinking or answer."""
         matcher = self.masks and self.masks.matcher
         return matcher.last_part if isinstance(matcher, ThinkingMatcher) else "answer"
 

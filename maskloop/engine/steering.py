@@ -24,7 +24,7 @@ from maskloop.types import FinishReason
 
 
 def thought_within(spec: SequenceSpec, attach: Attach | None) -> Thought | None:
-    """With a budget that leaves room for an answer, if the sequence must close one."""
+    """The sequence's thought, with a budget that leaves room for an answer if the sequence must close one."""
     thought = spec.thought
     if thought is None or attach is None or not spec.closes:
         return thought
@@ -61,10 +61,8 @@ class Steering:
         return self.directions.closing or self._ended_at_limit or thought_was_cut
 
     def candidates(self, position: Position, ahead: Path = ()) -> Sequence[int] | None:
-        """The only tokens that the sampler may take next, if it is limited.
-
-        With a draft `ahead`, this is a forecast for the position after that, to be checked when the answer gets there.
-        """
+        """The only tokens that the sampler may take next, if it is limited. With a draft `ahead`, this is a forecast
+        for the position after it, to be checked when the answer gets there."""
         if len(self.picks) > len(ahead):
             return self.picks[len(ahead)]
         options, thought = self.watcher.values.option_tokens(), self._spec.thought

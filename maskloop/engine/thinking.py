@@ -41,7 +41,6 @@ class ThinkingMatcher:
 
     @property
     def last_part(self) -> Part:
-        """What the last token belongs to."""
         at, start = len(self._tokens) - 1, self._answer_start
         if start is not None and at >= start:
             return "answer"

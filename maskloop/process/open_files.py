@@ -19,10 +19,8 @@ def allow(count: int) -> None:
 
 @contextmanager
 def only_raised() -> Iterator[None]:
-    """Within the block, this thread's calls that set the limit go to `allow`.
-
-    Putting the limit back afterwards won't do, since only root may raise a hard limit that has been lowered.
-    """
+    """Within the block, this thread's calls that set the limit go to `allow`. Putting the limit back afterwards won't
+    do, since only root may raise a hard limit that has been lowered."""
     thread, before = threading.get_ident(), resource.setrlimit
 
     def set_limit(kind: int, values: tuple[int, int], /) -> None:

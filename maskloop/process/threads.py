@@ -30,7 +30,6 @@ class SerialThread:
         self._calls.put(None)
 
     def join(self) -> None:
-        """Closes the thread, and waits until it has ended."""
         self._calls.put(None)
         self._thread.join()
 

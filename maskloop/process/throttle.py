@@ -27,10 +27,8 @@ def spend(units: int = 1) -> None:
 
 
 def within(slices: float, call: Callable[[], T], rivals: Callable[[], int], wanted: Callable[[], bool]) -> T | None:
-    """The result, or None if the call needs more `slices` of work, or is no longer `wanted`.
-
-    After each time slice it rests once for each of the `rivals`: the threads, itself included, that slow the model.
-    """
+    """The result, or None if the call needs more `slices` of work, or is no longer `wanted`. After each time slice it
+    rests once for each of the `rivals`: the threads, itself included, that slow the model."""
     started, spent = time.thread_time(), 0
 
     def meter(units: int) -> None:

@@ -50,7 +50,6 @@ class BodyPart(BaseModel):
     unsupported: ClassVar[Unsupported] = {}
 
     def pick(self, *names: str) -> Json:
-        """Those of the named fields that are not null."""
         return given(**{name: getattr(self, name) for name in names})
 
     def refuse_unsupported(self, place: str = "") -> None:

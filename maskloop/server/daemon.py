@@ -26,10 +26,8 @@ from maskloop.server.settings import Settings
 
 
 class Connection(H11Protocol):
-    """Drops a client that never sends a request, or stops reading. uvicorn times one only between requests.
-
-    It is built on h11, which bounds a request's headers as httptools does not.
-    """
+    """Drops a client that never sends a request, or stops reading; uvicorn times a client only between requests. It is
+    built on h11, which bounds a request's headers as httptools does not."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -145,7 +145,6 @@ def pieces(small: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def logprobs_array(entries: Sequence[Logprob]) -> LongArray[Logprob]:
-    """The logprobs as OpenAI and Ollama both write them."""
     return LongArray(tuple(entries), _logprob)
 
 

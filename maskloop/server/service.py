@@ -47,10 +47,8 @@ class Service:
 
     @contextmanager
     def holding(self, account: str, count: int, *, held: int = 0) -> Iterator[None]:
-        """Counts `count` more open answers for a request that has `held`. One that passes the limit may run alone.
-
-        A key that has less than an equal share of the limit is not refused because of the other keys' requests.
-        """
+        """Counts `count` more open answers for a request that has `held`. One that passes the limit may run alone. A
+        key with less than an equal share of the limit is not refused because of other keys' requests."""
         most, keys = self.settings.max_requests, len(set(self.settings.keys))
         has_share = keys > 1 and self._open[account] + count <= max(most // keys, 1)
         if count and self.open_requests + count > most and self.open_requests > held and not has_share:

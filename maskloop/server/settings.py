@@ -90,7 +90,6 @@ class Settings(BaseSettings):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Every API key that the daemon accepts."""
         return (self.api_key, *self.api_keys) if self.api_key else self.api_keys
 
     @model_validator(mode="before")

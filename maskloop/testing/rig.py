@@ -40,8 +40,6 @@ _UNSCRIPTED = "This is an answer from the simulated model."
 
 @dataclass
 class Submission:
-    """One request, and what it should come to."""
-
     request: RequestActor
     row: doubles.ScriptedSpec | None = None
     """This is None until the request has been validated."""

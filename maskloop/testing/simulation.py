@@ -1,4 +1,4 @@
-"""The real actors on virtual time, as a scenario sees them; and running a scenario once, or under many schedules."""
+"""Runs a scenario against the real actors on virtual time, once or under many schedules."""
 
 import asyncio
 import itertools

@@ -22,11 +22,9 @@ _SEED = re.compile(r"(\d+)(f?)|(\d+)@(\d+)")
 
 
 class Schedule:
-    """How long each piece of work takes in one simulation, what fails, and who is cancelled when.
-
-    Seed `0` is the quiet run. `2@57` is that run, with caller 2 cancelled in turn 57 of the loop. Any other number
-    draws times and cancellations at random, and with an `f` after it, faults too.
-    """
+    """How long each piece of work takes in one simulation, what fails, and who is cancelled when. Seed `0` is the quiet
+    run. `2@57` is that run, with caller 2 cancelled in turn 57 of the loop. Any other number draws times and
+    cancellations at random, and with an `f` after it, faults too."""
 
     def __init__(self, seed: int | str) -> None:
         if not (parts := _SEED.fullmatch(str(seed))):
@@ -47,7 +45,7 @@ class Schedule:
         return seconds, self._rng.randrange(4)
 
     def cancels(self, caller: int, turn: int) -> bool:
-        """Caller 0 is the scenario itself. It is spared more often, as its end is the end of most."""
+        """Caller 0 is the scenario itself. It is spared more often, since its end ends most other callers."""
         if self._planned:
             return self._planned == (caller, turn)
         return self._cancel_rate > 0 and self._rng.random() < self._cancel_rate / (1 if caller else 4)

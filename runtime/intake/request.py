@@ -36,8 +36,6 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """A valid request, ready for the actors to run."""
-
     row: SequenceSpec
     grammar: GrammarSpec | Unconstrained
     constraint: Constraint | Unconstrained

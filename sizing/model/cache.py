@@ -45,8 +45,6 @@ _EXPAND_LATENTS = {"deepseek_v2", "minicpm3", "youtu_llm"}
 
 @dataclass(frozen=True)
 class Dtype:
-    """The type of a cache's elements."""
-
     name: str
 
     @classmethod
@@ -143,7 +141,6 @@ def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Ca
 
 
 def mixers(config: Config) -> list[list[Mixer]]:
-    """The mixers of each layer."""
     return [list(_mixers(config, kind, layer)) for layer, kind in enumerate(kinds(config))]
 
 

@@ -53,10 +53,8 @@ _LLAMA = {"layers": 32, "width": 4096, "heads": 32, "inner": 11_008, "vocab_size
 
 
 class Config:
-    """The language model's settings, under one name for each of those that have several spellings.
-
-    Unless it is `strict`, a bad number reads as unset: whether a model can load is for mlx-lm to say.
-    """
+    """The language model's settings, under one name for each of those that have several spellings. Unless it is
+    `strict`, a bad number reads as unset: whether a model can load is for mlx-lm to say."""
 
     def __init__(self, settings: Mapping[str, Any], *, strict: bool = True) -> None:
         self._strict = strict

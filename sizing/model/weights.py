@@ -172,10 +172,8 @@ def _positive(value: object) -> float:
 
 
 def parameters(config: Config) -> dict[str, int]:
-    """How many parameters each part of a model has, from its config alone. Norms and biases are too few to count.
-
-    The embeddings include the output head. Every routed expert counts, since any token may need it.
-    """
+    """How many parameters each part of a model has, from its config alone. Norms and biases are too few to count. The
+    embeddings include the output head, and every routed expert counts, since any token may need it."""
     width, vocabulary, layers = config.number("width"), config.number("vocab_size"), mixers(config)
     dense = sum(mixer.parameters for layer in layers for mixer in layer)
     if not dense:

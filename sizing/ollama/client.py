@@ -74,9 +74,7 @@ class OllamaPlan(Plan):
 
 def plan_ollama(url: str, name: str, memory: Memory | None, dtype: str | None, *, offload: bool) -> OllamaPlan:
     """Ollama reports neither its memory nor its cache's type, so the cache is taken to be float16, for one request.
-
-    Raises `ArgumentError`, `ModelError` or `UnavailableError`.
-    """
+    Raises `ArgumentError`, `ModelError` or `UnavailableError`."""
     server, element = _OllamaClient(url), Dtype.named(dtype or "float16")
     try:
         shown = server.show(name)

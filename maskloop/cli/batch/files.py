@@ -62,11 +62,9 @@ class InputFile:
 
 
 class OutputFile:
-    """The output has one writer, and a kill at any moment leaves whole records and at most one torn one.
-
-    Records are appended, unbuffered. Any other change is made in a copy, which then takes the file's name.
-    Raises `ArgumentError` for a file that is not ours to write, and `UnavailableError` if the disk fails.
-    """
+    """The output has one writer, and a kill at any moment leaves whole records and at most one torn one. Records are
+    appended, unbuffered; any other change is made in a copy, which then takes the file's name. Raises `ArgumentError`
+    for a file that is not ours to write, and `UnavailableError` if the disk fails."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -37,7 +37,6 @@ Bar.set_lock(threading.RLock())  # tqdm's own lock is a named semaphore, which a
 
 
 def remark(message: str) -> None:
-    """Prints one line on standard error, above the bar if there is one."""
     Bar.write(one_line(message), file=sys.stderr)
 
 

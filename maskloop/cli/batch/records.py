@@ -42,8 +42,6 @@ class Origin:
 
 @dataclass(frozen=True)
 class SavedRecord:
-    """As much of a record as resuming needs."""
-
     line: int
     digest: str
     id: Any
@@ -100,7 +98,6 @@ def read(data: bytes) -> SavedRecord | None:
 
 
 def could_open_one(data: bytes) -> bool:
-    """Whether these may be the first bytes of a record."""
     return _OPENING.match(data, partial=True) is not None
 
 
@@ -142,7 +139,6 @@ def _finite(value: Any) -> Any:
 
 
 def _written(value: object) -> str:
-    """The value as JSON. Bytes are taken to be JSON already."""
     return value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)
 
 

@@ -23,10 +23,8 @@ _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 class RecordMatcher:
-    """Pairs the records of earlier runs with today's lines: each record serves one line that has its digest.
-
-    Records are known by their index in the file. Only `save` changes the file.
-    """
+    """Pairs each record of earlier runs with one of today's lines that has its digest. Records are known by their index
+    in the file, which only `save` changes."""
 
     def __init__(self, target: OutputFile, retry: Collection[Ending] = (), others: Collection[Origin] = ()) -> None:
         """Records that ended in a way to `retry`, or that one of the `others` wrote, are dropped."""
@@ -87,11 +85,9 @@ class RecordMatcher:
 
 
 class ChosenModel:
-    """The model that the flags name. One output file must never hold the answers of two models.
-
-    A name doesn't identify one: a folder has many spellings, a hub branch moves, and training overwrites an adapter.
-    So a model is known by a fingerprint of its files. Records store it, so what goes into it must never change.
-    """
+    """The model that the flags name. One output file must never hold the answers of two models, and a name doesn't
+    identify one: a folder has many spellings, a hub branch moves, and training overwrites an adapter. So records store
+    a fingerprint of the model's files, and what goes into it must never change."""
 
     def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:
         self.name, self._revision, self._adapter = name, revision, adapter

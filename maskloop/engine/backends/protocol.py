@@ -33,10 +33,8 @@ class RowCache(Protocol):
         """Whether it always `trims`, however long it grows."""
 
     def checkpoint(self, *, lasting: bool = False) -> None:
-        """Save the state that can't be cut, so that a rewind to here or later needn't start again.
-
-        Unless it is `lasting`, it is sure to serve only a rewind into the next pass. One of each kind is kept.
-        """
+        """Saves the state that can't be cut, so that a rewind to here or later needn't start again. Unless it is
+        `lasting`, it is sure to serve only a rewind into the next pass. One of each kind is kept."""
 
     def drop_checkpoint(self) -> None:
         """Free the lasting checkpoint."""

@@ -44,10 +44,8 @@ def find(
     memory: int | None = None,
     backend: str | None = None,
 ) -> Source:
-    """A model that fits in `memory`, or else in the device's. One that clearly can't is not even downloaded.
-
-    Raises `ModelError`, and what `device.choose_backend` does.
-    """
+    """Finds a model that fits in `memory`, or else in the device's. One that clearly can't fit is not even downloaded.
+    Raises `ModelError`, and what `device.choose_backend` does."""
     chosen = device.choose_backend(backend)
     name, room = default_model(chosen) if model is None else os.fspath(model), device.model_memory(chosen)
     if memory is not None and memory <= room.total:

@@ -1,4 +1,4 @@
-"""From a model's name to a running engine."""
+"""Loads a model's tokenizer and weights, and builds the engine that runs them."""
 
 import os
 import sys
@@ -60,9 +60,7 @@ class Loaded:
 
 def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, backend: str | None = None) -> Loaded:
     """Call it on the thread that will run the engine. Without a `backend`, it uses the one that `files.find` chose.
-
-    Raises `ModelError`, and what `device.choose_backend` does.
-    """
+    Raises `ModelError`, and what `device.choose_backend` does."""
     try:
         return _choose_and_load(source, adapter, backend)
     except Exception as error:
@@ -182,5 +180,5 @@ def _open_kernel(backend: BackendName, *, is_asked_for: bool) -> Kernel | None:
 
 
 def _cores() -> int:
-    """Those that this process may use. macOS can't restrict them."""
+    """The cores that this process may use, which on macOS is all of them."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

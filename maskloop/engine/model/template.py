@@ -197,10 +197,8 @@ def _shows_role(render: Render, role: str) -> bool:
 
 
 def _shows(render: Render, sample: str, *, by_name: bool = False) -> bool:
-    """Whether every text is written, and none runs into the next.
-
-    A call is known by its arguments, since its result may repeat its name. A template that writes none needs `by_name`.
-    """
+    """Whether every text is written, and none runs into the next. A call is known by its arguments, since its result
+    may repeat its name. A template that writes no arguments needs `by_name`."""
     messages, texts = _conversation(sample, by_name=by_name)
     written = render(messages)
     return all(text in written for text in texts) and not _RUN_TOGETHER.search(written)

@@ -22,10 +22,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    """Wraps mlx-lm's tokenizer for logits of a given `width`. Any number of threads may share it.
-
-    A method that takes `most` raises `ContextError` early for a text that has far more tokens.
-    """
+    """Wraps mlx-lm's tokenizer for logits of a given `width`. Any number of threads may share it. A method that takes
+    `most` raises `ContextError` early for a text that has far more tokens."""
 
     def __init__(self, inner: Any, width: int) -> None:
         self._inner = inner
@@ -84,10 +82,8 @@ class Tokenizer:
     def encode_chat(
         self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
     ) -> tuple[list[int], Thought | None]:
-        """The prompt's tokens under the chat template. `tools` is None if the model may call none.
-
-        A special token's name inside a message or a tool stays text, and ends no turn.
-        """
+        """The prompt's tokens under the chat template. `tools` is None if the model may call none. A special token's
+        name inside a message or a tool stays text, and ends no turn."""
         marker, encoder = secrets.token_hex(8), self._encoder
         hidden: dict[str, int] = {}
 
@@ -164,7 +160,7 @@ class Encoder:
 
 
 def _ids(tokenizer: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool = False) -> list[int]:
-    """The batch call lets go of the GIL while it works."""
+    """Uses the batch call, which lets go of the GIL while it works."""
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     return list(encoding.ids)
 

@@ -95,10 +95,8 @@ class BlockCache:
 
 
 class Decoder:
-    """See `maskloop.engine.backends.protocol.Backend`. It takes over a model that `family.serves`.
-
-    A position's logits are the same to the bit whatever the batch, the chunks, the threads or `only`.
-    """
+    """A `Backend` that takes over a model that `family.serves`. A position's logits are the same to the bit whatever
+    the batch, the chunks, the threads or `only`."""
 
     def __init__(self, network: Any, kernel: Kernel) -> None:
         self._kernel, self._lanes = kernel, kernel.lanes

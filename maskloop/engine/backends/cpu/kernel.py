@@ -121,11 +121,9 @@ def _close(library: ctypes.CDLL, pool: int, owner: Owner) -> None:
 
 
 def pages(size: int) -> Bytes:
-    """Zeros straight from the system, so that freeing them gives them back. Raises `MemoryError`.
-
-    They take memory as they are touched, and never more than `size`. Huge pages, where there are any, spare a stream
-    of weights its TLB misses, and a new cache block most of its page faults.
-    """
+    """Zeros straight from the system, so that freeing them gives them back. Raises `MemoryError`. They take memory as
+    they are touched, up to `size`. Huge pages, where there are any, spare a stream of weights its TLB misses, and a new
+    cache block most of its page faults."""
     try:
         mapping = mmap.mmap(-1, size + _HUGE * (size >= _HUGE), flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -156,10 +154,8 @@ class Arena:
 
 
 class PackedMatrix:
-    """A weight matrix `[outputs, inputs]` and its bias, in as many bytes as they took. linear.h describes the layout.
-
-    Quantised weights speed up a pass of one position, which waits for memory, but not one of many.
-    """
+    """A weight matrix `[outputs, inputs]` and its bias, in as many bytes as they took, laid out as linear.h says.
+    Quantised weights speed up a pass of one position, which waits for memory, but not one of many."""
 
     def __init__(self, kernel: Kernel, weight: mx.array, bias: mx.array | None = None, affine: Any = None) -> None:
         """`affine` is the weight's layer, if a weight there is its bits times its group's scale, plus an offset."""

@@ -68,10 +68,8 @@ _PACKED: dict[type, type[PackedLayer]] = {
 
 
 def tune(model: Module, kernel: Kernel) -> int:
-    """Change `model` to run on the kernel, in float32. Returns the bytes of the weights that it packed.
-
-    Given lazy weights, this holds only one unpacked matrix at a time.
-    """
+    """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
+    weights, it holds only one unpacked matrix at a time."""
     packed = 0
 
     def pack(layer: Module) -> Module:

@@ -31,10 +31,8 @@ def give_all_back() -> None:
 
 @contextmanager
 def placement(*, on_host: bool) -> Iterator[None]:
-    """With `on_host`, MLX computes on the CPU inside the block, even if it has a GPU.
-
-    MLX's default device belongs to the whole process. So threads take turns, and each puts it back.
-    """
+    """With `on_host`, MLX computes on the CPU inside the block, even if it has a GPU. MLX's default device belongs to
+    the whole process. So threads take turns, and each puts it back."""
     if on_host and mx.is_available(mx.Device(mx.gpu)):
         with _SWITCHING_DEVICE, mx.stream(mx.cpu):
             yield
@@ -69,11 +67,9 @@ class Allocator:
 
 
 class _WiredLimit:
-    """Metal's limit on the memory that can't be paged out. At its default of 0, macOS pages a large model's weights.
-
-    The limit belongs to the process, so the first model to open raises it, and the last to close restores it. MLX
-    ignores it before macOS 15, and forbids a change while an evaluation is running.
-    """
+    """Metal's limit on the memory that can't be paged out. At its default of 0, macOS pages a large model's weights. It
+    belongs to the process, so the first model to open raises it, and the last to close restores it. MLX ignores it
+    before macOS 15, and forbids a change during an evaluation."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A collection may release one model while this thread holds for another.

@@ -31,8 +31,6 @@ Parts = dict[int, Any]
 
 
 class ModelCaches:
-    """What kind each of a model's parts is, and the caches that are open."""
-
     def __init__(self, model: internals.Module, allocator: Allocator) -> None:
         self.allocator = allocator
         self._model = model
@@ -64,7 +62,7 @@ class ModelCaches:
         self._open[next(self._serials)] = cache
 
     def open(self) -> list["LayerCaches"]:
-        """Oldest first. A cache that was dropped without being closed is not among them."""
+        """The open caches, oldest first, without any that was dropped unclosed."""
         return [cache for cache in self._open.values() if cache.length]
 
 
@@ -145,7 +143,7 @@ class LayerCaches:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """An estimate from above."""
+        """An upper bound."""
         return self.nbytes if True in self._checkpoints else 0
 
     @property
@@ -200,7 +198,7 @@ class LayerCaches:
                 self._resize(part, tokens)
 
     def make_room(self, count: int) -> None:
-        """For `count` more tokens, in whole blocks, so that the bytes held depend on the length alone."""
+        """Grows to fit `count` more tokens, in whole blocks, so that the bytes held depend on the length alone."""
         tokens = -(-(self.length + count) // limits.CACHE_BLOCK) * limits.CACHE_BLOCK
         for part in self.own.values():
             part.step = tokens - self.length  # This is what mlx-lm adds when a layer is full.
@@ -226,7 +224,7 @@ class LayerCaches:
         return max(self.slot.floor, length - limits.WINDOW_MARGIN if wraps else 0)
 
     def checkpoints_in_slot(self) -> list[_CacheCheckpoint]:
-        """Those that count on the slot for their sliding parts."""
+        """The checkpoints that count on the slot for their sliding parts."""
         if not (self.slot and self._model.sliding):
             return []
         first, floor = self._model.sliding[0], max(self.slot.floor, 1)
@@ -292,7 +290,7 @@ def layer_of(template: Any, parts: Sequence[Any]) -> Any:
 
 
 def _copies(parts: Parts) -> Parts:
-    """They share their memory with the originals until either is written to."""
+    """The copies share their memory with the originals until either is written to."""
     if all(type(part) in (KVCache, RotatingKVCache) for part in parts.values()):
         return {i: _copy(part) for i, part in parts.items()}
     return copy.deepcopy(parts)

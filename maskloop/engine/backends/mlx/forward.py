@@ -54,10 +54,8 @@ class Batching(IntEnum):
 
 
 class MlxForward:
-    """See `maskloop.engine.backends.protocol.Backend`. It takes the model over, and probes it to learn what it allows.
-
-    A model that is `on_kernel` (see cpu/layers.py) stays on the CPU, where padding would cost more than calls do.
-    """
+    """A `Backend` that takes the model over, and probes it to learn what it allows. A model that is `on_kernel` (see
+    cpu/layers.py) stays on the CPU, where padding would cost more than calls do."""
 
     def __init__(self, model: Module, *, asynchronous: bool = False, on_kernel: bool = False) -> None:
         self.asynchronous = asynchronous
@@ -155,7 +153,7 @@ class MlxForward:
         return list(stacks.values())
 
     def _shared_states(self) -> list[RecurrentState]:
-        """Those that keep other rows' state alive, checkpoints' among them."""
+        """The states, including those of checkpoints, that keep other rows' state alive."""
         return list({state: None for cache in self._caches.open() for state in cache.states() if state.rows > 1})
 
     def _cache_for(

@@ -49,11 +49,8 @@ class GroupPlanner(Generic[R]):
         self._charged = {row: cost.peak(*each) if each.width else cost.held(each.end) for row, each in extents.items()}
 
     def regroup(self, groups: Sequence[Grouping[R]]) -> list[Grouping[R]]:
-        """The groups for this pass, given those that exist. A row that is in none of them runs alone.
-
-        Building a group copies all its rows, so one that exists is kept (as the same object, with its `rows` changed)
-        unless new ones would save a call.
-        """
+        """The groups for this pass; a row that is in none runs alone. Building a group copies all its rows, so one of
+        the existing `groups` is kept (the same object, with its `rows` changed) unless new ones would save a call."""
         kept = [group for group in groups if self._still_serves(group, groups)]
         alone = self._shed(kept)
         placed = {row for group in kept for row in group.rows}.union(alone)

@@ -79,11 +79,9 @@ def excuse(nbytes: int) -> None:
 
 
 def work_of(step: Callable[[], None]) -> int:
-    """Runs the step. Returns the bytes that it took and gave back, or 0 if that can't be told.
-
-    MLX's peak belongs to the whole program, so only loading resets it. A step is measured if it sets a new one,
-    as the first to pass the budget must, unless the program's other work with MLX has set a higher.
-    """
+    """Runs the step, and returns the bytes that it took and gave back, or 0 if that can't be told. MLX's peak belongs
+    to the whole program, so only loading resets it. A step is measured if it sets a new peak, as the first to pass the
+    budget must, unless the program's other work with MLX has set a higher one."""
     peak, before = mx.get_peak_memory(), mx.get_active_memory()
     _excused.set(0)
     step()

@@ -117,11 +117,8 @@ class RaggedModel:
         self._wrap(next(holders, model), self._gather)
 
     def __call__(self, tokens: list[int], cache: list[Any], wanted: list[int], before_head: Hook = None) -> mx.array:
-        """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens.
-
-        `cache` has ordinary caches for one row, or a `CachePerCall` for each layer. `before_head` is given the last
-        layer's output.
-        """
+        """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens. `cache` has ordinary caches
+        for one row, or a `CachePerCall` for each layer. `before_head` is given the last layer's output."""
         self._before_head = before_head
         self._wanted = None if wanted == list(range(len(tokens))) else mx.array(wanted)
         try:
@@ -197,11 +194,9 @@ def _span(indices: NDArray[np.intp]) -> slice | None:
 
 
 def _settled(output: Any, arguments: Sequence[Any]) -> Any:
-    """A recurrent mixer's output, made to wait for its new state.
-
-    Left for later, every layer's state would keep that layer's activations until the pass ended, and state that is a
-    slice of the layer's input would keep all of that input for longer.
-    """
+    """Makes a recurrent mixer's output wait for its new state. Otherwise each layer's state would keep that layer's
+    activations until the pass ended, and state that is a slice of the layer's input would keep all of that input for
+    longer."""
     for part in arguments:
         if isinstance(part, ArraysCache) and isinstance(output, mx.array):
             state: list[Any] = [None if array is None else mx.contiguous(array) for array in part.cache]
