@@ -117,7 +117,7 @@ def test_a_script_runs(name, monkeypatch, capsys):
 def test_a_command_line_parses(arguments, monkeypatch):
     for command in (cli.run, cli.batch, cli.size, cli.check):
         monkeypatch.setattr(command, "run", lambda _: None)
-    monkeypatch.setattr(cli.serve, "run", cli.serve.settings)
+    monkeypatch.setattr("maskloop.server.daemon.serve", lambda settings: None)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert cli.main(arguments) == 0
     assert all((ROOT / word).exists() for word in arguments if word.startswith("examples/"))
