@@ -2,9 +2,10 @@
 
 #include <stdint.h>
 
-typedef uint64_t Line __attribute__((vector_size(64), aligned(8)));
+/* A wider vector than AVX2 has would go through the stack, and measure that instead. */
+typedef uint64_t Line __attribute__((vector_size(32), aligned(8)));
 
-enum { LINES_AHEAD = 16 };
+enum { LINES_AHEAD = 32 };
 
 /* Walks `streams` equal parts of the data side by side. The result keeps the compiler from dropping the loads. */
 uint64_t read_all(const Line *data, long bytes, long streams) {
@@ -17,6 +18,6 @@ uint64_t read_all(const Line *data, long bytes, long streams) {
             seen ^= *at;
         }
     uint64_t sum = 0;
-    for (int lane = 0; lane < 8; lane++) sum += seen[lane];
+    for (int lane = 0; lane < 4; lane++) sum += seen[lane];
     return sum;
 }

@@ -135,7 +135,7 @@ class Compiler:
         self._spelling = Spelling(vocabulary, {})
         stop_ids = _in_range(vocabulary.stop_ids, vocabulary)
         info = xgrammar.TokenizerInfo(list(vocabulary.tokens), stop_token_ids=stop_ids)
-        # Dynamic compilation leaves each mask to its first use; docs/benchmarks.md has the figures. With it, and
+        # Dynamic compilation leaves each mask to its first use, so that no compile holds the slot long. With it, and
         # with a limit, xgrammar caches only the masks of rules, in a third of the limit.
         self._compiler = xgrammar.GrammarCompiler(
             info, max_threads=1, cache_limit_bytes=3 * limits.RULE_CACHE_BYTES, enable_dynamic_compilation=True
