@@ -11,7 +11,7 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from maskloop import BudgetError, ContextError, ModelError, Regex, Runtime, limits
+from maskloop import BudgetError, Choice, ContextError, ModelError, Regex, Runtime, limits
 from maskloop.engine.backends.cpu import decoder
 from maskloop.engine.backends.cpu.decoder import Decoder
 from maskloop.engine.backends.cpu.kernel import pages
@@ -272,6 +272,7 @@ async def test_steps_count_the_models_passes_and_not_the_waits_for_a_mask(deep, 
 async def test_choices_on_a_sliding_window_stay_within_the_estimate(tmp_path, path, shared_workers):
     folder = tiny.save(tmp_path, tiny.model("gemma3_text"), tiny.config("gemma3_text"))
     async with Runtime.open(folder, drafts=False) as runtime:
-        for n in range(7):
-            await runtime.generate(f"{n} is a number, and more. " * (1 + n), output={"enum": ["red", "green", "grey"]})
+        for n in range(1, 8):
+            prompt = f"{n} is a number, and more. " * n
+            await runtime.generate(prompt, output=Choice(["ab", "abcd", "true", "tree"]), confidence=True)
         assert runtime._host._batch.budget.cost.cache_scale == 1

@@ -241,12 +241,13 @@ async def test_a_pause_at_any_step_changes_no_repaired_answer(folder, shared_wor
                 changes = [*changes, Pause(row)]
         return step(engine, changes, feeds)
 
-    schema = {"type": "array", "items": {"enum": ["x", "ab", "cd", "abcd"]}, "uniqueItems": True, "minItems": 3}
+    schema = {"type": "array", "items": {"enum": ["ab", "cd", "abcd", "true", "x"]}, "uniqueItems": True, "minItems": 4}
+    options = {"output": schema, "temperature": 1.2, "logit_bias": {token('"'): 4, token("]"): 2}}
     seen, step = [], Engine.step
     async with Runtime.open(folder, drafts=False) as runtime:
 
         async def answers():
-            return [(await runtime.generate("go", output=schema, temperature=1, seed=seed)).text for seed in range(12)]
+            return [(await runtime.generate("go", seed=seed, **options)).text for seed in range(24)]
 
         expected = await answers()
         monkeypatch.setattr(Engine, "step", pausing)
