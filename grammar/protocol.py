@@ -129,6 +129,10 @@ class Position(NamedTuple):
         return others == bytes(len(others))
 
 
+FREE_POSITION = Position(None, False)
+"""A position in free text, where every token is allowed."""
+
+
 class Guess(NamedTuple):
     token: int
     kind: int

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from maskloop import limits
 from maskloop.grammar.match.merges import WORD_BYTES, first_token, forced_token
 from maskloop.grammar.match.pooling import heir
-from maskloop.grammar.protocol import DraftPlan, Guess, MaskReply, Position, Vocabulary, Walker
+from maskloop.grammar.protocol import FREE_POSITION, DraftPlan, Guess, MaskReply, Position, Vocabulary, Walker
 
 _MATCHES = (1, 2, 3, 5, 8, 12, 24)
 """The lengths, in bytes, of the suffixes of the text that are searched for earlier in it."""
@@ -34,7 +34,7 @@ class FreeText:
     """A `Walker` that allows anything."""
 
     def position(self) -> Position:
-        return Position(None, False)
+        return FREE_POSITION
 
     def accept(self, token: int) -> bool:
         return True

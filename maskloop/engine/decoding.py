@@ -20,12 +20,10 @@ from maskloop.engine.sampler import Draw, Sample, few_tokens, is_watched
 from maskloop.engine.sequence import AtEnd, AtStopString, Decoding, Finished, HeldLogits, Inquiring, Sequence
 from maskloop.errors import ConstraintError, ModelError
 from maskloop.grammar.match.guessing import FreeText, look_ahead, may_repeat
-from maskloop.grammar.protocol import DraftPlan, Place, Position, Review
+from maskloop.grammar.protocol import FREE_POSITION, DraftPlan, Place, Position, Review
 from maskloop.grammar.steering.in_engine.explanation import Explanation
 from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Probe, Revision, Seen, Wait
 from maskloop.types import FinishReason
-
-_FREE = Position(None, False)
 
 
 def plan_draft(sequence: Sequence, feed: Feed, time: StepTime, load: StepLoad) -> DraftPlan | None:
@@ -45,7 +43,7 @@ def request_masks(sequence: Sequence, feed: Feed, plan: DraftPlan | None) -> boo
     if sequence.masks is None:
         if plan and may_repeat(plan):
             sequence.guesses.clear()
-            sequence.guesses += look_ahead(FreeText(), _FREE, plan, sequence.vocabulary).guesses
+            sequence.guesses += look_ahead(FreeText(), FREE_POSITION, plan, sequence.vocabulary).guesses
         return False
     if isinstance(state, Inquiring):
         assert not isinstance(state.question, Probe | Wait)
@@ -124,7 +122,7 @@ def draws(sequence: Sequence, most: int) -> list[Draw]:
     count = min(len(sequence.logits), len(sequence.positions) if sequence.masks else most, most)
     draft, steering, found = tuple(guess.token for guess in sequence.guesses), sequence.steering, []
     for ahead in range(count):
-        position = sequence.positions[ahead] if sequence.masks else _FREE
+        position = sequence.positions[ahead] if sequence.masks else FREE_POSITION
         among = steering.candidates(position, draft[:ahead]) if steering else None
         found.append(Draw(sequence.sampler, sequence.answered, draft[:ahead], position, among))
     return found

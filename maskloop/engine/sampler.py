@@ -20,14 +20,12 @@ from maskloop import limits
 from maskloop.engine import logits as ops
 from maskloop.engine.backends.protocol import Array, TokenIds
 from maskloop.grammar.match.pooling import may_be_empty, unbiased, unpacked
-from maskloop.grammar.protocol import Position, SequenceSpec, Unconstrained, Vocabulary, Weight, mask_of
+from maskloop.grammar.protocol import FREE_POSITION, Position, SequenceSpec, Unconstrained, Vocabulary, Weight, mask_of
 from maskloop.grammar.steering.in_engine.inquiry import Odds, Path, log_sum
 from maskloop.types import Alternatives, Logprob, with_alternatives
 
 _LEAST_LEFT = 1e-6
 """A discount leaves a token this share of its probability at least, since only a mask may rule a token out."""
-
-_NO_GRAMMAR = Position(None, False)
 
 
 class Draw(NamedTuple):
@@ -36,7 +34,7 @@ class Draw(NamedTuple):
     sampler: "Sampler"
     start: int
     path: Path = ()
-    position: Position = _NO_GRAMMAR
+    position: Position = FREE_POSITION
     among: Sequence[int] | None = None
     """The token must be one of these, unless the mask or the bias forbids them all."""
 

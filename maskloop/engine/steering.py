@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
-import numpy as np
-
 from maskloop import limits
 from maskloop.engine.output import Output
 from maskloop.engine.protocol import Attach
@@ -122,9 +120,7 @@ class Steering:
         output, scores = self._output, tuple[float, ...]()
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and len(output.tokens) > output.thinking_tokens:
-            scores = yield from explanation.scores(
-                self._context, tuple(output.tokens[: output.thinking_tokens]), np.asarray
-            )
+            scores = yield from explanation.scores(self._context, tuple(output.tokens[: output.thinking_tokens]))
         text, written = output.text.written, self.watcher.written
         found = yield from explanation.overruled(self._context, written, self._grammar, text, finished=finished)
         return replace(found, scores=scores)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from maskloop import limits
 from maskloop.grammar.match.guessing import PRIORS, FreeText, look_ahead
-from maskloop.grammar.protocol import DraftPlan, Position, SequenceSpec, Vocabulary
+from maskloop.grammar.protocol import FREE_POSITION, DraftPlan, SequenceSpec, Vocabulary
 from maskloop.grammar.steering.in_engine.inquiry import Branch, Inquiry, Logits, Path, PathSampler, Probe
 from maskloop.grammar.steering.in_engine.search import END, SearchStep
 
@@ -129,7 +129,7 @@ class AnswerContext:
             text = self.prompt[-limits.DRAFT_SOURCE_BYTES :] + before + self.text(tokens)
             most = min(limits.BRANCH_TOKENS - 1, self.spec.reach - start - len(tokens))
             plan = DraftPlan(text, PRIORS, _LEAST_CHANCE if copies else _LEAST_PROSE_CHANCE, most)
-            guesses = look_ahead(FreeText(), Position(None, False), plan, self.classes.vocabulary).guesses
+            guesses = look_ahead(FreeText(), FREE_POSITION, plan, self.classes.vocabulary).guesses
             guessed = [guess.token for guess in guesses if guess.drafted]
             yield Probe(start, [Branch((*tokens, *guessed), 1 + len(guessed))], read)
         return tokens

@@ -1,7 +1,6 @@
 """Inquiries into a finished answer: what was overruled, what the model wanted instead, and each option's score."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise, starmap
 
@@ -12,7 +11,7 @@ from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.steering.in_engine import inquiry
 from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import closing_quote
-from maskloop.grammar.steering.in_engine.inquiry import Floats, Inquiry, Logits, Path, WrittenText, log_sum
+from maskloop.grammar.steering.in_engine.inquiry import Inquiry, Logits, Path, WrittenText, log_sum
 from maskloop.types import Reason
 
 _BARE = re.compile(rb"(?:[^\n,\]}]|,\d)*+")
@@ -74,28 +73,27 @@ def _value(text: bytes) -> tuple[str, bool]:
     return text[:end].decode(errors="replace").strip(), text[end:] not in (b"", b",")
 
 
-def scores(context: AnswerContext, before: Path, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
+def scores(context: AnswerContext, before: Path) -> Inquiry[tuple[float, ...]]:
     """The log-probability of each option followed by a stop token, after the answer's tokens `before` it."""
     table = context.shared.scores(context.spec)
     while before not in table.known and not table.claim(before, context):
         yield inquiry.Wait()
-    found = table.known.get(before) or (yield from _score(context, len(before), on_host))
+    found = table.known.get(before) or (yield from _score(context, len(before)))
     table.known = {before: found}  # Samples that think mostly differ in `before`, so only the latest is kept.
     context.shared.release(context)
     return found
 
 
-def _score(context: AnswerContext, start: int, on_host: Callable[[Logits], Floats]) -> Inquiry[tuple[float, ...]]:
+def _score(context: AnswerContext, start: int) -> Inquiry[tuple[float, ...]]:
     """Score the options by the model's raw logits, with no mask, bias or penalty."""
     options = context.options
     totals = [0.0] * len(options)
 
     def read(path: Path, logits: Logits) -> None:
-        logs = on_host(logits)
-        total, end = log_sum(logs), log_sum(logs[context.stops])
+        total, end = log_sum(logits), log_sum(logits[context.stops])
         for index in context.options_from(path):
             if onward := options[index][len(path) : len(path) + 1]:
-                totals[index] += float(logs[onward[0]]) - total
+                totals[index] += float(logits[onward[0]]) - total
             elif context.stops.size:
                 totals[index] += end - total
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloop.grammar.match.answers.scanning import parsed
-from maskloop.grammar.protocol import Position, Slot
+from maskloop.grammar.protocol import FREE_POSITION, Slot
 from maskloop.grammar.steering.in_engine import inquiry, respelling
 from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Revision, Seen
@@ -137,7 +137,7 @@ class FreeStrings:
         odds: list[inquiry.Floats] = []
 
         def read(at: Path, logits: inquiry.Logits) -> None:
-            odds.append(context.model.odds(start, at, logits, Position(None, False)).own)
+            odds.append(context.model.odds(start, at, logits, FREE_POSITION).own)
 
         yield inquiry.Probe(start, [inquiry.Branch(path)], read)
         # A space or a comma could belong to either, so read past it.
