@@ -13,12 +13,14 @@ if broken := [name for name in LINKED if not Path("maskloop", name, "__init__.py
         "Install from a git clone, a git URL, an sdist or a wheel."
     )
 
+NATIVE = Path("maskloop/engine/backends/cpu/native")
+
 # A plain shared library, called through ctypes. Without a C compiler the install still succeeds.
 kernel = Extension(
     "maskloop.engine.backends.cpu._kernel",
-    sources=["maskloop/engine/backends/cpu/kernel.c", "maskloop/engine/backends/cpu/pool.c"],
-    depends=[str(header) for header in Path("maskloop/engine/backends/cpu").glob("*.h")],
-    extra_compile_args=["-O2", "-ftree-vectorize", "-g0", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
+    sources=sorted(map(str, NATIVE.rglob("*.c"))),
+    depends=sorted(map(str, NATIVE.glob("*.h"))),
+    extra_compile_args=["-O2", "-ftree-vectorize", "-g0", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["m"],
     optional=True,

@@ -447,6 +447,10 @@ KERNEL_BITS = (4, 8)
 KERNEL_GROUPS = (32, 64, 128)
 """The affine quantisations that the kernel runs as they are: no weight straddles a word. It widens the others."""
 
+QUANTISED_GROUP = 64
+"""`quantize` leaves a matrix whose inputs aren't a multiple of this many weights, which the CPU kernel rotates and scales
+together. It leaves one with fewer outputs than this too."""
+
 KERNEL_SLAB_BYTES = 256 * MIB
 """Address space that packed matrices share. Only what they fill takes memory, to the next huge page."""
 

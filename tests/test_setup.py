@@ -32,7 +32,8 @@ def install(folder, commands):
 def setup(tmp_path):
     """Runs scripts/setup up to its making of a venv, with a folder on the PATH for each set of commands."""
     shutil.copytree(SCRIPTS, tmp_path / "scripts")
-    install(tmp_path / "maskloop/engine/backends/cpu", {"kernel.c": ""})
+    install(tmp_path / "maskloop/engine/backends/cpu/native", {"sets.c": ""})
+    install(tmp_path / "maskloop/engine/backends/cpu/native/sets", {"sse2.c": ""})
     for name in ("setup.py", "pyproject.toml"):
         (tmp_path / name).touch()
     (tools := tmp_path / "tools").mkdir()

@@ -1,140 +1,148 @@
-"""Which mlx-lm models the decoder runs, and their weights as it takes them.
+"""The families of mlx-lm models that the decoder runs, each described by where its parts are and by a few settings.
 
-It computes what mlx-lm's Llama, Qwen 2 and Qwen 3 classes compute, and nothing else. So every module must be of
-exactly the class that it expects there: a subclass, an adapter or one more module may compute anything.
+The decoder computes what those classes compute, and nothing else. So every module must be of exactly a class that it
+expects: a subclass, an adapter or one more module may compute anything.
 """
 
-import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
-from mlx.nn.layers.normalization import RMSNorm
+from mlx.nn.layers.normalization import LayerNorm, RMSNorm
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
-from mlx_lm.models import llama, qwen2, qwen3
-from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
-from numpy.typing import NDArray
+from mlx_lm.models.rope_utils import Llama3RoPE, SuScaledRoPE, YarnRoPE
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwiGLU, SwitchGLU, SwitchLinear
 
-from maskloop.engine.backends.cpu.kernel import CLayer, CModel, CNorm, Floats, Kernel, PackedMatrix, address
-from maskloop.engine.backends.mlx.internals import rope_periods
+from maskloop.engine.backends.cpu.jobs import Activation
+from maskloop.engine.backends.cpu.matrix import Stored
 
-_FAMILIES: dict[type, tuple[Any, type]] = {
-    llama.Model: (llama, llama.LlamaModel),
-    qwen2.Model: (qwen2, qwen2.Qwen2Model),
-    qwen3.Model: (qwen3, qwen3.Qwen3Model),
+Paths = Mapping[str, str]
+"""From a part's name in the decoder to its module's path. A name with spaces is several matrices in one module."""
+
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+_ATTENTION = {name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "out")}
+
+
+def _mlp(path: str) -> Paths:
+    return {name: f"{path}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+def _mixture(path: str, router: str) -> Paths:
+    return {"router": f"{path}.{router}", **_mlp(f"{path}.switch_mlp")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    embedding_scale: float = 1
+    residual_scale: float = 1
+    logit_scale: float = 1
+    renormalise: bool = True
+    """Whether the weights of a token's chosen experts sum to 1."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults are Llama's. Each layer's rotary embedding and sliding window are read from the model itself."""
+
+    attention: Paths = field(default_factory=_ATTENTION.copy)
+    mlp: Paths = field(default_factory=lambda: _mlp("mlp"))
+    mixture: Paths = field(default_factory=dict)
+    """It takes the place of `mlp` in a layer that has its router."""
+    norms: Paths = field(default_factory=_NORMS.copy)
+    """Without an `mlp_norm`, the MLP reads what attention reads."""
+    final_norm: str = "norm"
+    norm_offset: float = 0
+    """What is added to the weights of a norm."""
+    activation: Activation = Activation.SILU
+    settings: Callable[[Any], Settings] = lambda _: Settings()
+    """From the model's config."""
+    borrows: str = ""
+    """Another family, whose classes it uses."""
+
+
+_GRANITE = Family(
+    settings=lambda args: Settings(args.embedding_multiplier, args.residual_multiplier, 1 / args.logits_scaling)
+)
+FAMILIES = {
+    "llama": Family(),
+    "smollm3": Family(borrows="llama"),
+    "mixtral": Family(mixture=_mixture("block_sparse_moe", "gate")),
+    "qwen2": Family(),
+    "qwen3": Family(norms=_NORMS | _HEAD_NORMS),
+    "qwen3_moe": Family(
+        norms=_NORMS | _HEAD_NORMS,
+        mixture=_mixture("mlp", "gate"),
+        settings=lambda args: Settings(renormalise=args.norm_topk_prob),
+    ),
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE,
+    "granitemoe": replace(_GRANITE, mixture=_mixture("block_sparse_moe", "router.layer")),
+    "gemma3_text": Family(
+        norms={
+            "attention_norm": "input_layernorm",
+            "attention_out_norm": "post_attention_layernorm",
+            "mlp_norm": "pre_feedforward_layernorm",
+            "mlp_out_norm": "post_feedforward_layernorm",
+            **_HEAD_NORMS,
+        },
+        norm_offset=1,
+        activation=Activation.GELU,
+        settings=lambda args: Settings(float(mx.array(args.hidden_size**0.5, mx.bfloat16))),
+    ),
+    "phi3": Family(
+        attention={"query key value": "self_attn.qkv_proj", "out": "self_attn.o_proj"},
+        mlp={"gate up": "mlp.gate_up_proj", "down": "mlp.down_proj"},
+    ),
+    "phi": Family(
+        attention=_ATTENTION | {"out": "self_attn.dense"},
+        mlp={"up": "mlp.fc1", "down": "mlp.fc2"},
+        norms={"attention_norm": "input_layernorm"},
+        final_norm="final_layernorm",
+        activation=Activation.GELU,
+    ),
 }
-_LINEAR = (Linear, QuantizedLinear)
+
+_PACKAGE = "mlx_lm.models."
+_MATRICES = (Linear, QuantizedLinear, SwitchLinear, QuantizedSwitchLinear, Embedding, QuantizedEmbedding)
+_OTHERS = (RMSNorm, LayerNorm, SwitchGLU, SwiGLU, RoPE, Llama3RoPE, YarnRoPE, SuScaledRoPE)
+
+
+def text_model(network: Any) -> Any:
+    """The larger Gemma 3 models see images too, and mlx-lm only wraps their text half."""
+    return network.language_model if type(network).__module__ == _PACKAGE + "gemma3" else network
+
+
+def family_of(network: Any) -> Family | None:
+    return FAMILIES.get(type(network).__module__.removeprefix(_PACKAGE))
+
+
+def matrices_of(family: Family, layer: Any) -> Paths:
+    is_routed = family.mixture.get("router") in dict(layer.named_modules())
+    return {**family.attention, **(family.mixture if is_routed else family.mlp)}
 
 
 def serves(network: Any) -> bool:
-    if type(network) not in _FAMILIES:
+    network = text_model(network)
+    if (family := family_of(network)) is None:
         return False
-    modules, expected = dict(network.named_modules()), dict(_expected(network))
+    homes, modules = (type(network).__module__, _PACKAGE + family.borrows), dict(network.named_modules())
+    expected = {"model.embed_tokens", f"model.{family.final_norm}", *modules.keys() & {"lm_head"}}
+    for index, layer in enumerate(network.layers):
+        paths = *matrices_of(family, layer).values(), *family.norms.values()
+        expected.update(f"model.layers.{index}.{path}" for path in paths)
     return (
-        modules.keys() == expected.keys()
-        and all(type(module) in expected[path] for path, module in modules.items())
-        and all(module.mode == "affine" for module in modules.values() if "scales" in module)
-        and not any(getattr(layer, "use_sliding", False) for layer in network.layers)
-        and len({_shape_of(layer.self_attn) for layer in network.layers}) == 1
+        expected == {path for path, module in modules.items() if "weight" in module}
+        and all(type(module) in _MATRICES + _OTHERS or type(module).__module__ in homes for module in modules.values())
+        and all(is_packable(module) for module in modules.values() if type(module) in _MATRICES)
     )
 
 
-class PackedModel:
-    """Takes the weights of a model that the decoder `serves`, and leaves it empty. Given lazy weights, it holds only
-    one unpacked matrix at a time. Raises `ValueError` if a shape disagrees with the config."""
-
-    def __init__(self, network: Any, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self._held: list[PackedMatrix | Floats] = []
-        trunk, args, attention = network.model, network.args, network.layers[0].self_attn
-        self._width, self._inner = args.hidden_size, args.intermediate_size
-        self.heads, self.groups, self.head_size = attention.n_heads, attention.n_kv_heads, attention.rope.dims
-        if self.head_size % 2 or self.heads % self.groups:
-            raise ValueError(f"{self.heads} heads of size {self.head_size} can't share {self.groups} key heads")
-        self._rates, amplitude = _rotation(attention.rope)
-        self.embedding = self.head = self._matrix(trunk.embed_tokens, args.vocab_size, self._width)
-        if not args.tie_word_embeddings:
-            self.head = self._matrix(network.lm_head, args.vocab_size, self._width)
-        self._layers = (CLayer * len(network.layers))(*map(self._layer, network.layers))
-        self.job = CModel(
-            *(self.embedding.job, self.head.job, self._norm(trunk.norm, self._width)),
-            *(ctypes.addressof(self._layers), address(self._rates)),
-            *(len(self._layers), self.heads, self.groups, self.head_size, attention.rope.traditional),
-            *(amplitude, attention.scale),
-        )
-        self.nbytes = sum(part.nbytes for part in self._held)
-
-    def _layer(self, layer: Any) -> CLayer:
-        attention, mlp, width, inner, size = layer.self_attn, layer.mlp, self._width, self._inner, self.head_size
-        return CLayer(
-            query=self._matrix(attention.q_proj, self.heads * size, width).job,
-            key=self._matrix(attention.k_proj, self.groups * size, width).job,
-            value=self._matrix(attention.v_proj, self.groups * size, width).job,
-            out=self._matrix(attention.o_proj, width, self.heads * size).job,
-            gate=self._matrix(mlp.gate_proj, inner, width).job,
-            up=self._matrix(mlp.up_proj, inner, width).job,
-            down=self._matrix(mlp.down_proj, width, inner).job,
-            attention_norm=self._norm(layer.input_layernorm, width),
-            query_norm=self._norm(attention.get("q_norm"), size),
-            key_norm=self._norm(attention.get("k_norm"), size),
-            mlp_norm=self._norm(layer.post_attention_layernorm, width),
-        )
-
-    def _matrix(self, layer: Any, *shape: int) -> PackedMatrix:
-        matrix = PackedMatrix.of(self._kernel, layer)
-        _check((matrix.outputs, matrix.inputs), shape)
-        layer.clear()
-        self._held.append(matrix)
-        return matrix
-
-    def _norm(self, norm: Any, size: int) -> CNorm:
-        if norm is None:
-            return CNorm()
-        _check(norm.weight.shape, (size,))
-        weight = np.array(norm.weight.astype(mx.float32), order="C")
-        self._held.append(weight)
-        return CNorm(address(weight), norm.eps)
-
-
-def _expected(network: Any) -> Iterator[tuple[str, tuple[type, ...]]]:
-    """Each module's path, and the classes that it may have."""
-    family, trunk = _FAMILIES[type(network)]
-    yield from {"": (type(network),), "model": (trunk,), "model.norm": (RMSNorm,)}.items()
-    yield "model.embed_tokens", (Embedding, QuantizedEmbedding)
-    if not network.args.tie_word_embeddings:
-        yield "lm_head", _LINEAR
-    norms = ["input_layernorm", "post_attention_layernorm"]
-    norms += ["self_attn.q_norm", "self_attn.k_norm"] if family is qwen3 else []
-    for layer in (f"model.layers.{index}" for index in range(len(network.layers))):
-        yield layer, (family.TransformerBlock,)
-        yield f"{layer}.self_attn", (family.Attention,)
-        yield f"{layer}.self_attn.rope", (RoPE, Llama3RoPE, YarnRoPE)
-        yield f"{layer}.mlp", (family.MLP,)
-        yield from ((f"{layer}.self_attn.{name}_proj", _LINEAR) for name in "qkvo")
-        yield from ((f"{layer}.mlp.{name}_proj", _LINEAR) for name in ("gate", "up", "down"))
-        yield from ((f"{layer}.{name}", (RMSNorm,)) for name in norms)
-
-
-def _shape_of(attention: Any) -> tuple[object, ...]:
-    """The settings that every layer's attention must share, since the decoder takes them only once."""
-    rates, amplitude = _rotation(attention.rope)
-    return attention.n_heads, attention.n_kv_heads, attention.scale, attention.rope.traditional, amplitude, *rates
-
-
-def _rotation(rope: Any) -> tuple[NDArray[np.float64], float]:
-    """The radians that each pair of features turns by for each token, and what the features are multiplied by."""
-    periods = rope_periods(rope)
-    if periods is None:
-        periods = float(rope.base) ** (np.arange(0, rope.dims, 2) / rope.dims)
-    _check(periods.shape, (-(-rope.dims // 2),))
-    scale = rope.scale if type(rope) is RoPE else 1
-    return scale / np.array(periods).astype(np.float64), rope.mscale if type(rope) is YarnRoPE else 1
-
-
-def _check(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if shape != expected:
-        raise ValueError(f"it has weights of shape {shape} where its config gives {expected}")
+def is_packable(layer: Any) -> bool:
+    """Experts in a quantisation that the kernel doesn't run stay with MLX. They are most of their model, which would
+    take several times the memory if they were widened."""
+    return type(layer) in _MATRICES and (layer.weight.ndim == 2 or Stored.of(layer).is_native)

@@ -16,11 +16,15 @@ import numpy as np
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
-from mlx.utils import tree_map
+from mlx.utils import tree_map_with_path
 from mlx_lm.models import activations, base
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.kernel import CAttention, Floats, Kernel, PackedMatrix, address
+from maskloop.engine.backends.cpu.family import is_packable
+from maskloop.engine.backends.cpu.jobs import CAttention, Floats, address
+from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import TokenIds
 
@@ -29,9 +33,9 @@ class PackedLayer(Module):
     only: TokenIds | None
     """While it is set, `as_linear` gives just these outputs."""
 
-    def __init__(self, kernel: Kernel, layer: Any) -> None:
+    def __init__(self, kernel: Kernel, layer: Any, quantize: int | None = None, path: str = "") -> None:
         Module.__init__(self)
-        self.matrix = PackedMatrix.of(kernel, layer)
+        self.matrix = PackedMatrix(kernel, Stored.of(layer), quantize, path)
         self.only = None
         if "bias" in layer:
             self.bias = layer.bias  # The matrix adds it. This is for a model that reads it.
@@ -54,6 +58,17 @@ class PackedEmbedding(PackedLayer):
         return mx.array(self.matrix.rows(np.asarray(ids)))
 
 
+class PackedExperts(PackedLayer):
+    @property
+    def weight(self) -> mx.array:
+        ids = np.arange(self.matrix.experts * self.matrix.outputs)
+        return mx.array(self.matrix.rows(ids.reshape(self.matrix.experts, -1)))
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        """`x` is `[..., positions, inputs]`, and its leading axes broadcast with `indices`."""
+        return mx.array(self.matrix.apply_experts(host(x), np.asarray(indices)[..., None]))
+
+
 _LOWEST = np.finfo(np.float32).min
 
 _LEAST_PACKED = 128
@@ -64,24 +79,26 @@ _PACKED: dict[type, type[PackedLayer]] = {
     QuantizedLinear: PackedLinear,
     Embedding: PackedEmbedding,
     QuantizedEmbedding: PackedEmbedding,
+    SwitchLinear: PackedExperts,
+    QuantizedSwitchLinear: PackedExperts,
 }
 
 
-def tune(model: Module, kernel: Kernel) -> int:
+def tune(model: Module, kernel: Kernel, quantize: int | None = None) -> int:
     """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
     weights, it holds only one unpacked matrix at a time."""
     packed = 0
 
-    def pack(layer: Module) -> Module:
+    def pack(path: str, layer: Module) -> Module:
         nonlocal packed
-        if type(layer) not in _PACKED or layer.weight.size < _LEAST_PACKED:
+        if not is_packable(layer) or layer.weight.size < _LEAST_PACKED:
             return copy.copy(layer)  # Some leaves are default arguments, which every model shares.
-        twin = _PACKED[type(layer)](kernel, layer)
+        twin = _PACKED[type(layer)](kernel, layer, quantize, path)
         packed += twin.matrix.nbytes
         layer.clear()
         return twin
 
-    model.update_modules(tree_map(pack, model.leaf_modules(), is_leaf=Module.is_module))
+    model.update_modules(tree_map_with_path(pack, model.leaf_modules(), is_leaf=Module.is_module))
     model.set_dtype(mx.float32)
     kinds = [(module, type(module)) for module in model.modules()]
     twins = {kind: _with_fast_ops(kind, kernel) for kind in {kind for _, kind in kinds}}
@@ -196,7 +213,7 @@ def attention(
         arrays = np.ascontiguousarray(q[i]), *strided, sink_logits, out[i]
         strides = [0 if array is None else array.strides[0] // 4 for array in strided]
         job = CAttention(*map(address, arrays), *sizes, *strides, causal, scale)
-        kernel.library.attention(kernel.pool, kernel.lanes, job)
+        kernel.calls.attention(kernel.pool, job)
     return mx.array(out)
 
 

@@ -14,6 +14,11 @@ def rope_periods(rope: Any) -> mx.array | None:
     return getattr(rope, "_freqs", None)
 
 
+def rope_amplitude(rope: Any) -> float:
+    """What the features that turn are multiplied by."""
+    return float(getattr(rope, "mscale", getattr(rope, "_scale", 1)))
+
+
 def in_order(part: Any) -> list[mx.array]:
     """An attention cache's keys and values, each `[1, heads, tokens, size]`, from its oldest token to its latest."""
     if type(part) is RotatingKVCache:

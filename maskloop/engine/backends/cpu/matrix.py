@@ -1,0 +1,176 @@
+"""A layer's weights, packed for the kernel as native/packing.h says."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from maskloop import limits
+from maskloop.engine.backends.cpu.jobs import CHUNK, Bytes, CLinear, CMatrix, CSource, Floats, Format, address
+from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.sizing.model.quantising import bits_for
+
+_FLOATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
+HOOK = None
+_QUANTISED = {8: Format.BITS8, 4: Format.BITS4}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A matrix `[outputs, inputs]`, or a mixture's `[experts, outputs, inputs]`, as MLX holds it. If it has `scales`,
+    `weight` is words of `bits` to each weight."""
+
+    weight: mx.array
+    bias: mx.array | None = None
+    scales: mx.array | None = None
+    offsets: mx.array | None = None
+    bits: int = 0
+    group: int = 0
+    mode: str = "affine"
+
+    @classmethod
+    def of(cls, layer: Any) -> "Stored":
+        """`layer` is a linear layer, an embedding or a mixture's linear layers, quantised or not."""
+        scheme = (layer.scales, layer.get("biases"), layer.bits, layer.group_size, layer.mode) if "scales" in layer else ()
+        return cls(layer.weight, layer.get("bias"), *scheme)
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1] * 32 // (self.bits or 32)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the kernel runs it as it is stored."""
+        is_known = self.mode == "affine" and self.bits in limits.KERNEL_BITS and self.group in limits.KERNEL_GROUPS
+        return self.scales is None or is_known
+
+    def part(self, first: int, last: int) -> "Stored":
+        """Some of the outputs, of a layer that holds several matrices."""
+        arrays = {name: getattr(self, name) for name in ("weight", "bias", "scales", "offsets")}
+        return replace(self, **{name: array[first:last] for name, array in arrays.items() if array is not None})
+
+    def widened(self) -> "Stored":
+        if self.scales is None:
+            return self
+        weight = mx.dequantize(self.weight, self.scales, self.offsets, self.group, self.bits, self.mode)
+        return Stored(weight.astype(mx.bfloat16), self.bias)
+
+
+class PackedMatrix:
+    """Weights stay in as many bytes as they took, unless they are to be quantised, or are in a quantisation that the
+    kernel doesn't run, which widens to bfloat16. Raises `ValueError` if the stored arrays disagree."""
+
+    def __init__(self, kernel: Kernel, stored: Stored, quantize: int | None = None, path: str = "") -> None:
+        """`quantize` is the whole model's setting, and `path` is the layer's name there."""
+        self._kernel = kernel
+        *experts, self.outputs, _ = stored.weight.shape
+        self.inputs, self.experts = stored.inputs, math.prod(experts)
+        self.panel: int = kernel.calls.panel
+        self.panels = -(-self.outputs // self.panel)
+        self.job = CMatrix(inputs=self.inputs, outputs=self.outputs, experts=self.experts, panels=self.panels)
+        bits = bits_for(path, self.outputs, self.inputs, quantize)
+        if HOOK and bits: self._bal = HOOK(path, stored); self.job.balance = address(self._bal)
+        if not stored.is_native or (bits and bits < stored.bits):
+            stored = stored.widened()
+        self._weights = self._pack_affine(stored) if stored.bits else self._pack_floats(stored.weight, bits)
+        self._bias = None if stored.bias is None else self._padded(stored.bias, (*experts, self.outputs))
+        self.job.bias = address(self._bias)
+        self.nbytes: int = self._weights.nbytes + (0 if self._bias is None else self._bias.nbytes)
+
+    def apply(self, x: Floats, columns: NDArray[np.intp] | None = None) -> Floats:
+        """`[..., inputs]` to `[..., outputs]`; or to `[..., len(columns)]`, reading only the panels that hold those."""
+        needed = None if columns is None else self.panels_of(columns)
+        y = self._multiply(x, CLinear(needed=address(needed), rows=math.prod(x.shape[:-1]))).reshape(*x.shape[:-1], -1)
+        return y[..., : self.outputs] if columns is None else y.take(columns, axis=-1)
+
+    def apply_experts(self, x: Floats, experts: NDArray[np.integer]) -> Floats:
+        """`[..., inputs]` to `[..., outputs]`, each row by its own expert. The rows and `experts` broadcast together.
+        Each expert's weights are read once, for all its rows."""
+        rows, experts = np.broadcast_arrays(np.arange(math.prod(x.shape[:-1])).reshape(x.shape[:-1]), experts)
+        by_expert = np.argsort(experts, axis=None, kind="stable")
+        used, firsts, counts = np.unique(experts.ravel()[by_expert], return_index=True, return_counts=True)
+        if used.size and not 0 <= used[0] <= used[-1] < self.experts:
+            raise ValueError(f"a layer of {self.experts} experts was asked for expert {used[0]} to {used[-1]}")
+        order, routes = rows.ravel()[by_expert], np.stack([used, firsts, firsts + counts], axis=1, dtype=np.intp)
+        job = CLinear(order=address(order), routes=address(routes), rows=len(order), route_count=len(routes))
+        y = np.empty((len(order), self.outputs), np.float32)
+        y[by_expert] = self._multiply(x, job)[:, : self.outputs]
+        return y.reshape(*rows.shape, self.outputs)
+
+    def rows(self, ids: ArrayLike) -> Floats:
+        """The matrix's rows, `[*ids.shape, inputs]`: a tied embedding needs no second copy."""
+        known = self.checked(ids)
+        rows = np.empty((*known.shape, self.inputs), np.float32)
+        self._kernel.calls.look_up(self.job, address(known), known.size, address(rows))
+        return rows
+
+    def panels_of(self, ids: ArrayLike) -> Bytes:
+        """For each panel, whether it holds one of these outputs."""
+        needed = np.zeros(self.experts * self.panels, np.uint8)
+        needed[self.checked(ids) // self.panel] = 1
+        return needed
+
+    def checked(self, ids: ArrayLike) -> NDArray[np.intp]:
+        """Ids of outputs, counted on through the experts, fit to hand to C. Raises `ValueError` if one is not."""
+        known, count = np.asarray(ids, np.intp, order="C"), self.experts * self.outputs
+        if known.size and known.view(np.uintp).max() >= count:
+            stray = known[(known < 0) | (known >= count)][0]
+            raise ValueError(f"token id {stray} is outside the model's vocabulary of {count}")
+        return known
+
+    def _multiply(self, x: Floats, job: CLinear) -> Floats:
+        if x.shape[-1] != self.inputs:
+            raise ValueError(f"a layer of {self.inputs} inputs was given {x.shape[-1]}")
+        x, y = np.ascontiguousarray(x, np.float32), np.empty((job.rows, self.panels * self.panel), np.float32)
+        job.x, job.y = address(x), address(y)
+        if not self._kernel.calls.linear(self._kernel.pool, self.job, job):
+            raise MemoryError
+        return y
+
+    def _pack_floats(self, weight: mx.array, bits: int | None) -> Bytes:
+        if weight.dtype not in _FLOATS or (weight.dtype == mx.bfloat16 and self.inputs % 2):
+            weight = weight.astype(mx.float32)
+        job, source = self.job, _FLOATS[weight.dtype]
+        if bits is None:
+            job.format = self._kernel.calls.bfloat16_format if source == Format.BFLOAT16 else source
+            return self._pack(source, self.inputs * weight.itemsize, weight)
+        job.format, job.scale_format, job.rotated = _QUANTISED[bits], Format.BFLOAT16, int(os.environ.get("ROT", 1))
+        job.group = job.run = int(os.environ.get("GRP", CHUNK)) if bits == 4 or not job.rotated else CHUNK
+        return self._pack(source, self.inputs * bits // 8 + self.inputs // job.group * 2, weight)
+
+    def _pack_affine(self, stored: Stored) -> Bytes:
+        words, scales, offsets, job = stored.weight, stored.scales, stored.offsets, self.job
+        assert scales is not None
+        shape = *words.shape[:-1], self.inputs / stored.group
+        if words.dtype != mx.uint32 or offsets is None or not scales.shape == offsets.shape == shape:
+            raise ValueError(f"weights of shape {words.shape} in {stored.bits} bits can't have {scales.shape} scales")
+        if scales.dtype != offsets.dtype or scales.dtype not in _FLOATS:
+            scales, offsets = scales.astype(mx.float32), offsets.astype(mx.float32)
+        job.format, job.scale_format, job.affine = _QUANTISED[stored.bits], _FLOATS[scales.dtype], True
+        # Beside weights of 8 bits, the inputs' rounding is most of the error, so they get a scale more often.
+        job.group, job.run = stored.group, min(stored.group, CHUNK if stored.bits == 4 else CHUNK // 2)
+        column_bytes = 4 * words.shape[-1] + 2 * scales.shape[-1] * scales.itemsize
+        return self._pack(job.format, column_bytes, words, scales, offsets)
+
+    def _pack(self, source: int, column_bytes: int, *arrays: mx.array) -> Bytes:
+        held = [np.ascontiguousarray(_bits(array)) for array in arrays]
+        self.job.panel_bytes = column_bytes * self.panel
+        packed = self._kernel.arena.take(self.experts * self.panels * self.job.panel_bytes)
+        self.job.weights = address(packed)
+        self._kernel.calls.pack(self._kernel.pool, self.job, CSource(*map(address, held), format=source))
+        return packed
+
+    def _padded(self, bias: mx.array, shape: tuple[int, ...]) -> Floats:
+        if bias.shape != shape:
+            raise ValueError(f"a layer of {self.outputs} outputs has a bias of shape {bias.shape}")
+        floats = np.asarray(bias.astype(mx.float32)).reshape(self.experts, self.outputs)
+        return np.ascontiguousarray(np.pad(floats, ((0, 0), (0, -self.outputs % self.panel))))
+
+
+def _bits(array: mx.array) -> NDArray[Any]:
+    """The array in numpy, which has no bfloat16 and so takes that as 16-bit integers."""
+    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)

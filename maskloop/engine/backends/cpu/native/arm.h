@@ -1,0 +1,42 @@
+/* The operations that need Arm's own instructions. x86.h says what they do. */
+
+#define SIGNED_BYTES true
+#define NARROW_SUMS false
+
+INLINE floats larger(floats a, floats b) { return (floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE floats smaller(floats a, floats b) { return (floats)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE floats from_float16(const halves *source) { return (floats)vcvt_f32_f16((float16x4_t)*source); }
+
+INLINE ints dot16(ints sums, words weights, int32_t x) {
+    const int16x4_t inputs = (int16x4_t)vdup_n_s32(x);
+    const int32x4_t firsts = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)weights), inputs, 0);
+    return (ints)vmlal_lane_s16(firsts, vshrn_n_s32((int32x4_t)weights, 16), inputs, 1);
+}
+
+INLINE ints dot8(ints sums, words weights, int32_t x) {
+    const int8x16_t w = (int8x16_t)weights, inputs = (int8x16_t)vdupq_n_s32(x);
+#ifdef SDOT
+    return (ints)vdotq_s32((int32x4_t)sums, w, inputs);
+#else
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(inputs)), vmull_high_s8(w, inputs));
+    return (ints)vpadalq_s16((int32x4_t)sums, pairs);
+#endif
+}
+
+INLINE ints dot4(ints sums, words weights, int32_t x) { return dot8(sums, weights, x); }
+
+#ifdef I8MM
+/* Two rows against four columns, over eight inputs: `first` has four weights of each column, and `second` the next four.
+ * `low` holds both rows' sums for the first two columns, and `high` for the others, until `untangle` sorts them. */
+INLINE void dot8_by_two(ints *low, ints *high, words first, words second, const char *x, const char *next_x) {
+    const int8x16_t rows = vcombine_s8(vld1_s8((const int8_t *)x), vld1_s8((const int8_t *)next_x));
+    *low = (ints)vmmlaq_s32((int32x4_t)*low, rows, (int8x16_t)vzip1q_u32((uint32x4_t)first, (uint32x4_t)second));
+    *high = (ints)vmmlaq_s32((int32x4_t)*high, rows, (int8x16_t)vzip2q_u32((uint32x4_t)first, (uint32x4_t)second));
+}
+
+/* From a vector for each row to the form of `dot8_by_two`, or back. */
+INLINE void untangle(ints *low, ints *high) {
+    const int64x2_t a = (int64x2_t)*low, b = (int64x2_t)*high;
+    *low = (ints)vzip1q_s64(a, b), *high = (ints)vzip2q_s64(a, b);
+}
+#endif

@@ -1,0 +1,70 @@
+/* A whole pass of a transformer. All that differs between families is in `struct model` and `struct layer`. */
+
+static void embed(const void *job, long row) {
+    const struct state *s = job;
+    const struct model *m = s->model;
+    float *hidden = s->hidden + row * s->widths.hidden;
+    look_up(&m->embedding, s->pass->tokens + row, 1, hidden);
+    for (long i = 0; i < m->embedding.inputs; i++) hidden[i] *= (float)m->embedding_scale;
+    for (long index = 0; index < m->rotation_count; index++) {
+        const struct rotation *rotation = &m->rotations[index];
+        float *cosines = turns_of(s, row, index), *sines = cosines + rotation->pairs;
+        for (long i = 0; i < rotation->pairs; i++) {
+            const double angle = s->places[row].position * rotation->rates[i];
+            cosines[i] = rotation->amplitude * cos(angle), sines[i] = rotation->amplitude * sin(angle);
+        }
+    }
+}
+
+/* Once the last layer has its keys and values, only the positions that want logits go on. */
+static void keep_wanted(struct state *s) {
+    const long width = s->widths.hidden;
+    const float *end = s->hidden;
+    s->rows = 0;
+    for (long i = 0; i < s->pass->segment_count; i++) {
+        const struct segment *segment = &s->pass->segments[i];
+        end += segment->count * width;
+        memmove(s->hidden + s->rows * width, end - segment->wanted * width, segment->wanted * width * sizeof(float));
+        s->rows += segment->wanted;
+    }
+}
+
+static void run_layers(struct state *s) {
+    const struct model *m = s->model;
+    join(s, NULL, &m->layers->attention_norm, false);
+    for (const struct layer *l = m->layers; l < m->layers + m->depth; l++) {
+        s->layer = l, s->last = l == m->layers + m->depth - 1;
+        project(s);
+        if (s->last) keep_wanted(s);
+        if (!s->rows) return;
+        attend(s);
+        join(s, &l->attention_out_norm, m->parallel ? &l->attention_norm : &l->mlp_norm, m->parallel);
+        feed_forward(s);
+        join(s, &l->mlp_out_norm, s->last ? &m->norm : &l[1].attention_norm, false);
+    }
+}
+
+static bool decode(struct pool *pool, const struct model *m, const struct pass *pass) {
+    struct state s = {.pool = pool, .model = m, .pass = pass, .rows = pass->count};
+    const long bytes = lay_out(&s, NULL), splits = count_splits(&s);
+    const long partials = splits > 1 ? splits * s.rows * m->heads * (PARTIAL_HEAD + m->head_size) : 0;
+    char *work = allocate(bytes + partials * sizeof(float));
+    if (!work) return false;
+    lay_out(&s, work);
+    s.partials = (float *)(work + bytes);
+    for (long i = 0, row = 0; i < pass->segment_count; i++) {
+        const struct segment *segment = &pass->segments[i];
+        for (long j = 0; j < segment->count; j++) s.places[row++] = (struct place){segment, segment->cached + j};
+    }
+
+    pool_run(pool, embed, &s, s.rows);
+    run_layers(&s);
+    struct product head = {
+        .matrix = &m->head, .y = pass->logits, .y_stride = m->head.panels * PANEL, .needed = pass->needed,
+        .needed_stride = m->head.panels};
+    prepare_normed(&s, &head, 1, NULL, s.rows);
+    pool_expect(pool, NULL, 0, 0);
+    if (s.rows) pool_run(pool, multiply, &head, m->head.panels);
+    free(work);
+    return true;
+}

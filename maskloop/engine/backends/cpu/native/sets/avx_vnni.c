@@ -1,0 +1,12 @@
+/* Intel's desktops and laptops since Alder Lake. */
+#include "../sets.h"
+
+#ifdef BUILDS_AVX_VNNI
+TARGET("avx2,fma,f16c,avxvnni")
+#define SET avx_vnni
+#define LANES 8
+#define TILE_ROWS 5
+#define VNNI(name) _mm256_##name##_avx_epi32
+#include "../instance.h"
+END_TARGET
+#endif
