@@ -81,6 +81,10 @@ WORKER_SWITCH_SECONDS = 0.0005
 WORKER_START_SECONDS = 60
 """Loading xgrammar takes one second, but far longer from a cold network disk."""
 
+TOKENIZER_SECONDS = 60
+"""A child reads the tokenizer in a second or two. If it is still at it so long after the weights have loaded, it is
+taken to be stuck, and the program reads the tokenizer itself."""
+
 WORKER_GRAMMARS = 16
 IDLE_WORKERS = 8
 IDLE_WORKERS_BYTES = 128 * MIB

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _set_limit = resource.setrlimit
+_REPLACING = threading.RLock()
 
 
 def allow(count: int) -> None:
@@ -20,8 +21,8 @@ def allow(count: int) -> None:
 @contextmanager
 def only_raised() -> Iterator[None]:
     """Within the block, this thread's calls that set the limit go to `allow`. Putting the limit back afterwards won't
-    do, since only root may raise a hard limit that has been lowered."""
-    thread, before = threading.get_ident(), resource.setrlimit
+    do, since only root may raise a hard limit that has been lowered. Threads take turns in the block."""
+    thread = threading.get_ident()
 
     def set_limit(kind: int, values: tuple[int, int], /) -> None:
         if kind == resource.RLIMIT_NOFILE and threading.get_ident() == thread:
@@ -29,8 +30,9 @@ def only_raised() -> Iterator[None]:
         else:
             before(kind, values)
 
-    resource.setrlimit = set_limit
-    try:
-        yield
-    finally:
-        resource.setrlimit = before
+    with _REPLACING:
+        before, resource.setrlimit = resource.setrlimit, set_limit
+        try:
+            yield
+        finally:
+            resource.setrlimit = before

@@ -156,7 +156,7 @@ def _refusing(settings: Settings) -> Iterator[None]:
 def _prepare_libraries() -> None:
     """A full garbage collection stops every thread. Freezing what the imports made removes most of its work."""
     with suppress(ImportError):  # Loading the model reports it.
-        import maskloop.engine.backends.mlx.prelude  # noqa: F401
+        import maskloop.engine.model.loading  # noqa: F401
     for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
         library.handlers.clear()  # They set up handlers of their own as they are imported. Send their logs to ours.
         library.propagate = True

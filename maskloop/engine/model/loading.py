@@ -14,9 +14,7 @@ import maskloop.engine.backends.mlx.prelude  # noqa: F401
 
 # isort: split
 import mlx.core as mx
-import mlx_lm
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_adapters, load_model
 
 from maskloop import limits
 from maskloop.engine.backends.cpu import family
@@ -25,14 +23,16 @@ from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import tune
 from maskloop.engine.backends.mlx.allocator import placement
 from maskloop.engine.backends.mlx.forward import Batching, MlxForward
-from maskloop.engine.backends.mlx.internals import Module
+from maskloop.engine.backends.mlx.internals import Module, loaders
 from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, layer_outputs
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
 from maskloop.engine.model import files
+from maskloop.engine.model.reading import reading
 from maskloop.engine.model.tokenizer import Tokenizer
 from maskloop.errors import ModelError
 from maskloop.log import logger
+from maskloop.process import open_files
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.model.config import Config
@@ -86,16 +86,19 @@ def _choose_and_load(source: files.Source, adapter: str | os.PathLike[str] | Non
 def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: Kernel | None) -> Loaded:
     config, gpu = Config.read(source.folder, strict=False), device.uses_gpu(source.backend)
     model = f"model {source.name!r}"
-    with _blaming(model, source.folder, "config.json", WEIGHTS):
-        network, settings = load_model(source.folder, lazy=True)
+    # Adapters and a few architectures import the whole of mlx-lm, which would lower the limit on open files.
+    with _blaming(model, source.folder, "config.json", WEIGHTS), open_files.only_raised():
+        network, settings = loaders().load_model(source.folder, lazy=True)
     if adapter is not None:
         folder = files.locate_adapter(adapter)
-        with _blaming(f"adapter {os.fspath(adapter)!r} for {model}", folder, "adapter*"):
-            load_adapters(network, str(folder)).eval()
-    with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
-        inner_tokenizer = _read_tokenizer(source.folder, settings)
+        with _blaming(f"adapter {os.fspath(adapter)!r} for {model}", folder, "adapter*"), open_files.only_raised():
+            loaders().load_adapters(network, str(folder)).eval()
+    with reading(source.folder, settings.get("eos_token_id")) as read_tokenizer:
+        with _blaming(model, source.folder):
+            forward, weight_bytes, cost = _prepare(network, config, kernel)
+        with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
+            inner_tokenizer = read_tokenizer()
     with _blaming(model, source.folder):
-        forward, weight_bytes, cost = _prepare(network, config, kernel)
         tokenizer = Tokenizer(inner_tokenizer, forward.width)
     plan = replace(source.plan, weights=Weights(weight_bytes, estimated=False), cache=forward.layout)
     spare = plan.budget or 0
@@ -116,13 +119,9 @@ def load_tokenizer(model: str) -> Tokenizer:
     """Downloads no weights. Raises `ModelError`."""
     folder = files.locate(model, weights=False)
     with _blaming(f"the tokenizer of model {model!r}", folder, "config.json", *_TOKENIZER_FILES):
-        inner = _read_tokenizer(folder, mlx_lm.utils.load_config(folder))
+        with reading(folder, loaders().load_config(folder).get("eos_token_id")) as read_tokenizer:
+            inner = read_tokenizer()
         return Tokenizer(inner, max(inner.get_vocab().values()) + 1)
-
-
-def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
-    # Unless it is told, transformers asks on standard input whether to run a repository's code.
-    return mlx_lm.utils.load_tokenizer(folder, {"trust_remote_code": False}, settings.get("eos_token_id"))
 
 
 @contextmanager

@@ -1,12 +1,49 @@
 """Every use of a private name of mlx-lm or of MLX's layers, so that a new release can break only this module."""
 
+import builtins
+import functools
+import sys
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 
+from maskloop.process import open_files
+
 __all__ = ["Module"]  # `mlx.nn` exports it in a way that type checkers can't follow.
+
+
+@functools.cache
+def loaders() -> ModuleType:
+    """`mlx_lm.utils`, for all but tokenizers, whose module would bring in torch. Unless the program has imported
+    mlx-lm, this is a copy of that module, which `sys.modules` doesn't list."""
+    if "mlx_lm" in sys.modules:
+        return import_module("mlx_lm.utils")
+
+    def import_all_but_tokenizers(name: str, *more: Any, **named: Any) -> Any:
+        if name == "tokenizer_utils":
+            return SimpleNamespace(TokenizerWrapper=None, load=None)
+        return builtins.__import__(name, *more, **named)
+
+    models = Path(import_module("mlx_lm.models").__path__[0])
+    spec = spec_from_file_location("mlx_lm.utils", models.with_name("utils.py"))
+    assert spec is not None and spec.loader is not None, "a Python file has a loader"  # noqa: PT018
+    module = module_from_spec(spec)
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_all_but_tokenizers}
+    with open_files.only_raised():  # The module sets the limit on open files, and raises if it may not.
+        spec.loader.exec_module(module)
+    return module
+
+
+def renders_with_jinja(tokenizer: Any) -> bool:
+    """Whether mlx-lm's tokenizer leaves chats to transformers' usual code. A few models have Python in its place."""
+    has_own_renderer = import_module("mlx_lm.tokenizer_utils")._infer_thinking_kwarg(tokenizer._tokenizer)[1]
+    return tokenizer._chat_template is None and not has_own_renderer
 
 
 def rope_periods(rope: Any) -> mx.array | None:

@@ -2,7 +2,7 @@
 
 import os
 
-from maskloop.process import open_files
+from maskloop.process.subpackages import import_alone
 
 # On CUDA and on the newest Apple GPUs, MLX may round float32 products to TF32's 10 bits, for some shapes only. A row's
 # logits would then depend on its batch. MLX reads this variable once, at its first product.
@@ -13,6 +13,8 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # in any long run. MLX reads this variable as it makes each cache.
 os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
-# Importing mlx-lm sets the limit on open files to 2,048 and the hard limit to 4,096, and raises if it may not.
-with open_files.only_raised():
-    import mlx_lm  # noqa: F401
+# Without this, which mlx-lm sets too, transformers advises a program that has no torch to install it.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+# The models need only MLX. The package around them brings in torch, which costs two seconds and 200 MiB.
+import_alone("mlx_lm.models")
