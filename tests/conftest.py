@@ -9,7 +9,7 @@ import gc
 import signal
 import sys
 
-import maskloop.engine.backends.mlx.prelude
+import tests.support.libraries  # noqa: F401
 
 # isort: split
 import mlx.core as mx

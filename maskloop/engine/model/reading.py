@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec, module_from_spec
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import IO, Any
@@ -29,6 +30,7 @@ from maskloop import limits
 from maskloop.engine.backends.mlx.internals import renders_with_jinja
 from maskloop.process import open_files
 
+_LOADER = "transformers.models.auto.tokenization_auto"
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; sys.modules['torch'] = None; "
     "from maskloop.engine.model.reading import write_down; write_down(*sys.argv[1:3])"
@@ -61,7 +63,7 @@ def reading(folder: Path, eos_token_ids: int | list[int] | None) -> Iterator[Cal
     with ExitStack() as stack:
         started: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
         # A program that has the loader has paid for it already, and may have registered tokenizers with it.
-        if "transformers.models.auto.tokenization_auto" not in sys.modules:
+        if _LOADER not in sys.modules:
             with suppress(OSError):
                 started = stack.enter_context(_child(folder, eos_token_ids))
 
@@ -73,7 +75,7 @@ def reading(folder: Path, eos_token_ids: int | list[int] | None) -> Iterator[Cal
 
 
 @contextmanager
-def _child(folder: Path, eos_token_ids: object) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
+def _child(folder: Path, eos_token_ids: object) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
     """The child writes to a file, since a full pipe would keep it and its memory until the weights had loaded."""
     command = [sys.executable, "-P", "-c", _BOOT, str(folder), json.dumps(eos_token_ids), *map(str, sys.path)]
     with (
@@ -89,7 +91,7 @@ def _child(folder: Path, eos_token_ids: object) -> Iterator[tuple["subprocess.Po
             child.kill()
 
 
-def _copy(child: "subprocess.Popen[bytes]", written: IO[bytes]) -> CopiedTokenizer | None:
+def _copy(child: subprocess.Popen[bytes], written: IO[bytes]) -> CopiedTokenizer | None:
     """The child is judged by what it wrote, because a program that ignores SIGCHLD gets no exit status."""
     try:
         child.wait(limits.TOKENIZER_SECONDS)
@@ -109,6 +111,9 @@ def write_down(folder: str, eos_token_ids: str) -> None:
     written = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not spoil the file.
     logging.getLogger("transformers").addHandler(logs := BufferingHandler(sys.maxsize))
+    # This package's own code only lists its thousands of files, which takes a quarter of the child's time.
+    if models := find_spec("transformers.models"):
+        sys.modules.setdefault(models.name, module_from_spec(models))
     inner = _read(Path(folder), json.loads(eos_token_ids))
     backend = inner.backend_tokenizer
     # Unigram's scores are floats, which may not come back from JSON to the last bit.

@@ -32,7 +32,8 @@ def loaders() -> ModuleType:
 
     models = Path(import_module("mlx_lm.models").__path__[0])
     spec = spec_from_file_location("mlx_lm.utils", models.with_name("utils.py"))
-    assert spec is not None and spec.loader is not None, "a Python file has a loader"  # noqa: PT018
+    if spec is None or spec.loader is None:
+        raise ImportError("mlx_lm.utils has no loader")
     module = module_from_spec(spec)
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_all_but_tokenizers}
     with open_files.only_raised():  # The module sets the limit on open files, and raises if it may not.
