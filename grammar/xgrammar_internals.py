@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _CLASS, _RULE, _SEQUENCE, _CHOICES, _REPEAT = 1, 4, 5, 6, 8
 """The kinds of expression in a serialised grammar, where each expression is `[kind, length, *data]`."""
+_UNUSED = ("torch", "transformers", "xgrammar.structural_tag", "xgrammar.builtin_structural_tag")
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _RULE_ATTRIBUTES = re.compile(r"^[^\s\[]+(\[.*?\]) ::=", re.MULTILINE)
 _ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])")
@@ -22,10 +23,11 @@ _ENDS_EARLY = re.compile(r"[\[ ](max_tokens|max_chars|lazy)(?:=(\d+))?(?=[,\]])"
 
 def import_without_torch() -> None:
     """Imports xgrammar with placeholders for torch and transformers, which only its unused helpers need. They would
-    cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe."""
+    cost three seconds and 150 MB, and bring threads and system frameworks that make a fork unsafe. Its
+    Pydantic models of structural tags are left out too, since it is given those as text."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     import_module("tvm_ffi")  # xgrammar's binding, which can do without torch.
-    sys.modules.update({name: _Placeholder(name) for name in ("torch", "transformers")})
+    sys.modules.update({name: _Placeholder(name) for name in _UNUSED})
     import_module("xgrammar")
 
 

@@ -133,13 +133,16 @@ def check(constraint: object, model: str | os.PathLike[str] | None = None) -> Re
     return report
 
 
-def precheck(output: object) -> None:
-    """Finds a constraint's faults with no model, so that a typo isn't reported after a download. Raises
-    `ConstraintError`, or `UnavailableError` if there is no grammar engine."""
+def precheck(output: object, meanwhile: Callable[[], None] | None = None) -> None:
+    """Finds a constraint's faults with no model, so that a typo isn't reported after a download. If that takes a
+    worker, it calls `meanwhile` while the worker starts. Raises `ConstraintError`, or `UnavailableError` if there is no
+    grammar engine."""
     spec = resolve(output).spec
     if spec.kind not in ("schema", "regex", "gbnf", "lark"):
         return
     with closing(Pool()) as pool, closing(WorkerClient(pool, spec, compiles=True)) as client:
+        if meanwhile:
+            meanwhile()
         pool.start(BYTES)
         try:
             client.call(Verify(spec), limits.COMPILE_SECONDS)

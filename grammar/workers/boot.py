@@ -15,7 +15,7 @@ from maskloop.errors import UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import Socket, receive, send
 from maskloop.grammar.xgrammar_internals import import_without_torch
-from maskloop.process import open_files
+from maskloop.process import memory, open_files
 
 _COMMON_FORMATS = ("date", "date-time", "email", "uri", "uuid")
 _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": name} for name in _COMMON_FORMATS}}))
@@ -24,6 +24,7 @@ _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": nam
 def main(fd: int, reports: int, parent: int) -> None:
     """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
     program = Socket(fileno=fd)
+    gc.disable()  # Nearly all that the start makes is kept, so collections would find nothing.
     _make_way()
     open_files.allow(limits.OPEN_FILES)  # Each grammar in use takes several, and macOS starts a process with 256.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -47,6 +48,8 @@ def main(fd: int, reports: int, parent: int) -> None:
             send(program, UnavailableError(f"constraints need xgrammar, which can't be loaded: {error}"))
         return
     gc.freeze()  # A collection in a worker would otherwise copy every page.
+    gc.enable()
+    memory.trim()
     with suppress(ConnectionError):
         send(program, None)
         Supervisor(program, socket.socket(fileno=reports), compiler).run(parent)

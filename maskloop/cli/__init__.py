@@ -1,6 +1,8 @@
 """The `maskloop` command. Standard output carries the answer alone."""
 
 import argparse
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -33,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     # There is nothing to save, so Ctrl-C ends the command at once, as it ends any other.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    atexit.register(gc.freeze)  # Python's last collections would spend a quarter of a second on the libraries' objects.
     try:
         arguments.command(arguments)
     except MaskloopError as error:

@@ -3,7 +3,9 @@
 import argparse
 import csv
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, get_args
 
 from maskloop.cli.text import read, say
@@ -106,10 +108,17 @@ def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     given = _shape(arguments)
     try:
         if given:
-            precheck(given.output)
+            precheck(given.output, meanwhile=_import_engine)
     except ConstraintError as error:
         raise in_its_file(error, arguments) from None
     return given
+
+
+def _import_engine() -> None:
+    """These imports come next in any case, and take about as long as a worker takes to start."""
+    with suppress(ImportError):  # Loading the model reports it.
+        import_module("maskloop.runtime.api")
+        import_module("maskloop.engine.model.loading")
 
 
 def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> ConstraintError:

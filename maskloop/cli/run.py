@@ -32,9 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from maskloop.runtime.blocking import load  # Imported here, so that --help is quick.
-
     options, shape = flags.options(arguments), flags.shape(arguments)
+    from maskloop.runtime.blocking import load  # Imported here, so that --help is quick, and the check starts early.
+
     output = shape.output if shape else None
     prompt = _prompt(arguments.prompt)
     model = flags.find_model(arguments)

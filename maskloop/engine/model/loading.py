@@ -33,6 +33,7 @@ from maskloop.engine.model.tokenizer import Tokenizer
 from maskloop.errors import ModelError
 from maskloop.log import logger
 from maskloop.process import open_files
+from maskloop.process.memory import trim
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.model.config import Config
@@ -109,6 +110,7 @@ def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: 
     if isinstance(forward, MlxForward):
         forward.keep_within(budget)
     engine = Engine(forward, tokenizer.vocabulary)
+    trim()  # Reading a tokenizer frees more than it keeps.
     mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
     prefill_tokens = limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU
     rows = seats(budget, on_gpu=gpu, batches=batches, cores=_cores())

@@ -3,7 +3,6 @@
 MLX keeps freed buffers for reuse, and on a CPU so does glibc. A cache that grows never reuses its old buffers.
 """
 
-import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -13,9 +12,9 @@ import mlx.core as mx
 import psutil
 
 from maskloop import limits
+from maskloop.process import memory
 from maskloop.sizing import device
 
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _SWITCHING_DEVICE = threading.RLock()
 _spare_streams: list[mx.Stream] = []
 _borrowed_streams: dict[int, mx.Stream] = {}
@@ -25,8 +24,7 @@ def give_all_back() -> None:
     """Call it when a model has gone. A model and its wrappers refer to each other, so only a collection frees them."""
     gc.collect()
     mx.clear_cache()
-    if _TRIM:
-        _TRIM(0)
+    memory.trim()
 
 
 @contextmanager
@@ -46,12 +44,12 @@ class Allocator:
     def __init__(self, *, on_host: bool = False) -> None:
         self.on_host = on_host
         self.allowance = limits.SLACK_BYTES // 2
-        self._trim = _TRIM if on_host or not device.on_gpu() else None
+        self._trims = memory.CAN_TRIM and (on_host or not device.on_gpu())
         self._process = psutil.Process()
         self._least = self._beside_arrays()
 
     def give_back(self) -> None:
-        if self._trim is None:
+        if not self._trims:
             if mx.get_cache_memory() > self.allowance:
                 mx.clear_cache()
             return
@@ -59,7 +57,7 @@ class Allocator:
         self._least = min(self._least, beside)
         if beside - self._least > self.allowance:
             mx.clear_cache()
-            self._trim(0)
+            memory.trim()
             self._least = self._beside_arrays()
 
     def _beside_arrays(self) -> int:
