@@ -178,7 +178,7 @@ def watch(event, arguments):
         print(os.environ["MLX_ENABLE_CACHE_THRASHING_CHECK"], flush=True)
         os._exit(0)
 sys.addaudithook(watch)
-import maskloop.engine.backends.mlx.prelude
+import maskloop.engine.model.loading
 """
     clean = {name: value for name, value in os.environ.items() if not name.startswith("MLX_")}
     run = subprocess.run([sys.executable, "-c", script], env=clean | given, capture_output=True, text=True, check=True)
