@@ -44,10 +44,10 @@ class LlamaLogits:
 
 
 def decoder(folder, quantize=None, *, exact=False):
-    network, _ = load_model(folder, lazy=True)
+    network, config = load_model(folder, lazy=True)
     if exact:
         network.set_dtype(mx.float32)
-    return Decoder(network, Kernel(), quantize)
+    return Decoder(network, Kernel(), quantize, config.get("bos_token_id"))
 
 
 def logprobs(model, tokens):

@@ -455,6 +455,9 @@ QUANTISED_GROUP = 64
 """`quantize` leaves a matrix whose inputs aren't a multiple of this many weights, which the CPU kernel rotates and scales
 together. It leaves one with fewer outputs than this too."""
 
+CALIBRATION_TOKENS = 32
+"""The length of each of the two rows that calibrate 4 bits. Longer ones slow a load, and gain little."""
+
 KERNEL_SLAB_BYTES = 256 * MIB
 """Address space that packed matrices share. Only what they fill takes memory, to the next huge page."""
 

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakSet
 
+import numpy as np
+
 from maskloop import limits
-from maskloop.engine.backends.cpu.jobs import CHUNK
+from maskloop.engine.backends.cpu.jobs import CHUNK, CModel, CSegment
 from maskloop.engine.backends.cpu.memory import pages
 
 _OVERREAD = 128
@@ -23,6 +25,11 @@ class Shape:
     full_bytes: int
     sliding_bytes: int = 0
     window: int = 0
+
+    @classmethod
+    def of(cls, model: CModel) -> "Shape":
+        each = layer_bytes(model)
+        return cls(each * (model.depth - model.sliding_depth), each * model.sliding_depth, model.window)
 
     @property
     def reach(self) -> int:
@@ -132,12 +139,21 @@ class BlockCache:
         self.length = self._anchor = 0
         self.compact()
 
-    def make_room(self, count: int) -> tuple[list[int], list[int]]:
-        """The addresses of the blocks of each kind, for a pass of `count` more tokens."""
+    def make_room(self, count: int, wanted: int) -> CSegment:
+        """Its part of a pass of `count` more tokens, which is valid until the next call."""
         if not self.cuts_anywhere:
             recent = self.sliding.covering(self.length - self.shape.reach, self.length + count)
             self.sliding.keep([*recent, *self.sliding.covering(self._anchor - self.shape.window, self._anchor)])
-        return self.full.make_room(self.length, count), self.sliding.make_room(self.length, count)
+        full, sliding = self.full.make_room(self.length, count), self.sliding.make_room(self.length, count)
+        self._addresses = np.array(full + sliding, np.uintp)
+        start = self._addresses.ctypes.data
+        tables = start, start + len(full) * self._addresses.itemsize
+        return CSegment(tables, (self.full.block_tokens, self.sliding.block_tokens), self.length, count, wanted)
+
+
+def layer_bytes(model: CModel) -> int:
+    """What one layer keeps for a token: a key and a value for each key head, each with its scale."""
+    return int(model.groups * 2 * 2 * (model.head_size + 1))
 
 
 def block_tokens() -> int:

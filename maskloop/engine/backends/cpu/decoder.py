@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloop.engine.backends.cpu.cache import BlockCache, Shape, block_tokens
+from maskloop.engine.backends.cpu.cache import BlockCache, Shape, block_tokens, layer_bytes
 from maskloop.engine.backends.cpu.jobs import CHUNK, Bytes, CPass, CSegment, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.model import PackedModel
@@ -18,20 +18,19 @@ class Decoder:
     """A `Backend` that takes over a model that `family.serves`. A position's logits are the same to the bit whatever
     the batch, the chunks, the threads or `only`."""
 
-    def __init__(self, network: Any, kernel: Kernel, quantize: int | None = None) -> None:
+    def __init__(self, network: Any, kernel: Kernel, quantize: int | None = None, bos: int | None = None) -> None:
         self._kernel = kernel
-        self._model = model = PackedModel(network, kernel, quantize)
+        self._model = model = PackedModel(network, kernel, quantize, bos)
         self.width: int = model.head.outputs
         self.asynchronous = False
         self.few: int = model.head.panels // 2  # With more, a draft's positions need nearly every panel between them.
         self.weight_bytes = model.nbytes
         self.token_bytes: int = kernel.calls.token_bytes(model.job)
         """The work space of a pass, for each token, apart from logits."""
-        job = model.job
-        each = job.groups * 2 * 2 * (job.head_size + 1)  # A key and a value, of 16 bits, each with its scale.
-        self._shape = Shape(each * (job.depth - job.sliding_depth), each * job.sliding_depth, job.window)
-        kept = self._shape.reach + 2 * CHUNK  # Its first and last pages may be only partly in reach.
-        self.layout = Cache(tuple(Layer(each, kept if layer.slides else None) for layer in model.layers), 0, block_tokens())
+        self._shape = Shape.of(model.job)
+        kept = self._shape.reach + 2 * CHUNK  # The first and the last page may be only partly in reach.
+        layers = (Layer(layer_bytes(model.job), kept if layer.slides else None) for layer in model.layers)
+        self.layout = Cache(tuple(layers), 0, block_tokens())
 
     def new_cache(self) -> BlockCache:
         return BlockCache(self._shape)
@@ -43,15 +42,9 @@ class Decoder:
         tokens = self._model.embedding.checked([token for segment in segments for token in segment.tokens])
         needed = self._needed(segments, wanted)
         logits = np.empty((wanted, head.panels * head.panel), np.float32)
-        tables, rows = [], (CSegment * len(segments))()
-        for index, segment in enumerate(segments):
-            cache, count = segment.cache, len(segment.tokens)
-            full, sliding = cache.make_room(count)
-            tables.append(np.array(full + sliding, np.uintp))
-            starts = tables[-1].ctypes.data, tables[-1].ctypes.data + len(full) * tables[-1].itemsize
-            sizes = cache.full.block_tokens, cache.sliding.block_tokens
-            rows[index] = CSegment(starts, sizes, cache.length, count, segment.wanted)
-        job = CPass(ctypes.addressof(rows), *map(address, (tokens, needed, logits)), len(rows), len(tokens), wanted)
+        rows = (CSegment * len(segments))(*(each.cache.make_room(len(each.tokens), each.wanted) for each in segments))
+        arrays = map(address, (tokens, needed, logits))
+        job = CPass(ctypes.addressof(rows), *arrays, segment_count=len(rows), count=len(tokens), wanted=wanted)
         if len(tokens) and not self._kernel.calls.decode(self._kernel.pool, self._model.job, job):
             raise MemoryError
         for segment in segments:

@@ -27,8 +27,8 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class CMatrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "weights bias balance"),
-        *_fields(c_long, "inputs outputs experts panels panel_bytes format group run scale_format affine rotated"),
+        *_fields(c_void_p, "weights bias balance squares"),
+        *_fields(c_long, "inputs outputs experts panels panel_bytes format group run scale_format affine"),
     )
 
 
@@ -80,7 +80,7 @@ class CSegment(Structure):
 
 
 class CPass(Structure):
-    _fields_ = (*_fields(c_void_p, "segments tokens needed logits"), *_fields(c_long, "segment_count count wanted"))
+    _fields_ = (*_fields(c_void_p, "segments tokens needed logits hidden"), *_fields(c_long, "segment_count count wanted"))
 
 
 class CKernels(Structure):

@@ -18,9 +18,11 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map_with_path
 from mlx_lm.models import activations, base
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from numpy.typing import NDArray
 
+from maskloop.engine.backends.cpu.calibration import CALIBRATED_BITS, balance_for
 from maskloop.engine.backends.cpu.family import is_packable
 from maskloop.engine.backends.cpu.jobs import CAttention, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
@@ -30,23 +32,37 @@ from maskloop.engine.backends.protocol import TokenIds
 
 
 class PackedLayer(Module):
+    """It packs its matrix at first use, since the inputs that it then meets may calibrate its quantisation."""
+
     only: TokenIds | None
     """While it is set, `as_linear` gives just these outputs."""
 
-    def __init__(self, kernel: Kernel, layer: Any, quantize: int | None = None, path: str = "") -> None:
+    def __init__(self, kernel: Kernel, layer: Any, bits: int | None = None) -> None:
         Module.__init__(self)
-        self.matrix = PackedMatrix(kernel, Stored.of(layer), quantize, path)
+        self._matrix: PackedMatrix | partial[PackedMatrix] = partial(PackedMatrix, kernel, Stored.of(layer), bits)
+        self._calibrates = bits == CALIBRATED_BITS
         self.only = None
         if "bias" in layer:
             self.bias = layer.bias  # The matrix adds it. This is for a model that reads it.
 
+    def packed(self, x: Floats | None = None) -> PackedMatrix:
+        if not isinstance(self._matrix, PackedMatrix):
+            squares = None if x is None or not self._calibrates else np.square(x).reshape(-1, x.shape[-1]).sum(axis=0)
+            self._matrix = self._matrix(None if squares is None else balance_for(squares))
+        return self._matrix
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        return self.packed()
+
     @property
     def weight(self) -> mx.array:
         """Unpacks the whole matrix, slowly, for the few models that read a layer's weight themselves."""
-        return mx.array(self.matrix.rows(np.arange(self.matrix.outputs)))
+        return mx.array(self.matrix.rows(np.arange(self.matrix.experts * self.matrix.outputs)))
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return mx.array(self.matrix.apply(host(x), self.only))
+        inputs = host(x)
+        return mx.array(self.packed(inputs).apply(inputs, self.only))
 
 
 class PackedLinear(PackedLayer):
@@ -61,12 +77,12 @@ class PackedEmbedding(PackedLayer):
 class PackedExperts(PackedLayer):
     @property
     def weight(self) -> mx.array:
-        ids = np.arange(self.matrix.experts * self.matrix.outputs)
-        return mx.array(self.matrix.rows(ids.reshape(self.matrix.experts, -1)))
+        return super().weight.reshape(self.matrix.experts, self.matrix.outputs, -1)
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         """`x` is `[..., positions, inputs]`, and its leading axes broadcast with `indices`."""
-        return mx.array(self.matrix.apply_experts(host(x), np.asarray(indices)[..., None]))
+        inputs = host(x)
+        return mx.array(self.packed(inputs).apply_experts(inputs, np.asarray(indices)[..., None]))
 
 
 _LOWEST = np.finfo(np.float32).min
@@ -84,27 +100,27 @@ _PACKED: dict[type, type[PackedLayer]] = {
 }
 
 
-def tune(model: Module, kernel: Kernel, quantize: int | None = None) -> int:
+def tune(model: Module, kernel: Kernel, quantize: int | None = None, sample: mx.array | None = None) -> int:
     """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
-    weights, it holds only one unpacked matrix at a time."""
-    packed = 0
+    weights, it holds only one unpacked matrix at a time. `sample` has rows of tokens to calibrate with."""
+    layers: list[PackedLayer] = []
 
-    def pack(path: str, layer: Module) -> Module:
-        nonlocal packed
+    def replace(path: str, layer: Module) -> Module:
         if not is_packable(layer) or layer.weight.size < _LEAST_PACKED:
             return copy.copy(layer)  # Some leaves are default arguments, which every model shares.
-        twin = _PACKED[type(layer)](kernel, layer, quantize, path)
-        packed += twin.matrix.nbytes
+        layers.append(_PACKED[type(layer)](kernel, layer, Stored.of(layer).narrowed(path, quantize)))
         layer.clear()
-        return twin
+        return layers[-1]
 
-    model.update_modules(tree_map_with_path(pack, model.leaf_modules(), is_leaf=Module.is_module))
+    model.update_modules(tree_map_with_path(replace, model.leaf_modules(), is_leaf=Module.is_module))
     model.set_dtype(mx.float32)
     kinds = [(module, type(module)) for module in model.modules()]
     twins = {kind: _with_fast_ops(kind, kernel) for kind in {kind for _, kind in kinds}}
     for module, kind in kinds:
         object.__setattr__(module, "__class__", twins[kind])
-    return packed
+    if sample is not None:
+        mx.eval(model(sample, cache=make_prompt_cache(model)))
+    return sum(layer.matrix.nbytes for layer in layers)
 
 
 def _with_fast_ops(kind: type, kernel: Kernel) -> type:

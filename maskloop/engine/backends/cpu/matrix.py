@@ -1,7 +1,6 @@
 """A layer's weights, packed for the kernel as native/packing.h says."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from maskloop import limits
 from maskloop.engine.backends.cpu.jobs import CHUNK, Bytes, CLinear, CMatrix, CSource, Floats, Format, address
 from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.memory import Arena
 from maskloop.sizing.model.quantising import bits_for
 
 _FLOATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
-HOOK = None
 _QUANTISED = {8: Format.BITS8, 4: Format.BITS4}
 
 
@@ -43,10 +42,19 @@ class Stored:
         return self.weight.shape[-1] * 32 // (self.bits or 32)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.weight.shape[:-1], self.inputs
+
+    @property
     def is_native(self) -> bool:
         """Whether the kernel runs it as it is stored."""
         is_known = self.mode == "affine" and self.bits in limits.KERNEL_BITS and self.group in limits.KERNEL_GROUPS
         return self.scales is None or is_known
+
+    def narrowed(self, path: str, quantize: int | None) -> int | None:
+        """The bits that the model's setting gives the layer at `path`, or None if it stays as it is."""
+        bits = bits_for(path, self.weight.shape[-2], self.inputs, quantize)
+        return None if bits and self.is_native and 0 < self.bits <= bits else bits
 
     def part(self, first: int, last: int) -> "Stored":
         """Some of the outputs, of a layer that holds several matrices."""
@@ -64,17 +72,25 @@ class PackedMatrix:
     """Weights stay in as many bytes as they took, unless they are to be quantised, or are in a quantisation that the
     kernel doesn't run, which widens to bfloat16. Raises `ValueError` if the stored arrays disagree."""
 
-    def __init__(self, kernel: Kernel, stored: Stored, quantize: int | None = None, path: str = "") -> None:
-        """`quantize` is the whole model's setting, and `path` is the layer's name there."""
-        self._kernel = kernel
+    def __init__(
+        self,
+        kernel: Kernel,
+        stored: Stored,
+        bits: int | None = None,
+        balance: Floats | None = None,
+        arena: Arena | None = None,
+    ) -> None:
+        """With `bits` it quantises the weights, under the `balance` that calibration gives."""
+        self._kernel, self._arena, self._balance = kernel, arena or kernel.arena, balance if bits else None
         *experts, self.outputs, _ = stored.weight.shape
         self.inputs, self.experts = stored.inputs, math.prod(experts)
+        if bits and (self.inputs % CHUNK or (balance is not None and balance.shape != (self.inputs,))):
+            raise ValueError(f"a layer of {self.inputs} inputs can't be quantised")
         self.panel: int = kernel.calls.panel
         self.panels = -(-self.outputs // self.panel)
         self.job = CMatrix(inputs=self.inputs, outputs=self.outputs, experts=self.experts, panels=self.panels)
-        bits = bits_for(path, self.outputs, self.inputs, quantize)
-        if HOOK and bits: self._bal = HOOK(path, stored); self.job.balance = address(self._bal)
-        if not stored.is_native or (bits and bits < stored.bits):
+        self.job.balance = address(self._balance)
+        if bits or not stored.is_native:
             stored = stored.widened()
         self._weights = self._pack_affine(stored) if stored.bits else self._pack_floats(stored.weight, bits)
         self._bias = None if stored.bias is None else self._padded(stored.bias, (*experts, self.outputs))
@@ -138,9 +154,8 @@ class PackedMatrix:
         if bits is None:
             job.format = self._kernel.calls.bfloat16_format if source == Format.BFLOAT16 else source
             return self._pack(source, self.inputs * weight.itemsize, weight)
-        job.format, job.scale_format, job.rotated = _QUANTISED[bits], Format.BFLOAT16, int(os.environ.get("ROT", 1))
-        job.group = job.run = int(os.environ.get("GRP", CHUNK)) if bits == 4 or not job.rotated else CHUNK
-        return self._pack(source, self.inputs * bits // 8 + self.inputs // job.group * 2, weight)
+        job.format, job.scale_format, job.group, job.run = _QUANTISED[bits], Format.BFLOAT16, CHUNK, CHUNK
+        return self._pack(source, self.inputs * bits // 8 + self.inputs // CHUNK * 2, weight)
 
     def _pack_affine(self, stored: Stored) -> Bytes:
         words, scales, offsets, job = stored.weight, stored.scales, stored.offsets, self.job
@@ -159,7 +174,7 @@ class PackedMatrix:
     def _pack(self, source: int, column_bytes: int, *arrays: mx.array) -> Bytes:
         held = [np.ascontiguousarray(_bits(array)) for array in arrays]
         self.job.panel_bytes = column_bytes * self.panel
-        packed = self._kernel.arena.take(self.experts * self.panels * self.job.panel_bytes)
+        packed = self._arena.take(self.experts * self.panels * self.job.panel_bytes)
         self.job.weights = address(packed)
         self._kernel.calls.pack(self._kernel.pool, self.job, CSource(*map(address, held), format=source))
         return packed

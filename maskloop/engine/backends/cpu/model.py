@@ -10,11 +10,14 @@ from mlx.nn.layers.normalization import LayerNorm
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 
-from maskloop.engine.backends.cpu.family import family_of, matrices_of, text_model
-from maskloop.engine.backends.cpu.jobs import CLayer, CMatrix, CModel, CNorm, CRotation, Floats, address
+from maskloop.engine.backends.cpu.calibration import Calibration, needs_calibration, sample_tokens
+from maskloop.engine.backends.cpu.family import Paths, family_of, matrices_of, text_model
+from maskloop.engine.backends.cpu.jobs import CLayer, CModel, CNorm, CRotation, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
 from maskloop.engine.backends.mlx.internals import rope_amplitude, rope_periods
+
+_HEAD_NORMS = ("query_norm", "key_norm")
 
 _Rotation = tuple[tuple[float, ...], bool, float]
 """The fields of `CRotation`: its rates, whether it is traditional, and its amplitude."""
@@ -22,13 +25,14 @@ _Rotation = tuple[tuple[float, ...], bool, float]
 
 class PackedModel:
     """Takes the weights of a model that the decoder `serves`, and leaves it empty. Given lazy weights, it holds only
-    one unpacked matrix at a time. Raises `ValueError` if a shape disagrees with the config."""
+    one unpacked matrix at a time, or one layer while it calibrates. Raises `ValueError` if a shape disagrees with the config."""
 
-    def __init__(self, network: Any, kernel: Kernel, quantize: int | None = None) -> None:
+    def __init__(self, network: Any, kernel: Kernel, quantize: int | None = None, bos: int | None = None) -> None:
+        """`bos` is the token that starts the model's texts, for calibration."""
         network = text_model(network)
         family, args, attention = family_of(network), network.args, network.layers[0].self_attn
         assert family is not None, "the decoder serves the model"
-        self._kernel, self._quantize, self._family = kernel, quantize, family
+        self._kernel, self._quantize, self._family, self._args = kernel, quantize, family, args
         self._held: list[PackedMatrix | Floats] = []
         self._width, heads, groups = args.hidden_size, args.num_attention_heads, args.num_key_value_heads
         self._size = size = getattr(attention, "head_dim", None) or attention.rope.dims
@@ -36,10 +40,10 @@ class PackedModel:
             raise ValueError(f"{heads} heads of size {size} can't share {groups} key heads")
         self._outputs = {"query": heads * size, "key": groups * size, "value": groups * size}
 
-        self.embedding = self.head = self._vocabulary(network.model.embed_tokens, "embed_tokens", args.vocab_size)
+        self.embedding = self.head = self._vocabulary(network.model.embed_tokens, "embed_tokens")
         if "lm_head" in network:
-            self.head = self._vocabulary(network.lm_head, "lm_head", args.vocab_size)
-        self.layers = (CLayer * len(network.layers))(*(self._layer(layer, args) for layer in network.layers))
+            self.head = self._vocabulary(network.lm_head, "lm_head")
+        self.layers = (CLayer * len(network.layers))()
         window = self._place_windows(make_prompt_cache(network))
         self._rotations = self._place_rotations([layer.self_attn.rope for layer in network.layers])
         settings = family.settings(args)
@@ -63,41 +67,49 @@ class PackedModel:
             embedding_scale=settings.embedding_scale,
             residual_scale=settings.residual_scale,
         )
+        calibration = None
+        if needs_calibration(network, quantize):
+            calibration = Calibration(kernel, self.job, self.embedding.rows(sample_tokens(args.vocab_size, bos)))
+        for job, layer in zip(self.layers, network.layers, strict=True):
+            self._pack_layer(job, layer, calibration)
         self.nbytes = sum(part.nbytes for part in self._held)
 
-    def _vocabulary(self, module: Any, path: str, tokens: int) -> PackedMatrix:
-        matrix = self._matrix(Stored.of(module), path, (tokens, self._width))
+    def _vocabulary(self, module: Any, path: str) -> PackedMatrix:
+        stored = Stored.of(module)
+        _check(stored.shape, (self._args.vocab_size, self._width))
         module.clear()
+        self._held.append(matrix := PackedMatrix(self._kernel, stored, stored.narrowed(path, self._quantize)))
         return matrix
 
-    def _layer(self, layer: Any, args: Any) -> CLayer:
+    def _pack_layer(self, job: CLayer, layer: Any, calibration: Calibration | None) -> None:
         modules, paths = dict(layer.named_modules()), matrices_of(self._family, layer)
+        for name, path in self._family.norms.items():
+            setattr(job, name, self._norm(modules[path], self._size if name in _HEAD_NORMS else self._width))
+        matrices = self._take_matrices(modules, paths)
+        job.chosen = self._args.num_experts_per_tok if "router" in paths else 1
+        if "router" in paths and not 0 < job.chosen <= (experts := matrices["router"][0].shape[0]):
+            raise ValueError(f"a token can't go to {job.chosen} of {experts} experts")
+        balances = calibration.run(job, matrices) if calibration else {}
+        for name in list(matrices):  # Each is let go once it is packed.
+            self._held.append(matrix := PackedMatrix(self._kernel, *matrices.pop(name), balances.get(name)))
+            setattr(job, name, matrix.job)
+
+    def _take_matrices(self, modules: dict[str, Any], paths: Paths) -> dict[str, tuple[Stored, int | None]]:
+        """Each of a layer's matrices under its name in the decoder, with the bits that it is to be narrowed to."""
         width, inner = self._width, Stored.of(modules[paths["down"]]).inputs
         experts = modules[paths["router"]].weight.shape[:1] if "router" in paths else ()
-        chosen = args.num_experts_per_tok if experts else 1
-        if experts and not 0 < chosen <= experts[0]:
-            raise ValueError(f"a token can't go to {chosen} of {experts[0]} experts")
         shapes: dict[str, tuple[int, ...]] = {name: (outputs, width) for name, outputs in self._outputs.items()}
         shapes |= {"out": (width, self._outputs["query"]), "router": (*experts, width)}
         shapes |= {"gate": (*experts, inner, width), "up": (*experts, inner, width), "down": (*experts, width, inner)}
-
-        parts: dict[str, CMatrix | CNorm] = {}
+        matrices = {}
         for joined, path in paths.items():
-            names, stored = joined.split(), Stored.of(modules[path])
+            names, whole = joined.split(), Stored.of(modules[path])
             modules[path].clear()
             ends = list(accumulate((shapes[name][-2] for name in names), initial=0))
-            _check(stored.weight.shape[-2:-1], (ends[-1],))
+            _check(whole.shape, (*shapes[names[0]][:-2], ends[-1], shapes[names[0]][-1]))
             for name, (first, last) in zip(names, pairwise(ends), strict=True):
-                parts[name] = self._matrix(stored.part(first, last) if names[1:] else stored, path, shapes[name]).job
-        for name, path in self._family.norms.items():
-            parts[name] = self._norm(modules[path], self._size if name in ("query_norm", "key_norm") else width)
-        return CLayer(**parts, chosen=chosen)
-
-    def _matrix(self, stored: Stored, path: str, shape: tuple[int, ...]) -> PackedMatrix:
-        _check((*stored.weight.shape[:-1], stored.inputs), shape)
-        matrix = PackedMatrix(self._kernel, stored, self._quantize, path)
-        self._held.append(matrix)
-        return matrix
+                matrices[name] = whole.part(first, last) if names[1:] else whole, whole.narrowed(path, self._quantize)
+        return matrices
 
     def _norm(self, norm: Any, size: int, scale: float = 1) -> CNorm:
         """Its result is multiplied by `scale`."""

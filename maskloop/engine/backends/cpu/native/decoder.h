@@ -4,8 +4,10 @@ static void embed(const void *job, long row) {
     const struct state *s = job;
     const struct model *m = s->model;
     float *hidden = s->hidden + row * s->widths.hidden;
-    look_up(&m->embedding, s->pass->tokens + row, 1, hidden);
-    for (long i = 0; i < m->embedding.inputs; i++) hidden[i] *= (float)m->embedding_scale;
+    const long width = m->embedding.inputs;
+    if (s->pass->hidden) memcpy(hidden, s->pass->hidden + row * width, width * sizeof(float));
+    else look_up(&m->embedding, s->pass->tokens + row, 1, hidden);
+    for (long i = 0; !s->pass->hidden && i < width; i++) hidden[i] *= (float)m->embedding_scale;
     for (long index = 0; index < m->rotation_count; index++) {
         const struct rotation *rotation = &m->rotations[index];
         float *cosines = turns_of(s, row, index), *sines = cosines + rotation->pairs;
@@ -44,6 +46,15 @@ static void run_layers(struct state *s) {
     }
 }
 
+static void run_head(const struct state *s) {
+    const struct matrix *m = &s->model->head;
+    struct product head = {
+        .matrix = m, .y = s->pass->logits, .y_stride = m->panels * PANEL, .needed = s->pass->needed,
+        .needed_stride = m->panels};
+    prepare_normed(s, &head, 1, NULL, s->rows);
+    pool_run(s->pool, multiply, &head, m->panels);
+}
+
 static bool decode(struct pool *pool, const struct model *m, const struct pass *pass) {
     struct state s = {.pool = pool, .model = m, .pass = pass, .rows = pass->count};
     const long bytes = lay_out(&s, NULL), splits = count_splits(&s);
@@ -59,12 +70,11 @@ static bool decode(struct pool *pool, const struct model *m, const struct pass *
 
     pool_run(pool, embed, &s, s.rows);
     run_layers(&s);
-    struct product head = {
-        .matrix = &m->head, .y = pass->logits, .y_stride = m->head.panels * PANEL, .needed = pass->needed,
-        .needed_stride = m->head.panels};
-    prepare_normed(&s, &head, 1, NULL, s.rows);
     pool_expect(pool, NULL, 0, 0);
-    if (s.rows) pool_run(pool, multiply, &head, m->head.panels);
+    const long width = m->embedding.inputs;
+    for (long row = 0; pass->hidden && row < s.rows; row++)
+        memcpy(pass->hidden + row * width, s.hidden + row * s.widths.hidden, width * sizeof(float));
+    if (!pass->hidden && s.rows) run_head(&s);
     free(work);
     return true;
 }

@@ -36,7 +36,7 @@ INLINE long piece_bytes(long format) {
 INLINE long input_bytes(const struct matrix *m) { return CEIL(m->inputs, CHUNK) * piece_bytes(m->format); }
 
 INLINE bool take_same_inputs(const struct matrix *a, const struct matrix *b) {
-    return a->format == b->format && a->run == b->run && a->rotated == b->rotated && a->balance == b->balance;
+    return a->format == b->format && a->run == b->run && a->affine == b->affine && a->balance == b->balance;
 }
 
 /* Rotating both a chunk of inputs and the weights that it meets leaves their product as it was. But it spreads an
@@ -50,12 +50,12 @@ INLINE floats flip_signs(floats x, const int index) {
 }
 
 /* The transform between `count` vectors, lane by lane. */
-INLINE void transform_vectors(floats *x, const int count) {
+INLINE void transform_vectors(floats *x, const int count, const int stride) {
     UNROLL for (int level = 0; level < __builtin_ctz(count); level++) {
         UNROLL for (int pair = 0; pair < count / 2; pair++) {
             const int apart = 1 << level, i = pair + (pair & -apart);
-            const floats first = x[i], second = x[i + apart];
-            x[i] = first + second, x[i + apart] = first - second;
+            const floats first = x[i * stride], second = x[(i + apart) * stride];
+            x[i * stride] = first + second, x[(i + apart) * stride] = first - second;
         }
     }
 }
@@ -66,7 +66,7 @@ INLINE void transform_chunk(floats *x) {
         const floats signs = SELECT((lane_numbers() & distance) != 0, splat(-1), splat(1));
         UNROLL for (int i = 0; i < CHUNK / LANES; i++) x[i] = x[i] * signs + swapped(x[i], distance);
     }
-    transform_vectors(x, CHUNK / LANES);
+    transform_vectors(x, CHUNK / LANES, 1);
 }
 
 INLINE void quantise_run(const floats *x, const int count, long format, int8_t *values, struct run *run) {
@@ -92,8 +92,10 @@ INLINE void quantise_run(const floats *x, const int count, long format, int8_t *
 INLINE void quantise_chunk(const struct matrix *m, const float *source, long start, struct byte_piece *piece) {
     floats x[CHUNK / LANES];
     UNROLL for (int i = 0; i < CHUNK / LANES; i++) x[i] = ((const floats *)source)[i];
-    if (m->balance) UNROLL for (int i = 0; i < CHUNK / LANES; i++) x[i] *= ((const floats *)(m->balance + start))[i];
-    if (m->rotated) {
+    if (m->balance) {
+        UNROLL for (int i = 0; i < CHUNK / LANES; i++) x[i] *= ((const floats *)(m->balance + start))[i];
+    }
+    if (!m->affine) {
         UNROLL for (int i = 0; i < CHUNK / LANES; i++) x[i] = flip_signs(x[i], i);
         transform_chunk(x);
     }
@@ -144,5 +146,9 @@ static struct inputs prepare(struct pool *pool, const struct matrix *m, const fl
                              long rows, char *memory) {
     const struct preparation p = {m, x, order, stride, {memory, rows}};
     pool_run(pool, prepare_rows, &p, CEIL(rows, CEIL(TASK_FLOATS, m->inputs)));
+    for (long row = 0; m->squares && row < rows; row++) {
+        const float *source = x + (order ? order[row] : row) * stride;
+        for (long i = 0; i < m->inputs; i++) m->squares[i] += source[i] * source[i];
+    }
     return p.inputs;
 }

@@ -14,14 +14,14 @@ enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_DOT, INT16, BITS8, BITS4 };
 
 /* packing.h describes the layout. A mixture's `experts` lie one after another, and any other matrix counts as one. */
 struct matrix {
-    char *weights;     /* NULL where the model has no such matrix. */
-    const float *bias; /* [experts, panels * PANEL], or NULL */
-    const float *balance;
+    char *weights;        /* NULL where the model has no such matrix. */
+    const float *bias;    /* [experts, panels * PANEL], or NULL */
+    const float *balance; /* [inputs], or NULL: it multiplies each input, and has divided that input's weights. */
+    float *squares;       /* [inputs], or NULL: each product adds the squares of its inputs here. */
     long inputs, outputs, experts, panels, panel_bytes, format;
     /* The rest is for quantised weights. A `group` of weights shares a scale, and so does a `run` of inputs. */
     long group, run, scale_format;
-    long affine;
-    long rotated;
+    long affine; /* The quantisation is the checkpoint's own, and not ours. */
 };
 
 /* A matrix as a checkpoint has it: each array is [experts, outputs, ...]. */
@@ -104,6 +104,7 @@ struct pass {
     const long *tokens;
     const uint8_t *needed; /* [wanted, head.panels]: whether to compute each. NULL for all. */
     float *logits;         /* [wanted, head.panels * PANEL] */
+    float *hidden;         /* [count, width], or NULL: the layers' input and output, in place of tokens and logits. */
     long segment_count, count, wanted;
 };
 

@@ -12,21 +12,24 @@
 INLINE long header_bytes(const struct matrix *m) { return (1 + m->affine) * PANEL * BITS(m->scale_format) / 8; }
 INLINE long group_bytes(const struct matrix *m) { return header_bytes(m) + m->group * PANEL * BITS(m->format) / 8; }
 
-/* Units `first` to `first + count` of each of the rows, as [count, PANEL]. A unit is 2 or 4 bytes. */
+/* Units `first` to `first + count` of each of the rows, as [count, PANEL]. A unit is 2 or 4 bytes. So many rows defeat
+ * a CPU's own prefetching, so meanwhile it fetches as much of the next panel's rows, straight through. */
 INLINE void transpose(void *target, const char *rows, long row_bytes, long columns, long first, long count,
                       const int unit) {
     for (long column = 0; column < columns; column++) {
         const char *source = rows + column * row_bytes + first * unit;
-        __builtin_prefetch(source + 4 * LINE_BYTES);
-        for (long i = 0; i < count; i++) memcpy((char *)target + (i * PANEL + column) * unit, source + i * unit, unit);
+        const char *ahead = rows + PANEL * row_bytes + (first * PANEL + column * count) * unit;
+        for (long byte = 0; byte < count * unit; byte += LINE_BYTES) __builtin_prefetch(ahead + byte, 0, SECOND_LEVEL);
+        PRAGMA(GCC unroll 8) for (long i = 0; i < count; i++)
+            memcpy((char *)target + (i * PANEL + column) * unit, source + i * unit, unit);
     }
 }
 
-/* The same for inputs `first` to `first + count` of a row of `inputs` values. */
+/* The same for values `first` to `first + count` of rows of `inputs` weights. */
 static void transpose_values(void *target, const char *array, long format, long row, long columns, long inputs,
-                             long first, long count, bool by_halves) {
+                             long first, long count) {
     const long bits = BITS(format), row_bytes = inputs * bits / 8;
-    if (by_halves) transpose(target, array + row * row_bytes, row_bytes, columns, first, count, 2);
+    if (format == FLOAT16) transpose(target, array + row * row_bytes, row_bytes, columns, first, count, 2);
     else transpose(target, array + row * row_bytes, row_bytes, columns, first * bits / 32, count * bits / 32, 4);
 }
 
@@ -47,36 +50,40 @@ INLINE words interleave_nibbles(words x) {
 static void copy_group(const struct matrix *m, const struct source *from, long row, long columns, long group,
                        char *target) {
     const long groups = m->inputs / m->group, header = header_bytes(m);
-    const bool by_halves = m->scale_format != FLOAT32;
-    transpose_values(target, from->scales, m->scale_format, row, columns, groups, group, 1, by_halves);
-    transpose_values(target + header / 2, from->offsets, m->scale_format, row, columns, groups, group, 1, by_halves);
+    const long unit = m->scale_format == FLOAT32 ? FLOAT32 : FLOAT16; /* A scale of bfloat16 is half a word too. */
+    transpose_values(target, from->scales, unit, row, columns, groups, group, 1);
+    transpose_values(target + header / 2, from->offsets, unit, row, columns, groups, group, 1);
     words *packed = (words *)(target + header);
-    transpose_values(packed, from->weights, m->format, row, columns, m->inputs, group * m->group, m->group, false);
+    transpose_values(packed, from->weights, m->format, row, columns, m->inputs, group * m->group, m->group);
     for (long i = 0; i < 2 * m->group * BITS(m->format) / 32; i++) {
         if (m->format == BITS4) packed[i] = interleave_nibbles(packed[i]);
         else if (SIGNED_BYTES) packed[i] ^= 0x80808080u;
     }
 }
 
+/* The nearest level to each weight, plus ROUNDER. */
 INLINE floats levels_of(floats weights, floats factor, const int middle) {
     return smaller(larger(weights * factor + ROUNDER, splat(ROUNDER - middle)), splat(ROUNDER + middle - 1));
 }
 
-/* The scales that are tried for a group of 4 bits, and the step between them, in levels. */
-#define TRIED_SCALES 8
-#define SCALE_STEP 0.3f
+/* Where the weight of the largest magnitude is tried, in levels from zero, for a group of 4 bits. */
+static const float TRIED_LEVELS[] = {7.5f, 8.1f, 8.7f, 9.3f};
 
 /* Each lane is a column. The weight of the largest magnitude goes on the negative side, which has one level more. At
  * 4 bits a scale that clips it a little is often closer for the group, so several are tried. */
-INLINE floats choose_scale(const floats *weights, long count, const int middle) {
-    floats least = {0}, most = {0};
-    for (long i = 0; i < count; i++) least = smaller(least, weights[i]), most = larger(most, weights[i]);
-    const floats extreme = SELECT(most > -least, -most - TINY, TINY - least);
+INLINE floats choose_scale(const floats *weights, const int middle) {
+    floats least[2] = {0}, most[2] = {0};
+    for (int i = 0; i < CHUNK; i += 2) {
+        UNROLL for (int j = 0; j < 2; j++)
+            least[j] = smaller(least[j], weights[i + j]), most[j] = larger(most[j], weights[i + j]);
+    }
+    const floats low = smaller(least[0], least[1]), high = larger(most[0], most[1]);
+    const floats extreme = SELECT(high > -low, -high - TINY, TINY - low);
     floats best = extreme / (float)middle, best_fit = {0};
-    for (int tried = 0; middle == 8 && tried < TRIED_SCALES; tried++) {
-        const floats factor = (middle + (tried - 3) * SCALE_STEP) / extreme;
+    for (unsigned tried = 0; middle == 8 && tried < sizeof TRIED_LEVELS / sizeof *TRIED_LEVELS; tried++) {
+        const floats factor = TRIED_LEVELS[tried] / extreme;
         floats products[2] = {0}, squares[2] = {0};
-        for (long i = 0; i < count; i += 2) {
+        for (int i = 0; i < CHUNK; i += 2) {
             UNROLL for (int j = 0; j < 2; j++) {
                 const floats level = levels_of(weights[i + j], factor, middle) - ROUNDER;
                 products[j] += level * weights[i + j], squares[j] += level * level;
@@ -90,13 +97,13 @@ INLINE floats choose_scale(const floats *weights, long count, const int middle) 
     return best + weights[0] * 0; /* The rotation has spread any NaN to this weight, and it must not be lost. */
 }
 
-/* Half a panel of one group. */
-INLINE void quantise_group(const floats *weights, long count, const int bits, halves *scales, words *packed) {
+/* Half a panel of one group. The scale is rounded to bfloat16 before the weights are rounded to it. */
+INLINE void quantise_group(const floats *weights, const int bits, halves *scales, words *packed) {
     const int middle = 1 << (bits - 1), each = 32 / bits;
-    const words scale = ((words)choose_scale(weights, count, middle) + 0x8000) & 0xffff0000u;
+    const words scale = ((words)choose_scale(weights, middle) + 0x8000) & 0xffff0000u;
     const floats factor = 1 / (floats)scale;
     *scales = __builtin_convertvector(scale >> 16, halves);
-    for (long i = 0; i < count; i += each, packed += 2) {
+    for (int i = 0; i < CHUNK; i += each, packed += 2) {
         words filled = {0};
         UNROLL for (int n = 0; n < each; n++) {
             const words level = ((words)levels_of(weights[i + n], factor, middle) + middle) & (2 * middle - 1);
@@ -106,26 +113,32 @@ INLINE void quantise_group(const floats *weights, long count, const int bits, ha
     }
 }
 
+/* Our groups are chunks. */
 static void quantise_weights(const struct matrix *m, const struct source *from, long row, long columns, long start,
-                             char *target) {
+                             char *group) {
     words stored[2 * CHUNK] ALIGNED;
     if (columns < PANEL) memset(stored, 0, sizeof stored);
-    transpose_values(stored, from->weights, from->format, row, columns, m->inputs, start, CHUNK, from->format == FLOAT16);
+    transpose_values(stored, from->weights, from->format, row, columns, m->inputs, start, CHUNK);
+    floats factors[CHUNK / LANES];
+    UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
+        factors[i] = flip_signs(splat(1.f / CHUNK), i);
+        if (m->balance) factors[i] /= ((const floats *)(m->balance + start))[i];
+    }
     for (int j = 0; j < 2; j++) {
         floats weights[CHUNK] ALIGNED;
-        for (int i = 0; i < CHUNK; i++) {
-            if (from->format == BFLOAT16) weights[i] = widen(stored[i / 2 * 2 + j], i % 2, BFLOAT16);
-            else weights[i] = load(stored, 2 * i + j, from->format);
-            if (m->balance) weights[i] *= 1 / m->balance[start + i];
-            if (m->rotated) weights[i] *= (FLIPPED >> i & 1 ? -1.f : 1.f) / CHUNK;
+        for (int i = 0; i < CHUNK; i += 2) {
+            UNROLL for (int n = 0; n < 2; n++) {
+                if (from->format == BFLOAT16) weights[i + n] = widen(stored[i + j], n, BFLOAT16);
+                else weights[i + n] = load(stored, 2 * (i + n) + j, from->format);
+                weights[i + n] *= ((const float *)factors)[i + n];
+            }
         }
-        if (m->rotated) transform_vectors(weights, CHUNK);
-        for (long i = 0; i < CHUNK; i += m->group) {
-            char *group = target + i / m->group * group_bytes(m);
-            words *packed = (words *)(group + header_bytes(m)) + j;
-            if (m->format == BITS4) quantise_group(weights + i, m->group, 4, (halves *)group + j, packed);
-            else quantise_group(weights + i, m->group, 8, (halves *)group + j, packed);
-        }
+        /* Eight vectors at a time fit the registers. */
+        for (int i = 0; i < CHUNK; i += 8) transform_vectors(weights + i, 8, 1);
+        for (int i = 0; i < 8; i++) transform_vectors(weights + i, CHUNK / 8, 8);
+        words *packed = (words *)(group + header_bytes(m)) + j;
+        if (m->format == BITS4) quantise_group(weights, 4, (halves *)group + j, packed);
+        else quantise_group(weights, 8, (halves *)group + j, packed);
     }
 }
 
@@ -146,9 +159,9 @@ static void pack_panel(const void *job, long task) {
         return;
     }
     for (long start = 0; start < m->inputs; start += CHUNK) {
-        if (m->format >= BITS8) quantise_weights(m, from, row, columns, start, panel + start / m->group * group_bytes(m));
+        if (m->format >= BITS8) quantise_weights(m, from, row, columns, start, panel + start / CHUNK * group_bytes(m));
         else transpose_values(panel + start * PANEL * BITS(m->format) / 8, from->weights, m->format, row, columns,
-                              m->inputs, start, MIN(CHUNK, m->inputs - start), m->format == FLOAT16);
+                              m->inputs, start, MIN(CHUNK, m->inputs - start));
     }
 }
 
@@ -173,10 +186,11 @@ static void unpack_quantised(const struct matrix *m, const char *panel, long col
                 row[start + i + n] = ((int)(packed >> (n % 4 * 8 + n / 4 * 4) & ((1 << bits) - 1)) - zero) * scale + offset;
         }
     }
-    for (floats *chunk = (floats *)row; m->rotated && chunk < (floats *)(row + m->inputs); chunk += CHUNK / LANES) {
+    for (floats *chunk = (floats *)row; !m->affine && chunk < (floats *)(row + m->inputs); chunk += CHUNK / LANES) {
         transform_chunk(chunk);
         UNROLL for (int i = 0; i < CHUNK / LANES; i++) chunk[i] = flip_signs(chunk[i], i);
     }
+    for (long i = 0; m->balance && i < m->inputs; i++) row[i] *= m->balance[i];
 }
 
 /* Rows of W, as [count, inputs], so that a tied embedding needs no second copy. Experts' rows are counted on. */
