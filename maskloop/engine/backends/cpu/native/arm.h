@@ -2,6 +2,7 @@
 
 #define SIGNED_BYTES true
 #define NARROW_SUMS false
+#define ROUNDS ROLLED
 
 INLINE floats larger(floats a, floats b) { return (floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE floats smaller(floats a, floats b) { return (floats)vminq_f32((float32x4_t)a, (float32x4_t)b); }

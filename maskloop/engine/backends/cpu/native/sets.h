@@ -5,6 +5,7 @@
  *   LANES      the floats in one vector
  *   TILE_ROWS  the most rows whose sums fit the registers, two vectors to a row
  *
+ * On x86, VNNI is defined if the set has it, as the prefix that tells the assembler which encoding to use.
  * A set that the compiler is too old for is left out. */
 #pragma once
 

@@ -129,10 +129,10 @@ INLINE void untangle_rows(__attribute__((unused)) ints sums[][2], __attribute__(
 }
 
 /* A run is summed in integers. Only that sum meets the scales of the weights and of the inputs. */
-INLINE void quantised_tile(struct tile *t, const int rows, const int format) {
+INLINE void quantised_tile(struct tile *t, const int rows, const int format, const int run) {
     const struct matrix *m = t->matrix;
     const int round_bytes = PANEL * BITS(format), fetches = CEIL(round_bytes, LINE_BYTES) + 1;
-    const long jump = CEIL(t->jump * 8, CHUNK * fetches), run = m->run, header = header_bytes(m), y_stride = t->y_stride;
+    const long jump = CEIL(t->jump * 8, CHUNK * fetches), header = header_bytes(m), y_stride = t->y_stride;
     const long group_shift = __builtin_ctzl(m->group), scale_format = m->scale_format, last = t->last;
     const bool affine = m->affine;
     const char *ahead = t->ahead;
@@ -142,16 +142,15 @@ INLINE void quantised_tile(struct tile *t, const int rows, const int format) {
         const long group = start >> group_shift, half = start % CHUNK / HALF_CHUNK;
         const char *scales = t->weights + group * header + (group << group_shift) / 8 * round_bytes;
         const char *w = t->weights + (group + 1) * header + start / 8 * round_bytes;
-        const char *x = (const char *)pieces + start % CHUNK, *end = x + run;
+        const char *x = (const char *)pieces + start % CHUNK;
         ints sums[TILE_ROWS][2];
         UNROLL for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = pieces[i].runs[half].start + (ints){0};
 
         untangle_rows(sums, rows);
-        ROLLED do {
+        ROUNDS for (int round = 0; round < run / 8; round++) {
             UNROLL for (int n = 0; n < fetches; n++) __builtin_prefetch(ahead += jump, 0, SECOND_LEVEL);
-            multiply_bytes(sums, rows, (const words *)w, x, format);
-            w += round_bytes;
-        } while ((x += 8) < end);
+            multiply_bytes(sums, rows, (const words *)(w + round * round_bytes), x + round * 8, format);
+        }
         untangle_rows(sums, rows);
 
         const floats scale[2] = {load(scales, 0, scale_format), load(scales, 1, scale_format)};
@@ -185,8 +184,12 @@ INLINE void tile_of_format(struct tile *t, const int rows) {
     case BFLOAT16_DOT: return pair_tile(t, rows, BFLOAT16_DOT);
 #endif
     case INT16: return pair_tile(t, rows, INT16);
-    case BITS8: return quantised_tile(t, rows, BITS8);
-    case BITS4: return quantised_tile(t, rows, BITS4);
+    case BITS8:
+        if (t->matrix->run == CHUNK) return quantised_tile(t, rows, BITS8, CHUNK);
+        return quantised_tile(t, rows, BITS8, HALF_CHUNK);
+    case BITS4:
+        if (t->matrix->run == CHUNK) return quantised_tile(t, rows, BITS4, CHUNK);
+        return quantised_tile(t, rows, BITS4, HALF_CHUNK);
     }
 }
 

@@ -29,6 +29,9 @@ typedef __m128i native;
 #define NARROW_SUMS false
 #endif
 
+/* The rounds of a quantised run. GCC spills the sums of a loop that adds to each twice in a round. */
+#define ROUNDS UNROLL
+
 INLINE floats larger(floats a, floats b) { return SIMD(max_ps)(a, b); }
 INLINE floats smaller(floats a, floats b) { return SIMD(min_ps)(a, b); }
 
@@ -43,26 +46,30 @@ INLINE floats from_float16(const halves *source) {
 #endif
 }
 
-/* Stops the compiler from gathering a tile's additions at its end, which needs more registers than there are. */
-INLINE ints settled(native sums) {
-    __asm__("" : "+v"(sums));
-    return (ints)sums;
-}
+/* Sums change only through this. Given intrinsics, GCC keeps a second copy of each sum, and runs out of registers. */
+#define UPDATE(instruction, sums, ...) ({ __asm__(instruction : "+v"(sums) : __VA_ARGS__); sums; })
+#define ACCUMULATE(instruction, sums, weights, x) \
+    UPDATE(instruction " %2, %1, %0", sums, "v"(weights), "v"(SIMD(set1_epi32)(x)))
+#if LANES > 4
+#define ADD(size, sums, more) UPDATE("vpadd" size " %1, %0, %0", sums, "v"(more))
+#else
+#define ADD(size, sums, more) UPDATE("padd" size " %1, %0", sums, "x"(more))
+#endif
 
 INLINE ints dot16(ints sums, words weights, int32_t x) {
 #ifdef VNNI
-    return (ints)VNNI(dpwssd)((native)sums, (native)weights, SIMD(set1_epi32)(x));
+    return ACCUMULATE(VNNI "vpdpwssd", sums, weights, x);
 #else
-    return settled(SIMD(add_epi32)((native)sums, SIMD(madd_epi16)((native)weights, SIMD(set1_epi32)(x))));
+    return ADD("d", sums, SIMD(madd_epi16)((native)weights, SIMD(set1_epi32)(x)));
 #endif
 }
 
 INLINE ints dot8(ints sums, words weights, int32_t x) {
-    const native w = (native)weights, inputs = SIMD(set1_epi32)(x);
 #ifdef VNNI
-    return (ints)VNNI(dpbusd)((native)sums, w, inputs);
+    return ACCUMULATE(VNNI "vpdpbusd", sums, weights, x);
 #elif LANES > 4
     /* One side must be unsigned, so each weight gives its sign to its input. A pair's sum then can't saturate. */
+    const native w = (native)weights, inputs = SIMD(set1_epi32)(x);
 #if LANES == 16
     const native turned = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(w), (native){0}, inputs);
 #else
@@ -70,24 +77,23 @@ INLINE ints dot8(ints sums, words weights, int32_t x) {
 #endif
     return dot16(sums, (words)SIMD(maddubs_epi16)(SIMD(abs_epi8)(w), turned), 0x10001);
 #else
-    const native even = _mm_madd_epi16(_mm_srai_epi16(_mm_slli_epi16(w, 8), 8), _mm_srai_epi16(_mm_slli_epi16(inputs, 8), 8));
-    const native odd = _mm_madd_epi16(_mm_srai_epi16(w, 8), _mm_srai_epi16(inputs, 8));
-    return settled(_mm_add_epi32((native)sums, _mm_add_epi32(even, odd)));
+    const native w = (native)weights, inputs = _mm_set1_epi32(x);
+    const native even_weights = _mm_srai_epi16(_mm_slli_epi16(w, 8), 8), odd_weights = _mm_srai_epi16(w, 8);
+    sums = ADD("d", sums, _mm_madd_epi16(even_weights, _mm_srai_epi16(_mm_slli_epi16(inputs, 8), 8)));
+    return ADD("d", sums, _mm_madd_epi16(odd_weights, _mm_srai_epi16(inputs, 8)));
 #endif
 }
 
 /* Each byte of `weights` is under 16. */
 INLINE ints dot4(ints sums, words weights, int32_t x) {
 #if NARROW_SUMS
-    return settled(SIMD(add_epi16)((native)sums, SIMD(maddubs_epi16)((native)weights, SIMD(set1_epi32)(x))));
+    return ADD("w", sums, SIMD(maddubs_epi16)((native)weights, SIMD(set1_epi32)(x)));
 #else
     return dot8(sums, weights, x);
 #endif
 }
 
 #ifdef DOTS_BFLOAT16
-/* The sums are floats. */
-INLINE ints dot_bfloat16(ints sums, words weights, int32_t x) {
-    return (ints)_mm512_dpbf16_ps((floats)sums, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(x));
-}
+/* The sums are the bits of floats. */
+INLINE ints dot_bfloat16(ints sums, words weights, int32_t x) { return ACCUMULATE("vdpbf16ps", sums, weights, x); }
 #endif

@@ -6,7 +6,7 @@ TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni,avx512bf16")
 #define SET avx512_vnni
 #define LANES 16
 #define TILE_ROWS 12
-#define VNNI(name) _mm512_##name##_epi32
+#define VNNI ""
 #define DOTS_BFLOAT16
 #include "../instance.h"
 const struct kernels avx512_bf16 = KERNELS(avx512_bf16, BFLOAT16_DOT);

@@ -6,7 +6,7 @@ TARGET("avx2,fma,f16c,avxvnni")
 #define SET avx_vnni
 #define LANES 8
 #define TILE_ROWS 5
-#define VNNI(name) _mm256_##name##_avx_epi32
+#define VNNI "%{vex%} "
 #include "../instance.h"
 END_TARGET
 #endif
