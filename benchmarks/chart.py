@@ -14,6 +14,8 @@ LABELS = {
     "classification": "Classification,\nlong shared prompt",
     "invention": "JSON that\ncopies nothing",
     "text": "Free text",
+    "prompt-512": "A prompt of 512",
+    "prompt-4096": "A prompt of 4,096",
 }
 COLOURS = {1: "#2f81f7", 4: "#1a9e77", 16: "#d9822b"}
 INK = "#7a828c"
@@ -72,7 +74,7 @@ def main():
     plt.rcParams.update(STYLE)
     figure, grid = plt.subplots(1, len(runs), figsize=(9, 4.8), sharey=True, squeeze=False, layout="constrained")
     for axes, run, panel in zip(grid[0], runs, panels, strict=True):
-        draw(axes, Path(run["model"]).name, panel, workloads)
+        draw(axes, Path(run["model"]).name + (f", {run['quantize']} bits" if run["quantize"] else ""), panel, workloads)
         axes.set(xlim=(min(ends) / margin, max(ends) * margin), ylim=(len(workloads) - 0.5, -0.5))
     figure.suptitle("maskloop's speed relative to llama-server (left of the line, maskloop is slower)", size=12)
     keys = [Patch(color=colour, label=f"{count} client{'s' * (count > 1)}") for count, colour in COLOURS.items()]

@@ -86,7 +86,9 @@ def main():
     for index, tokens in enumerate(texts[0]):
         reference = logprobs(exact, tokens)
         for name, results in found.items():
-            results.append(compare(reference, logprobs(ours[name], tokens) if name in ours else peers[name].logprobs(index)))
+            results.append(
+                compare(reference, logprobs(ours[name], tokens) if name in ours else peers[name].logprobs(index))
+            )
     print(f"{arguments.model}, {len(texts[0]) * SCORED:,} positions, {Kernel().instructions}\n")
     print("| | Mean KL | Its standard error | 99th percentile | Same likeliest token |\n|---|---|---|---|---|")
     for name, results in found.items():

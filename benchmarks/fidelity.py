@@ -22,6 +22,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", metavar="FILE", type=Path, nargs="*")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantize", type=int, choices=(8, 4))
     parser.add_argument("--llama", metavar="URL", help="a llama-server with the same model; left out if not given")
     contenders = [*extraction.SETTINGS, *extraction.PEERS]
     parser.add_argument("--contenders", nargs="*", choices=contenders, default=contenders)
@@ -32,7 +33,7 @@ async def main():
     parser.add_argument("--lists", action="store_true", help="also count the items of lists, which needs no file")
     arguments = parser.parse_args()
 
-    async with maskloop.Runtime.open(arguments.model) as runtime:
+    async with maskloop.Runtime.open(arguments.model, quantize=arguments.quantize) as runtime:
         for file in arguments.files:
             rows = [json.loads(line) for line in file.read_text().splitlines() if line.strip()]
             print(f"\n{file.name}, {len(rows)} rows\n")

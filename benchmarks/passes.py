@@ -2,7 +2,7 @@
 
 Everything that is compared takes turns in one run, since a machine's speed drifts by more than most differences.
 Shapes are rows x positions, after 32 tokens of context. A prompt's chunk wants one position's logits; the others
-want all. The quantised models are made from the 16-bit one, in groups of 64.
+want all. The quantised models are made by `quantize`. `--instructions` chooses another of the CPU's sets.
 
 The second table asks whether a short row pays for a neighbour's context. It shouldn't: joining a long row
 should add no more than joining another short one.
@@ -15,7 +15,6 @@ from functools import partial
 
 import mlx_lm
 from defaults import MODEL
-from mlx import nn
 from mlx_lm.models import llama
 
 from maskloop.engine.backends.cpu.decoder import Decoder
@@ -25,18 +24,15 @@ from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.backends.protocol import Segment
 
 SHAPES = [(1, 1), (1, 6), (4, 1), (4, 6), (1, 96)]
-SHORT, LONG, CHUNK = 32, 4000, 128
+SHORT, LONG, CHUNK = 32, 8000, 128
 
 
-def network(name, bits):
-    model, _ = mlx_lm.load(name)
-    if bits < 16:
-        nn.quantize(model, 64, bits)
-    return model
+def network(name):
+    return mlx_lm.load(name, lazy=True)[0]
 
 
-def layers(model, kernel):
-    tune(model, kernel)
+def layers(model, kernel, quantize):
+    tune(model, kernel, quantize)
     return MlxForward(model, on_kernel=True)
 
 
@@ -79,7 +75,11 @@ def show(label, cells):
 
 def table_of_shapes(name, kernel, rounds):
     paths = {"layers": layers, "decoder": Decoder}
-    forwards = {(path, bits): paths[path](network(name, bits), kernel) for path in paths for bits in (16, 8, 4)}
+    forwards = {
+        (path, bits): paths[path](network(name), kernel, bits if bits < 16 else None)
+        for path in paths
+        for bits in (16, 8, 4)
+    }
     caches = {key: [filled(forward, SHORT) for _ in range(4)] for key, forward in forwards.items()}
     columns = [
         medians({key: partial(timed, forwards[key], caches[key][:rows], positions) for key in forwards}, rounds)
@@ -97,7 +97,7 @@ def table_of_shapes(name, kernel, rounds):
 
 def table_of_neighbours(name, kernel, rounds):
     show("", ["short", "short + short", "long", "long + short", "added to short", "added to long"])
-    forwards = {"decoder": Decoder(network(name, 16), kernel), "plain MLX, a small model": MlxForward(small())}
+    forwards = {"decoder": Decoder(network(name), kernel), "plain MLX, a small model": MlxForward(small())}
     for label, forward in forwards.items():
         short, other, long = (filled(forward, tokens) for tokens in (SHORT, SHORT, LONG))
         steps = [[other], [other, short], [long], [long, short]]
@@ -111,9 +111,10 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--table", choices=tables, help="default: both")
+    parser.add_argument("--instructions", choices=Kernel().sets)
     arguments = parser.parse_args()
     for table in [arguments.table] if arguments.table else tables:
-        tables[table](arguments.model, Kernel(), arguments.rounds)
+        tables[table](arguments.model, Kernel(instructions=arguments.instructions), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ def parse():
     add = parser.add_argument
     add("data", nargs="?", type=Path, help='for extraction: JSON lines, each with a "prompt" and a "schema"')
     add("--model", default=MODEL)
+    add("--quantize", type=int, choices=(8, 4), help="maskloop's setting; give llama-server Q8_0 or Q4_0")
     add("--llama", metavar="URL", help="a llama-server with the same model, such as http://127.0.0.1:8080")
-    add("--llama-classification", metavar="URL", help="another for that workload, where other flags are faster")
+    add("--llama-for", nargs=2, action="append", default=[], metavar=("WORKLOAD", "URL"), help="one with faster flags")
     add("--other", type=Path, metavar="CHECKOUT", help="another version of maskloop, with its kernel built in place")
     add("--out", type=Path, default=Path("speed.json"), help="the raw results, written again after each cell")
     add("--report", type=Path, metavar="FILE", help="print the tables of an earlier run, and run nothing")
@@ -48,6 +49,8 @@ def parse():
         parser.error(f"{OTHER} needs --other CHECKOUT")
     if LLAMA in arguments.contenders and not (arguments.llama or "").startswith("http://"):
         parser.error("llama-server needs --llama http://HOST:PORT")
+    if unknown := dict(arguments.llama_for).keys() - set(names):
+        parser.error(f"--llama-for names no workload with {min(unknown)!r}")
     if "extraction" in arguments.workloads and not (arguments.report or (arguments.data and arguments.data.is_file())):
         parser.error("extraction needs its file; give it, or leave that out of --workloads")
     if any(size is not None and size <= 0 for size in (arguments.scale, arguments.requests, arguments.max_tokens)):
@@ -55,23 +58,21 @@ def parse():
     return arguments
 
 
-def model_files(model):
-    """The tokenizer, and the size of the weights. The contenders' processes import this module, and need neither."""
-    from huggingface_hub import snapshot_download
+def tokenizer_of(model):
+    """The contenders' processes import this module, and must not hold transformers because of it."""
     from transformers import AutoTokenizer
 
-    folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
-    weights = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-    return AutoTokenizer.from_pretrained(folder), weights
+    return AutoTokenizer.from_pretrained(model)
 
 
 def makers(arguments):
     streamed = not arguments.no_stream
+    settings = {"quantize": arguments.quantize} if arguments.quantize else {}
     every = {
         LLAMA: partial(Llama, arguments.llama, streamed),
-        OURS: partial(Maskloop, arguments.model, streamed),
+        OURS: partial(Maskloop, arguments.model, streamed, **settings),
         OTHER: partial(Maskloop, arguments.model, streamed, arguments.other and arguments.other.resolve()),
-        UNDRAFTED: partial(Maskloop, arguments.model, streamed, drafts=False),
+        UNDRAFTED: partial(Maskloop, arguments.model, streamed, drafts=False, **settings),
         STOCK: partial(Stock, arguments.model),
     }
     return {name: make for name, make in every.items() if name in arguments.contenders}
@@ -86,25 +87,25 @@ def start(stack, name, make, primer):
 
 
 def measure(arguments):
-    tokenizer, weight_bytes = model_files(arguments.model)
-    run = {"model": arguments.model, "weight_bytes": weight_bytes, "threads": machine.threads()}
+    tokenizer = tokenizer_of(arguments.model)
+    run = {"model": arguments.model, "quantize": arguments.quantize, "threads": machine.threads()}
     run |= {"streamed": not arguments.no_stream, "command": sys.argv[1:], "cells": [], "shared_prompt": []}
     primer = workloads.build("text", tokenizer, None).primer()
     with ExitStack() as stack:
         contenders = {name: start(stack, name, make, primer) for name, make in makers(arguments).items()}
-        classifiers = dict(contenders)
-        if LLAMA in contenders and (url := arguments.llama_classification):
-            classifiers[LLAMA] = start(stack, LLAMA, partial(Llama, url, run["streamed"]), primer)
+        urls = dict(arguments.llama_for if LLAMA in contenders else ())
+        peers = {url: start(stack, LLAMA, partial(Llama, url, run["streamed"]), primer) for url in set(urls.values())}
+        run["weight_bytes"] = {name: each.weight_bytes for name, each in contenders.items()}
         for name in dict.fromkeys(arguments.workloads):
             workload = workloads.build(name, tokenizer, arguments.data)
             workload = replace(workload, max_tokens=arguments.max_tokens or workload.max_tokens)
             stock_count = (arguments.stock if name == "extraction" else 1) if name in arguments.stock_workloads else 0
-            present = classifiers if name == "classification" else contenders
-            for clients in sorted(set(arguments.clients)):
+            present = contenders | ({LLAMA: peers[urls[name]]} if name in urls else {})
+            for clients in sorted(set(arguments.clients) & workloads.REQUESTS[name].keys()):
                 print(f"{name}, {clients} at a time", file=sys.stderr)
                 usual = workloads.REQUESTS[name][clients]
                 count = arguments.requests or (math.ceil(usual * arguments.scale) if usual else len(workload.tasks))
-                cell = {"workload": name, "clients": clients, "bandwidth": machine.read_bandwidth()}
+                cell = {"workload": name, "clients": clients}
                 run["cells"].append(cell | turns.cell(present, workload, clients, count, stock_count))
                 arguments.out.write_text(json.dumps(run))
         if run["streamed"]:

@@ -75,16 +75,17 @@ class Runtime:
         context: int | None = None,
         drafts: bool = True,
         backend: BackendName | None = None,
+        quantize: int | None = None,
     ) -> AsyncIterator["Runtime"]:
         """Load `model`, a hub name or a folder, without blocking the event loop.
 
         `memory`, in bytes or as "8GiB", stands in for the device's. Raises `ModelError`, which is also a
         `BudgetError` if the model can't fit, or `ContextError` if `context` is more than the model's window.
         `drafts=False` makes one token a pass, with the same answers. `backend` is "mlx" or "cpu"; None leaves
-        the choice to the device.
+        the choice to the device. `quantize`, 8 or 4, narrows the weights to that many bits as they are read.
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with start(model, revision, adapter, memory, context, drafts, backend) as parts:
+        async with start(model, revision, adapter, memory, context, drafts, backend, quantize) as parts:
             yield cls(*parts)
 
     @overload

@@ -48,12 +48,20 @@ def load(
     context: int | None = None,
     drafts: bool = True,
     backend: BackendName | None = None,
+    quantize: int | None = None,
 ) -> "BlockingRuntime":
     """As `Runtime.open`, blocking. Use the result in a `with` block, or `close()` it."""
     with ExitStack() as stack:
         loop = Loop(stack.enter_context(start_blocking_portal()))
         opening = Runtime.open(
-            model, revision=revision, adapter=adapter, memory=memory, context=context, drafts=drafts, backend=backend
+            model,
+            revision=revision,
+            adapter=adapter,
+            memory=memory,
+            context=context,
+            drafts=drafts,
+            backend=backend,
+            quantize=quantize,
         )
         runtime = stack.enter_context(loop.enter(opening))
         return BlockingRuntime(loop, runtime, stack.pop_all())

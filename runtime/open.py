@@ -26,6 +26,7 @@ from maskloop.runtime.intake.request import Intake, IntakeThreads, PreparedReque
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
 from maskloop.sizing.device import Headroom, choose_backend, uses_gpu
 from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.quantising import check_quantize
 from maskloop.sizing.model.weights import FILES, parameters
 from maskloop.sizing.plan import setting
 from maskloop.sizing.units import parse_bytes
@@ -48,7 +49,7 @@ class ModelInfo:
 
     name: str
     digest: str
-    """A hash of the config and of the weight files' names and sizes, on which replicas of one model agree."""
+    """A hash of the config, the weight files' names and sizes, and `quantize`, on which replicas of one model agree."""
     modified: float
     architecture: str
     dimensions: dict[str, int]
@@ -69,7 +70,10 @@ def _describe(loaded: "Loaded") -> ModelInfo:
         count = sum(parameters(config).values())
     except (ModelError, ArithmeticError):
         count = 0
-    quantisation = config.get("quantization")
+    quantisation, quantize = config.get("quantization"), loaded.source.quantize
+    bits = quantisation.get("bits") if isinstance(quantisation, dict) else None
+    if quantize and not (isinstance(bits, int) and bits <= quantize):
+        bits, identity = quantize, identity + b" quantize %d" % quantize
     return ModelInfo(
         name=loaded.source.name,
         digest=hashlib.sha256(identity).hexdigest(),
@@ -77,7 +81,7 @@ def _describe(loaded: "Loaded") -> ModelInfo:
         architecture=str(config.get("model_type")),
         dimensions={name: config.number(name) for name in ("layers", "width", "heads", "kv_heads", "head_size")},
         parameters=count,
-        precision=f"Q{quantisation.get('bits')}" if isinstance(quantisation, dict) else config.dtype,
+        precision=f"Q{bits}" if bits else config.dtype,
         weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
         on_gpu=uses_gpu(loaded.backend),
         thinks=loaded.tokenizer.dialect.thinks,
@@ -93,6 +97,7 @@ async def start(
     context: int | None,
     drafts: bool,
     backend: BackendName | None,
+    quantize: int | None,
 ) -> AsyncIterator[tuple[Host, Prepare, Callable[[], ModelInfo]]]:
     """The running parts of a `Runtime`. Every argument is checked before the model is looked for."""
     if backend is not None:  # Choosing by the device imports MLX, which is left to the model's thread.
@@ -101,12 +106,14 @@ async def start(
         raise ArgumentError(f"context must be a number of tokens, 2 or more, not {context!r}")
     if not isinstance(drafts, bool):
         raise ArgumentError(f"drafts must be True or False, not {drafts!r:.40}")
+    check_quantize(quantize)
     setting()  # This raises if MASKLOOP_CONTEXT is bad.
     memory_bytes = None if memory is None else parse_bytes(memory)
     async with AsyncExitStack() as stack:
         pool = Pool()
         stack.push_async_callback(finish, pool.close)
-        loaded, thread = await stack.enter_async_context(model_thread(model, revision, adapter, memory_bytes, backend))
+        opening = model_thread(model, revision, adapter, memory_bytes, backend, quantize)
+        loaded, thread = await stack.enter_async_context(opening)
         logger().info("backend chosen", backend=loaded.backend, seats=loaded.seats)
         if memory_bytes and loaded.plan.memory and (total := loaded.plan.memory.total) < memory_bytes:
             logger().warning("memory is more than the device has, so the device's is used", total_bytes=total)
@@ -137,6 +144,7 @@ async def model_thread(
     adapter: Location | None,
     memory: int | None,
     backend: BackendName | None = None,
+    quantize: int | None = None,
 ) -> AsyncIterator[tuple["Loaded", SerialThread]]:
     """The loaded model, and the one thread that may run it. Cancelling a load returns at once. The program's exit waits
     for that load, but not for a download."""
@@ -151,7 +159,7 @@ async def model_thread(
             raise UnavailableError(f"MLX can't be loaded; it needs Apple silicon or Linux: {error}") from error
         if adapter is not None:
             locate_adapter(adapter)  # A wrong adapter is reported before the model's download.
-        return find(model, revision, memory, backend=backend)
+        return find(model, revision, memory, backend, quantize)
 
     with closing(SerialThread("model")) as thread:
         source = await run_on(thread, find_model)

@@ -10,7 +10,7 @@ from maskloop.sizing import device
 from maskloop.sizing.context import Context, choose_context
 from maskloop.sizing.cost import Budget
 from maskloop.sizing.device import Memory
-from maskloop.sizing.model.cache import Cache, Dtype, cache_for
+from maskloop.sizing.model.cache import Cache, Dtype, cache_for, decoder_cache
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import Form, Weights, weigh
 from maskloop.sizing.units import show_bytes, spell_bytes
@@ -81,7 +81,13 @@ def setting() -> int | None:
 
 
 def plan_folder(
-    folder: Path, memory: Memory, dtype: str | None = None, *, strict: bool = False, backend: BackendName | None = None
+    folder: Path,
+    memory: Memory,
+    dtype: str | None = None,
+    *,
+    strict: bool = False,
+    backend: BackendName | None = None,
+    quantize: int | None = None,
 ) -> Plan:
     """The plan for the `backend` on this machine; or, given a `dtype`, for a device that runs the model in that type.
     Reads config.json, and the headers of the weights if they are there. Raises `ModelError`."""
@@ -96,9 +102,11 @@ def plan_folder(
         dtype, form = "float32", "float32"
     else:
         form = "stored"
-    weights = weigh(folder, config, form)
+    weights = weigh(folder, config, form, quantize)
     dtype = dtype or (weights and weights.dtype) or config.dtype
     cache = cache_for(config, dtype)
+    if form == "packed" and (paged := decoder_cache(config)):
+        cache, dtype = paged, "int16"
     return Plan(
         warnings=[] if cache else ["the config doesn't give the model's layers, heads and width, which size its cache"],
         memory=memory,

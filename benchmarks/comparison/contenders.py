@@ -1,6 +1,6 @@
 """The contenders that run the model in Python. Each imports its own libraries, so that its memory holds no others.
 
-A contender is an async context manager with `pid`, the process that runs the model, and three calls:
+A contender is an async context manager with `pid`, the process that runs the model, `weight_bytes`, and three calls:
 `prepare` (untimed, before a cell), `answer`, and `passes` (a running count of the model's passes).
 """
 
@@ -26,6 +26,7 @@ class Maskloop:
 
     async def __aenter__(self):
         self._runtime = await self._opening.__aenter__()
+        self.weight_bytes = self._runtime._model_info().weight_bytes
         return self
 
     async def __aexit__(self, *error):
@@ -70,10 +71,12 @@ class Stock:
     def __init__(self, model):
         import mlx_lm
         import xgrammar
+        from mlx.utils import tree_flatten
 
         self.pid = os.getpid()
         self._model, self._tokenizer, config = mlx_lm.load(model, return_config=True)
         self._width = config["vocab_size"]
+        self.weight_bytes = sum(weight.nbytes for _, weight in tree_flatten(self._model.parameters()))
         info = xgrammar.TokenizerInfo.from_huggingface(self._tokenizer._tokenizer, vocab_size=self._width)
         self._compiler = xgrammar.GrammarCompiler(info)
         self._passes = 0

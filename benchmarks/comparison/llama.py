@@ -26,6 +26,7 @@ class Llama:
             self.props = self._json("/props")
         except OSError as error:
             raise UnfairError(f"no llama-server answers at {url}: {error}") from None
+        self.weight_bytes = self._json("/v1/models")["data"][0]["meta"]["size"]
         self._slots = self.props["total_slots"]
         self._threads = ThreadPoolExecutor(self._slots)
         self.pid = machine.listener(self._address.hostname, self._address.port)

@@ -1,6 +1,7 @@
 """The machine's read bandwidth, and the memory of a contender's processes."""
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
@@ -24,8 +25,9 @@ def threads():
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
-def read_bandwidth():
-    """Bytes a second at best, or None with no C compiler. numpy's loops fall short of what llama.cpp reads."""
+@functools.cache
+def _probe():
+    """The compiled probe and the memory that it reads, or None with no C compiler."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("probe.c"), f"{folder}/probe.so"
         try:
@@ -34,7 +36,15 @@ def read_bandwidth():
             return None
         read_all = ctypes.CDLL(library).read_all
     read_all.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
-    data = np.ones((threads(), PROBE_BYTES // threads()), np.uint8)  # numpy asks for huge pages.
+    return read_all, np.ones((threads(), PROBE_BYTES // threads()), np.uint8)  # numpy asks for huge pages.
+
+
+def read_bandwidth():
+    """Bytes a second at this moment, or None. On a shared machine it moves by the second, so probe beside each turn.
+    numpy's loops fall short of what llama.cpp reads."""
+    if (probe := _probe()) is None:
+        return None
+    read_all, data = probe
 
     def seconds(streams):
         started = time.perf_counter()
@@ -42,7 +52,7 @@ def read_bandwidth():
         return time.perf_counter() - started
 
     with ThreadPoolExecutor(len(data)) as pool:
-        return data.nbytes / min(map(seconds, PROBE_STREAMS * 4))
+        return data.nbytes / min(map(seconds, PROBE_STREAMS))
 
 
 def listener(host, port):

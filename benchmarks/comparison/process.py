@@ -21,7 +21,7 @@ class Process:
         self._process = context.Process(target=_main, args=(contender, theirs))
         self._process.start()
         theirs.close()
-        self.pid = self._reply()
+        self.pid, self.weight_bytes = self._reply()
 
     def prepare(self, primer, requests, clients):
         self._pipe.send(partial(_prepare, primer=primer, requests=requests, clients=clients))
@@ -59,7 +59,7 @@ def _main(contender, pipe):
 async def _serve(make, pipe):
     async with make() as contender:
         gc.freeze()  # As the daemon does.
-        pipe.send(contender.pid)
+        pipe.send((contender.pid, contender.weight_bytes))
         while True:
             job = await asyncio.to_thread(pipe.recv)
             pipe.send(await job(contender))

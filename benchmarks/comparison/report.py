@@ -14,14 +14,22 @@ LEAST_RATIOS = {
     ("extraction", 4, LLAMA): 1.2,
     **{("text", clients, LLAMA): 0.9 for clients in (1, 4, 16)},
 }
+QUANTISED_RATIOS = {
+    ("prompt-512", 1, LLAMA): 1.3,
+    ("prompt-4096", 1, LLAMA): 1.3,
+    ("text", 1, LLAMA): 1.0,
+    ("extraction", 1, LLAMA): 2.5,
+    ("extraction", 4, LLAMA): 2.0,
+}
 
 
 def render(run):
     probes = [each / 1e9 for each in _known(run["cells"], "bandwidth")]
-    about = f"{run['model']}: {run['weight_bytes'] / 1e6:.0f} MB of weights, {run['threads']} threads"
+    weights = ", ".join(f"{name} {size / 1e6:,.0f} MB" for name, size in run["weight_bytes"].items())
+    about = f"{run['model']} ({weights}), {run['threads']} threads"
     about += ", streamed." if run["streamed"] else ", not streamed."
     if probes:
-        about += f" Read bandwidth: {max(probes):.1f} GB/s at best, {min(probes):.1f} at the slowest probe."
+        about += f" Read bandwidth: {min(probes):.1f} to {max(probes):.1f} GB/s, as the median in each cell."
     tables = [
         _table(
             "Workload | Clients | Contender | Requests | First token, ms | Total, ms | Requests a second | Tokens"
@@ -40,8 +48,8 @@ def render(run):
 
 
 def _measures(run):
-    limit = max(_known(run["cells"], "bandwidth"), default=None)
     for cell in run["cells"]:
+        limit = cell["bandwidth"]
         for name in (OURS, OTHER, UNDRAFTED, LLAMA, STOCK):
             if not (turns := _turns(cell["groups"], name)):
                 continue
@@ -59,7 +67,7 @@ def _measures(run):
                 _shown(_quotient(answers, "cached", "prompt_tokens"), ".0%"),
                 f"{sum(valid)} of {len(valid)}" if valid else "",
                 _shown(peak and peak / 2**20, ",.0f"),
-                _shown(limit and rate and rate * run["weight_bytes"] / limit, ".0%"),
+                _shown(limit and rate and rate * run["weight_bytes"][name] / limit, ".0%"),
             )
 
 
@@ -89,7 +97,7 @@ def _targets(run):
             yield "extraction, 1: tokens a pass", TOKENS_A_PASS, f"{rate:.2f}", _verdict(rate, TOKENS_A_PASS)
     for cell, other, ratio in _ratios(run):
         workload, clients = cell["workload"], cell["clients"]
-        least = LEAST_RATIOS.get((workload, clients, other))
+        least = (QUANTISED_RATIOS if run["quantize"] else LEAST_RATIOS).get((workload, clients, other))
         if other == UNDRAFTED and (workload, clients) == ("extraction", 1):
             same = f"{ratio.same} of {ratio.requests}"
             yield f"extraction, 1: same text as {other}", "all", same, _verdict(ratio.same, ratio.requests)

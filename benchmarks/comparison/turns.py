@@ -4,6 +4,7 @@ A machine's speed drifts, so the contenders take turns on small groups of reques
 """
 
 import json
+import statistics
 import sys
 from dataclasses import asdict
 
@@ -34,16 +35,18 @@ def cell(contenders, workload, clients, count, stock_count):
         contender.prepare(workload.primer(), requests, clients)
     watched = {name: each.pid for name, each in present.items() if each.pid and machine.restart_peak(each.pid)}
 
-    groups = []
+    groups, probes = [], [machine.read_bandwidth()]
     for index, start in enumerate(starts):
         names = [name for name in present if name != STOCK or start in stock_starts]
         group, turns = requests[start : start + size], {}
         for name in reversed(names) if index % 2 else names:
             turns[name] = _judged(name, present[name].turn(group, clients), group, workload.tokenizer)
         groups.append(turns)
+        probes.append(machine.read_bandwidth())
         times = (f"{name} {turns[name]['seconds']:.2f} s" for name in names)
         print(f"  {index + 1} of {len(starts)}", *times, sep="  ", file=sys.stderr)
-    return {"groups": groups, "peak_bytes": {name: machine.peak_bytes(pid) for name, pid in watched.items()}}
+    peaks = {name: machine.peak_bytes(pid) for name, pid in watched.items()}
+    return {"groups": groups, "peak_bytes": peaks, "bandwidth": probes[0] and statistics.median(probes)}
 
 
 def shared_prompt(contenders, workload, primer, rounds):

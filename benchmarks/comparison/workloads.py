@@ -14,6 +14,8 @@ REQUESTS = {
     "classification": {1: 16, 4: 24, 16: 48},
     "text": {1: 24, 4: 32, 16: 80},
     "invention": {1: 12, 4: 24, 16: 48},
+    "prompt-512": {1: 8},
+    "prompt-4096": {1: 3},
 }
 """For each workload and number of clients. `None` is the whole file."""
 
@@ -90,6 +92,8 @@ def build(name, tokenizer, data):
         return Workload(tokenizer, [(row["prompt"], row["schema"]) for row in rows], 256)
     if name == "classification":
         return _classification(tokenizer)
+    if name.startswith("prompt-"):
+        return _long_prompts(tokenizer, int(name.removeprefix("prompt-")))
     if name == "text":
         return Workload(tokenizer, [(form.format(topic), None) for topic, form in _mixed(TOPICS, FORMS)], 64)
     asks = [f"Invent a character for a {genre} set in a {place}, as JSON." for genre, place in _mixed(GENRES, PLACES)]
@@ -108,6 +112,19 @@ def _classification(tokenizer):
         for ((_, form), item), opening in zip(_mixed(troubles, GOODS[5:]), itertools.cycle(OPENINGS))
     ]
     return Workload(tokenizer, tasks, 16, system)
+
+
+def _long_prompts(tokenizer, tokens):
+    """Each asks for one token, and starts with its own number, so that only the chat template's opening is cached."""
+    asks = [form.format(topic) for topic, form in _mixed(TOPICS, FORMS)]
+    workload = Workload(tokenizer, [], 1)
+    for index in range(REQUESTS[f"prompt-{tokens}"][1]):
+        text = f"{tokens + index}."
+        for ask in itertools.cycle(asks[index:] + asks[:index]):
+            if len(workload.request(text := f"{text} {ask}").prompt) >= tokens:
+                break
+        workload.tasks.append((text, None))
+    return workload
 
 
 def _mixed(first, second):

@@ -47,10 +47,17 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
     model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
     add_backend(model.add_argument)
+    add_quantize(model.add_argument)
 
 
 def add_backend(add: Callable[..., object]) -> None:
     add("--backend", choices=get_args(BackendName), help="what runs the model; default: chosen by the device")
+
+
+def add_quantize(add: Callable[..., object]) -> None:
+    add(
+        "--quantize", type=int, choices=(8, 4), help="narrow the weights to this many bits; default: as they are stored"
+    )
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -86,9 +93,9 @@ def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
     from maskloop.engine.model.files import find
 
     room = memory(arguments)
-    source = find(arguments.model, arguments.revision, room, backend=arguments.backend)
+    source = find(arguments.model, arguments.revision, room, arguments.backend, arguments.quantize)
     say(f"Loading {source.name} ...")
-    passed_on = {name: getattr(arguments, name) for name in ("adapter", "context", "backend")}
+    passed_on = {name: getattr(arguments, name) for name in ("adapter", "context", "backend", "quantize")}
     return {"model": source.folder, "memory": room, **passed_on}
 
 

@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory", metavar="SIZE", help="the device's memory, such as 80GiB; default: this machine's")
     parser.add_argument("--dtype", metavar="TYPE", help="the type that it runs in, such as bfloat16 or q8_0")
     flags.add_backend(parser.add_argument)
+    flags.add_quantize(parser.add_argument)
     parser.add_argument("--context", type=int, metavar="N", help="this context, in place of an automatic one")
     parser.add_argument("--max-context", type=int, metavar="N", help="a cap on an automatic context")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(facts, indent=2))
         return
     lines = _table(facts, plan)
-    if arguments.memory and not (arguments.dtype or arguments.ollama) and plan.dtype == "float32":
+    if arguments.memory and not (arguments.dtype or arguments.ollama) and plan.dtype in ("float32", "int16"):
         lines += ["", "This is as the model runs here. For a GPU elsewhere, add --dtype bfloat16."]
     print_lines(*lines)
     for warning in facts["warnings"]:
@@ -70,8 +71,9 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
 
         if not arguments.model:
             raise ArgumentError("--ollama needs --model, with the model's name there")
-        if arguments.backend:
-            raise ArgumentError("--backend can't go with --ollama, which runs the model in its own way; drop one")
+        if arguments.backend or arguments.quantize:
+            flag = "--backend" if arguments.backend else "--quantize"
+            raise ArgumentError(f"{flag} can't go with --ollama, which runs the model in its own way; drop one")
         name = arguments.model
         return name, plan_ollama(arguments.ollama, name, memory, arguments.dtype, offload=arguments.offload)
     if arguments.offload or arguments.prompt_tokens is not None:
@@ -85,7 +87,8 @@ def _plan(arguments: argparse.Namespace) -> tuple[str, "Plan"]:
     backend = arguments.backend and device.choose_backend(arguments.backend)
     name = default_model(backend) if arguments.model is None else arguments.model
     memory = memory or device.model_memory(backend)
-    return name, plan_folder(locate_config(name), memory, arguments.dtype, strict=True, backend=backend)
+    folder = locate_config(name)
+    return name, plan_folder(folder, memory, arguments.dtype, strict=True, backend=backend, quantize=arguments.quantize)
 
 
 def _facts(name: str, plan: "Plan", context: Context | None) -> dict[str, Any]:

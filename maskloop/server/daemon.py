@@ -70,7 +70,9 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log = logger()
     log.info("loading", model=settings.model)
     async with AsyncExitStack() as model:
-        options = settings.model_dump(include={"model", "revision", "adapter", "memory", "context", "backend"})
+        options = settings.model_dump(
+            include={"model", "revision", "adapter", "memory", "context", "backend", "quantize"}
+        )
         runtime = await model.enter_async_context(Runtime.open(**options))
         service = Service(runtime, settings)
         address, number = port.getsockname()[:2]

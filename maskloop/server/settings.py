@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     memory: str | None = None
     context: int | None = None
     backend: BackendName | None = Field(default=None, description="mlx or cpu")
+    quantize: int | None = Field(default=None, ge=4, le=8, multiple_of=4, description="8 or 4")
     aliases: Annotated[tuple[str, ...], BeforeValidator(_split)] = ()
     host: str = HOST
     port: int = Field(default=PORT, ge=0, le=65535, description="a number from 0 to 65535")

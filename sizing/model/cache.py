@@ -8,7 +8,7 @@ architecture is taken to keep every token in every attention layer.
 import bisect
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -41,6 +41,12 @@ _SLIDE = _SLIDE_BY_PATTERN | {
 }
 _EXPAND_LATENTS = {"deepseek_v2", "minicpm3", "youtu_llm"}
 """mlx-lm caches whole keys and values for these families, not the latent that they are made from."""
+
+DECODER_FAMILIES = {
+    *("llama", "smollm3", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("granite", "granitemoe", "granitemoehybrid", "gemma3", "phi", "phi3"),
+}
+"""The CPU decoder runs these, unless they have recurrent layers."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +131,7 @@ class Mixer:
     window: int | None = None
     state: int = 0
     float32_state: int = 0
+    kv_heads: int = 0
 
 
 def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Cache | None:
@@ -138,6 +145,22 @@ def cache_for(config: Mapping[str, Any] | Config, dtype: str = "bfloat16") -> Ca
     keeping = [mixer for mixer in found if mixer.per_token]
     layers = (Layer((unquantised if each.window else element).bytes(each.per_token), each.window) for each in keeping)
     return Cache(tuple(layers), sum(mixer.state * element.float_bytes + mixer.float32_state * 4 for mixer in found))
+
+
+def decoder_cache(config: Config) -> Cache | None:
+    """The cache that the CPU decoder keeps. None for a model that it doesn't run, whose cache there is float32."""
+    found = [mixer for layer in mixers(config) for mixer in layer]
+    if config.family not in DECODER_FAMILIES or not found or not all(mixer.kv_heads for mixer in found):
+        return None
+    return paged_cache((each.kv_heads, each.per_token // (2 * each.kv_heads), each.window) for each in found)
+
+
+def paged_cache(layers: Iterable[tuple[int, int, int | None]]) -> Cache:
+    """From each layer's key heads, head size and window. A key or a value has a scale, and all are of 16 bits. Beyond
+    its window a layer keeps a margin, and the rest of its first and last pages."""
+    page, beyond = limits.CACHE_PAGE, limits.WINDOW_MARGIN + 2 * limits.CACHE_PAGE
+    paged = (Layer(heads * 2 * 2 * (size + 1), window and window + beyond) for heads, size, window in layers)
+    return Cache(tuple(paged), 0, -(-limits.CACHE_BLOCK // page) * page)
 
 
 def mixers(config: Config) -> list[list[Mixer]]:
@@ -209,7 +232,7 @@ def _attention(config: Config, kind: LayerKind, layer: int) -> Mixer:
     elif kind == "chunked":
         window = config.number("attention_chunk_size") + limits.CACHE_BLOCK
     per_token = kv_heads * (size + value_size)
-    return Mixer(width * (heads * (size + value_size) + per_token), per_token, window)
+    return Mixer(width * (heads * (size + value_size) + per_token), per_token, window, kv_heads=kv_heads)
 
 
 def _latent(config: Config) -> Mixer:

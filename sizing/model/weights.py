@@ -5,22 +5,24 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from maskloop import limits
 from maskloop.sizing.model.cache import LayerKind, kinds, mixers
 from maskloop.sizing.model.config import Config
+from maskloop.sizing.model.quantising import bits_for
 
 FILES = "model*.safetensors"
 
 _NOT_LOADED = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mtp)\.")
+_EXPERTS = re.compile(r"\.(experts|switch_\w+)\.|moe\.(input|output)_linear\.")
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 Form = Literal["stored", "packed", "float32", "float16"]
-"""How a device holds weights. The CPU kernel packs dense matrices as they are, or in bfloat16 if it doesn't run their
-quantisation. All other floats there are float32."""
+"""How a device holds weights. The CPU kernel packs matrices as they are. If it doesn't run their quantisation, it
+widens them to bfloat16, but leaves a mixture's experts to MLX. All other floats there are float32."""
 
 _UNGATED = {"gpt2", "gpt_bigcode", "gpt_neox", "gptj", "phi", "starcoder2", "nemotron", "nemotron_h", "nanochat"}
 _UNGATED |= {"apertus", "falcon", "rwkv7"}
@@ -42,19 +44,29 @@ class Weights:
 @dataclass(frozen=True)
 class _Tensor:
     elements: float
-    dense: bool
-    """Whether it is a linear layer's or an embedding's matrix, and not an expert's."""
+    kind: Literal["dense", "experts", "other"]
+    """A dense one is a linear layer's or an embedding's matrix."""
     dtype: str | None
     """This is None for a quantised tensor."""
     quantised_bytes: float = 0
     float_scales: float = 0
     native: bool = False
     """Whether the CPU kernel runs its quantisation as it is stored."""
+    narrowed: int | None = None
+    """The bits that `quantize` gives it, if it has more."""
 
     def loaded(self, form: Form) -> float:
-        if form == "packed" and self.dense:
-            return self.loaded("stored") if self.dtype or self.native else 2 * self.elements
+        is_packed = form == "packed" and self.kind != "other" and (self.kind == "dense" or self.dtype or self.native)
+        is_widened = is_packed and not (self.dtype or self.native)
         wide = form in ("packed", "float32") or (form == "stored" and self.dtype == "float32")
+        bits = self.narrowed
+        if bits and (self.dtype or is_widened or self.quantised_bytes > self.elements * (bits + 0.5) / 8):
+            if is_packed:
+                return self.elements * (bits / 8 + 2 / limits.QUANTISED_GROUP)
+            if form != "packed":
+                return self.elements * (bits / 8 + 2 * (4 if wide else 2) / limits.MLX_GROUPS[bits])
+        if is_packed:
+            return 2 * self.elements if is_widened else replace(self, narrowed=None).loaded("stored")
         return self.quantised_bytes + (self.elements if self.dtype else self.float_scales) * (4 if wide else 2)
 
 
@@ -93,51 +105,60 @@ class _Scheme:
         return cls(bits, group or (math.inf if "group_size" in given else 128), affine=True)
 
 
-def weigh(folder: Path, config: Config, form: Form) -> Weights | None:
+def weigh(folder: Path, config: Config, form: Form, quantize: int | None = None) -> Weights | None:
     """The weights' size once loaded, or None if neither the files nor the config give it."""
     scheme = _Scheme.of(config)
     try:
-        tensors = list(_stored(_headers(folder), scheme))
+        tensors = list(_stored(_headers(folder), scheme, quantize))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         tensors = []  # Files that can't be read are the loader's to report.
     floats = Counter[str]()
     for tensor in tensors:
         floats.update({tensor.dtype: int(tensor.elements)} if tensor.dtype else {})
-    total = sum(tensor.loaded(form) for tensor in tensors or _estimated(config, scheme))
+    total = sum(tensor.loaded(form) for tensor in tensors or _estimated(config, scheme, quantize))
     return Weights(math.ceil(total), not tensors, max(floats, key=floats.__getitem__, default=None)) if total else None
 
 
-def _estimated(config: Config, scheme: _Scheme) -> Iterator[_Tensor]:
+def _estimated(config: Config, scheme: _Scheme, quantize: int | None) -> Iterator[_Tensor]:
+    width = config.number("width")
     for part, count in parameters(config).items():
-        dense, groups = part != "experts", count / scheme.group
-        if not (scheme.bits and part in scheme.covers):
-            yield _Tensor(count, dense, config.dtype)
-        elif scheme.affine:
-            yield _Tensor(count, dense, None, count * scheme.bits / 8, 2 * groups, scheme.is_native(scheme.bits))
-        else:
-            yield _Tensor(count, dense, None, count * scheme.bits / 8 + groups)
+        tensor = _Tensor(count, "experts" if part == "experts" else "dense", config.dtype)
+        groups, size = count / scheme.group, count * scheme.bits / 8
+        if scheme.bits and part in scheme.covers:
+            own = (size, 2 * groups, scheme.is_native(scheme.bits)) if scheme.affine else (size + groups, 0, False)
+            tensor = _Tensor(count, tensor.kind, None, *own)
+        yield replace(tensor, narrowed=bits_for(part, width, width, quantize))
 
 
-def _stored(tensors: Mapping[str, Any], scheme: _Scheme) -> Iterator[_Tensor]:
+def _stored(tensors: Mapping[str, Any], scheme: _Scheme, quantize: int | None) -> Iterator[_Tensor]:
     for name, entry in tensors.items():
         stem, _, leaf = name.rpartition(".")
         if _NOT_LOADED.search(name) or (leaf in ("scales", "biases") and f"{stem}.weight" in tensors):
             continue
-        start, end = map(_count, entry["data_offsets"])
-        dense, size = len(entry["shape"]) == 2 and ".experts." not in name, _count(end - start)
-        if entry["dtype"] in _FLOATS:
-            yield _Tensor(_elements(entry), dense, _FLOATS[entry["dtype"]])
-        elif entry["dtype"].startswith("F8") and not scheme.bits:
-            yield _Tensor(_elements(entry), dense, "bfloat16")
-        elif leaf == "weight" and (scales := tensors.get(f"{stem}.scales")):
-            # This is MLX's own quantisation, whose layers may differ in their bits.
-            groups, floats = _elements(scales), scales["dtype"] in _FLOATS
-            elements = groups * scheme.group if scheme.group < math.inf else size * 2
-            native = floats and scheme.is_native(8 * size / (elements or 1))
-            yield _Tensor(elements, dense, None, size + groups * (not floats), 2 * groups * floats, native)
-        else:
-            is_matrix = dense and leaf in ("weight", "qweight", "weight_packed")
-            yield _Tensor(size * 8 / (scheme.bits or 8), is_matrix, None, size, native=scheme.is_native(scheme.bits))
+        tensor = _tensor(name, entry, tensors.get(f"{stem}.scales") if leaf == "weight" else None, scheme)
+        if tensor.kind != "other" and tensor.elements:
+            inputs = round(tensor.elements / (math.prod(entry["shape"][:-1]) or 1))
+            tensor = replace(tensor, narrowed=bits_for(stem, entry["shape"][-2], inputs, quantize))
+        yield tensor
+
+
+def _tensor(name: str, entry: Mapping[str, Any], scales: Mapping[str, Any] | None, scheme: _Scheme) -> _Tensor:
+    start, end = map(_count, entry["data_offsets"])
+    size, axes = _count(end - start), len(entry["shape"])
+    is_expert = axes > 1 and _EXPERTS.search(name) and not name.endswith("bias")
+    kind: Any = "experts" if is_expert else "dense" if axes == 2 else "other"
+    if entry["dtype"] in _FLOATS:
+        return _Tensor(_elements(entry), kind, _FLOATS[entry["dtype"]])
+    if entry["dtype"].startswith("F8") and not scheme.bits:
+        return _Tensor(_elements(entry), kind, "bfloat16")
+    if scales:  # This is MLX's own quantisation, whose layers may differ in their bits.
+        groups, floats = _elements(scales), scales["dtype"] in _FLOATS
+        elements = groups * scheme.group if scheme.group < math.inf else size * 2
+        native = floats and scheme.is_native(8 * size / (elements or 1))
+        return _Tensor(elements, kind, None, size + groups * (not floats), 2 * groups * floats, native)
+    is_matrix = name.rpartition(".")[2] in ("weight", "qweight", "weight_packed")
+    elements = size * 8 / (scheme.bits or 8)
+    return _Tensor(elements, kind if is_matrix else "other", None, size, native=scheme.is_native(scheme.bits))
 
 
 def _headers(folder: Path) -> dict[str, Any]:

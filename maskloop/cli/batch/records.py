@@ -5,7 +5,7 @@ Every record opens in the same way, so that one which a kill cut short can be to
 
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import regex
@@ -34,10 +34,12 @@ class Origin:
     revision: str | None
     adapter: str | None
     fingerprint: str | None
+    quantize: int | None = None
 
     def __str__(self) -> str:
         revision = f" at revision {self.revision}" if self.revision else ""
-        return self.model + revision + (f" with the adapter {self.adapter}" if self.adapter else "")
+        adapter = f" with the adapter {self.adapter}" if self.adapter else ""
+        return self.model + revision + adapter + (f" under --quantize {self.quantize}" if self.quantize else "")
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,12 @@ def _ending(members: dict[str, Any]) -> Ending:
 
 
 def _origin(members: dict[str, Any]) -> Origin | None:
-    model, *rest = (value if isinstance(value := members.get(each.name), str) else None for each in fields(Origin))
-    return None if model is None else Origin(model, *rest)
+    names = "model", "revision", "adapter", "fingerprint"
+    model, revision, adapter, fingerprint = (
+        value if isinstance(value := members.get(name), str) else None for name in names
+    )
+    quantize = bits if type(bits := members.get("quantize")) is int else None
+    return None if model is None else Origin(model, revision, adapter, fingerprint, quantize)
 
 
 def _logprob(entry: Logprob) -> dict[str, Any]:

@@ -89,14 +89,14 @@ class ChosenModel:
     identify one: a folder has many spellings, a hub branch moves, and training overwrites an adapter. So records store
     a fingerprint of the model's files, and what goes into it must never change."""
 
-    def __init__(self, name: str, revision: str | None, adapter: str | None) -> None:
-        self.name, self._revision, self._adapter = name, revision, adapter
+    def __init__(self, name: str, revision: str | None, adapter: str | None, quantize: int | None) -> None:
+        self.name, self._revision, self._adapter, self._quantize = name, revision, adapter, quantize
 
     def origin(self, folder: Path) -> Origin:
         """The origin of the answers that the files in `folder` give. Raises `ModelError`."""
         adapter = None if self._adapter is None else _folder(self._adapter)
         commit = None if _folder(self.name) else folder.name  # The hub's cache names each folder for its commit.
-        return Origin(self.name, commit, self._adapter, _fingerprint(folder, adapter))
+        return Origin(self.name, commit, self._adapter, _fingerprint(folder, adapter), self._quantize)
 
     def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
         """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
@@ -110,15 +110,19 @@ class ChosenModel:
         # Records with no fingerprint name only a model, and one file may hold those of several.
         named = set(origins) - fingerprinted
         is_known = any(each.model == self.name for each in named) or any(_is_at(each.model, folder) for each in named)
+        others |= {each for each in origins if each.quantize != self._quantize}
         return others if is_known else others | named
 
     def may_be(self, origin: Origin) -> bool:
         """Whether `origin` may prove to be this model. The hub's names ignore case, and a branch hides its commit."""
-        return (origin.model.lower(), origin.adapter) == (self.name.lower(), self._adapter)
+        return origin.model.lower() == self.name.lower() and self._is_changed_as(origin)
 
     def is_named_as(self, origin: Origin) -> bool:
         is_its_revision = self._revision is None or (origin.revision or "").startswith(self._revision)
-        return (origin.model, origin.adapter) == (self.name, self._adapter) and is_its_revision
+        return origin.model == self.name and self._is_changed_as(origin) and is_its_revision
+
+    def _is_changed_as(self, origin: Origin) -> bool:
+        return (origin.adapter, origin.quantize) == (self._adapter, self._quantize)
 
     def has_its_adapter(self) -> bool:
         with suppress(ModelError):
@@ -126,7 +130,7 @@ class ChosenModel:
         return False
 
     def __str__(self) -> str:
-        return str(Origin(self.name, self._revision, self._adapter, None))
+        return str(Origin(self.name, self._revision, self._adapter, None, self._quantize))
 
 
 def _is_at(name: str, folder: Path | None) -> bool:

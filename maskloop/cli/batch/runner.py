@@ -43,7 +43,7 @@ def complete(arguments: argparse.Namespace) -> Tally:
         reader = LineReader(options, flags.shape(arguments), LineKeys(arguments.ignore, arguments.model))
         with OutputFile(arguments.target) as target:
             name = default_model(arguments.backend) if arguments.model is None else arguments.model
-            model = ChosenModel(name, arguments.revision, arguments.adapter)
+            model = ChosenModel(name, arguments.revision, arguments.adapter, arguments.quantize)
             tally = BatchRun(arguments, source, reader, target, model).run()
     say(f"{target.name}: {summary(tally)}.")
     return tally
@@ -99,7 +99,9 @@ class BatchRun:
         others = self._model.others(matcher.origins)
         # Nothing is deleted for a name that is misspelt, and nothing is refused for a download that was cut short.
         if others and (arguments.prune or any(map(self._model.may_be, others))):
-            found = find(arguments.model, arguments.revision, flags.memory(arguments), backend=arguments.backend)
+            found = find(
+                arguments.model, arguments.revision, flags.memory(arguments), arguments.backend, arguments.quantize
+            )
             if not self._model.has_its_adapter():
                 raise ArgumentError(f"the adapter {arguments.adapter!r} is not a folder that holds an mlx-lm adapter")
             others = self._model.others(matcher.origins, found.folder)

@@ -35,7 +35,8 @@ class Source:
     folder: Path
     plan: Plan
     backend: BackendName
-    """The one that the plan is for."""
+    quantize: int | None = None
+    """The plan is for this backend and this setting."""
 
 
 def find(
@@ -43,6 +44,7 @@ def find(
     revision: str | None = None,
     memory: int | None = None,
     backend: str | None = None,
+    quantize: int | None = None,
 ) -> Source:
     """Finds a model that fits in `memory`, or else in the device's. One that clearly can't fit is not even downloaded.
     Raises `ModelError`, and what `device.choose_backend` does."""
@@ -51,15 +53,15 @@ def find(
     if memory is not None and memory <= room.total:
         room = Memory(memory, "given")
     seen = locate_config(name, revision)
-    plan = plan_folder(seen, room, backend=chosen)
+    plan = plan_folder(seen, room, backend=chosen, quantize=quantize)
     if plan.weights and plan.weights.bytes * limits.ESTIMATE_TRUST > room.usable:
         plan.check_fit(name)
     folder = locate(name, revision)
     if folder != seen or not plan.weights or plan.weights.estimated:  # The download may have brought more.
-        plan = plan_folder(folder, room, backend=chosen)
+        plan = plan_folder(folder, room, backend=chosen, quantize=quantize)
     if plan.weights and not plan.weights.estimated:
         plan.check_fit(name)
-    return Source(name, folder, plan, chosen)
+    return Source(name, folder, plan, chosen, quantize)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:

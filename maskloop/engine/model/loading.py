@@ -25,6 +25,7 @@ from maskloop.engine.backends.mlx.allocator import placement
 from maskloop.engine.backends.mlx.forward import Batching, MlxForward
 from maskloop.engine.backends.mlx.internals import Module, loaders
 from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, layer_outputs
+from maskloop.engine.backends.mlx.quantising import quantise
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
 from maskloop.engine.model import files
@@ -79,7 +80,7 @@ def _choose_and_load(source: files.Source, adapter: str | os.PathLike[str] | Non
     if (chosen := "cpu" if kernel else "mlx") != source.backend:
         memory = source.plan.memory
         given = memory.total if memory and memory.kind == "given" else None
-        source = replace(files.find(source.folder, memory=given, backend=chosen), name=source.name)
+        source = replace(files.find(source.folder, None, given, chosen, source.quantize), name=source.name)
     with placement(on_host=kernel is not None):
         return _load(source, adapter, kernel)
 
@@ -96,7 +97,7 @@ def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: 
             loaders().load_adapters(network, str(folder)).eval()
     with reading(source.folder, settings.get("eos_token_id")) as read_tokenizer:
         with _blaming(model, source.folder):
-            forward, weight_bytes, cost = _prepare(network, config, kernel)
+            forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize)
         with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
             inner_tokenizer = read_tokenizer()
     with _blaming(model, source.folder):
@@ -138,15 +139,20 @@ def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
         raise ModelError(f"{part} can't be loaded: {cause}") from error
 
 
-def _prepare(network: Module, config: Config, kernel: Kernel | None) -> tuple[Backend[Any], int, Cost]:
+def _prepare(
+    network: Module, config: Config, kernel: Kernel | None, quantize: int | None
+) -> tuple[Backend[Any], int, Cost]:
     """Reads the weights into the backend's form. Returns the backend, the weights' bytes, and a row's cost."""
+    bos = bos if type(bos := config.get("bos_token_id")) is int else None
     if kernel and family.serves(network):
-        decoder = Decoder(network, kernel)
+        decoder = Decoder(network, kernel, quantize, bos)
         mx.clear_cache()
         cost = estimate_decoder(decoder.layout, token_bytes=decoder.token_bytes, logits=decoder.width)
         return decoder, decoder.weight_bytes, cost
     outputs = layer_outputs(network, config)
-    packed = tune(network, kernel) if kernel else 0
+    packed = tune(network, kernel, quantize, bos) if kernel else 0
+    if quantize and not kernel:
+        quantise(network, quantize)
     if not kernel and device.on_linux_cpu():
         network.set_dtype(mx.float32)
     mx.eval(network.parameters())

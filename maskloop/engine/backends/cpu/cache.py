@@ -4,6 +4,7 @@ native/cached.h gives a block's layout. All that matters here is that a block fi
 tokens at a time.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakSet
@@ -11,8 +12,9 @@ from weakref import WeakSet
 import numpy as np
 
 from maskloop import limits
-from maskloop.engine.backends.cpu.jobs import CHUNK, CModel, CSegment
+from maskloop.engine.backends.cpu.jobs import CHUNK, CSegment
 from maskloop.engine.backends.cpu.memory import pages
+from maskloop.sizing.model.cache import Cache
 
 _OVERREAD = 128
 """Attention reads up to a panel past the last value."""
@@ -20,16 +22,17 @@ _OVERREAD = 128
 
 @dataclass(frozen=True)
 class Shape:
-    """The bytes of one token in all the layers that keep every token, and in all those that see only a `window`."""
+    """The bytes of one token in all the layers that keep every token, and in all those that see only a `window`. The
+    first kind's blocks have `block_tokens`, and the second's are single pages."""
 
+    block_tokens: int
     full_bytes: int
     sliding_bytes: int = 0
     window: int = 0
 
     @classmethod
-    def of(cls, model: CModel) -> "Shape":
-        each = layer_bytes(model)
-        return cls(each * (model.depth - model.sliding_depth), each * model.sliding_depth, model.window)
+    def of(cls, layout: Cache, window: int = 0) -> "Shape":
+        return cls(layout.block, layout.growth(math.inf), layout.bytes_per_token - layout.growth(math.inf), window)
 
     @property
     def reach(self) -> int:
@@ -58,7 +61,9 @@ class Blocks:
     def covering(self, first: int, last: int) -> range:
         """The places of the blocks that these tokens are in."""
         first = max(first, 0)
-        return range(first // self.block_tokens, -(-last // self.block_tokens) if last > first and self._token_bytes else 0)
+        return range(
+            first // self.block_tokens, -(-last // self.block_tokens) if last > first and self._token_bytes else 0
+        )
 
     def holds(self, first: int, last: int) -> bool:
         return all(place in self._held for place in self.covering(first, last))
@@ -95,7 +100,7 @@ class BlockCache:
         self.shape = shape
         self.length = 0
         self.cuts_anywhere = not shape.sliding_bytes
-        self.full, self.sliding = Blocks(shape.full_bytes, block_tokens()), Blocks(shape.sliding_bytes, CHUNK)
+        self.full, self.sliding = Blocks(shape.full_bytes, shape.block_tokens), Blocks(shape.sliding_bytes, CHUNK)
         self._anchor = 0
         """The length at the lasting checkpoint. The window before it is kept."""
 
@@ -149,13 +154,3 @@ class BlockCache:
         start = self._addresses.ctypes.data
         tables = start, start + len(full) * self._addresses.itemsize
         return CSegment(tables, (self.full.block_tokens, self.sliding.block_tokens), self.length, count, wanted)
-
-
-def layer_bytes(model: CModel) -> int:
-    """What one layer keeps for a token: a key and a value for each key head, each with its scale."""
-    return int(model.groups * 2 * 2 * (model.head_size + 1))
-
-
-def block_tokens() -> int:
-    """The tokens in a block of the layers that keep them all. The others' blocks are single pages."""
-    return -(-limits.CACHE_BLOCK // CHUNK) * CHUNK

@@ -20,6 +20,7 @@ from maskloop.engine.backends.cpu.jobs import CLayer, CModel, CPass, CSegment, F
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
 from maskloop.engine.backends.cpu.memory import Arena
+from maskloop.sizing.model.cache import paged_cache
 
 CALIBRATED_BITS = 4
 
@@ -44,8 +45,8 @@ def sample_tokens(vocabulary: int, bos: int | None) -> NDArray[np.intp]:
 
 
 def balance_for(squares: Floats) -> Floats | None:
-    """From each input's sum of squares, what to multiply it by. An input that the sample left small is treated almost as
-    a middling one, since another text may use it. None if the sample shows nothing."""
+    """From each input's sum of squares, what to multiply it by. An input that the sample left small is treated almost
+    as a middling one, since another text may use it. None if the sample shows nothing."""
     middling = np.median(squares)
     if not (np.isfinite(squares).all() and middling > 0):
         return None
@@ -59,14 +60,16 @@ class Calibration:
     def __init__(self, kernel: Kernel, model: CModel, embedded: Floats) -> None:
         """`embedded` is `[rows, tokens, width]`."""
         self._kernel, self._hidden = kernel, embedded * np.float32(model.embedding_scale)
+        self._arena = Arena()
         self._model = CModel.from_buffer_copy(model)
         self._model.depth, self._model.sliding_depth = 1, 0
 
     def run(self, layer: CLayer, matrices: Mapping[str, tuple[Stored, int | None]]) -> dict[str, Floats | None]:
         """Runs the next layer, which has all but its matrices. Returns the balance for each of those."""
-        layer, arena = CLayer.from_buffer_copy(layer), Arena()
+        layer = CLayer.from_buffer_copy(layer)
+        self._arena.start_again()
         layer.slides = layer.ordinal = 0  # The sample is shorter than any real window.
-        trial = {name: PackedMatrix(self._kernel, stored, arena=arena) for name, (stored, _) in matrices.items()}
+        trial = {name: PackedMatrix(self._kernel, stored, arena=self._arena) for name, (stored, _) in matrices.items()}
         squares = {name: np.zeros(matrix.inputs, np.float32) for name, matrix in trial.items() if name not in _READS_AS}
         for name, matrix in trial.items():
             matrix.job.squares = address(squares.get(name))
@@ -74,7 +77,8 @@ class Calibration:
         self._model.layers = ctypes.addressof(layer)
 
         rows, tokens, _ = self._hidden.shape
-        caches = [BlockCache(Shape.of(self._model)) for _ in range(rows)]
+        shape = Shape.of(paged_cache([(self._model.groups, self._model.head_size, None)]))
+        caches = [BlockCache(shape) for _ in range(rows)]
         segments = (CSegment * rows)(*(cache.make_room(tokens, tokens) for cache in caches))
         job = CPass(ctypes.addressof(segments), hidden=address(self._hidden), segment_count=rows, count=rows * tokens)
         if not self._kernel.calls.decode(self._kernel.pool, self._model, job):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from maskloop.engine.backends.cpu.cache import BlockCache, Shape, block_tokens, layer_bytes
-from maskloop.engine.backends.cpu.jobs import CHUNK, Bytes, CPass, CSegment, Floats, address
+from maskloop.engine.backends.cpu.cache import BlockCache, Shape
+from maskloop.engine.backends.cpu.jobs import Bytes, CPass, CSegment, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.model import PackedModel
 from maskloop.engine.backends.protocol import Segment
-from maskloop.sizing.model.cache import Cache, Layer
+from maskloop.sizing.model.cache import paged_cache
 
 
 class Decoder:
@@ -27,10 +27,11 @@ class Decoder:
         self.weight_bytes = model.nbytes
         self.token_bytes: int = kernel.calls.token_bytes(model.job)
         """The work space of a pass, for each token, apart from logits."""
-        self._shape = Shape.of(model.job)
-        kept = self._shape.reach + 2 * CHUNK  # The first and the last page may be only partly in reach.
-        layers = (Layer(layer_bytes(model.job), kept if layer.slides else None) for layer in model.layers)
-        self.layout = Cache(tuple(layers), 0, block_tokens())
+        job = model.job
+        self.layout = paged_cache(
+            (job.groups, job.head_size, job.window if each.slides else None) for each in model.layers
+        )
+        self._shape = Shape.of(self.layout, job.window)
 
     def new_cache(self) -> BlockCache:
         return BlockCache(self._shape)

@@ -80,7 +80,10 @@ class CSegment(Structure):
 
 
 class CPass(Structure):
-    _fields_ = (*_fields(c_void_p, "segments tokens needed logits hidden"), *_fields(c_long, "segment_count count wanted"))
+    _fields_ = (
+        *_fields(c_void_p, "segments tokens needed logits hidden"),
+        *_fields(c_long, "segment_count count wanted"),
+    )
 
 
 class CKernels(Structure):

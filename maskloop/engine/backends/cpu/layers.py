@@ -22,7 +22,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from numpy.typing import NDArray
 
-from maskloop.engine.backends.cpu.calibration import CALIBRATED_BITS, balance_for
+from maskloop.engine.backends.cpu.calibration import CALIBRATED_BITS, balance_for, needs_calibration, sample_tokens
 from maskloop.engine.backends.cpu.family import is_packable
 from maskloop.engine.backends.cpu.jobs import CAttention, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
@@ -100,10 +100,11 @@ _PACKED: dict[type, type[PackedLayer]] = {
 }
 
 
-def tune(model: Module, kernel: Kernel, quantize: int | None = None, sample: mx.array | None = None) -> int:
+def tune(model: Module, kernel: Kernel, quantize: int | None = None, bos: int | None = None) -> int:
     """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
-    weights, it holds only one unpacked matrix at a time. `sample` has rows of tokens to calibrate with."""
+    weights, it holds only one unpacked matrix at a time. `bos` starts the model's texts, for calibration."""
     layers: list[PackedLayer] = []
+    calibrates = needs_calibration(model, quantize)
 
     def replace(path: str, layer: Module) -> Module:
         if not is_packable(layer) or layer.weight.size < _LEAST_PACKED:
@@ -118,8 +119,10 @@ def tune(model: Module, kernel: Kernel, quantize: int | None = None, sample: mx.
     twins = {kind: _with_fast_ops(kind, kernel) for kind in {kind for _, kind in kinds}}
     for module, kind in kinds:
         object.__setattr__(module, "__class__", twins[kind])
-    if sample is not None:
-        mx.eval(model(sample, cache=make_prompt_cache(model)))
+    if calibrates:
+        embeddings = [layer.matrix.outputs for layer in layers if isinstance(layer, PackedEmbedding)]
+        sample = sample_tokens(max(embeddings, default=1), bos)
+        mx.eval(model(mx.array(sample.astype(np.int32)), cache=make_prompt_cache(model)))
     return sum(layer.matrix.nbytes for layer in layers)
 
 

@@ -34,7 +34,9 @@ class Stored:
     @classmethod
     def of(cls, layer: Any) -> "Stored":
         """`layer` is a linear layer, an embedding or a mixture's linear layers, quantised or not."""
-        scheme = (layer.scales, layer.get("biases"), layer.bits, layer.group_size, layer.mode) if "scales" in layer else ()
+        scheme = (
+            (layer.scales, layer.get("biases"), layer.bits, layer.group_size, layer.mode) if "scales" in layer else ()
+        )
         return cls(layer.weight, layer.get("bias"), *scheme)
 
     @property

@@ -33,13 +33,17 @@ class Arena:
     """Lays arrays end to end, so that small ones share huge pages. A slab is freed with the last of its arrays."""
 
     def __init__(self) -> None:
-        self._rest: Bytes = np.empty(0, np.uint8)
+        self._slab = self._rest = np.empty(0, np.uint8)
 
     def take(self, size: int) -> Bytes:
         """Zeros, from the start of a cache line."""
         if size >= limits.KERNEL_SLAB_BYTES:
             return pages(size)
         if size > len(self._rest):
-            self._rest = pages(limits.KERNEL_SLAB_BYTES)
+            self._slab = self._rest = pages(limits.KERNEL_SLAB_BYTES)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
         return taken
+
+    def start_again(self) -> None:
+        """Gives the latest slab out again, which is quicker than new pages. It is no longer zeros."""
+        self._rest = self._slab

@@ -25,7 +25,8 @@ _Rotation = tuple[tuple[float, ...], bool, float]
 
 class PackedModel:
     """Takes the weights of a model that the decoder `serves`, and leaves it empty. Given lazy weights, it holds only
-    one unpacked matrix at a time, or one layer while it calibrates. Raises `ValueError` if a shape disagrees with the config."""
+    one unpacked matrix at a time, or one layer while it calibrates. Raises `ValueError` if a shape disagrees with the
+    config."""
 
     def __init__(self, network: Any, kernel: Kernel, quantize: int | None = None, bos: int | None = None) -> None:
         """`bos` is the token that starts the model's texts, for calibration."""
@@ -137,13 +138,15 @@ class PackedModel:
         for layer, rope in zip(self.layers, ropes, strict=True):
             layer.rotation = distinct.setdefault(_rotation(rope, self._size), len(distinct))
         self._rates = [np.array(rates, np.float64) for rates, _, _ in distinct]
-        jobs = (CRotation(address(rates), len(rates), *key[1:]) for rates, key in zip(self._rates, distinct, strict=True))
+        jobs = (
+            CRotation(address(rates), len(rates), *key[1:]) for rates, key in zip(self._rates, distinct, strict=True)
+        )
         return (CRotation * len(distinct))(*jobs)
 
 
 def _rotation(rope: Any, head_size: int) -> _Rotation:
     """A layer without positions has no rope, or one with no settings. It turns none of its features."""
-    periods = rope_periods(rope)
+    periods: Any = rope_periods(rope)
     if type(rope) is RoPE:
         periods = float(rope.base) ** (np.arange(0, rope.dims, 2) / rope.dims) / rope.scale
     if periods is None:

@@ -165,7 +165,7 @@ static void pack_panel(const void *job, long task) {
     }
 }
 
-/* The matrix's memory starts as zeros. */
+/* A last panel's spare columns are left as they were, and nothing reads their outputs. */
 static void pack(struct pool *pool, const struct matrix *m, const struct source *source) {
     pool_run(pool, pack_panel, &(struct packing){m, source}, m->experts * m->panels);
 }
