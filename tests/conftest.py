@@ -67,14 +67,10 @@ def path(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(scope="module", params=[4, 8, 16])
+@pytest.fixture(scope="module", params=list(Kernel().sets) if device.has_kernel() else [])
 def kernel(request):
-    """The kernel, on each instruction set in turn."""
-    kernel = Kernel()
-    if request.param > kernel.lanes:
-        pytest.skip(f"this CPU has no vectors of {request.param} floats")
-    kernel.lanes = request.param
-    return kernel
+    """The kernel, on each of this CPU's instruction sets in turn."""
+    return Kernel(instructions=request.param)
 
 
 @pytest.fixture(scope="session", params=[np.asarray, mx.array], ids=["numpy", "MLX"])

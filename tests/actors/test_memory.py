@@ -12,9 +12,9 @@ import mlx.core as mx
 import pytest
 
 from maskloop import BudgetError, Choice, ContextError, ModelError, Regex, Runtime, limits
-from maskloop.engine.backends.cpu import decoder
+from maskloop.engine.backends.cpu import cache as blocks
 from maskloop.engine.backends.cpu.decoder import Decoder
-from maskloop.engine.backends.cpu.kernel import pages
+from maskloop.engine.backends.cpu.memory import pages
 from maskloop.engine.backends.mlx import measure
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.loop import Engine
@@ -51,7 +51,7 @@ class Mapped:
 
 
 def held():
-    return mx.get_active_memory() + decoder.pages.now
+    return mx.get_active_memory() + blocks.pages.now
 
 
 def around_passes(monkeypatch, around):
@@ -66,7 +66,7 @@ async def within(folder, budget, **options):
     async with Runtime.open(folder, memory=memory, **options) as runtime:
         gc.collect()
         before = mx.get_active_memory()
-        with mock.patch.object(decoder, "pages", Mapped()) as mapped:
+        with mock.patch.object(blocks, "pages", Mapped()) as mapped:
             yield runtime
         assert runtime.stats().budget_bytes == pytest.approx(budget, rel=0.1)
         assert mx.get_peak_memory() - before + mapped.peak <= runtime.stats().budget_bytes

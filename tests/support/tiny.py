@@ -95,6 +95,26 @@ OTHER_CACHES = {
 }
 """More kinds of cache, for the tests of sizing and of the backends."""
 
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.6,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4.0,
+}
+_GRANITE |= {"attention_bias": False, "mlp_bias": False}
+_EXPERTS = {"num_local_experts": 5, "num_experts": 5, "num_experts_per_tok": 2}
+OTHER_FAMILIES = {
+    "smollm3": {"no_rope_layer_interval": 2},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "granitemoehybrid": _GRANITE | {"layer_types": ["attention"] * 2, "tie_word_embeddings": True},
+    "phi": {"partial_rotary_factor": 0.5},
+    "phi3": {},
+    "qwen3_moe": _EXPERTS
+    | {"decoder_sparse_step": 1, "mlp_only_layers": [0], "moe_intermediate_size": 64, "norm_topk_prob": False},
+}
+"""The rest of the families that the CPU decoder runs."""
+
 
 @functools.cache
 def real_model():
@@ -120,7 +140,9 @@ def token(piece):
 
 
 def config(architecture, **changes):
-    settings = _COMMON | (ARCHITECTURES | OTHER_CACHES)[architecture] | {"model_type": architecture} | changes
+    settings = (
+        _COMMON | (ARCHITECTURES | OTHER_CACHES | OTHER_FAMILIES)[architecture] | {"model_type": architecture} | changes
+    )
     if architecture == "gpt2":
         del settings["num_key_value_heads"]
     return settings
@@ -139,6 +161,12 @@ def model(architecture, **changes):
 def solo_logits(network, tokens):
     """The oracle: one ordinary call of an untouched model. `[len(tokens), vocab]`."""
     return np.array(network(mx.array([tokens]), cache=make_prompt_cache(network))[0].astype(mx.float32))
+
+
+def errors(ours, theirs):
+    """Each row's distance from the right one, as a share of that one's length."""
+    ours, theirs = np.array(ours, np.float64), np.array(theirs, np.float64)
+    return np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
 
 
 def save(folder, network=None, settings=None, *, sentencepiece=False, template=TEMPLATE, added=(), special=()):

@@ -48,8 +48,9 @@ def backend_for(network, path):
     return MlxForward(network, on_kernel=True)
 
 
-def assert_close(logits, expected):
-    np.testing.assert_allclose(np.array(logits), expected, atol=3e-4)
+def assert_close(logits, expected, path="mlx"):
+    """The kernel's attention has keys and values of 16 bits."""
+    np.testing.assert_allclose(np.array(logits), expected, atol=3e-4 if path == "mlx" else 4e-3)
 
 
 @dataclass(eq=False)
@@ -143,7 +144,7 @@ def lone_runs(network):
 def test_logits_equal_a_lone_runs_through_any_history(architecture, path, small):
     backend = backend_for(tiny.model(architecture), path)
     seen = play(backend, seed=EVERY.index(architecture), passes=24 if path == "mlx" else 12)
-    assert_close(*compare(seen, lone_runs(tiny.model(architecture))))
+    assert_close(*compare(seen, lone_runs(tiny.model(architecture))), path)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
@@ -179,8 +180,10 @@ def test_weights_may_be_narrow_quantised_or_adapted(architecture, change, error,
     ours, oracle = tiny.model(architecture), tiny.model(architecture)
     change(ours)
     change(oracle)
+    if path == "cpu":  # Its attention is in 16 bits, and the inputs of quantised weights are in 8.
+        error = max(error, 0.03 if change is in_4_bits else 1e-3)
     logits, expected = compare(play(backend_for(ours, path), seed=0, passes=10), lone_runs(oracle))
-    assert (np.linalg.norm(logits - expected, axis=1) < error * np.linalg.norm(expected, axis=1)).all()
+    assert tiny.errors(logits, expected).max() < error
 
 
 @pytest.mark.parametrize(("architecture", "kept"), [("llama", 22), ("gemma3_text", 22), ("qwen3_5", 20)])
@@ -207,7 +210,7 @@ def test_a_lasting_checkpoint_outlasts_any_number_of_passes(architecture, path, 
             backend.forward([Segment(cache, [1, 2], 1) for cache in caches])
         caches[0].rewind(18)
         logits = backend.forward([Segment(cache, [9], 1) for cache in caches])
-        assert_close(logits[0], tiny.solo_logits(oracle, [*range(18), 9])[-1])
+        assert_close(logits[0], tiny.solo_logits(oracle, [*range(18), 9])[-1], path)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
@@ -220,7 +223,7 @@ def test_logits_are_unchanged_as_a_cache_grows_and_shrinks_by_blocks(architectur
         cache.rewind(len(history) - 1)
         cache.compact()
         logits = backend.forward([Segment(cache, history[cache.length :], 1)])
-        assert_close(logits[0], tiny.solo_logits(oracle, history)[-1])
+        assert_close(logits[0], tiny.solo_logits(oracle, history)[-1], path)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
@@ -243,4 +246,4 @@ def test_a_row_of_nan_reaches_neither_its_neighbours_nor_the_row_after_it(archit
     if heir.length < 3:
         backend.forward([Segment(heir, [1, 2, 3][heir.length :], 0)])
     logits = backend.forward([Segment(heir, [4], 1), Segment(idle, [4], 1), Segment(well, [5], 1)])
-    assert_close(logits, tiny.solo_logits(oracle, [1, 2, 3, 4, 5])[[3, 3, 4]])
+    assert_close(logits, tiny.solo_logits(oracle, [1, 2, 3, 4, 5])[[3, 3, 4]], path)

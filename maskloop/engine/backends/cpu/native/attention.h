@@ -6,12 +6,15 @@
  *
  * The 16 bits are integers, with a scale for each token. They are as precise as float16, they can't overflow, and x86
  * multiplies them twice as fast as floats. A query and a key are scaled to a length of INT16_MAX, so their product fits
- * 32 bits. So does the product of a page's values with its weights, which are scaled to that sum. */
+ * 32 bits. So does the product of a page's values with its weights, which are scaled by SHARES. */
 
 /* The most queries that pass over a page together. */
 #define QUERIES (4 * TILE_ROWS)
 /* Just under INT16_MAX, which leaves room for the rounding of a scale. */
 #define FULL_SCALE 32760.f
+/* A page's weights are dealt into this many shares, and the largest share sums to FULL_SCALE. So all the weights sum to
+ * at most 2^18, and values have 13 bits beside their sign. That leaves both about as precise. */
+#define SHARES 8
 
 /* One key head's CHUNK tokens. A panel past the end of the values may be read, and is ignored. */
 struct page {
@@ -45,7 +48,7 @@ static void put_key(struct page page, long slot, const float *key, long size) {
 }
 
 static void put_value(struct page page, long slot, const float *restrict value, long size) {
-    const float factor = store_scale(page.value_scales + slot, magnitude(value, size));
+    const float factor = store_scale(page.value_scales + slot, magnitude(value, size) * (SHARES / 2));
     const int shift = slot % 2 * 16;
     word *restrict pairs = (word *)page.values + slot / 2 * size;
     for (long d = 0; d < size; d++)
@@ -111,13 +114,14 @@ INLINE void soften(struct softmax *s, long row, long start, const floats *produc
         s->peak[row] = peak;
     }
     const float shift = s->peak[row];
-    floats total = {0}, sum = {0};
+    floats total = {0}, shares[CEIL(SHARES, LANES)] = {0};
     UNROLL for (int j = 0; j < CHUNK / LANES; j++) {
         const floats weight = exponential(scores[j] - shift);
-        total += weight, sum += scores[j] = weight * scales[j];
+        total += weight, shares[j % CEIL(SHARES, LANES)] += scores[j] = weight * scales[j];
     }
     s->total[row] += total;
-    const float extent = summed(sum)[0] + TINY, factor = FULL_SCALE / extent;
+    if (LANES > SHARES) shares[0] += swapped(shares[0], SHARES % LANES);
+    const float extent = largest(larger(shares[0], shares[CEIL(SHARES, LANES) - 1]))[0] + TINY, factor = FULL_SCALE / extent;
     floats rounded[CHUNK / LANES] ALIGNED;
     UNROLL for (int j = 0; j < CHUNK / LANES; j++) rounded[j] = scores[j] * factor + ROUNDER;
     for (int i = 0; i < CHUNK; i++) weights->values[i] = (uint16_t)((const word *)rounded)[i];
