@@ -15,7 +15,7 @@ static void list_sets(const struct kernels **next) {
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 #ifdef BUILDS_AVX512_VNNI
     if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
-        /* AMD's cores issue a bfloat16 dot product as often as a float32 product. Intel's issue at most half as many. */
+        /* AMD's cores issue bfloat16 dot products as often as float32 products. Intel's issue at most half as many. */
         const bool is_faster = __builtin_cpu_is("amd");
         if (has_bfloat16 && is_faster) *next++ = &avx512_bf16;
         *next++ = &avx512_vnni;
