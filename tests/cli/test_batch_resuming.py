@@ -118,6 +118,18 @@ def test_an_adapter_that_is_added_dropped_swapped_or_retrained_is_refused(batch,
     assert "another model" in refused("--adapter", "a")
 
 
+def test_quantize_is_recorded_and_another_setting_is_refused_but_changes_no_digest(batch, echo, out, refused):
+    batch(asks(1))
+    (whole,) = saved(out)
+    assert "under --quantize 4; give the flags" in refused("--quantize", "4")
+    batch(asks(1), "--quantize", "4", "--prune")
+    (narrowed,) = saved(out)
+    assert ("quantize" in whole, narrowed["quantize"], narrowed["digest"]) == (False, 4, whole["digest"])
+    assert "under --quantize 4, but" in refused()
+    assert "under --quantize 8" in refused("--quantize", "8")
+    assert (batch(asks(1, 2), "--quantize", "4")[0], echo.asked) == (0, ["p1", "p1", "p2"])
+
+
 def test_another_revision_is_refused_even_if_its_branch_has_the_same_name(batch, echo, out, refused, hub, tmp_path):
     first = hub["main"]
     batch(asks(1), "--model", "a/b")
@@ -147,6 +159,7 @@ def test_records_that_name_only_a_model_are_held_to_that(batch, echo, out, refus
     (tmp_path / "link").symlink_to(folder)
     named_only(out, "link")
     assert "another model, link" in refused("--model", str(retrained(folder, tmp_path / "other")))
+    assert "another model, link" in refused("--quantize", "8")
     adapter(tmp_path / "a", "first")
     assert (batch(asks(1, 2), "--adapter", "a")[0], echo.asked) == (0, ["p1", "p2"])
     assert "with the adapter a" in refused()

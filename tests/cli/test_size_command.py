@@ -146,6 +146,7 @@ async def test_it_agrees_with_the_runtime_and_imports_nothing_slow(folder, runti
         (json.dumps(QWEN), ["--model", "x" * 300], "can't be looked for"),
         (json.dumps(QWEN), ["--model", "qwen3:8b"], "add --ollama"),
         (json.dumps(QWEN), ["--offload"], "need --ollama"),
+        (json.dumps(QWEN), ["--quantize", "4", "--ollama", "127.0.0.1:1"], "--quantize can't go with --ollama"),
         (json.dumps(QWEN), ["--backend", "cuda"], "invalid choice: 'cuda'"),
         (json.dumps(QWEN), ["--backend", "mlx", "--ollama", "127.0.0.1:1"], "can't go with --ollama"),
         (json.dumps(QWEN), ["--ollama", "file:///x"], "address must be like"),

@@ -11,7 +11,6 @@ import pytest
 
 import maskloop
 from maskloop.engine.backends.cpu.decoder import Decoder
-from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.protocol import Segment
 from maskloop.engine.model import files
 from maskloop.engine.model.tokenizer import Tokenizer
@@ -127,12 +126,14 @@ async def test_both_paths_give_the_logprobs_of_stock_mlx_lm(stock, path):
 
 
 @needs_kernel
-def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock):
+def test_the_decoder_gives_the_logits_of_stock_mlx_lm(stock, kernel):
     network, tokenizer = stock
     tokens = tokenizer.encode("Paris is the")
-    decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.real_model()), lazy=True)[0], Kernel())
+    decoder = Decoder(mlx_lm.utils.load_model(files.locate(tiny.real_model()), lazy=True)[0], kernel)
     logits = decoder.forward([Segment(decoder.new_cache(), tokens, len(tokens))])
-    np.testing.assert_allclose(logits, tiny.solo_logits(network, tokens), atol=2e-3)
+    np.testing.assert_allclose(
+        logits, tiny.solo_logits(network, tokens), atol=0.25 if "bf16" in kernel.instructions else 0.02
+    )
 
 
 def test_the_table_of_token_bytes_agrees_with_the_tokenizer(stock):

@@ -255,6 +255,14 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(run):
     assert (status, "already in use" in errors) == (2, True)
 
 
+def test_quantize_has_a_variable_and_takes_only_its_two_widths(monkeypatch):
+    monkeypatch.setenv("MASKLOOP_QUANTIZE", "4")
+    assert (settings().quantize, settings("--quantize", "8").quantize) == (4, 8)
+    monkeypatch.setenv("MASKLOOP_QUANTIZE", "6")
+    with pytest.raises(ValueError, match="MASKLOOP_QUANTIZE must be 8 or 4, not '6'"):
+        settings()
+
+
 def test_the_backend_has_a_variable_and_the_context_is_left_to_the_runtime(monkeypatch):
     for name, value in {"BACKEND": "mlx", "CONTEXT": "for the runtime to refuse", "LOG_LEVEL": " DEBUG "}.items():
         monkeypatch.setenv(f"MASKLOOP_{name}", value)

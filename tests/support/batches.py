@@ -87,5 +87,5 @@ class Echo:
 def echo(monkeypatch):
     echo = Echo()
     monkeypatch.setattr(maskloop.Runtime, "open", echo.open)
-    monkeypatch.setattr(report, "precheck", lambda *_: None)
+    monkeypatch.setattr(report, "precheck", lambda *_, **__: None)
     return echo

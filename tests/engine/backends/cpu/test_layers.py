@@ -74,7 +74,11 @@ def test_attention_agrees_with_mlx(kernel, positions, seen, mask, sinks):
 @pytest.mark.parametrize("size", [16, 64, 256])
 @pytest.mark.parametrize(("scale", "outlier"), [(0.05, 1), (1, 1), (3, 1), (1, 20)])
 def test_attention_is_as_precise_as_with_a_float16_cache(kernel, size, scale, outlier):
-    q, k, v = normal(1, 4, 9, size), normal(1, 2, 500, size) + outlier * (mx.arange(size) == 3), normal(2, 500, size)[None]
+    q, k, v = (
+        normal(1, 4, 9, size),
+        normal(1, 2, 500, size) + outlier * (mx.arange(size) == 3),
+        normal(2, 500, size)[None],
+    )
     attend = partial(mx.fast.scaled_dot_product_attention, scale=scale / size**0.5)
     expected, halved = attend(q, k, v), attend(q, *(each.astype(mx.float16).astype(mx.float32) for each in (k, v)))
     ours = layers.attention(kernel, q, k, v, scale=scale / size**0.5)

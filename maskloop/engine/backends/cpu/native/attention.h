@@ -35,7 +35,7 @@ INLINE struct page page_at(void *memory, long key_size) {
 /* Stores the least bfloat16 scale that covers `extent`, and returns its inverse. */
 INLINE float store_scale(uint16_t *scale, float extent) {
     *scale = ((union number){(extent + TINY) / FULL_SCALE}.bits + 0xffff) >> 16;
-    return 1 / (union number){.bits = (uint32_t)*scale << 16}.value;
+    return 1 / from_bfloat16(*scale);
 }
 
 static void put_key(struct page page, long slot, const float *key, long size) {
@@ -82,7 +82,8 @@ static void put_query(struct softmax *s, long row, const float *query, float sca
     const float length = sqrtf(sum_of_squares(query, s->key_size, 0)) + TINY, factor = FULL_SCALE / length;
     for (long start = 0; start < s->key_size; start += CHUNK) {
         struct half_piece *piece = memset(s->queries + start / CHUNK * s->rows + row, 0, sizeof *piece);
-        for (long d = 0; d < MIN(CHUNK, s->key_size - start); d++) piece->values[d] = nearest_half(query[start + d] * factor);
+        for (long d = 0; d < MIN(CHUNK, s->key_size - start); d++)
+            piece->values[d] = nearest_half(query[start + d] * factor);
         piece->scale = scale / factor;
     }
     s->oldest[row] = oldest, s->end[row] = end, s->bias[row] = NULL;
@@ -121,7 +122,8 @@ INLINE void soften(struct softmax *s, long row, long start, const floats *produc
     }
     s->total[row] += total;
     if (LANES > SHARES) shares[0] += swapped(shares[0], SHARES % LANES);
-    const float extent = largest(larger(shares[0], shares[CEIL(SHARES, LANES) - 1]))[0] + TINY, factor = FULL_SCALE / extent;
+    const float extent = largest(larger(shares[0], shares[CEIL(SHARES, LANES) - 1]))[0] + TINY;
+    const float factor = FULL_SCALE / extent;
     floats rounded[CHUNK / LANES] ALIGNED;
     UNROLL for (int j = 0; j < CHUNK / LANES; j++) rounded[j] = scores[j] * factor + ROUNDER;
     for (int i = 0; i < CHUNK; i++) weights->values[i] = (uint16_t)((const word *)rounded)[i];
@@ -145,15 +147,17 @@ static void absorb(struct softmax *s, struct page page, long start, const void *
     struct half_piece weights[QUERIES];
     UNROLL for (int j = 0; j < CHUNK / LANES; j++)
         key_scales[j] = load(page.key_scales, j, BFLOAT16), value_scales[j] = load(page.value_scales, j, BFLOAT16);
-    for (long row = 0; row < s->rows; row++) soften(s, row, start, products[row], key_scales, value_scales, weights + row);
+    for (long row = 0; row < s->rows; row++)
+        soften(s, row, start, products[row], key_scales, value_scales, weights + row);
 
     t.stride = s->value_size * sizeof(word), t.last = WHOLE(count, 2), t.y_stride = s->width;
     for (long d = 0; d < s->width; d += PANEL) {
         t.weights = (const char *)(page.values + 2 * d);
         run_tiles(&t, weights, s->out + d, s->rows);
     }
-    /* The scales are the part of a page that no tile's share covers. */
-    for (long line = 0; ahead && line < 4 * CHUNK; line += LINE_BYTES) __builtin_prefetch(t.ahead + line, 0, SECOND_LEVEL);
+    /* The tiles have fetched as many bytes as they read, and a page is longer by its scales. */
+    for (long line = 0; ahead && line < 4 * CHUNK; line += LINE_BYTES)
+        __builtin_prefetch(t.ahead + line, 0, SECOND_LEVEL);
 }
 
 /* The tasks for the queries that share a key head. More than a tile make at least two, for the threads to share. */

@@ -97,7 +97,8 @@ __attribute__((noinline)) static void merge(float *partial, float peak, float to
     const float higher = MAX(partial[0], peak);
     const floats fades = exponential((floats){partial[0] - higher, peak - higher});
     partial[0] = higher, partial[1] = partial[1] * fades[0] + total * fades[1];
-    for (long d = 0; d < size; d++) partial[PARTIAL_HEAD + d] = partial[PARTIAL_HEAD + d] * fades[0] + sums[d] * fades[1];
+    for (long d = 0; d < size; d++)
+        partial[PARTIAL_HEAD + d] = partial[PARTIAL_HEAD + d] * fades[0] + sums[d] * fades[1];
 }
 
 INLINE void clear_partials(float *partials, long count, long size) {
@@ -135,10 +136,11 @@ struct attending {
     long parts, splits; /* `parts` is for each group, over all the segments. */
 };
 
-static void absorb_span(const struct state *s, struct softmax *soft, const struct segment *segment, long group, long span) {
-    const long end = soft->end[soft->rows - 1];
+static void absorb_span(const struct state *s, struct softmax *soft, const struct segment *segment, long group,
+                        long span) {
+    const long first = MAX(span * SPAN, soft->oldest[0] / CHUNK * CHUNK), end = soft->end[soft->rows - 1];
     start_softmax(soft);
-    for (long start = MAX(span * SPAN, soft->oldest[0] / CHUNK * CHUNK); start < MIN(end, (span + 1) * SPAN); start += CHUNK) {
+    for (long start = first; start < MIN(end, (span + 1) * SPAN); start += CHUNK) {
         const char *next = start + CHUNK < end ? find_page(s, segment, group, start + CHUNK) : NULL;
         absorb(soft, page_at(find_page(s, segment, group, start), soft->key_size), start, next);
     }

@@ -40,8 +40,8 @@ INLINE bool take_same_inputs(const struct matrix *a, const struct matrix *b) {
 }
 
 /* Rotating both a chunk of inputs and the weights that it meets leaves their product as it was. But it spreads an
- * outlier over the whole chunk, so that it no longer sets a scale too coarse for the rest. The rotation flips some signs,
- * which breaks up any pattern, and then takes a Walsh-Hadamard transform. */
+ * outlier over the whole chunk, so that it no longer sets a scale too coarse for the rest. The rotation flips some
+ * signs, which breaks up any pattern, and then takes a Walsh-Hadamard transform. */
 #define FLIPPED 0x9e3779b97f4a7c15u
 
 INLINE floats flip_signs(floats x, const int index) {
@@ -100,8 +100,8 @@ INLINE void quantise_chunk(const struct matrix *m, const float *source, long sta
         transform_chunk(x);
     }
     if (m->run == CHUNK) return quantise_run(x, CHUNK, m->format, piece->values, piece->runs);
-    UNROLL for (int i = 0; i < 2; i++)
-        quantise_run(x + i * HALF_CHUNK / LANES, HALF_CHUNK, m->format, piece->values + i * HALF_CHUNK, piece->runs + i);
+    quantise_run(x, HALF_CHUNK, m->format, piece->values, piece->runs);
+    quantise_run(x + HALF_CHUNK / LANES, HALF_CHUNK, m->format, piece->values + HALF_CHUNK, piece->runs + 1);
 }
 
 /* To the nearest bfloat16, and to the even one in a tie. */

@@ -48,7 +48,7 @@ struct product {
     struct inputs inputs;
     const struct route *routes; /* NULL if all the rows go to the only expert. */
     float *y;                   /* [rows, y_stride] */
-    const uint8_t *needed;      /* [rows, needed_stride]: the panels to compute, or NULL for all. The others get zeros. */
+    const uint8_t *needed;      /* [rows, needed_stride]: the panels to compute, or NULL for all. Others get zeros. */
     long y_stride, needed_stride;
 };
 

@@ -103,8 +103,8 @@ static void feed_forward(const struct state *s) {
         .matrix = &l->down, .routes = routes, .y = routed ? s->expert_outputs : s->branch, .y_stride = s->widths.hidden,
         .inputs = prepare(s->pool, &l->down, s->mixed, s->widths.mixed, NULL, rows, s->pieces[2])};
     /* A layer's query, key and value matrices lie one after another. */
-    const long task_panels = projected_columns(s->model) / PANEL;
-    if (!s->last) pool_expect(s->pool, l[1].query.weights, l[1].query.panel_bytes * task_panels, projection_tasks(s->model, l));
+    const long panels = projected_columns(s->model) / PANEL, tasks = projection_tasks(s->model, l);
+    if (!s->last) pool_expect(s->pool, l[1].query.weights, l[1].query.panel_bytes * panels, tasks);
     pool_run(s->pool, multiply, &down, count * l->down.panels);
     if (routed) pool_run(s->pool, add_experts, s, s->rows);
 }

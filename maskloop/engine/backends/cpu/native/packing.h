@@ -39,6 +39,9 @@ INLINE floats widen(words packed, const int index, const long format) {
     return (floats)packed;
 }
 
+/* The lowest bit of a word's quantised weight `index`. */
+INLINE int place_in_word(int index) { return index % 4 * 8 + index / 4 * 4; }
+
 /* A checkpoint has a word's 4-bit weights in order. */
 INLINE words interleave_nibbles(words x) {
     words moved = (x ^ x >> 8) & 0x0000ff00;
@@ -107,7 +110,7 @@ INLINE void quantise_group(const floats *weights, const int bits, halves *scales
         words filled = {0};
         UNROLL for (int n = 0; n < each; n++) {
             const words level = ((words)levels_of(weights[i + n], factor, middle) + middle) & (2 * middle - 1);
-            filled |= level << (n % 4 * 8 + n / 4 * 4);
+            filled |= level << place_in_word(n);
         }
         *packed = filled ^ (bits == 8 && SIGNED_BYTES ? 0x80808080u : 0);
     }
@@ -183,7 +186,7 @@ static void unpack_quantised(const struct matrix *m, const char *panel, long col
             uint32_t packed = ((const word *)(panel + header_bytes(m)))[i / each * PANEL + column];
             if (bits == 8 && SIGNED_BYTES) packed ^= 0x80808080u;
             for (int n = 0; n < each; n++)
-                row[start + i + n] = ((int)(packed >> (n % 4 * 8 + n / 4 * 4) & ((1 << bits) - 1)) - zero) * scale + offset;
+                row[start + i + n] = ((int)(packed >> place_in_word(n) & ((1 << bits) - 1)) - zero) * scale + offset;
         }
     }
     for (floats *chunk = (floats *)row; !m->affine && chunk < (floats *)(row + m->inputs); chunk += CHUNK / LANES) {
@@ -193,16 +196,19 @@ static void unpack_quantised(const struct matrix *m, const char *panel, long col
     for (long i = 0; m->balance && i < m->inputs; i++) row[i] *= m->balance[i];
 }
 
+static void unpack_floats(const struct matrix *m, const char *panel, long column, float *row) {
+    for (long i = 0; i < m->inputs; i++) {
+        if (m->format == FLOAT32 || m->format == FLOAT16) row[i] = column_of(panel, i, column, m->format);
+        else row[i] = from_bfloat16(((const uint16_t *)panel)[(i / 2 * PANEL + column) * 2 + i % 2]);
+    }
+}
+
 /* Rows of W, as [count, inputs], so that a tied embedding needs no second copy. Experts' rows are counted on. */
 static void look_up(const struct matrix *m, const long *ids, long count, float *row) {
     for (const long *id = ids; id < ids + count; id++, row += m->inputs) {
         const long output = *id % m->outputs, column = output % PANEL;
         const char *panel = m->weights + (*id / m->outputs * m->panels + output / PANEL) * m->panel_bytes;
         if (m->format >= BITS8) unpack_quantised(m, panel, column, row);
-        else if (m->format == FLOAT32 || m->format == FLOAT16)
-            for (long i = 0; i < m->inputs; i++) row[i] = column_of(panel, i, column, m->format);
-        else
-            for (long i = 0; i < m->inputs; i++)
-                row[i] = (union number){.bits = (uint32_t)((const uint16_t *)panel)[(i / 2 * PANEL + column) * 2 + i % 2] << 16}.value;
+        else unpack_floats(m, panel, column, row);
     }
 }

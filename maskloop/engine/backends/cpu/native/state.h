@@ -68,7 +68,10 @@ static long lay_out(struct state *s, char *work) {
     CARVE(queries, w->queries), CARVE(keys, w->keys), CARVE(values, w->keys), CARVE(turns, w->turns);
     CARVE(mixed, MAX(w->queries, chosen * w->mixed));
     for (int i = 0; i < 3; i++) CARVE(pieces[i], pieces[i]);
-    if (w->votes) CARVE(votes, w->votes), CARVE(expert_outputs, chosen * w->hidden), CARVE(choices, chosen), CARVE(order, chosen);
+    if (w->votes) {
+        CARVE(votes, w->votes), CARVE(expert_outputs, chosen * w->hidden);
+        CARVE(choices, chosen), CARVE(order, chosen);
+    }
 #undef CARVE
     return used;
 }
@@ -78,10 +81,11 @@ static long token_bytes(const struct model *m) { return lay_out(&(struct state){
 /* The inputs of up to three matrices that all read `normed`. Those that take the same form share it. */
 static void prepare_normed(const struct state *s, struct product *products, int count, const long *order, long rows) {
     for (int i = 0; i < count; i++) {
+        const struct matrix *m = products[i].matrix;
         int same = 0;
-        while (!take_same_inputs(products[same].matrix, products[i].matrix)) same++;
+        while (!take_same_inputs(products[same].matrix, m)) same++;
         if (same < i) products[i].inputs = products[same].inputs;
-        else products[i].inputs = prepare(s->pool, products[i].matrix, s->normed, s->widths.hidden, order, rows, s->pieces[i]);
+        else products[i].inputs = prepare(s->pool, m, s->normed, s->widths.hidden, order, rows, s->pieces[i]);
     }
 }
 

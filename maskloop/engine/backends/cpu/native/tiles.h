@@ -47,7 +47,9 @@ INLINE void float_tile(struct tile *t, const int rows, const int format, const b
 
         const long y_stride = t->y_stride;
         float *y = t->y;
-        UNROLL for (int i = 0; i < rows; i++, y += y_stride) ((floats *)y)[0] += sums[i][0], ((floats *)y)[1] += sums[i][1];
+        UNROLL for (int i = 0; i < rows; i++, y += y_stride) {
+            UNROLL for (int j = 0; j < 2; j++) ((floats *)y)[j] += sums[i][j];
+        }
     }
     t->ahead = ahead;
 }

@@ -4,7 +4,7 @@
 #define SELECT(test, then, otherwise) \
     ((floats)(((words)(test) & (words)(then)) | (~(words)(test) & (words)(otherwise))))
 
-/* Adding this to a float leaves the nearest integer in the low bits of the sum. Unlike a cast, it is defined for NaN. */
+/* Adding this to a float leaves the nearest integer in the low bits of the sum. A cast is undefined for NaN. */
 #define ROUNDER 0x1.8p23f
 #define ROUNDER_BITS 0x4b400000u
 
@@ -18,6 +18,7 @@ union number {
     uint32_t bits;
 };
 
+INLINE float from_bfloat16(uint32_t bits) { return (union number){.bits = bits << 16}.value; }
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats absolute(floats x) { return (floats)((words)x & 0x7fffffff); }
 INLINE ints nearest(floats x) { return (ints)((words)(x + ROUNDER) - ROUNDER_BITS); }

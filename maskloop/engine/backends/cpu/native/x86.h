@@ -21,8 +21,8 @@ typedef __m128i native;
 #define SIGNED_BYTES true
 #endif
 
-/* Without VNNI, 4-bit products are summed in 16 bits, two sums to a lane. These may wrap on the way, but the true sum of
- * 32 products, with weights between -8 and 7, fits. */
+/* Without VNNI, 4-bit products are summed in 16 bits, two sums to a lane. A sum starts from its run's `start`, which
+ * centres the weights on zero, so at every step it has 32 terms of at most 8 * 127, and fits. */
 #if LANES > 4 && !defined(VNNI)
 #define NARROW_SUMS true
 #else
