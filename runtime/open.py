@@ -72,8 +72,9 @@ def _describe(loaded: "Loaded") -> ModelInfo:
         count = 0
     quantisation, quantize = config.get("quantization"), loaded.source.quantize
     bits = quantisation.get("bits") if isinstance(quantisation, dict) else None
-    if quantize and not (isinstance(bits, int) and bits <= quantize):
-        bits, identity = quantize, identity + b" quantize %d" % quantize
+    if quantize:
+        bits = min(bits, quantize) if isinstance(bits, int) else quantize
+        identity += b" quantize %d" % quantize
     return ModelInfo(
         name=loaded.source.name,
         digest=hashlib.sha256(identity).hexdigest(),

@@ -12,7 +12,7 @@ from maskloop.sizing.cost import Budget
 from maskloop.sizing.device import Memory
 from maskloop.sizing.model.cache import Cache, Dtype, cache_for, decoder_cache
 from maskloop.sizing.model.config import Config
-from maskloop.sizing.model.weights import Form, Weights, weigh
+from maskloop.sizing.model.weights import Form, Weights, leaves_experts_to_mlx, weigh
 from maskloop.sizing.units import show_bytes, spell_bytes
 from maskloop.types import BackendName
 
@@ -105,7 +105,7 @@ def plan_folder(
     weights = weigh(folder, config, form, quantize)
     dtype = dtype or (weights and weights.dtype) or config.dtype
     cache = cache_for(config, dtype)
-    if form == "packed" and (paged := decoder_cache(config)):
+    if form == "packed" and not leaves_experts_to_mlx(config) and (paged := decoder_cache(config)):
         cache, dtype = paged, "int16"
     return Plan(
         warnings=[] if cache else ["the config doesn't give the model's layers, heads and width, which size its cache"],

@@ -46,7 +46,8 @@ DECODER_FAMILIES = {
     *("llama", "smollm3", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
     *("granite", "granitemoe", "granitemoehybrid", "gemma3", "phi", "phi3"),
 }
-"""The CPU decoder runs these, unless they have recurrent layers."""
+"""The CPU decoder runs these, unless they have recurrent layers, shared experts or one of these rotary embeddings."""
+_OTHER_ROPES = ("dynamic", "proportional")
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,10 @@ def decoder_cache(config: Config) -> Cache | None:
     """The cache that the CPU decoder keeps. None for a model that it doesn't run, whose cache there is float32."""
     found = [mixer for layer in mixers(config) for mixer in layer]
     if config.family not in DECODER_FAMILIES or not found or not all(mixer.kv_heads for mixer in found):
+        return None
+    rope = scaling if isinstance(scaling := config.get("rope_scaling"), Mapping) else {}
+    shares_experts = config.family == "granitemoehybrid" and config.number("experts")
+    if shares_experts or (rope.get("type") or rope.get("rope_type")) in _OTHER_ROPES:
         return None
     return paged_cache((each.kv_heads, each.per_token // (2 * each.kv_heads), each.window) for each in found)
 

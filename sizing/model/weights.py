@@ -119,6 +119,12 @@ def weigh(folder: Path, config: Config, form: Form, quantize: int | None = None)
     return Weights(math.ceil(total), not tensors, max(floats, key=floats.__getitem__, default=None)) if total else None
 
 
+def leaves_experts_to_mlx(config: Config) -> bool:
+    """Whether it is a mixture in a quantisation that the CPU kernel doesn't run."""
+    scheme = _Scheme.of(config)
+    return bool(config.number("experts") and scheme.bits and not scheme.is_native(scheme.bits))
+
+
 def _estimated(config: Config, scheme: _Scheme, quantize: int | None) -> Iterator[_Tensor]:
     width = config.number("width")
     for part, count in parameters(config).items():

@@ -77,6 +77,35 @@ def test_a_quantised_checkpoint_is_only_ever_narrowed(tmp_path, stored, quantize
     assert (0 < tiny.errors(logits_of(loaded), logits_of(plain)).max() < 0.3) == changes
 
 
+@needs_kernel
+@pytest.mark.parametrize(
+    ("architecture", "bits", "changes"),
+    [
+        ("mixtral", 4, {}),
+        ("mixtral", 6, {}),
+        ("llama", 6, {}),
+        ("llama", None, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+        ("granitemoehybrid", None, {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 64}),
+    ],
+)
+def test_sizing_knows_which_models_get_the_16_bit_cache(tmp_path, architecture, bits, changes):
+    loaded = loading.load(files.find(saved(tmp_path, architecture, bits, **changes), backend="cpu"))
+    assert loaded.source.plan.cache.bytes_per_token == loaded.plan.cache.bytes_per_token
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("seed_oss", {"tie_word_embeddings": True}),
+        ("gpt2", {"n_embd": 128, "n_positions": 4096}),
+    ],
+    ids=["it reads its embedding's weight", "its largest embedding is of positions"],
+)
+def test_a_model_with_an_unusual_embedding_is_quantised(tmp_path, architecture, changes, path):
+    folder = saved(tmp_path, architecture, **changes)
+    assert 0 < np.median(tiny.errors(logits_of(load(folder, 4)), logits_of(load(folder)))) < 0.3
+
+
 def test_an_adapter_still_applies(tmp_path, path):
     folder, network = saved(tmp_path / "model", "llama"), tiny.model("llama", **WIDE)
     linear_to_lora_layers(network, 2, {"rank": 4, "scale": 2.0, "dropout": 0.0})

@@ -140,9 +140,8 @@ def token(piece):
 
 
 def config(architecture, **changes):
-    settings = (
-        _COMMON | (ARCHITECTURES | OTHER_CACHES | OTHER_FAMILIES)[architecture] | {"model_type": architecture} | changes
-    )
+    own = (ARCHITECTURES | OTHER_CACHES | OTHER_FAMILIES).get(architecture, {})
+    settings = _COMMON | own | {"model_type": architecture} | changes
     if architecture == "gpt2":
         del settings["num_key_value_heads"]
     return settings

@@ -150,7 +150,7 @@ def _prepare(
         cost = estimate_decoder(decoder.layout, token_bytes=decoder.token_bytes, logits=decoder.width)
         return decoder, decoder.weight_bytes, cost
     outputs = layer_outputs(network, config)
-    packed = tune(network, kernel, quantize, bos) if kernel else 0
+    packed = tune(network, kernel, quantize, bos, config.number("vocab_size")) if kernel else 0
     if quantize and not kernel:
         quantise(network, quantize)
     if not kernel and device.on_linux_cpu():

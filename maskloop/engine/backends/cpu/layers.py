@@ -100,9 +100,12 @@ _PACKED: dict[type, type[PackedLayer]] = {
 }
 
 
-def tune(model: Module, kernel: Kernel, quantize: int | None = None, bos: int | None = None) -> int:
+def tune(
+    model: Module, kernel: Kernel, quantize: int | None = None, bos: int | None = None, vocabulary: int = 0
+) -> int:
     """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
-    weights, it holds only one unpacked matrix at a time. `bos` starts the model's texts, for calibration."""
+    weights, it holds only one unpacked matrix at a time. `bos` and `vocabulary` are from its config, for calibration.
+    Where that gives no vocabulary, the largest embedding is taken to be the tokens'."""
     layers: list[PackedLayer] = []
     calibrates = needs_calibration(model, quantize)
 
@@ -121,7 +124,7 @@ def tune(model: Module, kernel: Kernel, quantize: int | None = None, bos: int | 
         object.__setattr__(module, "__class__", twins[kind])
     if calibrates:
         embeddings = [layer.matrix.outputs for layer in layers if isinstance(layer, PackedEmbedding)]
-        sample = sample_tokens(max(embeddings, default=1), bos)
+        sample = sample_tokens(vocabulary or max(embeddings, default=1), bos)
         mx.eval(model(mx.array(sample.astype(np.int32)), cache=make_prompt_cache(model)))
     return sum(layer.matrix.nbytes for layer in layers)
 

@@ -45,7 +45,7 @@ class PackedModel:
         if "lm_head" in network:
             self.head = self._vocabulary(network.lm_head, "lm_head")
         self.layers = (CLayer * len(network.layers))()
-        window = self._place_windows(make_prompt_cache(network))
+        window = self._place_windows(network)
         self._rotations = self._place_rotations([layer.self_attn.rope for layer in network.layers])
         settings = family.settings(args)
         self.job = CModel(
@@ -123,9 +123,14 @@ class PackedModel:
         self._held += floats
         return CNorm(*map(address, floats), epsilon=norm.eps)
 
-    def _place_windows(self, caches: list[Any]) -> int:
-        """Marks the layers that slide, going by the caches that mlx-lm gives them. Returns their window."""
-        windows = [cache.max_size if type(cache) is RotatingKVCache else None for cache in caches]
+    def _place_windows(self, network: Any) -> int:
+        """Marks the layers that slide, and returns their window. Most have a cache of that size in mlx-lm, but
+        SmolLM3's keep every token and only mask the old ones."""
+        masks = (self._args.sliding_window if getattr(each, "use_sliding", False) else None for each in network.layers)
+        windows = [
+            cache.max_size if type(cache) is RotatingKVCache else mask
+            for cache, mask in zip(make_prompt_cache(network), masks, strict=True)
+        ]
         for index, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
             if window is not None and window < 1:
                 raise ValueError(f"its sliding window of {window} holds no token")

@@ -40,6 +40,7 @@ MODELS = {
     "linear": ("qwen2", {"rope_scaling": {"type": "linear", "factor": 2.0}, "num_key_value_heads": 4}),
     "yarn": ("qwen3", {"rope_scaling": YARN, "head_dim": 80, "num_key_value_heads": 1}),
     "sliding llama": ("llama", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}),
+    "sliding smollm3": ("smollm3", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}),
     "gemma 3": ("gemma3_text", GEMMA),
     "phi 4": (
         "phi3",
