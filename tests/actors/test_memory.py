@@ -28,6 +28,9 @@ pytestmark = pytest.mark.usefixtures("shared_workers")
 
 MIB = 2**20
 TOKEN = 8 * 2 * 2 * 32 * 4
+"""One token of the `deep` model, in a float32 cache."""
+PAGED_TOKEN = 8 * 2 * 2 * (32 + 1) * 2
+"""The same in the decoder's, where a key or a value has 16 bits and a scale."""
 ENDLESS = {"raw": True, "logit_bias": {tiny.EOS: -math.inf, tiny.END: -math.inf}}
 
 
@@ -73,6 +76,11 @@ async def within(folder, budget, **options):
 
 
 @pytest.fixture
+def token(path):
+    return PAGED_TOKEN if path == "cpu" else TOKEN
+
+
+@pytest.fixture
 def chunks(monkeypatch):
     """The tokens of each row in each pass."""
     passes = []
@@ -104,7 +112,7 @@ async def test_a_prompt_one_token_too_long_is_refused_with_both_sizes(tmp_path, 
 async def test_every_expert_counts_and_the_model_is_refused_before_it_loads(tmp_path, monkeypatch):
     changes = {"num_local_experts": 64, "num_experts_per_tok": 1}
     folder = tiny.save(tmp_path, tiny.model("mixtral", **changes), tiny.config("mixtral", **changes))
-    monkeypatch.setattr(loading, "load_model", lambda *_, **__: pytest.fail("it began to load"))
+    monkeypatch.setattr(loading, "loaders", lambda *_, **__: pytest.fail("it began to load"))
     with pytest.raises(BudgetError, match=r"needs 9,\d{3},\d{3} bytes.* 8,500,000 bytes .*are free") as refusal:
         await Runtime.open(folder, memory="10MB").__aenter__()
     assert isinstance(refusal.value, ModelError)
@@ -133,7 +141,7 @@ async def test_a_setting_that_only_sizing_reads_never_stops_a_model_from_loading
 )
 async def test_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, path, chunks, monkeypatch, serves):
     monkeypatch.setattr(loading.family, "serves", lambda _: serves)
-    async with within(deep, (1130 if serves else 1400) * TOKEN) as runtime:
+    async with within(deep, 1230 * PAGED_TOKEN if serves else 1400 * TOKEN) as runtime:
         conversation = ""
         while len(conversation) < 1000:
             conversation += "x" * 250
@@ -145,10 +153,10 @@ async def test_a_prompt_whose_peak_does_not_fit_runs_in_smaller_chunks(deep, pat
     assert 1 < sizes[-2] < sizes[0]
 
 
-async def test_work_that_can_never_fit_is_refused_at_once_with_the_numbers(deep, chunks):
-    async with within(deep, 700 * TOKEN) as runtime:
+async def test_work_that_can_never_fit_is_refused_at_once_with_the_numbers(deep, chunks, token):
+    async with within(deep, 700 * token) as runtime:
         async with runtime.stream("a", **ENDLESS):
-            with pytest.raises(BudgetError, match=r"600 tokens needs [\d,]+ bytes.* is 2,[\d,]+ bytes.* 512 tokens"):
+            with pytest.raises(BudgetError, match=r"600 tokens needs [\d,]+ bytes.* is [\d,]+ bytes.* 512 tokens"):
                 await runtime.generate("x" * 600, raw=True)
             with pytest.raises(BudgetError, match="lower max_tokens to 412"):
                 await runtime.generate("x" * 100, raw=True, max_tokens=1000)
@@ -156,8 +164,8 @@ async def test_work_that_can_never_fit_is_refused_at_once_with_the_numbers(deep,
         assert (result.finish_reason, result.usage.completion_tokens) == ("length", 12)
 
 
-async def test_a_limit_is_met_or_refused_where_only_the_work_space_is_lacking(deep):
-    async with within(deep, 4170 * TOKEN) as runtime:
+async def test_a_limit_is_met_or_refused_where_only_the_work_space_is_lacking(deep, token):
+    async with within(deep, 4170 * token) as runtime:
         assert runtime.stats().context == 4096
         with pytest.raises(BudgetError, match="lower max_tokens to 3,"):
             await runtime.generate("x", raw=True, max_tokens=4090)
@@ -178,7 +186,7 @@ async def test_a_model_that_computes_its_own_attention_stays_inside_the_budget(t
         assert (await runtime.generate("x" * 700, raw=True, max_tokens=1)).usage.prompt_tokens == 700
 
 
-async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, monkeypatch):
+async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, token, monkeypatch):
     def failing(call, forward, segments):
         logits = call(forward, segments)
         if any(ord("!") in segment.tokens for segment in segments):
@@ -186,7 +194,7 @@ async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, 
         return logits
 
     around_passes(monkeypatch, failing)
-    async with within(deep, 1000 * TOKEN) as runtime:
+    async with within(deep, 1000 * token) as runtime:
         idle = held()
         prompts = ["a" * 600, "b" * 500 + "!" * 100, "c" * 600]
         burst = (runtime.generate(prompt, raw=True, max_tokens=2) for prompt in prompts)
@@ -194,7 +202,7 @@ async def test_memory_comes_back_after_a_burst_and_a_failed_prefill(deep, path, 
         assert [isinstance(outcome, ModelError) for outcome in outcomes] == [False, True, False]
         assert (await runtime.generate("d", max_tokens=2, **ENDLESS)).usage.completion_tokens == 2
         assert runtime.stats().cache_bytes == 0
-        assert held() - idle < 300 * TOKEN  # The last row is closed by the step after it.
+        assert held() - idle < 300 * token  # The last row is closed by the step after it.
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5"])
@@ -230,11 +238,11 @@ async def test_a_measurement_corrects_an_estimate_that_was_too_low(deep, monkeyp
         await runtime.generate("z" * 1020, max_tokens=1, **ENDLESS)
 
 
-async def test_a_cache_that_is_larger_than_its_estimate_admits_fewer_tokens(deep, monkeypatch):
-    half = Cache((Layer(TOKEN // 16),) * 8)
+async def test_a_cache_that_is_larger_than_its_estimate_admits_fewer_tokens(deep, monkeypatch, token):
+    half = Cache((Layer(token // 16),) * 8)
     for estimate in (measure.estimate, measure.estimate_decoder):
         monkeypatch.setattr(loading, estimate.__name__, lambda _, *given, f=estimate, **named: f(half, *given, **named))
-    async with within(deep, 700 * TOKEN) as runtime:
+    async with within(deep, 700 * token) as runtime:
         await runtime.generate("a", max_tokens=1, **ENDLESS)
         with pytest.raises(BudgetError):
             await runtime.generate("x" * 800, max_tokens=1, **ENDLESS)
@@ -253,7 +261,7 @@ async def test_a_cache_that_is_larger_than_its_estimate_admits_fewer_tokens(deep
 )
 async def test_the_runtime_chooses_its_context_as_sizing_does(deep, monkeypatch, memory, setting, options, expected):
     monkeypatch.setenv("MASKLOOP_CONTEXT", setting)
-    async with Runtime.open(deep, memory=memory, **options) as runtime:
+    async with Runtime.open(deep, memory=memory, backend="mlx", **options) as runtime:
         assert runtime.stats().context == expected
 
 

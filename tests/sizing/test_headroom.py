@@ -6,6 +6,7 @@ import math
 import pytest
 
 from maskloop import Runtime, limits
+from maskloop.engine.model import files
 from maskloop.sizing import device
 from maskloop.sizing.device import Headroom, Memory
 from tests.support import tiny
@@ -49,11 +50,12 @@ async def test_work_that_no_longer_fits_waits_while_smaller_work_passes(deep, ma
 async def test_running_answers_give_way_to_other_programs_and_then_end_unchanged(deep, machine, shared_workers):
     options = {"max_tokens": 300, "temperature": 1, "seed": 1, **ENDLESS}
     async with Runtime.open(deep) as runtime:
+        cache = files.find(deep).plan.cache
         requests = [asyncio.ensure_future(runtime.generate(text * 1500, **options)) for text in "ab"]
-        await until(lambda: runtime.stats().cache_bytes > 11 * MIB)
-        machine.leave(-runtime.stats().cache_bytes + 3 * MIB)
+        await until(lambda: runtime.stats().cache_bytes >= 2 * cache.bytes(1500))
+        machine.leave(-runtime.stats().cache_bytes + cache.bytes(750))
         await until(lambda: runtime.stats().evictions == 2)
-        machine.leave(4 * MIB)
+        machine.leave(cache.bytes(1000))
         assert (await runtime.generate("small", max_tokens=3, **ENDLESS)).usage.completion_tokens == 3
         assert not any(request.done() for request in requests)
         machine.free = machine.total

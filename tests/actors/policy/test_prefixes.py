@@ -72,7 +72,8 @@ async def test_answers_under_a_shared_prompt_equal_cold_ones(tmp_path, path, mon
     assert [result.text for result in warm] == [result.text for result in cold]
     logprobs = [[step.logprob for result in results for step in result.logprobs] for results in (warm, cold)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
-    second = 60 if architecture == "llama" else 0  # The others can't be cut back, so it stops there for the third.
+    # A cache that can't be cut back stops there for the third. The decoder still has all of so short a row.
+    second = 60 if architecture == "llama" or (architecture, path) == ("gemma3_text", "cpu") else 0
     assert [result.usage.cached_tokens for result in warm[:4]] == [0, second, 60, len(in_turn[0]) + 5]
 
 
@@ -86,12 +87,14 @@ async def test_requests_that_arrive_together_compute_each_shared_part_once(rig, 
 
 
 @pytest.mark.parametrize("window", [8, 80])
-async def test_a_sliding_model_shares_a_system_prompt_even_with_room_for_one_prefix(tmp_path, monkeypatch, window):
+async def test_a_sliding_model_shares_a_system_prompt_even_with_room_for_one_prefix(
+    tmp_path, monkeypatch, window, path
+):
     monkeypatch.setattr(limits, "PREFIX_SHARE", 0)
     shape = {"architecture": "gemma3_text", "sliding_window": window}
     async with maskloop.Runtime.open(tiny.save(tmp_path, tiny.model(**shape), tiny.config(**shape))) as runtime:
         results = [await runtime.generate(SYSTEM + digit * 20, **ASK) for digit in "1234"]
-    assert [result.usage.cached_tokens for result in results] == [0, 0, 60, 60]
+    assert [result.usage.cached_tokens for result in results] == [0, 60 if path == "cpu" else 0, 60, 60]
 
 
 async def test_no_draft_takes_a_leader_past_the_place_that_others_wait_for(rig, monkeypatch):

@@ -48,7 +48,7 @@ def metal(monkeypatch):
     ("backend", "chosen", "memory", "dtype", "rows"),
     [
         (None, "mlx", "Metal", "bfloat16", limits.GPU_SEATS),
-        pytest.param("cpu", "cpu", device.host_memory().kind, "float32", limits.LEAST_SEATS, marks=needs_linux),
+        pytest.param("cpu", "cpu", device.host_memory().kind, "int16", limits.LEAST_SEATS, marks=needs_linux),
     ],
 )
 @pytest.mark.parametrize("told", ["both", "only load"])
@@ -66,11 +66,11 @@ def test_beside_a_gpu_the_plan_follows_the_backend(
 
 @needs_linux
 @pytest.mark.parametrize(("backend", "chosen"), [(None, "cpu"), ("cpu", "cpu"), ("mlx", "mlx")])
-def test_on_a_linux_cpu_either_backend_runs_in_float32(narrow, monkeypatch, backend, chosen):
+def test_on_a_linux_cpu_the_cache_is_the_decoders_or_float32(narrow, monkeypatch, backend, chosen):
     monkeypatch.setattr(device, "on_gpu", lambda: False)
     source = files.find(narrow, backend=backend)
     loaded = loading.load(source, backend=backend)
-    assert (loaded.backend, loaded.plan.dtype) == (chosen, "float32")
+    assert (loaded.backend, loaded.plan.dtype) == (chosen, "int16" if chosen == "cpu" else "float32")
     assert source.plan.cache.bytes(999) == loaded.plan.cache.bytes(999)
     assert source.plan.weights.bytes == pytest.approx(loaded.plan.weights.bytes, rel=0.05)
     loaded.engine.close()
@@ -86,7 +86,7 @@ def test_beside_a_gpu_the_kernels_passes_run_on_the_cpus_stream(monkeypatch):
         yield
         inside.pop()
 
-    backend, evaluate, devices = backend_for(tiny.model("gemma3_text"), "cpu"), mx.eval, []
+    backend, evaluate, devices = backend_for(tiny.model("gemma2"), "cpu"), mx.eval, []
     monkeypatch.setattr(mx, "is_available", lambda _: True)
     monkeypatch.setattr(mx, "stream", stream)
     monkeypatch.setattr(mx, "eval", lambda *arrays: devices.extend(inside[-1:] or [None]) or evaluate(*arrays))
