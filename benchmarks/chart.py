@@ -40,7 +40,8 @@ def span(ratio):
 def draw(axes, title, found, workloads):
     """Bars grow from 1 on a logarithmic scale, so that a loss looks as large as the same win."""
     for (workload, clients), ratio in found.items():
-        y = workloads.index(workload) + (list(COLOURS).index(clients) - 1) * BAR
+        beside = sorted(count for name, count in found if name == workload)
+        y = workloads.index(workload) + (beside.index(clients) - (len(beside) - 1) / 2) * BAR
         low, high = span(ratio)
         axes.barh(y, ratio.claimed - 1, BAR * 0.88, left=1, color=COLOURS[clients])
         axes.hlines(y, low, high, color=INK, linewidth=1.2)
@@ -77,7 +78,8 @@ def main():
         draw(axes, Path(run["model"]).name + (f", {run['quantize']} bits" if run["quantize"] else ""), panel, workloads)
         axes.set(xlim=(min(ends) / margin, max(ends) * margin), ylim=(len(workloads) - 0.5, -0.5))
     figure.suptitle("maskloop's speed relative to llama-server (left of the line, maskloop is slower)", size=12)
-    keys = [Patch(color=colour, label=f"{count} client{'s' * (count > 1)}") for count, colour in COLOURS.items()]
+    counts = sorted({clients for panel in panels for _, clients in panel})
+    keys = [Patch(color=COLOURS[count], label=f"{count} client{'s' * (count > 1)}") for count in counts]
     keys.append(plt.Line2D([], [], color=INK, linewidth=1.2, label="95% interval"))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.savefig(arguments.out, transparent=True, metadata={"Date": None})
