@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -36,7 +37,8 @@ def eager(monkeypatch):
 def draft(output, seen=b"", answer=b"", rates=SURE, least=0.0, most=30):
     matcher = Compiler(WORDY).compile(resolve(output).spec).matcher()
     assert all(map(matcher.accept, answer))
-    reply = matcher.ahead(DraftPlan(seen + answer, rates, least, most))
+    with mock.patch.object(limits, "DRAFT_SECONDS", 60):  # One garbage collection can outlast the real limit.
+        reply = matcher.ahead(DraftPlan(seen + answer, rates, least, most))
     assert matcher.tokens == list(answer)
     pieces = [WORDY.tokens[guess.token] for guess in reply.guesses if guess.drafted]
     assert len(reply.positions) == len(pieces) + 1
