@@ -348,9 +348,6 @@ ESTIMATE_TRUST = 0.8
 CACHE_BLOCK = 256
 """Caches grow by this many tokens, as mlx-lm's own do. Each growth is a copy."""
 
-CACHE_PAGE = 64
-"""The tokens that the CPU kernel's attention takes at a time. The kernel is compiled for this number."""
-
 DECODING_TOKENS = 32
 """A row that brings no more to a pass can share an attention call: a token and the longest draft. Metal has one fused
 kernel for up to 8 queries, and another for more."""
@@ -454,9 +451,9 @@ KERNEL_BITS = (4, 8)
 KERNEL_GROUPS = (32, 64, 128)
 """The affine quantisations that the kernel runs as they are: no weight straddles a word. It widens the others."""
 
-QUANTISED_GROUP = 64
-"""The weights that the CPU kernel rotates and scales together. `quantize` leaves a matrix whose inputs aren't a
-multiple of this, or whose outputs are fewer."""
+KERNEL_CHUNK = 64
+"""The kernel is compiled for this number: the tokens in a page of its cache, and the weights that it rotates and scales
+together. `quantize` leaves a matrix whose inputs aren't a multiple of it, or whose outputs are fewer."""
 
 MLX_GROUPS = {4: 32, 8: 64}
 """The weights that share a scale when MLX quantises to each width. It has no calibration, so at 4 bits its groups are

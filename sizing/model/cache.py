@@ -163,7 +163,7 @@ def decoder_cache(config: Config) -> Cache | None:
 def paged_cache(layers: Iterable[tuple[int, int, int | None]]) -> Cache:
     """From each layer's key heads, head size and window. A key or a value has a scale, and all are of 16 bits. Beyond
     its window a layer keeps a margin, and the rest of its first and last pages."""
-    page, beyond = limits.CACHE_PAGE, limits.WINDOW_MARGIN + 2 * limits.CACHE_PAGE
+    page, beyond = limits.KERNEL_CHUNK, limits.WINDOW_MARGIN + 2 * limits.KERNEL_CHUNK
     paged = (Layer(heads * 2 * 2 * (size + 1), window and window + beyond) for heads, size, window in layers)
     return Cache(tuple(paged), 0, -(-limits.CACHE_BLOCK // page) * page)
 

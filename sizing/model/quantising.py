@@ -19,6 +19,6 @@ def bits_for(path: str, outputs: int, inputs: int, quantize: int | None) -> int 
     """None for a matrix that stays as it is. A mixture's router and other thin matrices would save nothing, and small
     errors there change a token's whole path. The embedding and the head keep 8 bits, since no later layer averages out
     their errors."""
-    if quantize is None or inputs % limits.QUANTISED_GROUP or outputs < limits.QUANTISED_GROUP or _ROUTER.search(path):
+    if quantize is None or inputs % limits.KERNEL_CHUNK or outputs < limits.KERNEL_CHUNK or _ROUTER.search(path):
         return None
     return 8 if _VOCABULARY.search(path) else quantize

@@ -62,7 +62,7 @@ class _Tensor:
         bits = self.narrowed
         if bits and (self.dtype or is_widened or self.quantised_bytes > self.elements * (bits + 0.5) / 8):
             if is_packed:
-                return self.elements * (bits / 8 + 2 / limits.QUANTISED_GROUP)
+                return self.elements * (bits / 8 + 2 / limits.KERNEL_CHUNK)
             if form != "packed":
                 return self.elements * (bits / 8 + 2 * (4 if wide else 2) / limits.MLX_GROUPS[bits])
         if is_packed:

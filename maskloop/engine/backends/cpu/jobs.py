@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskloop import limits
+
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
-CHUNK = 64
+CHUNK = limits.KERNEL_CHUNK
 
 Format = IntEnum("Format", ["FLOAT32", "BFLOAT16", "FLOAT16", "BFLOAT16_DOT", "INT16", "BITS8", "BITS4"], start=0)
 Activation = IntEnum("Activation", ["SILU", "GELU"], start=0)

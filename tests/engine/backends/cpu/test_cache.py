@@ -36,7 +36,7 @@ def test_compacting_gives_back_the_blocks_that_a_rewind_cut_off():
 
 def test_sliding_layers_stop_growing():
     cache = grown(BlockCache(SLIDING), 5000)
-    assert cache.sliding.nbytes <= 64 * (WINDOW + limits.WINDOW_MARGIN + 2 * limits.CACHE_PAGE)
+    assert cache.sliding.nbytes <= 64 * (WINDOW + limits.WINDOW_MARGIN + 2 * limits.KERNEL_CHUNK)
     assert (cache.full.nbytes, cache.trims, cache.cuts_anywhere) == (8 * 5120, False, False)
 
 
