@@ -17,7 +17,7 @@ from maskloop.errors import (
     OverloadedError,
     UnavailableError,
 )
-from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Regex, Result, StructuralTag, ToolCall
+from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Quote, Regex, Result, StructuralTag, ToolCall
 
 if TYPE_CHECKING:
     from maskloop.runtime.api import Runtime
@@ -53,6 +53,7 @@ __all__ = [
     "MaskloopError",
     "ModelError",
     "OverloadedError",
+    "Quote",
     "Regex",
     "Result",
     "Runtime",

@@ -128,6 +128,9 @@ PROMPT_CUT_TOKENS = 64
 """Prose has under this many bytes for each token. A text with more for each token of the context is counted in slices
 of this many characters before it is tokenised whole, and a cut between two is taken to add this many tokens at most."""
 
+COUNTED_TOKENS = 2**21
+"""`count_tokens` refuses a longer text. No context is so long, and tokenising takes about a kilobyte for each token."""
+
 WHITESPACE_RUN = 32
 """The longest run of flexible whitespace. It allows deep indentation, but stops a model that only wants spaces."""
 

@@ -86,6 +86,23 @@ class StructuralTag:
     tag: Any
 
 
+QUOTE_KEYWORD = "x-quote"
+
+
+@dataclass(frozen=True)
+class Quoted:
+    """The annotation that makes a string a `Quote`."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {QUOTE_KEYWORD: True}
+
+
+Quote = Annotated[str, Quoted()]
+"""A string that is a piece of the request's source. In JSON Schema it is `"x-quote": true`."""
+
+Span = tuple[int, int]
+"""Where a piece of the source starts and ends, in characters: the piece is `source[start:end]`."""
+
 TextConstraint = Regex | Choice | Gbnf | Lark | StructuralTag
 
 
@@ -270,6 +287,8 @@ class Result(Generic[T_co]):
     An option is scored with its end, so "good" takes nothing from "good enough". Masks, penalties and `logit_bias`
     play no part in these scores.
     """
+    spans: dict[str, Span] = field(default_factory=dict, hash=False)
+    """The place of each quote in the source, by JSON pointer. `extract` also places other strings and numbers."""
     _decode_seconds: float = 0.0
     """The time from the answer's first token to its last."""
 

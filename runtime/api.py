@@ -15,7 +15,9 @@ from maskloop.runtime.bulk import BulkRunner, KeyedOutcome, PromptSource, submit
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.intake.request import PreparedRequest
+from maskloop.runtime.intake.request import Intake, PreparedRequest
+from maskloop.runtime.jobs.calls import Jobs
+from maskloop.runtime.jobs.protocol import Measure
 from maskloop.runtime.open import ModelInfo, Prepare, start
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
@@ -54,11 +56,14 @@ class Stream(Generic[T_co]):
         return outcome
 
 
-class Runtime:
+class Runtime(Jobs):
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
-    def __init__(self, _host: Host, _prepare: Prepare, _model_info: Callable[[], ModelInfo] | None = None, /) -> None:
+    def __init__(
+        self, _host: Host, _intake: Intake, _prepare: Prepare, _model_info: Callable[[], ModelInfo] | None = None, /
+    ) -> None:
         self._host = _host
+        self._intake = _intake
         self._prepare = _prepare
         self._model_info = _model_info
         self._party = Party()
@@ -141,9 +146,19 @@ class Runtime:
         """
         return self._many(prompts, output, validate(options), call=object())
 
+    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
+        """The `prompt_tokens` that `generate` would report for these arguments, whether or not they fit the context.
+
+        It tokenises on the calling thread, which takes about a second for each megabyte.
+        """
+        return self._intake.count(prompt, output, validate(options))
+
     def stats(self) -> Stats:
         """The runtime's state now. Never blocks."""
         return self._host.stats()
+
+    async def _measure(self, prompt: Prompt, output: object, options: Options) -> Measure:
+        return Measure(self._intake.count(prompt, output, options), self._intake.context)
 
     def _many(
         self, prompts: PromptSource[K], output: object, options: Options, call: object

@@ -22,6 +22,8 @@ from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.bulk import KeyedOutcome, KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.jobs.classify import Examples, Labels
+from maskloop.runtime.jobs.extract import ExtractOptions
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
 T = TypeVar("T")
@@ -157,6 +159,30 @@ class BlockingRuntime:
     ) -> Generator[KeyedOutcome[K]]:
         """See `Runtime.generate_many`. `prompts` is read on the caller's thread, as a database cursor needs."""
         return self._many(pairs(prompts), output, validate(options))
+
+    def classify(
+        self,
+        text: str,
+        labels: Labels,
+        instructions: str | None = None,
+        examples: Examples | None = None,
+        many: bool = False,
+        **options: Unpack[Options],
+    ) -> Result[Any]:
+        """See `Runtime.classify`."""
+        return self._loop.call(lambda: self._runtime.classify(text, labels, instructions, examples, many, **options))
+
+    @overload
+    def extract(self, text: str, *, output: type[T], **options: Unpack[ExtractOptions]) -> Result[T]: ...
+    @overload
+    def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]: ...
+    def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]:
+        """See `Runtime.extract`. Ctrl-C cancels it."""
+        return self._loop.call(lambda: self._runtime.extract(text, output=output, **options))
+
+    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
+        """See `Runtime.count_tokens`."""
+        return self._runtime.count_tokens(prompt, output=output, **options)
 
     def stats(self) -> Stats:
         """See `Runtime.stats`."""

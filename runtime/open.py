@@ -99,7 +99,7 @@ async def start(
     drafts: bool,
     backend: BackendName | None,
     quantize: int | None,
-) -> AsyncIterator[tuple[Host, Prepare, Callable[[], ModelInfo]]]:
+) -> AsyncIterator[tuple[Host, Intake, Prepare, Callable[[], ModelInfo]]]:
     """The running parts of a `Runtime`. Every argument is checked before the model is looked for."""
     if backend is not None:  # Choosing by the device imports MLX, which is left to the model's thread.
         choose_backend(backend)
@@ -135,7 +135,7 @@ async def start(
         )
         intake_threads = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
         await stack.enter_async_context(host.running())
-        yield host, intake_threads.prepare, partial(_describe, loaded)
+        yield host, intake, intake_threads.prepare, partial(_describe, loaded)
 
 
 @asynccontextmanager

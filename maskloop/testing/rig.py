@@ -154,6 +154,7 @@ class ScriptedRuntime(Runtime):
         self.calls: list[Call] = []
         """Every call so far, in order."""
         self._script = _script
+        self._intake = Intake(doubles.ScriptedTokenizer(), CONTEXT)
         self._rigs: list[Rig] = []
         self._steps = 0
 

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     """docs/embedding.md says what each one does. None stands for the default."""
 
     system: str | None
+    source: str | None
     raw: bool | None
     describe: bool | None
     max_tokens: Annotated[int, Field(ge=1)] | None

@@ -107,17 +107,8 @@ class Intake:
 
     def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
-        constraint = Unconstrained() if output is None else resolve(output)
-        tools = read_tools(options.get("tools") or ())
-        offer = self._offer(tools, constraint, options)
-        raw, describe = options.get("raw", False), options.get("describe")
-        description, thought = None, None
-        if isinstance(constraint, Constraint) and (describe or (describe is None and not raw)):
-            description = constraint.description(always=bool(describe))
-        if raw:
-            tokens = self._encode_raw(prompt, description, options)
-        else:
-            tokens, thought = self._encode_chat(prompt, description, tools, offer, options)
+        constraint, tools, offer = self._shapes(output, options)
+        tokens, thought = self._encode(prompt, constraint, tools, offer, options)
         if not tokens:
             raise ArgumentError("the prompt is empty")
         if max(tokens) >= self._width:
@@ -145,7 +136,7 @@ class Intake:
             sampling=self._sampling(options),
             stop_strings=tuple(stops),
             stop_ids=frozenset(stop_ids.difference(markers, thought.opening + thought.closing if thought else ())),
-            drop_leading_space=free and not raw and self.tokenizer.drops_leading_space,
+            drop_leading_space=free and not options.get("raw") and self.tokenizer.drops_leading_space,
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
@@ -154,6 +145,33 @@ class Intake:
             scope=scope,
         )
         return PreparedRequest(row, grammar, constraint, offer, tools, labels)
+
+    def count(self, prompt: Prompt, output: object, options: Options) -> int:
+        """The prompt's tokens, even if they don't fit the context."""
+        unbounded = replace(self, context=limits.COUNTED_TOKENS)
+        return len(unbounded._encode(prompt, *self._shapes(output, options), options)[0])
+
+    def _shapes(
+        self, output: object, options: Options
+    ) -> tuple[Constraint | Unconstrained, dict[str, Tool], Offer | None]:
+        constraint = Unconstrained() if output is None else resolve(output)
+        tools = read_tools(options.get("tools") or ())
+        return constraint, tools, self._offer(tools, constraint, options)
+
+    def _encode(
+        self,
+        prompt: Prompt,
+        constraint: Constraint | Unconstrained,
+        tools: dict[str, Tool],
+        offer: Offer | None,
+        options: Options,
+    ) -> tuple[list[int], Thought | None]:
+        raw, describe, description = options.get("raw", False), options.get("describe"), None
+        if isinstance(constraint, Constraint) and (describe or (describe is None and not raw)):
+            description = constraint.description(always=bool(describe))
+        if raw:
+            return self._encode_raw(prompt, description, options), None
+        return self._encode_chat(prompt, description, tools, offer, options)
 
     def _encode_options(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
         """Each option's tokens. Unless all must be `scored`, a choice that is too large or unencodable gets none."""

@@ -195,7 +195,7 @@ async def test_closing_the_runtime_ends_open_requests(intake):
     engine = GatedEngine()
     engine.open.clear()
     host = Host(engine, GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
-    runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
+    runtime = Runtime(host, intake, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         requests = [start(runtime), asyncio.ensure_future(anext(runtime.generate_many({1: "a"})))]
         await settled()
@@ -218,7 +218,7 @@ async def test_if_the_engine_itself_raises_its_rows_end_and_the_next_is_served(r
 async def test_if_an_actor_fails_no_request_hangs(intake, monkeypatch):
     monkeypatch.setattr(batch, "schedule", None)
     host = Host(GatedEngine(), GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
-    runtime = Runtime(host, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
+    runtime = Runtime(host, intake, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         for _ in range(2):
             with pytest.raises(UnavailableError):

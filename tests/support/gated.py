@@ -92,7 +92,7 @@ def rig(intake, vocabulary):
             return intake.prepare(*request)
 
         async with host.running():
-            yield Runtime(host, prepare), engine, compiler
+            yield Runtime(host, intake, prepare), engine, compiler
             await settled()
             stats = host.stats()
             assert (stats.requests, stats.rows, stats.compiles, stats.waiting, engine.inner.rows) == (0, 0, 0, 0, {})

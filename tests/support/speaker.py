@@ -106,5 +106,5 @@ async def speaking(texts, intake, vocabulary):
         return result
 
     async with host.running():
-        runtime = Runtime(host, prepare)
+        runtime = Runtime(host, intake, prepare)
         yield ask

@@ -17,7 +17,7 @@ _RESUME = "run the same command again to resume"
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     lines = 'lines of {"id", "prompt" or "messages", ...} or for OpenAI\'s Batch API'
-    add("source", metavar="IN", help=f"{lines}; - is standard input")
+    add("input", metavar="IN", help=f"{lines}; - is standard input")
     add("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
     repeated = partial(add, action="append", default=[])
     repeated("--ignore", metavar="KEY", help="this key of a line is your own; may be repeated")

@@ -16,6 +16,7 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
     "cache_salt": lambda value: isinstance(value, str),
     "confidence": lambda value: isinstance(value, bool),
     "on_limit": lambda value: value in ("cut", "close"),
+    "source": lambda _: False,
 }
 """Keys that are options only with such a value. Otherwise they are the user's own columns, as are similar names."""
 

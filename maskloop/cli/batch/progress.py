@@ -1,17 +1,15 @@
 """What standard error shows: a bar on a terminal, a line now and then in a log, and the lines that fail."""
 
 import sys
-import threading
 import time
 from collections import Counter
 from typing import Any
-
-from tqdm import tqdm
 
 from maskloop import limits
 from maskloop.cli.batch.records import Ending
 from maskloop.cli.text import one_line
 from maskloop.errors import MaskloopError
+from maskloop.process.bar import Bar
 from maskloop.types import Result
 
 Tally = Counter[str]
@@ -27,13 +25,6 @@ def summary(tally: Tally) -> str:
     counts = {"finished": tally["finished"], "closed early": tally["closed"]}
     counts |= {"cut off": tally["cut"] + tally["incomplete"], "failed": tally["error"]}
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "finished")
-
-
-class Bar(tqdm):  # type: ignore[type-arg]  # It takes no argument at run time.
-    monitor_interval = 0  # Otherwise tqdm leaves a thread behind.
-
-
-Bar.set_lock(threading.RLock())  # tqdm's own lock is a named semaphore, which a kill would leak.
 
 
 def remark(message: str) -> None:

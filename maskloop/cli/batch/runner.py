@@ -38,7 +38,7 @@ def complete(arguments: argparse.Namespace) -> Tally:
     """Raises `UnavailableError` if lines are left that another run may answer."""
     flags.memory(arguments)
     options = flags.options(arguments)
-    with closing(InputFile(arguments.source)) as source:
+    with closing(InputFile(arguments.input)) as source:
         source.check_differs(arguments.target)
         reader = LineReader(options, flags.shape(arguments), LineKeys(arguments.ignore, arguments.model))
         with OutputFile(arguments.target) as target:

@@ -1,0 +1,46 @@
+"""The calls that every kind of runtime builds on its own `generate`."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, TypeVar, Unpack, overload
+
+from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.jobs.classify import Classifier, Examples, Labels
+from maskloop.runtime.jobs.extract import ExtractOptions, extract
+from maskloop.runtime.jobs.protocol import Measure
+from maskloop.types import Prompt, Result
+
+T = TypeVar("T")
+
+
+class Jobs(ABC):
+    @abstractmethod
+    async def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]: ...
+
+    @abstractmethod
+    async def _measure(self, prompt: Prompt, output: object, options: Options) -> Measure:
+        """Counts a prompt of a few pages at most."""
+
+    async def classify(
+        self,
+        text: str,
+        labels: Labels,
+        instructions: str | None = None,
+        examples: Examples | None = None,
+        many: bool = False,
+        **options: Unpack[Options],
+    ) -> Result[Any]:
+        """The label that fits `text` best as `value`, and each label's probability in `probabilities`."""
+        return await self._classifier.classify(text, labels, instructions, examples, many, validate(options))
+
+    @overload
+    async def extract(self, text: str, *, output: type[T], **options: Unpack[ExtractOptions]) -> Result[T]: ...
+    @overload
+    async def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]: ...
+    async def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]:
+        """Fill `output`, a type or a JSON Schema, from a document."""
+        return await extract(self.generate, text, output, options)
+
+    @cached_property
+    def _classifier(self) -> Classifier:
+        return Classifier(self.generate)
