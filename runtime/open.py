@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from maskloop.engine.model.files import Source, find, locate_adapter
+from maskloop.engine.model.fingerprint import fingerprint
 from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
@@ -50,6 +51,9 @@ class ModelInfo:
     name: str
     digest: str
     """A hash of the config, the weight files' names and sizes, and `quantize`, on which replicas of one model agree."""
+    fingerprint: str
+    """Unlike `digest`, it samples the weights and the adapter, so it tells one model's fine-tunes apart."""
+    quantize: int | None
     modified: float
     architecture: str
     dimensions: dict[str, int]
@@ -61,7 +65,7 @@ class ModelInfo:
     thinks: bool
 
 
-def _describe(loaded: "Loaded") -> ModelInfo:
+def _describe(loaded: "Loaded", adapter: Location | None) -> ModelInfo:
     folder = loaded.source.folder
     files = {file.name: file.stat() for file in sorted(folder.glob(FILES))}
     identity = (folder / "config.json").read_bytes() + repr([(n, s.st_size) for n, s in files.items()]).encode()
@@ -78,6 +82,8 @@ def _describe(loaded: "Loaded") -> ModelInfo:
     return ModelInfo(
         name=loaded.source.name,
         digest=hashlib.sha256(identity).hexdigest(),
+        fingerprint=fingerprint(folder, None if adapter is None else locate_adapter(adapter)),
+        quantize=quantize,
         modified=max(stat.st_mtime for stat in files.values()),
         architecture=str(config.get("model_type")),
         dimensions={name: config.number(name) for name in ("layers", "width", "heads", "kv_heads", "head_size")},
@@ -135,7 +141,7 @@ async def start(
         )
         intake_threads = stack.enter_context(closing(IntakeThreads(intake, lambda: host.stats().rows > 0)))
         await stack.enter_async_context(host.running())
-        yield host, intake, intake_threads.prepare, partial(_describe, loaded)
+        yield host, intake, intake_threads.prepare, partial(_describe, loaded, adapter)
 
 
 @asynccontextmanager

@@ -22,6 +22,8 @@ from tests.server.test_daemon import ROUTES, body, message_of
 MODEL = ModelInfo(
     name="m",
     digest="0" * 64,
+    fingerprint="",
+    quantize=None,
     modified=0,
     architecture="llama",
     dimensions={},

@@ -1,25 +1,18 @@
 """Which records of earlier runs still count: those whose line is still in the input, and whose model is today's."""
 
-import hashlib
-import os
 from array import array
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from maskloop import limits
 from maskloop.cli.batch.files import DROP, OutputFile
 from maskloop.cli.batch.lines import Line
 from maskloop.cli.batch.progress import Tally, counted_as
-from maskloop.cli.batch.records import DIGEST_LENGTH, Ending, Origin
+from maskloop.cli.batch.records import Ending, Origin
 from maskloop.engine.model.files import locate_adapter
+from maskloop.engine.model.fingerprint import WEIGHTS, fingerprint
 from maskloop.errors import ModelError
-
-# Fingerprints are stored, so this pattern must not follow a change in what the loader reads.
-_WEIGHTS = "model*.safetensors"
-_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _WEIGHTS)
-_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 class RecordMatcher:
@@ -96,7 +89,7 @@ class ChosenModel:
         """The origin of the answers that the files in `folder` give. Raises `ModelError`."""
         adapter = None if self._adapter is None else _folder(self._adapter)
         commit = None if _folder(self.name) else folder.name  # The hub's cache names each folder for its commit.
-        return Origin(self.name, commit, self._adapter, _fingerprint(folder, adapter), self._quantize)
+        return Origin(self.name, commit, self._adapter, fingerprint(folder, adapter), self._quantize)
 
     def others(self, origins: Collection[Origin], folder: Path | None = None) -> set[Origin]:
         """The origins that are not this model. With no `folder` it looks on this disk, or else goes by names."""
@@ -137,7 +130,7 @@ def _is_at(name: str, folder: Path | None) -> bool:
     """Whether the model of this name has the same files as the one in `folder`."""
     if folder is None or (found := _on_disk(name, None)) is None:
         return False
-    return _fingerprint(found) == _fingerprint(folder)
+    return fingerprint(found) == fingerprint(folder)
 
 
 def _folder(name: str) -> Path | None:
@@ -155,24 +148,6 @@ def _on_disk(name: str, revision: str | None) -> Path | None:
 
     with suppress(ValueError, OSError):
         config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(config, str) and any(Path(config).parent.glob(_WEIGHTS)):
+        if isinstance(config, str) and any(Path(config).parent.glob(WEIGHTS)):
             return Path(config).parent
     return None
-
-
-def _fingerprint(folder: Path, adapter: Path | None = None) -> str:
-    files = [file for pattern in _MODEL_FILES for file in sorted(folder.glob(pattern))]
-    files += [file for name in _ADAPTER_FILES for file in adapter.glob(name)] if adapter else []
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(b"%b %d " % (os.fsencode(path.name), size))
-                stride = limits.FINGERPRINT_STRIDE_BYTES
-                sample = stride if size <= limits.FINGERPRINT_WHOLE_BYTES else limits.FINGERPRINT_SAMPLE_BYTES
-                for start in range(0, size, stride):
-                    digest.update(os.pread(file.fileno(), sample, start))
-        except OSError as error:
-            raise ModelError(f"can't read {path}: {error.strerror}") from None
-    return digest.hexdigest()[:DIGEST_LENGTH]
