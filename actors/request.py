@@ -16,7 +16,7 @@ from maskloop.actors.policy.fairness import Party
 from maskloop.engine.protocol import Attach, Fault, Progress, RequestId
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, TooFewTokensError, UnavailableError
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec, Unconstrained
-from maskloop.types import CallPiece, Chunk, Confidence, Logprob, Result, ToolCall, Usage, with_partial
+from maskloop.types import CallPiece, Chunk, Confidence, Logprob, Result, Span, ToolCall, Usage, with_partial
 
 
 class CallReader(Protocol):
@@ -168,7 +168,7 @@ class RequestActor:
         # An answer that has ended by itself is checked against its whole constraint.
         assert last.finish is not None
         written, sampling, finished = "".join(parts.written), request.row.sampling, last.finish == "stop"
-        found = await grammar.check(written) if finished and not isinstance(grammar, Unconstrained) else ()
+        found, spans = await _checked(grammar, written, request.row.source) if finished else ((), {})
         chunk, calls = parts.finish(found)
         text = "".join(parts.text)
         value = await request.value(text, calls) if finished else text
@@ -191,6 +191,7 @@ class RequestActor:
             overruled=dict(last.overruled),
             confidence=confidence,
             probabilities=probabilities,
+            spans=spans,
             value=value,
             _decode_seconds=seconds,
         )
@@ -307,10 +308,19 @@ class _AnswerParts:
         return with_partial(chunk, self._partial(text)) if self._partial else chunk
 
 
+async def _checked(
+    grammar: Grammar | Unconstrained, text: str, source: str | None
+) -> tuple[Sequence[ToolCall], dict[str, Span]]:
+    """The calls that a finished answer makes, and the places of its quotes. Raises `AnswerError`."""
+    if isinstance(grammar, Unconstrained):
+        return (), {}
+    return await grammar.check(text, source), {} if source is None else await grammar.spans(text, source)
+
+
 async def _shortest(row: SequenceSpec, grammar: Grammar) -> int:
     """The tokens of the shortest valid answer. Raises `TooFewTokensError` if the row has no room for them."""
     marks = len(row.thought.opening + row.thought.closing) if row.thought else 0
-    shortest = await grammar.shortest(row.max_tokens - marks)
+    shortest = await grammar.shortest(row.max_tokens - marks, row.source)
     if shortest + marks <= row.max_tokens:
         return shortest
     if row.asked_tokens == row.max_tokens:

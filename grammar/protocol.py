@@ -12,7 +12,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
-from maskloop.types import Reason, ToolCall, Whitespace
+from maskloop.types import Reason, Span, ToolCall, Whitespace
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,8 @@ class Slot(NamedTuple):
     """The mask allows ordinary prose next, so the value is free text rather than a fixed shape."""
     forced: int | None = None
     """Where the mask allows only one text: the token that a tokenizer would begin that text with."""
+    quote: bool = False
+    """The string is held to the source."""
 
 
 class Position(NamedTuple):
@@ -276,13 +278,17 @@ class Grammar(Protocol):
     def repairable(self) -> bool:
         """Whether the constraint has rules that masks can't enforce, so that an answer may need repair."""
 
-    def matcher(self, stop_ids: frozenset[int]) -> Matcher: ...
+    def matcher(self, stop_ids: frozenset[int], source: str | None) -> Matcher:
+        """`source`, here and below, is the text that quotes are pieces of."""
 
-    async def shortest(self, room: int) -> int:
+    async def shortest(self, room: int, source: str | None) -> int:
         """The tokens in a shortest whole answer. If a quick count is over `room`, a slower search tries to beat it."""
 
-    async def check(self, text: str) -> Sequence[ToolCall]:
+    async def check(self, text: str, source: str | None) -> Sequence[ToolCall]:
         """The final check of a finished answer. Returns the tool calls that it makes, or raises `AnswerError`."""
+
+    async def spans(self, text: str, source: str) -> dict[str, Span]:
+        """The place of each quote of an answer that has passed that check."""
 
 
 @dataclass(frozen=True)
@@ -364,6 +370,8 @@ class SequenceSpec:
     """If the answer is a choice: the tokens of each option, as the tokenizer spells it."""
     overrun: int = 0
     """How far past `max_tokens` the model may be run, to settle a value or to read what it wanted."""
+    source: str | None = None
+    """The text that quotes are pieces of, if the constraint has any."""
     scope: str = ""
     """Work is shared only within one scope, since the time that it saves shows what another caller has sent."""
 

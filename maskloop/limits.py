@@ -174,6 +174,14 @@ case at once."""
 COUNTER_STATES = 2000
 """The states that counting keys, or the items that "contains" asks for, may take."""
 
+SOURCE_CHARACTERS = 4 * MIB
+SOURCE_CACHE_CHARACTERS = MIB
+"""The longest source of quotes, which is past any context; and how much of the latest sources a worker keeps indexed
+for each grammar. An index takes some 20 bytes for each character."""
+
+PATTERNED_QUOTE_BYTES = 512
+"""A quote with a pattern may be this much longer than the pattern's shortest match, since all that fit are listed."""
+
 RULE_CACHE_BYTES = 32 * MIB
 """Masks of the rules that grammars have in common, such as strings and numbers, in each worker."""
 
@@ -284,6 +292,12 @@ VALUE_TOKENS = 32
 
 OWN_VALUE_TOKENS = 16
 """The tokens for which the model may write a value in its own form, with no mask, before an allowed one is sought."""
+
+OWN_QUOTE_TOKENS = 24
+ALIGNED_PLACES = 24
+ALIGNED_PIECES = 4
+"""A model that leaves the source writes this many more tokens with no mask. They are compared with the source at this
+many places, and this many of the nearest pieces are tried against the masks."""
 
 WANTED_TOKENS = 48
 """The most tokens that are generated to report what the model wanted, for each value that was overruled."""

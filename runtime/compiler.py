@@ -10,12 +10,12 @@ from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError, compile_fault
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.client import RunawayError, WorkerClient
-from maskloop.grammar.workers.messages import Build, BuiltGrammar, Check, Shortest
+from maskloop.grammar.workers.messages import Build, BuiltGrammar, Check, Shortest, Spans
 from maskloop.grammar.workers.pool import Pool
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import run_apart
-from maskloop.types import ToolCall
+from maskloop.types import Span, ToolCall
 
 
 class IsolatedCompiler:
@@ -27,7 +27,7 @@ class IsolatedCompiler:
     def start(self, spec: GrammarSpec) -> "IsolatedCompilation":
         return IsolatedCompilation(self, spec)
 
-    async def ask(self, request: Check | Shortest) -> Any:
+    async def ask(self, request: Check | Spans | Shortest) -> Any:
         """A request that proves slow starts again in a queue for slow ones, so quick ones never wait behind it."""
         async with self._quick_checks:
             with suppress(RunawayError):
@@ -35,7 +35,7 @@ class IsolatedCompiler:
         async with self._slow_checks:
             return await self._call(request, limits.CHECK_SECONDS)
 
-    async def _call(self, request: Check | Shortest, seconds: float) -> Any:
+    async def _call(self, request: Check | Spans | Shortest, seconds: float) -> Any:
         with closing(WorkerClient(self.pool, request.built.spec)) as client:
             return await run_apart(lambda: client.call(request, seconds))
 
@@ -75,14 +75,20 @@ class IsolatedGrammar(RemoteGrammar):
         super().__init__(compiler.pool, built)
         self._compiler = compiler
 
-    async def check(self, text: str) -> list[ToolCall]:
-        try:
-            return list(await self._compiler.ask(Check(self.built, text)))
-        except RunawayError as error:
-            raise AnswerError(f"checking the answer {error}; simplify the {self.spec.kind}", text) from None
+    async def check(self, text: str, source: str | None) -> list[ToolCall]:
+        return list(await self._examine(Check(self.built, text, source)))
 
-    async def shortest(self, room: int) -> int:
+    async def spans(self, text: str, source: str) -> dict[str, Span]:
+        return dict(await self._examine(Spans(self.built, text, source)))
+
+    async def _examine(self, request: Check | Spans) -> Any:
         try:
-            return int(await self._compiler.ask(Shortest(self.built, room)))
+            return await self._compiler.ask(request)
+        except RunawayError as error:
+            raise AnswerError(f"checking the answer {error}; simplify the {self.spec.kind}", request.text) from None
+
+    async def shortest(self, room: int, source: str | None) -> int:
+        try:
+            return int(await self._compiler.ask(Shortest(self.built, room, source)))
         except RunawayError as error:
             raise ConstraintError(f"finding the shortest answer {error}; simplify the {self.spec.kind}") from None

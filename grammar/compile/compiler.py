@@ -19,17 +19,20 @@ from maskloop.grammar.match.keys import listing
 from maskloop.grammar.match.keys.keyed_parser import KeyedNetwork, KeyedParser, SkimmingParser
 from maskloop.grammar.match.keys.listing import Listing
 from maskloop.grammar.match.keys.recogniser import KeyedRecogniser, TokenIndex
-from maskloop.grammar.match.matcher import LocalMatcher, Recogniser
+from maskloop.grammar.match.matcher import LocalMatcher
 from maskloop.grammar.match.network import Network
 from maskloop.grammar.match.parser import LIST_SOURCE_BYTES, Parser, is_list
 from maskloop.grammar.match.pooling import Pooling
+from maskloop.grammar.match.quotes.grammar import Quotes, QuoteTables
+from maskloop.grammar.match.quotes.spans import of_quotes
+from maskloop.grammar.match.recogniser import Recogniser
 from maskloop.grammar.protocol import BYTES, GrammarSpec, Vocabulary
 from maskloop.grammar.steering.in_worker.endings import Spelling
 from maskloop.grammar.steering.in_worker.judge import Holding
 from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.offer import Offer
-from maskloop.types import Rule, ToolCall
+from maskloop.types import Rule, Span, ToolCall
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class LoadedGrammar:
     listing: Listing
     index: TokenIndex
     plain_spelling: Spelling
+    quote_tables: QuoteTables
 
     @cached_property
     def network(self) -> Network:
@@ -52,6 +56,10 @@ class LoadedGrammar:
     @cached_property
     def _keyed_network(self) -> KeyedNetwork:
         return KeyedNetwork(self.compiled.grammar, self.vocabulary.tokens, self.listing)
+
+    @cached_property
+    def _quotes(self) -> Quotes:
+        return Quotes(self.compiled.grammar, self.listing, self.quote_tables, lambda: self.network)
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -81,17 +89,21 @@ class LoadedGrammar:
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
         return {token: name.encode() for name, token in markers.items()}
 
-    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> LocalMatcher:
-        """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own."""
+    def matcher(self, stop_ids: frozenset[int] = frozenset(), source: str | None = None) -> LocalMatcher:
+        """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own. With no `source`,
+        a quote is any string."""
         stops = _in_range(self.vocabulary.stop_ids | stop_ids, self.vocabulary)
-        new_reviewer = partial(Reviewer, self, stop_ids=stops)
+        new_reviewer = partial(Reviewer, self, stop_ids=stops, source=source)
         pieces = self.spelling.pieces if self._markers else self.vocabulary.tokens
         new_slots = partial(Slots, self._documents, pieces=pieces, is_list=self._is_list)
-        return LocalMatcher(
-            self.recogniser(stops), self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling
-        )
+        recogniser = self.recogniser(stops)
+        if self.listing.quotes and source is not None:
+            recogniser = self._quotes.recogniser(recogniser, source, self.spelling, stops)
+        return LocalMatcher(recogniser, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
 
-    def parser(self) -> Parser:
+    def parser(self, source: str | None = None) -> Parser:
+        if self.listing.quotes and source is not None:
+            return self._quotes.parser(source)
         return KeyedParser(self._keyed_network) if self.listing.objects else Parser(self.network)
 
     def recogniser(self, stops: list[int]) -> Recogniser:
@@ -102,27 +114,30 @@ class LoadedGrammar:
         punctuations = {each.punctuation for each in self.listing.objects}
         return KeyedRecogniser(inner, lambda: SkimmingParser(self._keyed_network), punctuations, self.index, stops)
 
-    def shortest(self, room: int) -> int:
+    def shortest(self, room: int, source: str | None = None) -> int:
         if attribute := next((name for name, most in self._early_endings if name != "max_tokens" or most < room), None):
             raise ConstraintError(
                 f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
                 f'take {attribute} out of the grammar, or use on_limit="cut"'
             )
-        return Reviewer(self, (), ()).shortest(room)
+        return Reviewer(self, (), (), source).shortest(room)
 
     def admits(self, text: str) -> bool:
         matcher = self.recogniser([])
         return matcher.accept_string(text.encode(errors="surrogatepass")) and matcher.is_completed()
 
-    def check(self, text: str) -> list[ToolCall]:
+    def check(self, text: str, source: str | None = None) -> list[ToolCall]:
         """Runs the final check on a text that the masks admitted, and returns its tool calls. Raises `AnswerError`."""
         if self.spec.kind == "tools":
-            return parsing.check(self.spec, text)
+            return parsing.check(self.spec, text, source)
         # xgrammar's own classes admit a few byte sequences that aren't UTF-8, and those decode to U+FFFD.
         if "\ufffd" in text and self.spec.kind not in lowering.KINDS and not self.admits(text):
             raise AnswerError("the answer holds bytes that are not valid UTF-8", text)
-        checks.check(self.spec, text, masked=True)
+        checks.check(self.spec, text, source, masked=True)
         return []
+
+    def spans(self, text: str, source: str) -> dict[str, Span]:
+        return of_quotes(self.spec, text, self._quotes.source(source))
 
 
 class Compiler:
@@ -133,6 +148,7 @@ class Compiler:
         self._pooling = Pooling(vocabulary)  # It is built here so that forked workers share it.
         self._index = TokenIndex(vocabulary.tokens)
         self._spelling = Spelling(vocabulary, {})
+        self._quote_tables = QuoteTables(vocabulary)
         stop_ids = _in_range(vocabulary.stop_ids, vocabulary)
         info = xgrammar.TokenizerInfo(list(vocabulary.tokens), stop_token_ids=stop_ids)
         # Dynamic compilation leaves each mask to its first use, so that no compile holds the slot long. With it, and
@@ -163,8 +179,9 @@ class Compiler:
         pooling = self._pooling if spec.kind in ("schema", "choice", "tools") else None
         with _refusing(spec):
             compiled = self._compiler.compile_grammar(read(built))
-        listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [])
-        return LoadedGrammar(spec, compiled, self._vocabulary, repairable, pooling, listed, self._index, self._spelling)
+        listed = listing.read(built) if spec.kind in ("schema", "tools") else Listing([], [], [])
+        tables = self._index, self._spelling, self._quote_tables
+        return LoadedGrammar(spec, compiled, self._vocabulary, repairable, pooling, listed, *tables)
 
 
 @contextmanager

@@ -26,11 +26,11 @@ def regex(spec: GrammarSpec) -> pattern.Pattern:
         raise ConstraintError(f"the regex doesn't compile: {problem}") from None
 
 
-def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:
+def check(spec: GrammarSpec, text: str, source: str | None = None, *, masked: bool = False) -> None:
     """Raises `AnswerError` if the text breaks a schema or a regex. Masks enforce every other kind in full."""
     try:
         if spec.kind == "schema":
-            _check_json(schema(spec), text)
+            _check_json(schema(spec), text, source)
         elif spec.kind == "regex":
             compiled = regex(spec)
             # Skip a regex that the masks enforced exactly: a large one could only fail by backtracking too long.
@@ -41,7 +41,7 @@ def check(spec: GrammarSpec, text: str, *, masked: bool = False) -> None:
         raise AnswerError(problem, text) from None
 
 
-def _check_json(read: reading.ParsedSchema, text: str) -> None:
+def _check_json(read: reading.ParsedSchema, text: str, source: str | None) -> None:
     try:
         value = json.loads(text)
         # Parsed JSON can hold what no program can use: half a surrogate pair, or a float past the largest.
@@ -49,7 +49,7 @@ def _check_json(read: reading.ParsedSchema, text: str) -> None:
     except (ValueError, RecursionError) as error:
         raise AnswerError(f"the answer is not usable JSON: {error}", text) from None
     try:
-        breach = validation.breach(read.root, value)
+        breach = validation.breach(read.root, value, source)
     except RecursionError:
         breach = "the answer or its schema is nested too deeply to check"
     if breach:

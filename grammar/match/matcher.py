@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maskloop.grammar import protocol
 from maskloop.grammar.match.answers.slots import Slots
@@ -13,30 +11,14 @@ from maskloop.grammar.match.guessing import look_ahead
 from maskloop.grammar.match.keys.recogniser import KeyedRecogniser
 from maskloop.grammar.match.merges import WORD_BYTES, allowed_starts, first_token
 from maskloop.grammar.match.pooling import Pooling
+from maskloop.grammar.match.quotes.recogniser import QuoteRecogniser
+from maskloop.grammar.match.recogniser import Recogniser
 from maskloop.grammar.protocol import DraftPlan, MaskReply, Place, Position, Slot, Vocabulary, mask_allows
 from maskloop.grammar.steering.in_worker.reviewer import Reviewer
 
 _PROSE = [bytes([byte]) for byte in b" abcdefghijklmnopqrstuvwxyz"]
 """Where a mask allows all of these, the text is taken to be free."""
 _UNICODE_ESCAPE = len(rb"\u0000")
-
-
-class Recogniser(Protocol):
-    """The methods of xgrammar's `GrammarMatcher` that a `LocalMatcher` uses."""
-
-    def accept_token(self, token: int, /) -> bool: ...
-
-    def accept_string(self, text: bytes, /) -> bool: ...
-
-    def rollback(self, count: int, /) -> None: ...
-
-    def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool: ...
-
-    def find_jump_forward_string(self) -> str: ...
-
-    def is_completed(self) -> bool: ...
-
-    def is_terminated(self) -> bool: ...
 
 
 class LocalMatcher:
@@ -150,13 +132,17 @@ class LocalMatcher:
         """Nothing to do: this matcher holds only memory, and only the end of its process can stop its work."""
 
     def _likely_key(self) -> bytes:
-        return self._inner.likely_key() if isinstance(self._inner, KeyedRecogniser) else b""
+        return self._inner.likely_key() if isinstance(self._inner, KeyedRecogniser | QuoteRecogniser) else b""
 
     def _slot(self, mask: bytes | None, complete: bool) -> Slot | None:
         """The next token's slot, with what only the mask can tell: whether the text is free, or forced."""
         if (slot := self._slots.current()) is None:
             return None
-        if mask is None or all(map(partial(mask_allows, mask), self._prose)):
+        is_free = mask is None or all(map(partial(mask_allows, mask), self._prose))
+        quotes = self._inner if isinstance(self._inner, QuoteRecogniser) else None
+        if quotes and quotes.in_quote and (quotes.has_to_quote or not is_free):
+            return slot._replace(quote=True)
+        if mask is None or is_free:
             return slot._replace(free=True)
         if slot.place is Place.IN_ESCAPE:
             rest = b"n" if slot.escape == 1 else b"0" * (_UNICODE_ESCAPE - slot.escape)

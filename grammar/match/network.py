@@ -54,7 +54,10 @@ class NetworkNode:
 class Network:
     """The nodes of all the rules, each with its cost. It never changes, so threads may share it."""
 
-    def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes]) -> None:
+    def __init__(
+        self, grammar: xgrammar.Grammar, tokens: Sequence[bytes], opaque: Sequence[tuple[str, int]] = ()
+    ) -> None:
+        """Each `opaque` rule is replaced by one node with the cost that is given. Those nodes count down from -1."""
         self.nodes: dict[int, NetworkNode] = {}
         self.starts: list[int] = []
         """The first node of each rule."""
@@ -69,6 +72,9 @@ class Network:
                 number, _, edges = line.partition(": [")
                 self.nodes[int(number)] = _node(int(number) in finals, edges[:-1], tokens)
         self.root = self.starts[self.rules["root"]]  # xgrammar gives the root rule this name when it compiles.
+        self._opaque = [(cost, ~index) for index, (_, cost) in enumerate(opaque)]
+        for index, (name, _) in enumerate(opaque):
+            self.starts[self.rules[name]], self.nodes[~index] = ~index, NetworkNode(False)
         self._measure()
 
     def rule_cost(self, rule: int) -> int:
@@ -88,7 +94,7 @@ class Network:
             for bytes_, parts in self._ways(number):
                 for part in parts:
                     waiting[part].append((number, bytes_, parts))
-        known = sorted((0, number) for number, node in self.nodes.items() if node.final)
+        known = sorted([(0, number) for number, node in self.nodes.items() if node.final] + self._opaque)
         while known:
             cost, number = heapq.heappop(known)
             if cost < self.nodes[number].cost:

@@ -22,7 +22,7 @@ _MOST_READINGS = 64
 _read_json = json.JSONDecoder(parse_float=decimals.ExactFloat).raw_decode
 
 
-def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
+def check(spec: GrammarSpec, text: str, source: str | None = None) -> list[ToolCall]:
     """Checks a finished reply, and returns its calls. Raises `AnswerError`."""
     offer = Offer.of(spec)
     said, rest = Speech(offer).feed(text, final=True)
@@ -30,7 +30,7 @@ def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
         if offer.required:
             raise AnswerError("the answer calls no tool, though tool_choice requires one", text)
         if offer.output:
-            checks.check(offer.output, said)
+            checks.check(offer.output, said, source)
         return []
     try:
         calls = _calls(offer, rest)
@@ -38,7 +38,7 @@ def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
         raise AnswerError(f"the answer's tool call can't be read: {error}", text) from None
     for call in calls:
         try:
-            checks.check(offer.tools[call.name], json.dumps(call.arguments))
+            checks.check(offer.tools[call.name], json.dumps(call.arguments), source)
         except AnswerError as error:
             raise AnswerError(f"in the call of {call.name!r}, {error}", text) from None
     return calls

@@ -96,6 +96,15 @@ class Check(NamedTuple):
 
     built: BuiltGrammar
     text: str
+    source: str | None = None
+
+
+class Spans(NamedTuple):
+    """Answered with the place of each quote in a text that has passed its check."""
+
+    built: BuiltGrammar
+    text: str
+    source: str
 
 
 class Shortest(NamedTuple):
@@ -103,6 +112,7 @@ class Shortest(NamedTuple):
 
     built: BuiltGrammar
     room: int
+    source: str | None
 
 
 class Advance(NamedTuple):
@@ -119,7 +129,7 @@ class BeforeDraft:
     reply: MaskReply
 
 
-WorkerRequest = Verify | Build | Explain | Admits | Check | Shortest | Advance
+WorkerRequest = Verify | Build | Explain | Admits | Check | Spans | Shortest | Advance
 """Any of them may be answered with a `MaskloopError`."""
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from maskloop import limits
@@ -34,8 +35,8 @@ class RemoteGrammar:
         self.runaway: _RunawayMask | None = None
         self.no_drafts_until = 0.0
 
-    def matcher(self, stop_ids: frozenset[int] = frozenset()) -> "RemoteMatcher":
-        return RemoteMatcher(self, stop_ids)
+    def matcher(self, stop_ids: frozenset[int] = frozenset(), source: str | None = None) -> "RemoteMatcher":
+        return RemoteMatcher(self, stop_ids, source)
 
 
 class RemoteMatcher:
@@ -43,15 +44,16 @@ class RemoteMatcher:
     which never block. The other questions wait for their answer, on a connection of the matcher's own. Each of the two
     ways has its own replica."""
 
-    def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int]) -> None:
+    def __init__(self, grammar: RemoteGrammar, stop_ids: frozenset[int], source: str | None) -> None:
         self.tokens: list[int] = []
         self._steering: tuple[Directions, int] | None = None
         """The arguments of `Matcher.follow`, as the last review left them."""
         self._grammar = grammar
-        self._stop_ids = stop_ids
+        self._source = source
+        self._new_record = partial(ReplicaRecord, stop_ids, source)
         self._client = WorkerClient(grammar.pool, grammar.spec)
         self._connection: BatchConnection | None = None
-        self._called, self._batched = ReplicaRecord(stop_ids), ReplicaRecord(stop_ids)
+        self._called, self._batched = self._new_record(), self._new_record()
 
     def accept(self, token: int) -> bool:
         """If the grammar forbids the token, the next question raises `ConstraintError`."""
@@ -70,7 +72,7 @@ class RemoteMatcher:
         request = self._vetted(request)
         if self._connection is None or self._connection.closed:
             self._connection = batcher.connection(self._grammar.pool, self._grammar.built, self._client.private_key)
-            self._batched = ReplicaRecord(self._stop_ids)
+            self._batched = self._new_record()
         return self._connection.add(self._batched.id, self._batched.update(self.tokens, self._steering, request))
 
     def collect(self, ticket: Ticket, request: MaskRequest) -> MaskReply:
@@ -130,7 +132,7 @@ class RemoteMatcher:
     def _call(self, request: MaskRequest) -> MaskReply:
         def advance(is_new: bool) -> Advance:
             if is_new := is_new or self._called.failed:
-                self._called = ReplicaRecord(self._stop_ids)
+                self._called = self._new_record()
             built = self._grammar.built if is_new else None
             return Advance(built, self._called.update(self.tokens, self._steering, request))
 
@@ -163,7 +165,7 @@ class RemoteMatcher:
 
     def _refusal(self, request: MaskRequest, error: RunawayError) -> ConstraintError:
         message = f"the mask after the answer's first {len(self.tokens)} tokens {error}; simplify the constraint"
-        # Steering or picked tokens may be the cause, and other answers may do without them.
-        if not (request.review or self._steering or request.picked):
+        # Steering, picked tokens or a source may be the cause, and other answers may do without them.
+        if not (request.review or self._steering or request.picked or self._source):
             self._grammar.runaway = _RunawayMask(self.tokens.copy(), message, time.monotonic() + limits.REFUSAL_SECONDS)
         return ConstraintError(message)

@@ -64,14 +64,14 @@ class ReplicaRecord:
 
     _ids = itertools.count()
 
-    def __init__(self, stop_ids: frozenset[int]) -> None:
+    def __init__(self, stop_ids: frozenset[int], source: str | None) -> None:
         self.id = next(self._ids)
         self.tokens = 0
         """So many of the replica's tokens are still the answer's."""
         self.steering: tuple[Directions, int] | None = None
         self.failed = False
         """A request failed, so the replica may be anywhere and must not be used again."""
-        self._unsent_stop_ids: frozenset[int] | None = stop_ids
+        self._unsent: tuple[frozenset[int], str | None] | None = stop_ids, source
         self._text = b""
 
     def update(self, tokens: list[int], steering: tuple[Directions, int] | None, request: MaskRequest) -> Packed:
@@ -82,8 +82,8 @@ class ReplicaRecord:
             known = len(self._text) if plan.text.startswith(self._text) else 0
             draft, self._text = (known, plan.text[known:], plan[1:]), plan.text
         turn = None if steering is self.steering else steering
-        move = self._unsent_stop_ids, turn, self.tokens, tokens[self.tokens :]
-        self._unsent_stop_ids, self.steering, self.tokens = None, steering, len(tokens)
+        move = self._unsent, turn, self.tokens, tokens[self.tokens :]
+        self._unsent, self.steering, self.tokens = None, steering, len(tokens)
         return move, draft, tuple(cuts), query and (tuple(query.directions), *query[1:]), last, tuple(picked)
 
 
@@ -98,7 +98,7 @@ class _RealMatcher(Matcher, Protocol):
 class Replica:
     """In a worker: the real matcher of one answer."""
 
-    def __init__(self, new_matcher: Callable[[frozenset[int]], _RealMatcher]) -> None:
+    def __init__(self, new_matcher: Callable[[frozenset[int], str | None], _RealMatcher]) -> None:
         self.last_seconds = float("inf")
         """What its last request took. The first may have to load the grammar."""
         self._new_matcher = new_matcher
@@ -106,9 +106,9 @@ class Replica:
 
     def serve(self, update: Packed, before_draft: Callable[[MaskReply], object]) -> Packed:
         """`before_draft` is given the reply as it stands when a draft begins."""
-        (stop_ids, steering, keep, tokens), draft, cuts, query, last, picked = update
-        if stop_ids is not None:
-            self._matcher = self._new_matcher(stop_ids)
+        (opening, steering, keep, tokens), draft, cuts, query, last, picked = update
+        if opening:
+            self._matcher = self._new_matcher(*opening)
         matcher = self._matcher
         matcher.rollback(len(matcher.tokens) - keep)
         if steering:

@@ -83,7 +83,7 @@ class _Grammars:
 
     def replica(self, built: BuiltGrammar) -> Replica:
         """Its first request loads the grammar, and so bears the time and any error."""
-        return Replica(lambda stop_ids: self.load(built).matcher(stop_ids))
+        return Replica(lambda stop_ids, source: self.load(built).matcher(stop_ids, source))
 
 
 def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
@@ -101,10 +101,12 @@ def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
                 return grammars.build(spec)[1]
             case messages.Admits(built, text):
                 return grammars.load(built).admits(text)
-            case messages.Check(built, text):
-                return grammars.load(built).check(text)
-            case messages.Shortest(built, room):
-                return grammars.load(built).shortest(room)
+            case messages.Check(built, text, source):
+                return grammars.load(built).check(text, source)
+            case messages.Spans(built, text, source):
+                return grammars.load(built).spans(text, source)
+            case messages.Shortest(built, room, source):
+                return grammars.load(built).shortest(room, source)
             case messages.Advance(built, update):
                 if built:
                     replica = grammars.replica(built)

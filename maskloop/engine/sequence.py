@@ -310,7 +310,7 @@ class Sequence:
         )
 
     def _new_matcher(self) -> Matcher | None:
-        matcher = self._attached.grammar.matcher(self.spec.stop_ids) if self._attached else None
+        matcher = self._attached.grammar.matcher(self.spec.stop_ids, self.spec.source) if self._attached else None
         thought = thought_within(self.spec, self._attached)
         return ThinkingMatcher(thought, matcher, self.vocabulary, self.stop_ids) if thought else matcher
 

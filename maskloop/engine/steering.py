@@ -88,6 +88,8 @@ class Steering:
 
     def follow(self, revision: Revision) -> None:
         self.watcher.rewind(revision.keep)
+        if revision.mark is not None:
+            self.watcher.written.mark(revision.mark)
         self.picks = deque(revision.picks)
         self._reviewed = min(self._reviewed, revision.keep)
 

@@ -18,13 +18,15 @@ from maskloop.engine.protocol import Adopt, Attach, Change, Close, Fault, Feed, 
 from maskloop.errors import AnswerError, MaskloopError, compile_fault, step_fault
 from maskloop.grammar.compile import lowering
 from maskloop.grammar.match import checks
+from maskloop.grammar.match.quotes.source import Source
+from maskloop.grammar.match.quotes.spans import of_quotes
 from maskloop.grammar.protocol import BYTES, GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
 from maskloop.grammar.spec.constraint import Constraint
 from maskloop.grammar.tools import parsing
 from maskloop.grammar.tools.history import Dialect
 from maskloop.testing.script import tokens
 from maskloop.testing.world import InstantWorld, World
-from maskloop.types import FinishReason, ToolCall
+from maskloop.types import FinishReason, Span, ToolCall
 
 _WIDTH = 2**18
 """The vocabulary is as wide as any real one, so that a program's `logit_bias` is in range."""
@@ -67,16 +69,19 @@ class ScriptedGrammar:
     def nbytes(self) -> int:
         return len(self.spec.text)
 
-    def matcher(self, stop_ids: frozenset[int]) -> NoReturn:
+    def matcher(self, stop_ids: frozenset[int], source: str | None) -> NoReturn:
         raise AssertionError("the scripted engine fills no masks")
 
-    async def shortest(self, room: int) -> int:
+    async def shortest(self, room: int, source: str | None) -> int:
         await self.world.do("check", self.spec)
         return 0
 
-    async def check(self, text: str) -> list[ToolCall]:
+    async def check(self, text: str, source: str | None) -> list[ToolCall]:
         await self.world.do("check", self.spec)
-        return check(self.spec, text)
+        return check(self.spec, text, source)
+
+    async def spans(self, text: str, source: str) -> dict[str, Span]:
+        return of_quotes(self.spec, text, Source(source))
 
 
 @dataclass(frozen=True)
@@ -251,12 +256,12 @@ def vet(spec: GrammarSpec) -> None:
         _grammar(spec)
 
 
-def check(spec: GrammarSpec, text: str) -> list[ToolCall]:
+def check(spec: GrammarSpec, text: str, source: str | None = None) -> list[ToolCall]:
     """Raises `AnswerError` unless the constraint accepts `text`. Gives the calls that it makes."""
     if spec.kind == "tools":
-        return parsing.check(spec, text)
+        return parsing.check(spec, text, source)
     if spec.kind in ("schema", "regex"):
-        checks.check(spec, text)
+        checks.check(spec, text, source)
     elif not (text in json.loads(spec.text) if spec.kind == "choice" else _grammar(spec).admits(text)):
         raise AnswerError(f"the scripted answer {text!r:.80} doesn't fit the {spec.kind}", text)
     return []

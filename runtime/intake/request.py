@@ -29,7 +29,7 @@ from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.threads import run_apart, run_on
 from maskloop.sizing.context import answer_room
-from maskloop.types import Confidence, Prompt, ToolCall
+from maskloop.types import QUOTE_KEYWORD, Confidence, Prompt, ToolCall
 
 T = TypeVar("T")
 
@@ -142,6 +142,7 @@ class Intake:
             closes=not free and options.get("on_limit") == "close",
             options=encoded,
             overrun=min(overrun, room - max_tokens),
+            source=_source(grammar, prompt, options),
             scope=scope,
         )
         return PreparedRequest(row, grammar, constraint, offer, tools, labels)
@@ -275,6 +276,28 @@ class Intake:
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
         return protocol.Sampling(**given)
+
+
+def _source(grammar: GrammarSpec | Unconstrained, prompt: Prompt, options: Options) -> str | None:
+    """The text that the answer's quotes are pieces of, or None if it has no quotes."""
+    if (
+        isinstance(grammar, Unconstrained)
+        or grammar.kind not in ("schema", "tools")
+        or QUOTE_KEYWORD not in grammar.text
+    ):
+        return None
+    if (source := options.get("source")) is None:
+        source = "\n".join(turn["content"] for turn in messages.normalised(prompt) if turn["role"] == "user")
+    if len(source) > limits.SOURCE_CHARACTERS:
+        raise ArgumentError(
+            f"the source has {len(source):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}; "
+            "for a long document, use extract"
+        )
+    try:
+        source.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the source is not valid UTF-8: {error}") from None
+    return source
 
 
 def _scope(salt: str | None) -> str:

@@ -57,11 +57,14 @@ class LocalGrammar:
     def __init__(self, inner):
         self.matcher, self.spec, self.repairable, self._inner = inner.matcher, inner.spec, inner.repairable, inner
 
-    async def check(self, text):
-        return self._inner.check(text)
+    async def check(self, text, source):
+        return self._inner.check(text, source)
 
-    async def shortest(self, room):
-        return self._inner.shortest(room)
+    async def spans(self, text, source):
+        return self._inner.spans(text, source)
+
+    async def shortest(self, room, source):
+        return self._inner.shortest(room, source)
 
 
 class GatedCompiler(Gate):

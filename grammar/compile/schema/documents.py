@@ -11,6 +11,7 @@ from maskloop.grammar.compile.schema.nodes import KINDS, Kind
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.bounds import pointer
 from maskloop.process import throttle
+from maskloop.types import QUOTE_KEYWORD
 
 EXTENSION = "x-maskloop"
 """In a Python type's schema: keywords that replace those beside it, to say what Pydantic's own schema leaves out."""
@@ -31,7 +32,7 @@ FOR_KIND: dict[Kind, frozenset[str]] = {
         | {"required", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
     ),
     "array": frozenset({"prefixItems", "items", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"}),
-    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral"}),
+    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral", QUOTE_KEYWORD}),
     "number": frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"}),
     "boolean": frozenset(),
     "null": frozenset(),
@@ -81,7 +82,7 @@ COUNTS = [f"{end}{of}" for of in ("Length", "Items", "Contains", "Properties") f
 _NUMBERS = (int, float)
 _FORMS: list[tuple[str, str, Callable[[Any], bool]]] = [
     ("$ref $dynamicRef $recursiveRef pattern format", "a string", _is_a(str)),
-    ("uniqueItems nullable", "true or false", _is_a(bool)),
+    (f"uniqueItems nullable {QUOTE_KEYWORD}", "true or false", _is_a(bool)),
     ("enum", "a list", _is_a(list)),
     ("const", "any value", _is_a(object)),
     ("required", 'a list of keys, beside "properties"', _are_names),

@@ -10,8 +10,9 @@ from fractions import Fraction
 from typing import Any, dataclass_transform
 
 from maskloop.grammar.compile.regular.pattern import Pattern
+from maskloop.grammar.compile.rules import reachable
 from maskloop.grammar.compile.schema.nodes import NEVER, Claim, Kind, Node
-from maskloop.types import Rule
+from maskloop.types import QUOTE_KEYWORD, Rule
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -62,6 +63,12 @@ class QuotedNumber(Fact):
     """The string holds a number, written as in JSON."""
 
     claim: Claim
+    rule: Rule
+
+
+class FromSource(Fact):
+    """The string is a piece of the request's source."""
+
     rule: Rule
 
 
@@ -198,6 +205,8 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
             yield from (_others(claim, holds=True), _WANTS_MORE, _EVERYTHING)
         case "propertyNames":
             yield KeyNames(claim.for_node(value), rule)
+            inside = reachable([value], lambda each: (inner for name in each for inner in each.under(name)))
+            yield from [Unmasked(rule)] * any(QUOTE_KEYWORD in each for each in inside)
         case "prefixItems":
             yield from (ItemAt(index, claim.for_node(child)) for index, child in enumerate(value))
             yield from (Intent(declared={} if value else None), Evaluated(items=len(value)))
@@ -211,6 +220,8 @@ def holding(claim: Claim, keyword: str) -> Iterator[Fact]:
             yield Unique(rule)
         case "numeral":
             yield QuotedNumber(claim.for_node(value), rule)
+        case "x-quote":
+            yield FromSource(rule)
         case _:
             yield from _measured(claim, keyword)
 
@@ -238,7 +249,7 @@ def failing(claim: Claim, keyword: str) -> Iterator[Case]:
                 yield (Contains(0, claim.for_node(value), 0, fewest - 1, rule),)
             if "maxContains" in node:
                 yield (Contains(0, claim.for_node(value), node["maxContains"] + 1, None, rule),)
-        case "propertyNames" | "uniqueItems" | "unevaluatedItems" | "unevaluatedProperties" | "numeral":
+        case "propertyNames" | "uniqueItems" | "unevaluatedItems" | "unevaluatedProperties" | "numeral" | "x-quote":
             yield (Unmasked(rule),)
         case _:
             yield from ((fact,) for fact in _measured(claim, keyword))

@@ -18,7 +18,7 @@ from maskloop.grammar.compile.schema.objects import KeySpace, ObjectKeys, Ordere
 from maskloop.grammar.compile.schema.reading import ParsedSchema, read
 from maskloop.grammar.compile.schema.shapes import Array, Number, Object, Shape, String
 from maskloop.grammar.match import checks
-from maskloop.grammar.match.keys.listing import Listing
+from maskloop.grammar.match.keys.listing import Listing, QuoteRule
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.types import Rule
 
@@ -100,10 +100,12 @@ class JsonLowering:
     def __init__(
         self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, ordered: bool = False
     ) -> None:
-        """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them."""
+        """`ordered` keeps keys in the schema's order, for a grammar whose matcher won't remember them. Nor will
+        that one know a source."""
         self._rules, self._cases, self._ordered = rules, cases, ordered
         self._unordered: list[UnorderedRules] = []
         self._counted_strings: set[int] = set()
+        self._quotes: dict[int, tuple[int, int | None, bool]] = {}
         self._plain = RuleWriter(self._rules)
         self._layout = Layout(self._rules, self._value, spaces, extra_keys)
         self._strings = strings.Strings(StringWriter(self._rules), self._value)
@@ -123,7 +125,8 @@ class JsonLowering:
 
     def listing(self, finished: FinishedRules) -> Listing:
         objects = [listed for each in self._unordered if (listed := each.listed(finished))]
-        return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)])
+        quotes = [QuoteRule(finished.name(rule), *rest) for rule, rest in self._quotes.items() if rule in finished.used]
+        return Listing(objects, [finished.name(rule) for rule in sorted(self._counted_strings & finished.used)], quotes)
 
     def contradiction(self, root: Goal, finished: FinishedRules) -> tuple[str, str]:
         """Explains why nothing fits, as a place and a problem. It follows required keys and items down to the cause."""
@@ -167,7 +170,9 @@ class JsonLowering:
             if is_crowded:
                 forks = shape.all(facts.Branched)[-1:]
                 caveats.slow += [(fork.rule, "they follow its many branches at once") for fork in forks]
-            if kind in _CONSTANTS or shape.values is not None:
+            if isinstance(shape, String) and shape.all(facts.FromSource) and not self._ordered:
+                yield self._quote(shape)
+            elif kind in _CONSTANTS or shape.values is not None:
                 values = shape.values or filter(shape.admits, _CONSTANTS[kind])
                 whole = map(int, values) if shape.all(facts.Integer) else values  # type: ignore[arg-type]
                 tail = self._with_caveats((), caveats)
@@ -191,7 +196,21 @@ class JsonLowering:
         return shapes
 
     def _caveats(self, shape: Shape) -> strings.Caveats:
-        return strings.Caveats([fact.rule for fact in shape.all(facts.Unmasked)])
+        """Only `_quote` can mask a quote."""
+        quotes = [fact.rule for fact in shape.all(facts.FromSource)]
+        return strings.Caveats([fact.rule for fact in shape.all(facts.Unmasked)] + quotes)
+
+    def _quote(self, shape: String) -> Run:
+        """An ordinary string, under a rule of its own, by which the matcher knows to hold it to the source."""
+        caveats = strings.Caveats([fact.rule for fact in shape.all(facts.Unmasked)])
+        if shape.values is None:
+            body = self._strings.body(shape, caveats)
+        else:
+            body = (self._strings.writer.automaton(self._strings.language(shape, caveats)),)
+        rule = self._rules.later(("quote", body), lambda: [body])
+        has_pattern = any(shape.all(kind) for kind in (facts.Matches, facts.Among, facts.QuotedNumber))
+        self._quotes[rule] = shape.low, shape.high, has_pattern
+        return self._with_caveats((*QUOTE, rule), caveats)
 
     def _with_caveats(self, run: Run, caveats: strings.Caveats) -> Run:
         if not (caveats.unmasked or caveats.slow):

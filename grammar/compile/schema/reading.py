@@ -19,6 +19,7 @@ from maskloop.grammar.compile.schema import documents, formats
 from maskloop.grammar.compile.schema.documents import EXTENSION, ONE_SCHEMA, SCHEMA_LISTS, children, located, refuse
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.spec.bounds import pointer
+from maskloop.types import QUOTE_KEYWORD
 
 Scope = tuple[tuple[str, str], ...]
 """For each dynamic anchor, the URI of the first resource on the way here that has it."""
@@ -249,7 +250,7 @@ class _SchemaReader:
             refuse(node.pointer, '"enum" is empty, so no value can match; add a value or drop the property')
         elif keyword in documents.COUNTS:
             node[keyword] = int(value)
-        elif keyword != "nullable" and (keyword != "uniqueItems" or value):
+        elif keyword != "nullable" and (keyword not in ("uniqueItems", QUOTE_KEYWORD) or value):
             node[keyword] = value
 
     def _allow_null(self, node: Node) -> None:

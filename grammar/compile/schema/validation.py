@@ -11,11 +11,15 @@ from jsonschema.validators import extend
 from maskloop.grammar.compile.regular.pattern import Pattern
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.spec.bounds import pointer
+from maskloop.types import QUOTE_KEYWORD
 
 Errors = Iterator[ValidationError]
 
 _first_errors: ContextVar[dict[tuple[Node, int], Any]] = ContextVar("first_errors")
 """One check's results by node and value. Without them, jsonschema takes exponential time on a recursive union."""
+
+_source: ContextVar[str | None] = ContextVar("source")
+"""The text that quotes must be pieces of. With none, a quote is any string."""
 
 
 class Violation(NamedTuple):
@@ -28,9 +32,9 @@ class Violation(NamedTuple):
     """The keyword's value."""
 
 
-def breach(root: Node, value: object) -> str | None:
+def breach(root: Node, value: object, source: str | None = None) -> str | None:
     """What is wrong with the value, if anything. Raises `TimeoutError` if a pattern backtracks for too long."""
-    if (error := _error(root, value)) is None:
+    if (error := _error(root, value, source)) is None:
         return None
     place, node = pointer("", *error.absolute_path) or "the root", error.schema
     if node.get("type") == []:
@@ -39,9 +43,9 @@ def breach(root: Node, value: object) -> str | None:
     return f'answer at {place} breaks "{rule.keyword}" (at {rule.pointer} in the schema): {error.message[:300]}'
 
 
-def fault(node: Node, value: object) -> Violation | None:
+def fault(node: Node, value: object, source: str | None) -> Violation | None:
     """Finds the same error as `breach`, as data for a repair."""
-    if (error := _error(node, value)) is None:
+    if (error := _error(node, value, source)) is None:
         return None
     repeat = _first_repeat(error.instance) if error.validator == "uniqueItems" else []
     return Violation((*error.absolute_path, *repeat), error.validator, _nearness(error), error.validator_value)
@@ -56,12 +60,13 @@ def identity(value: object) -> Hashable:
     return (bool, value) if isinstance(value, bool) else value
 
 
-def _error(root: Node, value: object) -> Any:
-    fresh = _first_errors.set({})
+def _error(root: Node, value: object, source: str | None) -> Any:
+    fresh, given = _first_errors.set({}), _source.set(source)
     try:
         return _first_error(_Validator(root), root, value)
     finally:
         _first_errors.reset(fresh)
+        _source.reset(given)
 
 
 def _nearness(error: Any) -> tuple[bool, int]:
@@ -104,6 +109,11 @@ def _one_of(validator: Any, branches: list[Node], value: Any, node: Node) -> Err
 def _pattern(validator: Any, pattern: Pattern, value: Any, node: Node) -> Errors:
     if isinstance(value, str) and not pattern.matches(value):
         yield ValidationError(f"{value!r:.200} does not match {pattern.source!r}")
+
+
+def _quote(validator: Any, _: bool, value: Any, node: Node) -> Errors:
+    if isinstance(value, str) and (source := _source.get()) is not None and not (value and value in source):
+        yield ValidationError(f"{value!r:.200} is not a piece of the source")
 
 
 def _multiple_of(validator: Any, step: float, value: Any, node: Node) -> Errors:
@@ -160,6 +170,7 @@ _Validator = extend(  # type: ignore[no-untyped-call]
         "pattern": _pattern,
         "format": _pattern,
         "multipleOf": _multiple_of,
+        QUOTE_KEYWORD: _quote,
         "uniqueItems": _unique_items,
         "patternProperties": _pattern_properties,
         "additionalProperties": _other_properties,

@@ -58,7 +58,13 @@ class KeyedNetwork(Network):
     shortest ending repeats its cheapest required key, which is too short. So here a required key costs nothing where it
     is called, and the call of its object costs the sum of them all: its *debt*."""
 
-    def __init__(self, grammar: xgrammar.Grammar, tokens: Sequence[bytes], listing: Listing) -> None:
+    def __init__(
+        self,
+        grammar: xgrammar.Grammar,
+        tokens: Sequence[bytes],
+        listing: Listing,
+        opaque: Sequence[tuple[str, int]] = (),
+    ) -> None:
         self._listing = listing
         self.tries: dict[int, TrieNode] = {}
         """The nodes that belong to tries of keys, by their numbers."""
@@ -68,7 +74,7 @@ class KeyedNetwork(Network):
         """The rules that choose a required key."""
         self._key_bytes: dict[int, int] = {}
         """For each node in such a chain: the length of its key."""
-        super().__init__(grammar, tokens)
+        super().__init__(grammar, tokens, opaque)
 
     def _measure(self) -> None:
         self._count = max(self.nodes) + 1

@@ -1,4 +1,5 @@
-"""The objects of a grammar whose keys may come in any order. They are listed in a comment in the grammar's text."""
+"""What our parser must know of a grammar beyond its rules: the objects whose keys may come in any order, and the
+quotes. They are listed in a comment in the grammar's text."""
 
 import json
 import re
@@ -43,20 +44,32 @@ class FreeObject(NamedTuple):
     punctuation: Punctuation
 
 
+class QuoteRule(NamedTuple):
+    """The rule for what follows a quote's opening mark."""
+
+    rule: str
+    low: int
+    high: int | None
+    has_pattern: bool
+    """The rule says more of the string than that it has from `low` to `high` characters."""
+
+
 class Listing(NamedTuple):
     objects: list[FreeObject]
     counted_strings: list[str]
     """Rules for what follows the opening quote of a JSON string whose length is bounded."""
+    quotes: list[QuoteRule]
 
     def written(self) -> str:
-        return f"\n{_COMMENT}{json.dumps(self)}" if self.objects else ""
+        return f"\n{_COMMENT}{json.dumps(self)}" if self.objects or self.quotes else ""
 
 
 def read(grammar: str) -> Listing:
     """The listing in a grammar's text. A grammar for tools has a comment for each schema, and those are joined."""
-    listing = Listing([], [])
-    for objects, strings in map(json.loads, _LINE.findall(grammar)):
+    listing = Listing([], [], [])
+    for objects, strings, quotes in map(json.loads, _LINE.findall(grammar)):
         listing.counted_strings.extend(strings)
+        listing.quotes.extend(starmap(QuoteRule, quotes))
         for rule, members, groups, marks in objects:
             parts = list(starmap(Member, members)), list(starmap(Group, groups)), Punctuation(*marks)
             listing.objects.append(FreeObject(rule, *parts))

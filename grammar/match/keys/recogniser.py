@@ -10,7 +10,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 import xgrammar
@@ -20,15 +20,12 @@ from maskloop.grammar.match.keys.keyed_parser import KeyedParser
 from maskloop.grammar.match.keys.listing import Punctuation
 from maskloop.grammar.match.network import NEVER
 from maskloop.grammar.match.parser import ParserState
+from maskloop.grammar.match.trail import Trail
 
 Ids = NDArray[np.intp]
 
 _SPACED_QUOTE = re.compile(rb'[ \t\r\n]+"')
 _ONLY_IN_STRINGS = ord("~")
-_MOST_STATES = 2048
-"""The parser forgets its states at this many, to bound memory: most bytes outside strings make a new one."""
-_KEPT_STEPS = 64
-"""The latest steps whose states survive that. Drafts are shorter; a longer rollback may parse the answer again."""
 
 
 class TokenIndex:
@@ -77,11 +74,8 @@ class KeyedRecogniser:
         self._openers = frozenset((each.comma + each.key_start).encode()[0] for each in self._punctuations)
         closers = frozenset("".join(each.closers for each in self._punctuations).encode())
         self._suspects, self._suspects_in_string = self._index.suspects(self._openers, closers)
-        self._texts: list[bytes] = []
-        """The text of each accepted step, which is the unit that xgrammar rolls back."""
-        self._states: dict[int, ParserState] = {}
-        """The parser's state by the number of steps taken, in rising order. It is empty until the parser is needed."""
         self._bans: dict[ParserState, tuple[Ids, NDArray[np.int32]]] = {}
+        self._trail = Trail(self._new_parser, self._bans.clear)
 
     def accept_token(self, token: int, /) -> bool:
         is_accepted = self._inner.accept_token(token)
@@ -92,15 +86,13 @@ class KeyedRecogniser:
 
     def rollback(self, count: int, /) -> None:
         self._inner.rollback(count)
-        del self._texts[len(self._texts) - count :]
-        while self._states and next(reversed(self._states)) > len(self._texts):
-            self._states.popitem()
+        self._trail.rollback(count)
 
     def fill_next_token_bitmask(self, words: NDArray[np.int32], /) -> bool:
         narrows = self._inner.fill_next_token_bitmask(words)
-        if not self._states and not _allowed(self._suspects, words):
+        if not self._trail.has_begun and not _allowed(self._suspects, words):
             return narrows
-        if (state := self._state()) not in self._bans:
+        if (state := self._trail.state()) not in self._bans:
             self._bans[state] = _as_words([*self._towards_used_keys(state), *self._past_commas(state, words)])
         places, kept = self._bans[state]
         if len(places):
@@ -109,10 +101,10 @@ class KeyedRecogniser:
 
     def find_jump_forward_string(self) -> str:
         forced = self._inner.find_jump_forward_string()
-        if not self._states:
+        if not self._trail.has_begun:
             return forced
-        state, more = self._state().after_text(forced.encode()), bytearray()
-        if not self._parser.risky_bytes(state):
+        state, more = self._trail.state().after_text(forced.encode()), bytearray()
+        if not self._trail.parser.risky_bytes(state):
             return forced
         while state.cost and len(state.next_bytes) == 1:
             more.append(state.next_bytes[0])
@@ -124,16 +116,16 @@ class KeyedRecogniser:
 
     def likely_key(self) -> bytes:
         """In or just before a key: the rest, through its colon, of the first unused key in the schema that fits."""
-        state, leads = self._state(), [each.key_start.encode() for each in self._punctuations]
+        state, leads = self._trail.state(), [each.key_start.encode() for each in self._punctuations]
         for end in sorted({lead[start:] for lead in leads for start in range(len(lead) + 1)}, key=len):
-            for key, rest in self._parser.unused_keys(state.after_text(end)):
+            for key, rest in self._trail.parser.unused_keys(state.after_text(end)):
                 return end + rest + key.punctuation.colon.encode()
         return b""
 
     def _follow(self, text: bytes) -> bool:
         """Record text that xgrammar has just accepted, or take it back if it would need a key twice."""
-        self._texts.append(text)
-        if (self._states or not self._openers.isdisjoint(text)) and self._is_dead(self._state()):
+        self._trail.add(text)
+        if (self._trail.has_begun or not self._openers.isdisjoint(text)) and self._is_dead(self._trail.state()):
             self.rollback(1)
             return False
         return True
@@ -142,7 +134,7 @@ class KeyedRecogniser:
         pending = [(state, b"")]
         while pending:
             state, text = pending.pop()
-            for byte in self._parser.risky_bytes(state):
+            for byte in self._trail.parser.risky_bytes(state):
                 if not self._index.is_prefix(longer := text + bytes([byte])):
                     continue
                 if self._is_dead(state.after(byte)):
@@ -151,29 +143,14 @@ class KeyedRecogniser:
                     pending.append((state.after(byte), longer))
 
     def _past_commas(self, state: ParserState, words: NDArray[np.int32]) -> Iterator[int]:
-        in_string = state.after(_ONLY_IN_STRINGS) is not self._parser.nowhere
+        in_string = state.after(_ONLY_IN_STRINGS) is not self._trail.parser.nowhere
         for token in _allowed(self._suspects_in_string if in_string else self._suspects, words):
             if token not in self._stop_ids and self._is_dead(state.after_text(self._index.tokens[token])):
                 yield token
 
     def _is_dead(self, state: ParserState) -> bool:
         """Whether no ending exists. If even the start costs `NEVER`, the answer is too long for costs to tell."""
-        return state.cost >= NEVER > self._parser.start.cost
-
-    def _state(self) -> ParserState:
-        self._states = self._states or {0: self._parser.start}
-        known, state = next(reversed(self._states.items()))
-        for step, text in enumerate(self._texts[known:], known + 1):
-            if len(self._parser.states) > _MOST_STATES:
-                self._parser.forget()
-                self._bans.clear()
-                self._states = {at: kept for at, kept in self._states.items() if not 0 < at < step - _KEPT_STEPS}
-            self._states[step] = state = state.after_text(text)
-        return state
-
-    @cached_property
-    def _parser(self) -> KeyedParser:
-        return self._new_parser()
+        return state.cost >= NEVER > self._trail.parser.start.cost
 
 
 def _allowed(tokens: Ids, words: NDArray[np.int32]) -> list[int]:

@@ -63,6 +63,8 @@ class Revision(NamedTuple):
 
     keep: int
     picks: Sequence[Sequence[int]] = ()
+    mark: int | None = None
+    """The offset of a byte among the picks at which the model is overruled."""
 
 
 Reconsidering = Inquiry[Revision | None]

@@ -23,12 +23,15 @@ class Watcher:
         self._strings = FreeStrings(context, self.written)
         self.values = WholeValues(context, self.written, self._strings)
         self._after_bracket = False
+        self._may_end_list = False
+        """The answer is in a list, and may quote. An item with nothing to quote takes back the comma before it."""
 
     @property
     def settled(self) -> int:
         """How many of the answer's first tokens no inquiry will take back."""
         held = (self._strings.held_from, self.values.held_from, len(self.written) - self._after_bracket)
-        return min(start for start in held if start is not None)
+        settled = min(start for start in held if start is not None)
+        return settled - (self._may_end_list and settled > self.written.floor)
 
     def rewind(self, keep: int) -> None:
         self.written.rewind(keep)
@@ -51,6 +54,7 @@ class Watcher:
         self.written.floor = max(self.written.floor, self.settled)  # Settled text may have been sent.
         self.written.add(piece)
         self._after_bracket = slot is not None and slot.place is Place.BEFORE_VALUE and piece.endswith(b"[")
+        self._may_end_list = self._context.spec.source is not None and bool(slot and (slot.in_array or b"[" in piece))
         if slot is None:
             self.rewind(len(self.written))
             return None

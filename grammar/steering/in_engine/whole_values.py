@@ -13,7 +13,7 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Slot
-from maskloop.grammar.steering.in_engine import inquiry, respelling
+from maskloop.grammar.steering.in_engine import inquiry, quotes, respelling
 from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Seen, first_of
@@ -98,6 +98,9 @@ class WholeValues:
             held.sureness += float(allowed[seen.token]) - inquiry.log_sum(allowed[allowed != -np.inf])
         return first_of(
             lambda: self._respell_number(held, wished) if self._may_group(value, before, seen) else None,
+            lambda: (
+                self._requote(held, held.first_wish) if held.first_wish and self._wants_no_quote(held, slot) else None
+            ),
             lambda: self._on_wish(held, before, wished, slot, seen) if seen.has_wish else None,
             lambda: self._go_on(held, before, slot, seen),
         )
@@ -145,6 +148,8 @@ class WholeValues:
         value.tree.is_whole = True
         if held.is_examined or self._wishes_to_end(value, before, seen):
             return None
+        if slot.quote:
+            return first_of(lambda: self._requote(held, wished), lambda: self._mark(held))
         if value.is_option and not (value.is_json or before) and not seen.wishes_above(SURE):
             if inquiry.log_sum(seen.odds.allowed) < _IN_MIND:
                 self._mark(held)
@@ -162,6 +167,11 @@ class WholeValues:
             lambda: self._mark(held),
             lambda: respelling.keep_own_digits(self._context, value, wished) if is_shaped else None,
         )
+
+    def _wants_no_quote(self, held: _OpenValue, slot: Slot) -> bool:
+        """Whether a quote has begun, though the model wished for an empty string."""
+        wish = self._context.piece(held.first_wish[-1]) if held.first_wish else b""
+        return slot.quote and not held.is_examined and wish.lstrip().startswith(b'""')
 
     def _wishes_to_end(self, value: Value, before: bytes, seen: Seen) -> bool:
         """Whether the value may end here, and the wish is only for another way to end it."""
@@ -241,7 +251,15 @@ class WholeValues:
         return self._revision(held, picks)
 
     def _respell_number(self, held: _OpenValue, wished: Path) -> Reconsidering:
-        if not (found := (yield from respelling.respell_number(self._context, held.value, wished))):
+        return self._rewrite(held, (yield from respelling.respell_number(self._context, held.value, wished)))
+
+    def _requote(self, held: _OpenValue, wished: Path) -> Reconsidering:
+        held.is_examined = True
+        found = yield from quotes.requote(self._context, held.value, wished)
+        return self._rewrite(held, found) or (yield from quotes.end_list(self._context, self._written, held.value))
+
+    def _rewrite(self, held: _OpenValue, found: tuple[respelling.Picks, bool] | None) -> inquiry.Revision | None:
+        if not found:
             return None
         picks, is_exact = found
         if not is_exact:

@@ -107,7 +107,8 @@ class Holding:
 class Judge:
     """Judges one answer. `check` is the final check, which is run at the end unless the constraint is a schema."""
 
-    def __init__(self, spec: GrammarSpec, check: Callable[[str], object]) -> None:
+    def __init__(self, spec: GrammarSpec, check: Callable[[str], object], source: str | None) -> None:
+        self._source = source
         self.documents = Documents(spec)
         self._check = None if spec.kind == "schema" else check
         self._bits: dict[Hashable, int] = {}
@@ -169,14 +170,14 @@ class Judge:
         """Judge a value that has ended. Returns its container, with any newly broken subschemas, and any breach."""
         value = parsed(text[event.start : event.end])
         if inside is None:
-            fault = validation.fault(root, value)
+            fault = validation.fault(root, value, self._source)
             return None, None if fault is None else _blame(event, text, fault)
         live = [node for node in applied(inside.wanted) if node not in inside.broken]
         faults = {
             node: fault
             for node in live
             for rule in members(node, event.step)
-            if (fault := validation.fault(rule, value)) is not None
+            if (fault := validation.fault(rule, value, self._source)) is not None
         }
         repeats, items = [], inside.items
         if isinstance(event.step, int) and (unique := [node for node in live if node.get("uniqueItems")]):

@@ -10,7 +10,7 @@ Every decision is in the `Directions`, which the engine keeps. So another worker
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,11 +30,14 @@ if TYPE_CHECKING:
 class Reviewer:
     """It shares the matcher's list of `tokens`, and reads them lazily. A *position* here is a number of tokens."""
 
-    def __init__(self, grammar: "LoadedGrammar", tokens: Sequence[int], stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, grammar: "LoadedGrammar", tokens: Sequence[int], stop_ids: Collection[int], source: str | None
+    ) -> None:
         self._grammar = grammar
+        self._source = source
         self._tokens = tokens
         self._stop_ids = stop_ids
-        self._judge = Judge(grammar.spec, grammar.check)
+        self._judge = Judge(grammar.spec, partial(grammar.check, source=source), source)
         self._directions = Directions()
         self._room = 0
         self._text = bytearray()
@@ -254,7 +257,7 @@ class Reviewer:
 
     @cached_property
     def _parser(self) -> Parser:
-        return self._grammar.parser()
+        return self._grammar.parser(self._source)
 
     @cached_property
     def _endings(self) -> Endings:
