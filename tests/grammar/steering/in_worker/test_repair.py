@@ -199,7 +199,7 @@ async def test_repairs_are_bounded(rig, monkeypatch, output):
 
 def breach_of(schema, text):
     """A byte at a time. Gives the text so far, and the value that is blamed."""
-    judge, verdict, data = Judge(resolve(schema).spec, None), Verdict(), text.encode()
+    judge, verdict, data = Judge(resolve(schema).spec, None, None), Verdict(), text.encode()
     for end in range(1, len(data) + 1):
         if breach := (verdict := judge.read(verdict, data, end, final=end == len(data))).breach:
             return data[:end].decode(), data[breach.start : breach.end].decode()
