@@ -20,6 +20,7 @@ from maskloop.errors import (
 from maskloop.types import Choice, Gbnf, Json, JsonSchema, Lark, Quote, Regex, Result, StructuralTag, ToolCall
 
 if TYPE_CHECKING:
+    from maskloop.client.blocking import connect
     from maskloop.runtime.api import Runtime
     from maskloop.runtime.blocking import load
     from maskloop.runtime.report import check
@@ -27,6 +28,7 @@ else:
     _LAZY = {
         "Runtime": "maskloop.runtime.api",
         "load": "maskloop.runtime.blocking",
+        "connect": "maskloop.client.blocking",
         "check": "maskloop.runtime.report",
     }
 
@@ -61,5 +63,6 @@ __all__ = [
     "ToolCall",
     "UnavailableError",
     "check",
+    "connect",
     "load",
 ]

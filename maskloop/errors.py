@@ -45,7 +45,10 @@ class ModelError(MaskloopError):
 
 
 class UnavailableError(MaskloopError):
-    """The runtime is closed or belongs to a parent process, its workers get no CPU, or a library can't be loaded."""
+    """The runtime is closed or belongs to a parent process, its workers get no CPU, or a library can't be loaded.
+
+    After `connect`, it may also be that the server can't be reached, refuses the key, or is not maskloop.
+    """
 
 
 class ArgumentError(MaskloopError, ValueError):
@@ -79,6 +82,17 @@ def fork_fault(what: str) -> UnavailableError:
 def compile_fault(kind: str, what: object) -> ConstraintError:
     """The error for a compile that passed a limit. `what` says how, such as "took over 10 s"."""
     return ConstraintError(f"compiling the {kind} {what}; simplify it")
+
+
+def timeout_fault(seconds: float) -> DeadlineError:
+    return DeadlineError(f"the request did not end within its timeout of {seconds:g} s")
+
+
+def request_fault(error: Exception) -> MaskloopError:
+    """What a request's caller gets for an error that nobody foresaw."""
+    fault = MaskloopError(f"the request failed unexpectedly: {type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault
 
 
 def step_fault(error: Exception) -> MaskloopError:

@@ -514,3 +514,42 @@ A client that reads nothing for this long is dropped too."""
 GRACE_SECONDS = 30.0
 FAREWELL_SECONDS = 2.0
 """After SIGTERM, the wait for open requests to finish, and then the wait for the errors of the rest to be sent."""
+
+SHORT_COUNT_CHARACTERS = 64 * KIB
+"""The daemon counts the tokens of one longer call at a time, and of one shorter call beside it. So a long text, which
+takes seconds and much memory, doesn't hold up the few pages that a job measures."""
+
+CONNECT_SECONDS = 5.0
+"""A client's wait for a connection, and for the list of models. It allows for two lost packets."""
+
+PROBE_AFTER_SECONDS = 15
+PROBE_EVERY_SECONDS = 5
+LOST_PROBES = 4
+"""An answer may take any time, so only TCP's probes can tell a client that the server's machine has gone."""
+
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 2.0
+RETRY_AFTER_SECONDS = 30.0
+"""The pause before a dropped request is sent again doubles from the first of these to the second. It comes on top of
+the server's Retry-After, which is believed up to the third."""
+
+FIRST_PATIENCE_SECONDS = 0.2
+PATIENCE_SECONDS = 10.0
+BULK_PATIENCE_SECONDS = 60.0
+FULL_PATIENCE_SECONDS = 600.0
+"""How long a dropped request is tried again. An address that has never answered is most likely wrong. One call waits
+for a router to notice a lost replica. Bulk work waits for a daemon to restart, and for others' work to make room."""
+
+CONNECTIONS = 1024
+IDLE_CONNECTIONS = 16
+"""A client's requests in flight, which also take at most half of its process's files; and the sockets that it keeps."""
+
+LEAST_IN_FLIGHT = 128
+"""A bulk call over HTTP keeps at least this many requests open. A router that favours cached prompts turns to a second
+replica only when the first has some 64 more."""
+
+REPLICA_SECONDS = 300.0
+"""A replica's seats count towards a bulk call's requests in flight for this long after its last answer."""
+
+ROUTED_CHARACTERS = 1024
+"""A router is shown this much of the system prompt and of the first message, to tell which replica has them cached."""

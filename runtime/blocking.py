@@ -5,7 +5,8 @@ import atexit
 import contextlib
 import ctypes
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
@@ -22,6 +23,7 @@ from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.bulk import KeyedOutcome, KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.jobs.calls import Jobs
 from maskloop.runtime.jobs.classify import Examples, Labels
 from maskloop.runtime.jobs.extract import ExtractOptions
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
@@ -126,15 +128,8 @@ class BlockingStream(Generic[T_co]):
         return self._stream.result
 
 
-class BlockingRuntime:
-    """The calls of `Runtime`, blocking. Any number of threads may share it, and their requests batch."""
-
-    def __init__(self, loop: Loop, runtime: Runtime, stack: ExitStack, /) -> None:
-        self._loop = loop
-        self._runtime = runtime
-        self._stack = stack
-        _stacks.add(stack)
-        atexit.register(self.close)
+class BlockingCalls(ABC):
+    """The blocking calls that `load` and `connect` both give."""
 
     @overload
     def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Result[T]: ...
@@ -152,7 +147,7 @@ class BlockingRuntime:
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> AbstractContextManager[BlockingStream[Any]]:
         """See `Runtime.stream`."""
-        return self._stream(self._runtime.stream(prompt, output=output, **options))
+        return self._stream(self._open_stream(prompt, output, validate(options)))
 
     def generate_many(
         self, prompts: KeyedPrompts[K], *, output: object = None, **options: Unpack[Options]
@@ -180,25 +175,38 @@ class BlockingRuntime:
         """See `Runtime.extract`. Ctrl-C cancels it."""
         return self._loop.call(lambda: self._runtime.extract(text, output=output, **options))
 
-    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
-        """See `Runtime.count_tokens`."""
-        return self._runtime.count_tokens(prompt, output=output, **options)
+    @abstractmethod
+    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int: ...
 
-    def stats(self) -> Stats:
-        """See `Runtime.stats`."""
-        return self._runtime.stats()
+    @abstractmethod
+    def stats(self) -> Stats: ...
 
-    def close(self) -> None:
-        """End open requests with `UnavailableError`, and free the model. Safe to call twice, or in a forked child."""
-        atexit.unregister(self.close)
-        if self._loop.owner.is_here:
-            self._stack.close()
+    @abstractmethod
+    def close(self) -> None: ...
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    @abstractmethod
+    def _loop(self) -> Loop: ...
+
+    @property
+    @abstractmethod
+    def _runtime(self) -> Jobs: ...
+
+    @abstractmethod
+    def _open_stream(
+        self, prompt: Prompt, output: object, options: Options
+    ) -> AbstractAsyncContextManager[Stream[Any]]: ...
+
+    @abstractmethod
+    def _outcomes(
+        self, prompts: AsyncIterator[tuple[K, Prompt]], output: object, options: Options
+    ) -> AsyncGenerator[KeyedOutcome[K]]: ...
 
     @contextlib.contextmanager
     def _stream(self, block: AbstractAsyncContextManager[Stream[Any]]) -> Iterator[BlockingStream[Any]]:
@@ -218,17 +226,18 @@ class BlockingRuntime:
                 yield read[0]
 
         async def relay() -> None:
-            async with contextlib.aclosing(self._runtime._many(prompts(), output, options, object())) as outcomes:
+            async with contextlib.aclosing(self._outcomes(prompts(), output, options)) as outcomes:
                 async for outcome in outcomes:
                     inbox.put(outcome)
 
-        relaying = self._loop.start(relay)
+        loop = self._loop
+        relaying = loop.start(relay)
         relaying.add_done_callback(lambda _: inbox.put(None))
         try:
             while message := inbox.get():
                 if not isinstance(message, Future):
                     yield message
-                    self._loop.owner.check()
+                    loop.owner.check()
                 elif message.set_running_or_notify_cancel():
                     try:
                         message.set_result([(key, snapshot(prompt)) for key, prompt in islice(source, 1)])
@@ -238,5 +247,47 @@ class BlockingRuntime:
                 raise UnavailableError("the runtime is closed")
             relaying.result()
         finally:
-            if self._loop.owner.is_here:
+            if loop.owner.is_here:
                 relaying.cancel()
+
+
+class BlockingRuntime(BlockingCalls):
+    """The calls of `Runtime`, blocking. Any number of threads may share it, and their requests batch."""
+
+    def __init__(self, loop: Loop, runtime: Runtime, stack: ExitStack, /) -> None:
+        self._parts = loop, runtime
+        self._stack = stack
+        _stacks.add(stack)
+        atexit.register(self.close)
+
+    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
+        """See `Runtime.count_tokens`."""
+        return self._runtime.count_tokens(prompt, output=output, **options)
+
+    def stats(self) -> Stats:
+        """See `Runtime.stats`."""
+        return self._runtime.stats()
+
+    def close(self) -> None:
+        """End open requests with `UnavailableError`, and free the model. Safe to call twice, or in a forked child."""
+        atexit.unregister(self.close)
+        if self._loop.owner.is_here:
+            self._stack.close()
+
+    @property
+    def _loop(self) -> Loop:
+        return self._parts[0]
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._parts[1]
+
+    def _open_stream(
+        self, prompt: Prompt, output: object, options: Options
+    ) -> AbstractAsyncContextManager[Stream[Any]]:
+        return self._runtime.stream(prompt, output=output, **options)
+
+    def _outcomes(
+        self, prompts: AsyncIterator[tuple[K, Prompt]], output: object, options: Options
+    ) -> AsyncGenerator[KeyedOutcome[K]]:
+        return self._runtime._many(prompts, output, options, object())

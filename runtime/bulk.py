@@ -6,12 +6,22 @@
 import asyncio
 import math
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -19,6 +29,7 @@ import anyio.lowlevel
 from maskloop import limits
 from maskloop.actors.request import RequestActor
 from maskloop.errors import ArgumentError, MaskloopError, UnavailableError
+from maskloop.process.threads import Owner
 from maskloop.runtime.host import Host
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
@@ -47,13 +58,26 @@ class BulkItem(Generic[T]):
     """A timeout includes queueing, so an item that has one need not start while earlier items fill every seat."""
 
 
+class BulkHost(Protocol):
+    """What answers a runner's items: a runtime's `Host`, or a client's session with a server."""
+
+    owner: Owner
+
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def seats(self) -> int: ...
+
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None: ...
+
+
 class BulkRunner(Generic[T]):
     """Runs the items of one call's lazy source at once, and yields their values in order of completion. The source is
     read in a task of its own, so one that waits doesn't hold back finished items."""
 
-    def __init__(self, host: Host, read_ahead: float | None = None) -> None:
-        self.read_ahead = read_ahead or limits.READ_AHEAD_BATCHES * host.seats
-        """The source is read while the items that are held have fewer answers than this."""
+    def __init__(self, host: BulkHost, read_ahead: Callable[[], float] | None = None) -> None:
+        self._read_ahead = read_ahead
         self._host = host
         self._held: dict[asyncio.Task[T | None], tuple[BulkItem[T], anyio.CancelScope]] = {}
         self._answers = self._nbytes = 0
@@ -62,6 +86,11 @@ class BulkRunner(Generic[T]):
         """Each task as it ends, and None when the source does."""
         self._reading = anyio.CancelScope()
         self._source_error: BaseException | None = None
+
+    @property
+    def read_ahead(self) -> float:
+        """The source is read while the items that are held have fewer answers than this."""
+        return self._read_ahead() if self._read_ahead else limits.READ_AHEAD_BATCHES * self._host.seats
 
     async def run(self, source: AsyncIterable[BulkItem[T]]) -> AsyncGenerator[T]:
         """An item's error is raised at once, and the source's error after the values of the items that it gave. However
@@ -150,11 +179,15 @@ async def submitted(
         assert answer.outcome is not None
         return key, answer.outcome
 
-    async for pair in prompts if isinstance(prompts, AsyncIterable) else _one_by_one(pairs(prompts)):
-        key, prompt = _pair(pair)
+    async for key, prompt in each_pair(prompts):
         await host.room()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        yield BulkItem(partial(outcome, key, submit(prompt)), nbytes=_length(prompt))
+        yield BulkItem(partial(outcome, key, submit(prompt)), nbytes=characters(prompt))
+
+
+async def each_pair(prompts: PromptSource[K]) -> AsyncGenerator[tuple[K, Prompt]]:
+    async for pair in prompts if isinstance(prompts, AsyncIterable) else _one_by_one(pairs(prompts)):
+        yield _pair(pair)
 
 
 def pairs(prompts: KeyedPrompts[K]) -> Iterator[tuple[K, Prompt]]:
@@ -171,7 +204,7 @@ async def run_all(
         values[index] = await calls[index]()
 
     items = [*map(BulkItem, watchers), *(BulkItem(partial(keep, index)) for index in range(len(calls)))]
-    async with aclosing(BulkRunner[None](runtime._host, math.inf).run(_one_by_one(items))) as endings:
+    async with aclosing(BulkRunner[None](runtime._host, lambda: math.inf).run(_one_by_one(items))) as endings:
         while len(values) < len(calls):
             await anext(endings)
     return [values[index] for index in range(len(calls))]
@@ -219,8 +252,8 @@ async def _one_by_one(items: Iterable[T]) -> AsyncGenerator[T]:
         yield item
 
 
-def _length(prompt: object, keys: Sequence[str] = ("content", "text")) -> int:
+def characters(prompt: object, keys: Sequence[str] = ("content", "text")) -> int:
     """The characters in a prompt's messages and in their text parts. The prompt has not been validated yet."""
     if keys and isinstance(prompt, list | tuple):
-        return sum(_length(each.get(keys[0]), keys[1:]) for each in prompt if isinstance(each, Mapping))
+        return sum(characters(each.get(keys[0]), keys[1:]) for each in prompt if isinstance(each, Mapping))
     return len(prompt) if isinstance(prompt, str) else 0

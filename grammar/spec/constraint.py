@@ -74,6 +74,10 @@ class Constraint:
         return f"Answer with text that fits this {kind}:\n{text}" if always else None
 
 
+class TypeSchema(JsonSchema):
+    """The schema that another process made from a Python type. It is enforced as that type's would be."""
+
+
 def resolve(output: object) -> Constraint:
     """Raises `ConstraintError` for anything that isn't a constraint within the limits."""
     match output:
@@ -123,9 +127,25 @@ def _json_schema(output: JsonSchema) -> Constraint:
             wanted = "a constraint, a JSON Schema, or a type that Pydantic can describe"
             raise ConstraintError(f"output must be {wanted}: {error}") from error
     text = bounds.written(documents.unwrapped(bounds.parsed(source, "schema")), "schema")
-    text = text if adapter else documents.without_nulls(text)
-    spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=adapter is not None)
+    if isinstance(output, TypeSchema):
+        _check_type_schema(json.loads(text))
+    typed = adapter is not None or isinstance(output, TypeSchema)
+    text = text if typed else documents.without_nulls(text)
+    spec = GrammarSpec("schema", text, bool(output.extra_keys), output.whitespace, typed=typed)
     return Constraint(spec, adapter)
+
+
+def _check_type_schema(root: object) -> None:
+    """Refuses what the readers of a type's schema take for granted."""
+    if not isinstance(root, dict):
+        documents.refuse("", "the schema of a Python type must be an object")
+    if not all(isinstance(node.get(documents.EXTENSION, {}), dict) for node in documents.walk(root)):
+        documents.refuse("", f'each "{documents.EXTENSION}" must be an object')
+    defined = [f"#/$defs/{path[1]}" for path, _ in documents.children(root) if path[0] == "$defs"]
+    if not isinstance(reference := root.get("$ref", ""), str) or (
+        reference.startswith("#/$defs/") and reference not in defined
+    ):
+        documents.refuse("/$ref", 'it must name one of the "$defs"')
 
 
 def _choice(options: object) -> Constraint:

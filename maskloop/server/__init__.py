@@ -2,6 +2,7 @@
 
 daemon      the process: the socket, the model, signals and draining
 app         the routes, and their OpenAPI document
+calls       the calls of `maskloop.connect`, in the runtime's own terms
 guard       who may ask: Host, Origin and the API key
 exchange    one request: its body, its answer, and its client's leaving
 service     what requests share: the runtime, the model's names, and the count of open requests

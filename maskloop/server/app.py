@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maskloop.server import ollama, openai
+from maskloop.server import calls, ollama, openai
 from maskloop.server.bodies import Body, Json
 from maskloop.server.exchange import Exchange, Translate
 from maskloop.server.faults import HttpError
@@ -24,6 +24,7 @@ from maskloop.server.service import Service
 
 _POSTS: dict[str, tuple[type[Body], Translate]] = {
     **openai.ROUTES,
+    "/v1/chat/completions": (calls.ChatOrCallRequest, calls.chat_or_call),
     "/api/chat": (ollama.OllamaChatRequest, ollama.chat),
     "/api/generate": (ollama.OllamaGenerateRequest, ollama.generate),
     "/api/show": (ollama.OllamaModelRequest, ollama.show),

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from maskloop import limits
 from maskloop.grammar.spec.bounds import QUOTED_STRING
 from maskloop.server.faults import HttpError, invalid
+from maskloop.types import QUOTE_KEYWORD
 
 T = TypeVar("T")
 
@@ -26,8 +27,8 @@ OFF: tuple[object, ...] = (False, "", [], {})
 
 _OTHER_WEIGHTS = "adapter adapters adapter_path draft_model lora lora_path lora_request"
 _CONSTRAINTS = """
-    ebnf extra_body format functions grammar guided_choice guided_grammar guided_json guided_regex json_schema regex
-    schema structural_tag structured_outputs tools
+    ebnf extra_body format functions grammar guided_choice guided_grammar guided_json guided_regex json_schema maskloop
+    regex schema structural_tag structured_outputs tools
 """
 EVERYWHERE: Unsupported = {
     **dict.fromkeys(f"images {_OTHER_WEIGHTS} {_CONSTRAINTS}".split(), OFF),
@@ -65,9 +66,16 @@ class ExtensionFields(BodyPart):
     on_limit: Literal["cut", "close"] | None = None
     confidence: bool | None = None
     cache_salt: str | None = None
+    source: Any = Field(default=None, description="The text that quotes are pieces of. Without quotes it is ignored.")
 
     def extensions(self) -> Json:
-        return self.pick("on_limit", "confidence", "cache_salt")
+        source = self.source if isinstance(self.source, str) else None
+        return self.pick("on_limit", "confidence", "cache_salt") | given(source=source)
+
+    def check_source(self, output: object, tools: object) -> None:
+        """Some clients send a `source` of their own. It is a fault only if there are quotes, which would ignore it."""
+        if not isinstance(self.source, str | None) and QUOTE_KEYWORD in repr((output, tools)):
+            raise invalid("source", "must be a string: the text that the answer's quotes are pieces of")
 
 
 class SamplingFields(ExtensionFields):

@@ -5,7 +5,7 @@ A disconnect goes unseen if the client has pipelined another request behind this
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -25,8 +25,8 @@ from maskloop.server.replies import SampleCall, Translation, parts, pieces
 from maskloop.server.service import Service
 from maskloop.types import Result
 
-Translate = Callable[[Any, Service], Translation | Json]
-"""Translates a route's `Body`. It gives the reply's JSON at once if the model is not needed."""
+Translate = Callable[[Any, Service], Translation | Json | Callable[[], Awaitable[Json]]]
+"""Translates a route's `Body`. If the model is not needed, it gives the reply's JSON, or the work that makes it."""
 
 
 class Exchange:
@@ -46,6 +46,8 @@ class Exchange:
             # The request counts as open before its body is read, so that the bodies in memory are bounded too.
             with self._service.holding(self._caller.account, 1):
                 reply = translate(kind.read(await self._body()), self._service)
+                if callable(reply):
+                    (reply,) = await run_all(self._service.runtime, [reply], self._watch_client)
                 await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))
         except ClientDisconnect:
             self._request.scope[OUTCOME] = CLIENT_LEFT

@@ -1,6 +1,5 @@
 """Who may ask. A web page can reach a port on loopback: from its own origin, or by pointing its own name there."""
 
-import ipaddress
 import json
 import secrets
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from maskloop.server.faults import HttpError
 from maskloop.server.settings import Settings
+from maskloop.wire.hosts import is_local
 
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 """Desktop programs send these origins, and no web page can."""
@@ -64,7 +64,7 @@ class AccessGuard(CORSMiddleware):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if not (self._any_host or (name := _hostname(f"//{host}")) in self._hosts or _is_local(name)):
+        if not (self._any_host or (name := _hostname(f"//{host}")) in self._hosts or is_local(name)):
             refusal = f"the Host {host!r:.100} is not this server's; if it should be, add --allow-host"
         elif origin is not None and not self.is_allowed_origin(origin):
             refusal = f"pages from {origin!r:.100} may not use this server; if they should, add --allow-origin"
@@ -74,7 +74,7 @@ class AccessGuard(CORSMiddleware):
 
     def is_allowed_origin(self, origin: str) -> bool:
         named = self._origins & {origin.lower(), "*", origin.partition("://")[0] + "://*"}
-        return bool(named) or origin.partition("://")[0] in _APP_SCHEMES or _is_local(_hostname(origin))
+        return bool(named) or origin.partition("://")[0] in _APP_SCHEMES or is_local(_hostname(origin))
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, headers = self._inner, Headers(scope=scope)
@@ -95,11 +95,3 @@ def _hostname(url: str) -> str:
         return "" if "@" in parts.netloc or parts.path else (parts.hostname or "").removesuffix(".")
     except ValueError:
         return ""
-
-
-def _is_local(name: str) -> bool:
-    try:
-        address = ipaddress.ip_address(name)
-    except ValueError:
-        return name == "localhost" or name.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

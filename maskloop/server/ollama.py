@@ -84,6 +84,8 @@ class OllamaRequest(bodies.Body, bodies.ExtensionFields):
         output = JsonSchema(self.format) if isinstance(self.format, dict) else AN_OBJECT if self.format else None
         think = "high" if self.think == "max" else self.think
         own = self.options or OllamaOptions()
+        for place in (self, own):
+            place.check_source(output, more.get("tools"))
         options = own.translated(service.runtime.stats().context) | given(
             raw=raw,
             think=service.model.thinks and not raw if think is None else think,

@@ -65,7 +65,7 @@ class Translation(ABC):
         for index, ask in enumerate(self.asks):
             # A request's own constraint is not described in its prompt, since other servers don't do that.
             shape: Json = {"output": output} if ask.output is None else {"output": ask.output, "describe": False}
-            options = defaults | ask.options | shape
+            options = defaults | shape | ask.options
             options["cache_salt"] = salt(options.get("cache_salt"))
             view, arguments = runtime, {"prompt": ask.prompt, **options}
             if len(ask.seeds) > 1:
@@ -163,10 +163,12 @@ def _template(piece: bytes) -> bytes:
 
 
 def extra_fields(result: Result[Any]) -> dict[str, Any]:
-    """What closing, overruling and confidence add to a reply or a batch record. For most answers that is nothing."""
+    """What closing, overruling, quotes and confidence add to a reply or a batch record. Often that is nothing."""
     members: dict[str, Any] = {"closed_early": True} if result.closed_early else {}
     if result.overruled:
         members["overruled"] = result.overruled
+    if result.spans:
+        members["spans"] = result.spans
     if result.confidence is not None:
         members["confidence"] = {
             place: {"probability": each.probability, "masked": each.masked, "doubtful": each.doubtful}

@@ -1,5 +1,6 @@
 """What all requests share: the runtime, the model's names, and the count of open requests."""
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from maskloop.runtime.api import Runtime
 from maskloop.server.faults import HttpError
 from maskloop.server.monitoring import Metrics
 from maskloop.server.settings import Settings
+from maskloop.wire.answers import Replica, ServedModel
 
 
 class Service:
@@ -24,6 +26,9 @@ class Service:
         self.settings = settings
         self.names = list(dict.fromkeys([name, *settings.aliases]))
         self.started = int(time.time())
+        served = ServedModel(name, self.model.fingerprint, self.model.quantize)
+        self.replica = Replica(secrets.token_hex(8), served, runtime._host.seats, settings.max_requests)
+        self.short_counts, self.long_counts = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
         self.metrics = Metrics(runtime.stats, lambda: self.open_requests)
         self._open = Counter[str]()
         self.draining = False

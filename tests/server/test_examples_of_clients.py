@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+NAMES = {path.stem.removeprefix("with_") for path in EXAMPLES.glob("with_*.py")} - {"dask"}
+"""Dask's example needs a router, so test_replicas.py runs it."""
 THEIR_SETTINGS = ("OPENAI_", "OLLAMA_", "LANGCHAIN_", "LANGSMITH_")
 ROUTES = {
     "instructor": ["/v1/chat/completions"],
@@ -18,7 +20,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem.removeprefix("with_") for path in EXAMPLES.glob("with_*.py")))
+@pytest.mark.parametrize("name", sorted(NAMES))
 def test_a_framework_gets_its_type_from_one_request(daemon, name):
     def posts():
         counts = {key[1:]: count for key, count in daemon.metrics().items() if key[0] == "maskloop_http_requests_total"}

@@ -1,12 +1,17 @@
 """Two daemons behind smg, started as docs/replicas.md says."""
 
 import asyncio
+import csv
 import itertools
 import json
+import operator
+import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -14,7 +19,9 @@ import httpx
 import jsonschema
 import pytest
 
-from tests.support import daemons
+import maskloop
+from tests.server.test_examples_of_clients import EXAMPLES
+from tests.support import calls, daemons
 
 CHAT = "/v1/chat/completions"
 KEY = "shared-key"
@@ -34,6 +41,12 @@ class Fleet:
 
     def client(self):
         return httpx.AsyncClient(base_url=self.url, headers=AUTHORISED, timeout=None)
+
+    def connect(self, **options):
+        return maskloop.connect(self.url, **{"api_key": KEY} | options)
+
+    def count(self, metric):
+        return [replica.metrics(headers=AUTHORISED).get(metric, 0) for replica in self.replicas]
 
     def body(self, cue, **fields):
         return {"model": self.model, "messages": [{"role": "user", "content": cue}], "temperature": 0, **fields}
@@ -124,7 +137,74 @@ async def test_a_client_that_leaves_the_router_cancels_its_request_on_the_replic
     assert ("maskloop_answers_total", "length") not in after
 
 
-async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun(fleet):
+def test_a_connection_through_the_router_gives_what_a_runtime_gives(fleet):
+    with fleet.connect() as remote, maskloop.load(fleet.model) as local:
+        for name, call in (calls.ANSWERED | calls.REFUSED).items():
+            assert calls.every_way(remote, *call) == calls.every_way(local, *call), name
+        assert remote.classify(daemons.PROSE, ["abcd", "z"]) == local.classify(daemons.PROSE, ["abcd", "z"])
+        assert remote.stats().context == local.stats().context
+
+
+def test_a_connection_takes_the_models_short_name_and_needs_the_key(fleet):
+    with fleet.connect(model="Model") as llm:
+        assert llm.generate(daemons.PROSE).text == "abcd"
+    with fleet.connect(api_key="wrong") as llm, pytest.raises(maskloop.UnavailableError, match="api_key"):
+        llm.generate(daemons.PROSE)
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not holds():
+        assert time.monotonic() < deadline
+
+
+def leave_a_stream(llm, wait_for_it):
+    with llm.stream(daemons.ENDLESS) as stream:
+        next(stream)
+
+
+def press_ctrl_c(llm, wait_for_it):
+    with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        threads.submit(lambda: wait_for_it() or os.kill(os.getpid(), signal.SIGINT))
+        llm.generate(daemons.ENDLESS)
+
+
+def run_out_of_time(llm, wait_for_it):
+    with pytest.raises(TimeoutError):
+        llm.generate(daemons.ENDLESS, timeout=0.3)
+
+
+def drop_a_bulk_call(llm, wait_for_it):
+    assert next(llm.generate_many({"endless": daemons.ENDLESS, "short": daemons.PROSE}))[0] == "short"
+
+
+def close_it(llm, wait_for_it):
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(llm.generate, daemons.ENDLESS)
+        wait_for_it()
+        llm.close()
+    assert isinstance(waiting.exception(), maskloop.UnavailableError)
+
+
+@pytest.mark.parametrize("leave", [leave_a_stream, press_ctrl_c, run_out_of_time, drop_a_bulk_call, close_it])
+def test_a_call_that_its_caller_leaves_is_cancelled_on_the_replica(fleet, leave):
+    with fleet.connect() as llm:
+        leave(llm, lambda: wait_until(lambda: any(fleet.count("maskloop_rows"))))
+        wait_until(lambda: not any(fleet.count("maskloop_requests")))
+
+
+def test_the_dask_example_fills_every_row_through_both_replicas(fleet):
+    before = fleet.count(("maskloop_tokens_total", "completion"))
+    command, env = [sys.executable, EXAMPLES / "with_dask.py", fleet.url], os.environ | {"MASKLOOP_API_KEY": KEY}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    rows = list(csv.DictReader(done.stdout.splitlines(keepends=True)))
+    assert [(row["quantity"].isdigit(), row["error"]) for row in rows] == [(True, "")] * 6
+    assert (rows[0]["text"], rows[-1]["text"]) == ("Please send 3 lamps.", "Add 8 mugs to the order.")
+    assert all(map(operator.gt, fleet.count(("maskloop_tokens_total", "completion")), before))
+
+
+async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun_and_loses_no_row(fleet):
     numbers, killed = itertools.count(), asyncio.Event()
 
     async def load(http, streamed):
@@ -134,18 +214,33 @@ async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_
             before.append(await succeeds(fleet, http, next(numbers), streamed=streamed))
         return before, [await succeeds(fleet, http, next(numbers), streamed=streamed) for _ in range(5)]
 
+    def fill():
+        """The rows of a bulk call that lasts from before the kill until after it."""
+
+        def prompts():
+            for key in itertools.takewhile(lambda _: not killed.is_set(), itertools.count()):
+                sent.append(key)
+                yield key, daemons.ENDLESS
+
+        with fleet.connect() as llm:
+            return sorted((key, outcome.text) for key, outcome in llm.generate_many(prompts(), max_tokens=4))
+
+    sent = []
     async with asyncio.timeout(HANG_SECONDS), fleet.client() as http, asyncio.TaskGroup() as tasks:
         doomed = tasks.create_task(http.post(CHAT, json=fleet.body(daemons.ENDLESS, stream=True)))
         victim = await fleet.busy_replica()
         clients = [tasks.create_task(load(http, streamed)) for streamed in (True, False) * 4]
         await asyncio.to_thread(victim.wait_for, "http", route=CHAT, status=200)
-        while (await metrics(victim))["maskloop_rows"] < 3:
+        rows = tasks.create_task(asyncio.to_thread(fill))
+        # Only the bulk call can bring it more requests than the other clients have together.
+        while (await metrics(victim))["maskloop_requests"] < len(clients) + 5:
             pass
         victim.process.kill()
         await asyncio.to_thread(victim.process.wait)
         fleet.replicas.remove(victim)
         killed.set()
 
+    assert rows.result() == [(key, "z" * 4) for key in sent]
     events = await events_of(doomed.result())
     assert events[-1]["error"]["type"] == "stream_error"
     assert finishes(events) == []

@@ -149,7 +149,7 @@ def _format(place: str, wanted: Json) -> object:
     return None
 
 
-def _few_biases(biases: object) -> object:
+def few_biases(biases: object) -> object:
     if isinstance(biases, dict) and len(biases) > limits.BIASES:
         raise ValueError(f"it may name {limits.BIASES:,} tokens at most")
     return biases
@@ -175,7 +175,7 @@ class OpenAiRequest(bodies.Body, ConstraintFields, bodies.SamplingFields):
     top_k: Limit | None = None
     repetition_penalty: bodies.Divisor | None = None
     repeat_last_n: Limit | None = None
-    logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(few_biases)] | None = None
 
     def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[SampledPrompt]:
         """Every route takes every spelling of the token limit."""
@@ -184,6 +184,7 @@ class OpenAiRequest(bodies.Body, ConstraintFields, bodies.SamplingFields):
             raise invalid(field, "is 0, which leaves no room for an answer; for no limit, leave it out")
         if len(prompts) * (n := self.n or 1) > limits.CHOICES:
             raise invalid("n", f"times the number of prompts must be at most {limits.CHOICES}")
+        self.check_source(output, more.get("tools"))
         options = self.sampling() | given(
             max_tokens=None if limit == -1 else limit,
             temperature=1.0 if self.temperature is None else self.temperature,

@@ -1,0 +1,99 @@
+"""From a call's arguments to what is sent, and from an answer's text to the caller's type.
+
+Types, functions and validators never leave this process. The runtime's own code reads them, with the same errors.
+"""
+
+import json
+from collections.abc import Mapping
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from maskloop import limits
+from maskloop.client.endpoint import Message
+from maskloop.errors import ArgumentError
+from maskloop.grammar.match.answers.partial import Partials
+from maskloop.grammar.spec.constraint import Constraint, resolve
+from maskloop.grammar.tools.history import SHOWN
+from maskloop.grammar.tools.offer import Tool, chosen, read_tools
+from maskloop.runtime.intake.messages import normalised
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.threads import run_apart
+from maskloop.types import Prompt, Result, ToolCall
+from maskloop.wire import Json
+from maskloop.wire.constraints import write_constraint
+
+Method = Literal["generate", "measure"]
+
+STATS = Message(json.dumps({"method": "stats"}), reply_seconds=limits.PROBE_SECONDS)
+
+
+@dataclass(frozen=True)
+class PreparedCall:
+    message: Message
+    constraint: Constraint | None
+    tools: Mapping[str, Tool]
+
+    def partials(self) -> Partials:
+        return Partials(is_json=self.constraint is not None and self.constraint.spec.kind == "schema")
+
+    async def with_value(self, result: Result[Any]) -> Result[Any]:
+        """Raises `AnswerError` if the caller's types reject the answer, or the arguments of a call."""
+        for call in result.tool_calls:
+            await _value(self.tools[call.name].parameters, json.dumps(call.arguments))
+        if result.finish_reason != "stop":
+            return result
+        return replace(result, value=await _value(self.constraint, result.text) if self.constraint else result.text)
+
+
+def prepare(method: Method, prompt: Prompt, output: object, options: Options) -> PreparedCall:
+    """It runs the hooks of the caller's types, which may block. Raises `ArgumentError` or `ConstraintError`."""
+    constraint = None if output is None else resolve(output)
+    tools = read_tools(options.get("tools") or ())
+    offered, required, is_named = chosen(tools, options.get("tool_choice", "auto"))
+    sent: Json = {name: value for name, value in options.items() if name not in ("timeout", "tools", "tool_choice")}
+    if tools:
+        mode = "required" if required else "auto" if offered else "none"
+        sent["tools"] = list(map(_tool, tools.values()))
+        sent["tool_choice"] = {"name": next(iter(offered))} if is_named else mode
+    turns = list(map(_turn, normalised(prompt)))
+    call = {"method": method, "prompt": prompt if isinstance(prompt, str) else turns, "options": sent}
+    written = _written(call | {"output": constraint and write_constraint(constraint)})
+    opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in (sent.get("system", ""), turns[0]["content"]))
+    return PreparedCall(Message(written, opening), constraint, tools)
+
+
+async def _value(constraint: Constraint, text: str) -> Any:
+    if constraint.adapter is None:
+        return constraint.value(text)
+    return await run_apart(partial(copy_context().run, constraint.value, text))
+
+
+def _tool(tool: Tool) -> Json:
+    return {"name": tool.name, "description": tool.description, "parameters": write_constraint(tool.parameters)}
+
+
+def _turn(turn: Json) -> Json:
+    """A few templates read a key of their own, such as a document's title. A caller's objects stay behind."""
+    others = {key: value for key, value in turn.items() if isinstance(key, str) and isinstance(value, str | int)}
+    return others | {key: turn[key] for key in SHOWN if key in turn}
+
+
+def _written(call: Json) -> str:
+    try:
+        text = json.dumps(call, ensure_ascii=False, separators=(",", ":"), default=_plain)
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the prompt or an option is not valid UTF-8: {error}") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"the messages and options can't be written as JSON: {error}") from None
+    return text
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, ToolCall):
+        return vars(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
