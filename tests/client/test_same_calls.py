@@ -47,7 +47,13 @@ def test_a_value_has_its_type_and_every_digit(remote):
     prompt, options = calls.ANSWERED["a type"]
     result = remote.generate(prompt, **options)
     assert isinstance(result.value, calls.Invoice)
-    assert result.value.total == Decimal("0." + "7" * 22)
+    assert result.value.total == Decimal("0." + "7" * 20)
+
+
+def test_a_quote_is_the_piece_of_the_source_that_its_span_says(remote):
+    prompt, options = calls.ANSWERED["a quote"]
+    result = remote.generate(prompt, **options)
+    assert options["source"][slice(*result.spans["/words"])] == result.value.words != ""
 
 
 def test_jobs_have_the_same_results(local, remote):

@@ -1,4 +1,4 @@
-"""Closing, repair and confidence, through the daemon and the commands."""
+"""Closing, repair, quotes and confidence, through the daemon and the commands."""
 
 import json
 
@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from tests.grammar.steering.in_worker.test_repair import THREE
+from tests.server import test_daemon
 from tests.support.batches import saved
 from tests.support.daemons import ENDLESS, PROSE
 from tests.support.tiny import token
@@ -27,7 +28,7 @@ def ending(daemon, route, body):
     """The part of the reply, or of its last event, that says how it ended."""
     reply = httpx.post(daemon.url + route, json=body, timeout=60).raise_for_status()
     last = json.loads([line.removeprefix("data: ") for line in reply.text.splitlines() if line.endswith("}")][-1])
-    return last["choices"][0] if "choices" in last else last.get("response", last)
+    return last["choices"][0] if "choices" in last else last["response"] if "type" in last else last
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -49,6 +50,29 @@ def test_over_http_a_closed_answer_ends_with_length_and_has_its_confidence(daemo
     )
     refused = httpx.post(daemon.url + route, json=body | {"max_tokens": 2, "options": {"num_predict": 2}})
     assert (refused.status_code, "the shortest valid answer needs" in refused.text) == (400, True)
+
+
+def asking(route, schema, **fields):
+    shape = (
+        {"format": schema, "think": False} if route.startswith("/api/") else {"structured_outputs": {"json": schema}}
+    )
+    return test_daemon.body(route, PROSE, **shape, **fields)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", test_daemon.ROUTES)
+def test_over_http_a_quote_has_its_span_in_the_source(daemon, route, stream):
+    quote = {"type": "string", "x-quote": True}
+    assert ending(daemon, route, asking(route, quote, stream=stream, source="  é7  "))["spans"] == {"": [2, 4]}
+    assert ending(daemon, route, asking(route, quote, stream=stream))["spans"] == {"": [0, 1]}
+    refused = httpx.post(daemon.url + route, json=asking(route, quote, stream=stream, source=["text"]))
+    assert '"source" must be a string' in test_daemon.message_of(refused, 400)
+
+
+@pytest.mark.parametrize("route", test_daemon.ROUTES)
+def test_over_http_a_source_of_any_kind_changes_nothing_without_quotes(daemon, route):
+    for source in ("text", {"app": "mine"}):
+        assert "spans" not in ending(daemon, route, asking(route, {"type": "boolean"}, source=source))
 
 
 def test_over_http_an_answer_is_repaired_and_a_choice_is_scored(daemon):

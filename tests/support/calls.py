@@ -18,7 +18,7 @@ from tests.support.tiny import token
 class Invoice(BaseModel):
     """What is owed."""
 
-    total: Decimal = Field(gt=0, lt=1, decimal_places=22, description="In euros")
+    total: Decimal = Field(gt=0, lt=1, decimal_places=20, description="In euros")
     due: datetime.date
     code: str = Field(pattern="^[[:upper:]]{2}$")
     id: Literal[10**30]
@@ -28,6 +28,10 @@ class Refund(BaseModel):
     """Pays money back."""
 
     amount: Literal[7]
+
+
+class Cited(BaseModel):
+    words: maskloop.Quote
 
 
 def weather(city: Literal["Oslo"], days: Annotated[int, Field(ge=1, le=7)] = 1):
@@ -69,7 +73,7 @@ ANSWERED = {
     "a small context": (ENDLESS, {"context": 20}),
     "logprobs": (PROSE, {"logprobs": 3, "logit_bias": {token("ab"): -math.inf, 200: 40}, "max_tokens": 3}),
     "masked logprobs": (PROSE, {"logprobs": 5, "output": Regex("ab|é")}),
-    "a type": (PROSE, {"output": Invoice, "confidence": True}),
+    "a type": (PROSE, {"output": Invoice, "confidence": True, "logit_bias": {token("7"): 50}}),
     "not described": (PROSE, {"output": Invoice, "describe": False, "max_tokens": 5}),
     "described": (PROSE, {"output": tuple[bool, None], "describe": True}),
     "a schema's order": (PROSE, {"output": UNSORTED}),
@@ -78,6 +82,8 @@ ANSWERED = {
     "any JSON": (PROSE, {"output": Json(), "max_tokens": 20}),
     "closed": (ENDLESS, {"output": str, "max_tokens": 6, "on_limit": "close", "logit_bias": {token("z"): 50}}),
     "a choice": (PROSE, {"output": Choice({"z": "the last", "abcd": None}), "confidence": True}),
+    "a quote": (PROSE, {"output": Cited, "source": 'é😀 "abcd"\r\n z', "confidence": True}),
+    "a quote of the prompt": (f"7 {PROSE}", {"output": maskloop.Quote}),
     "flags": (PROSE, {"output": Regex(re.compile("ABCD", re.IGNORECASE))}),
     "GBNF": (PROSE, {"output": Gbnf('root ::= "ab" [x-y]')}),
     "Lark": (PROSE, {"output": Lark('start: "ab" /[x-y]/')}),
