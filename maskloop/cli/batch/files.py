@@ -4,7 +4,7 @@ import codecs
 import fcntl
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -93,8 +93,14 @@ class OutputFile:
         finally:
             os.close(self._file)
 
-    def records(self) -> Iterator[SavedRecord]:
-        return (record for record, _ in self._read())
+    def records(self) -> Iterator[tuple[int, SavedRecord]]:
+        """Each record, after its offset."""
+        return ((start, record) for start, record, _ in self._read())
+
+    def record_at(self, start: int) -> bytes:
+        with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
+            file.seek(start)
+            return file.readline()
 
     def mend(self) -> None:
         """Makes the file end with a whole line. Call it after reading all the records, and before appending."""
@@ -116,7 +122,7 @@ class OutputFile:
                 os.ftruncate(self._file, size)  # Otherwise the next record would follow half of this one.
                 raise
 
-    def rewrite(self, numbers: Sequence[int]) -> None:
+    def rewrite(self, numbers: Iterator[int]) -> None:
         """Gives the first records these line numbers, or drops them. The rest stay as they are."""
         with self._disk():
             self._copy.unlink(missing_ok=True)
@@ -125,8 +131,8 @@ class OutputFile:
                 with suppress(OSError):  # A file system with no locks was reported when the file was opened.
                     fcntl.flock(copy, fcntl.LOCK_EX)
                 with os.fdopen(copy, "ab", closefd=False) as out:
-                    for index, (record, data) in enumerate(self._read()):
-                        number = numbers[index] if index < len(numbers) else record.line
+                    for _, record, data in self._read():
+                        number = next(numbers, record.line)
                         if number != DROP:
                             out.write(data if number == record.line else records.renumbered(data, number))
                 os.fchmod(copy, stat.S_IMODE(os.fstat(self._file).st_mode))
@@ -154,16 +160,16 @@ class OutputFile:
                     return file
             os.close(file)  # The run that held the lock replaced the file.
 
-    def _read(self) -> Iterator[tuple[SavedRecord, bytes]]:
+    def _read(self) -> Iterator[tuple[int, SavedRecord, bytes]]:
         with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
             file.seek(0)
-            has_records = False
+            has_records, start = False, 0
             for number, data in enumerate(iter(lambda: file.readline(limits.BATCH_LINE_BYTES), b""), 1):
                 if not data.endswith(b"\n") and (has_records or records.could_open_one(data)):
                     data += file.readline()  # A record has no limit, but another kind of file is not read whole.
                 if record := records.read(data):
                     has_records = True
-                    yield record, data
+                    yield start, record, data
                 # After a power cut, some file systems show the bytes that never reached the disk as zeros.
                 elif not data.endswith(b"\n") and records.could_open_one(data.rstrip(b"\0") if has_records else data):
                     self._torn_bytes = len(data)
@@ -172,6 +178,7 @@ class OutputFile:
                         f"line {number} of {self.name} is not a record of maskloop batch, so the file is left as it "
                         "is; name another output file" + ", or delete that line" * has_records
                     )
+                start += len(data)
 
     @contextmanager
     def _disk(self) -> Iterator[None]:

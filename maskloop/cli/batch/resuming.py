@@ -1,23 +1,24 @@
 """Which records of earlier runs still count: those whose line is still in the input, and whose model is today's."""
 
-from array import array
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from maskloop.cli.batch import records
 from maskloop.cli.batch.files import DROP, OutputFile
 from maskloop.cli.batch.lines import Line
 from maskloop.cli.batch.progress import Tally, counted_as
-from maskloop.cli.batch.records import Ending, Origin
+from maskloop.cli.batch.records import Ending, Origin, SavedRecord
+from maskloop.cli.batch.scratch import Scratch
 from maskloop.engine.model.files import locate_adapter
 from maskloop.engine.model.fingerprint import WEIGHTS, fingerprint
 from maskloop.errors import ModelError
 
 
 class RecordMatcher:
-    """Pairs each record of earlier runs with one of today's lines that has its digest. Records are known by their index
-    in the file, which only `save` changes."""
+    """Pairs each record of earlier runs with one of today's lines that has its digest. Records are known by their
+    offset in the file, which only `save` changes."""
 
     def __init__(self, target: OutputFile, retry: Collection[Ending] = (), others: Collection[Origin] = ()) -> None:
         """Records that ended in a way to `retry`, or that one of the `others` wrote, are dropped."""
@@ -26,55 +27,53 @@ class RecordMatcher:
         self.origins: Counter[Origin] = Counter()
         """How many of the answers that are kept each model wrote."""
         self._target = target
-        self._numbers = array("q")
-        self._endings: list[Ending] = []
-        self._unclaimed: dict[str, list[int]] = {}
-        self._first_digests: set[str] = set()
-        self._changed = False
-        for index, record in enumerate(target.records()):
-            self._numbers.append(record.line)
-            self._endings.append(record.ending)
-            if record.ending in retry or record.origin in others:
-                self._move(index, DROP)
-                continue
-            self._unclaimed.setdefault(record.digest, []).append(index)
-            if record.origin:
+        self._has_first_digests = False
+        # `written` is the line's number in the file. `line` is the one that it will get, and is null until then.
+        self._index = Scratch(
+            "CREATE TABLE records (start INTEGER PRIMARY KEY, digest, is_first, ending, written, line)"
+        )
+        for start, record in target.records():
+            is_dropped = record.ending in retry or record.origin in others
+            known = record.digest.encode(errors="replace"), record.has_first_digest, record.ending, record.line
+            self._index.run(
+                "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", start, *known, DROP if is_dropped else None
+            )
+            self._has_first_digests |= record.has_first_digest
+            if record.origin and not is_dropped:
                 self.origins[record.origin] += 1
-            if record.has_first_digest:
-                self._first_digests.add(record.digest)
-        for equals in self._unclaimed.values():  # Equal lines claim from the end, and so keep their numbers.
-            equals.sort(key=self._numbers.__getitem__, reverse=True)
+        self._index.run("CREATE INDEX unclaimed ON records (digest, written) WHERE line IS NULL")
 
-    def claim(self, line: Line) -> bool:
-        """Gives the line a record that has its digest, and returns whether there was one."""
-        equals = self._unclaimed.get(line.digest)
-        if not equals and line.first_digest in self._first_digests:
-            equals = self._unclaimed[line.first_digest]
-        if not equals:
-            return False
-        index = equals.pop()
-        self._move(index, line.number)
-        self.tally[counted_as(self._endings[index], line.constrained)] += 1
-        return True
+    def claim(self, line: Line) -> int | None:
+        """Gives the line a record that has its digest, and returns that record's offset if there was one."""
+        # Equal lines claim in order, and so keep their numbers.
+        query = "SELECT start, ending FROM records WHERE digest = ? AND is_first >= ? AND line IS NULL ORDER BY written"
+        found = self._index.run(query, line.digest.encode(), False)
+        if not found and line.first_digest and self._has_first_digests:
+            found = self._index.run(query, line.first_digest.encode(), True)
+        if not found:
+            return None
+        start, ending = found
+        self._index.run("UPDATE records SET line = ? WHERE start = ?", line.number, start)
+        self.tally[counted_as(ending, line.constrained)] += 1
+        return int(start)
 
-    def orphans(self) -> list[int]:
-        """The answers that no line has claimed. An unclaimed error is not worth keeping, so it is left out."""
-        return sorted(i for equals in self._unclaimed.values() for i in equals if self._endings[i] != "error")
+    def orphans(self) -> tuple[int, SavedRecord] | None:
+        """How many answers no line has claimed, and the first. An unclaimed error is not worth keeping."""
+        count, start = self._index.run(
+            "SELECT count(), min(start) FROM records WHERE line IS NULL AND ending != 'error'"
+        )
+        first = records.read(self._target.record_at(start)) if count else None
+        return first and (count, first)
 
     def drop_unclaimed(self) -> None:
-        for equals in self._unclaimed.values():
-            while equals:
-                self._move(equals.pop(), DROP)
+        self._index.run("UPDATE records SET line = ? WHERE line IS NULL", DROP)
 
     def save(self) -> None:
         """Writes the changes. Call it only once, since dropping a record moves those after it."""
         self._target.mend()
-        if self._changed:
-            self._target.rewrite(self._numbers)
-
-    def _move(self, index: int, number: int) -> None:
-        self._changed |= self._numbers[index] != number
-        self._numbers[index] = number
+        if self._index.run("SELECT 1 FROM records WHERE line != written"):
+            numbers = self._index.rows("SELECT coalesce(line, written) FROM records ORDER BY start")
+            self._target.rewrite(number for (number,) in numbers)
 
 
 class ChosenModel:

@@ -137,19 +137,19 @@ class BatchRun:
         return (self._reader.read(number, data) for number, data in self._source.lines())
 
     def _unanswered(self, matcher: RecordMatcher) -> Iterator[Line]:
-        return (line for line in self._lines() if not matcher.claim(line))
+        return (line for line in self._lines() if matcher.claim(line) is None)
 
     def _settle(self, matcher: RecordMatcher) -> None:
         """Deletes the records that no line has claimed, or refuses to. Call it after every line has been read."""
         if orphans := matcher.orphans():
-            first = next(record for index, record in enumerate(self._target.records()) if index == orphans[0])
+            count, first = orphans
             if not self._arguments.prune:
                 raise ArgumentError(
-                    f"{self._target.name} has {len(orphans):,} answer(s) to requests that {self._source.name} and "
+                    f"{self._target.name} has {count:,} answer(s) to requests that {self._source.name} and "
                     f"these flags don't make, such as that to line {first.line} (id {first.id!r:.60}); "
                     "name another output file, or add --prune to delete them"
                 )
-            say(f"Deleting {len(orphans):,} answer(s) to lines that have changed or are gone.")
+            say(f"Deleting {count:,} answer(s) to lines that have changed or are gone.")
         matcher.drop_unclaimed()
         matcher.save()
 
