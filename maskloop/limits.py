@@ -223,6 +223,27 @@ BATCH_REPORT_SECONDS = 30.0
 """The failed lines, and the ignored keys, that a batch names on standard error; and how often it reports its
 progress to a log. A night's run leaves one that can still be read."""
 
+BATCH_CONFUSIONS = 5
+TABLE_NAMES_SHOWN = 20
+"""The confusions that `--expected` prints for each field, and the columns that a message lists: a screen's worth."""
+
+TABLE_SAMPLE_BYTES = 64 * 1024
+TABLE_HEADER_ROWS = 30
+"""A table's kind and its header are looked for in this much of its start, which leaves room for a report's titles.
+JSON and Parquet are read in pieces of the same size."""
+
+TABLE_COLUMNS = 16_384
+"""The different keys that the objects of one table may have, which is the columns that a spreadsheet has."""
+
+TABLE_FIELDS = 1000
+TABLE_FIELD_DEPTH = 4
+"""An answer is split into this many columns, from objects this deep; the rest stays JSON. A small schema whose
+definitions share others can describe millions."""
+
+TABLE_BATCH_ROWS = 4096
+TABLE_BATCH_BYTES = 16 * MIB
+"""Parquet is held, and its row groups are written, in at most this many rows and about this size."""
+
 PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
 """One step takes this many tokens of prompts. Running streams and cancellations wait for at most this much work."""

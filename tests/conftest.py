@@ -30,6 +30,7 @@ from tests.support import daemons, speaker, tiny
 from tests.support.batches import (
     batch,  # noqa: F401
     echo,  # noqa: F401
+    fill,  # noqa: F401
     out,  # noqa: F401
 )
 from tests.support.gated import (

@@ -323,8 +323,8 @@ def test_an_output_file_of_another_kind_is_left_alone(batch, echo, out, content)
         (["in.jsonl", "no/out.jsonl"], "can't write no/out.jsonl: No such file"),
         (["in.jsonl", "-"], "must be an ordinary file"),
         (["in.jsonl", "."], "must be an ordinary file"),
-        (["table.csv", "out.jsonl"], "it is not JSONL; line 1: the line is not valid JSON"),
-        (["--schema", "table.csv", "in.jsonl", "out.jsonl"], "table.csv: the schema is not valid JSON"),
+        (["table.txt", "out.jsonl"], "it is not JSONL; line 1: the line is not valid JSON"),
+        (["--schema", "table.txt", "in.jsonl", "out.jsonl"], "table.txt: the schema is not valid JSON"),
         (["--temperature", "-1", "in.jsonl", "out.jsonl"], "temperature can't be -1"),
         (["--raw", "--system", "a", "in.jsonl", "out.jsonl"], "can't go with --system"),
         (["--memory", "lots", "in.jsonl", "out.jsonl"], "lots"),
@@ -335,7 +335,7 @@ def test_an_output_file_of_another_kind_is_left_alone(batch, echo, out, content)
 def test_bad_input_exits_with_2_and_one_message_before_the_model_loads(run, tmp_path, out, arguments, reason):
     (tmp_path / "in.jsonl").write_bytes(jsonl(asks(1)))
     (tmp_path / "link.jsonl").symlink_to("in.jsonl")
-    (tmp_path / "table.csv").write_text("id,prompt\n1,go\n")
+    (tmp_path / "table.txt").write_text("id,prompt\n1,go\n")
     status, _, err = run(*arguments, command=("batch", "--model", "./no/such/model"))
     (message,) = [line for line in err.splitlines() if not line.endswith("to go.")]
     assert (status, out.exists(), (tmp_path / "in.jsonl").read_bytes()) == (2, False, jsonl(asks(1)))

@@ -1,6 +1,7 @@
 """Runs `maskloop batch` in the test's process, and reads what it wrote."""
 
 import asyncio
+import csv
 import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -62,6 +63,9 @@ class Echo:
     def __init__(self):
         self.opened = 0
         self.asked = []
+        self.options = []
+        self.script = {}
+        """Results and errors by prompt. Any other prompt is its own answer."""
 
     @asynccontextmanager
     async def open(self, **settings):
@@ -77,10 +81,14 @@ class Echo:
 
     async def generate(self, prompt, **options):
         self.asked.append(prompt)
+        self.options.append(options)
         return await self.answer(prompt, options)
 
     async def answer(self, prompt, options):
-        return result(prompt)
+        outcome = self.script.get(str(prompt), result(prompt))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
 
 @pytest.fixture
@@ -89,3 +97,28 @@ def echo(monkeypatch):
     monkeypatch.setattr(maskloop.Runtime, "open", echo.open)
     monkeypatch.setattr(report, "precheck", lambda *_, **__: None)
     return echo
+
+
+def read_csv(path, **dialect):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.reader(file, strict=True, **dialect))
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties}
+
+
+@pytest.fixture
+def fill(run, echo, folder, tmp_path):
+    """Runs the command on this input, or on the last one, with `echo` for the model. Gives what `run` does."""
+
+    def fill(data, *flags, source="in.csv", target="out.csv", template="{text}", schema=None):
+        if data is not None:
+            (tmp_path / source).write_bytes(data if isinstance(data, bytes) else data.encode())
+        if schema is not None:
+            (tmp_path / "s.json").write_text(json.dumps(schema))
+            flags += ("--schema", "s.json")
+        flags += () if template is None else ("--template", template)
+        return run(*flags, source, target, command=("batch", "--model", str(folder)))
+
+    return fill

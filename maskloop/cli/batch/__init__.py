@@ -1,6 +1,7 @@
-"""Answer each line of a JSONL file. Run the same command again to resume."""
+"""Answer each line of a JSONL file, or each row of a table. Run the same command again to resume."""
 
 import argparse
+import codecs
 import signal
 import sys
 from contextlib import suppress
@@ -13,13 +14,27 @@ from maskloop.errors import UnavailableError
 _FAILED_LINES, _UNFINISHED = 1, 3
 _RESUME = "run the same command again to resume"
 
+_INPUT = """JSONL or a JSON array of {"id", "prompt" or "messages", ...}, or lines for OpenAI's Batch API. With
+--template: CSV, TSV, Parquet, or JSON objects with any keys. - is standard input"""
+_OUTPUT = """a .csv, .tsv or .parquet file gets the input's columns, then one for each field (answer.NAME if the name is
+taken), then overruled, doubted and error (maskloop.NAME if taken). It is written at the end, from OUT.records.jsonl.
+Any other file gets those records: one for each line, and those that it has are kept"""
+_TEMPLATE = """each row's prompt, with {column} for a cell, and {{ or }} for a brace. No column is then an option, and
+quotes are copied from the cells that it names. Default for a table: {prompt}"""
+_ENCODING = "of CSV, TSV or a JSON array, such as cp1252; default: UTF-8, or as a byte order mark says"
+_EXPECTED = """print how the answers compare with this column, which holds whole answers or has a field's name; or give
+FIELD=COLUMN. Numbers are compared by value, text by its letters and case, and lists in order. A blank cell is left out,
+and a row that failed is wrong. May be repeated"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    lines = 'lines of {"id", "prompt" or "messages", ...} or for OpenAI\'s Batch API'
-    add("input", metavar="IN", help=f"{lines}; - is standard input")
-    add("target", metavar="OUT", help="gets one record for each line; those that it has are kept")
+    add("input", metavar="IN", help=_INPUT)
+    add("target", metavar="OUT", help=_OUTPUT)
+    add("--template", metavar="TEXT", help=_TEMPLATE)
+    add("--encoding", type=_encoding, metavar="NAME", help=_ENCODING)
     repeated = partial(add, action="append", default=[])
+    repeated("--expected", metavar="COLUMN", help=_EXPECTED)
     repeated("--ignore", metavar="KEY", help="this key of a line is your own; may be repeated")
     redo = "redo the lines that have an error, or whose answer was cut off or closed early"
     repeated("--retry", choices=["errors", "cut", "closed"], help=f"{redo}; may be repeated")
@@ -40,6 +55,16 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(_UNFINISHED)
     if tally["error"] or tally["incomplete"]:
         sys.exit(_FAILED_LINES)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is no encoding of text; try cp1252, mac-roman or shift-jis"
+        ) from None
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
 def _interrupt(number: int, _: object) -> None:

@@ -2,13 +2,17 @@
 
 import codecs
 import fcntl
+import io
+import json
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self, TextIO
 
 from maskloop import limits
 from maskloop.cli.batch import records
@@ -23,28 +27,69 @@ _FOR_APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 
 class InputFile:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, encoding: str | None) -> None:
         self.name = "standard input" if name == "-" else name
+        self._encoding = encoding
         try:
-            self._file = os.fdopen(os.dup(0), "rb") if name == "-" else Path(name).expanduser().open("rb")
+            self.file: BinaryIO = os.fdopen(os.dup(0), "rb") if name == "-" else Path(name).expanduser().open("rb")
         except OSError as error:
             raise ArgumentError(f"can't read {self.name}: {error.strerror}") from None
-        self._status = os.fstat(self._file.fileno())
+        self._status = os.fstat(self.file.fileno())
         self.is_file = stat.S_ISREG(self._status.st_mode)
         """Whether the input can be read again, which a pipe can't."""
-        self._start = self._file.tell() if self.is_file else 0
+        self._start = self.file.tell() if self.is_file else 0
 
     def check_differs(self, output: str) -> None:
         with suppress(OSError):
             if os.path.samestat(self._status, Path(output).expanduser().stat()):
                 raise ArgumentError(f"{output} is the input file; name another for the output")
 
+    def spool(self) -> None:
+        """Copies a pipe to a file that has no name, so that it can be read again."""
+        if not self.is_file:
+            try:
+                with self.file as pipe:
+                    self.file = tempfile.TemporaryFile()  # noqa: SIM115  # `close` closes it.
+                    self.is_file = True
+                    shutil.copyfileobj(pipe, self.file)
+                    self.file.flush()
+            except OSError as error:
+                raise UnavailableError(f"can't copy {self.name} to a temporary file: {error.strerror}") from None
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes of a file."""
+        with self._disk():
+            return os.pread(self.file.fileno(), limits.TABLE_SAMPLE_BYTES, self._start)
+
+    @property
+    def encoding(self) -> str:
+        return self._encoding or json.detect_encoding(self.head)
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """A file's text from its start, with its line ends as they are. Raises `ArgumentError` for other bytes."""
+        with self._disk(), os.fdopen(os.dup(self.file.fileno()), "rb") as file:
+            file.seek(self._start)
+            try:
+                yield io.TextIOWrapper(file, self.encoding, newline="")
+            except UnicodeError as error:
+                near = (
+                    error.object[max(0, error.start - 30) : error.end + 10]
+                    if isinstance(error, UnicodeDecodeError)
+                    else self.head[:20]
+                )
+                raise ArgumentError(
+                    f"{self.name} is not valid {self.encoding.upper().removesuffix('-SIG')} near {repr(near)[1:]}; "
+                    "save it as UTF-8, or name its encoding, as in --encoding cp1252 for Excel's plain CSV"
+                ) from None
+
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that aren't blank, without their ends. An overlong one is cut, but stays overlong."""
-        piece = partial(self._file.readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
-        try:
+        piece = partial(self.file.readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
+        with self._disk():
             if self.is_file:
-                self._file.seek(self._start)
+                self.file.seek(self._start)
             for number, data in enumerate(iter(piece, b""), 1):
                 rest = data
                 while rest and not rest.endswith(b"\n"):
@@ -53,12 +98,17 @@ class InputFile:
                 data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
                 if data.strip() or len(data) > limits.BATCH_LINE_BYTES:
                     yield number, data
-        except OSError as error:
-            raise UnavailableError(f"can't read {self.name}: {error.strerror}") from None
 
     def close(self) -> None:
         if self.is_file:  # Closing a pipe would wait for a thread that may be reading it.
-            self._file.close()
+            self.file.close()
+
+    @contextmanager
+    def _disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UnavailableError(f"can't read {self.name}: {error.strerror}") from None
 
 
 class OutputFile:
@@ -71,8 +121,8 @@ class OutputFile:
         self._torn_bytes = 0
         try:
             given = Path(name).expanduser()
-            self._is_new = not given.exists()
-            if name == "-" or not (self._is_new or given.is_file()):
+            self.is_new = not given.exists()
+            if name == "-" or not (self.is_new or given.is_file()):
                 raise ArgumentError(f"the output must be an ordinary file, so that a run can resume; {name} is not")
             self._path = Path(os.path.realpath(given))
             self._copy = self._path.with_name(f".{self._path.name}.maskloop-copy")
@@ -88,7 +138,7 @@ class OutputFile:
             with self._disk():
                 if failure is None:
                     os.fsync(self._file)
-                elif self._is_new and not os.fstat(self._file).st_size:
+                elif self.is_new and not os.fstat(self._file).st_size:
                     self._path.unlink(missing_ok=True)
         finally:
             os.close(self._file)

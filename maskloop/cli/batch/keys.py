@@ -16,11 +16,11 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
     "cache_salt": lambda value: isinstance(value, str),
     "confidence": lambda value: isinstance(value, bool),
     "on_limit": lambda value: value in ("cut", "close"),
-    "source": lambda _: False,
 }
 """Keys that are options only with such a value. Otherwise they are the user's own columns, as are similar names."""
 
-_READ = ("id", "prompt", "messages", *CONSTRAINT_KINDS, *(Options.__annotations__.keys() - _READ_IF.keys()))
+_READ = ("id", "prompt", "messages", *CONSTRAINT_KINDS, *(Options.__annotations__.keys() - {*_READ_IF, "source"}))
+"""Many data sets have a column "source", so that is an option only in a request that has something to quote."""
 
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 """The keys of a line for OpenAI's Batch API."""
@@ -69,13 +69,14 @@ class LineKeys:
         keys = self.present(row).keys()
         return not keys & {"prompt", "messages"} and len(keys & {"custom_id", "method", "url", "body"}) > 1
 
-    def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def read(self, row: Mapping[str, Any], *, has_quotes: bool) -> dict[str, Any]:
         """The members that make the request. Raises `ArgumentError` for a key that looks like a setting but isn't."""
         members = self.present(row)
+        source = {"source": members.pop("source")} if has_quotes and "source" in members else {}
         for key, value in members.items():
             if not _is_read(key, value) and (key, value) != ("model", self._model):
                 self._pass_over(key, _advice(key, value, members))
-        return {key: value for key, value in members.items() if _is_read(key, value)}
+        return {key: value for key, value in members.items() if _is_read(key, value)} | source
 
     def read_envelope(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """As `read`. A file that was written for another service names that one's model, which is no fault."""

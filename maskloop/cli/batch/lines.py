@@ -6,6 +6,7 @@ what goes into a request's digest must never change.
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,7 +26,7 @@ from maskloop.server.openai import ROUTES
 from maskloop.server.openai.requests import TOKEN_LIMITS, OpenAiRequest
 from maskloop.server.replies import parts
 from maskloop.server.service import Service
-from maskloop.types import Prompt, Result
+from maskloop.types import QUOTE_KEYWORD, Prompt, Result
 
 _NOT_READ = ("model", "stream", "stream_options")
 """These fields are ignored, since a batch has one model and its records are never streamed."""
@@ -38,6 +39,9 @@ _FIRST_KEYS = """
     temperature top_k top_p min_p logit_bias repetition_penalty presence_penalty frequency_penalty seed stop logprobs
 """
 """The keys that the oldest records' digests were made from. Any later option was the user's own column then."""
+
+_TOO_DEEP = "the line is nested too deeply"
+_QUOTE = re.compile(rf'"{QUOTE_KEYWORD}"\s*:\s*true')
 
 Answers = tuple[list[Result[Any]], bytes | None]
 """A line's answers, with the daemon's reply if it is an `OpenAiLine`."""
@@ -92,7 +96,6 @@ class OpenAiLine(_Line):
 @dataclass(frozen=True, kw_only=True)
 class InvalidLine(_Line):
     error: ArgumentError
-    is_object: bool
 
 
 Line = PromptLine | OpenAiLine | InvalidLine
@@ -102,7 +105,8 @@ class LineReader:
     """`options` and `shape` come from the flags, and serve a line that has none of its own."""
 
     def __init__(self, options: Options, shape: GivenConstraint | None, keys: LineKeys) -> None:
-        self.shape = shape
+        self._shape = shape
+        self._has_quotes = shape is not None and _holds_quote(shape.source)
         self._options = options
         self._keys = keys
         self._defaults: dict[str, Any] = {}
@@ -111,30 +115,32 @@ class LineReader:
             self._defaults[shape.kind] = json.loads(source) if shape.kind == "schema" else source
 
     def read(self, number: int, data: bytes) -> Line:
-        row = id_ = None
+        id_ = None
         is_envelope, first = False, ""
         try:
-            row = _object(data)
+            row = parse_object(data)
             is_envelope = self._keys.is_envelope(row)
             id_ = _id(row, "custom_id" if is_envelope and row.get("custom_id") is not None else "id")
             if is_envelope:
                 return replace(self._envelope(number, id_, self._keys.read_envelope(row)), nbytes=len(data))
-            first = self._first_digest(id_, self._keys.present(row))
-            return replace(self._request(number, id_, self._keys.read(row)), nbytes=len(data), first_digest=first)
+            first = self._first_digest(id_, present := self._keys.present(row))
+            members = self._keys.read(row, has_quotes="source" in present and self._quotes(present))
+            return replace(self._request(number, id_, members), nbytes=len(data), first_digest=first)
         except ArgumentError as error:
             refused = error
         except RecursionError:
-            refused = ArgumentError("the line is nested too deeply")
-        return InvalidLine(
-            number=number,
-            # No request's digest starts from these bytes, so the record lapses if other flags make the line valid.
-            digest=_digest(b"!" + data[: limits.BATCH_LINE_BYTES]),
-            id=id_,
-            is_envelope=is_envelope,
-            first_digest=first,
-            error=refused,
-            is_object=row is not None,
-        )
+            refused = ArgumentError(_TOO_DEEP)
+        return replace(invalid(number, data, id_, refused), is_envelope=is_envelope, first_digest=first)
+
+    def of_prompt(self, number: int, id_: object, prompt: str, source: str) -> PromptLine:
+        """The line that a template made. Its digest is that of a line of JSON with the same id, prompt and source."""
+        members = {"prompt": prompt} | ({"source": source} if self._has_quotes else {})
+        return replace(self._request(number, id_, members), nbytes=sum(map(len, members.values())))
+
+    def _quotes(self, members: dict[str, Any]) -> bool:
+        """Whether the line's constraint, or one of its tools, has a string that is copied from a source."""
+        in_shape = _holds_quote(own.source) if (own := _shape(members)) else self._has_quotes
+        return in_shape or _holds_quote(members.get("tools"))
 
     def _first_digest(self, id_: object, members: dict[str, Any]) -> str:
         first = {key: members[key] for key in _FIRST_KEYS.split() if key in members}
@@ -158,7 +164,7 @@ class LineReader:
             own = request.output()
         except (HttpError, MaskloopError) as error:
             raise ArgumentError(f'in "body": {error}') from None
-        output, prompts = self.shape.output if self.shape and own is None else own, fields.get("prompt")
+        output, prompts = self._shape.output if self._shape and own is None else own, fields.get("prompt")
         asked = _without(fields | options, *_ONLY_LIMITS, *TOKEN_LIMITS, "cache_salt")
         asked = {"id": id_, "url": url, "body": dict(sorted(asked.items()))}
         return OpenAiLine(
@@ -185,11 +191,20 @@ class LineReader:
             asked["confidence"] = True
         asked |= {own.kind: own.source} if own else self._defaults
         digest = _digest_of(asked | {"id": id_, "prompt": prompt})
-        output = shape.output if (shape := own or self.shape) else None
+        output = shape.output if (shape := own or self._shape) else None
         constrained = bool(output is not None or options.get("tools") or options.get("think"))
         return PromptLine(
             number=number, digest=digest, id=id_, prompt=prompt, output=output, options=options, constrained=constrained
         )
+
+
+def invalid(number: int, data: bytes, id_: object, error: ArgumentError) -> InvalidLine:
+    """No request's digest starts as this one's does, so the record lapses if other flags make the line valid."""
+    return InvalidLine(number=number, digest=_digest(b"!" + data[: limits.BATCH_LINE_BYTES]), id=id_, error=error)
+
+
+def _holds_quote(given: object) -> bool:
+    return _QUOTE.search(given if isinstance(given, str) else json.dumps(given)) is not None
 
 
 def _url_and_body(members: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -217,11 +232,12 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[: records.DIGEST_LENGTH]
 
 
-def _object(data: bytes) -> dict[str, Any]:
+def parse_object(data: bytes, **hooks: Any) -> dict[str, Any]:
+    """`hooks` are those of `json.loads`. Raises `ArgumentError`."""
     if len(data) > limits.BATCH_LINE_BYTES:
         raise ArgumentError(f"the line is longer than the limit of {limits.BATCH_LINE_BYTES:,} bytes; shorten it")
     try:
-        row = json.loads(data.decode(), object_pairs_hook=partial(unique_members, _clash))
+        row = json.loads(data.decode(), object_pairs_hook=partial(unique_members, _clash), **hooks)
     except UnicodeDecodeError as error:
         raise ArgumentError(f"the line is not valid UTF-8 at byte {error.start + 1}; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -232,6 +248,8 @@ def _object(data: bytes) -> dict[str, Any]:
         ) from None
     except ArgumentError:
         raise
+    except RecursionError:
+        raise ArgumentError(_TOO_DEEP) from None
     except ValueError:
         raise ArgumentError("the line holds a number with too many digits") from None
     if not isinstance(row, dict):
@@ -256,8 +274,10 @@ def _id(row: dict[str, Any], key: str) -> Any:
 
 def _prompt(members: dict[str, Any]) -> Prompt:
     if ("prompt" in members) == ("messages" in members):
-        has = 'both "prompt" and' if "prompt" in members else 'neither "prompt" nor'
-        raise ArgumentError(f'the line has {has} "messages"; give one')
+        has, or_else = (
+            ('both "prompt" and', "") if "prompt" in members else ('neither "prompt" nor', ", or a --template")
+        )
+        raise ArgumentError(f'the line has {has} "messages"; give one{or_else}')
     if not isinstance(members.get("messages", []), list):
         raise ArgumentError('"messages" must be a list of {"role", "content"} objects; for a string, use "prompt"')
     prompt = members.get("prompt", members.get("messages"))

@@ -3,7 +3,8 @@
 import sys
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from maskloop import limits
 from maskloop.cli.batch.records import Ending
@@ -11,6 +12,8 @@ from maskloop.cli.text import one_line
 from maskloop.errors import MaskloopError
 from maskloop.process.bar import Bar
 from maskloop.types import Result
+
+T = TypeVar("T")
 
 Tally = Counter[str]
 """How many lines there are of each `counted_as`."""
@@ -31,20 +34,25 @@ def remark(message: str) -> None:
     Bar.write(one_line(message), file=sys.stderr)
 
 
+def watched(items: Iterable[T], doing: str, unit: str, total: int | None = None) -> Iterator[T]:
+    """The items of a pass over the input, which a terminal shows if it takes a while."""
+    yield from Bar(items, doing, total, leave=False, unit=unit, delay=1, disable=not sys.stderr.isatty())
+
+
 class ProgressReport:
     """Reports one run. `earlier` lines have records already, and `left` is None if the rest can't be counted."""
 
-    def __init__(self, earlier: int, left: int | None) -> None:
+    def __init__(self, earlier: int, left: int | None, unit: str) -> None:
         self.tally = Tally()
         """How this run's records ended."""
         self._overruled = 0
-        self._earlier = earlier
+        self._earlier, self._unit = earlier, unit
         self._total = None if left is None else earlier + left
         self._bar: Bar | None = None
         self._started = self._reported = time.monotonic()
         self._before_start = earlier
         if left is not None:
-            remark(f"Resuming: {earlier:,} done, {left:,} to go." if earlier else f"{left:,} line(s) to go.")
+            remark(f"Resuming: {earlier:,} done, {left:,} to go." if earlier else f"{left:,} {unit}(s) to go.")
 
     def start(self) -> None:
         """The model has loaded, so the time from now on says how long the rest will take."""
@@ -53,16 +61,21 @@ class ProgressReport:
         if sys.stderr.isatty():
             # Answers end in bursts, so only the mean of the whole run predicts anything.
             self._bar = Bar(
-                total=self._total, initial=self._before_start, unit="line", smoothing=0, miniters=1, dynamic_ncols=True
+                total=self._total,
+                initial=self._before_start,
+                unit=self._unit,
+                smoothing=0,
+                miniters=1,
+                dynamic_ncols=True,
             )
 
     def add(self, number: int, id_: object, outcome: Result[Any] | MaskloopError, *, constrained: bool) -> None:
         if isinstance(outcome, MaskloopError):
             self.tally["error"] += 1
             if self.tally["error"] <= limits.BATCH_REMARKS:
-                remark(f"line {number}{'' if id_ is None else f' (id {id_!r:.60})'}: {outcome!s:.500}")
+                remark(f"{self._unit} {number}{'' if id_ is None else f' (id {id_!r:.60})'}: {outcome!s:.500}")
             elif self.tally["error"] == limits.BATCH_REMARKS + 1:
-                remark("More lines have failed. The output file has their errors.")
+                remark(f"More {self._unit}s have failed. The output file has their errors.")
         else:
             ending: Ending = "cut" if outcome.finish_reason == "length" else "finished"
             self.tally["closed" if outcome.closed_early else counted_as(ending, constrained)] += 1
@@ -73,7 +86,9 @@ class ProgressReport:
         elif (now := time.monotonic()) >= self._reported + limits.BATCH_REPORT_SECONDS:
             self._reported = now
             done, elapsed = self._earlier + self.tally.total(), now - self._started
-            remark(Bar.format_meter(done, self._total or 0, elapsed, ncols=0, unit="line", initial=self._before_start))
+            remark(
+                Bar.format_meter(done, self._total or 0, elapsed, ncols=0, unit=self._unit, initial=self._before_start)
+            )
 
     def close(self) -> None:
         if self._bar is not None:

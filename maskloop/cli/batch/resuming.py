@@ -63,7 +63,7 @@ class RecordMatcher:
             "SELECT count(), min(start) FROM records WHERE line IS NULL AND ending != 'error'"
         )
         first = records.read(self._target.record_at(start)) if count else None
-        return first and (count, first)
+        return (count, first) if first else None
 
     def drop_unclaimed(self) -> None:
         self._index.run("UPDATE records SET line = ? WHERE line IS NULL", DROP)

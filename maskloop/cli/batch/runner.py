@@ -12,12 +12,15 @@ import anyio
 from maskloop.cli import flags
 from maskloop.cli.batch import records
 from maskloop.cli.batch.files import InputFile, OutputFile
-from maskloop.cli.batch.keys import LineKeys
-from maskloop.cli.batch.lines import Answers, InvalidLine, Line, LineReader, PromptLine
-from maskloop.cli.batch.progress import ProgressReport, Tally, summary
+from maskloop.cli.batch.job import Job
+from maskloop.cli.batch.lines import Answers, InvalidLine, Line, PromptLine
+from maskloop.cli.batch.progress import ProgressReport, Tally, summary, watched
 from maskloop.cli.batch.records import Ending, Origin
 from maskloop.cli.batch.resuming import ChosenModel, RecordMatcher
-from maskloop.cli.text import say
+from maskloop.cli.batch.tables import formats
+from maskloop.cli.batch.tables.answers import Answer
+from maskloop.cli.batch.tables.output import TableFile
+from maskloop.cli.text import print_lines, say
 from maskloop.engine.model.files import default_model, find
 from maskloop.errors import ArgumentError, ConstraintError, MaskloopError, OverloadedError, UnavailableError
 from maskloop.process.threads import SerialThread
@@ -38,22 +41,35 @@ def complete(arguments: argparse.Namespace) -> Tally:
     """Raises `UnavailableError` if lines are left that another run may answer."""
     flags.memory(arguments)
     options = flags.options(arguments)
-    with closing(InputFile(arguments.input)) as source:
+    with closing(InputFile(arguments.input, arguments.encoding)) as source:
+        table = TableFile(arguments.target) if formats.is_table(arguments.target) else None
+        records_name = table.records_name if table else arguments.target
         source.check_differs(arguments.target)
-        reader = LineReader(options, flags.shape(arguments), LineKeys(arguments.ignore, arguments.model))
-        with OutputFile(arguments.target) as target:
+        source.check_differs(records_name)
+        job = Job(arguments, options, source, makes_table=table is not None)
+        with OutputFile(records_name) as target:
+            if table:
+                table.check(has_records=not target.is_new)
             name = default_model(arguments.backend) if arguments.model is None else arguments.model
             model = ChosenModel(name, arguments.revision, arguments.adapter, arguments.quantize)
-            tally = BatchRun(arguments, source, reader, target, model).run()
-    say(f"{target.name}: {summary(tally)}.")
+            tally = BatchRun(arguments, job, target, model).run()
+
+            def answers() -> Iterator[Answer]:
+                return watched(job.answers(target), "Collecting", job.table.unit, tally.total())
+
+            if table:
+                table.write(job, answers)
+                tally["incomplete"] += tally.pop("cut", 0)  # A cell has no room for part of an answer.
+            scores = job.expected.report(answers()) if job.expected else []
+    say(f"{arguments.target}: {summary(tally)}.")
+    print_lines(*scores)
     return tally
 
 
 @dataclass
 class BatchRun:
     _arguments: argparse.Namespace
-    _source: InputFile
-    _reader: LineReader
+    _job: Job
     _target: OutputFile
     _model: ChosenModel
 
@@ -64,7 +80,7 @@ class BatchRun:
             return earlier
         matcher = RecordMatcher(self._target)
         lines = self._unanswered(matcher)
-        with closing(ProgressReport(earlier.total(), left)) as progress:
+        with closing(ProgressReport(earlier.total(), left, self._job.table.unit)) as progress:
             for line in lines:
                 if not isinstance(line, InvalidLine):  # The model is loaded only once a line needs it.
                     anyio.run(self._answer, chain([line], lines), matcher, progress)
@@ -81,9 +97,10 @@ class BatchRun:
             # Whether a line fits, or its answer passes the check, depends on the model too.
             matcher = RecordMatcher(self._target, {*retry, "error"}, others)
         left = None
-        if self._source.is_file:
-            self._check_format()
-            left = sum(1 for _ in self._unanswered(matcher))
+        if self._job.source.is_file:
+            left = sum(
+                matcher.claim(line) is None for line in watched(self._job.lines(), "Reading", self._job.table.unit)
+            )
             self._settle(matcher)
         else:
             matcher.save()
@@ -122,31 +139,18 @@ class BatchRun:
             "or name another output file, or add --prune to delete them"
         )
 
-    def _check_format(self) -> None:
-        """A file of another kind gets one message, rather than an error for each of its lines."""
-        first = None
-        for line in self._lines():
-            if not isinstance(line, InvalidLine) or line.is_object:
-                return
-            first = first or line
-        if first:
-            cause = f"line {first.number}: {first.error}"
-            raise ArgumentError(f"no line of {self._source.name} is a JSON object, so it is not JSONL; {cause}")
-
-    def _lines(self) -> Iterator[Line]:
-        return (self._reader.read(number, data) for number, data in self._source.lines())
-
     def _unanswered(self, matcher: RecordMatcher) -> Iterator[Line]:
-        return (line for line in self._lines() if matcher.claim(line) is None)
+        return (line for line in self._job.lines() if matcher.claim(line) is None)
 
     def _settle(self, matcher: RecordMatcher) -> None:
         """Deletes the records that no line has claimed, or refuses to. Call it after every line has been read."""
         if orphans := matcher.orphans():
             count, first = orphans
             if not self._arguments.prune:
+                table = self._job.table
                 raise ArgumentError(
-                    f"{self._target.name} has {count:,} answer(s) to requests that {self._source.name} and "
-                    f"these flags don't make, such as that to line {first.line} (id {first.id!r:.60}); "
+                    f"{self._target.name} has {count:,} answer(s) to requests that {table.name} and these flags don't "
+                    f"make, such as that to {table.unit} {first.line} (id {first.id!r:.60}); "
                     "name another output file, or add --prune to delete them"
                 )
             say(f"Deleting {count:,} answer(s) to lines that have changed or are gone.")
@@ -160,7 +164,7 @@ class BatchRun:
         if others := {each for each in matcher.origins if each.fingerprint not in (None, origin.fingerprint)}:
             raise self._mixing(matcher, others)
         async with Runtime.open(**found) as runtime:
-            if shape := self._reader.shape:
+            if shape := self._job.shape:
                 # Some faults of a grammar show only with a tokenizer, and they would fail every line.
                 try:
                     async with runtime.stream(".", output=shape.output, raw=True, max_tokens=1):

@@ -1,0 +1,108 @@
+"""The fields of an answer: the parts of it that each get a column, and a score.
+
+An object that its schema describes is split into its members, and those in turn. Anything else, such as a list, is one
+field. What the schema did not foresee stays at its object's own place, so no part of an answer is ever dropped.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+
+from maskloop import limits
+from maskloop.cli.batch.tables.values import Value
+from maskloop.errors import ConstraintError
+from maskloop.grammar.compile.schema import reading
+from maskloop.grammar.compile.schema.nodes import Node, kind_of
+from maskloop.grammar.spec.constraint import resolve
+from maskloop.types import JsonSchema
+
+Place = tuple[str, ...]
+"""The keys that lead to a field. The whole answer has none."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    types: Mapping[Place, tuple[frozenset[str], frozenset[str]]]
+    """Each field in the schema's order, with the types that it may have, and those that its items may."""
+    objects: frozenset[Place] = field(default_factory=frozenset)
+    """The places of the objects that are split."""
+
+    @property
+    def may_have_keys(self) -> bool:
+        return bool(self.objects) or "object" in self.types[()][0]
+
+    def split(self, value: Value, place: Place = ()) -> Iterator[tuple[Place, Value]]:
+        if place not in self.objects or not isinstance(value, dict):
+            yield place, value
+            return
+        rest = {}
+        for key, member in value.items():
+            if (inner := (*place, key)) in self.types or inner in self.objects:
+                yield from self.split(member, inner)
+            else:
+                rest[key] = member
+        if rest:
+            yield place, rest
+
+
+WHOLE = Fields({(): (frozenset(), frozenset())})
+
+
+def name(place: Place) -> str:
+    return ".".join(place) or "answer"
+
+
+def of_output(output: object) -> Fields:
+    if not isinstance(output, JsonSchema):
+        return WHOLE
+    return _of_schema(output.schema if isinstance(output.schema, str) else json.dumps(output.schema))
+
+
+@lru_cache(16)
+def _of_schema(text: str) -> Fields:
+    with suppress(ConstraintError):  # Its lines have failed with that error.
+        root = reading.read(json.loads(resolve(JsonSchema(text)).spec.text)).root
+        for depth in range(limits.TABLE_FIELD_DEPTH, 0, -1):
+            types = dict(islice(_fields([root], (), depth, frozenset()), limits.TABLE_FIELDS + 1))
+            if len(types) <= limits.TABLE_FIELDS:
+                return Fields(types, frozenset(place[:end] for place in types for end in range(len(place))))
+    return WHOLE
+
+
+def _fields(
+    nodes: list[Node], place: Place, depth: int, outer: frozenset[Node]
+) -> Iterator[tuple[Place, tuple[frozenset[str], frozenset[str]]]]:
+    """An object that holds itself, through the `outer` ones, is not split again."""
+    parts = _in_place(nodes)
+    objects = {node: node["properties"] for node in parts if node.get("properties")}
+    members: dict[str, list[Node]] = {}
+    for properties in objects.values():
+        for key, member in properties.items():
+            members.setdefault(key, []).append(member)
+    types = _types(parts)
+    if not members or len(place) == depth or not outer.isdisjoint(objects) or (types and "object" not in types):
+        yield place, (types, _types(_in_place(node["items"] for node in parts if "items" in node)))
+        return
+    for key, schemas in members.items():
+        yield from _fields(schemas, (*place, key), depth, outer.union(objects))
+
+
+def _in_place(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes, and the references and branches that describe the same value."""
+    found = list(nodes)
+    seen = set(found)
+    for node in found:
+        for keyword in ("allOf", "anyOf", "oneOf", "then", "else", "dependentSchemas", "dependencies"):
+            inner = [each for each in node.under(keyword) if each not in seen] if keyword in node else []
+            found += inner
+            seen.update(inner)
+    return found
+
+
+def _types(nodes: list[Node]) -> frozenset[str]:
+    named = {kind for node in nodes for kind in node.get("type", ())}
+    listed = (value for node in nodes if "type" not in node for value in node.get("enum", ()))
+    return frozenset(named | {"integer" if type(value) is int else kind_of(value) for value in listed}) - {"null"}
