@@ -146,7 +146,7 @@ class Endpoint:
             async with self._connections.send(request) as response:
                 if response.status_code != 200:
                     await response.aread()
-                    raise replies.refusal(response, self._address)
+                    raise replies.refusal(response, self._address, has_served=self._answered_at > -math.inf)
                 yield response
         except (httpx.TransportError, httpx.DecodingError, ssl.SSLError) as error:
             reason = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -48,8 +48,8 @@ def own_part(reply: Json, address: Address) -> Json:
     raise _known(code, message, text) or DroppedError(message, 502)
 
 
-def refusal(response: httpx.Response, address: Address) -> Exception:
-    """The error that a reply other than 200 stands for."""
+def refusal(response: httpx.Response, address: Address, *, has_served: bool) -> Exception:
+    """The error that a reply other than 200 stands for. `has_served` says that this address has answered before."""
     status, body = response.status_code, None
     with suppress(ValueError, RecursionError):
         body = response.json()
@@ -58,6 +58,8 @@ def refusal(response: httpx.Response, address: Address) -> Exception:
     if status in (401, 403):
         hint = "; give its key as api_key, or in MASKLOOP_API_KEY" if status == 401 else ""
         return UnavailableError(f"the server at {address.url} refuses this client ({said}){hint}")
+    if status == 404 and has_served:  # A router that has restarted knows no model until it has found its replicas.
+        return DroppedError(said, status)
     if known := _known(code, message, text):
         return known
     if status in _DROPPING:

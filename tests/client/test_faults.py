@@ -119,6 +119,11 @@ def test_a_stream_that_has_begun_is_neither_restarted_nor_taken_as_complete(rela
             _ = stream.result
 
 
+def test_a_router_that_has_forgotten_its_replicas_is_waited_for(relayed):
+    with relayed([Relay.pass_on, status(404, "model_not_found")]) as llm:
+        assert llm.generate(PROSE) == llm.generate(PROSE)
+
+
 def test_a_full_server_refuses_one_call_and_delays_many(relayed):
     full = status(429, "overloaded", retry_after=0)
     with relayed([full, Relay.pass_on, *[full] * 6]) as llm:
@@ -127,7 +132,7 @@ def test_a_full_server_refuses_one_call_and_delays_many(relayed):
         assert [outcome.text for _, outcome in llm.generate_many(enumerate([PROSE] * 3))] == ["abcd"] * 3
 
 
-def test_retries_end_with_the_timeout_and_heed_retry_after(relayed, server):
+def test_retries_end_with_the_timeout_and_heed_retry_after(relayed):
     with relayed([status(503, retry_after=20)]) as llm, pytest.raises(TimeoutError, match=r"timeout of 0\.2 s"):
         llm.generate(PROSE, timeout=0.2)
 

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -164,9 +165,12 @@ def leave_a_stream(llm, wait_for_it):
 
 
 def press_ctrl_c(llm, wait_for_it):
-    with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        threads.submit(lambda: wait_for_it() or os.kill(os.getpid(), signal.SIGINT))
-        llm.generate(daemons.ENDLESS)
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        # A test run that was started in the background ignores the signal.
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        threads.submit(lambda: wait_for_it() or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(daemons.ENDLESS)
 
 
 def run_out_of_time(llm, wait_for_it):
