@@ -14,7 +14,14 @@ from maskloop.actors.messages import Addresses, Answer, GrammarPhase, Mailbox, O
 from maskloop.actors.policy.admission import Seat
 from maskloop.actors.policy.fairness import Party
 from maskloop.engine.protocol import Attach, Fault, Progress, RequestId
-from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, TooFewTokensError, UnavailableError
+from maskloop.errors import (
+    IncompleteError,
+    MaskloopError,
+    TooFewTokensError,
+    UnavailableError,
+    request_fault,
+    timeout_fault,
+)
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec, Unconstrained
 from maskloop.types import CallPiece, Chunk, Confidence, Logprob, Result, Span, ToolCall, Usage, with_partial
 
@@ -125,14 +132,12 @@ class RequestActor:
             if self.cancelled:
                 self.end("cancelled", IncompleteError("the request was cancelled before its answer ended"))
             elif self._scope.cancelled_caught:
-                late = f"the request did not end within its timeout of {self._order.timeout:g} s"
-                self.end("timeout", DeadlineError(late))
+                assert self._order.timeout is not None
+                self.end("timeout", timeout_fault(self._order.timeout))
         except MaskloopError as error:
             self.end("error", error)
         except Exception as error:
-            unexpected = MaskloopError(f"the request failed unexpectedly: {type(error).__name__}: {error}")
-            unexpected.__cause__ = error
-            self.end("error", unexpected)
+            self.end("error", request_fault(error))
         finally:
             self.close()
 
