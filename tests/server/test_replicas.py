@@ -21,6 +21,7 @@ import jsonschema
 import pytest
 
 import maskloop
+from maskloop import limits
 from tests.server.test_examples_of_clients import EXAMPLES
 from tests.support import calls, daemons
 
@@ -32,6 +33,18 @@ ROUTER = """
     --host 127.0.0.1 --prometheus-host 127.0.0.1 --policy round_robin --disable-tokenizer-autoload
     --health-check-interval-secs 2 --worker-startup-check-interval 1 --cb-timeout-duration-secs 5
 """
+ROUTED = [
+    "history",
+    "sampling",
+    "logprobs",
+    "a schema's order",
+    "a tag",
+    "a quote",
+    "a function",
+    "no room",
+    "the server's check",
+]
+"""The calls with something that a router could change: numbers, the order of keys, text, or an error."""
 
 
 @dataclass
@@ -140,7 +153,8 @@ async def test_a_client_that_leaves_the_router_cancels_its_request_on_the_replic
 
 def test_a_connection_through_the_router_gives_what_a_runtime_gives(fleet):
     with fleet.connect() as remote, maskloop.load(fleet.model) as local:
-        for name, call in (calls.ANSWERED | calls.REFUSED).items():
+        for name in ROUTED:
+            call = (calls.ANSWERED | calls.REFUSED)[name]
             assert calls.every_way(remote, *call) == calls.every_way(local, *call), name
         assert remote.classify(daemons.PROSE, ["abcd", "z"]) == local.classify(daemons.PROSE, ["abcd", "z"])
         assert remote.stats().context == local.stats().context
@@ -208,7 +222,10 @@ def test_the_dask_example_fills_every_row_through_both_replicas(fleet):
     assert all(map(operator.gt, fleet.count(("maskloop_tokens_total", "completion")), before))
 
 
-async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun_and_loses_no_row(fleet):
+async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun_and_loses_no_row(
+    fleet, monkeypatch
+):
+    monkeypatch.setattr(limits, "LEAST_IN_FLIGHT", 1)
     numbers, killed = itertools.count(), asyncio.Event()
 
     async def load(http, streamed):
