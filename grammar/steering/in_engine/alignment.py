@@ -14,13 +14,11 @@ import regex
 
 from maskloop import limits
 from maskloop.grammar.match.quotes.source import UNSPACED, Source
+from maskloop.grammar.steering.in_engine.dates import MONTHS
 
 _WORD = regex.compile(rf"\d+|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\S", regex.VERSION1)
 _MORE_DIGITS = regex.compile(r"(?<=\d)(?:[-/.:]\d+)*")
 _EARLIER_DIGITS = regex.compile(r"(?r)(?:\d+[-/.:])*\d")
-_MONTHS = "january february march april may june july august september october november december"
-_NUMBERS = {name[:size]: str(number) for number, name in enumerate(_MONTHS.split(), 1) for size in (3, None)}
-"""A model that writes a date in another form mostly writes its month as a number."""
 _ALIKE = str.maketrans(dict.fromkeys("'`\u2018\u2019\u201c\u201d", '"') | dict.fromkeys("\u2013\u2014\u2212", "-"))
 _STEM = 4
 """A word matches another that begins with it, if it has this many letters, and most of the other's."""
@@ -120,8 +118,9 @@ def _search(pattern: str, source: str) -> list[int]:
 
 
 def _key(word: str) -> str:
+    """A model that writes a date in another form mostly writes its month as a number."""
     word = word.casefold().translate(_ALIKE)
-    return word.lstrip("0") or "0" if word.isdigit() else _NUMBERS.get(word, word)
+    return word.lstrip("0") or "0" if word.isdigit() else str(MONTHS.get(word, word))
 
 
 def _weight(word: str) -> float:

@@ -77,7 +77,7 @@ def spell(
 def respell_number(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
     """The picks for the truest allowed spelling of the number that the path begins, and whether it is exact."""
     written = value.tree.root.text
-    own = yield from _own_text(context, value, path, limits.VALUE_TOKENS, _GROWING)
+    own = yield from own_text(context, value, path, limits.VALUE_TOKENS, _GROWING)
     lead = found[0].rstrip(b".") if (found := _BEFORE_DIGITS.match(value.taken.text)) else b""
     first, comma, _ = own.strip(b' "-').partition(b",")
     if comma and value.slot.in_array and not goes_on_in(context.prompt, first, comma, in_array=True):
@@ -100,7 +100,7 @@ def respell_number(context: AnswerContext, value: Value, path: Path) -> Inquiry[
 def keep_own_digits(context: AnswerContext, value: Value, path: Path) -> Inquiry[None]:
     """Make the search favour values that keep the runs of digits that the model writes along the path. A model that
     must write a value in another form leans to what is commonest in that form, whatever its source says."""
-    own = yield from _own_text(context, value, path, limits.OWN_VALUE_TOKENS, _UNFINISHED)
+    own = yield from own_text(context, value, path, limits.OWN_VALUE_TOKENS, _UNFINISHED)
     if len(_RUN.findall(own)) > 1:  # Only a value with several runs of digits can have them in another order.
         value.tree.penalise(lambda text, finished: _MADE_UP * made_up(text, own, finished=finished))
 
@@ -121,7 +121,7 @@ def least_ending(context: AnswerContext, value: Value, best: ValuePrefix) -> Inq
     return [*([token] for token in found[0]), value.closers(found[1]).tolist()]
 
 
-def _own_text(
+def own_text(
     context: AnswerContext, value: Value, path: Path, most: int, unfinished: re.Pattern[bytes]
 ) -> Inquiry[bytes]:
     """The value's text as the model writes it from the path on, with no mask, for as long as it is `unfinished`."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from maskloop import limits
 from maskloop.grammar.protocol import Place, Slot
-from maskloop.grammar.steering.in_engine import inquiry, quotes, respelling
+from maskloop.grammar.steering.in_engine import dates, inquiry, quotes, respelling
 from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, SURE, Path, Reconsidering, Seen, first_of
@@ -163,6 +163,7 @@ class WholeValues:
         is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
         return first_of(
             lambda: self._strings.respell(slot, seen) if is_string else None,
+            lambda: self._respell_date(held, wished) if is_string and dates.may_be_in_words(before + wish) else None,
             lambda: self._respell_number(held, from_first or wished) if is_number else None,
             lambda: self._mark(held),
             lambda: respelling.keep_own_digits(self._context, value, wished) if is_shaped else None,
@@ -252,6 +253,9 @@ class WholeValues:
 
     def _respell_number(self, held: _OpenValue, wished: Path) -> Reconsidering:
         return self._rewrite(held, (yield from respelling.respell_number(self._context, held.value, wished)))
+
+    def _respell_date(self, held: _OpenValue, wished: Path) -> Reconsidering:
+        return self._rewrite(held, (yield from dates.respell_date(self._context, held.value, wished)))
 
     def _requote(self, held: _OpenValue, wished: Path) -> Reconsidering:
         held.is_examined = True
