@@ -131,6 +131,35 @@ of this many characters before it is tokenised whole, and a cut between two is t
 COUNTED_TOKENS = 2**21
 """`count_tokens` refuses a longer text. No context is so long, and tokenising takes about a kilobyte for each token."""
 
+PIECE_TOKENS = 1536
+LIST_PIECE_TOKENS = 320
+OVERLAP_SHARE = 1 / 8
+"""`extract` reads a document in pieces of this many tokens, each with this share more from the next. Single fields are
+best read together, but a small model lists only the first few items of a long text."""
+
+PIECE_ANSWER_FACTOR = 2
+LOOPING_ITEMS = 3
+LEAST_PIECE_CHARACTERS = 64
+"""A piece's answer may take this many times its tokens, which ends a model's loop. A list that has repeated this many
+items is in one. Any other piece that is cut off is cut again, down to this size."""
+
+PIECES_AT_ONCE = 128
+"""Two full batches of a GPU, or the seats of several replicas."""
+
+DOCUMENT_BYTES = 64 * MIB
+FILES_AT_ONCE = 32
+"""`maskloop extract` holds a whole file, and this many files at a time. One of this size takes a CPU a day."""
+
+LAYOUT_ITEMS = 4
+LAYOUT_SHARE = 0.6
+LAYOUT_COVER = 1 / 4
+SECOND_LOOK_CHARACTERS = 240
+"""A list has a layout if this many of its items, and this share, stand alike in their lines. If they cover this share
+of the lines that look so, the model is asked again about this much text from each of the others."""
+
+PROGRESS_DELAY_SECONDS = 2.0
+"""A job that ends sooner shows no bar."""
+
 WHITESPACE_RUN = 32
 """The longest run of flexible whitespace. It allows deep indentation, but stops a model that only wants spaces."""
 

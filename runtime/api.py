@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
@@ -17,7 +17,7 @@ from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.intake.request import Intake, PreparedRequest
 from maskloop.runtime.jobs.calls import Jobs
-from maskloop.runtime.jobs.protocol import Measure
+from maskloop.runtime.jobs.protocol import Generate, Measure
 from maskloop.runtime.open import ModelInfo, Prepare, start
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
@@ -159,6 +159,18 @@ class Runtime(Jobs):
 
     async def _measure(self, prompt: Prompt, output: object, options: Options) -> Measure:
         return Measure(self._intake.count(prompt, output, options), self._intake.context)
+
+    def _one_call(self) -> Generate:
+        call = object()
+
+        async def generate(prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]:
+            async with aclosing(self._many([(None, prompt)], output, options, call)) as outcomes:
+                _, outcome = await anext(outcomes)
+            if isinstance(outcome, MaskloopError):
+                raise outcome
+            return outcome
+
+        return generate
 
     def _many(
         self, prompts: PromptSource[K], output: object, options: Options, call: object

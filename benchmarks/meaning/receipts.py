@@ -1,4 +1,4 @@
-"""Typed dates and totals, against the same fields asked for as strings and parsed. Dates are read day first."""
+"""Typed dates and totals, against the same fields as strings or quotes that are parsed. Dates are read day first."""
 
 import datetime
 import re
@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
+from maskloop import Quote
+
 PROMPT = "Extract the date and the total of this receipt as JSON.\n\n{text}"
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(?:\d\d)?")
 _FORMS = ["%Y %m %d", *(f"%d {month} {year}" for month in ("%m", "%b", "%B") for year in ("%Y", "%y"))]
@@ -16,6 +18,11 @@ _FORMS = ["%Y %m %d", *(f"%d {month} {year}" for month in ("%m", "%b", "%B") for
 class Typed(BaseModel):
     date: datetime.date
     total: float
+
+
+class Quotes(BaseModel):
+    date: Quote
+    total: Quote
 
 
 class Strings(BaseModel):
@@ -36,26 +43,33 @@ def number_in(text):
 
 
 async def run(runtime, rows, arguments):
-    right, costs = {(kind, name): 0 for kind in (Strings, Typed) for name in ("date", "total")}, []
+    right, costs = {(kind, name): 0 for kind in (Strings, Quotes, Typed) for name in ("date", "total")}, []
+    absent = {Strings: 0, Quotes: 0}
     for row in rows:
         await runtime.generate(prompt := PROMPT.format(**row), max_tokens=1)  # So that neither pays for the prompt.
         spent, texts = {}, []
-        for kind in (Strings, Typed):
+        for kind in (Strings, Quotes, Typed):
             started = time.perf_counter()
-            result = await runtime.generate(prompt, output=kind, max_tokens=arguments.max_tokens, on_limit="close")
+            limit = {"max_tokens": arguments.max_tokens, "on_limit": "close"}
+            result = await runtime.generate(prompt, output=kind, source=row["text"], **limit)
             spent[kind] = result.usage.forward_passes, time.perf_counter() - started
             date, total = result.value.date, result.value.total
-            right[kind, "date"] += str(date_in(date) if kind is Strings else date) == row["date"]
-            right[kind, "total"] += (number_in(total) if kind is Strings else total) == row["total"]
+            right[kind, "date"] += str(date if kind is Typed else date_in(date)) == row["date"]
+            right[kind, "total"] += (total if kind is Typed else number_in(total)) == row["total"]
+            if kind in absent:
+                absent[kind] += date not in row["text"]
             texts.append(result.text)
         if "/date" in result.overruled:
             costs.append([typed - plain for typed, plain in zip(spent[Typed], spent[Strings], strict=True)])
         if arguments.wrong and (str(date), total) != (row["date"], row["total"]):
-            print(f"  {row['date']}, {row['total']}: {texts[0]:.90} {texts[1]} {result.overruled}", flush=True)
-    print("| Field | Right as a string | Right when typed | Ratio |\n|---|---|---|---|")
+            print(
+                f"  {row['date']}, {row['total']}: {texts[0]:.90} {texts[1]:.90} {texts[2]} {result.overruled}",
+                flush=True,
+            )
+    print("| Field | Right as a string | Right as a quote | Right when typed |\n|---|---|---|---|")
     for name in ("date", "total"):
-        plain, typed = right[Strings, name], right[Typed, name]
-        print(f"| {name} | {plain} | {typed} | {typed / max(plain, 1):.0%} |")
+        print(f"| {name} | {right[Strings, name]} | {right[Quotes, name]} | {right[Typed, name]} |")
+    print(f"| Dates that the receipt doesn't hold as written | {absent[Strings]} | {absent[Quotes]} | |")
     if costs:
         passes, seconds = zip(*costs, strict=True)
         print(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from maskloop.cli import batch, check, run, serve, size
+from maskloop.cli import batch, check, extract, run, serve, size
 from maskloop.cli.text import shown
 from maskloop.errors import AnswerError, IncompleteError, MaskloopError, UnavailableError
 
@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"maskloop {version('maskloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"run": run, "serve": serve, "batch": batch, "size": size, "check": check}.items():
+    for module in (run, extract, batch, serve, size, check):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(command=module.run)
         module.configure(command)

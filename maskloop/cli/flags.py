@@ -68,20 +68,25 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--gbnf", metavar="FILE", help="text in this GBNF grammar")
     shape.add_argument("--lark", metavar="FILE", help="text in this Lark grammar")
     shape.add_argument("--json", action="store_true", help="any JSON value")
-    # A flag that is named after one of `Options` sets it. Each defaults to None, which stands for "not given".
-    request = parser.add_argument_group("the request")
-    request.add_argument("--system", metavar="TEXT", help="a system prompt")
+    request = add_options(parser)
     request.add_argument("--raw", action="store_true", default=None, help="skip the chat template")
     request.add_argument("--max-tokens", type=int, metavar="N", help="default: the room left in the context")
     request.add_argument("--on-limit", choices=["cut", "close"], help="close: finish the document within the limit")
+    request.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+
+def add_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    """A flag that is named after one of `Options` sets it. Each defaults to None, which stands for "not given"."""
+    request = parser.add_argument_group("the request")
+    request.add_argument("--system", metavar="TEXT", help="a system prompt")
     request.add_argument("--confidence", action="store_true", default=None, help="say how likely each value was")
     request.add_argument("--temperature", type=float, metavar="T", help="default: 0, the likeliest token")
     request.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     request.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest P of the mass")
     request.add_argument("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
     request.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    request.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     request.add_argument("--timeout", type=float, metavar="SECONDS", help="counted after the model has loaded")
+    return request
 
 
 def memory(arguments: argparse.Namespace) -> int | None:
@@ -102,7 +107,7 @@ def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
 def options(arguments: argparse.Namespace) -> "Options":
     from maskloop.runtime.intake.options import Options, validate
 
-    if arguments.raw and arguments.system is not None:
+    if vars(arguments).get("raw") and arguments.system is not None:
         raise ArgumentError("--raw skips the chat template, so it can't go with --system")
     names = Options.__annotations__.keys() - {"context"}  # That flag is the runtime's, not a request's.
     return validate({name: value for name, value in vars(arguments).items() if name in names})

@@ -27,6 +27,9 @@ _CAUSES = {"constraint": "the constraint", "repair": "a repair", "closing": "clo
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the prompt, or - to read it from standard input")
+    parser.add_argument(
+        "--source", metavar="TEXT", help='what the schema\'s "x-quote" strings copy; default: the prompt'
+    )
     flags.add_model(parser)
     flags.add_request(parser)
 
@@ -45,8 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
         # A value's colour is known only at the answer's end.
         result = (_whole if options.get("confidence") else _streamed)(llm, prompt, output, options)
     if result.confidence:
-        _say_confidence(result.confidence, result.probabilities)
-    _say_overruled(result.overruled)
+        say_confidence(result.confidence, result.probabilities)
+    say_overruled(result.overruled)
+    for place, (start, end) in result.spans.items():
+        say(f"Quoted: {place or 'the answer'} is characters {start} to {end} of the source.")
     tokens = result.usage.completion_tokens
     if result.closed_early:
         say(f"Note: the answer was closed early, after {tokens} tokens.")
@@ -61,9 +66,9 @@ def _streamed(llm: "BlockingRuntime", prompt: str, output: object, options: "Opt
     with llm.stream(prompt, output=output, **options) as stream:
         try:
             for chunk in stream:
-                _write(chunk.text)
+                write(chunk.text)
         finally:
-            _write("\n")
+            write("\n")
     return stream.result
 
 
@@ -71,13 +76,13 @@ def _whole(llm: "BlockingRuntime", prompt: str, output: object, options: "Option
     try:
         result = llm.generate(prompt, output=output, **options)
     except AnswerError as error:
-        _write(f"{error.text}\n")
+        write(f"{error.text}\n")
         raise
     if result.confidence and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         sys.stdout.buffer.write(coloured(result.text, result.confidence).encode())
     else:
-        _write(result.text)
-    _write("\n")
+        write(result.text)
+    write("\n")
     return result
 
 
@@ -92,7 +97,7 @@ def _prompt(argument: str) -> str:
     return argument
 
 
-def _write(text: str) -> None:
+def write(text: str) -> None:
     """A pipe gets the answer exactly. A terminal gets control characters escaped, so that they stay text."""
     sys.stdout.buffer.write((shown(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()
@@ -112,14 +117,14 @@ def coloured(text: str, confidence: Mapping[str, Confidence]) -> str:
     return "".join([*pieces, shown(written[at:].decode())])
 
 
-def _say_overruled(overruled: Mapping[str, Reason]) -> None:
+def say_overruled(overruled: Mapping[str, Reason]) -> None:
     for reason in dict.fromkeys(overruled.values()):
         places = [place or "the answer" for place in overruled if overruled[place] == reason]
         more = f" and {len(places) - _PLACES:,} more" * (len(places) > _PLACES)
         say(f"Note: {_CAUSES[reason]} overruled the model at {', '.join(places[:_PLACES])}{more}.")
 
 
-def _say_confidence(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> None:
+def say_confidence(confidence: Mapping[str, Confidence], probabilities: Mapping[str, float] | None) -> None:
     say("likely  masked  value")
     for place, field in confidence.items():
         name = (place or "(the answer)") + "  (doubtful)" * field.doubtful

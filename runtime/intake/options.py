@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, TypeAdapter, ValidationError
@@ -62,10 +62,11 @@ class Options(TypedDict, total=False):
 _ADAPTER = TypeAdapter(Options)
 
 
-def validate(given: Mapping[str, Any]) -> Options:
-    """A checked copy, without the Nones. Raises `TypeError` for an unknown name, as Python itself would."""
+def validate(given: Mapping[str, Any], others: Iterable[str] = ()) -> Options:
+    """A checked copy, without the Nones. Raises `TypeError` for an unknown name, as Python itself would.
+    `others` are the caller's other arguments, which it may have meant."""
     for name in given.keys() - Options.__annotations__.keys():
-        close = difflib.get_close_matches(name, [*Options.__annotations__, "output"], n=1)
+        close = difflib.get_close_matches(name, [*Options.__annotations__, "output", *others], n=1)
         raise TypeError(f"unexpected keyword argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
     options = {name: value for name, value in given.items() if value is not None}
     if isinstance(options.get("stop"), str):

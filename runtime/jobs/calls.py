@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack, overload
 from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.jobs.classify import Classifier, Examples, Labels
 from maskloop.runtime.jobs.extract import ExtractOptions, extract
-from maskloop.runtime.jobs.protocol import Measure
+from maskloop.runtime.jobs.protocol import Generate, Measure
 from maskloop.types import Prompt, Result
 
 T = TypeVar("T")
@@ -38,8 +38,18 @@ class Jobs(ABC):
     @overload
     async def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]: ...
     async def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]:
-        """Fill `output`, a type or a JSON Schema, from a document."""
-        return await extract(self.generate, text, output, options)
+        """Fill `output`, a type or a JSON Schema, from a document of any length, as the `instructions` say.
+
+        The document is read in overlapping pieces of `piece_tokens`, all in one batch. Lists are joined in the
+        document's order, and each other value comes from the piece that has it most surely. `result.spans` are offsets
+        in `text`. A piece that fails is cut smaller, and if that fails too, so does the call. `timeout` is for the
+        whole call, and `max_tokens` for each piece. A long call shows a bar on a terminal, unless `progress` is False.
+        """
+        return await extract(self._one_call(), self._measure, text, output, options)
+
+    def _one_call(self) -> Generate:
+        """`generate`, for the many requests of one job. Together they should take no more room than one caller's."""
+        return self.generate
 
     @cached_property
     def _classifier(self) -> Classifier:

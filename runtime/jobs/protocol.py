@@ -1,6 +1,6 @@
 """What a job needs of a runtime."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, Unpack
 
 from maskloop.runtime.intake.options import Options
@@ -12,6 +12,9 @@ class Measure(NamedTuple):
     """The tokens of a prompt."""
     context: int
     """The most tokens in a request, prompt and answer together."""
+
+
+Measuring = Callable[[Prompt, object, Options], Awaitable[Measure]]
 
 
 class Generate(Protocol):

@@ -1,0 +1,145 @@
+"""The order of an extraction's work: read every piece, look again where a list has gaps, merge, and check."""
+
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import anyio
+
+from maskloop import limits
+from maskloop.errors import AnswerError, ContextError
+from maskloop.grammar.match import checks
+from maskloop.grammar.spec.constraint import Constraint
+from maskloop.process.bar import Bar
+from maskloop.runtime.intake.options import Options
+from maskloop.runtime.jobs.extraction import layout
+from maskloop.runtime.jobs.extraction.findings import Findings, Part
+from maskloop.runtime.jobs.extraction.merging import Merged
+from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
+from maskloop.runtime.jobs.extraction.reading import Reader
+from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
+from maskloop.runtime.jobs.protocol import Generate, Measuring
+from maskloop.types import Result, Usage
+
+T = TypeVar("T")
+
+_TASK = "Extract the information in the text."
+_SAMPLES, _SAMPLE_CHARACTERS = 8, 1024
+"""The characters in a token are estimated from this many places in the document."""
+
+
+class Job:
+    def __init__(
+        self, generate: Generate, document: str, constraint: Constraint, instructions: str | None, options: Options
+    ) -> None:
+        self._document, self._constraint, self._schemas = document, constraint, Schemas(constraint)
+        self._wants_confidence = options.get("confidence")
+        each = options | {"confidence": True}
+        each.pop("timeout", None)
+        self._reader = Reader(generate, document, self._schemas, (instructions or _TASK).strip(), each)
+        self._found: list[Findings] = []
+
+    async def run(self, measure: Measuring, piece_tokens: int | None, *, progress: bool) -> Result[Any]:
+        size, length = await self._piece_size(measure, piece_tokens), len(self._document)
+        is_hidden = not (progress and sys.stderr and sys.stderr.isatty())
+        with Bar(
+            total=length, desc="Extracting", unit="char", unit_scale=True, smoothing=0, leave=False,
+            delay=limits.PROGRESS_DELAY_SECONDS, disable=is_hidden,
+        ) as bar:  # fmt: skip
+
+            async def read(piece: Piece) -> None:
+                found = await self._reader.read(piece, Looseness() if length > size else None)
+                self._found += found
+                bar.update(piece.cut - piece.start)
+
+            whole = Piece(0, length, length)
+            await _at_once(read, pieces(self._document, whole, size) if length > size else [whole])
+            self._found.sort(key=lambda findings: findings.piece)
+            for at in sorted(self._schemas.lists):
+                await self._look_again(at, bar)
+            merged = await self._merged()
+        return self._result(merged)
+
+    async def _piece_size(self, measure: Measuring, tokens: int | None) -> int:
+        """The characters in a piece. Its answer gets a limit too, unless the caller gave one."""
+        document, reader, output = self._document, self._reader, self._schemas.of(Looseness())
+        stride = max(len(document) // _SAMPLES, _SAMPLE_CHARACTERS)
+        sample = "".join(document[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(document), stride))
+        frame, context = await measure(reader.prompt(""), output, reader.options)
+        sampled = (await measure(reader.prompt(sample), output, reader.options)).tokens - frame
+        context = min(context, reader.options.get("context") or context)
+        if (room := (context - frame) // 3) < 1:  # The rest is for the overlap and the answer.
+            raise ContextError(
+                f"the instructions take {frame:,} tokens, which leaves no room in the context of {context:,}"
+            )
+        tokens = min(tokens or (limits.LIST_PIECE_TOKENS if self._schemas.lists else limits.PIECE_TOKENS), room)
+        reader.options.setdefault("max_tokens", limits.PIECE_ANSWER_FACTOR * max(tokens, limits.LIST_PIECE_TOKENS))
+        return max(tokens * len(sample) // max(sampled, 1), 1)
+
+    async def _look_again(self, at: str, bar: Bar) -> None:
+        """Asks about each line that stands as the list's items do, but gave none."""
+        items = [item for findings in self._found for item in findings.items(at)]
+        lines = list(layout.overlooked(self._document, items))
+        seconds: list[Findings] = []
+        bar.total = (bar.total or 0) + len(lines) * limits.SECOND_LOOK_CHARACTERS
+
+        async def read(line: tuple[int, int, int]) -> None:
+            start, key, following = line
+            (piece, *_) = pieces(self._document, Piece(start, following, following), limits.SECOND_LOOK_CHARACTERS)
+            for findings in await self._reader.read(piece._replace(end=piece.cut), Looseness(most={at: 1})):
+                seconds.extend([findings.only(at)] * any(item.holds(key) for item in findings.items(at)))
+            bar.update(limits.SECOND_LOOK_CHARACTERS)
+
+        await _at_once(read, lines)
+        self._found = sorted(self._found + seconds, key=lambda findings: findings.piece)
+
+    async def _merged(self) -> Merged:
+        """A required value that no piece gave is asked for again, where the model was least sure that there is none."""
+        merged = Merged(self._document, self._schemas.plan, self._found, {})
+        stand_ins: dict[str, Part] = {}
+
+        async def insist(at: str) -> None:
+            piece = merged.missing[at].findings.piece
+            for findings in await self._reader.read(piece, Looseness(needed=frozenset({at}))):
+                if part := findings.part(at):
+                    stand_ins[at] = part
+
+        await _at_once(insist, merged.missing)
+        return Merged(self._document, self._schemas.plan, self._found, stand_ins) if stand_ins else merged
+
+    def _result(self, merged: Merged) -> Result[Any]:
+        try:
+            checks.check(self._constraint.spec, merged.text)  # Each quote has been checked against its own piece.
+        except AnswerError as error:
+            raise AnswerError(f"with the document's pieces merged, {error}", merged.text) from None
+        results = self._reader.results
+        return Result(
+            text=merged.text,
+            value=self._constraint.value(merged.text),
+            finish_reason="stop",
+            usage=Usage(**{each.name: sum(getattr(one.usage, each.name) for one in results) for each in fields(Usage)}),
+            logprobs=None,
+            overruled=merged.overruled,
+            confidence=merged.confidence if self._wants_confidence else None,
+            spans=merged.spans,
+        )
+
+
+async def _at_once(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+    """Does the work for each item, many at a time. The first error ends the rest, and is raised as it is."""
+    seats = anyio.Semaphore(limits.PIECES_AT_ONCE)
+
+    async def run(item: T) -> None:
+        try:
+            await work(item)
+        finally:
+            seats.release()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for item in items:
+                await seats.acquire()
+                tasks.start_soon(run, item)
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from group.exceptions[0].__cause__

@@ -1,0 +1,172 @@
+"""Joins the findings of a document's pieces into one answer, with its spans, its confidence and what was overruled."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from maskloop.grammar.compile.schema.validation import identity
+from maskloop.grammar.spec.bounds import pointer
+from maskloop.runtime.jobs.extraction.findings import Findings, Part, key_field
+from maskloop.runtime.jobs.extraction.layout import without_strays
+from maskloop.runtime.jobs.extraction.plan import ListPlan, Plan, RecordPlan
+from maskloop.types import Confidence, Reason, Span
+
+_GUESSED_BELOW = 0.2
+"""A date that its piece lacks may have been worked out, as from "tomorrow". If so the model is surer than this."""
+
+
+class Merged:
+    """`found` is in the document's order. Each of the `stand_ins` fills a value that is missing."""
+
+    def __init__(self, document: str, plan: Plan, found: Sequence[Findings], stand_ins: dict[str, Part]) -> None:
+        self.spans: dict[str, Span] = {}
+        self.confidence: dict[str, Confidence] = {}
+        self.overruled: dict[str, Reason] = {}
+        self.missing: dict[str, Part] = {}
+        """For each required value that no piece has: the null of which the model was least sure."""
+        self._document, self._stand_ins = document, stand_ins
+        self.text = self._value(plan, "", [findings.root for findings in found]) or "null"
+
+    def _value(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
+        """The value's JSON, or None to leave it out."""
+        if not any(_says_something(plan, part) for part in parts):
+            if parts and plan.may_be_null and (plan.is_required or any(part.value is None for part in parts)):
+                nulls = [part for part in parts if part.value is None]
+                return self._take(plan, at, min(nulls, key=lambda part: part.probability)) if nulls else "null"
+            if not plan.is_required and not (parts and isinstance(plan, ListPlan)):
+                return None
+        if isinstance(plan, RecordPlan):
+            return self._record(plan, at, parts)
+        return self._list(plan, at, parts) if isinstance(plan, ListPlan) else self._single(plan, at, parts)
+
+    def _record(self, plan: RecordPlan, at: str, parts: Sequence[Part]) -> str:
+        by_key: dict[str, list[Part]] = {name: [] for name in plan.fields}
+        for part in parts:
+            for key, member in part.members.items():
+                by_key.setdefault(str(key), []).append(member)
+        texts = {key: self._value(plan.inner(key), pointer(at, key), by_key[key]) for key in by_key}
+        return _object(texts)
+
+    def _single(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
+        if said := [part for part in parts if part.value is not None]:
+            return self._take(plan, at, max(said, key=_trust))
+        if at in self._stand_ins:
+            self.overruled[at] = "constraint"
+            return self._take(plan, at, self._stand_ins[at])
+        if parts:
+            self.missing[at] = min(parts, key=lambda part: part.probability)
+        return None
+
+    def _list(self, plan: ListPlan, at: str, parts: Sequence[Part]) -> str:
+        every = [item for part in parts for item in part.members.values()]
+        items = in_order(real := without_strays(self._document, [item for item in every if not item.is_made_up]))
+        if plan.schema.get("uniqueItems"):
+            first: dict[object, Part] = {}
+            items = [item for item in items if first.setdefault(identity(item.value), item) is item]
+        most = int(plan.schema.get("maxItems", len(items)))
+        kept = set(sorted(items, key=_trust, reverse=True)[:most])
+        reasons = [reason for part in parts if (reason := part.findings.overruled.get(part.at))]
+        if reasons or len(real) < len(every) or len(kept) < len(items):
+            self.overruled[at] = reasons[0] if reasons else "constraint"
+        texts = (
+            self._take(plan.items, pointer(at, index), item)
+            for index, item in enumerate(filter(kept.__contains__, items))
+        )
+        return _array(texts)
+
+    def _take(self, plan: Plan, at: str, part: Part) -> str:
+        """Moves what is known of a piece's value to its pointer in the answer, and gives its text."""
+        findings, confidence = part.findings, part.findings.result.confidence or {}
+        self.spans |= {at: findings.spans[part.at]} if part.at in findings.spans else {}
+        self.overruled |= {at: findings.overruled[part.at]} if part.at in findings.overruled else {}
+        self.confidence |= {at: confidence[part.at]} if part.at in confidence else {}
+        if plan.may_be_null and part.is_guess and _is_doubted(part):
+            self.overruled[at] = "constraint"
+            self.confidence |= {at: replace(confidence[part.at], wanted=part.value)} if part.at in confidence else {}
+            return "null"
+        texts = {step: self._take(plan.inner(step), pointer(at, step), each) for step, each in part.members.items()}
+        return _object(texts) if isinstance(part.value, dict) else _array(texts.values()) if texts else part.text
+
+
+def _object(texts: Mapping[Any, str | None]) -> str:
+    members = (f"{json.dumps(key, ensure_ascii=False)}: {text}" for key, text in texts.items() if text is not None)
+    return f"{{{', '.join(members)}}}"
+
+
+def _array(texts: Iterable[str]) -> str:
+    return f"[{', '.join(texts)}]"
+
+
+def _is_doubted(part: Part) -> bool:
+    """A model is sure of a guess once it has made it, so this asks of the first time that its piece has the value."""
+    first = next(each for each in part.findings.root.walk() if each.value == part.value)
+    return first.probability < _GUESSED_BELOW
+
+
+def _says_something(plan: Plan, part: Part) -> bool:
+    if isinstance(plan, RecordPlan):
+        return any(_says_something(plan.inner(key), each) for key, each in part.members.items())
+    return bool(part.value) if isinstance(plan, ListPlan) else part.value is not None
+
+
+def _trust(part: Part) -> tuple[bool, bool, float]:
+    """A model can be sure of an invention, so a value that its piece really has comes first."""
+    return not part.is_made_up and part.value != "", bool(part.found), part.probability
+
+
+def in_order(items: Sequence[Part]) -> list[Part]:
+    """The items of all the pieces, in the document's order, without those that say again what stands at one place."""
+    key, placed = key_field(items), list[tuple[int, Part]]()
+    earlier: list[int] = []
+    for findings, group in groupby(items, lambda item: item.findings):
+        own, at = _without_echoes(list(group)), findings.piece.start
+        earlier = [index for index in earlier if placed[index][1].findings.piece.end >= findings.piece.start - 2]
+        twins = _twins(own, {index: placed[index][1] for index in earlier}, key)
+        for item in own:
+            at = item.spans[key][0] if key in item.spans else at
+            if (twin := twins.get(item)) is None:
+                earlier.append(len(placed))
+                placed.append((at, item))
+            elif _fullness(item) > _fullness(placed[twin][1]):
+                placed[twin] = at, item
+    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _without_echoes(items: list[Part]) -> list[Part]:
+    """A model may say an item more often than its piece does. The surplus has the places of an earlier one."""
+    seen = Counter[object]()
+    kept = []
+    for item in items:
+        seen[mark := (item.text, *item.spans.values())] += 1
+        kept += [item] * (seen[mark] == 1 or not item.spans)
+    return kept
+
+
+def _twins(items: list[Part], earlier: dict[int, Part], key: str) -> dict[Part, int]:
+    """Pairs items with those of earlier pieces that are the same thing, read twice in an overlap."""
+
+    def is_at_one_place(one: Part, other: Part) -> bool:
+        ours, theirs = one.spans.get(key), other.spans.get(key)
+        return bool(ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1])
+
+    def is_equal(one: Part, other: Part) -> bool:
+        """An item's text may stand at several places, and then the two pieces may each have taken another."""
+        return one.text == other.text and all(end <= other.findings.piece.end for _, end in one.spans.values())
+
+    found: dict[Part, int] = {}
+    for tests in ((is_at_one_place, is_equal), (is_at_one_place,), (is_equal,)):
+        for item in (item for item in items if item not in found):
+            same = (index for index in reversed(earlier) if all(test(item, earlier[index]) for test in tests))
+            if (twin := next(same, None)) is not None:
+                found[item] = twin
+                del earlier[twin]
+    return found
+
+
+def _fullness(item: Part) -> tuple[int, bool, float]:
+    """Of two readings, the better has more of its values in the source, or lies before its piece's overlap."""
+    is_own = all(start < item.findings.piece.cut for start, _ in item.spans.values())
+    return len(item.found), is_own, item.probability

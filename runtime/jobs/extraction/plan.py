@@ -1,0 +1,183 @@
+"""How each part of a schema is merged, and the looser schema that one piece of a document can fill.
+
+A piece may say nothing of a field, and have none of a list's items. If it had to fill them, the model would make them
+up. So for a piece each single value may be null, and each list empty. The merged answer meets the caller's own schema.
+"""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from maskloop.grammar.compile.schema import documents
+from maskloop.grammar.spec import bounds
+from maskloop.grammar.spec.constraint import Constraint, TypeSchema
+from maskloop.types import JsonSchema
+
+Schema = dict[str, Any]
+
+_OF_WHOLE_LIST = ("minItems", "contains", "minContains", "maxContains")
+_OF_WHOLE_RECORD = ("minProperties", "dependencies", "dependentRequired", "dependentSchemas", "if", "then", "else")
+_LOGIC = frozenset({"allOf", "anyOf", "oneOf", "enum", "const", "prefixItems", *documents.REFERENCES})
+_DEEPEST = 4
+_WHOLE = "maskloop-whole"
+"""The definition that keeps the caller's schema, for references into it."""
+
+
+class Looseness(NamedTuple):
+    """How one request's schema differs from that of any other piece."""
+
+    needed: frozenset[str] = frozenset()
+    """The pointers of the values that can't be null."""
+    most: Mapping[str, int] = MappingProxyType({})
+    """The most items that a list may have, by its pointer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """With no subclass: a value that is taken whole from one piece."""
+
+    schema: Any
+    may_be_null: bool
+    is_required: bool = True
+
+    def for_piece(self, at: str, loose: Looseness) -> Any:
+        return self.schema if self.may_be_null or at in loose.needed else {"anyOf": [self.schema, {"type": "null"}]}
+
+    def lists(self, at: str) -> Iterator[str]:
+        """The pointers of the lists that are joined from the pieces."""
+        yield from ()
+
+    def inner(self, step: str | int) -> "Plan":
+        """The plan for a member of the value."""
+        return Plan(schema=True, may_be_null=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListPlan(Plan):
+    items: Plan
+
+    def for_piece(self, at: str, loose: Looseness) -> Any:
+        most = min(loose.most.get(at, math.inf), self.schema.get("maxItems", math.inf))
+        return _without(self.schema, _OF_WHOLE_LIST) | ({"maxItems": most} if at in loose.most else {})
+
+    def lists(self, at: str) -> Iterator[str]:
+        yield at
+
+    def inner(self, step: str | int) -> Plan:
+        return self.items
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordPlan(Plan):
+    fields: dict[str, Plan] = field(default_factory=dict)
+    others: Plan
+    """The plan for keys that the schema doesn't name."""
+
+    def for_piece(self, at: str, loose: Looseness) -> Any:
+        fields = {name: plan.for_piece(bounds.pointer(at, name), loose) for name, plan in self.fields.items()}
+        return _without(self.schema, _OF_WHOLE_RECORD) | ({"properties": fields} if fields else {})
+
+    def lists(self, at: str) -> Iterator[str]:
+        for name, plan in self.fields.items():
+            yield from plan.lists(bounds.pointer(at, name))
+
+    def inner(self, step: str | int) -> Plan:
+        return self.fields.get(str(step), self.others)
+
+
+class Schemas:
+    """The caller's schema, its plan, and the schemas for its pieces. None of those runs the caller's validators."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._spec, self._root = constraint.spec, json.loads(constraint.spec.text)
+        self.plan = _plan(self._root, self._root, ())
+        self.lists = frozenset(self.plan.lists(""))
+        self.summary = _summary(self.plan)
+        """What a prompt says of the answer's shape."""
+
+    def of(self, loose: Looseness | None) -> JsonSchema:
+        spec, root = self._spec, self._root
+        if loose and isinstance(root, dict):
+            shared = {key: root[key] for key in ("$schema", "$defs", "definitions") if key in root}
+            root = json.loads(json.dumps(shared | self.plan.for_piece("", loose)))  # A copy, since it is changed below.
+            if any(map(_points_into_root, documents.walk(root))):
+                whole = json.loads(json.dumps(_without(self._root, ("$id", "id", *shared))))
+                root["$defs"] = root.get("$defs", {}) | {_WHOLE: whole}
+            for each in filter(_points_into_root, documents.walk(root)):
+                each["$ref"] = f"#/$defs/{_WHOLE}{each['$ref'][1:]}"
+        return (TypeSchema if spec.typed else JsonSchema)(root, extra_keys=spec.extra_keys, whitespace=spec.whitespace)
+
+
+def _summary(plan: Plan) -> str:
+    record = plan.items if isinstance(plan, ListPlan) else plan
+    keys = ", ".join(record.fields) if isinstance(record, RecordPlan) else ""
+    if isinstance(plan, ListPlan):
+        return "Answer with a JSON list." + f" Each item has: {keys}." * bool(keys)
+    return f"Answer with a JSON object that has: {keys}." if keys else "Answer with JSON."
+
+
+def _plan(schema: Any, root: Any, outer: tuple[int, ...]) -> Plan:
+    """`outer` has the identities of the schemas around this one. One that is inside itself is taken whole from there,
+    as is all that lies deep, where references could multiply."""
+    inner, may_be_null = _unwrapped(schema, root)
+    if not isinstance(inner, dict) or _LOGIC & inner.keys() or id(schema) in outer or len(outer) > _DEEPEST:
+        return Plan(schema=schema, may_be_null=may_be_null)
+    kinds = _kinds(inner) - {"null"}
+    if kinds == {"array"} and not isinstance(inner.get("items"), list):
+        items = _plan(inner.get("items", True), root, (*outer, id(schema)))
+        return ListPlan(schema=inner | {"type": "array"}, may_be_null=may_be_null, items=items)
+    if kinds != {"object"} or not isinstance(properties := inner.get("properties", {}), dict):
+        return Plan(schema=schema, may_be_null=may_be_null)
+    outer, required = (*outer, id(schema)), inner.get("required", ())
+    fields = {
+        name: replace(_plan(each, root, outer), is_required=name in required) for name, each in properties.items()
+    }
+    others = replace(_plan(inner.get("additionalProperties", True), root, outer), is_required=False)
+    return RecordPlan(schema=inner | {"type": "object"}, may_be_null=may_be_null, fields=fields, others=others)
+
+
+def _unwrapped(schema: Any, root: Any) -> tuple[Any, bool]:
+    """The schema behind a reference or an "or null", and whether the value may be null."""
+    may_be_null, seen = False, set[str]()
+    while isinstance(schema, dict):
+        may_be_null |= bool(schema.get("nullable")) or "null" in _kinds(schema)
+        branches: list[Any] = next(
+            (schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)), []
+        )
+        others = [each for each in branches if not (isinstance(each, dict) and each.get("type") == "null")]
+        may_be_null |= len(others) < len(branches)
+        notes = {key: schema[key] for key in ("description",) if key in schema}
+        if len(schema.keys() & documents.RULES - {"nullable"}) != 1:
+            break
+        if len(others) == 1 and isinstance(others[0], dict):
+            schema = others[0] | notes
+        elif isinstance(ref := schema.get("$ref"), str) and ref not in seen and (target := _target(ref, root)):
+            seen.add(ref)
+            schema = target | notes
+        else:
+            break
+    return schema, may_be_null
+
+
+def _target(ref: str, root: Any) -> Schema | None:
+    for step in ref.split("/")[1:] if ref.partition("/")[0] == "#" else [""]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root if isinstance(root, dict) else None
+
+
+def _kinds(schema: Schema) -> set[Any]:
+    if isinstance(written := schema.get("type"), str | list):
+        return {written} if isinstance(written, str) else set(map(str, written))
+    return {kind for kind, keywords in documents.FOR_KIND.items() if keywords & schema.keys()}
+
+
+def _points_into_root(schema: Schema) -> bool:
+    ref = schema.get("$ref")
+    return isinstance(ref, str) and ref.partition("/")[0] == "#" and not ref.startswith(("#/$defs/", "#/definitions/"))
+
+
+def _without(schema: Schema, keys: Collection[str]) -> Schema:
+    return {key: value for key, value in schema.items() if key not in keys and key != "nullable"}

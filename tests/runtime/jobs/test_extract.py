@@ -1,0 +1,262 @@
+"""`extract`, with scripted models that read their piece by a regex: perfectly, or with a small model's faults."""
+
+import asyncio
+import datetime
+import json
+import re
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field, field_validator
+
+import maskloop
+from maskloop import Quote, testing
+from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
+
+
+class Release(BaseModel):
+    version: Quote
+    date: datetime.date | None
+
+
+RELEASES = [Release(version=f"1.{n}", date=datetime.date(2020, 1, 1) + datetime.timedelta(n // 2)) for n in range(40)]
+CHANGELOG = "".join(
+    f"## {each.version}\r\n\r\nReleased {each.date}\r\n\r\n"
+    + "- Fix é 🎉 for Python 3.9.\r\n" * (index % 5 * 3)
+    + "\r\n"
+    for index, each in enumerate(RELEASES)
+)
+
+
+def piece_of(call):
+    return call.prompt[-1]["content"].split('"""\n')[1].removesuffix("\n")
+
+
+def releases_in(call):
+    found = re.findall(r"## (1\.\d+)(?:\s+Released ([\d-]{10}))?", piece_of(call))
+    return [{"version": version, "date": date or None} for version, date in found]
+
+
+def within_schema(call, items):
+    return items[: call.output.schema.get("maxItems")]
+
+
+async def extract(script, text=CHANGELOG, output=list[Release], **options):
+    return await testing.scripted(script).extract(text, output=output, **{"piece_tokens": 60} | options)
+
+
+@given(
+    st.lists(
+        st.sampled_from(["# ", "a", "bc ", "é🎉", ". ", "\n", "\r\n", "\n\n", " " * 9, "```", "- ", "> ", "|"]),
+        max_size=120,
+    ),
+    st.integers(1, 30),
+)
+def test_pieces_leave_out_nothing_but_whitespace(parts, size):
+    text = "".join(parts)
+    found = list(pieces(text, Piece(0, len(text), len(text)), size))
+    assert "".join("".join(text[each.start : each.cut] for each in found).split()) == "".join(text.split())
+    assert all(each.start < each.cut <= each.end and each.cut - each.start <= size for each in found)
+
+
+def test_pieces_start_at_headings_and_overlap():
+    text = "".join(
+        f"## Part {n}\n\nOne line.\n\nAnd then a much longer second one, of some length.\n\n" for n in range(60)
+    )
+    found = list(pieces(text, Piece(0, len(text), len(text)), 200))
+    assert all(text.startswith("## Part", each.start) for each in found)
+    assert all(first.end > second.start for first, second in pairwise(found))
+
+
+@pytest.mark.parametrize("tokens", [20, 33, 60, 150, 10_000])
+async def test_a_list_is_in_the_order_of_the_source_with_each_item_once(tokens):
+    result = await extract(lambda call: releases_in(call)[::-1], piece_tokens=tokens)
+    assert result.value == RELEASES
+    assert json.loads(result.text) == [each.model_dump(mode="json") for each in RELEASES]
+    for index, each in enumerate(RELEASES):
+        start = CHANGELOG.index(f"## {each.version}\r") + 3
+        assert result.spans[f"/{index}/version"] == (start, start + len(each.version))
+        assert CHANGELOG[slice(*result.spans[f"/{index}/date"])] == str(each.date)
+    assert (result.overruled, result.confidence) == ({}, None)
+
+
+@pytest.mark.parametrize("tokens", [10, 17, 40])
+async def test_what_the_source_really_repeats_is_kept_unless_items_must_be_unique(tokens):
+    text = "A cat sat. Then a dog came by. One more cat. " * 12
+
+    def animals(call):
+        return re.findall("cat|dog", piece_of(call))
+
+    result = await extract(animals, text, list[str], piece_tokens=tokens)
+    assert list(result.spans.values()) == [each.span() for each in re.finditer("cat|dog", text)]
+    unique = await extract(lambda call: sorted(set(animals(call))), text, set[str], piece_tokens=tokens)
+    assert unique.text == '["cat", "dog"]'
+
+
+class Address(BaseModel):
+    city: Quote
+    code: str | None = None
+
+
+class Invoice(BaseModel):
+    number: Quote
+    total: Decimal
+    paid: bool
+    address: Address | None
+    note: str = "none"
+    lines: Annotated[list[int], Field(min_length=2)]
+
+    @field_validator("lines")
+    @classmethod
+    def has_all(cls, lines):
+        assert len(lines) == 2
+        return lines
+
+
+FILLER = "Nothing of note is said here.\n\n" * 12
+INVOICE = f"Invoice A-17, line 4\n\n{FILLER}For Köln, line 9\n\n{FILLER}Total: 1,007.50, paid"
+
+
+def read_invoice(call):
+    text, is_insisted = piece_of(call), "anyOf" not in call.output.schema["properties"]["paid"]
+    total = "1007.50" if "Total" in text else "99"
+    members = {"number": "A-17" if "A-17" in text else None, "paid": True if is_insisted else None}
+    members |= {"address": {"city": "Köln" if "Köln" in text else None}}
+    members |= {"lines": list(map(int, re.findall(r"line (\d)", text)))}
+    return json.dumps(members).replace("{", f'{{"total": {total}, ', 1)
+
+
+async def test_the_fields_of_a_record_come_from_the_pieces_that_have_them():
+    result = await extract(read_invoice, INVOICE, Invoice)
+    assert result.value == Invoice(
+        number="A-17", total="1007.50", paid=True, address=Address(city="Köln"), lines=[4, 9]
+    )
+    assert str(result.value.total) == "1007.50"
+    assert {at: INVOICE[start:end] for at, (start, end) in result.spans.items()} == {
+        "/number": "A-17", "/total": "1,007.50", "/address/city": "Köln", "/lines/0": "4", "/lines/1": "9",
+    }  # fmt: skip
+    assert result.overruled == {"/paid": "constraint"}
+
+
+async def test_a_record_that_no_piece_mentions_is_null():
+    assert (await extract(read_invoice, INVOICE.replace("Köln", "you"), Invoice)).value.address is None
+
+
+async def test_the_merged_answer_meets_the_whole_schema():
+    with pytest.raises(maskloop.AnswerError, match=r"merged.*minItems"):
+        await extract(read_invoice, INVOICE.replace("line 9", ""), Invoice)
+    result = await extract(
+        lambda call: within_schema(call, releases_in(call)), output=Annotated[list[Release], Field(max_length=7)]
+    )
+    assert (result.value, result.overruled) == (RELEASES[:7], {"": "constraint"})
+
+
+async def test_a_schema_that_refers_to_its_own_root_keeps_its_meaning():
+    schema = {"properties": {"name": {"type": "string"}, "parts": {"items": {"$ref": "#"}}}, "required": ["name"]}
+
+    def answer(name):
+        return lambda call: {"name": "Top", "parts": [{"name": name}]} if "Top" in piece_of(call) else {"name": None}
+
+    assert (await extract(answer("Leg"), f"Top Leg\n\n{FILLER}", schema)).value == {
+        "name": "Top",
+        "parts": [{"name": "Leg"}],
+    }
+    with pytest.raises(maskloop.AnswerError):
+        await extract(answer(None), f"Top Leg\n\n{FILLER}", schema)
+
+
+@pytest.mark.parametrize(
+    "fault", [testing.CutOff('[{"vers'), maskloop.ContextError("full"), maskloop.AnswerError("no")]
+)
+async def test_a_piece_that_fails_is_retried_smaller_or_else_is_an_error(fault):
+    assert (await extract(lambda call: fault if len(piece_of(call)) > 150 else releases_in(call))).value == RELEASES
+    kind = maskloop.IncompleteError if isinstance(fault, testing.CutOff) else type(fault)
+    with pytest.raises(kind, match=r"in the text from character [\d,]+ to"):
+        await extract(lambda call: fault if "## 1.17" in piece_of(call) else releases_in(call))
+
+
+async def test_any_other_failure_ends_the_call_as_it_is():
+    with pytest.raises(maskloop.ModelError, match=r"^broken$"):
+        await extract(lambda call: maskloop.ModelError("broken") if "## 1.17" in piece_of(call) else releases_in(call))
+
+
+async def test_a_list_that_loops_is_ended_where_it_began_to_repeat():
+    result = await extract(lambda call: within_schema(call, releases_in(call) * 99))
+    assert result.value == RELEASES
+
+
+async def test_lines_that_look_like_the_items_get_a_second_look():
+    assert (await extract(lambda call: releases_in(call)[:1], piece_tokens=100)).value == RELEASES
+
+
+async def test_a_passing_mention_is_no_item_where_the_items_stand_alike():
+    def answer(call):
+        found = releases_in(call)
+        stray = {"version": "3.9", "date": found[0]["date"] if found else "2023-01-01"}
+        return within_schema(call, [*found, stray] if "3.9" in piece_of(call) else found)
+
+    result = await extract(answer, CHANGELOG + "Also out was 0.9 on 1999-05-05.")
+    assert (result.value, result.overruled) == (RELEASES, {"": "constraint"})
+
+
+async def test_an_item_that_stands_otherwise_is_kept_if_it_has_its_own_values():
+    def answer(call):
+        return releases_in(call) + [{"version": "0.9", "date": "1999-05-05"}] * ("0.9 on 5 May 1999" in piece_of(call))
+
+    result = await extract(answer, CHANGELOG + "Also out was 0.9 on 5 May 1999.")
+    assert result.value == [*RELEASES, Release(version="0.9", date="1999-05-05")]
+
+
+async def test_the_pieces_run_together_and_a_cancel_or_a_timeout_leaves_nothing(maskloop_sim):
+    maskloop_sim.script(releases_in)
+    held = maskloop_sim.hold("step")
+    runtime = maskloop_sim.runtime
+    task = maskloop_sim.start(runtime.extract(CHANGELOG, output=list[Release], piece_tokens=100))
+    await maskloop_sim.settle()
+    assert runtime.stats().requests == len(maskloop_sim.calls) > 16
+    task.cancel()
+    await asyncio.wait([task])
+    with pytest.raises(TimeoutError, match="extraction"):
+        await runtime.extract(CHANGELOG, output=list[Release], timeout=5)
+    held.release()
+    await maskloop_sim.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "error", "words"),
+    [
+        (b"a", {}, ValueError, "as a str"),
+        (" \n", {}, ValueError, "empty"),
+        ("a", {"output": maskloop.Regex("a")}, maskloop.ConstraintError, "use generate"),
+        ("a", {"output": {"type": "array", "items": {"type": "nope"}}}, maskloop.ConstraintError, "/items/type"),
+        ("a", {"on_limit": "close"}, ValueError, "gaps"),
+        ("a", {"source": "b"}, ValueError, "source"),
+        ("a", {"piece_tokens": 0}, ValueError, "1 or more"),
+        ("a", {"instruction": "b"}, TypeError, "did you mean 'instructions'"),
+        ("a", {"instructions": "b" * 400, "context": 100}, maskloop.ContextError, "no room"),
+    ],
+)
+async def test_bad_arguments_are_named(text, options, error, words):
+    with pytest.raises(error, match=words):
+        await extract([[]], text, **options)
+
+
+async def test_a_real_runtime_reads_more_than_its_context_behind_one_prefix(runtime):
+    text = "".join(f"Line {n} is here.\n" for n in range(60))
+    assert runtime.count_tokens(text) > runtime.stats().context
+    output = {"items": {"x-quote": True, "pattern": r"^\d+$"}, "maxItems": 1}
+    result = await runtime.extract(text, output=output, instructions="List the numbers.", confidence=True)
+    assert [text[start:end] for start, end in result.spans.values()] == result.value
+    assert result.confidence.keys() == result.spans.keys()
+    assert result.usage.prompt_tokens > len(text)
+    assert result.usage.cached_tokens > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"raw": True}, {"system": "Be brief.", "output": maskloop.Choice(["a", "b"])}])
+async def test_count_tokens_is_what_a_request_reports(runtime, options):
+    result = await runtime.generate("Hello <eos> é", max_tokens=1, **options)
+    assert runtime.count_tokens("Hello <eos> é", **options) == result.usage.prompt_tokens
