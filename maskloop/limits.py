@@ -138,10 +138,11 @@ OVERLAP_SHARE = 1 / 8
 best read together, but a small model lists only the first few items of a long text."""
 
 PIECE_ANSWER_FACTOR = 2
-LOOPING_ITEMS = 3
+FIRST_TRY_TOKENS = 160
+LOOPING_ITEMS = 2
 LEAST_PIECE_CHARACTERS = 64
-"""A piece's answer may take this many times its tokens, which ends a model's loop. A list that has repeated this many
-items is in one. Any other piece that is cut off is cut again, down to this size."""
+"""A piece's answer may take this many times its tokens. A first try gets only so many, which shows most loops: a list is
+in one when it has this many repeats too many. Any other piece that is cut off is cut again, down to this size."""
 
 PIECES_AT_ONCE = 128
 """Two full batches of a GPU, or the seats of several replicas."""

@@ -113,12 +113,12 @@ class Job:
             checks.check(self._constraint.spec, merged.text)  # Each quote has been checked against its own piece.
         except AnswerError as error:
             raise AnswerError(f"with the document's pieces merged, {error}", merged.text) from None
-        results = self._reader.results
+        usages = self._reader.usages
         return Result(
             text=merged.text,
             value=self._constraint.value(merged.text),
             finish_reason="stop",
-            usage=Usage(**{each.name: sum(getattr(one.usage, each.name) for one in results) for each in fields(Usage)}),
+            usage=Usage(**{each.name: sum(getattr(one, each.name) for one in usages) for each in fields(Usage)}),
             logprobs=None,
             overruled=merged.overruled,
             confidence=merged.confidence if self._wants_confidence else None,

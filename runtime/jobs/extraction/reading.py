@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from maskloop import limits
 from maskloop.errors import AnswerError, BudgetError, ContextError, IncompleteError, MaskloopError
@@ -13,7 +12,7 @@ from maskloop.runtime.jobs.extraction.findings import Findings
 from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
 from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
 from maskloop.runtime.jobs.protocol import Generate
-from maskloop.types import Prompt, Result
+from maskloop.types import Prompt, Usage
 
 _ONLY_TOO_LARGE = (AnswerError, BudgetError, ContextError, IncompleteError)
 """The failures that a smaller piece may do without."""
@@ -28,8 +27,10 @@ class Reader:
     schemas: Schemas
     instructions: str
     options: Options
-    results: list[Result[Any]] = field(default_factory=list)
-    """Every answer so far, those that were cut off included."""
+    usages: list[Usage] = field(default_factory=list)
+    """What each request so far has cost, those that were cut off included."""
+    longest: int = 0
+    """The tokens in the longest answer that has ended by itself."""
 
     def prompt(self, text: str) -> Prompt:
         """The instructions come first, for all pieces to share. A small model needs them again after the text."""
@@ -51,18 +52,26 @@ class Reader:
         return [each for part in parts for each in await self.read(part, loose or Looseness())]
 
     async def _ask(self, piece: Piece, loose: Looseness | None) -> Findings:
-        text = self.document[piece.start : piece.end]
+        """A small model often loops on a list, and is found out sooner if its first try is short."""
+        text, most = self.document[piece.start : piece.end], self.options.get("max_tokens")
+        assert most
+        is_short = loose is not None and bool(self.schemas.lists)
+        tokens = min(most, max(limits.FIRST_TRY_TOKENS, 2 * self.longest)) if is_short else most
         while True:
-            output = self.schemas.of(loose)
-            result = await self.generate(self.prompt(text), output=output, **self.options | {"source": text})
-            self.results.append(result)
+            options = self.options | {"source": text, "max_tokens": tokens}
+            result = await self.generate(self.prompt(text), output=self.schemas.of(loose), **options)
+            self.usages.append(result.usage)
             if result.finish_reason == "stop":
+                self.longest = max(self.longest, result.usage.completion_tokens)
                 return Findings(self.document, piece, result, loose.most.keys() if loose else ())
             loose = loose or Looseness()
-            if not (most := dict(_looping(result.text, self.schemas.lists - loose.most.keys()))):
-                tokens = result.usage.completion_tokens
-                raise IncompleteError(f"the answer was cut off after {tokens:,} tokens; raise max_tokens")
-            loose = loose._replace(most={**loose.most, **most})
+            ends = dict(_looping(result.text, self.schemas.lists - loose.most.keys(), text))
+            if not ends and (tokens == most or result.usage.completion_tokens < tokens):
+                cut = f"the answer was cut off after {result.usage.completion_tokens:,} tokens"
+                raise IncompleteError(
+                    f"{cut}; raise max_tokens or the context, or limit the schema's strings and lists"
+                )
+            loose, tokens = loose._replace(most={**loose.most, **ends}), most
 
     def _located(self, error: MaskloopError, piece: Piece) -> MaskloopError:
         start = self.document[piece.start : piece.end][:_SHOWN]
@@ -70,16 +79,26 @@ class Reader:
         return error
 
 
-def _looping(text: str, lists: Collection[str]) -> Iterator[tuple[str, int]]:
-    """Of the `lists`, each in which a cut-off answer has come to repeat itself, and its length up to its last new
-    item. The model has nothing to add to it, so that list can be made to end there."""
-    written, items = text.encode(), dict[str, list[bytes]]()
+def _looping(answer: str, lists: Collection[str], text: str) -> Iterator[tuple[str, int]]:
+    """Of the `lists`, each in which a cut-off answer repeats items more often than the text does, and its length before
+    that. The model has nothing to add to it, so that list can be made to end there."""
+    written, items = answer.encode(), dict[str, list[bytes]]()
     for path, value in scanning.spans(written, final=False):
         if path and (at := pointer("", *path[:-1])) in lists:
             items.setdefault(at, []).append(written[value.start : value.end])
         elif value.is_container:
             items.pop(pointer("", *path), None)
     for at, texts in items.items():
-        size = texts.index(list(dict.fromkeys(texts))[-1]) + 1
+        left, size = {item: _occurrences(item, text) for item in set(texts)}, 0
+        for index, item in enumerate(texts):
+            left[item] -= 1
+            size = index + 1 if left[item] >= 0 else size
         if len(texts) - size >= limits.LOOPING_ITEMS:
             yield at, size
+
+
+def _occurrences(item: bytes, text: str) -> int:
+    """How often the text could have an item: as often as its rarest value that it has at all, or once in each clause."""
+    values = (scanning.parsed(item[each.start : each.end]) for _, each in scanning.spans(item) if not each.is_container)
+    counts = (text.count(str(value)) for value in values if value != "")
+    return min(filter(None, counts), default=1 + sum(map(text.count, "\n.!?,;")))

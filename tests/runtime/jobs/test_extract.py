@@ -189,6 +189,11 @@ async def test_a_list_that_loops_is_ended_where_it_began_to_repeat():
     assert result.value == RELEASES
 
 
+async def test_a_long_run_of_equal_items_is_no_loop_if_the_source_has_them():
+    result = await extract(lambda call: re.findall("cat", piece_of(call)), "cat " * 700, list[Quote], piece_tokens=300)
+    assert list(result.spans.values()) == [(at, at + 3) for at in range(0, 2800, 4)]
+
+
 async def test_lines_that_look_like_the_items_get_a_second_look():
     assert (await extract(lambda call: releases_in(call)[:1], piece_tokens=100)).value == RELEASES
 
