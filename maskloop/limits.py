@@ -334,6 +334,20 @@ SEARCHED_OPTIONS = 4096
 KEPT_CHOICES = 16
 """Scores are kept for this many recent choices, so that a prompt's samples that are still queued can reuse them."""
 
+KEPT_CALIBRATIONS = 256
+"""`classify` keeps the model's bias for this many recent sets of labels. Each is one number for each label."""
+
+CALIBRATED_LABELS = 12
+"""To measure the bias, `classify` scores a text for at most this many labels. Each text is scored against every label,
+so with no limit the cost would grow as the square of their number."""
+
+CLASSIFY_REQUESTS = 8
+"""One call to `classify` has this many requests open at most, so that hundreds of labels don't fill the runtime."""
+
+SCORED_DESCRIPTION_WORDS = 12
+"""`classify` scores each label's description as an answer, for every text, and so takes only its first words for that.
+The prompt shows all of it."""
+
 SHARED_ROUNDS = 4
 """A search that reuses other samples' results needs no pass, so it yields to the batch after this many rounds. Each
 takes about a millisecond."""

@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from maskloop.testing.notes import Answer
     from maskloop.testing.rig import ScriptedRuntime, scripted
     from maskloop.testing.script import Call, CutOff
     from maskloop.testing.simulation import Simulation, explore, run
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 else:
     # pytest imports this package for its plugin in every run, so a module is loaded only when a test uses it.
     _LAZY = {"ScriptedRuntime": "rig", "scripted": "rig", "Call": "script", "CutOff": "script", "Event": "world"}
-    _LAZY |= dict.fromkeys(("Simulation", "explore", "run"), "simulation")
+    _LAZY |= dict.fromkeys(("Simulation", "explore", "run"), "simulation") | {"Answer": "notes"}
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
@@ -25,4 +26,4 @@ else:
         return __all__
 
 
-__all__ = ["Call", "CutOff", "Event", "ScriptedRuntime", "Simulation", "explore", "run", "scripted"]
+__all__ = ["Answer", "Call", "CutOff", "Event", "ScriptedRuntime", "Simulation", "explore", "run", "scripted"]

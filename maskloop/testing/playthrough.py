@@ -13,8 +13,9 @@ from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Speech
 from maskloop.testing import doubles
+from maskloop.testing.notes import Answer
 from maskloop.testing.rig import Rig, Submission
-from maskloop.testing.script import Call, Reply, Script
+from maskloop.testing.script import Call, Script
 from maskloop.testing.world import Schedule, World
 from maskloop.types import Result
 
@@ -134,7 +135,7 @@ class Playthrough:
             if not _comes_from(error, (MaskloopError, TimeoutError) if excused else allowed):
                 raise error
 
-    def _reply(self, call: Call) -> Reply | None:
+    def _reply(self, call: Call) -> Answer | None:
         self.calls.append(call)
         return self.script.reply(call) if self.script else None
 

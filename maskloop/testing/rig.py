@@ -5,31 +5,36 @@ import json
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, fields, replace
+from types import GenericAlias
+from typing import Any, Literal, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
 from maskloop import limits
-from maskloop.actors.messages import Mailbox, Release, ToRequest, WantGrammar
+from maskloop.actors import messages
+from maskloop.actors.messages import Mailbox, Outcome, Release, ToRequest, WantGrammar
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import RequestActor
 from maskloop.engine.protocol import RequestId
 from maskloop.errors import AnswerError, ConstraintError, MaskloopError, ModelError
 from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained
-from maskloop.grammar.spec.constraint import Constraint
+from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.blocking import BlockingRuntime, Loop
 from maskloop.runtime.host import Host, Observer
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, PreparedRequest
+from maskloop.runtime.jobs.classify import Classify
+from maskloop.runtime.jobs.classify.classifier import confidences
+from maskloop.runtime.jobs.classify.task import Task
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles
-from maskloop.testing.script import Answers, Call, CutOff, Reply, Script, tokens
+from maskloop.testing.notes import SURE, Answer, Notes, read_notes
+from maskloop.testing.script import Answers, Call, CutOff, Reply, Script, labels_of, tokens
 from maskloop.testing.world import InstantWorld, World
-from maskloop.types import FinishReason, Prompt, Stats, ToolCall
+from maskloop.types import Choice, FinishReason, Prompt, Result, Stats, ToolCall
 
 T = TypeVar("T")
 
@@ -51,13 +56,24 @@ class _ThreadlessRequest(PreparedRequest):
         return call()
 
 
+class _AmendedAnswer(messages.Answer):
+    """The result gets its notes as it is delivered, so every way of reading it sees the same one."""
+
+    def __init__(self, notes: Notes) -> None:
+        super().__init__()
+        self._notes = notes
+
+    def end(self, outcome: Outcome) -> None:
+        super().end(self._notes.amend(outcome) if isinstance(outcome, Result) else outcome)
+
+
 class Rig(Runtime):
     """If `reply` gives None, the rig makes up an answer. `on_submit` hears of each request that is accepted."""
 
     def __init__(
         self,
         world: World | InstantWorld,
-        reply: Callable[[Call], Reply | None],
+        reply: Callable[[Call], Answer | None],
         *,
         rows: int = limits.SIMULATED_ROWS,
         observe: Observer | None = None,
@@ -95,17 +111,78 @@ class Rig(Runtime):
     def _submit(
         self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:
-        async def prepare(reply: Reply | None) -> PreparedRequest:
+        return self._start(Call(snapshot(prompt), output, dict(options)), options, streamed, call)
+
+    def _start(self, made: Call, options: Options, streamed: bool = False, call: object = None) -> RequestActor:
+        async def prepare() -> PreparedRequest:
             await self._world.do("intake")
-            job = self._intake.prepare(made.prompt, output, options)
-            submission.row = _scripted_spec(job, reply)
+            job = self._intake.prepare(made.prompt, made.output, options)
+            submission.row = _scripted_spec(job, answer.value if answer else None)
             return _ThreadlessRequest(submission.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
 
-        made = Call(snapshot(prompt), output, dict(options))
-        order = self._order(partial(prepare, self._reply(made)), options, streamed, call)
-        submission = Submission(self.host.submit(order))
+        answer = self._reply(made)
+        notes = answer and _notes(answer, made)
+        submission = Submission(self.host.submit(self._order(prepare, options, streamed, call)))
+        if notes:
+            submission.request.answer = _AmendedAnswer(notes)
         self._on_submit(submission)
         return submission.request
+
+    @property
+    def _classifier(self) -> Classify:
+        return self._classify
+
+    async def _classify(self, text: str, task: Task, options: Options) -> Result[Any]:
+        """A script gives the final answer, so there is no bias to measure, and the whole call is one request."""
+        made = _classify_call(text, task, options)
+        async with self._start(made, options | {"confidence": True}) as answer:
+            await answer.wait()
+        result = Stream[Any](answer).result
+        if result.finish_reason != "stop":
+            raise AssertionError("classify is never cut off, so its CutOff needs an error")
+        chosen = result.value if task.many else [result.value]
+        probabilities = result.probabilities or {name: float(name in chosen) for name in task.names}
+        confidence = result.confidence or {}
+        if task.many:
+            confidence = confidences(probabilities, chosen) | {
+                place: each for place, each in confidence.items() if each != SURE
+            }
+        written, value = task.answer(chosen)
+        shown = confidence if options.get("confidence", True) else None
+        return replace(result, text=written, value=value, probabilities=probabilities, confidence=shown)
+
+
+def _classify_call(text: str, task: Task, options: Options) -> Call:
+    examples = [(said, task.answer(names)[1]) for said, names in task.examples]
+    given = {"instructions": task.instructions, "examples": examples, "many": task.many}
+    output: object = Choice(
+        {name: task.descriptions.get(name) for name in task.names} if task.descriptions else task.names
+    )
+    if task.many:
+        output = GenericAlias(list, Literal[tuple(task.names)])
+    return Call(text, output, {name: value for name, value in given.items() if value} | dict(options))
+
+
+def _notes(answer: Answer, call: Call) -> Notes | None:
+    """Raises `AssertionError` if the answer's notes don't fit it."""
+    reply = answer.value
+    if answer == Answer(reply) or isinstance(reply, MaskloopError):
+        return None
+    if isinstance(reply, list):
+        return read_notes(answer, json.dumps([each.arguments for each in reply]), is_json=True)
+    try:
+        constraint = None if call.output is None else resolve(call.output)
+    except ConstraintError:
+        return None  # The request will be refused, as a real one would be.
+    text, finished = (reply.text, False) if isinstance(reply, CutOff) else (reply, True)
+    return read_notes(
+        answer,
+        text,
+        is_json=constraint is not None and constraint.spec.kind == "schema",
+        finished=finished,
+        options=constraint.options() if constraint else {},
+        labels=labels_of(call) if call.options.get("many") else (),
+    )
 
 
 def _scripted_spec(job: PreparedRequest, reply: Reply | None) -> doubles.ScriptedSpec:
@@ -140,9 +217,11 @@ def _scripted_spec(job: PreparedRequest, reply: Reply | None) -> doubles.Scripte
 def scripted(answers: Answers) -> "ScriptedRuntime":
     """A `Runtime` that gives `answers`: a list, taken in order; a mapping from a part of the prompt; or a function.
 
-    An answer is text, a value to write as JSON, a `ToolCall` or a list of them, a `CutOff`, or an error. One that
-    doesn't fit the call's `output` or `tools` raises `AnswerError`. A call that the script doesn't cover raises
-    `AssertionError`.
+    An answer is text, a value to write as JSON, a `ToolCall` or a list of them, a `CutOff`, or an error. Wrap it
+    in an `Answer` to script its confidence, overruled values or spans. One that doesn't fit the call's `output` or
+    `tools` raises `AnswerError`. A call that the script doesn't cover raises `AssertionError`.
+
+    A call to `classify` takes one answer: its label, or with `many` a list of them.
     """
     return ScriptedRuntime(Script(answers))
 
@@ -188,6 +267,14 @@ class ScriptedRuntime(Runtime):
     async def __aexit__(self, *_: object) -> None:
         pass
 
+    @property
+    def _classifier(self) -> Classify:
+        return self._classify
+
+    async def _classify(self, text: str, task: Task, options: Options) -> Result[Any]:
+        async with self._rig() as rig:
+            return await rig._classify(text, task, options)
+
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
         async with self._rig() as rig, rig.stream(prompt, output=output, **options) as stream:
@@ -208,6 +295,6 @@ class ScriptedRuntime(Runtime):
             self._rigs.remove(rig)
             self._steps += rig.stats().steps
 
-    def _reply(self, call: Call) -> Reply:
+    def _reply(self, call: Call) -> Answer:
         self.calls.append(call)
         return self._script.reply(call)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -15,14 +15,20 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from maskloop.errors import AnswerError, ConstraintError, DeadlineError, MaskloopError
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.spec.pytypes import aliases, pydantic_internals, records
-from maskloop.types import Prompt, ToolCall
+from maskloop.runtime.jobs.classify.task import name_of
+from maskloop.testing.notes import Answer
+from maskloop.types import Choice, Prompt, ToolCall
 
 TOKEN_CHARACTERS = 4
 
 
 @dataclass(frozen=True)
 class Call:
-    """One request, as the program made it. `options` holds those that were given."""
+    """One request, as the program made it. `options` holds those that were given.
+
+    For `classify`, `prompt` is the text, and `output` is a `Choice` of the labels, or with `many` a list of their
+    `Literal`. Its `instructions`, `examples` and `many` are among the options.
+    """
 
     prompt: Prompt
     output: Any
@@ -47,7 +53,7 @@ class Script:
     """A fault of the script's own is an `AssertionError`, which a program that handles `MaskloopError` can't hide."""
 
     def __init__(self, answers: Answers) -> None:
-        if isinstance(answers, str | bytes | BaseModel):
+        if isinstance(answers, str | bytes | BaseModel | Answer):
             raise TypeError(f"give a list of answers, not one {type(answers).__name__}")
         self._answers = answers if callable(answers) or isinstance(answers, Mapping) else deque(answers)
 
@@ -55,24 +61,11 @@ class Script:
     def unused(self) -> list[object]:
         return list(self._answers) if isinstance(self._answers, deque) else []
 
-    def reply(self, call: Call) -> Reply:
-        """A scripted exception that no runtime would give is raised here, as it is."""
-        answer = _as_error(self._choose(call))
-        if isinstance(answer, CutOff) and answer.error is not None:
-            if not isinstance(error := _as_error(answer.error), MaskloopError):
-                raise AssertionError(f"a CutOff ends with a MaskloopError or a TimeoutError, not {answer.error!r}")
-            return CutOff(answer.text, error)
-        if calls := [each for each in (answer if isinstance(answer, list) else [answer]) if isinstance(each, ToolCall)]:
-            if not call.options.get("tools") or call.options.get("tool_choice") == "none":
-                raise AssertionError(f"the script calls a tool, but none is offered for {call.prompt!r:.200}")
-            return [replace(each, arguments=_plain(each.arguments)) for each in calls]
-        if isinstance(answer, Enum) and call.output is type(answer):
-            return _as_json(answer)
-        if isinstance(answer, str | CutOff | MaskloopError):
-            return answer
-        if isinstance(answer, BaseException):
-            raise answer
-        return _as_json(answer)
+    def reply(self, call: Call) -> Answer:
+        """The answer's `value` is a `Reply`. A scripted exception that no runtime would give is raised, as it is."""
+        chosen = self._choose(call)
+        answer = chosen if isinstance(chosen, Answer) else Answer(chosen)
+        return replace(answer, value=_as_reply(_as_error(answer.value), call))
 
     def _choose(self, call: Call) -> object:
         if callable(self._answers):
@@ -87,6 +80,39 @@ class Script:
         if keys := [key for key in self._answers if key in _last_text(call.prompt)]:
             return self._answers[max(keys, key=len)]
         raise AssertionError(f"no key of the script occurs in the prompt {call.prompt!r:.200}")
+
+
+def _as_reply(answer: object, call: Call) -> Reply:
+    if isinstance(answer, CutOff) and answer.error is not None:
+        if not isinstance(error := _as_error(answer.error), MaskloopError):
+            raise AssertionError(f"a CutOff ends with a MaskloopError or a TimeoutError, not {answer.error!r}")
+        return CutOff(answer.text, error)
+    if calls := [each for each in (answer if isinstance(answer, list) else [answer]) if isinstance(each, ToolCall)]:
+        if not call.options.get("tools") or call.options.get("tool_choice") == "none":
+            raise AssertionError(f"the script calls a tool, but none is offered for {call.prompt!r:.200}")
+        return [replace(each, arguments=_plain(each.arguments)) for each in calls]
+    if isinstance(answer, Enum) and call.output is type(answer):
+        return _as_json(answer)
+    if isinstance(answer, Enum) and isinstance(call.output, Choice):
+        return name_of(answer)
+    if call.options.get("many") and isinstance(answer, list | tuple | set | frozenset):
+        return _as_json(_in_order(answer, labels_of(call)))
+    if isinstance(answer, str | CutOff | MaskloopError):
+        return answer
+    if isinstance(answer, BaseException):
+        raise answer
+    return _as_json(answer)
+
+
+def labels_of(call: Call) -> tuple[str, ...]:
+    """The labels of a call to `classify` with `many`."""
+    return get_args(get_args(call.output)[0])
+
+
+def _in_order(chosen: Iterable[Any], labels: tuple[str, ...]) -> list[str]:
+    """What is no label stays, so that the answer fails its check."""
+    names = [name_of(label) for label in chosen]
+    return [label for label in labels if label in names] + [name for name in names if name not in labels]
 
 
 def _as_error(answer: object) -> object:

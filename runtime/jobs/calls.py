@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.jobs.classify import Classifier, Examples, Labels
+from maskloop.runtime.jobs.classify import Classifier, Classify, Examples, Labels
+from maskloop.runtime.jobs.classify.task import check_options, check_text, read_task
 from maskloop.runtime.jobs.extract import ExtractOptions, extract
 from maskloop.runtime.jobs.protocol import Generate, Measure
 from maskloop.types import Prompt, Result
@@ -30,8 +31,22 @@ class Jobs(ABC):
         many: bool = False,
         **options: Unpack[Options],
     ) -> Result[Any]:
-        """The label that fits `text` best as `value`, and each label's probability in `probabilities`."""
-        return await self._classifier.classify(text, labels, instructions, examples, many, validate(options))
+        """The label that fits `text` best as `value`, and each label's probability in `probabilities`.
+
+        `labels` is a list of strings, a mapping from them to descriptions, a `Literal`, or an Enum, whose member is
+        then the value. `examples` are (text, label) pairs. With `many`, an example has a list of labels, `value` lists
+        those that apply, in the labels' order, and each probability stands alone.
+
+        The first call with a set of labels, instructions and examples measures the model's bias, and later calls reuse
+        that. `usage` leaves that out. Labels are scored and not written, so nothing is overruled, and only the options
+        `system`, `timeout`, `context`, `cache_salt` and `confidence` apply. The timeout is for the whole call.
+
+        Cancelling the task cancels all its requests, and no other caller's. Raises `ValueError` for a bad argument.
+        """
+        checked = validate(options)
+        check_options(checked)
+        check_text(text)
+        return await self._classifier(text, read_task(labels, instructions, examples, many), checked)
 
     @overload
     async def extract(self, text: str, *, output: type[T], **options: Unpack[ExtractOptions]) -> Result[T]: ...
@@ -52,5 +67,5 @@ class Jobs(ABC):
         return self.generate
 
     @cached_property
-    def _classifier(self) -> Classifier:
+    def _classifier(self) -> Classify:
         return Classifier(self.generate)
