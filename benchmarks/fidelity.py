@@ -4,7 +4,8 @@ Each FILE has a JSON object on each line, and its keys say what is measured:
 
     prompt, schema, expected   fields right, by contender; which values are overruled; and lists in each layout
     text, date, total          typed dates and totals, against the same fields as strings; and what a search costs
-    text, label                a choice's answer, against its likeliest option
+    text, label                a choice's answer, against its likeliest option and against classify
+    text, labels               classify with many=True, against a list of the labels as the output
 """
 
 import argparse
@@ -31,6 +32,8 @@ async def main():
     parser.add_argument("--doubts", action="store_true", help="also say how often doubted fields are wrong")
     parser.add_argument("--overruled", action="store_true", help="also say how well `overruled` finds bent values")
     parser.add_argument("--lists", action="store_true", help="also count the items of lists, which needs no file")
+    parser.add_argument("--instructions", help="for classify, and the system prompt of what it is compared with")
+    parser.add_argument("--examples", type=int, default=0, help="give classify this many first rows, and test the rest")
     arguments = parser.parse_args()
 
     async with maskloop.Runtime.open(arguments.model, quantize=arguments.quantize) as runtime:
@@ -41,6 +44,8 @@ async def main():
                 await extraction.run(runtime, rows, arguments)
                 if arguments.overruled:
                     await overruling.run(runtime, rows, arguments)
+            elif "labels" in rows[0]:
+                await intents.run_many(runtime, rows, arguments)
             else:
                 await (intents if "label" in rows[0] else receipts).run(runtime, rows, arguments)
         if arguments.lists:
