@@ -1,7 +1,7 @@
 """Whether `maskloop batch` fills a table in level memory, and whether one that is killed half way comes out whole.
 
-Each size is run on a scripted model until SIGKILL at the middle row, then to the end, and then once more. The actors
-and the check of each answer are real. Memory is the peak resident set of each run.
+Each size is run on a scripted model until SIGKILL at the middle row, then to the end, and then once more. The script
+stands in for the whole runtime, whose weights would hide any growth. Memory is the peak resident set of each run.
 """
 
 import argparse

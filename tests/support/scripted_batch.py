@@ -5,48 +5,44 @@ asked for answer number LAST, or never if that is 0. Either way it first prints 
 its peak memory in the units of `getrusage`. Any folder will do for `--model`.
 """
 
+import asyncio
 import json
 import os
 import resource
 import signal
 import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 from maskloop import Runtime
 from maskloop.cli import flags, main
-from maskloop.testing.rig import Rig
-from maskloop.testing.world import InstantWorld
+from maskloop.runtime import report
+from tests.support.batches import Echo, result
 
 
-def run(last, arguments):
-    asked = 0
+class Doomed(Echo):
+    """It remembers no request, since that would count as the command's memory."""
 
-    def report():
-        print(asked, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+    def __init__(self, last):
+        super().__init__()
+        self.last, self.count = last, 0
 
-    def reply(call):
-        nonlocal asked
-        if call.options.get("raw"):  # This is the command's check of the grammar.
-            return None
-        asked += 1
-        if asked == last:
-            report()
+    async def generate(self, prompt, **_):
+        self.count += 1
+        if self.count == self.last:
+            self.report()
             os.kill(os.getpid(), signal.SIGKILL)
-        return json.dumps({"echo": call.prompt})
+        for _ in range(20 if self.count % 7 == 0 else 0):  # Answers end out of order, as a real batch's do.
+            await asyncio.sleep(0)
+        return result(json.dumps({"echo": prompt}))
 
-    @asynccontextmanager
-    async def open_(**_):
-        rig = Rig(InstantWorld(), reply)
-        async with rig.host.running():
-            yield rig
-
-    Runtime.open, flags.find_model = open_, lambda given: {"model": Path(given.model)}
-    try:
-        return main(["batch", *arguments])
-    finally:
-        report()
+    def report(self):
+        print(self.count, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(run(int(sys.argv[1]), sys.argv[2:]))
+    model = Doomed(int(sys.argv[1]))
+    Runtime.open, flags.find_model = model.open, lambda given: {"model": Path(given.model)}
+    report.precheck = lambda *_, **__: None
+    status = main(["batch", *sys.argv[2:]])
+    model.report()
+    sys.exit(status)
