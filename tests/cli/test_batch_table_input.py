@@ -107,6 +107,7 @@ REFUSED = [
     ("in.json", '[{"text": "a"}', "the end of the file"),
     ("in.json", '[{"text": "a"}] []', "more after the array's end"),
     ("in.json", '["a"]', "no item of in.json is an object"),
+    ("in.json", '{\n"data": [\n{"text": "a"}\n]}', "is one JSON object over many lines"),
     ("in.jsonl", '{"body": "a"}', 'Its columns are "body"'),
     ("in.parquet", PLAIN, "can't read in.parquet as Parquet"),
 ]
@@ -135,6 +136,11 @@ def test_a_file_that_could_be_misread_is_refused(fill, echo, tmp_path, name, dat
 def test_a_template_names_columns_and_nothing_else(fill, echo, template, cause):
     status, _, err = fill(PLAIN, template=template)
     assert (status, echo.opened, cause in err) == (2, 0, True)
+
+
+def test_records_of_mere_data_need_a_template(fill, echo):
+    status, _, err = fill(json.dumps(RECORDS), source="in.json", target="out.jsonl", template=None)
+    assert (status, 'has no column "prompt"' in err) == (2, True)
 
 
 def test_a_template_takes_any_name_and_a_cells_braces_stay_text(fill, echo):

@@ -128,7 +128,7 @@ def test_parquet_keeps_its_types_and_metadata_across_row_groups(fill, echo, tmp_
         {
             "id": pa.array(range(5), pa.uint8()),
             "text": pa.array(list("=bcde")).dictionary_encode(),
-            "at": pa.array([1, 2, 3, 4, None], pa.timestamp("ns", "UTC")),
+            "at": pa.array([1, 0, 3, 4, None], pa.timestamp("ns", "UTC")),
             "price": [Decimal("1.10")] * 5,
             "share": pa.array([0.1] * 5, pa.float32()),
             "day": [datetime.date(2024, 2, 1)] * 5,
@@ -146,7 +146,8 @@ def test_parquet_keeps_its_types_and_metadata_across_row_groups(fill, echo, tmp_
     assert (written["answer"].to_pylist(), written["error"].null_count) == (list("=bcde"), 5)
     assert fill(None, source="in.parquet", template="{price} {share} {day} {nested}")[0] == 0
     assert echo.asked[-1] == '1.10 0.1 2024-02-01 {"a": [1]}'
-    assert read_csv(tmp_path / "out.csv")[1][:3] == ["0", "=", "1970-01-01 00:00:00.000000001Z"]
+    rows = [row[:3] for row in read_csv(tmp_path / "out.csv")[1:3]]
+    assert rows == [["0", "=", "1970-01-01 00:00:00.000000001Z"], ["1", "b", "1970-01-01 00:00:00Z"]]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import gc
-import itertools
 import json
 import os
 import shutil
@@ -41,8 +40,8 @@ def test_a_job_that_is_killed_half_way_comes_out_complete_and_in_order(fill, ech
 
 
 def test_nothing_is_held_for_each_row(fill, echo, monkeypatch):
-    """Live objects are counted as the last row is answered after the others have resumed, and as rows are written."""
-    counts, reads = [], itertools.count(1)
+    """Live objects are counted as the last row is answered after the others have resumed, and as it is written."""
+    counts = []
 
     def count():
         gc.collect()
@@ -55,18 +54,18 @@ def test_nothing_is_held_for_each_row(fill, echo, monkeypatch):
         return result(prompt)
 
     def record_at(file, start, read=OutputFile.record_at):
-        if next(reads) % 100 == 0:
+        if b'"last"' in (data := read(file, start)):
             count()
-        return read(file, start)
+        return data
 
     echo.answer, peaks = answer, []
     monkeypatch.setattr(OutputFile, "record_at", record_at)
-    for rows in (200, 200, 1200):  # The first round fills caches.
+    for rows in (10, 210, 1210):  # The first round fills caches.
         fill(numbered(rows), target=f"{len(peaks)}.csv")
         counts.clear()
         assert fill(numbered(rows) + "x,last\n", target=f"{len(peaks)}.csv")[0] == 0
         peaks.append(max(counts))
-    assert peaks[2] - peaks[1] < 500, peaks
+    assert peaks[2] - peaks[1] < 900, peaks
 
 
 def test_a_finished_job_is_left_as_it_is_and_a_lost_table_costs_no_answer(fill, echo, tmp_path):

@@ -59,7 +59,7 @@ class InputFile:
     @cached_property
     def head(self) -> bytes:
         """The first bytes of a file."""
-        with self._disk():
+        with _disk("read", self.name):
             return os.pread(self.file.fileno(), limits.TABLE_SAMPLE_BYTES, self._start)
 
     @property
@@ -69,16 +69,14 @@ class InputFile:
     @contextmanager
     def text(self) -> Iterator[TextIO]:
         """A file's text from its start, with its line ends as they are. Raises `ArgumentError` for other bytes."""
-        with self._disk(), os.fdopen(os.dup(self.file.fileno()), "rb") as file:
+        with _disk("read", self.name), os.fdopen(os.dup(self.file.fileno()), "rb") as file:
             file.seek(self._start)
             try:
                 yield io.TextIOWrapper(file, self.encoding, newline="")
             except UnicodeError as error:
-                near = (
-                    error.object[max(0, error.start - 30) : error.end + 10]
-                    if isinstance(error, UnicodeDecodeError)
-                    else self.head[:20]
-                )
+                near = self.head[:20]
+                if isinstance(error, UnicodeDecodeError):
+                    near = error.object[max(0, error.start - 30) : error.end + 10]
                 raise ArgumentError(
                     f"{self.name} is not valid {self.encoding.upper().removesuffix('-SIG')} near {repr(near)[1:]}; "
                     "save it as UTF-8, or name its encoding, as in --encoding cp1252 for Excel's plain CSV"
@@ -87,7 +85,7 @@ class InputFile:
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that aren't blank, without their ends. An overlong one is cut, but stays overlong."""
         piece = partial(self.file.readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
-        with self._disk():
+        with _disk("read", self.name):
             if self.is_file:
                 self.file.seek(self._start)
             for number, data in enumerate(iter(piece, b""), 1):
@@ -102,13 +100,6 @@ class InputFile:
     def close(self) -> None:
         if self.is_file:  # Closing a pipe would wait for a thread that may be reading it.
             self.file.close()
-
-    @contextmanager
-    def _disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UnavailableError(f"can't read {self.name}: {error.strerror}") from None
 
 
 class OutputFile:
@@ -135,7 +126,7 @@ class OutputFile:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            with self._disk():
+            with _disk("write", self.name):
                 if failure is None:
                     os.fsync(self._file)
                 elif self.is_new and not os.fstat(self._file).st_size:
@@ -148,13 +139,13 @@ class OutputFile:
         return ((start, record) for start, record, _ in self._read())
 
     def record_at(self, start: int) -> bytes:
-        with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
+        with _disk("write", self.name), os.fdopen(self._file, "rb", closefd=False) as file:
             file.seek(start)
             return file.readline()
 
     def mend(self) -> None:
         """Makes the file end with a whole line. Call it after reading all the records, and before appending."""
-        with self._disk():
+        with _disk("write", self.name):
             size = os.fstat(self._file).st_size - self._torn_bytes
             if self._torn_bytes:
                 os.ftruncate(self._file, size)
@@ -163,7 +154,7 @@ class OutputFile:
                 self.append(b"\n")
 
     def append(self, data: bytes) -> None:
-        with self._disk():
+        with _disk("write", self.name):
             size = os.fstat(self._file).st_size
             try:
                 while data:
@@ -174,7 +165,7 @@ class OutputFile:
 
     def rewrite(self, numbers: Iterator[int]) -> None:
         """Gives the first records these line numbers, or drops them. The rest stay as they are."""
-        with self._disk():
+        with _disk("write", self.name):
             self._copy.unlink(missing_ok=True)
             copy = os.open(self._copy, _FOR_APPENDING | os.O_EXCL, 0o600)
             try:
@@ -211,7 +202,7 @@ class OutputFile:
             os.close(file)  # The run that held the lock replaced the file.
 
     def _read(self) -> Iterator[tuple[int, SavedRecord, bytes]]:
-        with self._disk(), os.fdopen(self._file, "rb", closefd=False) as file:
+        with _disk("write", self.name), os.fdopen(self._file, "rb", closefd=False) as file:
             file.seek(0)
             has_records, start = False, 0
             for number, data in enumerate(iter(lambda: file.readline(limits.BATCH_LINE_BYTES), b""), 1):
@@ -230,9 +221,10 @@ class OutputFile:
                     )
                 start += len(data)
 
-    @contextmanager
-    def _disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UnavailableError(f"can't write {self.name}: {error.strerror}") from None
+
+@contextmanager
+def _disk(verb: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(f"can't {verb} {name}: {error.strerror}") from None

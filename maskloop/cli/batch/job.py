@@ -38,11 +38,10 @@ class Job:
         self.table = formats.open_table(source, wanted, has_template=has_template)
         self.source = source
         self._requests = self.table if isinstance(self.table, JsonTable) and not has_template else None
-        if (
-            makes_table or not self._requests
-        ):  # Reading the header may refuse the file, which must come before any work.
-            self._id = next(iter(matching(self.table, "id")), None)
-        self._columns = {} if self._requests else self._template_columns(is_given=has_template)
+        if not has_template and (makes_table or self.table.unit == "row"):
+            self._check_prompts()
+        self._columns = {} if self._requests else self._template_columns()
+        self._id = None if self._requests else next(iter(matching(self.table, "id")), None)
         self.expected = Expected(arguments.expected, self.table, self.fields) if arguments.expected else None
         labels = self.expected.columns if self.expected else []
         for key in set(labels) & ({"prompt", "messages"} if self._requests else set(self._columns.values())):
@@ -71,13 +70,17 @@ class Job:
                 raise UnavailableError(f"{self.table.unit} {row.number} of {self.table.name} changed during the run")
             yield read_answer(row, usual if line.output is None else of_output(line.output), target.record_at(start))
 
-    def _template_columns(self, *, is_given: bool) -> dict[str, str]:
-        """The key of the column for each of the template's names."""
-        if not is_given and not matching(self.table, "prompt"):
+    def _check_prompts(self) -> None:
+        """A table of mere data gets one message, rather than an error for each of its rows."""
+        names = ("prompt", "messages", "body") if self._requests else ("prompt",)
+        if self.table.header and not any(matching(self.table, name) for name in names):
             raise ArgumentError(
                 f'{self.table.name} has no column "prompt", so say what to ask, as in --template "... {{column}}". '
                 f"Its columns are {listed(self.table.header)}"
             )
+
+    def _template_columns(self) -> dict[str, str]:
+        """The key of the column for each of the template's names."""
         try:
             return {name: find(self.table, name, "--template") for name in self._template.names}
         except ArgumentError as error:

@@ -54,6 +54,9 @@ def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool
 
         return ParquetTable(source)
     start = source.head.decode(source.encoding, "ignore").lstrip("\ufeff \t\r\n")
+    if ending == ".json" and re.match(r"\{\s*\n", start):
+        way_out = "it must be an array of objects, or have one on each line; take the array out, as jq .data does"
+        raise ArgumentError(f"{source.name} is one JSON object over many lines; {way_out}")
     # A line of JSONL may be an array by mistake, but it doesn't leave one open.
     array = r"\[\s*\n" if ending in _JSON_LINES else r"\[" if ending == ".json" else r"\[\s*[{\]]"
     is_array = re.match(array, start) is not None

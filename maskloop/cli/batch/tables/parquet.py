@@ -1,6 +1,7 @@
 """Parquet, a few rows at a time. This is the only module that needs pyarrow."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
@@ -19,6 +20,8 @@ from maskloop.errors import ArgumentError
 
 _DECIMAL_DIGITS = 38
 """The precision of the widest decimal that most readers of Parquet have."""
+
+_NO_FRACTION = re.compile(r"\.0+(?![0-9])")
 
 _Form = tuple[pa.DataType, Callable[[Value], object]]
 """A column's type, and how a value that isn't null becomes one of that type."""
@@ -71,7 +74,7 @@ class _Columns(dict[str, list[Value]]):
         try:
             # Python has no nanoseconds, and would print a 32-bit 0.1 with eight more digits.
             if pa.types.is_timestamp(array.type) or pa.types.is_time(array.type):
-                values = array.cast(pa.string()).to_pylist()
+                values = [text and _NO_FRACTION.sub("", text) for text in array.cast(pa.string()).to_pylist()]
             elif pa.types.is_float32(array.type):
                 values = array.cast(pa.string()).cast(pa.float64()).to_pylist()
             else:
