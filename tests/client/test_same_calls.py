@@ -57,7 +57,9 @@ def test_a_quote_is_the_piece_of_the_source_that_its_span_says(remote):
 
 
 def test_jobs_have_the_same_results(local, remote):
-    assert remote.classify(PROSE, ["abcd", "z"]) == local.classify(PROSE, ["abcd", "z"])
+    there, here = (llm.classify(PROSE, ["abcd", "z"]) for llm in (remote, local))
+    assert (there.value, there.usage) == (here.value, here.usage)
+    assert there.probabilities == pytest.approx(here.probabilities, abs=1e-4)  # Batching changes the rounding.
     assert remote.extract(PROSE, output=calls.Refund) == local.extract(PROSE, output=calls.Refund)
     assert remote.stats().context == local.stats().context
 

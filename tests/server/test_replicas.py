@@ -156,7 +156,8 @@ def test_a_connection_through_the_router_gives_what_a_runtime_gives(fleet):
         for name in ROUTED:
             call = (calls.ANSWERED | calls.REFUSED)[name]
             assert calls.every_way(remote, *call) == calls.every_way(local, *call), name
-        assert remote.classify(daemons.PROSE, ["abcd", "z"]) == local.classify(daemons.PROSE, ["abcd", "z"])
+        there, here = (llm.classify(daemons.PROSE, ["abcd", "z"]) for llm in (remote, local))
+        assert there.probabilities == pytest.approx(here.probabilities, abs=1e-4)  # Batching changes the rounding.
         assert remote.stats().context == local.stats().context
 
 
