@@ -141,8 +141,8 @@ PIECE_ANSWER_FACTOR = 2
 FIRST_TRY_TOKENS = 160
 LOOPING_ITEMS = 2
 LEAST_PIECE_CHARACTERS = 64
-"""A piece's answer may take this many times its tokens. A first try gets only so many, which shows most loops: a list is
-in one when it has this many repeats too many. Any other piece that is cut off is cut again, down to this size."""
+"""A piece's answer may take this many times its tokens. A first try gets only so many, which shows most loops. A list
+is in one when it has this many repeats too many. Any other piece that is cut off is cut again, down to this size."""
 
 PIECES_AT_ONCE = 128
 """Two full batches of a GPU, or the seats of several replicas."""

@@ -98,7 +98,7 @@ def _looping(answer: str, lists: Collection[str], text: str) -> Iterator[tuple[s
 
 
 def _occurrences(item: bytes, text: str) -> int:
-    """How often the text could have an item: as often as its rarest value that it has at all, or once in each clause."""
+    """How often the text could have an item: as often as its rarest value that is there, or once in each clause."""
     values = (scanning.parsed(item[each.start : each.end]) for _, each in scanning.spans(item) if not each.is_container)
     counts = (text.count(str(value)) for value in values if value != "")
     return min(filter(None, counts), default=1 + sum(map(text.count, "\n.!?,;")))
