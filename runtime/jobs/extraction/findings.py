@@ -51,6 +51,7 @@ class Findings:
         self.spans = {
             at: (piece.start + start, piece.start + end) for at, (start, end) in placed(value, places).items()
         }
+        self.stand_ins = stand_ins(result)
         self.root = Part(self, "", value)
         self.has_date = cache(lambda day: bool(nearest(day, text)))
         """Whether the piece has a date in any form."""
@@ -120,12 +121,9 @@ class Part:
     @cached_property
     def is_made_up(self) -> bool:
         """Whether one of its own quotes stands in for something that the source doesn't say at all."""
-        result = self.findings.result
         if isinstance(self.value, dict):
             return any(member.is_made_up for member in self.members.values())
-        confidence = (result.confidence or {}).get(self.at)
-        wanted = confidence.wanted if confidence and self.at in result.spans else None
-        return wanted is not None and not nearest(wanted[: 2 * len(self.value) + 16], self.value)
+        return self.at in self.findings.result.spans and self.value in self.findings.stand_ins
 
     @cached_property
     def members(self) -> dict[str | int, "Part"]:
@@ -135,6 +133,17 @@ class Part:
         yield self
         for member in self.members.values():
             yield from member.walk()
+
+
+def stand_ins(result: Result[Any]) -> set[str]:
+    """The strings that an answer has in place of quite other ones. Once it has one, a model repeats it unforced."""
+    written, confidence, found = result.text.encode(), result.confidence or {}, set()
+    for path, each in scanning.spans(written, final=result.finish_reason == "stop"):
+        wanted = field.wanted if (field := confidence.get(pointer("", *path))) else None
+        value = None if wanted is None or each.is_container else scanning.parsed(written[each.start : each.end])
+        if wanted is not None and isinstance(value, str) and not nearest(wanted[: 2 * len(value) + 16], value):
+            found.add(value)
+    return found
 
 
 def key_field(items: Sequence[Part]) -> str:

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from maskloop import limits
 from maskloop.errors import AnswerError, BudgetError, ContextError, IncompleteError, MaskloopError
 from maskloop.grammar.match.answers import scanning
 from maskloop.grammar.spec.bounds import pointer
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.jobs.extraction.findings import Findings
+from maskloop.runtime.jobs.extraction.findings import Findings, stand_ins
 from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
 from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
 from maskloop.runtime.jobs.protocol import Generate
-from maskloop.types import Prompt, Usage
+from maskloop.types import Prompt, Result, Usage
 
 _ONLY_TOO_LARGE = (AnswerError, BudgetError, ContextError, IncompleteError)
 """The failures that a smaller piece may do without."""
@@ -65,7 +66,7 @@ class Reader:
                 self.longest = max(self.longest, result.usage.completion_tokens)
                 return Findings(self.document, piece, result, loose.most.keys() if loose else ())
             loose = loose or Looseness()
-            ends = dict(_looping(result.text, self.schemas.lists - loose.most.keys(), text))
+            ends = dict(_looping(result, self.schemas.lists - loose.most.keys(), text))
             if not ends and (tokens == most or result.usage.completion_tokens < tokens):
                 cut = f"the answer was cut off after {result.usage.completion_tokens:,} tokens"
                 raise IncompleteError(
@@ -79,17 +80,17 @@ class Reader:
         return error
 
 
-def _looping(answer: str, lists: Collection[str], text: str) -> Iterator[tuple[str, int]]:
+def _looping(result: Result[Any], lists: Collection[str], text: str) -> Iterator[tuple[str, int]]:
     """Of the `lists`, each in which a cut-off answer repeats items more often than the text does, and its length before
     that. The model has nothing to add to it, so that list can be made to end there."""
-    written, items = answer.encode(), dict[str, list[bytes]]()
+    written, forced, items = result.text.encode(), stand_ins(result), dict[str, list[bytes]]()
     for path, value in scanning.spans(written, final=False):
         if path and (at := pointer("", *path[:-1])) in lists:
             items.setdefault(at, []).append(written[value.start : value.end])
         elif value.is_container:
             items.pop(pointer("", *path), None)
     for at, texts in items.items():
-        left, size = {item: _occurrences(item, text) for item in set(texts)}, 0
+        left, size = {item: _occurrences(item, text, forced) for item in set(texts)}, 0
         for index, item in enumerate(texts):
             left[item] -= 1
             size = index + 1 if left[item] >= 0 else size
@@ -97,8 +98,8 @@ def _looping(answer: str, lists: Collection[str], text: str) -> Iterator[tuple[s
             yield at, size
 
 
-def _occurrences(item: bytes, text: str) -> int:
+def _occurrences(item: bytes, text: str, forced: Collection[object]) -> int:
     """How often the text could have an item: as often as its rarest value that is there, or once in each clause."""
     values = (scanning.parsed(item[each.start : each.end]) for _, each in scanning.spans(item) if not each.is_container)
-    counts = (text.count(str(value)) for value in values if value != "")
+    counts = (min(text.count(str(value)), 1 if value in forced else len(text)) for value in values if value != "")
     return min(filter(None, counts), default=1 + sum(map(text.count, "\n.!?,;")))
