@@ -26,6 +26,7 @@ Places = Callable[[str, Any], Sequence[Span]]
 
 _ANCHORS = 32
 """The most places that are compared for one record."""
+_LINE = 80
 
 
 def of_quotes(spec: GrammarSpec, text: str, source: Source) -> dict[str, Span]:
@@ -72,15 +73,15 @@ def placed(value: object, places: Places, root: str = "") -> dict[str, Span]:
 
 
 def _place(value: object, at: str, places: Places, found: dict[str, Span], after: int, used: set[Span]) -> int:
-    """Places one record, at or past `after` if it can be, and gives its start. `used` has its siblings' anchors."""
+    """Places one record, at or past `after` if it can be, and gives its start. `used` has its siblings' spans."""
     parts = list(_parts(value, at))
     choices = {name: spans for name, part in parts if not isinstance(part, list) and (spans := places(name, part))}
     start = after
     if choices:
         rarest = min(choices.values(), key=len)
         anchor = min(_unused(rarest, after, used), key=lambda span: _spread(span, choices))
-        used.add(anchor)
-        found |= {name: _nearest(spans, anchor) for name, spans in choices.items()}
+        found |= {name: anchor if spans is rarest else _beside(spans, anchor, used) for name, spans in choices.items()}
+        used.update(found[name] for name in choices)
         start = min(found[name][0] for name in choices)
     for name, items in parts:
         if isinstance(items, list):
@@ -112,6 +113,13 @@ def _unused(spans: Sequence[Span], after: int, used: set[Span]) -> list[Span]:
 
 def _spread(anchor: Span, choices: Mapping[str, Sequence[Span]]) -> int:
     return sum(_gap(_nearest(spans, anchor), anchor) for spans in choices.values())
+
+
+def _beside(spans: Sequence[Span], anchor: Span, used: set[Span]) -> Span:
+    """The nearest span, unless a sibling has that one and a free one is nearly as near."""
+    index, nearest = bisect_left(spans, anchor), _nearest(spans, anchor)
+    free = [span for span in spans[max(index - 1, 0) : index + 1] if span not in used]
+    return free[0] if nearest in used and free and _gap(free[0], anchor) <= _gap(nearest, anchor) + _LINE else nearest
 
 
 def _nearest(spans: Sequence[Span], anchor: Span) -> Span:

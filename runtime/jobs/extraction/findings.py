@@ -1,9 +1,8 @@
 """What the model found in one piece of a document, and where in the document each value stands."""
 
 import json
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, cached_property
@@ -14,16 +13,11 @@ from maskloop.grammar.match.quotes.source import Source
 from maskloop.grammar.match.quotes.spans import members, placed
 from maskloop.grammar.spec.bounds import pointer
 from maskloop.grammar.steering.in_engine.alignment import nearest
+from maskloop.runtime.jobs.extraction import places
 from maskloop.runtime.jobs.extraction.splitting import Piece
 from maskloop.types import Result, Span
 
-_NUMBER = re.compile(
-    r"(?<![\d.])(?<!\d,(?=\d{3}(?!\d)))(?P<sign>(?<!\w)-)?"
-    r"(?:(?P<english>\d{1,3}(?:,\d{3})+(?:\.\d+)?)|(?P<german>\d{1,3}(?:\.\d{3})+,\d+)|(?P<plain>\d+(?:\.\d+)?))(?!\.?\d)"
-)
-_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _NEARLY = 0.9
-_DECIMAL_COMMA = re.compile(r"(?<![\d.,])\d+,\d\d?(?![.,]?\d)")
 
 
 class Findings:
@@ -31,30 +25,14 @@ class Findings:
         """`capped` has the lists that the job made shorter, which doesn't count as overruling the model."""
         self.piece, self.result = piece, result
         self.overruled = {at: reason for at, reason in result.overruled.items() if at not in capped}
-        text = document[piece.start : piece.end]
-        written = result.text.encode()
+        self.stand_ins = stand_ins(result)
+        written, value = result.text.encode(), json.loads(result.text, parse_float=Decimal)
         self.texts = {pointer("", *path): written[at.start : at.end].decode() for path, at in scanning.spans(written)}
         """Each value as the model wrote it, by pointer. Parsing and writing it again could lose a number's digits."""
-        value, find, numbers = json.loads(result.text, parse_float=Decimal), cache(Source(text).find), _numbers(text)
-
-        def places(at: str, scalar: object) -> Sequence[Span]:
-            if isinstance(scalar, str):
-                return [(start, start + len(scalar)) for start in find(scalar)] or list(
-                    filter(None, [result.spans.get(at)])
-                )
-            return (
-                numbers.get(Decimal(scalar), ())
-                if isinstance(scalar, int | Decimal) and not isinstance(scalar, bool)
-                else ()
-            )
-
-        self.spans = {
-            at: (piece.start + start, piece.start + end) for at, (start, end) in placed(value, places).items()
-        }
-        self.stand_ins = stand_ins(result)
+        spans = _spans(document[piece.start : piece.end], value, result.spans)
+        self.spans = {at: (piece.start + start, piece.start + end) for at, (start, end) in spans.items()}
+        """These include the dates that the piece has in another form."""
         self.root = Part(self, "", value)
-        self.has_date = cache(lambda day: bool(nearest(day, text)))
-        """Whether the piece has a date in any form."""
 
     def part(self, at: str) -> "Part | None":
         return next((part for part in self.root.walk() if part.at == at), None)
@@ -62,13 +40,12 @@ class Findings:
     def items(self, at: str) -> list["Part"]:
         return list(part.members.values()) if (part := self.part(at)) else []
 
-    def only(self, at: str) -> "Findings":
-        """These findings, with nothing but the value at the pointer."""
+    def keep_only(self, at: str) -> None:
+        """Drops all but the value at the pointer."""
         for part in self.root.walk():
             if at.startswith(f"{part.at}/"):
-                kept = {step: each for step, each in part.members.items() if f"{at}/".startswith(f"{each.at}/")}
-                vars(part)["members"] = kept
-        return self
+                for step in [step for step, each in part.members.items() if not f"{at}/".startswith(f"{each.at}/")]:
+                    del part.members[step]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +62,12 @@ class Part:
 
     @property
     def probability(self) -> float:
-        """How sure the model was. One value with no fields has its confidence under the empty pointer."""
         confidence = (self.findings.result.confidence or {}).get(self.at)
         return confidence.probability if confidence else 1.0
+
+    @cached_property
+    def members(self) -> dict[str | int, "Part"]:
+        return {step: Part(self.findings, pointer(self.at, step), member) for step, member in members(self.value)}
 
     @cached_property
     def spans(self) -> dict[str, Span]:
@@ -95,28 +75,16 @@ class Part:
         spans = self.findings.spans
         return {part.at[len(self.at) :]: spans[part.at] for part in self.walk() if part.at in spans}
 
-    @cached_property
-    def found(self) -> dict[str, str]:
-        """The texts of the values in this one that the piece has, in any form, by their pointers from it."""
-        parts = (part for part in self.walk() if part.at in self.findings.spans or (part.day and not part.is_guess))
-        return {part.at[len(self.at) :]: part.text for part in parts}
-
     @property
-    def day(self) -> str | None:
-        return found[0] if isinstance(self.value, str) and (found := _DAY.match(self.value)) else None
+    def extent(self) -> Span:
+        """From the first of its spans to the last, or its piece's start if it has none."""
+        edges = [edge for span in self.spans.values() for edge in span] or [self.findings.piece.start]
+        return min(edges), max(edges)
 
     @property
     def is_guess(self) -> bool:
         """Whether this is a date that its piece doesn't have."""
-        return self.day is not None and not self.findings.has_date(self.day)
-
-    @cached_property
-    def is_sound(self) -> bool:
-        """Whether it has all its values, and none that is made up."""
-        return not (self.is_made_up or any(part.value is None or part.is_guess for part in self.walk()))
-
-    def holds(self, offset: int) -> bool:
-        return any(start <= offset < end for start, end in self.spans.values())
+        return isinstance(self.value, str) and bool(places.ISO_DAY.match(self.value)) and not self.spans
 
     @cached_property
     def is_made_up(self) -> bool:
@@ -126,8 +94,8 @@ class Part:
         return self.at in self.findings.result.spans and self.value in self.findings.stand_ins
 
     @cached_property
-    def members(self) -> dict[str | int, "Part"]:
-        return {step: Part(self.findings, pointer(self.at, step), member) for step, member in members(self.value)}
+    def is_sound(self) -> bool:
+        return not (self.is_made_up or any(part.is_guess for part in self.walk()))
 
     def walk(self) -> Iterator["Part"]:
         yield self
@@ -146,26 +114,42 @@ def stand_ins(result: Result[Any]) -> set[str]:
     return found
 
 
+def ranking(items: Sequence[Part]) -> Callable[[Part], tuple[int, int, int, bool, float]]:
+    """Of two readings of an item, the better has more values in the source, in the order that the items mostly have
+    them in, closer together, and before its piece's overlap."""
+
+    def order(item: Part) -> tuple[str, ...]:
+        return tuple(sorted(item.spans, key=item.spans.__getitem__))
+
+    def rank(item: Part) -> tuple[int, int, int, bool, float]:
+        start, end = item.extent
+        return len(item.spans), orders[order(item)], start - end, end <= item.findings.piece.cut, item.probability
+
+    orders = Counter(map(order, items))
+    return rank
+
+
 def key_field(items: Sequence[Part]) -> str:
     """The field that best tells the items apart: the first of those that stand at nearly the most places."""
-    places = defaultdict(set)
+    spans = defaultdict(set)
     for item in items:
         for name, span in item.spans.items():
-            places[name].add(span)
-    most = max(map(len, places.values()), default=0)
-    return next((name for name, spans in places.items() if len(spans) >= _NEARLY * most), "")
+            spans[name].add(span)
+    most = max(map(len, spans.values()), default=0)
+    return next((name for name, each in spans.items() if len(each) >= _NEARLY * most), "")
 
 
-def _numbers(text: str) -> dict[Decimal, list[Span]]:
-    """The places of the numbers in a text, in the usual ways of writing them."""
-    found = defaultdict(list)
-    for each in _NUMBER.finditer(text):
-        digits = each["plain"] or (each["english"] or each["german"].replace(".", "").replace(",", ".")).replace(
-            ",", ""
-        )
-        found[Decimal(digits)].append((each.end("sign") if each["sign"] else each.start(), each.end()))
-        if each["sign"]:
-            found[-Decimal(digits)].append(each.span())
-    for each in _DECIMAL_COMMA.finditer(text):
-        found[Decimal(each[0].replace(",", "."))].append(each.span())
-    return {number: sorted(spans) for number, spans in found.items()}
+def _spans(text: str, value: object, quotes: dict[str, Span]) -> dict[str, Span]:
+    source, numbers = Source(text), places.numbers(text)
+
+    @cache
+    def of_string(string: str) -> list[Span]:
+        found, day = source.find(string), places.ISO_DAY.match(string)
+        return places.dates(text, day) if day and not found else [(start, start + len(string)) for start in found]
+
+    def of_scalar(at: str, scalar: object) -> Sequence[Span]:
+        if isinstance(scalar, str):
+            return of_string(scalar) or ([quotes[at]] if at in quotes else [])
+        return numbers.get(Decimal(scalar), []) if type(scalar) is int or isinstance(scalar, Decimal) else []
+
+    return placed(value, of_scalar)

@@ -80,18 +80,20 @@ class Job:
     async def _look_again(self, at: str, bar: Bar) -> None:
         """Asks about each line that stands as the list's items do, but gave none."""
         items = [item for findings in self._found for item in findings.items(at)]
-        lines = list(layout.overlooked(self._document, items))
+        stretches = layout.overlooked(self._document, items)
         seconds: list[Findings] = []
-        bar.total = (bar.total or 0) + len(lines) * limits.SECOND_LOOK_CHARACTERS
+        bar.total = (bar.total or 0) + len(stretches) * limits.SECOND_LOOK_CHARACTERS
 
-        async def read(line: tuple[int, int, int]) -> None:
-            start, key, following = line
-            (piece, *_) = pieces(self._document, Piece(start, following, following), limits.SECOND_LOOK_CHARACTERS)
+        async def read(stretch: layout.Stretch) -> None:
+            start, key, end = stretch
+            piece = next(pieces(self._document, Piece(start, end, end), limits.SECOND_LOOK_CHARACTERS))
             for findings in await self._reader.read(piece._replace(end=piece.cut), Looseness(most={at: 1})):
-                seconds.extend([findings.only(at)] * any(item.holds(key) for item in findings.items(at)))
+                if any(first <= key < last for item in findings.items(at) for first, last in item.spans.values()):
+                    findings.keep_only(at)
+                    seconds.append(findings)
             bar.update(limits.SECOND_LOOK_CHARACTERS)
 
-        await _at_once(read, lines)
+        await _at_once(read, stretches)
         self._found = sorted(self._found + seconds, key=lambda findings: findings.piece)
 
     async def _merged(self) -> Merged:

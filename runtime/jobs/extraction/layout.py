@@ -8,11 +8,12 @@ item. Prose has no such layout, and is left alone.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskloop import limits
-from maskloop.runtime.jobs.extraction.findings import Part, key_field
+from maskloop.runtime.jobs.extraction.findings import Part, key_field, ranking
+from maskloop.types import Span
 
 _RUNS = re.compile(r"(\d+)|([^\W\d_]+)|\r?\n|.", re.DOTALL)
 _LONGEST_LEAD = 32
@@ -26,10 +27,19 @@ class Layout(NamedTuple):
     """It matches from the start of an item's line. Its group is the start of the key."""
 
 
+class Stretch(NamedTuple):
+    """The offsets of a line that stands as the items do, of its key, and of the next such line."""
+
+    start: int
+    key: int
+    end: int
+
+
 def layout_of(document: str, items: Sequence[Part]) -> Layout | None:
     """The way in which most of the sound items stand, if there is one. Those with equal keys count once."""
     key = key_field(sound := [item for item in items if item.is_sound])
-    ways = {(item.found[key], _pattern(document, *item.spans[key])): None for item in sound if key in item.spans}
+    spans = (item.spans[key] for item in sound if key in item.spans)
+    ways = {(document[start:end], _pattern(document, start, end)): None for start, end in spans}
     for source, count in Counter(pattern for _, pattern in ways).most_common(1):
         if source and count >= max(limits.LAYOUT_ITEMS, limits.LAYOUT_SHARE * len(ways)):
             return Layout(key, re.compile(source, re.MULTILINE))
@@ -37,38 +47,43 @@ def layout_of(document: str, items: Sequence[Part]) -> Layout | None:
 
 
 def without_strays(document: str, items: Sequence[Part]) -> list[Part]:
+    """A stray is not the best item at a regular place, and each of its other values is missing or is such an item's."""
     if not (layout := layout_of(document, items)):
         return list(items)
-    regular = {item: None for item in items if _is_regular(document, layout, item)}
-    counts = Counter(name for item in regular for name in item.found if name != layout.key)
-    usual = [name for name, count in counts.items() if count >= limits.LAYOUT_SHARE * len(regular)]
-    # A stray may borrow its other values from the item that it stands under.
-    lent = {(item.findings, name, item.found[name]) for item in regular for name in usual if name in item.found}
-    keys = {item.found[layout.key] for item in regular}
+    best: dict[Span, Part] = {}
+    for item in sorted(items, key=ranking(items), reverse=True):
+        if (span := item.spans.get(layout.key)) and _pattern(document, *span) == layout.pattern.pattern:
+            best.setdefault(span, item)
+    counts = Counter(name for item in best.values() for name in item.spans if name != layout.key)
+    usual = [name for name, count in counts.items() if count >= limits.LAYOUT_SHARE * len(best)]
+    regular, taken = set(best.values()), {item.spans.get(name) for item in best.values() for name in usual} | {None}
+    return [
+        item
+        for item in items
+        if item in regular or not usual or any(item.spans.get(name) not in taken for name in usual)
+    ]
 
-    def is_stray(item: Part) -> bool:
-        own = [name for name in usual if name in item.found and (item.findings, name, item.found[name]) not in lent]
-        return not own and (item.found.get(layout.key) in keys or len(own) < len(usual))
 
-    return [item for item in items if item in regular or not (usual and is_stray(item))]
-
-
-def overlooked(document: str, items: Sequence[Part]) -> Iterator[tuple[int, int, int]]:
-    """The lines that stand as the items do, but gave no sound one: each one's start, its key's, and the next one's."""
+def overlooked(document: str, items: Sequence[Part]) -> list[Stretch]:
+    """The stretches that begin as the items do, but gave no good one."""
     if not (layout := layout_of(document, items)):
-        return
+        return []
     lines = list(layout.pattern.finditer(document))
-    taken = {item.spans[layout.key][0] for item in items if layout.key in item.spans and item.is_sound}
-    if sum(line.start(1) in taken for line in lines) >= limits.LAYOUT_COVER * len(lines):
-        ends = [*(line.start() for line in lines[1:]), len(document)]
-        yield from (
-            (at.start(), at.start(1), end) for at, end in zip(lines, ends, strict=True) if at.start(1) not in taken
-        )
-
-
-def _is_regular(document: str, layout: Layout, item: Part) -> bool:
-    span = item.spans.get(layout.key)
-    return span is not None and _pattern(document, *span) == layout.pattern.pattern
+    ends = [*(line.start() for line in lines[1:]), len(document)]
+    stretches = {
+        line.start(1): Stretch(line.start(), line.start(1), end) for line, end in zip(lines, ends, strict=True)
+    }
+    sound = [item for item in items if item.is_sound and layout.key in item.spans]
+    found = [(item, stretches[key]) for item in sound if (key := item.spans[layout.key][0]) in stretches]
+    if len({stretch for _, stretch in found}) < limits.LAYOUT_COVER * len(lines):
+        return []
+    # Where items mostly have all their values in their own stretch, one that doesn't has missed or borrowed some.
+    most = Counter(len(item.spans) for item, _ in found).most_common(1)[0][0]
+    own = [
+        at for item, at in found if len(item.spans) >= most and at.start <= item.extent[0] <= item.extent[1] <= at.end
+    ]
+    done = set(own if len(own) >= limits.LAYOUT_SHARE * len(found) else (stretch for _, stretch in found))
+    return [stretch for stretch in stretches.values() if stretch not in done]
 
 
 def _pattern(document: str, start: int, end: int) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from maskloop.grammar.compile.schema.validation import identity
 from maskloop.grammar.spec.bounds import pointer
-from maskloop.runtime.jobs.extraction.findings import Findings, Part, key_field
+from maskloop.runtime.jobs.extraction.findings import Findings, Part, key_field, ranking
 from maskloop.runtime.jobs.extraction.layout import without_strays
 from maskloop.runtime.jobs.extraction.plan import ListPlan, Plan, RecordPlan
 from maskloop.types import Confidence, Reason, Span
@@ -62,14 +62,16 @@ class Merged:
 
     def _list(self, plan: ListPlan, at: str, parts: Sequence[Part]) -> str:
         every = [item for part in parts for item in part.members.values()]
-        items = in_order(real := without_strays(self._document, [item for item in every if not item.is_made_up]))
+        distinct = in_order(real := [item for item in every if not item.is_made_up])
+        items = without_strays(self._document, distinct)
+        has_dropped = len(real) < len(every) or len(items) < len(distinct)
         if plan.schema.get("uniqueItems"):
             first: dict[object, Part] = {}
             items = [item for item in items if first.setdefault(identity(item.value), item) is item]
         most = int(plan.schema.get("maxItems", len(items)))
         kept = set(sorted(items, key=_trust, reverse=True)[:most])
         reasons = [reason for part in parts if (reason := part.findings.overruled.get(part.at))]
-        if reasons or len(real) < len(every) or len(kept) < len(items):
+        if reasons or has_dropped or len(kept) < len(items):
             self.overruled[at] = reasons[0] if reasons else "constraint"
         texts = (
             self._take(plan.items, pointer(at, index), item)
@@ -80,7 +82,10 @@ class Merged:
     def _take(self, plan: Plan, at: str, part: Part) -> str:
         """Moves what is known of a piece's value to its pointer in the answer, and gives its text."""
         findings, confidence = part.findings, part.findings.result.confidence or {}
-        self.spans |= {at: findings.spans[part.at]} if part.at in findings.spans else {}
+        if (span := findings.spans.get(part.at)) and (
+            not isinstance(part.value, str) or self._document[slice(*span)] == part.value
+        ):
+            self.spans[at] = span
         self.overruled |= {at: findings.overruled[part.at]} if part.at in findings.overruled else {}
         self.confidence |= {at: confidence[part.at]} if part.at in confidence else {}
         if plan.may_be_null and part.is_guess and _is_doubted(part):
@@ -114,12 +119,12 @@ def _says_something(plan: Plan, part: Part) -> bool:
 
 def _trust(part: Part) -> tuple[bool, bool, float]:
     """A model can be sure of an invention, so a value that its piece really has comes first."""
-    return not part.is_made_up and part.value != "", bool(part.found), part.probability
+    return not part.is_made_up and part.value != "", bool(part.spans), part.probability
 
 
 def in_order(items: Sequence[Part]) -> list[Part]:
     """The items of all the pieces, in the document's order, without those that say again what stands at one place."""
-    key, placed = key_field(items), list[tuple[int, Part]]()
+    key, rank, placed = key_field(items), ranking(items), list[tuple[int, Part]]()
     earlier: list[int] = []
     for findings, group in groupby(items, lambda item: item.findings):
         own, at = _without_echoes(list(group)), findings.piece.start
@@ -130,7 +135,7 @@ def in_order(items: Sequence[Part]) -> list[Part]:
             if (twin := twins.get(item)) is None:
                 earlier.append(len(placed))
                 placed.append((at, item))
-            elif _fullness(item) > _fullness(placed[twin][1]):
+            elif rank(item) > rank(placed[twin][1]):
                 placed[twin] = at, item
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
@@ -164,9 +169,3 @@ def _twins(items: list[Part], earlier: dict[int, Part], key: str) -> dict[Part, 
                 found[item] = twin
                 del earlier[twin]
     return found
-
-
-def _fullness(item: Part) -> tuple[int, bool, float]:
-    """Of two readings, the better has more of its values in the source, or lies before its piece's overlap."""
-    is_own = all(start < item.findings.piece.cut for start, _ in item.spans.values())
-    return len(item.found), is_own, item.probability

@@ -198,6 +198,52 @@ async def test_lines_that_look_like_the_items_get_a_second_look():
     assert (await extract(lambda call: releases_in(call)[:1], piece_tokens=100)).value == RELEASES
 
 
+async def test_an_item_with_its_neighbours_date_gets_a_second_look():
+    def answer(call):
+        found = releases_in(call)
+        wrong = [each | {"date": found[0]["date"]} for each in found[1:] if each["version"] in ("1.6", "1.16", "1.26")]
+        return [each for each in found if each["version"] not in [one["version"] for one in wrong]] + wrong
+
+    assert (await extract(answer, piece_tokens=150)).value == RELEASES
+
+
+@pytest.mark.parametrize(
+    ("text", "is_there"),
+    [
+        *((text, True) for text in ["5th of March, 2019", "Mar. 5 2019", "05/03/19", "3/5/2019", "5. März 2019"]),
+        *((text, True) for text in ["2019年3月5日", "by March 5, please", "20190305", "5 de marzo de 2019"]),
+        *(
+            (text, False)
+            for text in ["5 June 2019", "15 March 2019", "March 5, 2020", "March 5th, 2020", "March 2019", "5 lamps"]
+        ),
+    ],
+)
+async def test_a_doubted_date_is_null_unless_the_source_has_it_in_some_form(text, is_there):
+    answer = testing.Answer([{"version": "v1", "date": "2019-03-05"}], confidence={"/0/date": 0.1})
+    result = await extract([answer], f"v1 {text}")
+    assert result.value[0].date == (datetime.date(2019, 3, 5) if is_there else None)
+    assert (list(result.spans), list(result.overruled)) == (["/0/version"], [] if is_there else ["/0/date"])
+
+
+async def test_an_item_whose_quote_stands_in_for_an_invention_is_dropped():
+    items = [{"version": version, "date": None} for version in ("v1", "Notes", "Notes")]
+    answer = testing.Answer(
+        items, overruled=["/0/version", "/1/version"], wanted={"/0/version": "V1", "/1/version": "2.0"}
+    )
+    result = await extract([answer], "Notes on v1")
+    assert [each.version for each in result.value] == ["v1"]
+
+
+async def test_a_single_value_is_that_of_the_surest_piece():
+    def answer(call):
+        shares = {"Invoice": ("dull", 0.6), "Köln": ("warm", 0.9), "Total": ("cold", 0.7)}
+        tone, share = next((each for word, each in shares.items() if word in piece_of(call)), (None, 0.99))
+        return testing.Answer({"tone": tone}, confidence={"/tone": share})
+
+    result = await extract(answer, INVOICE, {"properties": {"tone": {"type": "string"}}}, confidence=True)
+    assert (result.value, result.confidence["/tone"].probability) == ({"tone": "warm"}, pytest.approx(0.9))
+
+
 async def test_a_passing_mention_is_no_item_where_the_items_stand_alike():
     def answer(call):
         found = releases_in(call)
