@@ -25,6 +25,9 @@ PLAIN_TEXTS = (
     "Can you help me with something?",
 )
 
+_LISTED_WEIGHT = 2 / 3
+"""A small model does about as well with any weight. A larger one does better by the listed question, most of all for
+labels that are no topics, such as "positive"."""
 _LISTED_CORRECTION = 0.5
 """The listed question has shown each label as an answer, which evens them out. Much of what plain texts then measure is
 no bias, so taking all of it off loses accuracy. Taking none off leaves the lean that examples give."""
@@ -61,7 +64,7 @@ def shares(unlisted: Scores, listed: Scores, biases: tuple[Scores, Scores]) -> l
     The two are averaged, since they are not independent evidence.
     """
     scores = [
-        (first - first_bias + second - _LISTED_CORRECTION * second_bias) / 2
+        (1 - _LISTED_WEIGHT) * (first - first_bias) + _LISTED_WEIGHT * (second - _LISTED_CORRECTION * second_bias)
         for first, second, first_bias, second_bias in zip(unlisted, listed, *biases, strict=True)
     ]
     best = max(scores)

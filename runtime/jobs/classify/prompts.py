@@ -72,7 +72,8 @@ class Prompts:
 
     def whether(self, text: str, name: str) -> Question:
         """The label comes after the text, so that the text too is computed only once."""
-        shown = chain(_DEMONSTRATIONS, self._examples)
+        # The balanced demonstrations come last, since a small model leans towards the latest answers.
+        shown = chain(self._examples, _DEMONSTRATIONS)
         turns = [(_turn(example, f"Is this text about {topic}?"), answer) for example, topic, answer in shown]
         last = _turn(text, f"Is this text about {self._topic(name)}?")
         return Question(_chat(self._task.instructions, turns, last), [_YES, _NO])
