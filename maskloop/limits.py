@@ -144,6 +144,9 @@ LEAST_PIECE_CHARACTERS = 64
 """A piece's answer may take this many times its tokens. A first try gets only so many, which shows most loops. A list
 is in one when it has this many repeats too many. Any other piece that is cut off is cut again, down to this size."""
 
+EXTRACTED_FIELDS = 10_000
+"""A piece's schema spells out each field that lies outside a list, so references could multiply them without end."""
+
 PIECES_AT_ONCE = 128
 """Two full batches of a GPU, or the seats of several replicas."""
 

@@ -115,7 +115,7 @@ def test_a_script_runs(name, monkeypatch, capsys):
 
 @pytest.mark.parametrize("arguments", list(commands("maskloop", "scripts/maskloop")))
 def test_a_command_line_parses(arguments, monkeypatch):
-    for command in (cli.run, cli.batch, cli.size, cli.check):
+    for command in (cli.run, cli.extract, cli.batch, cli.size, cli.check):
         monkeypatch.setattr(command, "run", lambda _: None)
     monkeypatch.setattr("maskloop.server.daemon.serve", lambda settings: None)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
@@ -161,7 +161,7 @@ def test_the_manual_has_every_public_name_option_and_field():
     assert not undocumented(names)
 
 
-@pytest.mark.parametrize("command", ["run", "batch", "serve", "size", "check"])
+@pytest.mark.parametrize("command", ["run", "extract", "batch", "serve", "size", "check"])
 def test_the_manual_has_every_flag(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])

@@ -1,5 +1,8 @@
 """The daemon. `openai` and `ollama` translate, with no I/O, between their own JSON and calls of `Runtime`.
 
+Each API is a `Translation` from a body to calls, and from their results to events. One `Exchange` runs them all, and
+`maskloop batch` runs the same translations.
+
 daemon      the process: the socket, the model, signals and draining
 app         the routes, and their OpenAPI document
 calls       the calls of `maskloop.connect`, in the runtime's own terms

@@ -108,6 +108,9 @@ class Rig(Runtime):
             finally:
                 self.host.addresses.compile.send(Release(id_))
 
+    async def _apart(self, call: Callable[[], T]) -> T:
+        return call()
+
     def _submit(
         self, prompt: Prompt, output: object, options: Options, *, streamed: bool = False, call: object = None
     ) -> RequestActor:

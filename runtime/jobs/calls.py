@@ -1,14 +1,17 @@
 """The calls that every kind of runtime builds on its own `generate`."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import cached_property, partial
 from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.jobs.classify import Classifier, Classify, Examples, Labels
 from maskloop.runtime.jobs.classify.task import check_options, check_text, read_task
 from maskloop.runtime.jobs.extract import ExtractOptions, extract
-from maskloop.runtime.jobs.protocol import Generate, Measure
+from maskloop.runtime.jobs.protocol import Generate, Means, Measure
+from maskloop.runtime.threads import run_apart
 from maskloop.types import Prompt, Result
 
 T = TypeVar("T")
@@ -60,7 +63,10 @@ class Jobs(ABC):
         in `text`. A piece that fails is cut smaller, and if that fails too, so does the call. `timeout` is for the
         whole call, and `max_tokens` for each piece. A long call shows a bar on a terminal, unless `progress` is False.
         """
-        return await extract(self._one_call(), self._measure, text, output, options)
+        return await extract(Means(self._one_call(), self._measure, self._apart), text, output, options)
+
+    async def _apart(self, call: Callable[[], T]) -> T:
+        return await run_apart(partial(copy_context().run, call))
 
     def _one_call(self) -> Generate:
         """`generate`, for the many requests of one job. Together they should take no more room than one caller's."""

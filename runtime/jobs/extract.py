@@ -8,7 +8,7 @@ import anyio
 from maskloop.errors import ArgumentError, ConstraintError, DeadlineError
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.jobs.protocol import Generate, Measuring
+from maskloop.runtime.jobs.protocol import Means
 from maskloop.types import Result
 
 
@@ -22,9 +22,7 @@ _KINDS = {"instructions": (str, "a string"), "piece_tokens": (int, "1 or more"),
 _REFUSED = ("source", "raw", "stop", "logprobs", "tools", "tool_choice", "parallel_tool_calls")
 
 
-async def extract(
-    generate: Generate, measure: Measuring, text: str, output: object, given: ExtractOptions
-) -> Result[Any]:
+async def extract(means: Means, text: str, output: object, given: ExtractOptions) -> Result[Any]:
     from maskloop.runtime.jobs.extraction.job import Job  # Most programs never extract, and need not load its parts.
 
     options = validate({name: value for name, value in given.items() if name not in _KINDS}, others=_KINDS)
@@ -32,9 +30,9 @@ async def extract(
     constraint = resolve(output) if output is not None else None
     if constraint is None or constraint.spec.kind != "schema":
         raise ConstraintError("extract fills a Python type or a JSON Schema; for another kind of output, use generate")
-    job = Job(generate, text, constraint, given.get("instructions"), options)
+    job = Job(means, text, constraint, given.get("instructions"), options)
     with anyio.move_on_after(timeout := options.get("timeout")):
-        return await job.run(measure, given.get("piece_tokens"), progress=given.get("progress") is not False)
+        return await job.run(given.get("piece_tokens"), progress=given.get("progress") is not False)
     raise DeadlineError(f"the extraction did not end within its timeout of {timeout:g} s")
 
 
@@ -43,6 +41,10 @@ def _check(text: object, given: Mapping[str, Any], options: Options) -> None:
         raise ArgumentError(f"extract takes the document as a str, not {type(text).__name__}; read the file first")
     if not text or text.isspace():
         raise ArgumentError("the document is empty")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the document is not valid UTF-8: {error}") from None
     for name, (kind, words) in _KINDS.items():
         value: Any = given.get(name)
         if value is not None and (type(value) is not kind or (type(value) is int and value < 1)):

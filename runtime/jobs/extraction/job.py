@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -19,7 +20,7 @@ from maskloop.runtime.jobs.extraction.merging import Merged
 from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
 from maskloop.runtime.jobs.extraction.reading import Reader
 from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
-from maskloop.runtime.jobs.protocol import Generate, Measuring
+from maskloop.runtime.jobs.protocol import Means
 from maskloop.types import Result, Usage
 
 T = TypeVar("T")
@@ -31,17 +32,18 @@ _SAMPLES, _SAMPLE_CHARACTERS = 8, 1024
 
 class Job:
     def __init__(
-        self, generate: Generate, document: str, constraint: Constraint, instructions: str | None, options: Options
+        self, means: Means, document: str, constraint: Constraint, instructions: str | None, options: Options
     ) -> None:
         self._document, self._constraint, self._schemas = document, constraint, Schemas(constraint)
+        self._means = means
         self._wants_confidence = options.get("confidence")
         each = options | {"confidence": True}
         each.pop("timeout", None)
-        self._reader = Reader(generate, document, self._schemas, (instructions or _TASK).strip(), each)
+        self._reader = Reader(means.generate, document, self._schemas, (instructions or _TASK).strip(), each)
         self._found: list[Findings] = []
 
-    async def run(self, measure: Measuring, piece_tokens: int | None, *, progress: bool) -> Result[Any]:
-        size, length = await self._piece_size(measure, piece_tokens), len(self._document)
+    async def run(self, piece_tokens: int | None, *, progress: bool) -> Result[Any]:
+        size, length = await self._piece_size(piece_tokens), len(self._document)
         is_hidden = not (progress and sys.stderr and sys.stderr.isatty())
         with Bar(
             total=length, desc="Extracting", unit="char", unit_scale=True, smoothing=0, leave=False,
@@ -59,15 +61,15 @@ class Job:
             for at in sorted(self._schemas.lists):
                 await self._look_again(at, bar)
             merged = await self._merged()
-        return self._result(merged)
+        return await self._means.apart(partial(self._result, merged))  # The caller's validators may block.
 
-    async def _piece_size(self, measure: Measuring, tokens: int | None) -> int:
+    async def _piece_size(self, tokens: int | None) -> int:
         """The characters in a piece. Its answer gets a limit too, unless the caller gave one."""
         document, reader, output = self._document, self._reader, self._schemas.of(Looseness())
         stride = max(len(document) // _SAMPLES, _SAMPLE_CHARACTERS)
         sample = "".join(document[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(document), stride))
-        frame, context = await measure(reader.prompt(""), output, reader.options)
-        sampled = (await measure(reader.prompt(sample), output, reader.options)).tokens - frame
+        frame, context = await self._means.measure(reader.prompt(""), output, reader.options)
+        sampled = (await self._means.measure(reader.prompt(sample), output, reader.options)).tokens - frame
         context = min(context, reader.options.get("context") or context)
         if (room := (context - frame) // 3) < 1:  # The rest is for the overlap and the answer.
             raise ContextError(
@@ -80,7 +82,7 @@ class Job:
     async def _look_again(self, at: str, bar: Bar) -> None:
         """Asks about each line that stands as the list's items do, but gave none."""
         items = [item for findings in self._found for item in findings.items(at)]
-        stretches = layout.overlooked(self._document, items)
+        stretches = await self._means.apart(partial(layout.overlooked, self._document, items))
         seconds: list[Findings] = []
         bar.total = (bar.total or 0) + len(stretches) * limits.SECOND_LOOK_CHARACTERS
 
@@ -98,17 +100,18 @@ class Job:
 
     async def _merged(self) -> Merged:
         """A required value that no piece gave is asked for again, where the model was least sure that there is none."""
-        merged = Merged(self._document, self._schemas.plan, self._found, {})
-        stand_ins: dict[str, Part] = {}
+        required: dict[str, Part] = {}
+        merge = partial(Merged, self._document, self._schemas.plan, self._found, required)
+        merged = await self._means.apart(merge)
 
         async def insist(at: str) -> None:
             piece = merged.missing[at].findings.piece
             for findings in await self._reader.read(piece, Looseness(needed=frozenset({at}))):
                 if part := findings.part(at):
-                    stand_ins[at] = part
+                    required[at] = part
 
         await _at_once(insist, merged.missing)
-        return Merged(self._document, self._schemas.plan, self._found, stand_ins) if stand_ins else merged
+        return await self._means.apart(merge) if required else merged
 
     def _result(self, merged: Merged) -> Result[Any]:
         try:

@@ -19,23 +19,24 @@ _GUESSED_BELOW = 0.2
 
 
 class Merged:
-    """`found` is in the document's order. Each of the `stand_ins` fills a value that is missing."""
+    """`found` is in the document's order. `insisted` has the required values that were asked for again."""
 
-    def __init__(self, document: str, plan: Plan, found: Sequence[Findings], stand_ins: dict[str, Part]) -> None:
+    def __init__(self, document: str, plan: Plan, found: Sequence[Findings], insisted: dict[str, Part]) -> None:
         self.spans: dict[str, Span] = {}
         self.confidence: dict[str, Confidence] = {}
         self.overruled: dict[str, Reason] = {}
         self.missing: dict[str, Part] = {}
         """For each required value that no piece has: the null of which the model was least sure."""
-        self._document, self._stand_ins = document, stand_ins
+        self._document, self._insisted = document, insisted
         self.text = self._value(plan, "", [findings.root for findings in found]) or "null"
 
     def _value(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
         """The value's JSON, or None to leave it out."""
         if not any(_says_something(plan, part) for part in parts):
-            if parts and plan.may_be_null and (plan.is_required or any(part.value is None for part in parts)):
-                nulls = [part for part in parts if part.value is None]
-                return self._take(plan, at, min(nulls, key=lambda part: part.probability)) if nulls else "null"
+            if plan.may_be_null and (nulls := [part for part in parts if part.value is None]):
+                return self._take(plan, at, min(nulls, key=lambda part: part.probability))
+            if plan.may_be_null and plan.is_required and not isinstance(plan, ListPlan):
+                return "null"
             if not plan.is_required and not (parts and isinstance(plan, ListPlan)):
                 return None
         if isinstance(plan, RecordPlan):
@@ -52,10 +53,13 @@ class Merged:
 
     def _single(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
         if said := [part for part in parts if part.value is not None]:
-            return self._take(plan, at, max(said, key=_trust))
-        if at in self._stand_ins:
+            best = max(said, key=_trust)
+            if any(_has_items(part) and part.text != best.text for part in said):
+                self.overruled[at] = "constraint"  # Its lists lie in a union or the like, and so can't be joined.
+            return self._take(plan, at, best)
+        if at in self._insisted:
             self.overruled[at] = "constraint"
-            return self._take(plan, at, self._stand_ins[at])
+            return self._take(plan, at, self._insisted[at])
         if parts:
             self.missing[at] = min(parts, key=lambda part: part.probability)
         return None
@@ -115,6 +119,10 @@ def _says_something(plan: Plan, part: Part) -> bool:
     if isinstance(plan, RecordPlan):
         return any(_says_something(plan.inner(key), each) for key, each in part.members.items())
     return bool(part.value) if isinstance(plan, ListPlan) else part.value is not None
+
+
+def _has_items(part: Part) -> bool:
+    return any(isinstance(each.value, list) and each.value for each in part.walk())
 
 
 def _trust(part: Part) -> tuple[bool, bool, float]:

@@ -35,9 +35,9 @@ def numbers(text: str) -> dict[Decimal, list[Span]]:
 def dates(text: str, iso: re.Match[str]) -> list[Span]:
     """The places of a match of `ISO_DAY`. A word that is no English month may be any month in another language."""
     year, day = f"(?:{iso[1]})?{iso[2]}", f"0?{int(iso[4])}"
-    name = f"(?:{'|'.join(name for name, number in MONTHS.items() if number == int(iso[3])) or '(?!)'})"
-    month = rf"(?:0?{int(iso[3])}|{name}|\b(?!{'|'.join(MONTHS)})[^\W\d]{{3,}})"
+    name = f"(?:{'|'.join(name for name, number in MONTHS.items() if number == int(iso[3])) or '(?!)'})(?![a-z])"
+    month = rf"(?:0?{int(iso[3])}|{name}|\b(?!(?:{'|'.join(MONTHS)})\b)[^\W\d]{{3,}})"
     whole = (_BETWEEN.join(parts) for parts in ((year, month, day), (day, month, year), (month, day, year)))
     yearless = (rf"{_BETWEEN.join(parts)}(?!{_BETWEEN}\d{{4}})" for parts in ((day, name), (name, day)))
-    pattern = rf"(?<!\d)(?:{'|'.join([*whole, *yearless, ''.join(iso.groups())])})(?!\d)"
+    pattern = rf"(?<!\d)(?<!\d\.)(?:{'|'.join([*whole, *yearless, ''.join(iso.groups())])})(?!\d)"
     return [each.span() for each in re.finditer(pattern, text, re.IGNORECASE)]

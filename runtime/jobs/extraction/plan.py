@@ -6,11 +6,15 @@ up. So for a piece each single value may be null, and each list empty. The merge
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import count
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from maskloop import limits
+from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.schema import documents
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.constraint import Constraint, TypeSchema
@@ -21,7 +25,6 @@ Schema = dict[str, Any]
 _OF_WHOLE_LIST = ("minItems", "contains", "minContains", "maxContains")
 _OF_WHOLE_RECORD = ("minProperties", "dependencies", "dependentRequired", "dependentSchemas", "if", "then", "else")
 _LOGIC = frozenset({"allOf", "anyOf", "oneOf", "enum", "const", "prefixItems", *documents.REFERENCES})
-_DEEPEST = 4
 _WHOLE = "maskloop-whole"
 """The definition that keeps the caller's schema, for references into it."""
 
@@ -57,11 +60,16 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class ListPlan(Plan):
-    items: Plan
+    plan_items: Callable[[], Plan]
+
+    @cached_property
+    def items(self) -> Plan:
+        """It is made only when it is needed, since items may hold lists without end."""
+        return self.plan_items()
 
     def for_piece(self, at: str, loose: Looseness) -> Any:
-        most = min(loose.most.get(at, math.inf), self.schema.get("maxItems", math.inf))
-        return _without(self.schema, _OF_WHOLE_LIST) | ({"maxItems": most} if at in loose.most else {})
+        most = {"maxItems": min(loose.most[at], self.schema.get("maxItems", math.inf))} if at in loose.most else {}
+        return _without(self.schema, _OF_WHOLE_LIST) | most
 
     def lists(self, at: str) -> Iterator[str]:
         yield at
@@ -93,7 +101,7 @@ class Schemas:
 
     def __init__(self, constraint: Constraint) -> None:
         self._spec, self._root = constraint.spec, json.loads(constraint.spec.text)
-        self.plan = _plan(self._root, self._root, ())
+        self.plan = _plan(self._root, self._root)
         self.lists = frozenset(self.plan.lists(""))
         self.summary = _summary(self.plan)
         """What a prompt says of the answer's shape."""
@@ -119,24 +127,28 @@ def _summary(plan: Plan) -> str:
     return f"Answer with a JSON object that has: {keys}." if keys else "Answer with JSON."
 
 
-def _plan(schema: Any, root: Any, outer: tuple[int, ...]) -> Plan:
-    """`outer` has the identities of the schemas around this one. One that is inside itself is taken whole from there,
-    as is all that lies deep, where references could multiply."""
-    inner, may_be_null = _unwrapped(schema, root)
-    if not isinstance(inner, dict) or _LOGIC & inner.keys() or id(schema) in outer or len(outer) > _DEEPEST:
-        return Plan(schema=schema, may_be_null=may_be_null)
-    kinds = _kinds(inner) - {"null"}
-    if kinds == {"array"} and not isinstance(inner.get("items"), list):
-        items = _plan(inner.get("items", True), root, (*outer, id(schema)))
-        return ListPlan(schema=inner | {"type": "array"}, may_be_null=may_be_null, items=items)
-    if kinds != {"object"} or not isinstance(properties := inner.get("properties", {}), dict):
-        return Plan(schema=schema, may_be_null=may_be_null)
-    outer, required = (*outer, id(schema)), inner.get("required", ())
-    fields = {
-        name: replace(_plan(each, root, outer), is_required=name in required) for name, each in properties.items()
-    }
-    others = replace(_plan(inner.get("additionalProperties", True), root, outer), is_required=False)
-    return RecordPlan(schema=inner | {"type": "object"}, may_be_null=may_be_null, fields=fields, others=others)
+def _plan(schema: Any, root: Any) -> Plan:
+    """Raises `ConstraintError` if references multiply the schema's fields past a limit."""
+    made = count()
+
+    def plan(schema: Any, outer: tuple[int, ...]) -> Plan:
+        """`outer` has the identities of the schemas around this one. One that is inside itself is taken whole."""
+        if next(made) > limits.EXTRACTED_FIELDS or len(outer) > limits.CONSTRAINT_DEPTH // 4:
+            raise ConstraintError("with its references followed, the schema has too many fields to extract; split it")
+        inner, may_be_null = _unwrapped(schema, root)
+        is_plain = isinstance(inner, dict) and not _LOGIC & inner.keys() and id(schema) not in outer
+        kinds, outer = _kinds(inner) - {"null"} if is_plain else None, (*outer, id(schema))
+        if kinds == {"array"} and not isinstance(items := inner.get("items", True), list):
+            plan_items = partial(_plan, items, root)
+            return ListPlan(schema=inner | {"type": "array"}, may_be_null=may_be_null, plan_items=plan_items)
+        if kinds != {"object"} or not isinstance(properties := inner.get("properties", {}), dict):
+            return Plan(schema=schema, may_be_null=may_be_null)
+        required = inner["required"] if isinstance(inner.get("required"), list) else []
+        fields = {name: replace(plan(each, outer), is_required=name in required) for name, each in properties.items()}
+        others = replace(plan(inner.get("additionalProperties", True), outer), is_required=False)
+        return RecordPlan(schema=inner | {"type": "object"}, may_be_null=may_be_null, fields=fields, others=others)
+
+    return plan(schema, ())
 
 
 def _unwrapped(schema: Any, root: Any) -> tuple[Any, bool]:

@@ -214,7 +214,14 @@ async def test_an_item_with_its_neighbours_date_gets_a_second_look():
         *((text, True) for text in ["2019年3月5日", "by March 5, please", "20190305", "5 de marzo de 2019"]),
         *(
             (text, False)
-            for text in ["5 June 2019", "15 March 2019", "March 5, 2020", "March 5th, 2020", "March 2019", "5 lamps"]
+            for text in [
+                "5 June 2019",
+                "15 March 2019",
+                "March 5, 2020",
+                "March 5th, 2020",
+                "March 2019",
+                "1.5 (March 9)",
+            ]
         ),
     ],
 )
