@@ -37,7 +37,8 @@ def _root(given: object) -> str:
         raise ArgumentError(f"{wanted}, not {type(given).__name__}")
     text = str(given).strip()
     if "@" in text or "?" in text or "#" in text:
-        raise ArgumentError(f"{wanted}, with no user, password, query or fragment; give a key as api_key")
+        way_out = f"give a key in {_KEY}, or in Python as api_key"
+        raise ArgumentError(f"{wanted}, with no user, password, query or fragment; {way_out}")
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
         is_usable = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16

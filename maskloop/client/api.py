@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 import anyio.lowlevel
@@ -15,6 +15,7 @@ from maskloop.client.address import Address
 from maskloop.client.calls import STATS, Method, PreparedCall, prepare
 from maskloop.client.connections import Connections
 from maskloop.client.endpoint import Endpoint, Message
+from maskloop.client.replies import OtherModelError
 from maskloop.client.session import Session
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError, request_fault
 from maskloop.runtime.api import Stream
@@ -33,20 +34,23 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 
-class ServedResult(NamedTuple):
-    result: Result[Any]
-    model: ServedModel
-    """The model of the replica that gave this answer."""
-
-
 class Client(Jobs):
     """A daemon or a router, for any number of tasks on one event loop. Get one from `Client.open`."""
 
-    def __init__(self, endpoint: Endpoint, session: Session, preparing: anyio.Lock, *, is_patient: bool) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        session: Session,
+        preparing: anyio.Lock,
+        *,
+        is_patient: bool,
+        only: ServedModel | None = None,
+    ) -> None:
         self._endpoint = endpoint
         self._session = session
         self._preparing = preparing
         self._is_patient = is_patient
+        self._only = only
 
     @classmethod
     @asynccontextmanager
@@ -66,22 +70,32 @@ class Client(Jobs):
 
     def patient(self) -> Self:
         """A view for bulk work. Its calls wait for room on a full server, and longer for a lost one."""
-        return type(self)(self._endpoint, self._session, self._preparing, is_patient=True)
+        return type(self)(self._endpoint, self._session, self._preparing, is_patient=True, only=self._only)
+
+    def keeping_to(self, model: ServedModel) -> Self:
+        """A view whose calls, other than streams, raise `OtherModelError` rather than use another model's answer."""
+        return type(self)(self._endpoint, self._session, self._preparing, is_patient=self._is_patient, only=model)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a patient call has given up, and no other has been answered since it was first dropped."""
+        return self._endpoint.outage is not None
+
+    @property
+    def drops(self) -> int:
+        """How many attempts have been lost so far, over all calls."""
+        return self._endpoint.drops
 
     async def aclose(self) -> None:
         await self._session.aclose()
 
     async def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """See `Runtime.generate`."""
-        return (await self.answer(prompt, output=output, **options)).result
-
-    async def answer(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> ServedResult:
-        """As `generate`, with the model that answered."""
         options = validate(options)
         with self._request(options):
             call = await self._prepare("generate", snapshot(prompt), output, options)
-            result, model = await self._ask(call.message, lambda reply: read_result(reply["result"]))
-            return ServedResult(await call.with_value(result), model)
+            result, _ = await self._ask(call.message, lambda reply: read_result(reply["result"]))
+            return await call.with_value(result)
 
     def stream(
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
@@ -142,7 +156,13 @@ class Client(Jobs):
             self._session.heard_from(replica := read_replica(reply["replica"]))
             return read(reply), replica.model
 
-        return await self._endpoint.ask(message, with_model, patient=self._is_patient)
+        value, model = await self._endpoint.ask(message, with_model, patient=self._is_patient)
+        if (only := self._only) and (model.fingerprint, model.quantize) != (only.fingerprint, only.quantize):
+            raise OtherModelError(
+                f"a replica has another model, {_described(model)}, than the one that answered first, "
+                f"{_described(only)}, so its answer is not used; give every replica the same model"
+            )
+        return value, model
 
     async def _items(
         self, prompts: PromptSource[K], output: object, options: Options
@@ -207,3 +227,8 @@ class Client(Jobs):
             return read_result(event["result"]) if "result" in event else None
 
         return await call.with_value(await self._endpoint.listen(call.message, read, patient=self._is_patient))
+
+
+def _described(model: ServedModel) -> str:
+    bits = f", quantized to {model.quantize} bits" if model.quantize else ""
+    return f"{model.name} (fingerprint {model.fingerprint}{bits})"

@@ -42,6 +42,8 @@ class Endpoint:
         self._connections = connections
         self._model: str | None = None
         self._answered_at = -math.inf
+        self.drops = 0
+        """How many attempts have been lost. A server that is only full has lost none."""
         self.outage: UnavailableError | None = None
         """The error of a patient request that gave up while no other was answered. The next answer clears it."""
 
@@ -90,6 +92,7 @@ class Endpoint:
                 value = await attempt()
             except DroppedError as dropped:
                 now = anyio.current_time()
+                self.drops += dropped.status != 429
                 if dropped.status == 429 and self._answered_at > dropped_at:
                     waited, dropped_at = 0, now
                 waited, dropped_at = waited + min(now - began, limits.CONNECT_SECONDS), min(dropped_at, now)

@@ -25,6 +25,14 @@ class DroppedError(Exception):
         self.status, self.retry_after = status, retry_after
 
 
+class WrongServerError(UnavailableError):
+    """The server refuses the key, or is no maskloop. Waiting won't change that."""
+
+
+class OtherModelError(ModelError):
+    """A replica has another model than the one that the client keeps to."""
+
+
 def parsed(data: bytes | str, address: Address) -> Json:
     """The body or the event of a successful reply. Raises `DroppedError` if it was cut short."""
     try:
@@ -56,8 +64,8 @@ def refusal(response: httpx.Response, address: Address, *, has_served: bool) -> 
     code, message, text = _error_in(body, address)
     said = f"{status} {response.reason_phrase}" + (f": {message}" if message else "")
     if status in (401, 403):
-        hint = "; give its key as api_key, or in MASKLOOP_API_KEY" if status == 401 else ""
-        return UnavailableError(f"the server at {address.url} refuses this client ({said}){hint}")
+        hint = "; give its key in MASKLOOP_API_KEY, or in Python as api_key" if status == 401 else ""
+        return WrongServerError(f"the server at {address.url} refuses this client ({said}){hint}")
     if status == 404 and has_served:  # A router that has restarted knows no model until it has found its replicas.
         return DroppedError(said, status)
     if known := _known(code, message, text):
@@ -86,8 +94,8 @@ def model_name(listing: Json, address: Address) -> str:
     return names[0]
 
 
-def foreign(address: Address, sign: str) -> UnavailableError:
-    return UnavailableError(
+def foreign(address: Address, sign: str) -> WrongServerError:
+    return WrongServerError(
         f"the server at {address.url} is not this version of maskloop, nor a router that passes its calls on: {sign}"
     )
 

@@ -2,57 +2,23 @@
 
 import json
 import logging
-import socket
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
 
 import maskloop
 from maskloop import Regex, UnavailableError, limits
 from tests.support.daemons import ENDLESS, PROSE
+from tests.support.relay import Relay, forever, relaying, status, unserved_url
 
 KEY = "key-that-is-secret"
 
 
-class Relay(BaseHTTPRequestHandler):
-    """Gives each POST to the next of its server's `faults`, and then passes the rest on."""
-
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        self.reply(200, self.server.listing or self.server.upstream.get("/v1/models").content)
-
-    def do_POST(self):
-        self.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        next(self.server.faults, Relay.pass_on)(self)
-
-    def pass_on(self, change=lambda content: content, **headers):
-        reply = self.server.upstream.post("/v1/chat/completions", json=self.body)
-        self.reply(reply.status_code, change(reply.content), content_type=reply.headers["content-type"], **headers)
-
-    def reply(self, status, content=b"", **headers):
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def server(daemon):
-    with (
-        ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server,
-        httpx.Client(base_url=daemon.url, trust_env=False, timeout=60) as server.upstream,
-    ):
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with relaying(daemon) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -70,20 +36,8 @@ def relayed(server, monkeypatch):
 
 @pytest.fixture
 def nowhere():
-    """The port is ours, and nothing listens on it."""
-    with socket.socket() as port:
-        port.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{port.getsockname()[1]}"
-
-
-def status(number, code=None, message="no", **headers):
-    return lambda relay: relay.reply(
-        number, json.dumps({"error": {"code": code, "message": message}}).encode(), **headers
-    )
-
-
-def forever(fault):
-    return iter(lambda: fault, None)
+    with unserved_url() as url:
+        yield url
 
 
 DROPS = {

@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from decimal import Decimal
 
 import httpx
@@ -107,11 +108,14 @@ def test_text_that_cant_be_sent_is_refused_as_a_runtime_refuses_it(remote):
         remote.generate("word " * 300_000)
 
 
-async def test_an_answer_names_the_model_that_gave_it(daemon, talker):
+async def test_a_client_that_keeps_to_a_model_takes_no_answer_from_another(daemon, talker):
     async with Client.open(daemon.url, "tiny") as client:
-        result, model = await client.patient().answer(PROSE)
-        assert model == await client.model()
-    assert (result.text, model.name, model.fingerprint) == ("abcd", str(talker), fingerprint(talker))
+        model = await client.model()
+        assert (model.name, model.fingerprint) == (str(talker), fingerprint(talker))
+        assert (await client.keeping_to(replace(model, name="elsewhere")).generate(PROSE)).text == "abcd"
+        for other in replace(model, fingerprint="0"), replace(model, quantize=8):
+            with pytest.raises(maskloop.ModelError, match="another model"):
+                await client.keeping_to(other).patient().generate(PROSE)
 
 
 def typed(schema):
