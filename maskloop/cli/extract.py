@@ -5,7 +5,8 @@ import asyncio
 import json
 import signal
 import sys
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -17,6 +18,7 @@ from maskloop.errors import ArgumentError, ConstraintError, IncompleteError, Mas
 from maskloop.types import Result
 
 if TYPE_CHECKING:
+    from maskloop.client.address import Address
     from maskloop.runtime.jobs.calls import Jobs
     from maskloop.runtime.jobs.extract import ExtractOptions
 
@@ -33,25 +35,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help='print {"file", "value", "spans", "overruled"} on one line, as is done for each of several files; '
         "spans count characters, and a line break as one",
     )
-    flags.add_model(parser)
+    flags.add_model(parser, may_be_served=True)
     flags.add_options(parser).add_argument("--max-tokens", type=int, metavar="N", help="for the answer to one piece")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    address = flags.address(arguments)
     own = {"instructions": arguments.instructions, "piece_tokens": arguments.piece_tokens}
     options = cast("ExtractOptions", {**flags.options(arguments), **own})
     if len(arguments.files) == 1:
         text = _document(arguments.files[0])
     elif missing := next((name for name in arguments.files if not Path(name).expanduser().is_file()), None):
         raise ArgumentError(f"{missing} is not a file")
-    shape = flags.shape(arguments)
+    shape = flags.shape(arguments, will_load=address is None)
     assert shape
-    model = flags.find_model(arguments)
-    from maskloop.runtime.api import Runtime  # Imported here, so that --help is quick.
+    opening = _served(address) if address else _loaded(flags.find_model(arguments))
 
     async def work() -> None:
-        async with Runtime.open(**model) as runtime:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends us quietly. The downloads are over.
+        async with opening as runtime:
             if len(arguments.files) > 1:
                 return await _several(runtime, arguments.files, shape.output, options)
             return _report(arguments, await runtime.extract(text, output=shape.output, **options))
@@ -59,8 +60,31 @@ def run(arguments: argparse.Namespace) -> None:
     asyncio.run(work())
 
 
+@asynccontextmanager
+async def _loaded(model: dict[str, Any]) -> AsyncIterator["Jobs"]:
+    from maskloop.runtime.api import Runtime  # Imported here, so that --help is quick.
+
+    async with Runtime.open(**model) as runtime:
+        yield runtime
+
+
+@asynccontextmanager
+async def _served(address: "Address") -> AsyncIterator["Jobs"]:
+    from maskloop.cli.server import connected
+
+    async with connected(address) as (client, _):
+        yield client
+
+
+def _print(text: str) -> None:
+    """`| head` ends us quietly. At any other time the signal would mean a lost socket, which must not end us."""
+    before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    write(text)
+    signal.signal(signal.SIGPIPE, before)
+
+
 def _report(arguments: argparse.Namespace, result: Result[Any]) -> None:
-    write(_record(arguments.files[0], result) if arguments.spans else f"{result.text}\n")
+    _print(_record(arguments.files[0], result) if arguments.spans else f"{result.text}\n")
     if result.confidence and not arguments.spans:
         say_confidence(result.confidence, None)
     say_overruled(result.overruled)
@@ -68,12 +92,13 @@ def _report(arguments: argparse.Namespace, result: Result[Any]) -> None:
 
 async def _several(runtime: "Jobs", names: list[str], output: object, options: "ExtractOptions") -> None:
     """Prints a record for each file, in their order. One that fails gets an error, and the rest go on."""
+    from maskloop.client.replies import OtherModelError
     from maskloop.process.bar import Bar
 
     async def outcome(name: str) -> Result[Any] | MaskloopError:
         try:
             return await runtime.extract(_document(name), output=output, **options | {"progress": False})
-        except (ConstraintError, UnavailableError):
+        except (ConstraintError, OtherModelError, UnavailableError):
             raise
         except MaskloopError as error:
             return error
@@ -85,7 +110,7 @@ async def _several(runtime: "Jobs", names: list[str], output: object, options: "
             tasks |= {each: asyncio.create_task(outcome(names[each])) for each in ahead}
             done = await tasks.pop(index)
             with bar.external_write_mode():
-                write(_record(name, done))
+                _print(_record(name, done))
                 if isinstance(done, MaskloopError):
                     failed += 1
                     print(one_line(f"{name}: {done}"), file=sys.stderr)

@@ -14,7 +14,12 @@ from maskloop.sizing.units import parse_bytes
 from maskloop.types import BackendName, Choice, Gbnf, Json, JsonSchema, Lark, Regex, StructuralTag
 
 if TYPE_CHECKING:
+    from maskloop.client.address import Address
     from maskloop.runtime.intake.options import Options
+
+_ONLY_LOCAL = ("revision", "adapter", "memory", "context", "backend", "quantize")
+_URL = f"""use the model that this `maskloop serve` or router has, and load none. --model then names the served model,
+the key comes from MASKLOOP_API_KEY, and {", ".join(f"--{name}" for name in _ONLY_LOCAL)} are the server's to set"""
 
 CONSTRAINT_KINDS: dict[str, Callable[[Any], object]] = {
     "schema": JsonSchema,
@@ -39,7 +44,7 @@ class GivenConstraint:
         return CONSTRAINT_KINDS[self.kind](self.source)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, *, may_be_served: bool = False) -> None:
     model = parser.add_argument_group("the model")
     model.add_argument("--model", metavar="M", help="a Hugging Face name or a folder")
     model.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
@@ -48,6 +53,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
     add_backend(model.add_argument)
     add_quantize(model.add_argument)
+    if may_be_served:
+        model.add_argument("--url", metavar="URL", help=_URL)
 
 
 def add_backend(add: Callable[..., object]) -> None:
@@ -93,6 +100,21 @@ def memory(arguments: argparse.Namespace) -> int | None:
     return None if arguments.memory is None else parse_bytes(arguments.memory)
 
 
+def address(arguments: argparse.Namespace) -> "Address | None":
+    """The server that --url names, if it is given. Raises `ArgumentError`."""
+    if arguments.url is None:
+        return None
+    from maskloop.client.address import Address
+
+    for name in _ONLY_LOCAL:
+        if getattr(arguments, name) is not None:
+            raise ArgumentError(
+                f"--{name} says how to load a model, and with --url the server has loaded its own; "
+                f"give --{name} to `maskloop serve` instead"
+            )
+    return Address.read(arguments.url, arguments.model, None)
+
+
 def find_model(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load` or `Runtime.open`. Downloads the model if need be, and says that it is loading."""
     from maskloop.engine.model.files import find
@@ -113,14 +135,17 @@ def options(arguments: argparse.Namespace) -> "Options":
     return validate({name: value for name, value in vars(arguments).items() if name in names})
 
 
-def shape(arguments: argparse.Namespace) -> GivenConstraint | None:
-    """The flags' constraint, checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`."""
+def shape(arguments: argparse.Namespace, *, will_load: bool = True) -> GivenConstraint | None:
+    """The flags' constraint, checked as far as it can be with no model. Raises `ArgumentError` or `ConstraintError`.
+
+    If the command `will_load` a model, the engine is imported meanwhile.
+    """
     from maskloop.runtime.report import precheck
 
     given = _shape(arguments)
     try:
         if given:
-            precheck(given.output, meanwhile=_import_engine)
+            precheck(given.output, meanwhile=_import_engine if will_load else None)
     except ConstraintError as error:
         raise in_its_file(error, arguments) from None
     return given
@@ -138,6 +163,12 @@ def in_its_file(error: ConstraintError, arguments: argparse.Namespace) -> Constr
     return ConstraintError(f"{file}: {error}" if file else str(error))
 
 
+def listed(text: str) -> list[str]:
+    """The items between the commas. One that has a comma of its own is in double quotes."""
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [item.strip() for row in rows for item in row if item.strip()]
+
+
 def _shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     for kind in ("schema", "gbnf", "lark"):
         if (file := getattr(arguments, kind)) is not None:
@@ -145,6 +176,5 @@ def _shape(arguments: argparse.Namespace) -> GivenConstraint | None:
     if arguments.regex is not None:
         return GivenConstraint("regex", arguments.regex)
     if arguments.choice is not None:
-        rows = csv.reader(arguments.choice.splitlines(), skipinitialspace=True)
-        return GivenConstraint("choice", [option.strip() for row in rows for option in row if option.strip()])
+        return GivenConstraint("choice", listed(arguments.choice))
     return GivenConstraint("json", True) if arguments.json else None

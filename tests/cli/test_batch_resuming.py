@@ -9,6 +9,7 @@ import pytest
 
 from maskloop import limits
 from maskloop.engine.model import files
+from maskloop.runtime import report
 from tests.support.batches import asks, jsonl, saved
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -192,3 +193,10 @@ def test_a_cache_salt_is_no_part_of_a_lines_digest(batch, echo):
     assert batch(asks(1, 2))[0] == 0
     assert batch([row | {"cache_salt": salt} for row, salt in zip(asks(1, 2), ["a", 7], strict=True)])[0] == 0
     assert echo.asked == ["p1", "p2"]
+
+
+def test_only_a_new_job_imports_the_engine_during_its_check(batch, echo, monkeypatch):
+    during = []
+    monkeypatch.setattr(report, "precheck", lambda _, meanwhile: during.append(meanwhile is not None))
+    assert batch(asks(1), "--regex", "p1")[0] == batch(None, "--regex", "p1")[0] == 0
+    assert during == [True, False]

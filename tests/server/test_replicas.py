@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx
@@ -24,6 +24,7 @@ import maskloop
 from maskloop import limits
 from tests.server.test_examples_of_clients import EXAMPLES
 from tests.support import calls, daemons
+from tests.support.batches import read_csv
 
 CHAT = "/v1/chat/completions"
 KEY = "shared-key"
@@ -93,22 +94,29 @@ def wait_for_both(url, router, log):
     pytest.fail(f"the router did not find both replicas:\n{log.read_text()}")
 
 
+@contextmanager
+def routed(replicas, log):
+    """The URL of a router in front of two replicas."""
+    port, metrics_port = map(str, free_ports(2))
+    command = [sys.executable, "-m", "smg.launch_router", *ROUTER.split(), "--api-key", KEY]
+    command += ["--port", port, "--prometheus-port", metrics_port, "--worker-urls", *(each.url for each in replicas)]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as router:
+        try:
+            wait_for_both(url := f"http://127.0.0.1:{port}", router, log)
+            yield url
+        finally:
+            router.kill()
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
     # An endless answer must not fill its context while the test waits for other requests.
-    model, log = daemons.save_model(folder / "model", context=1_000_000), folder / "router.log"
+    model = daemons.save_model(folder / "model", context=1_000_000)
     with ExitStack() as stack:
         starting = [daemons.running(model, env={"MASKLOOP_API_KEY": KEY}, wait=False) for _ in range(2)]
         replicas = [stack.enter_context(each) for each in starting]
-        urls = [daemons.ready(replica).url for replica in replicas]
-        port, metrics_port = map(str, free_ports(2))
-        command = [sys.executable, "-m", "smg.launch_router", *ROUTER.split(), "--api-key", KEY]
-        command += ["--port", port, "--prometheus-port", metrics_port, "--worker-urls", *urls]
-        output = stack.enter_context(log.open("w"))
-        router = stack.enter_context(subprocess.Popen(command, stdout=output, stderr=output))
-        stack.callback(router.kill)
-        wait_for_both(url := f"http://127.0.0.1:{port}", router, log)
+        url = stack.enter_context(routed([daemons.ready(each) for each in replicas], folder / "router.log"))
         yield Fleet(url, str(model), replicas)
 
 
@@ -221,6 +229,35 @@ def test_the_dask_example_fills_every_row_through_both_replicas(fleet):
     assert [(row["quantity"].isdigit(), row["error"]) for row in rows] == [(True, "")] * 6
     assert (rows[0]["text"], rows[-1]["text"]) == ("Please send 3 lamps.", "Add 8 mugs to the order.")
     assert all(map(operator.gt, fleet.count(("maskloop_tokens_total", "completion")), before))
+
+
+def test_a_batch_loses_no_row_when_one_of_two_replicas_is_killed(fleet, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MASKLOOP_API_KEY", KEY)
+    answers = {daemons.PROSE: "abcd", daemons.ENDLESS: "z" * 12}
+    rows = [[f"{number:03}", list(answers)[number % 3 == 0]] for number in range(150)]
+    (tmp_path / "in.csv").write_text("".join(f"{id_},{cue}\n" for id_, cue in [["id", "cue"], *rows]))
+    records, at_the_kill = tmp_path / "out.csv.records.jsonl", []
+
+    def kill_mid_run():
+        wait_until(lambda: records.exists() and records.stat().st_size)
+        wait_until(lambda: victim.metrics(headers=AUTHORISED)["maskloop_requests"] > 5)
+        victim.process.kill()
+        at_the_kill.append(records.read_text().count("\n"))
+
+    with (
+        daemons.running(fleet.model, env={"MASKLOOP_API_KEY": KEY}) as victim,
+        routed([fleet.replicas[0], victim], tmp_path / "router.log") as url,
+        ThreadPoolExecutor() as threads,
+    ):
+        killing = threads.submit(kill_mid_run)
+        flags = ["--url", url, "--template", "{id}: {cue}", "--regex", "abcd|z{12}"]
+        status, _, errors = run(*flags, "in.csv", "out.csv", command=["batch"])
+        killing.result()
+    assert status == 0, errors
+    assert 0 < at_the_kill[0] < len(rows)
+    filled = [[id_, cue, answer, error] for id_, cue, answer, _, error in read_csv(tmp_path / "out.csv")[1:]]
+    assert filled == [[id_, cue, answers[cue], ""] for id_, cue in rows]
+    assert KEY not in errors + records.read_text()
 
 
 async def test_killing_a_replica_under_load_breaks_only_the_streams_that_it_had_begun_and_loses_no_row(

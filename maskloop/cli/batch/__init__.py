@@ -9,18 +9,27 @@ from functools import partial
 
 from maskloop.cli import flags
 from maskloop.cli.text import say
-from maskloop.errors import UnavailableError
+from maskloop.errors import OverloadedError, UnavailableError
 
 _FAILED_LINES, _UNFINISHED = 1, 3
 _RESUME = "run the same command again to resume"
 
 _INPUT = """JSONL or a JSON array of {"id", "prompt" or "messages", ...}, or lines for OpenAI's Batch API. With
---template: CSV, TSV, Parquet, or JSON objects with any keys. - is standard input"""
+--template or --classify: CSV, TSV, Parquet, or JSON objects with any keys. - is standard input. With --url, lines for
+the Batch API are refused"""
 _OUTPUT = """a .csv, .tsv or .parquet file gets the input's columns, then one for each field (answer.NAME if the name is
 taken), then overruled, doubted and error (maskloop.NAME if taken). It is written at the end, from OUT.records.jsonl.
 Any other file gets those records: one for each line, and those that it has are kept"""
 _TEMPLATE = """each row's prompt, with {column} for a cell, and {{ or }} for a brace. No column is then an option, and
-quotes are copied from the cells that it names. Default for a table: {prompt}"""
+quotes are copied from the cells that it names. Default for a table: {prompt}. To label rows, --classify is more
+accurate than this with --choice"""
+_CLASSIFY = """label each row's cell of this column, with labels from --choice or --labels. Every label is scored, and
+the model's bias towards some is taken off. Of the request's flags it takes --system, --confidence and --timeout"""
+_LABELS = (
+    'in place of --choice, a JSON object of labels and descriptions: {"bug": "Something is broken", "other": null}'
+)
+_MANY = """the answer is a list of all the labels that apply. A cell of --expected then has them in any order, as a JSON
+array or with commas"""
 _ENCODING = "of CSV, TSV or a JSON array, such as cp1252; default: UTF-8, or as a byte order mark says"
 _EXPECTED = """print how the answers compare with this column, which holds whole answers or has a field's name; or give
 FIELD=COLUMN. Numbers are compared by value, text by its letters and case, and lists in order. A blank cell is left out,
@@ -40,7 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     repeated("--retry", choices=["errors", "cut", "closed"], help=f"{redo}; may be repeated")
     stale = "answers to lines that have changed or are gone, or from another model"
     add("--prune", action="store_true", help=f"delete {stale}")
-    flags.add_model(parser)
+    labelling = parser.add_argument_group("labelling").add_argument
+    labelling("--classify", metavar="COLUMN", help=_CLASSIFY)
+    labelling("--labels", metavar="FILE", help=_LABELS)
+    labelling("--instructions", metavar="TEXT", help="what the labels should say about a text")
+    labelling("--many", action="store_true", help=_MANY)
+    flags.add_model(parser, may_be_served=True)
     flags.add_request(parser)
 
 
@@ -50,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     try:
         tally = complete(arguments)
-    except UnavailableError as error:
+    except (UnavailableError, OverloadedError) as error:
         say(f"maskloop: {error}; {_RESUME}")
         sys.exit(_UNFINISHED)
     if tally["error"] or tally["incomplete"]:

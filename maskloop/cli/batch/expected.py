@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 
@@ -26,9 +26,14 @@ def column_names(given: Iterable[str]) -> list[str]:
 class Expected:
     """Each flag names a column, or gives FIELD=COLUMN. A column that has no field's name holds whole answers."""
 
-    def __init__(self, given: Sequence[str], table: Table, usual: Fields | None) -> None:
-        """`usual` are the fields of the flags' constraint. Raises `ArgumentError`, also for a cell that fits none."""
-        self._table = table
+    def __init__(
+        self, given: Sequence[str], table: Table, usual: Fields | None, read: Callable[[Value], Value] | None = None
+    ) -> None:
+        """`usual` are the fields of the flags' constraint, and `read` puts a cell in the form that answers have.
+
+        Raises `ArgumentError`, also for a cell that fits no field.
+        """
+        self._table, self._read = table, read
         self._named = [self._read_flag(each, usual) for each in dict.fromkeys(given)]
         if usual and not usual.may_have_keys and len(self._named) > 1:
             raise ArgumentError("the answer has no fields, so give --expected once")
@@ -72,7 +77,7 @@ class Expected:
                         f'--expected: "{key}" in {self._table.unit} {row.number} is {as_text(cell)!r:.60}, not a JSON '
                         f"object; if it is one field, give --expected FIELD={key}. The fields are {_listed(known)}"
                     )
-            labels.update(_split(cell, place, known))
+            labels.update(_split(self._read(cell) if self._read else cell, place, known))
         return labels
 
 

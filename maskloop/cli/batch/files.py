@@ -26,6 +26,13 @@ DROP = 0
 _FOR_APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 
+def has_file(name: str) -> bool:
+    """A name that can't be looked up counts as none. Opening it reports why."""
+    with suppress(OSError, RuntimeError, ValueError):
+        return Path(name).expanduser().exists()
+    return False
+
+
 class InputFile:
     def __init__(self, name: str, encoding: str | None) -> None:
         self.name = "standard input" if name == "-" else name

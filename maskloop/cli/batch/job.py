@@ -8,6 +8,7 @@ from maskloop.cli import flags
 from maskloop.cli.batch.expected import Expected, column_names
 from maskloop.cli.batch.files import InputFile, OutputFile
 from maskloop.cli.batch.keys import LineKeys
+from maskloop.cli.batch.labels import labelling
 from maskloop.cli.batch.lines import Line, LineReader, invalid
 from maskloop.cli.batch.resuming import RecordMatcher
 from maskloop.cli.batch.tables import formats
@@ -16,7 +17,7 @@ from maskloop.cli.batch.tables.fields import WHOLE, Fields, of_output
 from maskloop.cli.batch.tables.objects import JsonTable, row_of
 from maskloop.cli.batch.tables.rows import Row, find, listed, matching
 from maskloop.cli.batch.tables.values import Number, as_json, as_text, is_blank
-from maskloop.cli.batch.template import BRACES, Template
+from maskloop.cli.batch.template import BRACES, Cell, Template
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.runtime.intake.options import Options
 
@@ -25,13 +26,15 @@ class Job:
     """Without a template, a JSON object is a request, whose keys may be options. With one, every cell is only data."""
 
     def __init__(
-        self, arguments: argparse.Namespace, options: Options, source: InputFile, *, makes_table: bool
+        self, arguments: argparse.Namespace, options: Options, source: InputFile, *, makes_table: bool, will_load: bool
     ) -> None:
         """Raises `ArgumentError` or `ConstraintError` for all that can be refused without a model."""
-        self._template = Template("{prompt}" if arguments.template is None else arguments.template)
-        self.shape = flags.shape(arguments)
+        self.labelling = labelling(arguments, options)
+        template = "{prompt}" if arguments.template is None else arguments.template
+        self._template = Cell(arguments.classify) if self.labelling else Template(template)
+        self.shape = None if self.labelling else flags.shape(arguments, will_load=will_load)
         self.has_doubts = bool(options.get("confidence"))
-        has_template = arguments.template is not None
+        has_template = arguments.template is not None or self.labelling is not None
         if has_template or arguments.expected or makes_table:
             source.spool()
         wanted = [*self._template.names, *column_names(arguments.expected)]
@@ -42,7 +45,8 @@ class Job:
             self._check_prompts()
         self._columns = {} if self._requests else self._template_columns()
         self._id = None if self._requests else next(iter(matching(self.table, "id")), None)
-        self.expected = Expected(arguments.expected, self.table, self.fields) if arguments.expected else None
+        read = self.labelling.expected if self.labelling else None
+        self.expected = Expected(arguments.expected, self.table, self.fields, read) if arguments.expected else None
         labels = self.expected.columns if self.expected else []
         for key in set(labels) & ({"prompt", "messages"} if self._requests else set(self._columns.values())):
             raise ArgumentError(f'--expected names "{key}", which is in the prompt, so the model would see the answer')
@@ -51,6 +55,8 @@ class Job:
     @property
     def fields(self) -> Fields | None:
         """The fields of the flags' constraint, unless it leaves them open."""
+        if self.labelling:
+            return of_output(self.labelling.output)
         return of_output(self.shape.output) if self.shape and self.shape.kind != "json" else None
 
     def lines(self) -> Iterator[Line]:
@@ -82,9 +88,9 @@ class Job:
     def _template_columns(self) -> dict[str, str]:
         """The key of the column for each of the template's names."""
         try:
-            return {name: find(self.table, name, "--template") for name in self._template.names}
+            return {name: find(self.table, name, self._template.flag) for name in self._template.names}
         except ArgumentError as error:
-            holds_json = any('"' in name for name in self._template.names)
+            holds_json = not self.labelling and any('"' in name for name in self._template.names)
             raise ArgumentError(f"{error}; {BRACES}" if holds_json else str(error)) from None
 
     def _line(self, row: Row) -> Line:
@@ -96,6 +102,8 @@ class Job:
             blank = ArgumentError(f"the row has nothing in {listed(cells, ' or ')}, so there is nothing to ask")
             return invalid(row.number, json.dumps([id_, *cells]).encode(), id_, blank)
         texts = {name: "" if cell == Number("NaN") else as_text(cell) for name, cell in cells.items()}
+        if self.labelling:
+            return self._reader.of_text(row.number, id_, self._template.fill(texts), self.labelling)
         return self._reader.of_prompt(row.number, id_, self._template.fill(texts), "\n".join(texts.values()))
 
 

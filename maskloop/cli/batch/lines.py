@@ -16,11 +16,13 @@ from typing import Any
 from maskloop import limits
 from maskloop.cli.batch import records
 from maskloop.cli.batch.keys import LineKeys
+from maskloop.cli.batch.labels import Labelling
 from maskloop.cli.flags import CONSTRAINT_KINDS, GivenConstraint
 from maskloop.errors import ArgumentError, MaskloopError
 from maskloop.grammar.spec.bounds import unique_members
 from maskloop.runtime.bulk import one_call, run_all
 from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.jobs.calls import Jobs
 from maskloop.server.faults import HttpError
 from maskloop.server.openai import ROUTES
 from maskloop.server.openai.requests import TOKEN_LIMITS, OpenAiRequest
@@ -72,6 +74,20 @@ class _Line:
 class PromptLine(_Line):
     prompt: Prompt
 
+    async def answer(self, runtime: Jobs) -> Answers:
+        """Raises `MaskloopError`."""
+        return [await runtime.generate(self.prompt, output=self.output, **self.options)], None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelLine(_Line):
+    text: str
+    labelling: Labelling
+
+    async def answer(self, runtime: Jobs) -> Answers:
+        """Raises `MaskloopError`."""
+        return [await self.labelling.classify(runtime, self.text, dict(self.options))], None
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpenAiLine(_Line):
@@ -98,7 +114,8 @@ class InvalidLine(_Line):
     error: ArgumentError
 
 
-Line = PromptLine | OpenAiLine | InvalidLine
+ValidLine = PromptLine | LabelLine | OpenAiLine
+Line = ValidLine | InvalidLine
 
 
 class LineReader:
@@ -136,6 +153,22 @@ class LineReader:
         """The line that a template made. Its digest is that of a line of JSON with the same id, prompt and source."""
         members = {"prompt": prompt} | ({"source": source} if self._has_quotes else {})
         return replace(self._request(number, id_, members), nbytes=sum(map(len, members.values())))
+
+    def of_text(self, number: int, id_: object, text: str, labelling: Labelling) -> LabelLine:
+        """The line that `--classify` makes of a cell. The order of the labels counts, since the model sees it."""
+        task = {"labels": labelling.labels, "instructions": labelling.instructions, "many": labelling.many}
+        asked = {name: value for name, value in self._options.items() if name in ("system", "confidence")}
+        return LabelLine(
+            number=number,
+            digest=_digest_of(asked | task | {"id": id_, "classify": text}),
+            id=id_,
+            nbytes=len(text),
+            output=labelling.output,
+            options=self._options,
+            count=labelling.requests,
+            text=text,
+            labelling=labelling,
+        )
 
     def _quotes(self, members: dict[str, Any]) -> bool:
         """Whether the line's constraint, or one of its tools, has a string that is copied from a source."""

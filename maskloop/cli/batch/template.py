@@ -9,7 +9,21 @@ _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 BRACES = "for a brace that is only text, write {{ or }}"
 
 
+class Cell:
+    """The text that `--classify` takes from a row, which is one cell as it is."""
+
+    flag = "--classify"
+
+    def __init__(self, name: str) -> None:
+        self.names = [name]
+
+    def fill(self, cells: Mapping[str, str]) -> str:
+        return cells[self.names[0]]
+
+
 class Template:
+    flag = "--template"
+
     def __init__(self, text: str) -> None:
         """Raises `ArgumentError`."""
         self._text = text
