@@ -213,7 +213,9 @@ SOURCE_CACHE_CHARACTERS = MIB
 for each grammar. An index takes some 20 bytes for each character."""
 
 PATTERNED_QUOTE_BYTES = 512
-"""A quote with a pattern may be this much longer than the pattern's shortest match, since all that fit are listed."""
+PATTERNED_QUOTES = 2**23
+"""All the pieces that match a quote's pattern are listed. So such a quote may be only this much longer than the
+pattern's shortest match, and a source may have only this many. That is 30,000 tokens under the loosest pattern."""
 
 RULE_CACHE_BYTES = 32 * MIB
 """Masks of the rules that grammars have in common, such as strings and numbers, in each worker."""
@@ -366,6 +368,9 @@ ALIGNED_PLACES = 24
 ALIGNED_PIECES = 4
 """A model that leaves the source writes this many more tokens with no mask. They are compared with the source at this
 many places, and this many of the nearest pieces are tried against the masks."""
+
+SKIPPED_QUOTES = 2
+"""A list ends when the model has written one more than this many items in a row that the source lacks."""
 
 WANTED_TOKENS = 48
 """The most tokens that are generated to report what the model wanted, for each value that was overruled."""

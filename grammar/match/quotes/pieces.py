@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskloop import limits
+from maskloop.errors import ConstraintError
 from maskloop.grammar.match.network import NEVER
 from maskloop.grammar.match.parser import ParserState
 from maskloop.grammar.match.quotes.source import Offsets, Source
@@ -52,7 +53,7 @@ class Matching:
         is_end = np.zeros(len(text) + 1, bool)
         is_end[source.offsets[source.may_end]] = True
         longest = min(rule.cost + limits.PATTERNED_QUOTE_BYTES, len(text))
-        self._stride = longest + 1
+        self._stride, count = longest + 1, 0
         found, layer, states = [np.zeros(0, np.int64)], [rule], np.zeros(len(starts), np.intp)
         for size in range(1, longest + 1):  # All starts advance together, so the parser sees each state and byte once.
             starts = starts[: starts.searchsorted(len(text) - size, side="right")]
@@ -63,6 +64,11 @@ class Matching:
             starts, states = starts[alive := table[moves] >= 0], table[moves[alive]]
             may_close = np.array([not state.after(ord('"')).cost for state in layer], bool)
             found.append(starts[may_close[states] & is_end[starts + size]] * np.int64(self._stride) + size)
+            if (count := count + len(found[-1])) > limits.PATTERNED_QUOTES:
+                raise ConstraintError(
+                    f"over {limits.PATTERNED_QUOTES:,} pieces of the source match a quote's pattern; "
+                    "anchor the pattern with ^ and $, or shorten the source"
+                )
         self._keys = np.sort(np.concatenate(found))
         """Each piece as one number, which sorts by its start and then by its size."""
         last = self._keys[np.diff(self._keys // self._stride, append=-1) != 0]

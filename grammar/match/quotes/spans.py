@@ -5,8 +5,10 @@ lie near each other, and the items of a list to come in order, each at a place o
 """
 
 import json
+import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -26,7 +28,7 @@ Places = Callable[[str, Any], Sequence[Span]]
 
 _ANCHORS = 32
 """The most places that are compared for one record."""
-_LINE = 80
+_WORD = 8
 
 
 def of_quotes(spec: GrammarSpec, text: str, source: Source) -> dict[str, Span]:
@@ -50,7 +52,7 @@ def _of_quotes(value: object, root: str, spec: GrammarSpec, source: Source) -> d
         starts = source.find(text) or [source.text.find(text)]
         return [(start, start + len(text)) for start in starts if text and start >= 0]
 
-    return placed(value, lambda at, text: places(text) if at in quotes else (), root)
+    return placed(value, lambda at, text: places(text) if at in quotes else (), source.text, root)
 
 
 def _quotes(value: object, at: str, wanted: tuple[Node, ...]) -> Iterator[str]:
@@ -65,30 +67,64 @@ def members(value: object) -> Iterator[tuple[str | int, Any]]:
     yield from value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ()
 
 
-def placed(value: object, places: Places, root: str = "") -> dict[str, Span]:
-    """A span for each scalar that has a possible one, by pointer."""
-    found: dict[str, Span] = {}
-    _place(value, root, places, found, 0, set())
-    return found
+def placed(value: object, places: Places, text: str, root: str = "") -> dict[str, Span]:
+    """A span of the text for each scalar that has a possible one, by pointer."""
+    placer = _Placer(places, [found.start() for found in re.finditer("\n", text)])
+    placer.place(value, root, 0, set())
+    return placer.found
 
 
-def _place(value: object, at: str, places: Places, found: dict[str, Span], after: int, used: set[Span]) -> int:
-    """Places one record, at or past `after` if it can be, and gives its start. `used` has its siblings' spans."""
-    parts = list(_parts(value, at))
-    choices = {name: spans for name, part in parts if not isinstance(part, list) and (spans := places(name, part))}
-    start = after
-    if choices:
-        rarest = min(choices.values(), key=len)
-        anchor = min(_unused(rarest, after, used), key=lambda span: _spread(span, choices))
-        found |= {name: anchor if spans is rarest else _beside(spans, anchor, used) for name, spans in choices.items()}
-        used.update(found[name] for name in choices)
-        start = min(found[name][0] for name in choices)
-    for name, items in parts:
-        if isinstance(items, list):
-            last, taken = start, set[Span]()
-            for index, item in enumerate(items):
-                last = _place(item, pointer(name, index), places, found, last, taken)
-    return start
+@dataclass
+class _Placer:
+    _places: Places
+    _line_breaks: list[int]
+    found: dict[str, Span] = field(default_factory=dict)
+
+    def place(self, value: object, at: str, after: int, used: set[Span]) -> int:
+        """Places one record, at or past `after` if it can be, and gives its start. `used` has its siblings' spans."""
+        parts = list(_parts(value, at))
+        scalars = ((name, self._places(name, part)) for name, part in parts if not isinstance(part, list))
+        start = after
+        if choices := {name: spans for name, spans in scalars if spans}:
+            rarest = min(choices.values(), key=len)
+            anchor = self._anchor(_unused(rarest, after, used), choices.values())
+            chosen = {
+                name: anchor if each is rarest else self._beside(each, anchor, used) for name, each in choices.items()
+            }
+            self.found |= chosen
+            used.update(chosen.values())
+            start = min(chosen.values())[0]
+        for name, items in parts:
+            if isinstance(items, list):
+                last, taken = start, set[Span]()
+                for index, item in enumerate(items):
+                    last = self.place(item, pointer(name, index), last, taken)
+        return start
+
+    def _anchor(self, spans: list[Span], choices: Collection[Sequence[Span]]) -> Span:
+        """The first span round which the record's values lie on the fewest lines, and nearly as close as round any."""
+        spreads = []
+        for span in spans:
+            lines, gaps = zip(*(self._distance(self._beside(each, span, ()), span) for each in choices), strict=True)
+            spreads.append((sum(lines), sum(gaps)))
+        lines_, gap = min(spreads)
+        return next(span for span, spread in zip(spans, spreads, strict=True) if spread <= (lines_, 2 * gap + _WORD))
+
+    def _beside(self, spans: Sequence[Span], anchor: Span, used: Collection[Span]) -> Span:
+        """The nearest span, unless a sibling has that one, and a free one is at most two lines further."""
+
+        def cost(span: Span) -> tuple[int, bool, int]:
+            lines, gap = self._distance(span, anchor)
+            return lines + 2 * (span in used and lines > 0), span in used, gap
+
+        index = bisect_left(spans, anchor)
+        return min(reversed(spans[max(index - 1, 0) : index + 1]), key=cost)
+
+    def _distance(self, one: Span, other: Span) -> tuple[int, int]:
+        """The line breaks between two spans, and the characters."""
+        start, end = min(one[1], other[1]), max(one[0], other[0])
+        lines = bisect_left(self._line_breaks, end) - bisect_left(self._line_breaks, start)
+        return max(lines, 0), max(end - start, 0)
 
 
 def _parts(value: object, at: str) -> Iterator[tuple[str, Any]]:
@@ -109,23 +145,3 @@ def _unused(spans: Sequence[Span], after: int, used: set[Span]) -> list[Span]:
             if len(free) == _ANCHORS:
                 break
     return free or [spans[0]]
-
-
-def _spread(anchor: Span, choices: Mapping[str, Sequence[Span]]) -> int:
-    return sum(_gap(_nearest(spans, anchor), anchor) for spans in choices.values())
-
-
-def _beside(spans: Sequence[Span], anchor: Span, used: set[Span]) -> Span:
-    """The nearest span, unless a sibling has that one and a free one is nearly as near."""
-    index, nearest = bisect_left(spans, anchor), _nearest(spans, anchor)
-    free = [span for span in spans[max(index - 1, 0) : index + 1] if span not in used]
-    return free[0] if nearest in used and free and _gap(free[0], anchor) <= _gap(nearest, anchor) + _LINE else nearest
-
-
-def _nearest(spans: Sequence[Span], anchor: Span) -> Span:
-    index = bisect_left(spans, anchor)
-    return min(reversed(spans[max(index - 1, 0) : index + 1]), key=lambda span: (_gap(span, anchor), span != anchor))
-
-
-def _gap(one: Span, other: Span) -> int:
-    return max(one[0] - other[1], other[0] - one[1], 0)

@@ -33,7 +33,7 @@ def nearest(said: str, source: str, kept: str = "") -> list[str]:
     and `said` is what the model goes on with."""
     bag, scores = _Bag(said), dict[str, float]()
     reach, spaced = 2 * len(said) + _MARGIN, (kept + said).split()
-    for at in _ends_of(kept, source) if kept else bag.places(source):
+    for at in _ends_of(kept, said, source) if kept else bag.places(source):
         left = max(at - (_MARGIN if kept else reach), 0)
         excerpt = Source(source[left : at + reach])
         for score, start, end in bag.windows(excerpt.text, at - left, fixed=bool(kept)):
@@ -44,12 +44,12 @@ def nearest(said: str, source: str, kept: str = "") -> list[str]:
     return sorted(scores, key=scores.__getitem__, reverse=True)[: limits.ALIGNED_PIECES]
 
 
-def _ends_of(kept: str, source: str) -> Iterator[int]:
-    at = -1
-    for _ in range(limits.ALIGNED_PLACES):
-        if (at := source.find(kept, at + 1)) < 0:
-            return
-        yield at + len(kept)
+def _ends_of(kept: str, said: str, source: str) -> list[int]:
+    """Where the source has the quote so far: first where it goes on with the model's first few words."""
+    words = [regex.escape(word) for word in _WORD.findall(said)]
+    onward = (r"\s*".join(["", *words[:count]]) for count in (_STEM, 1, 0))
+    places = dict.fromkeys(at for each in onward for at in _search(f"(?-i:{regex.escape(kept)}){each}", source))
+    return [at + len(kept) for at in islice(places, limits.ALIGNED_PLACES)]
 
 
 def _widened(source: Source, start: int, end: int) -> tuple[int, int]:

@@ -5,6 +5,8 @@ The model finds the form `2024-11-28` so unlikely there that a search would give
 
 import re
 
+import regex
+
 from maskloop import limits
 from maskloop.grammar.steering.in_engine import respelling
 from maskloop.grammar.steering.in_engine.context import AnswerContext
@@ -16,7 +18,7 @@ MONTHS = {name[:size]: number for number, name in enumerate(_NAMES.split(), 1) f
 
 _MONTH = rf"(?:{'|'.join(sorted(MONTHS, key=len, reverse=True))})"
 _DAY = r"(\d\d?)(?:st|nd|rd|th)?"
-_BEGUN = re.compile(rf'\s*"(?:\d\d?(?:st|nd|rd|th| )|(?:\d\d?[-/]?)?{_MONTH})'.encode(), re.IGNORECASE)
+_BEGUN = regex.compile(rf'\s*"(?:\d\d?(?:st|nd|rd|th| )|(?:\d\d?[-/]?)?{_MONTH})'.encode(), re.IGNORECASE)
 _DATE = re.compile(
     rf'(\s*")(?:{_DAY}(?: of)?[-/ ]?({_MONTH})|({_MONTH})\.? {_DAY})[-/.,]{{0,2}} ?(\d{{4}})"'.encode(), re.IGNORECASE
 )
@@ -25,7 +27,7 @@ _UNFINISHED = re.compile(rb'\s*"[^"\n]*+')
 
 def may_be_in_words(text: bytes) -> bool:
     """Whether the start of a JSON value is worth reading on, as a date with its month's name."""
-    return _BEGUN.match(text) is not None
+    return _BEGUN.match(text, partial=text[-1:].isalpha()) is not None
 
 
 def respell_date(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[respelling.Picks, bool] | None]:

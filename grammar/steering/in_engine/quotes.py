@@ -2,7 +2,7 @@
 
 Masks alone would take the likeliest token that the source has next, and so cut the quote short, or copy some other
 phrase. Instead the model finishes its string with no mask. If the source says nearly the same, that piece is the value.
-If it doesn't, the model had nothing to quote, and the value is `null`, or its list ends, where that is allowed.
+If it doesn't, the model had nothing to quote, and the value is `null`, or is left out of its list.
 """
 
 import codecs
@@ -27,42 +27,78 @@ _NOTHING = re.compile(
 )
 _ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
 _UNFINISHED_ESCAPE = re.compile(rb"((?:[^\\]|\\u....|\\[^u])*+).*", re.DOTALL)
-_EDGES = " .,;:"
+_NEXT_STRING = re.compile(rb'"\s*(?:,\s*(?:"|\Z)|\Z)')
 
 
 def requote(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[Picks, bool] | None]:
-    """The picks for the value that comes nearest to the string that the path begins, and whether it says the same."""
-    written, source = value.tree.root.text, context.spec.source
-    assert source is not None
-    room = min(len(path) + limits.OWN_QUOTE_TOKENS, context.spec.reach - value.start)
+    """The picks for the value that comes nearest to the string that the path begins, and whether it says the same. In
+    a list, if nothing comes near, the model's next few strings are tried in its place."""
+    kept = _decoded(value.tree.root.text.partition(b'"')[2])
+    for index in range(limits.SKIPPED_QUOTES + 1 if value.slot.in_array and not kept else 1):
+        path, body = yield from _read_string(context, value, path, index)
+        if body is None:
+            return None
+        end = closing_quote(body)
+        said, ends = _decoded(body[:end]), end is not None or not context.piece(path[-1])
+        if found := (yield from _write(context, value, said, kept, ends=ends)):
+            return found[0], found[1] and not index
+        if end is None:
+            break
+    return None
+
+
+def _read_string(context: AnswerContext, value: Value, path: Path, index: int) -> Inquiry[tuple[Path, bytes | None]]:
+    """Lets the model write on to the end of the value's string, or of the one that many after it. Gives the longer
+    path, and that string from its opening mark on, or None if the model writes no such string."""
+    written, room = value.tree.root.text, min(len(path) + limits.OWN_QUOTE_TOKENS, context.spec.reach - value.start)
+
+    def body(tokens: Path) -> bytes | None:
+        text = (written + context.text(tokens)).partition(b'"')[2]
+        for _ in range(index):
+            if not (found := _NEXT_STRING.match(text, closing_quote(text) or 0)):
+                return None
+            text = text[found.end() :]
+        return text
 
     def goes_on(tokens: Path) -> bool:
-        body = (written + context.text(tokens)).partition(b'"')[2]
-        return len(tokens) < room and bool(context.piece(tokens[-1])) and closing_quote(body) is None
+        text = body(tokens)
+        return (
+            len(tokens) < room and bool(context.piece(tokens[-1])) and text is not None and closing_quote(text) is None
+        )
 
     path = yield from context.read_ahead(value.start, path, written, goes_on)
-    lead, body = value.taken.text.partition(b'"')[0], (written + context.text(path)).partition(b'"')[2]
-    end = closing_quote(body)
-    said, kept = _decoded(body[:end]), _decoded(written.partition(b'"')[2])
-    closers = context.classes.quotes if end is not None or not context.piece(path[-1]) else None
-    pieces: list[str | None] = []
+    return path, body(path)
+
+
+def _write(
+    context: AnswerContext, value: Value, said: str, kept: str, *, ends: bool
+) -> Inquiry[tuple[Picks, bool] | None]:
+    """`kept` is the start of `said` that can't be taken back. Unless the string `ends`, the model goes on from it."""
+    written, lead, source = value.tree.root.text, value.taken.text.partition(b'"')[0], context.spec.source
+    assert source is not None
+    is_nothing, pieces = not kept and _NOTHING.fullmatch(said) is not None, list[str | None]()
 
     def texts() -> Iterator[tuple[bytes, Ids | None]]:
         """It is read where the masks are asked, which keeps the search of the source off the model's thread."""
         near = nearest(said[len(kept) :], source, kept)
-        is_nothing = not kept and _NOTHING.fullmatch(said)
-        for piece in [*near, kept] if kept else [None, *near] if is_nothing else [*near, None]:
+        if is_nothing:  # "Not found" may be the source's own words.
+            near = [piece for piece in near if _plain(piece).casefold() == _plain(said).casefold()]
+        for piece in [*near, kept or None]:
             text = lead + (b"null" if piece is None else b'"' + escaped(piece))
             if text.startswith(written):
                 pieces.append(piece)
-                yield text[len(written) :], context.classes.quotes if piece == kept else closers if piece else None
+                yield text[len(written) :], context.classes.quotes if piece and (ends or piece == kept) else None
 
     if not (found := (yield from respelling.spell(context, value.start, texts()))):
         return None
     if (piece := pieces[found[0]]) is None:
-        return found[1], bool(_NOTHING.fullmatch(said))
-    short, long = sorted((" ".join(text.strip(_EDGES).split()) for text in (piece, said)), key=len)
-    return found[1], long.startswith(short) if closers is None else long == short
+        return found[1], is_nothing
+    short, long = sorted(map(_plain, (piece, said)), key=len)
+    return found[1], long == short if ends else long.startswith(short)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.rstrip(" .,;:").split())
 
 
 def end_list(context: AnswerContext, written: WrittenText, value: Value) -> Reconsidering:

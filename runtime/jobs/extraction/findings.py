@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, cached_property
@@ -14,6 +14,7 @@ from maskloop.grammar.match.quotes.spans import members, placed
 from maskloop.grammar.spec.bounds import pointer
 from maskloop.grammar.steering.in_engine.alignment import nearest
 from maskloop.runtime.jobs.extraction import places
+from maskloop.runtime.jobs.extraction.plan import Looseness
 from maskloop.runtime.jobs.extraction.splitting import Piece
 from maskloop.types import Result, Span
 
@@ -21,16 +22,19 @@ _NEARLY = 0.9
 
 
 class Findings:
-    def __init__(self, document: str, piece: Piece, result: Result[Any], capped: Collection[str]) -> None:
-        """`capped` has the lists that the job made shorter, which doesn't count as overruling the model."""
+    def __init__(self, document: str, piece: Piece, result: Result[Any], loose: Looseness | None) -> None:
         self.piece, self.result = piece, result
+        self.is_whole = loose is None
+        """The piece is the whole document, and was read with the caller's own schema."""
+        capped = loose.most if loose else ()  # It was the job that ended these lists, and not the caller's schema.
         self.overruled = {at: reason for at, reason in result.overruled.items() if at not in capped}
         self.stand_ins = stand_ins(result)
         written, value = result.text.encode(), json.loads(result.text, parse_float=Decimal)
         self.texts = {pointer("", *path): written[at.start : at.end].decode() for path, at in scanning.spans(written)}
         """Each value as the model wrote it, by pointer. Parsing and writing it again could lose a number's digits."""
-        spans = _spans(document[piece.start : piece.end], value, result.spans)
-        self.spans = {at: (piece.start + start, piece.start + end) for at, (start, end) in spans.items()}
+        text = piece.text(document)
+        spans = _spans(text, value, result.spans)
+        self.spans = {at: found for at, span in spans.items() if (found := piece.in_document(span))}
         """These include the dates that the piece has in another form."""
         self.root = Part(self, "", value)
 
@@ -55,6 +59,7 @@ class Part:
     findings: Findings
     at: str
     value: Any
+    is_item: bool = False
 
     @property
     def text(self) -> str:
@@ -67,13 +72,24 @@ class Part:
 
     @cached_property
     def members(self) -> dict[str | int, "Part"]:
-        return {step: Part(self.findings, pointer(self.at, step), member) for step, member in members(self.value)}
+        return {
+            step: Part(self.findings, pointer(self.at, step), member, isinstance(step, int))
+            for step, member in members(self.value)
+        }
 
     @cached_property
     def spans(self) -> dict[str, Span]:
         """The spans in this value, by their pointers from it."""
         spans = self.findings.spans
         return {part.at[len(self.at) :]: spans[part.at] for part in self.walk() if part.at in spans}
+
+    @cached_property
+    def own_spans(self) -> dict[str, Span]:
+        """The same, without those in a record's lists."""
+        if not isinstance(self.value, dict):
+            return self.spans
+        parts = (each for each in self.members.values() if not isinstance(each.value, list))
+        return {each.at[len(self.at) :] + at: span for each in parts for at, span in each.own_spans.items()}
 
     @property
     def extent(self) -> Span:
@@ -91,7 +107,9 @@ class Part:
         """Whether one of its own quotes stands in for something that the source doesn't say at all."""
         if isinstance(self.value, dict):
             return any(member.is_made_up for member in self.members.values())
-        return self.at in self.findings.result.spans and self.value in self.findings.stand_ins
+        # In a list of bare quotes, a quote that stands in for another is the next one that the model meant.
+        is_stray = self.value in self.findings.stand_ins and not self.is_item if isinstance(self.value, str) else False
+        return self.at in self.findings.result.spans and (is_stray or not self.spans)
 
     @cached_property
     def is_sound(self) -> bool:
@@ -133,7 +151,7 @@ def key_field(items: Sequence[Part]) -> str:
     """The field that best tells the items apart: the first of those that stand at nearly the most places."""
     spans = defaultdict(set)
     for item in items:
-        for name, span in item.spans.items():
+        for name, span in item.own_spans.items():
             spans[name].add(span)
     most = max(map(len, spans.values()), default=0)
     return next((name for name, each in spans.items() if len(each) >= _NEARLY * most), "")
@@ -152,4 +170,4 @@ def _spans(text: str, value: object, quotes: dict[str, Span]) -> dict[str, Span]
             return of_string(scalar) or ([quotes[at]] if at in quotes else [])
         return numbers.get(Decimal(scalar), []) if type(scalar) is int or isinstance(scalar, Decimal) else []
 
-    return placed(value, of_scalar)
+    return placed(value, of_scalar, text)

@@ -1,6 +1,7 @@
 """The order of an extraction's work: read every piece, look again where a list has gaps, merge, and check."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import fields
 from functools import partial
@@ -56,10 +57,14 @@ class Job:
                 bar.update(piece.cut - piece.start)
 
             whole = Piece(0, length, length)
-            await _at_once(read, pieces(self._document, whole, size) if length > size else [whole])
+            parts = pieces(self._document, whole, size, overlaps=self._schemas.needs_overlap)
+            await _at_once(read, parts if length > size else [whole])
             self._found.sort(key=lambda findings: findings.piece)
-            for at in sorted(self._schemas.lists):
-                await self._look_again(at, bar)
+            for at, plan in self._schemas.lists.items():
+                if plan.has_long_items:
+                    await self._read_on(at, bar)
+                else:
+                    await self._look_again(at, bar)
             merged = await self._merged()
         return await self._means.apart(partial(self._result, merged))  # The caller's validators may block.
 
@@ -78,6 +83,26 @@ class Job:
         tokens = min(tokens or (limits.LIST_PIECE_TOKENS if self._schemas.lists else limits.PIECE_TOKENS), room)
         reader.options.setdefault("max_tokens", limits.PIECE_ANSWER_FACTOR * max(tokens, limits.LIST_PIECE_TOKENS))
         return max(tokens * len(sample) // max(sampled, 1), 1)
+
+    async def _read_on(self, at: str, bar: Bar) -> None:
+        """Reads again each piece that starts in the middle of an item, behind that item's head. Without it, the model
+        couldn't tell whose inner lists the piece goes on with."""
+        items = [item for findings in self._found for item in findings.items(at)]
+        heads = await self._means.apart(partial(layout.heads, self._document, items))
+        again: dict[Findings, Piece] = {}
+        for findings in self._found:
+            piece, index = findings.piece, bisect_right(heads, (findings.piece.start, len(self._document)))
+            if index and heads[index - 1][1] <= piece.start and not any(piece.lead):
+                again[findings] = piece._replace(lead=heads[index - 1])
+        found = [findings for findings in self._found if findings not in again]
+        bar.total = (bar.total or 0) + sum(piece.cut - piece.start for piece in again.values())
+
+        async def read(piece: Piece) -> None:
+            found.extend(await self._reader.read(piece, Looseness()))
+            bar.update(piece.cut - piece.start)
+
+        await _at_once(read, again.values())
+        self._found = sorted(found, key=lambda findings: findings.piece)
 
     async def _look_again(self, at: str, bar: Bar) -> None:
         """Asks about each line that stands as the list's items do, but gave none."""

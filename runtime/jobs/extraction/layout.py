@@ -18,6 +18,7 @@ from maskloop.types import Span
 _RUNS = re.compile(r"(\d+)|([^\W\d_]+)|\r?\n|.", re.DOTALL)
 _LONGEST_LEAD = 32
 _SHAPE_RUNS = 2
+_SURE = 0.9
 
 
 class Layout(NamedTuple):
@@ -47,21 +48,28 @@ def layout_of(document: str, items: Sequence[Part]) -> Layout | None:
 
 
 def without_strays(document: str, items: Sequence[Part]) -> list[Part]:
-    """A stray is not the best item at a regular place, and each of its other values is missing or is such an item's."""
+    """A stray is not the best item at a regular place, and each of its other values is missing or is such an item's.
+    One that is new, and that the model was sure of, stays."""
     if not (layout := layout_of(document, items)):
         return list(items)
     best: dict[Span, Part] = {}
     for item in sorted(items, key=ranking(items), reverse=True):
         if (span := item.spans.get(layout.key)) and _pattern(document, *span) == layout.pattern.pattern:
             best.setdefault(span, item)
-    counts = Counter(name for item in best.values() for name in item.spans if name != layout.key)
+    counts = Counter(name for item in best.values() for name in item.own_spans if name != layout.key)
     usual = [name for name, count in counts.items() if count >= limits.LAYOUT_SHARE * len(best)]
     regular, taken = set(best.values()), {item.spans.get(name) for item in best.values() for name in usual} | {None}
-    return [
-        item
-        for item in items
-        if item in regular or not usual or any(item.spans.get(name) not in taken for name in usual)
-    ]
+    keys = {document[start:end] for start, end in best}
+
+    def is_sure(item: Part) -> bool:
+        span, scalars = item.spans.get(layout.key), (part for part in item.walk() if not part.members)
+        is_new = span is not None and document[slice(*span)] not in keys
+        return is_new and item.is_sound and all(part.probability >= _SURE for part in scalars)
+
+    def is_stray(item: Part) -> bool:
+        return item not in regular and all(item.spans.get(name) in taken for name in usual) and not is_sure(item)
+
+    return [item for item in items if not (usual and is_stray(item))]
 
 
 def overlooked(document: str, items: Sequence[Part]) -> list[Stretch]:
@@ -78,12 +86,25 @@ def overlooked(document: str, items: Sequence[Part]) -> list[Stretch]:
     if len({stretch for _, stretch in found}) < limits.LAYOUT_COVER * len(lines):
         return []
     # Where items mostly have all their values in their own stretch, one that doesn't has missed or borrowed some.
-    most = Counter(len(item.spans) for item, _ in found).most_common(1)[0][0]
+    most = Counter(len(item.own_spans) for item, _ in found).most_common(1)[0][0]
     own = [
-        at for item, at in found if len(item.spans) >= most and at.start <= item.extent[0] <= item.extent[1] <= at.end
+        at
+        for item, at in found
+        if len(item.own_spans) >= most and at.start <= item.extent[0] <= item.extent[1] <= at.end
     ]
     done = set(own if len(own) >= limits.LAYOUT_SHARE * len(found) else (stretch for _, stretch in found))
     return [stretch for stretch in stretches.values() if stretch not in done]
+
+
+def heads(document: str, items: Sequence[Part]) -> list[Span]:
+    """For each sound item, in order: the text that has its own values, from the start of their line."""
+    found = set()
+    for item in without_strays(document, [item for item in items if item.is_sound and item.own_spans]):
+        start, end = min(item.own_spans.values())[0], max(item.own_spans.values())[1]
+        line = document.rfind("\n", max(start - _LONGEST_LEAD, 0), start) + 1
+        first = line if line or start <= _LONGEST_LEAD else start
+        found.add((first, min(end, first + limits.SECOND_LOOK_CHARACTERS)))
+    return sorted(found)
 
 
 def _pattern(document: str, start: int, end: int) -> str | None:

@@ -1,16 +1,15 @@
 """Joins the findings of a document's pieces into one answer, with its spans, its confidence and what was overruled."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from maskloop.grammar.compile.schema.validation import identity
 from maskloop.grammar.spec.bounds import pointer
-from maskloop.runtime.jobs.extraction.findings import Findings, Part, key_field, ranking
+from maskloop.runtime.jobs.extraction.findings import Findings, Part
 from maskloop.runtime.jobs.extraction.layout import without_strays
+from maskloop.runtime.jobs.extraction.lists import Readings, in_order, without_echoes
 from maskloop.runtime.jobs.extraction.plan import ListPlan, Plan, RecordPlan
 from maskloop.types import Confidence, Reason, Span
 
@@ -32,13 +31,15 @@ class Merged:
 
     def _value(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
         """The value's JSON, or None to leave it out."""
-        if not any(_says_something(plan, part) for part in parts):
+        is_given = any(part.findings.is_whole and part.value is not None for part in parts)
+        if not (is_given or any(_says_something(plan, part) for part in parts)):
             if plan.may_be_null and (nulls := [part for part in parts if part.value is None]):
                 return self._take(plan, at, min(nulls, key=lambda part: part.probability))
-            if plan.may_be_null and plan.is_required and not isinstance(plan, ListPlan):
-                return "null"
-            if not plan.is_required and not (parts and isinstance(plan, ListPlan)):
+            may_be_empty = isinstance(plan, ListPlan) and not plan.schema.get("minItems")
+            if not plan.is_required and not (parts and may_be_empty):
                 return None
+            if plan.may_be_null and not may_be_empty:
+                return "null"
         if isinstance(plan, RecordPlan):
             return self._record(plan, at, parts)
         return self._list(plan, at, parts) if isinstance(plan, ListPlan) else self._single(plan, at, parts)
@@ -54,8 +55,8 @@ class Merged:
     def _single(self, plan: Plan, at: str, parts: Sequence[Part]) -> str | None:
         if said := [part for part in parts if part.value is not None]:
             best = max(said, key=_trust)
-            if any(_has_items(part) and part.text != best.text for part in said):
-                self.overruled[at] = "constraint"  # Its lists lie in a union or the like, and so can't be joined.
+            if any(part.members and part.text != best.text for part in said):
+                self.overruled[at] = "constraint"  # It is a union or the like, whose members can't be joined.
             return self._take(plan, at, best)
         if at in self._insisted:
             self.overruled[at] = "constraint"
@@ -66,9 +67,10 @@ class Merged:
 
     def _list(self, plan: ListPlan, at: str, parts: Sequence[Part]) -> str:
         every = [item for part in parts for item in part.members.values()]
-        distinct = in_order(real := [item for item in every if not item.is_made_up])
-        items = without_strays(self._document, distinct)
-        has_dropped = len(real) < len(every) or len(items) < len(distinct)
+        real = without_echoes([item for item in every if not item.is_made_up])
+        readings = {each[0]: each for each in in_order(real if len(real) >= plan.schema.get("minItems", 0) else every)}
+        items = without_strays(self._document, list(readings))
+        has_dropped = len(real) < len(every) or len(items) < len(readings)
         if plan.schema.get("uniqueItems"):
             first: dict[object, Part] = {}
             items = [item for item in items if first.setdefault(identity(item.value), item) is item]
@@ -77,11 +79,14 @@ class Merged:
         reasons = [reason for part in parts if (reason := part.findings.overruled.get(part.at))]
         if reasons or has_dropped or len(kept) < len(items):
             self.overruled[at] = reasons[0] if reasons else "constraint"
-        texts = (
-            self._take(plan.items, pointer(at, index), item)
-            for index, item in enumerate(filter(kept.__contains__, items))
-        )
-        return _array(texts)
+        ordered = enumerate(filter(kept.__contains__, items))
+        return _array(self._item(plan, pointer(at, index), readings[item]) for index, item in ordered)
+
+    def _item(self, plan: ListPlan, at: str, readings: Readings) -> str:
+        """The best reading of an item, unless each may have a part of its inner lists."""
+        if len(readings) > 1 and plan.has_long_items and isinstance(plan.items, RecordPlan):
+            return self._record(plan.items, at, sorted(readings, key=lambda part: part.findings.piece))
+        return self._take(plan.items, at, readings[0])
 
     def _take(self, plan: Plan, at: str, part: Part) -> str:
         """Moves what is known of a piece's value to its pointer in the answer, and gives its text."""
@@ -121,59 +126,6 @@ def _says_something(plan: Plan, part: Part) -> bool:
     return bool(part.value) if isinstance(plan, ListPlan) else part.value is not None
 
 
-def _has_items(part: Part) -> bool:
-    return any(isinstance(each.value, list) and each.value for each in part.walk())
-
-
 def _trust(part: Part) -> tuple[bool, bool, float]:
     """A model can be sure of an invention, so a value that its piece really has comes first."""
     return not part.is_made_up and part.value != "", bool(part.spans), part.probability
-
-
-def in_order(items: Sequence[Part]) -> list[Part]:
-    """The items of all the pieces, in the document's order, without those that say again what stands at one place."""
-    key, rank, placed = key_field(items), ranking(items), list[tuple[int, Part]]()
-    earlier: list[int] = []
-    for findings, group in groupby(items, lambda item: item.findings):
-        own, at = _without_echoes(list(group)), findings.piece.start
-        earlier = [index for index in earlier if placed[index][1].findings.piece.end >= findings.piece.start - 2]
-        twins = _twins(own, {index: placed[index][1] for index in earlier}, key)
-        for item in own:
-            at = item.spans[key][0] if key in item.spans else at
-            if (twin := twins.get(item)) is None:
-                earlier.append(len(placed))
-                placed.append((at, item))
-            elif rank(item) > rank(placed[twin][1]):
-                placed[twin] = at, item
-    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
-
-
-def _without_echoes(items: list[Part]) -> list[Part]:
-    """A model may say an item more often than its piece does. The surplus has the places of an earlier one."""
-    seen = Counter[object]()
-    kept = []
-    for item in items:
-        seen[mark := (item.text, *item.spans.values())] += 1
-        kept += [item] * (seen[mark] == 1 or not item.spans)
-    return kept
-
-
-def _twins(items: list[Part], earlier: dict[int, Part], key: str) -> dict[Part, int]:
-    """Pairs items with those of earlier pieces that are the same thing, read twice in an overlap."""
-
-    def is_at_one_place(one: Part, other: Part) -> bool:
-        ours, theirs = one.spans.get(key), other.spans.get(key)
-        return bool(ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1])
-
-    def is_equal(one: Part, other: Part) -> bool:
-        """An item's text may stand at several places, and then the two pieces may each have taken another."""
-        return one.text == other.text and all(end <= other.findings.piece.end for _, end in one.spans.values())
-
-    found: dict[Part, int] = {}
-    for tests in ((is_at_one_place, is_equal), (is_at_one_place,), (is_equal,)):
-        for item in (item for item in items if item not in found):
-            same = (index for index in reversed(earlier) if all(test(item, earlier[index]) for test in tests))
-            if (twin := next(same, None)) is not None:
-                found[item] = twin
-                del earlier[twin]
-    return found

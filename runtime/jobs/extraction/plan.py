@@ -6,7 +6,7 @@ up. So for a piece each single value may be null, and each list empty. The merge
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
@@ -18,12 +18,21 @@ from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.schema import documents
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.constraint import Constraint, TypeSchema
+from maskloop.runtime.jobs.extraction import keywords
+from maskloop.runtime.jobs.extraction.keywords import Schema, without
 from maskloop.types import JsonSchema
 
-Schema = dict[str, Any]
-
-_OF_WHOLE_LIST = ("minItems", "contains", "minContains", "maxContains")
-_OF_WHOLE_RECORD = ("minProperties", "dependencies", "dependentRequired", "dependentSchemas", "if", "then", "else")
+_OF_WHOLE_LIST = ("minItems", "contains", "minContains", "maxContains", "nullable")
+_OF_WHOLE_RECORD = (
+    "minProperties",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "if",
+    "then",
+    "else",
+    "nullable",
+)
 _LOGIC = frozenset({"allOf", "anyOf", "oneOf", "enum", "const", "prefixItems", *documents.REFERENCES})
 _WHOLE = "maskloop-whole"
 """The definition that keeps the caller's schema, for references into it."""
@@ -45,12 +54,14 @@ class Plan:
     schema: Any
     may_be_null: bool
     is_required: bool = True
+    is_label: bool = False
+    """The value is chosen from a list, and so has no place in the text."""
 
     def for_piece(self, at: str, loose: Looseness) -> Any:
         return self.schema if self.may_be_null or at in loose.needed else {"anyOf": [self.schema, {"type": "null"}]}
 
-    def lists(self, at: str) -> Iterator[str]:
-        """The pointers of the lists that are joined from the pieces."""
+    def lists(self, at: str) -> Iterator[tuple[str, "ListPlan"]]:
+        """The lists that are joined from the pieces, with their pointers."""
         yield from ()
 
     def inner(self, step: str | int) -> "Plan":
@@ -67,12 +78,22 @@ class ListPlan(Plan):
         """It is made only when it is needed, since items may hold lists without end."""
         return self.plan_items()
 
+    @property
+    def has_only_labels(self) -> bool:
+        fields = self.items.fields.values() if isinstance(self.items, RecordPlan) else ()
+        return all(each.is_label for each in fields or [self.items])
+
+    @property
+    def has_long_items(self) -> bool:
+        """Whether the items are records with lists of their own, which may run on over several pieces."""
+        return isinstance(self.items, RecordPlan) and any(self.items.lists(""))
+
     def for_piece(self, at: str, loose: Looseness) -> Any:
         most = {"maxItems": min(loose.most[at], self.schema.get("maxItems", math.inf))} if at in loose.most else {}
-        return _without(self.schema, _OF_WHOLE_LIST) | most
+        return without(self.schema, _OF_WHOLE_LIST) | most
 
-    def lists(self, at: str) -> Iterator[str]:
-        yield at
+    def lists(self, at: str) -> Iterator[tuple[str, "ListPlan"]]:
+        yield at, self
 
     def inner(self, step: str | int) -> Plan:
         return self.items
@@ -86,9 +107,9 @@ class RecordPlan(Plan):
 
     def for_piece(self, at: str, loose: Looseness) -> Any:
         fields = {name: plan.for_piece(bounds.pointer(at, name), loose) for name, plan in self.fields.items()}
-        return _without(self.schema, _OF_WHOLE_RECORD) | ({"properties": fields} if fields else {})
+        return without(self.schema, _OF_WHOLE_RECORD) | ({"properties": fields} if fields else {})
 
-    def lists(self, at: str) -> Iterator[str]:
+    def lists(self, at: str) -> Iterator[tuple[str, "ListPlan"]]:
         for name, plan in self.fields.items():
             yield from plan.lists(bounds.pointer(at, name))
 
@@ -102,7 +123,9 @@ class Schemas:
     def __init__(self, constraint: Constraint) -> None:
         self._spec, self._root = constraint.spec, json.loads(constraint.spec.text)
         self.plan = _plan(self._root, self._root)
-        self.lists = frozenset(self.plan.lists(""))
+        self.lists = dict(self.plan.lists(""))
+        self.needs_overlap = not (self.lists and all(each.has_only_labels for each in self.lists.values()))
+        """Labels that were read twice can't be told from labels that the text repeats."""
         self.summary = _summary(self.plan)
         """What a prompt says of the answer's shape."""
 
@@ -112,7 +135,7 @@ class Schemas:
             shared = {key: root[key] for key in ("$schema", "$defs", "definitions") if key in root}
             root = json.loads(json.dumps(shared | self.plan.for_piece("", loose)))  # A copy, since it is changed below.
             if any(map(_points_into_root, documents.walk(root))):
-                whole = json.loads(json.dumps(_without(self._root, ("$id", "id", *shared))))
+                whole = json.loads(json.dumps(without(self._root, ("$id", "id", *shared))))
                 root["$defs"] = root.get("$defs", {}) | {_WHOLE: whole}
             for each in filter(_points_into_root, documents.walk(root)):
                 each["$ref"] = f"#/$defs/{_WHOLE}{each['$ref'][1:]}"
@@ -135,15 +158,19 @@ def _plan(schema: Any, root: Any) -> Plan:
         """`outer` has the identities of the schemas around this one. One that is inside itself is taken whole."""
         if next(made) > limits.EXTRACTED_FIELDS or len(outer) > limits.CONSTRAINT_DEPTH // 4:
             raise ConstraintError("with its references followed, the schema has too many fields to extract; split it")
-        inner, may_be_null = _unwrapped(schema, root)
+        inner, may_be_null = keywords.unwrapped(schema, root), keywords.allows_null(schema, root)
         is_plain = isinstance(inner, dict) and not _LOGIC & inner.keys() and id(schema) not in outer
-        kinds, outer = _kinds(inner) - {"null"} if is_plain else None, (*outer, id(schema))
+        kinds, outer = keywords.kinds(inner) - {"null"} if is_plain else None, (*outer, id(schema))
         if kinds == {"array"} and not isinstance(items := inner.get("items", True), list):
             plan_items = partial(_plan, items, root)
             return ListPlan(schema=inner | {"type": "array"}, may_be_null=may_be_null, plan_items=plan_items)
         if kinds != {"object"} or not isinstance(properties := inner.get("properties", {}), dict):
-            return Plan(schema=schema, may_be_null=may_be_null)
+            is_label = isinstance(inner, dict) and bool(inner.keys() & {"enum", "const"} or kinds == {"boolean"})
+            return Plan(schema=schema, may_be_null=may_be_null, is_label=is_label)
         required = inner["required"] if isinstance(inner.get("required"), list) else []
+        properties = properties | {
+            name: inner.get("additionalProperties", True) for name in map(str, required) if name not in properties
+        }
         fields = {name: replace(plan(each, outer), is_required=name in required) for name, each in properties.items()}
         others = replace(plan(inner.get("additionalProperties", True), outer), is_required=False)
         return RecordPlan(schema=inner | {"type": "object"}, may_be_null=may_be_null, fields=fields, others=others)
@@ -151,45 +178,6 @@ def _plan(schema: Any, root: Any) -> Plan:
     return plan(schema, ())
 
 
-def _unwrapped(schema: Any, root: Any) -> tuple[Any, bool]:
-    """The schema behind a reference or an "or null", and whether the value may be null."""
-    may_be_null, seen = False, set[str]()
-    while isinstance(schema, dict):
-        may_be_null |= bool(schema.get("nullable")) or "null" in _kinds(schema)
-        branches: list[Any] = next(
-            (schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)), []
-        )
-        others = [each for each in branches if not (isinstance(each, dict) and each.get("type") == "null")]
-        may_be_null |= len(others) < len(branches)
-        notes = {key: schema[key] for key in ("description",) if key in schema}
-        if len(schema.keys() & documents.RULES - {"nullable"}) != 1:
-            break
-        if len(others) == 1 and isinstance(others[0], dict):
-            schema = others[0] | notes
-        elif isinstance(ref := schema.get("$ref"), str) and ref not in seen and (target := _target(ref, root)):
-            seen.add(ref)
-            schema = target | notes
-        else:
-            break
-    return schema, may_be_null
-
-
-def _target(ref: str, root: Any) -> Schema | None:
-    for step in ref.split("/")[1:] if ref.partition("/")[0] == "#" else [""]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root if isinstance(root, dict) else None
-
-
-def _kinds(schema: Schema) -> set[Any]:
-    if isinstance(written := schema.get("type"), str | list):
-        return {written} if isinstance(written, str) else set(map(str, written))
-    return {kind for kind, keywords in documents.FOR_KIND.items() if keywords & schema.keys()}
-
-
 def _points_into_root(schema: Schema) -> bool:
     ref = schema.get("$ref")
     return isinstance(ref, str) and ref.partition("/")[0] == "#" and not ref.startswith(("#/$defs/", "#/definitions/"))
-
-
-def _without(schema: Schema, keys: Collection[str]) -> Schema:
-    return {key: value for key, value in schema.items() if key not in keys and key != "nullable"}

@@ -49,12 +49,12 @@ class Reader:
             size = piece.cut - piece.start
             if size <= limits.LEAST_PIECE_CHARACTERS:
                 raise self._located(error, piece) from None
-        parts = pieces(self.document, piece, size * 2 // 3)
+        parts = pieces(self.document, piece, size * 2 // 3, overlaps=self.schemas.needs_overlap)
         return [each for part in parts for each in await self.read(part, loose or Looseness())]
 
     async def _ask(self, piece: Piece, loose: Looseness | None) -> Findings:
         """A small model often loops on a list, and is found out sooner if its first try is short."""
-        text, most = self.document[piece.start : piece.end], self.options.get("max_tokens")
+        text, most = piece.text(self.document), self.options.get("max_tokens")
         assert most
         is_short = loose is not None and bool(self.schemas.lists)
         tokens = min(most, max(limits.FIRST_TRY_TOKENS, 2 * self.longest)) if is_short else most
@@ -64,9 +64,9 @@ class Reader:
             self.usages.append(result.usage)
             if result.finish_reason == "stop":
                 self.longest = max(self.longest, result.usage.completion_tokens)
-                return Findings(self.document, piece, result, loose.most.keys() if loose else ())
+                return Findings(self.document, piece, result, loose)
             loose = loose or Looseness()
-            ends = dict(_looping(result, self.schemas.lists - loose.most.keys(), text))
+            ends = dict(_looping(result, self.schemas.lists.keys() - loose.most.keys(), text))
             if not ends and (tokens == most or result.usage.completion_tokens < tokens):
                 cut = f"the answer was cut off after {result.usage.completion_tokens:,} tokens"
                 raise IncompleteError(

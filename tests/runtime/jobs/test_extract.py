@@ -3,10 +3,11 @@
 import asyncio
 import datetime
 import json
+import random
 import re
 from decimal import Decimal
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import pytest
 from hypothesis import given
@@ -60,7 +61,7 @@ def test_pieces_leave_out_nothing_but_whitespace(parts, size):
     text = "".join(parts)
     found = list(pieces(text, Piece(0, len(text), len(text)), size))
     assert "".join("".join(text[each.start : each.cut] for each in found).split()) == "".join(text.split())
-    assert all(each.start < each.cut <= each.end and each.cut - each.start <= size for each in found)
+    assert all(each.start < each.cut <= each.end and each.cut - each.start <= 1.25 * size for each in found)
 
 
 def test_pieces_start_at_headings_and_overlap():
@@ -82,6 +83,90 @@ async def test_a_list_is_in_the_order_of_the_source_with_each_item_once(tokens):
         assert result.spans[f"/{index}/version"] == (start, start + len(each.version))
         assert CHANGELOG[slice(*result.spans[f"/{index}/date"])] == str(each.date)
     assert (result.overruled, result.confidence) == ({}, None)
+
+
+async def test_an_item_with_a_list_of_its_own_runs_on_over_several_pieces():
+    class Section(BaseModel):
+        version: Quote
+        changes: list[Quote]
+
+    sections = [Section(version=f"1.{n}", changes=[f"Fix part {n}x{i}" for i in range(n * 9 + 1)]) for n in range(5)]
+    text = "".join(
+        f"## {each.version}\n\n" + "".join(f"- {line}\n" for line in each.changes) + "\n" for each in sections
+    )
+
+    def answer(call):
+        found = re.findall(r"## (\S+)([^#]*)", piece_of(call))
+        return [{"version": version, "changes": re.findall(r"Fix part \w+", body)} for version, body in found]
+
+    result = await extract(answer, text, list[Section])
+    assert result.value == sections
+    assert text[slice(*result.spans["/4/changes/36"])] == "Fix part 4x36"
+
+
+@pytest.mark.parametrize("lines", [12, 300])
+async def test_each_line_of_a_repetitive_log_is_one_item_on_its_own_line(lines):
+    rng = random.Random(0)
+    rows = [
+        (rng.choice(["INFO", "WARN"]), rng.choice(["ann", "bo", "cyril"]), rng.choice([200, 404])) for _ in range(lines)
+    ]
+    text = "".join("{} user {} got status {}\n".format(*row) for row in rows)
+
+    def answer(call):
+        found = re.findall(r"(\w+) user (\w+) got status (\d+)", piece_of(call))
+        return [{"level": level, "user": user, "status": int(status)} for level, user, status in found]
+
+    result = await extract(answer, text, list[dict], piece_tokens=120, max_tokens=999)
+    assert [tuple(each.values()) for each in result.value] == rows
+    assert all(text.count("\n", 0, start) == int(at.split("/")[1]) for at, (start, _) in result.spans.items())
+
+
+async def test_labels_that_have_no_place_are_neither_lost_nor_doubled():
+    text = "".join(f"It was {'good' if n % 3 else 'bad'}.\n\n" for n in range(150))
+
+    def answer(call):
+        return ["pos" if word == "good" else "neg" for word in re.findall("good|bad", piece_of(call))]
+
+    assert (await extract(answer, text, list[Literal["pos", "neg"]])).value == [
+        "pos" if n % 3 else "neg" for n in range(150)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("output", "answer"),
+    [
+        (list[int], [2, 2, 3]),
+        (dict[str, Any], {"x": None, "y": 1}),
+        ({"properties": {"a": {"type": "object"}}}, {"a": {}}),
+    ],
+)
+async def test_the_answer_for_a_short_document_keeps_its_members(output, answer):
+    assert (await extract([answer], "2 cats, two dogs and 3 hens", output)).value == answer
+
+
+NAME, CITY = (
+    {"properties": {"name": {"type": "string"}}},
+    {"properties": {"city": {"enum": ["Köln"], "type": ["string", "null"]}}},
+)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [NAME | {"required": ["name"]}, CITY | {"required": ["city"]}]},
+        {"$ref": "#/$defs/a", "type": "object", "$defs": {"a": {"allOf": [NAME, CITY], "required": ["name", "city"]}}},
+        {"allOf": [NAME, CITY], "anyOf": [{"required": ["name"]}, {"required": ["city"]}]},
+        CITY | {"required": ["name", "city"], "additionalProperties": {"type": "string"}},
+        {"allOf": [NAME, CITY, {"properties": {"tags": {"type": "array", "minItems": 1}}}]},
+    ],
+)
+async def test_a_record_is_merged_however_its_schema_is_put_together(schema):
+    def answer(call):
+        found = {key: word if word in piece_of(call) else None for key, word in (("name", "A-17"), ("city", "Köln"))}
+        return found | ({"tags": []} if "tags" in json.dumps(schema) else {})
+
+    result = await extract(answer, INVOICE, schema)
+    assert (result.value, result.overruled) == ({"name": "A-17", "city": "Köln"}, {})
 
 
 @pytest.mark.parametrize("tokens", [10, 17, 40])
@@ -255,17 +340,22 @@ async def test_a_passing_mention_is_no_item_where_the_items_stand_alike():
     def answer(call):
         found = releases_in(call)
         stray = {"version": "3.9", "date": found[0]["date"] if found else "2023-01-01"}
-        return within_schema(call, [*found, stray] if "3.9" in piece_of(call) else found)
+        items = within_schema(call, [*found, stray] if "3.9" in piece_of(call) else found)
+        return testing.Answer(items, confidence={f"/{len(items) - 1}/version": 0.6} if items else None)
 
     result = await extract(answer, CHANGELOG + "Also out was 0.9 on 1999-05-05.")
     assert (result.value, result.overruled) == (RELEASES, {"": "constraint"})
 
 
-async def test_an_item_that_stands_otherwise_is_kept_if_it_has_its_own_values():
+async def test_an_item_that_stands_otherwise_is_kept_if_it_has_its_own_values_or_the_model_is_sure():
     def answer(call):
         return releases_in(call) + [{"version": "0.9", "date": "1999-05-05"}] * ("0.9 on 5 May 1999" in piece_of(call))
 
-    result = await extract(answer, CHANGELOG + "Also out was 0.9 on 5 May 1999.")
+    def with_unreleased(call):
+        return [{"version": "Next", "date": None}] * ("## Next" in piece_of(call)) + answer(call)
+
+    result = await extract(with_unreleased, f"## Next\n\n{CHANGELOG}Also out was 0.9 on 5 May 1999.")
+    assert result.value.pop(0).version == "Next"
     assert result.value == [*RELEASES, Release(version="0.9", date="1999-05-05")]
 
 

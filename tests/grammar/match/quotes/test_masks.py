@@ -123,6 +123,12 @@ def test_a_required_quote_with_nothing_to_quote_is_refused(source, problem):
         compiled(record(k=QUOTE | {"minLength": 3})).matcher(source=source)
 
 
+def test_a_pattern_that_too_many_pieces_match_is_refused(monkeypatch):
+    monkeypatch.setattr("maskloop.limits.PATTERNED_QUOTES", 1000)
+    with pytest.raises(ConstraintError, match="anchor the pattern"):
+        compiled(QUOTE | {"pattern": "a"}).matcher(source="ab " * 50)
+
+
 def test_only_the_branch_of_a_union_that_quotes_is_held_to_the_source():
     other = {"enum": ["ab", "zz"]}
     first, second = record(k=QUOTE, x={"const": 1}), record(k=other, y={"const": 2})

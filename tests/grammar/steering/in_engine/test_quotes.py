@@ -32,6 +32,7 @@ OR_NULL = record(k={"anyOf": [QUOTE, {"type": "null"}]})
         ("N is a letter", "N/A", None, False),
         ("Not so", "Not mentioned", None, False),
         ("Some text", "", None, False),
+        ("No refund\nis available.", "No refund is available", "No refund\nis available", False),
         ("Some N/A", "N/A", "N/A", False),
     ],
 )
@@ -65,6 +66,19 @@ async def test_a_list_ends_where_the_model_has_nothing_more_to_quote(saying, sai
     assert (result.value, result.overruled) == (value, {"": "constraint"})
 
 
+async def test_a_list_goes_on_past_an_item_that_the_source_lacks(saying):
+    async with saying('["Ada", "Zed", "Quy", "Bob"]') as ask:
+        result = await ask(list[Quote], source="Ada met Bob")
+    assert (result.value, result.overruled) == (["Ada", "Bob"], {"/1": "constraint"})
+
+
+async def test_a_long_quote_goes_on_where_the_source_does_though_its_start_is_everywhere(saying):
+    start = "Whereas both of my lazy dogs jump quickly"
+    source = f"{start} no. " * 30 + f"{start}\nover it."
+    async with saying(json.dumps({"k": f"{start} over it"})) as ask:
+        assert (await ask(OR_NULL, source=source)).value == {"k": f"{start}\nover it"}
+
+
 async def test_the_source_is_the_prompt_unless_another_is_given(saying):
     class Person(msgspec.Struct):
         name: Quote
@@ -93,6 +107,13 @@ async def test_the_shortest_answer_depends_on_the_source(saying):
         assert (await ask(Quote, source="q", max_tokens=5, on_limit="close")).value == "q"
         with pytest.raises(BudgetError, match="needs 8 tokens"):
             await ask(Quote, source="qwxyzq", max_tokens=5, on_limit="close")
+
+
+@pytest.mark.parametrize("said", ["28th November, 2024", "Nov. 28 2024", "28 Nov 2024"])
+async def test_a_date_in_words_is_respelt_though_null_is_likelier_than_its_iso_form(saying, said):
+    async with saying({json.dumps({"k": said}): 1, '{"k": null}': 0.1}) as ask:
+        result = await ask(record(k={"type": ["string", "null"], "format": "date"}))
+    assert (result.value, result.overruled) == ({"k": "2024-11-28"}, {})
 
 
 async def test_a_repair_keeps_to_the_source(saying):
