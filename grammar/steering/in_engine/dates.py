@@ -32,7 +32,7 @@ def may_be_in_words(text: bytes) -> bool:
 
 def respell_date(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[respelling.Picks, bool] | None]:
     """The picks for the date that the path begins, in ISO form, if it is one and the masks allow it."""
-    own = yield from respelling.own_text(context, value, path, limits.OWN_VALUE_TOKENS, _UNFINISHED)
+    own = yield from respelling.own_text(context, value, path, limits.VALUE_TOKENS, _UNFINISHED)
     if not (found := _DATE.match(own)):
         return None
     month, day = MONTHS[(found[3] or found[4]).decode().lower()], int(found[2] or found[5])
