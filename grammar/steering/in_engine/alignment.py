@@ -16,7 +16,11 @@ from maskloop import limits
 from maskloop.grammar.match.quotes.source import UNSPACED, Source
 from maskloop.grammar.steering.in_engine.dates import MONTHS
 
-_WORD = regex.compile(rf"\d+|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\S", regex.VERSION1)
+_AMOUNT = r"(?<![\d.,])\d+(?:,\d{3})*[.,]\d+(?![.,]?\d)"
+"""An amount is one word, since half of it says nothing. A date or a version is several."""
+_WORD = regex.compile(rf"{_AMOUNT}|\d+|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\S", regex.VERSION1)
+_THOUSANDS = regex.compile(r",(?=\d{3}(?!\d))")
+_JOINT = regex.compile(r"(?<=\d)[-/.:](?=\d)")
 _MORE_DIGITS = regex.compile(r"(?<=\d)(?:[-/.:]\d+)*")
 _EARLIER_DIGITS = regex.compile(r"(?r)(?:\d+[-/.:])*\d")
 _ALIKE = str.maketrans(dict.fromkeys("'`\u2018\u2019\u201c\u201d", '"') | dict.fromkeys("\u2013\u2014\u2212", "-"))
@@ -36,10 +40,12 @@ def nearest(said: str, source: str, kept: str = "") -> list[str]:
     for at in _ends_of(kept, said, source) if kept else bag.places(source):
         left = max(at - (_MARGIN if kept else reach), 0)
         excerpt = Source(source[left : at + reach])
-        for score, start, end in bag.windows(excerpt.text, at - left, fixed=bool(kept)):
+        for score, matched, start, end in bag.windows(excerpt.text, at - left, fixed=bool(kept)):
             start, end = _widened(excerpt, start, end)
             piece = kept + excerpt.text[at - left : end] if kept else excerpt.text[start:end]
-            if "@" in piece or "@" not in said:  # A model makes up an address from names that the source does have.
+            size = sum(map(_weight, _WORD.findall(piece[len(kept) :])))
+            # A model makes up an address from names that the source does have.
+            if matched >= _LEAST_SHARE * size and ("@" in piece or "@" not in said):
                 scores.setdefault(piece, score + (piece.split() == spaced))
     return sorted(scores, key=scores.__getitem__, reverse=True)[: limits.ALIGNED_PIECES]
 
@@ -54,6 +60,7 @@ def _ends_of(kept: str, said: str, source: str) -> list[int]:
 
 def _widened(source: Source, start: int, end: int) -> tuple[int, int]:
     """The span, grown to where a quote may start and end, and to the whole of a date or a time."""
+    start, end = start + bool(_JOINT.match(source.text, start)), end - bool(_JOINT.match(source.text, end - 1))
     if before := _EARLIER_DIGITS.match(source.text, 0, start + 1):
         start = before.start()
     end = found.end() if (found := _MORE_DIGITS.match(source.text, end)) else end
@@ -69,13 +76,14 @@ class _Bag:
 
     def __init__(self, said: str) -> None:
         self._words = _WORD.findall(said)
+        self._runs = [run for word in self._words for run in regex.findall(r"\w+", word)]
         self._counts = Counter(map(_key, self._words))
         self._total = sum(map(_weight, self._words))
         self._match = cache(self._find_match)
 
     def places(self, source: str) -> list[int]:
         """Offsets in the source that are worth a look: those of the whole text, and then of its rarest words."""
-        stems = {word.lstrip("0")[: max(_STEM, len(word) * 2 // 3)] for word in self._words if word.isalnum()}
+        stems = {word.lstrip("0")[: max(_STEM, len(word) * 2 // 3)] for word in self._runs}
         whole = r"\s*".join(map(regex.escape, self._words))
         found = [
             _search(rf"(?<!\d)0*{stem}" if stem.isdigit() else regex.escape(stem), source) for stem in stems if stem
@@ -83,8 +91,9 @@ class _Bag:
         ranked = [_search(whole, source), *sorted(found, key=lambda places: (len(places), places))] if whole else []
         return list(islice(dict.fromkeys(at for places in ranked for at in places), limits.ALIGNED_PLACES))
 
-    def windows(self, text: str, at: int, *, fixed: bool) -> Iterator[tuple[float, int, int]]:
-        """The best run of words that holds the offset, or starts there if it is `fixed`, with its F1 score."""
+    def windows(self, text: str, at: int, *, fixed: bool) -> Iterator[tuple[float, float, int, int]]:
+        """The best run of words that holds the offset, or starts there if it is `fixed`: its F1 score, the weight of
+        its words that match, and its span."""
         words = [(self._match(word[0]), _weight(word[0]), *word.span()) for word in _WORD.finditer(text, at * fixed)]
         firsts = [0] if fixed else [index for index, word in enumerate(words) if word[0] and word[2] <= at]
         best = None
@@ -98,7 +107,7 @@ class _Bag:
                     score = 2 * min(matched, self._total) / (self._total + size)
                     is_near = matched >= _LEAST_SHARE * max(self._total, size) and end > at
                     if is_near and (best is None or score > best[0]):
-                        best = score, words[first][2], end
+                        best = score, matched, words[first][2], end
         yield from [best] if best else []
 
     def _find_match(self, word: str) -> str | None:
@@ -120,7 +129,10 @@ def _search(pattern: str, source: str) -> list[int]:
 def _key(word: str) -> str:
     """A model that writes a date in another form mostly writes its month as a number."""
     word = word.casefold().translate(_ALIKE)
-    return word.lstrip("0") or "0" if word.isdigit() else str(MONTHS.get(word, word))
+    if not word[0].isdigit():
+        return str(MONTHS.get(word, word))
+    whole, _, fraction = _THOUSANDS.sub("", word).replace(",", ".").partition(".")
+    return f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
 
 
 def _weight(word: str) -> float:
