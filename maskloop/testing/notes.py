@@ -34,7 +34,7 @@ class Answer:
     wanted: Mapping[str, str] | None = None
     """What the model would have written instead. These values count as overruled."""
     spans: Mapping[str, Span] | None = None
-    """These come beside the spans that quotes get by themselves, or in their place."""
+    """These come beside the spans that quotes get by themselves, or in their place. `extract` finds its own."""
     probabilities: Mapping[str, float] | None = None
     """For a choice or for `classify`. Options left out share what remains. With `many`, each label has its own."""
 

@@ -1,19 +1,16 @@
 """Asks the model about one piece. If that fails, or is cut off, the piece is cut again, or else the job fails."""
 
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from maskloop import limits
 from maskloop.errors import AnswerError, BudgetError, ContextError, IncompleteError, MaskloopError
-from maskloop.grammar.match.answers import scanning
-from maskloop.grammar.spec.bounds import pointer
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.jobs.extraction.findings import Findings, stand_ins
+from maskloop.runtime.jobs.extraction.findings import Findings
+from maskloop.runtime.jobs.extraction.loops import looping
 from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
 from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
 from maskloop.runtime.jobs.protocol import Generate
-from maskloop.types import Prompt, Result, Usage
+from maskloop.types import Prompt, Usage
 
 _ONLY_TOO_LARGE = (AnswerError, BudgetError, ContextError, IncompleteError)
 """The failures that a smaller piece may do without."""
@@ -66,7 +63,8 @@ class Reader:
                 self.longest = max(self.longest, result.usage.completion_tokens)
                 return Findings(self.document, piece, result, loose)
             loose = loose or Looseness()
-            ends = dict(_looping(result, self.schemas.lists.keys() - loose.most.keys(), text))
+            open_lists = {at: plan for at, plan in self.schemas.lists.items() if at not in loose.most}
+            ends = dict(looping(result, open_lists, text))
             if not ends and (tokens == most or result.usage.completion_tokens < tokens):
                 cut = f"the answer was cut off after {result.usage.completion_tokens:,} tokens"
                 raise IncompleteError(
@@ -78,28 +76,3 @@ class Reader:
         start = self.document[piece.start : piece.end][:_SHOWN]
         error.args = (f"in the text from character {piece.start:,} to {piece.end:,} ({start!r}...): {error}",)
         return error
-
-
-def _looping(result: Result[Any], lists: Collection[str], text: str) -> Iterator[tuple[str, int]]:
-    """Of the `lists`, each in which a cut-off answer repeats items more often than the text does, and its length before
-    that. The model has nothing to add to it, so that list can be made to end there."""
-    written, forced, items = result.text.encode(), stand_ins(result), dict[str, list[bytes]]()
-    for path, value in scanning.spans(written, final=False):
-        if path and (at := pointer("", *path[:-1])) in lists:
-            items.setdefault(at, []).append(written[value.start : value.end])
-        elif value.is_container:
-            items.pop(pointer("", *path), None)
-    for at, texts in items.items():
-        left, size = {item: _occurrences(item, text, forced) for item in set(texts)}, 0
-        for index, item in enumerate(texts):
-            left[item] -= 1
-            size = index + 1 if left[item] >= 0 else size
-        if len(texts) - size >= limits.LOOPING_ITEMS:
-            yield at, size
-
-
-def _occurrences(item: bytes, text: str, forced: Collection[object]) -> int:
-    """How often the text could have an item: as often as its rarest value that is there, or once in each clause."""
-    values = (scanning.parsed(item[each.start : each.end]) for _, each in scanning.spans(item) if not each.is_container)
-    counts = (min(text.count(str(value)), 1 if value in forced else len(text)) for value in values if value != "")
-    return min(filter(None, counts), default=1 + sum(map(text.count, "\n.!?,;")))

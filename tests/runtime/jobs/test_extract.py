@@ -274,6 +274,13 @@ async def test_a_list_that_loops_is_ended_where_it_began_to_repeat():
     assert result.value == RELEASES
 
 
+async def test_a_list_that_counts_on_with_inventions_is_ended_before_them():
+    made_up = [{"version": f"7.{n}", "date": "2023-01-01"} for n in range(99)]
+    output = list[dict[str, str | None]]
+    result = await extract(lambda call: within_schema(call, releases_in(call) + made_up), output=output)
+    assert result.value == [each.model_dump(mode="json") for each in RELEASES]
+
+
 async def test_a_long_run_of_equal_items_is_no_loop_if_the_source_has_them():
     result = await extract(lambda call: re.findall("cat", piece_of(call)), "cat " * 700, list[Quote], piece_tokens=300)
     assert list(result.spans.values()) == [(at, at + 3) for at in range(0, 2800, 4)]
