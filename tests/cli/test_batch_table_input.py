@@ -207,3 +207,27 @@ def test_a_lines_source_is_its_own_unless_it_has_something_to_quote(batch, echo,
     assert not any("spans" in record for record in saved(out))
     assert batch([row | {"source": "mail"} for row in rows], "--schema", "s.json", "--prune")[0] == 0
     assert echo.asked[len(rows) :] == ["0", "1", "2"]
+
+
+READ = {
+    "title": ("Text,,\r\n,,\r\nid,text,stars\r\n1,a,5\r\n", ["a"], "is row 3"),
+    "centred title": (",Text,\nid,text,stars\n1,a,5\n", ["a"], "is row 2"),
+    "title and date": ("Text,May,\nid,text,stars\n1,a,5\n", ["a"], "is row 2"),
+    "bare title": ("Text\nid;text;stars\n1;a;5\n", ["a"], "is row 2"),
+    "title alone has the name": ("Text,\nid,body\n", ["id"], "if that row is a title"),
+    "index with no name": (",text\n0,text\n1,b\n", ["text", "b"], ""),
+    "one column": ('text\nHi, text\nDear Sir,\n"a;\nb"\n', ["Hi, text", "Dear Sir,", "a;\nb"], "the only column"),
+    "stray quotes": ('id\ttext\n1\t"Best\n2\tfine\n3\t55"\n', ['"Best', "fine", '55"'], "read as text"),
+    "stray quotes in a row": ('text\tsize\n"Best\t55"\n', ['"Best'], "read as text"),
+    "quoted tab": ('id\ttext\n1\t"a\tb"\n', ["a\tb"], ""),
+    "quoted lines": ('id\ttext\n1\t"a\nb\n2\tc"\n', ["a\nb\n2\tc"], "join several lines into row 2"),
+    "blank rows": ("id,text\n1,a\n,\n\n2,b\n\n", ["a", "b"], "2 blank row(s)"),
+    "blank cell": ('text\na\n""\nb\n', ["a", "b"], "1 blank row(s)"),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_a_table_that_has_two_readings_gets_the_likelier_and_a_note(fill, echo, name):
+    data, asked, note = READ[name]
+    status, _, err = fill(data)
+    assert (status, echo.asked, note in err, "Note" in err) == (0, asked, True, bool(note))

@@ -1,5 +1,6 @@
 """A table that is written has the input's cells as they were, and every part of every answer."""
 
+import csv
 import datetime
 import json
 from decimal import Decimal
@@ -187,3 +188,21 @@ def test_text_stays_text_in_parquet_and_json_keeps_its_types(fill, tmp_path):
 def test_a_table_with_no_rows_gives_its_header(fill, echo, tmp_path):
     assert (fill("text\n", schema=object_of(a=TEXT))[0], echo.opened) == (0, 0)
     assert read_csv(tmp_path / "out.csv") == [["text", "a", "overruled", "error"]]
+
+
+@pytest.mark.parametrize(
+    ("table", "target"), [("text\na\n", "o.csv"), ("n;text\n1;a\n", "o.csv"), ("text\na", "o.tsv")]
+)
+def test_no_formula_appears_whichever_separator_a_spreadsheet_assumes(fill, echo, tmp_path, table, target):
+    text = "ok;=1+1;x,@A1,\t+A1\n=2;-1+1\n- cmd|x"
+    echo.script["a"] = result(json.dumps({"one": text, "many": [text]}))
+    assert fill(table, target=target, schema=object_of(one=TEXT, many={"type": "array"}))[0] == 0
+    for delimiter in ",;\t":
+        with (tmp_path / target).open(newline="") as file:
+            cells = [cell for row in csv.reader(file, delimiter=delimiter) for cell in row]
+        assert not [cell for cell in cells if cell.startswith(tuple("=+-@"))]
+
+
+def test_bullets_and_negative_numbers_inside_an_answer_are_left_as_they_are(added):
+    text = "Cold; -5 at night\n- a coat (wool)\n- boots"
+    assert added(text)["answer"] == [text]

@@ -19,7 +19,8 @@ _INPUT = """JSONL or a JSON array of {"id", "prompt" or "messages", ...}, or lin
 the Batch API are refused"""
 _OUTPUT = """a .csv, .tsv or .parquet file gets the input's columns, then one for each field (answer.NAME if the name is
 taken), then overruled, doubted and error (maskloop.NAME if taken). It is written at the end, from OUT.records.jsonl.
-Any other file gets those records: one for each line, and those that it has are kept"""
+Any other file gets those records: one for each line, and those that it has are kept. In CSV and TSV, a formula in an
+answer gets a ' before it, also after a line break or a separator at which some spreadsheet would start a cell"""
 _TEMPLATE = """each row's prompt, with {column} for a cell, and {{ or }} for a brace. No column is then an option, and
 quotes are copied from the cells that it names. Default for a table: {prompt}. To label rows, --classify is more
 accurate than this with --choice"""

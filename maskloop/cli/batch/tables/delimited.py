@@ -18,8 +18,15 @@ from maskloop.errors import ArgumentError
 
 _DELIMITERS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?:[\r\n]|\Z)', re.IGNORECASE)
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NO_DELIMITER = "\x1f"
+"""The csv module needs a delimiter even for one column, and this control character is in nobody's text."""
+
+_SIGN = r"[-=+@\uff0d\uff1d\uff0b\uff20]"
+_FORMULA = re.compile(rf"[\t\r]|\s*{_SIGN}")
 """Some spreadsheets trim a cell first, and some take the full-width signs too."""
+
+_PROSE = r"[-+](?: |[0-9.]++(?![-+*/^&]))(?![^\r\n]*(?:\||\w\())"
+"""A list's bullet or a signed number, on a line that calls no function or program."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,11 @@ class _Header:
     is_widest: bool
     """Whether it has more cells filled than any row above it, so that those may be titles."""
 
+    @property
+    def reach(self) -> int:
+        """The index of its last name. Blanks before that don't count, since pandas gives its index no name."""
+        return max(_filled(self.cells))
+
 
 class DelimitedTable:
     """Rows have the numbers that a spreadsheet shows. The whole file is checked when it is opened."""
@@ -65,7 +77,13 @@ class DelimitedTable:
         self._header = self._find_header([each for mark in delimiters for each in _headers(lines, mark)], wanted)
         self._dialect = self._header.dialect
         self.delimiter = self._dialect.delimiter
-        self._columns = self._check()
+        if len(self._header.cells) == 1 and not declared and self.delimiter != "\t":
+            # A spreadsheet quotes only its own delimiter, and one column doesn't show which that is.
+            self._dialect = _Dialect(_NO_DELIMITER)
+        if self.delimiter == "\t":
+            self._settle_quoting()
+        self._columns = self._filled_columns()
+        self._note_doubts()
         self.header = keyed([self._header.cells[index] for index in self._columns])
 
     def rows(self) -> Iterator[Row]:
@@ -85,6 +103,9 @@ class DelimitedTable:
         if not fit(best := max(candidates, key=fit))[0]:  # The refusal should list the likeliest header's names.
             possible = [each for each in candidates if each.is_widest]
             return max(possible, key=lambda each: (any(near(name, each.cells) for name in names), fit(each)))
+        for lower in sorted(candidates, key=lambda each: each.number):
+            if fit(lower)[0] == fit(best)[0] and _is_title(best, lower, candidates):
+                best = lower
         if not best.is_widest:
             raise ArgumentError(
                 f"the first row of {self.name} that has the columns' names is row {best.number}, but the rows above "
@@ -94,18 +115,51 @@ class DelimitedTable:
             say(f"Note: the header of {self.name} is row {best.number}, so the rows above it are left out.")
         return best
 
-    def _check(self) -> list[int]:
-        """The indices of the columns that have a name or a cell."""
+    def _settle_quoting(self) -> None:
+        """Many programs write TSV with no quoting. Read so, it must have no row that a line break has split."""
         try:
-            return self._filled_columns()
+            joined = next((number for number, cells in self._body() if any("\t" in cell for cell in cells)), None)
         except _QuotingError:
-            # Many programs write TSV with no quoting. Read so, it must have no row that a line break has split.
-            self._dialect = replace(self._dialect, has_quotes=False)
-            if self.delimiter != "\t" or any(len(cells) != len(self._header.cells) for _, cells in self._body()):
+            if not self._drop_quoting():
                 raise
-            return self._filled_columns()
+            return
+        if joined and self._drop_quoting():
+            say(
+                f"Note: quotes would join cells from row {joined} of {self.name} on, and every line is a whole row "
+                "without them, so they are read as text. If they do enclose a cell, save the table as CSV."
+            )
+
+    def _drop_quoting(self) -> bool:
+        """Reads quotes as text from now on, if every line is then a whole row."""
+        quoted, self._dialect = self._dialect, replace(self._dialect, has_quotes=False)
+        if any(len(cells) != len(self._header.cells) for _, cells in self._body()):
+            self._dialect = quoted
+        return self._dialect is not quoted
+
+    def _note_doubts(self) -> None:
+        """Says where the file may have been meant in another way than it is read."""
+        is_narrow, blank, empty, split, joined = len(self._header.cells) == 1, 0, 0, 0, 0
+        for number, cells in self._all_rows():
+            if not cells:  # Empty lines count only if a row follows them.
+                empty += 1
+                continue
+            blank, empty = blank + empty + (not any(map(str.strip, cells))), 0
+            if is_narrow and ("," in cells[0] or ";" in cells[0]):
+                split += 1
+            if self.delimiter == "\t" and any("\n" in cell and (is_narrow or "\t" in cell) for cell in cells):
+                joined = joined or number
+        if blank:
+            say(f"Note: {blank:,} blank row(s) of {self.name} are left out, so later rows move up in the output.")
+        if joined:
+            say(f"Note: quotes join several lines into row {joined} of {self.name}; if they are stray, delete them.")
+        name = f'"{self._header.cells[self._header.reach]:.60}"'
+        if split:
+            say(f"Note: {name} is the only column of {self.name}, so commas and semicolons are part of its text.")
+        elif len(_filled(self._header.cells)) == 1 and self._columns[-1] > self._header.reach:
+            say(f"Note: the header of {self.name} names only {name}; if that row is a title, delete it.")
 
     def _filled_columns(self) -> list[int]:
+        """The indices of the columns that have a name or a cell."""
         width, filled = len(self._header.cells), _filled(self._header.cells)
         for number, cells in self._body():
             filled |= (own := _filled(cells))
@@ -119,11 +173,14 @@ class DelimitedTable:
 
     def _body(self) -> Iterator[tuple[int, list[str]]]:
         """The rows below the header that aren't blank."""
+        return ((number, cells) for number, cells in self._all_rows() if any(map(str.strip, cells)))
+
+    def _all_rows(self) -> Iterator[tuple[int, list[str]]]:
         number = 0
         with self._source.text() as file:
             try:
                 for number, cells in enumerate(self._dialect.read(islice(file, self._is_declared, None)), 1):
-                    if number > self._header.number and any(map(str.strip, cells)):
+                    if number > self._header.number:
                         yield number, cells
             except csv.Error as error:
                 raise _QuotingError(
@@ -138,6 +195,18 @@ class _QuotingError(ArgumentError):
 
 def _filled(cells: Sequence[str]) -> set[int]:
     return {index for index, cell in enumerate(cells) if cell.strip()}
+
+
+def _is_title(upper: _Header, lower: _Header, rows: list[_Header]) -> bool:
+    """Of two rows with the wanted names, the upper is a title if the lower names columns beyond its last."""
+    if lower.number <= upper.number or lower.reach <= upper.reach:
+        return False
+    delimiter = lower.dialect.delimiter
+    if len(upper.cells) > 1:
+        return delimiter == upper.dialect.delimiter
+    # A lone name may also head one column of sentences, but few of those have the same number of commas.
+    below = [len(each.cells) for each in rows if each.number > lower.number and each.dialect.delimiter == delimiter]
+    return 2 * below.count(len(lower.cells)) > len(below)
 
 
 def _headers(lines: list[str], delimiter: str) -> Iterator[_Header]:
@@ -155,11 +224,15 @@ def _headers(lines: list[str], delimiter: str) -> Iterator[_Header]:
             widest = max(widest, width)
 
 
-def inert(value: Value) -> Value:
-    """The value in a form that a spreadsheet won't run as a formula. A number is none, even in a string."""
-    return (
-        f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not re.fullmatch(NUMERAL, value) else value
-    )
+def inert(value: Value, delimiter: str) -> str:
+    """The value as text that a spreadsheet won't run as a formula. A number is none, even in a string.
+
+    A spreadsheet that expects another delimiter ignores our quotes, and starts a cell after its own or a line break.
+    """
+    if re.fullmatch(NUMERAL, text := as_text(value)):
+        return text
+    breaks = ",;\t\r\n".replace(delimiter, "")
+    return "'" * bool(_FORMULA.match(text)) + re.sub(rf'[{breaks}][ "]*(?={_SIGN})(?!{_PROSE})', r"\g<0>'", text)
 
 
 def write(file: BinaryIO, rows: Iterable[Iterable[Value]], delimiter: str, *, has_mark: bool) -> None:

@@ -14,6 +14,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -126,8 +127,9 @@ def _write(file: BinaryIO, suffix: str, job: Job, answers: Answers) -> None:
             ";" if (delimiter, table.delimiter) == (",", ";") else delimiter,
             job.source.encoding != "utf-8",
         )
-    header = [*table.header.values(), *map(delimited.inert, added.kinds)]
-    rows = ([*map(each.row.cells.get, table.header), *map(delimited.inert, added.cells(each))] for each in answers())
+    inert = partial(delimited.inert, delimiter=delimiter)
+    header = [*table.header.values(), *map(inert, added.kinds)]
+    rows = ([*map(each.row.cells.get, table.header), *map(inert, added.cells(each))] for each in answers())
     delimited.write(file, chain([header], rows), delimiter, has_mark=has_mark)
 
 
