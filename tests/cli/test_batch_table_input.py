@@ -41,6 +41,7 @@ SAVED = {
     "array.json": json.dumps(RECORDS, indent=2),
     "array-from-windows.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16"),
     "lines.jsonl": jsonl(RECORDS),
+    "lines-from-windows.jsonl": jsonl(RECORDS).decode().replace("\n", "\r\n").encode("utf-16"),
     "lines.csv": jsonl(RECORDS),
 }
 
@@ -108,6 +109,10 @@ REFUSED = [
     ("in.json", '[{"text": "a"}] []', "more after the array's end"),
     ("in.json", '["a"]', "no item of in.json is an object"),
     ("in.json", '{\n"data": [\n{"text": "a"}\n]}', "is one JSON object over many lines"),
+    ("in.json", '{"id":{"a":1,"b":2},"text":{"a":"x","b":"y"}}', 'orient="records"'),
+    ("in.jsonl", '{"text":{"0":"x","1":"y"}}', 'orient="records"'),
+    ("in.json", '{"columns":["text"],"index":[0],"data":[["x"]]}', 'orient="records"'),
+    ("in.json", '{"id":[1,2],"text":["x","y"]}', 'orient="records"'),
     ("in.jsonl", '{"body": "a"}', 'Its columns are "body"'),
     ("in.parquet", PLAIN, "can't read in.parquet as Parquet"),
 ]
@@ -231,3 +236,13 @@ def test_a_table_that_has_two_readings_gets_the_likelier_and_a_note(fill, echo, 
     data, asked, note = READ[name]
     status, _, err = fill(data)
     assert (status, echo.asked, note in err, "Note" in err) == (0, asked, True, bool(note))
+
+
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_jsonl_is_read_in_the_encoding_that_is_named(fill, echo, tmp_path, is_piped):
+    data, path = '{"prompt": "é"}\n'.encode("cp1252"), tmp_path / "in.jsonl"
+    if is_piped:
+        os.mkfifo(path)
+        threading.Thread(target=path.write_bytes, args=[data], daemon=True).start()
+    names = {"source": "in.jsonl", "target": "out.jsonl", "template": None}
+    assert (fill(None if is_piped else data, "--encoding", "cp1252", **names)[0], echo.asked) == (0, ["é"])

@@ -31,7 +31,8 @@ _LABELS = (
 )
 _MANY = """the answer is a list of all the labels that apply. A cell of --expected then has them in any order, as a JSON
 array or with commas"""
-_ENCODING = "of CSV, TSV or a JSON array, such as cp1252; default: UTF-8, or as a byte order mark says"
+_ENCODING = """of CSV, TSV, JSON or JSONL, such as cp1252; default: UTF-8, or as a file's byte order mark says. A pipe
+in another encoding is read to its end before any line is answered"""
 _EXPECTED = """print how the answers compare with this column, which holds whole answers or has a field's name; or give
 FIELD=COLUMN. Numbers are compared by value, text by its letters and case, and lists in order. A blank cell is left out,
 and a row that failed is wrong. May be repeated"""

@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -73,13 +73,18 @@ class InputFile:
     def encoding(self) -> str:
         return self._encoding or json.detect_encoding(self.head)
 
+    @property
+    def is_utf8(self) -> bool:
+        """A pipe's start can't be read twice, so a pipe is UTF-8 unless another encoding is named."""
+        return (self.encoding if self.is_file else self._encoding or "utf-8") in ("utf-8", "utf-8-sig")
+
     @contextmanager
-    def text(self) -> Iterator[TextIO]:
+    def text(self, newline: str = "") -> Iterator[TextIO]:
         """A file's text from its start, with its line ends as they are. Raises `ArgumentError` for other bytes."""
         with _disk("read", self.name), os.fdopen(os.dup(self.file.fileno()), "rb") as file:
             file.seek(self._start)
             try:
-                yield io.TextIOWrapper(file, self.encoding, newline="")
+                yield io.TextIOWrapper(file, self.encoding, newline=newline)
             except UnicodeError as error:
                 near = self.head[:20]
                 if isinstance(error, UnicodeDecodeError):
@@ -90,23 +95,32 @@ class InputFile:
                 ) from None
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
-        """The numbered lines that aren't blank, without their ends. An overlong one is cut, but stays overlong."""
-        piece = partial(self.file.readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
+        """The numbered lines that aren't blank, in UTF-8. If the file is in that, a bad byte spoils only its line."""
+        if not self.is_utf8:
+            with self.text(newline="\n") as file:
+                yield from _lines(lambda size: file.readline(size).encode())
+            return
         with _disk("read", self.name):
             if self.is_file:
                 self.file.seek(self._start)
-            for number, data in enumerate(iter(piece, b""), 1):
-                rest = data
-                while rest and not rest.endswith(b"\n"):
-                    rest = piece() if len(rest) > limits.BATCH_LINE_BYTES else b""
-                # Files that were joined have a byte order mark at each seam.
-                data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
-                if data.strip() or len(data) > limits.BATCH_LINE_BYTES:
-                    yield number, data
+            yield from _lines(self.file.readline)
 
     def close(self) -> None:
         if self.is_file:  # Closing a pipe would wait for a thread that may be reading it.
             self.file.close()
+
+
+def _lines(readline: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
+    """Lines lose their ends. An overlong one is cut, but stays overlong."""
+    piece = partial(readline, len(codecs.BOM_UTF8) + limits.BATCH_LINE_BYTES + len(b"\r\n"))
+    for number, data in enumerate(iter(piece, b""), 1):
+        rest = data
+        while rest and not rest.endswith(b"\n"):
+            rest = piece() if len(rest) > limits.BATCH_LINE_BYTES else b""
+        # Files that were joined have a byte order mark at each seam.
+        data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
+        if data.strip() or len(data) > limits.BATCH_LINE_BYTES:
+            yield number, data
 
 
 class OutputFile:

@@ -272,7 +272,8 @@ def parse_object(data: bytes, **hooks: Any) -> dict[str, Any]:
     try:
         row = json.loads(data.decode(), object_pairs_hook=partial(unique_members, _clash), **hooks)
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"the line is not valid UTF-8 at byte {error.start + 1}; save the file as UTF-8") from None
+        way_out = "save the file as UTF-8, or name its --encoding"
+        raise ArgumentError(f"the line is not valid UTF-8 at byte {error.start + 1}; {way_out}") from None
     except json.JSONDecodeError as error:
         found = repr(error.doc[error.pos : error.pos + 20]) if error.doc[error.pos :] else "the end of the line"
         raise ArgumentError(

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from maskloop.cli.batch.files import InputFile
 from maskloop.cli.batch.tables.delimited import DelimitedTable
-from maskloop.cli.batch.tables.objects import JsonTable
+from maskloop.cli.batch.tables.objects import AS_RECORDS, JsonTable
 from maskloop.cli.batch.tables.rows import Table
 from maskloop.errors import ArgumentError
 
@@ -41,7 +41,7 @@ def is_table(output: str) -> bool:
 def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool) -> Table:
     """The contents count for more than the name, which standard input lacks. A pipe is taken for JSONL."""
     ending = suffix(source.name)
-    if ending in (*DELIMITERS, *PARQUET, ".json"):
+    if ending in (*DELIMITERS, *PARQUET, ".json") or not source.is_utf8:
         source.spool()
     if not source.is_file:
         return JsonTable(source, is_array=False)
@@ -55,14 +55,16 @@ def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool
         return ParquetTable(source)
     start = source.head.decode(source.encoding, "ignore").lstrip("\ufeff \t\r\n")
     if ending == ".json" and re.match(r"\{\s*\n", start):
-        way_out = "it must be an array of objects, or have one on each line; take the array out, as jq .data does"
-        raise ArgumentError(f"{source.name} is one JSON object over many lines; {way_out}")
+        raise ArgumentError(f"{source.name} is one JSON object over many lines; {AS_RECORDS}")
     # A line of JSONL may be an array by mistake, but it doesn't leave one open.
     array = r"\[\s*\n" if ending in _JSON_LINES else r"\[" if ending == ".json" else r"\[\s*[{\]]"
     is_array = re.match(array, start) is not None
     is_json = is_array or ending in (*_JSON_LINES, ".json") or re.match(r'\{\s*["}]', start)
     if is_json or not (has_template or ending in DELIMITERS):
-        return JsonTable(source, is_array=is_array)
+        table = JsonTable(source, is_array=is_array)
+        if not is_array:
+            table.check_orientation(is_named_jsonl=ending in _JSON_LINES)
+        return table
     return DelimitedTable(source, DELIMITERS.get(ending, ","), wanted)
 
 

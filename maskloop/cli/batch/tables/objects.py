@@ -4,18 +4,23 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from typing import NoReturn, TextIO
 
 from maskloop import limits
 from maskloop.cli.batch.files import InputFile
 from maskloop.cli.batch.lines import parse_object
 from maskloop.cli.batch.tables.rows import Row
-from maskloop.cli.batch.tables.values import EXACT
+from maskloop.cli.batch.tables.values import EXACT, Value
 from maskloop.errors import ArgumentError
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder(**EXACT)
+
+AS_RECORDS = (
+    'it must be an array of objects, or have one on each line. In pandas, use to_json(orient="records"); '
+    "or take the array out, as jq .data does"
+)
 
 
 class JsonTable:
@@ -48,6 +53,15 @@ class JsonTable:
     def rows(self) -> Iterator[Row]:
         return (row_of(number, data) for number, data in self.texts())
 
+    def check_orientation(self, *, is_named_jsonl: bool) -> None:
+        """Unless it is asked for records, pandas writes a whole table as one object, which would pass for one row."""
+        rows = list(islice(self.rows(), 2))
+        if len(rows) == 1 and _is_whole_table(rows[0].cells, is_named_jsonl=is_named_jsonl):
+            raise ArgumentError(
+                f"{self.name} seems to be a whole table in one JSON object; {AS_RECORDS}. "
+                "If it is one row, put it in [ ] in a .json file"
+            )
+
     def _check_format(self) -> None:
         """A file of another kind gets one message, rather than an error for each of its lines."""
         first = None
@@ -60,6 +74,17 @@ class JsonTable:
         if first:
             cause = f"line {first.number}: {first.fault}"
             raise ArgumentError(f"no line of {self.name} is a JSON object, so it is not JSONL; {cause}")
+
+
+def _is_whole_table(cells: Mapping[str, Value], *, is_named_jsonl: bool) -> bool:
+    """A file that is named as JSONL is believed, unless it has the very marks of pandas."""
+    if isinstance(cells.get("data"), list) and cells.keys() - {"index"} in ({"columns", "data"}, {"schema", "data"}):
+        return True
+    parts = list(cells.values())
+    if parts and all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
+        return not is_named_jsonl or all(map(str.isdigit, parts[0])) or all(map(str.isdigit, cells))
+    are_columns = len(parts) > 1 and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
+    return are_columns and not is_named_jsonl and "messages" not in cells
 
 
 def row_of(number: int, data: bytes) -> Row:
