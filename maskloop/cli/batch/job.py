@@ -38,7 +38,8 @@ class Job:
         if has_template or arguments.expected or makes_table:
             source.spool()
         wanted = [*self._template.names, *column_names(arguments.expected)]
-        self.table = formats.open_table(source, wanted, has_template=has_template)
+        writes_text = formats.suffix(arguments.target) in formats.DELIMITERS
+        self.table = formats.open_table(source, wanted, has_template=has_template, as_text=writes_text)
         self.source = source
         self._requests = self.table if isinstance(self.table, JsonTable) and not has_template else None
         if not has_template and (makes_table or self.table.unit == "row"):

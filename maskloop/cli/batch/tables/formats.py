@@ -38,8 +38,11 @@ def is_table(output: str) -> bool:
     return suffix(output) in (*DELIMITERS, *PARQUET)
 
 
-def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool) -> Table:
-    """The contents count for more than the name, which standard input lacks. A pipe is taken for JSONL."""
+def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool, as_text: bool) -> Table:
+    """The contents count for more than the name, which standard input lacks. A pipe is taken for JSONL.
+
+    `as_text` says that every column will be written as text, so one that can't be is refused before any work.
+    """
     ending = suffix(source.name)
     if ending in (*DELIMITERS, *PARQUET, ".json") or not source.is_utf8:
         source.spool()
@@ -52,7 +55,9 @@ def open_table(source: InputFile, wanted: Collection[str], *, has_template: bool
         _need_pyarrow(source.name)
         from maskloop.cli.batch.tables.parquet import ParquetTable
 
-        return ParquetTable(source)
+        parquet = ParquetTable(source)
+        parquet.check_text(parquet.header if as_text else ())
+        return parquet
     start = source.head.decode(source.encoding, "ignore").lstrip("\ufeff \t\r\n")
     if ending == ".json" and re.match(r"\{\s*\n", start):
         raise ArgumentError(f"{source.name} is one JSON object over many lines; {AS_RECORDS}")

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from maskloop import limits
 from maskloop.cli.batch.files import InputFile
+from maskloop.cli.batch.tables import frames
 from maskloop.cli.batch.tables.kinds import Kinds
 from maskloop.cli.batch.tables.rows import Row, keyed
 from maskloop.cli.batch.tables.values import Number, Value, as_text, encodable
@@ -36,7 +37,20 @@ class ParquetTable:
             # Without a buffer's size, pyarrow would read a row group whole, and a file may be one group.
             self._file = pq.ParquetFile(source.file, buffer_size=limits.TABLE_SAMPLE_BYTES, pre_buffer=False)
             self.schema = self._file.schema_arrow
-        self.header = keyed(self.schema.names)
+        index = frames.range_index(self.schema.metadata or {}, self._file.metadata.num_rows)
+        self._index = {name: ids for name, ids in index.items() if name not in self.schema.names}
+        self.header = keyed([*self.schema.names, *self._index])
+        self._opaque = {
+            key: kind for key, each in zip(self.header, self.schema, strict=False) if (kind := _opaque(each))
+        }
+
+    def check_text(self, keys: Iterable[str]) -> None:
+        """Raises `ArgumentError` if one of these columns can only be copied to another Parquet file."""
+        for key in filter(self._opaque.__contains__, keys):
+            raise ArgumentError(
+                f'the column "{key}" of {self.name} has the type {self._opaque[key]}, which can only be copied to a '
+                ".parquet output; to use it in a prompt or in CSV, save it as text, as astype(str) does in pandas"
+            )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         metadata = self._file.metadata
@@ -50,7 +64,8 @@ class ParquetTable:
     def rows(self) -> Iterator[Row]:
         before = 0
         for batch in self.batches():
-            columns = _Columns(dict(zip(self.header, batch.columns, strict=True)), self.name)
+            ids = [pa.array(each[before : before + batch.num_rows]) for each in self._index.values()]
+            columns = _Columns(dict(zip(self.header, [*batch.columns, *ids], strict=True)), self)
             for index in range(batch.num_rows):
                 yield Row(before + index + 1, _Cells(columns, index))
             before += batch.num_rows
@@ -63,13 +78,25 @@ class ParquetTable:
             raise ArgumentError(f"can't read {self.name} as Parquet: {error}") from None
 
 
+def _opaque(field: "pa.Field[Any]") -> str | None:
+    """The name of an extension type in the field whose stored values are not what it means, as 600 is for a month."""
+    # A type that no imported library has registered shows only in the field's metadata.
+    name = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+    if isinstance(field.type, pa.BaseExtensionType):
+        name = field.type.extension_name
+    if name and not name.startswith("arrow."):
+        return name
+    return next(filter(None, (_opaque(field.type.field(index)) for index in range(field.type.num_fields))), None)
+
+
 class _Columns(dict[str, list[Value]]):
     """One batch's values. A column is converted when it is first read, so one that is only copied may have any type."""
 
-    def __init__(self, arrays: Mapping[str, Any], name: str) -> None:
-        self.arrays, self._name = arrays, name
+    def __init__(self, arrays: Mapping[str, Any], table: ParquetTable) -> None:
+        self.arrays, self._table = arrays, table
 
     def __missing__(self, key: str) -> list[Value]:
+        self._table.check_text([key])
         array = self.arrays[key]
         try:
             # Python has no nanoseconds, and would print a 32-bit 0.1 with eight more digits.
@@ -80,7 +107,7 @@ class _Columns(dict[str, list[Value]]):
             else:
                 values = array.to_pylist()
         except (pa.ArrowException, ValueError, OverflowError) as error:
-            raise ArgumentError(f'can\'t read the column "{key}" of {self._name} as text: {error}') from None
+            raise ArgumentError(f'can\'t read the column "{key}" of {self._table.name} as text: {error}') from None
         self[key] = list(map(_value, values))
         return self[key]
 
@@ -125,7 +152,7 @@ def write(
     forms = [_form(kinds) for kinds in columns.values()]
     fields = [pa.field(encodable(name), kind) for name, (kind, _) in zip(columns, forms, strict=True)]
     if beside:
-        schema = pa.schema([*beside.schema, *fields]).with_metadata(beside.schema.metadata or {})
+        schema = pa.schema([*beside.schema, *fields]).with_metadata(frames.widened(beside.schema.metadata or {}))
         groups = ((batch.columns, list(islice(rows, batch.num_rows))) for batch in beside.batches())
     else:
         schema, groups = pa.schema(fields), (([], group) for group in _groups(rows))
