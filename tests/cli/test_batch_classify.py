@@ -94,3 +94,9 @@ def test_what_classify_cannot_do_is_refused_before_the_model_loads(label, echo, 
 def test_a_flag_of_classify_is_refused_without_it(fill, flag):
     status, _, errors = fill(TICKETS, flag)
     assert (status, "goes with --classify" in errors) == (2, True)
+
+
+def test_several_labels_may_be_a_list_as_pandas_saves_it(label):
+    table = "text,tags\na 1,\"['1', 'a']\"\na 1,['a' '1']\n1,1.0\na,['z']\n"
+    printed = label(table, "--choice", "a,1", "--many", "--expected", "tags")[1]
+    assert ("3 of 4 right" in printed, "1 of the wrong have a label that is not among" in printed) == (True, True)

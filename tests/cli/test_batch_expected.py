@@ -77,3 +77,39 @@ def test_a_plain_label_is_for_a_schemas_only_field(fill, echo):
 def test_labels_that_cannot_be_scored_are_refused_before_any_work(fill, echo, flags, schema, cause):
     status, printed, err = fill("text,label,blank\na,x,\n", "--expected", *flags, schema=schema)
     assert (status, printed, echo.opened, cause in err) == (2, "", 0, True)
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        ("1.0", "1", "10"),
+        ("1.0", True, False),
+        (0.0, False, True),
+        ("2024-01-02 00:00:00", "2024-01-02", "2024-01-03"),
+        ("2024-01-02 10:00:00+0100", "2024-01-02T09:00:00Z", "2024-01-02"),
+        (1704153600000, "2024-01-02", "2024-01-01"),
+        ("['x', \"it's\"]", ["x", "it's"], ["x"]),
+        ("['x' 'y']", ["x", "y"], ["xy"]),
+        ("{'a': None, 'b': [True, 1.5]}", {"a": None, "b": [True, 1.5]}, {"a": None, "b": [False, 1.5]}),
+        (None, None, "x"),
+    ],
+)
+def test_a_label_counts_as_what_it_was_before_pandas_saved_it(fill, label, right, wrong):
+    rows = jsonl({"text": json.dumps({"v": value}), "v": label} for value in (right, right, wrong))
+    assert accuracies(fill(rows, "--expected", "v", source="in.jsonl", schema=object_of(v={}))[1]) == ["v: 2 of 3"]
+
+
+def test_null_is_no_label_where_no_answer_can_be_null(fill):
+    schema = object_of(a={"type": "string"}, b={"type": ["string", "null"]}) | {"required": ["a", "b"]}
+    text = '{"a": "x", "b": null}'
+    rows = jsonl([{"text": text, "a": None, "b": None}, {"text": text, "a": "x"}])
+    printed = fill(rows, "--expected", "a", "--expected", "b", source="in.jsonl", schema=schema)[1]
+    assert accuracies(printed) == ["b: 1 of 1", "a: 1 of 1"]
+
+
+@pytest.mark.parametrize("schema", [None, {"enum": [1, 2]}])
+def test_labels_that_are_not_among_the_choices_are_pointed_out(fill, schema):
+    flags = [] if schema else ["--choice", "1,2"]
+    printed = fill("text,label\n1,1.0\n1,2.0\n1,3.0\n", "--expected", "label", *flags, schema=schema)[1]
+    assert accuracies(printed) == ["answer: 1 of 3"]
+    assert "1 of the wrong have a label that is not among the choices, such as 3.0." in printed

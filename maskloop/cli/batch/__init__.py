@@ -34,8 +34,9 @@ array or with commas"""
 _ENCODING = """of CSV, TSV, JSON or JSONL, such as cp1252; default: UTF-8, or as a file's byte order mark says. A pipe
 in another encoding is read to its end before any line is answered"""
 _EXPECTED = """print how the answers compare with this column, which holds whole answers or has a field's name; or give
-FIELD=COLUMN. Numbers are compared by value, text by its letters and case, and lists in order. A blank cell is left out,
-and a row that failed is wrong. May be repeated"""
+FIELD=COLUMN. Numbers are compared by value, text by its letters and case, and lists in order. What pandas saves, such
+as 1.0, a date's midnight or ['a', 'b'], counts as what it stands for. A blank cell is left out, but a null in JSON
+expects null if the answer may be that. A row that failed is wrong. May be repeated"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,21 +1,17 @@
 """`--expected`: how the answers compare with those that the input has for its rows."""
 
-import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from decimal import Decimal, InvalidOperation
 
 from maskloop import limits
+from maskloop.cli.batch.comparing import is_right, number, parsed
 from maskloop.cli.batch.scratch import Scratch
 from maskloop.cli.batch.tables import fields
 from maskloop.cli.batch.tables.answers import Answer
 from maskloop.cli.batch.tables.fields import Fields, Place
+from maskloop.cli.batch.tables.objects import JsonTable
 from maskloop.cli.batch.tables.rows import Row, Table, find, folded, listed, matching
-from maskloop.cli.batch.tables.values import EXACT, Number, Value, as_json, as_text, encodable, is_blank
+from maskloop.cli.batch.tables.values import Number, Value, as_text, encodable, is_blank
 from maskloop.errors import ArgumentError
-
-_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
 def column_names(given: Iterable[str]) -> list[str]:
@@ -62,21 +58,26 @@ class Expected:
     def _labels(self, row: Row, known: Fields, *, strict: bool) -> dict[Place, Value]:
         labels: dict[Place, Value] = {}
         for key, field in self._named:
-            if is_blank(cell := row.cells.get(key)):
+            cell = row.cells.get(key)
+            # Only JSON can tell a null from a cell that nobody filled in.
+            is_null = cell is None and isinstance(self._table, JsonTable) and key in row.cells
+            if is_blank(cell) and not is_null:
                 continue
             place = _place(field or key, known)
             if place is None:  # Where no schema lists the fields, each of several columns can only be one of them.
                 is_field = field or (len(self._named) > 1 and not known.objects)
                 place = tuple((field or key).split(".")) if is_field else ()
-            if place in known.objects and not isinstance(cell := _parsed(cell), dict | None):
+            if place in known.objects and not isinstance(cell := parsed(cell), dict):
                 inside = [each for each in known.types if each[: len(place)] == place]
                 if len(inside) == 1:
                     place, cell = inside[0], row.cells[key]
-                elif strict:
+                elif strict and cell is not None:
                     raise ArgumentError(
                         f'--expected: "{key}" in {self._table.unit} {row.number} is {as_text(cell)!r:.60}, not a JSON '
                         f"object; if it is one field, give --expected FIELD={key}. The fields are {_listed(known)}"
                     )
+            if is_null and place in known.never_null:  # pandas writes null for a label that is missing.
+                continue
             labels.update(_split(self._read(cell) if self._read else cell, place, known))
         return labels
 
@@ -94,45 +95,18 @@ def _place(name: str, known: Fields) -> Place | None:
 def _split(label: Value, place: Place, known: Fields) -> Iterator[tuple[Place, Value]]:
     """A key that the schema lacks is a field too, so that a misspelt one shows. With no schema, the top's keys are."""
     is_unknown = not place and not known.objects
-    if isinstance(members := _parsed(label) if is_unknown else label, dict) and (is_unknown or place in known.objects):
+    if isinstance(members := parsed(label) if is_unknown else label, dict) and (is_unknown or place in known.objects):
         for key, member in members.items():
             yield from _split(member, (*place, key), known)
     else:
         yield place, label
 
 
-def _parsed(cell: Value) -> Value:
-    """The value that a cell's text spells in JSON, or else the cell."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell, **EXACT) if isinstance(cell, str) else cell
-    return cell
-
-
-def _number(value: Value) -> Decimal | None:
-    with suppress(InvalidOperation):
-        return Decimal(text) if _DECIMAL.fullmatch(text := as_text(value).strip()) else None
-    return None
-
-
-def _is_right(label: Value, value: Value) -> bool:
-    """A label from a CSV file is text whatever it means, so it is read as the kind of value that the model gave."""
-    match value:
-        case dict() | list() if type(label := _parsed(label)) is not type(value) or len(label) != len(value):
-            return False
-        case dict():
-            return all(key in label and _is_right(label[key], member) for key, member in value.items())
-        case list():
-            return all(map(_is_right, label, value))
-        case None:
-            return _parsed(label) is None
-    wanted, given = as_json(label) if label is None else as_text(label).strip(), as_text(value).strip()
-    if isinstance(value, Number) or isinstance(label, Number):
-        return wanted == given or (_number(label) is not None and _number(label) == _number(value))
-    if isinstance(value, bool):
-        return wanted.lower() in (given, str(int(value)))
-    # A spreadsheet saves true as TRUE, and a line break as it pleases.
-    is_truth = given.lower() in ("true", "false") and wanted.lower() == given.lower()
-    return label is not None and (is_truth or wanted.splitlines() == given.splitlines())
+def _is_no_choice(label: Value, choices: Sequence[Value]) -> bool:
+    """Whether the label, or an item of it, is none of the choices, so that no answer could be right."""
+    items = found if isinstance(found := parsed(label), list) and label not in choices else [label]
+    others = (item for item in items if item not in choices and parsed(item) is not None)
+    return bool(choices) and any(not any(is_right(item, choice) for choice in choices) for item in others)
 
 
 def _shown(value: Value) -> str:
@@ -145,19 +119,20 @@ class _Scores:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._marks = Scratch("CREATE TABLE marks (field, outcome, doubted, is_no_number, label, value)")
+        self._marks = Scratch("CREATE TABLE marks (field, outcome, doubted, is_no_number, is_no_choice, label, value)")
 
     def add(self, answer: Answer, place: Place, label: Value) -> None:
         value = answer.value
         for key in place:
             value = value.get(key) if isinstance(value, dict) else None
-        outcome = "failed" if answer.error else "right" if _is_right(label, value) else "wrong"
+        outcome = "failed" if answer.error else "right" if is_right(label, value) else "wrong"
         doubted = None
         if answer.doubted is not None:  # A doubt counts if it is about the field, a part of it, or all that holds it.
             doubted = any(each[: len(place)] == place[: len(each)] for each in answer.doubted)
-        is_no_number = isinstance(value, Number) and _parsed(label) is not None and _number(label) is None
-        mark = encodable(fields.name(place)), outcome, doubted, is_no_number, _shown(label), _shown(value)
-        self._marks.run("INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?)", *mark)
+        is_no_number = isinstance(value, Number) and parsed(label) is not None and number(label) is None
+        is_no_choice = outcome == "wrong" and _is_no_choice(label, answer.fields.choices.get(place, ()))
+        mark = encodable(fields.name(place)), outcome, doubted, is_no_number, is_no_choice, _shown(label), _shown(value)
+        self._marks.run("INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?, ?)", *mark)
 
     def lines(self) -> Iterator[str]:
         self._marks.run("CREATE INDEX by_field ON marks (field, outcome)")
@@ -183,3 +158,6 @@ class _Scores:
         count, label = self._marks.run(f"SELECT count(), min(label) {marks} AND is_no_number", field, "wrong")
         if count:
             yield f"  Note: {count:,} of the wrong have a label that is no plain number, such as {label}; write 1234.5."
+        count, label = self._marks.run(f"SELECT count(), min(label) {marks} AND is_no_choice", field, "wrong")
+        if count:
+            yield f"  Note: {count:,} of the wrong have a label that is not among the choices, such as {label}."

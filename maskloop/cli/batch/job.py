@@ -13,7 +13,7 @@ from maskloop.cli.batch.lines import Line, LineReader, invalid
 from maskloop.cli.batch.resuming import RecordMatcher
 from maskloop.cli.batch.tables import formats
 from maskloop.cli.batch.tables.answers import Answer, read_answer
-from maskloop.cli.batch.tables.fields import WHOLE, Fields, of_output
+from maskloop.cli.batch.tables.fields import TEXT, WHOLE, Fields, of_output
 from maskloop.cli.batch.tables.objects import JsonTable, row_of
 from maskloop.cli.batch.tables.rows import Row, find, listed, matching
 from maskloop.cli.batch.tables.values import Number, as_json, as_text, is_blank
@@ -67,7 +67,7 @@ class Job:
 
     def answers(self, target: OutputFile) -> Iterator[Answer]:
         """Each row's answer, in the input's order. A record is found by its digest, so it can't go to another row."""
-        matcher, usual = RecordMatcher(target), self.fields or WHOLE
+        matcher, usual = RecordMatcher(target), self.fields or (WHOLE if self.shape else TEXT)
         if self._requests:
             pairs = ((row_of(*each), self._reader.read(*each)) for each in self._requests.texts())
         else:

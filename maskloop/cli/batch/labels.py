@@ -2,13 +2,13 @@
 
 import argparse
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, cast
 
 from maskloop import limits
 from maskloop.cli import flags
+from maskloop.cli.batch.comparing import is_right, parsed
 from maskloop.cli.batch.tables.values import Value, as_text
 from maskloop.cli.text import read
 from maskloop.errors import ArgumentError
@@ -43,18 +43,19 @@ class Labelling:
         return await runtime.classify(text, self.labels, self.instructions, many=self.many, **asked)
 
     def expected(self, cell: Value) -> Value:
-        """Several labels are a set, written as a JSON array or with commas. Answers have them in the labels' order."""
+        """Several labels are a set, written as a list or with commas. Answers have them in the labels' order."""
         if not self.many:
             return cell
-        if isinstance(cell, str) and cell.lstrip().startswith("["):
-            with suppress(ValueError, RecursionError):
-                cell = json.loads(cell, parse_int=str, parse_float=str)
-        if isinstance(cell, list):
-            given = [as_text(each).strip() for each in cell]
+        if isinstance(items := parsed(cell), list):
+            given = [as_text(each).strip() for each in items]
         else:
             given = [text] if (text := as_text(cell).strip()) in self.labels else flags.listed(text)
+        given = list(map(self._label, given))
         known = [name for name in self.labels if name in given]
         return [*known, *(name for name in given if name not in self.labels)]
+
+    def _label(self, text: str) -> str:
+        return text if text in self.labels else next((name for name in self.labels if is_right(text, name)), text)
 
 
 def labelling(arguments: argparse.Namespace, options: Options) -> Labelling | None:

@@ -5,19 +5,19 @@ field. What the schema did not foresee stays at its object's own place, so no pa
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 
 from maskloop import limits
-from maskloop.cli.batch.tables.values import Value
+from maskloop.cli.batch.tables.values import EXACT, Value
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.schema import reading
 from maskloop.grammar.compile.schema.nodes import Node, kind_of
 from maskloop.grammar.spec.constraint import resolve
-from maskloop.types import JsonSchema
+from maskloop.types import Choice, Json, JsonSchema
 
 Place = tuple[str, ...]
 """The keys that lead to a field. The whole answer has none."""
@@ -29,6 +29,10 @@ class Fields:
     """Each field in the schema's order, with the types that it may have, and those that its items may."""
     objects: frozenset[Place] = field(default_factory=frozenset)
     """The places of the objects that are split."""
+    choices: Mapping[Place, Sequence[Value]] = field(default_factory=dict)
+    """All that a field, or an item of it, may be. It is empty where the constraint has no such list."""
+    never_null: frozenset[Place] = field(default_factory=frozenset)
+    """The places at which every answer has a value."""
 
     @property
     def may_have_keys(self) -> bool:
@@ -49,6 +53,7 @@ class Fields:
 
 
 WHOLE = Fields({(): (frozenset(), frozenset())})
+TEXT = replace(WHOLE, never_null=frozenset({()}))
 
 
 def name(place: Place) -> str:
@@ -56,8 +61,10 @@ def name(place: Place) -> str:
 
 
 def of_output(output: object) -> Fields:
+    if isinstance(output, Choice):
+        return replace(TEXT, choices={(): [each for each in output.options if isinstance(each, str)]})
     if not isinstance(output, JsonSchema):
-        return WHOLE
+        return WHOLE if isinstance(output, Json) else TEXT
     return _of_schema(output.schema if isinstance(output.schema, str) else json.dumps(output.schema))
 
 
@@ -68,8 +75,36 @@ def _of_schema(text: str) -> Fields:
         for depth in range(limits.TABLE_FIELD_DEPTH, 0, -1):
             types = dict(islice(_fields([root], (), depth, frozenset()), limits.TABLE_FIELDS + 1))
             if len(types) <= limits.TABLE_FIELDS:
-                return Fields(types, frozenset(place[:end] for place in types for end in range(len(place))))
+                objects = frozenset(place[:end] for place in types for end in range(len(place)))
+                found = {place: _at(root, place) for place in (*objects, *types)}
+                choices = {place: _choices(parts) for place, (parts, _) in found.items()}
+                return Fields(types, objects, choices, frozenset(place for place in found if found[place][1]))
     return WHOLE
+
+
+def _at(root: Node, place: Place) -> tuple[list[Node], bool]:
+    """The nodes that describe this place, and whether every answer has a value there."""
+    parts = _in_place([root])
+    is_certain = _excludes_null(parts)
+    for key in place:
+        is_certain &= any(key in node.get("required", ()) for node in parts)
+        parts = _in_place(node["properties"][key] for node in parts if key in node.get("properties", ()))
+        is_certain &= _excludes_null(parts)
+    return parts, is_certain
+
+
+def _excludes_null(nodes: list[Node]) -> bool:
+    allowed = (None in node["enum"] if "enum" in node else "null" in node.get("type", ()) for node in nodes)
+    return bool(_types(nodes)) and not any(allowed)
+
+
+def _choices(nodes: list[Node]) -> list[Value]:
+    if _types(nodes) == {"array"}:
+        nodes = _in_place(node["items"] for node in nodes if "items" in node)
+    if _types([node for node in nodes if "enum" not in node]):  # A branch allows values that are not listed.
+        return []
+    listed = [value for node in nodes for value in node.get("enum", ())]
+    return list(json.loads(json.dumps(listed, default=float), **EXACT))
 
 
 def _fields(
