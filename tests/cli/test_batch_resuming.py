@@ -200,3 +200,14 @@ def test_only_a_new_job_imports_the_engine_during_its_check(batch, echo, monkeyp
     monkeypatch.setattr(report, "precheck", lambda _, meanwhile: during.append(meanwhile is not None))
     assert batch(asks(1), "--regex", "p1")[0] == batch(None, "--regex", "p1")[0] == 0
     assert during == [True, False]
+
+
+def test_a_source_was_a_column_to_the_release_before_quotes_but_counts_now(batch, echo, out, folder):
+    row = {"id": 1, "prompt": "1", "schema": {"type": "string", "x-quote": True}, "context": 500}
+    assert (batch([row])[0], batch([row | {"source": "foo bar"}])[0]) == (0, 2)
+    named_only(out, str(folder))
+    assert (
+        saved(out)[0]["digest"] == "6282ab70dec7588ca24daf8d"
+    )  # Commit f991cdf wrote this for the line with its source.
+    assert (batch([row | {"source": "foo bar"}])[0], echo.asked) == (0, ["1"])
+    assert batch([row | {"source": "foo bar", "think": True}])[0] == 2

@@ -188,3 +188,12 @@ def test_progress_counts_rows_on_a_terminal(fill, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     err = fill(numbered(3))[2]
     assert ("3/3" in err, "row/s" in err or "s/row" in err) == (True, True)
+
+
+def test_records_under_a_tables_name_are_left_whole_and_resume_once_renamed(fill, echo, tmp_path):
+    fill("text\na\n", target="out.jsonl")
+    before = (table := (tmp_path / "out.jsonl").rename("out.csv")).read_bytes()
+    status, _, err = fill(None, "--prune")
+    assert (status, table.read_bytes(), "rename it to out.csv.records.jsonl" in err) == (2, before, True)
+    table.rename("out.csv.records.jsonl")
+    assert (fill(None)[0], echo.asked) == (0, ["a"])

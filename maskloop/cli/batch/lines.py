@@ -40,7 +40,12 @@ _FIRST_KEYS = """
     id prompt messages schema regex choice gbnf lark json structural_tag system raw describe max_tokens timeout
     temperature top_k top_p min_p logit_bias repetition_penalty presence_penalty frequency_penalty seed stop logprobs
 """
-"""The keys that the oldest records' digests were made from. Any later option was the user's own column then."""
+_SECOND_KEYS = f"{_FIRST_KEYS} context penalty_window tools tool_choice parallel_tool_calls think"
+_EARLIER_KEYS = (_FIRST_KEYS.split(), _SECOND_KEYS.split())
+"""The keys that digests were made from, by `SavedRecord.generation`. Any later option was the user's own column then.
+
+So once a release is out, a new option needs another entry here, and records that can be told from that release's.
+"""
 
 _TOO_DEEP = "the line is nested too deeply"
 _QUOTE = re.compile(rf'"{QUOTE_KEYWORD}"\s*:\s*true')
@@ -56,8 +61,8 @@ class _Line:
     id: Any
     is_envelope: bool = False
     nbytes: int = 0
-    first_digest: str = ""
-    """The digest of the line's `_FIRST_KEYS`, if it has others."""
+    earlier_digests: Mapping[int, str] = field(default_factory=dict)
+    """The line's digest in each earlier generation of records that read fewer of its keys."""
     output: object = None
     options: Mapping[str, Any] = field(default_factory=dict)
     count: int = 1
@@ -133,21 +138,22 @@ class LineReader:
 
     def read(self, number: int, data: bytes) -> Line:
         id_ = None
-        is_envelope, first = False, ""
+        is_envelope = False
+        earlier: dict[int, str] = {}
         try:
             row = parse_object(data)
             is_envelope = self._keys.is_envelope(row)
             id_ = _id(row, "custom_id" if is_envelope and row.get("custom_id") is not None else "id")
             if is_envelope:
                 return replace(self._envelope(number, id_, self._keys.read_envelope(row)), nbytes=len(data))
-            first = self._first_digest(id_, present := self._keys.present(row))
+            earlier = self._earlier_digests(id_, present := self._keys.present(row))
             members = self._keys.read(row, has_quotes="source" in present and self._quotes(present))
-            return replace(self._request(number, id_, members), nbytes=len(data), first_digest=first)
+            return replace(self._request(number, id_, members), nbytes=len(data), earlier_digests=earlier)
         except ArgumentError as error:
             refused = error
         except RecursionError:
             refused = ArgumentError(_TOO_DEEP)
-        return replace(invalid(number, data, id_, refused), is_envelope=is_envelope, first_digest=first)
+        return replace(invalid(number, data, id_, refused), is_envelope=is_envelope, earlier_digests=earlier)
 
     def of_prompt(self, number: int, id_: object, prompt: str, source: str) -> PromptLine:
         """The line that a template made. Its digest is that of a line of JSON with the same id, prompt and source."""
@@ -175,12 +181,14 @@ class LineReader:
         in_shape = _holds_quote(own.source) if (own := _shape(members)) else self._has_quotes
         return in_shape or _holds_quote(members.get("tools"))
 
-    def _first_digest(self, id_: object, members: dict[str, Any]) -> str:
-        first = {key: members[key] for key in _FIRST_KEYS.split() if key in members}
-        with suppress(ArgumentError):
-            if len(first) < len(members):
-                return self._request(0, id_, first).digest
-        return ""
+    def _earlier_digests(self, id_: object, members: dict[str, Any]) -> dict[int, str]:
+        digests = {}
+        for generation, keys in enumerate(_EARLIER_KEYS):
+            read = {key: members[key] for key in keys if key in members}
+            with suppress(ArgumentError):
+                if len(read) < len(members):
+                    digests[generation] = self._request(0, id_, read).digest
+        return digests
 
     def _envelope(self, number: int, id_: object, members: dict[str, Any]) -> OpenAiLine:
         """The body means what it does to the daemon, whose own code reads it. Its fields win over the flags."""

@@ -49,8 +49,8 @@ class SavedRecord:
     id: Any
     ending: Ending
     origin: Origin | None = None
-    has_first_digest: bool = False
-    """Whether the record is of the oldest kind, which counts no thinking and whose digest covers fewer keys."""
+    generation: int | None = None
+    """Which earlier kind of record this is, if any. The digests of those cover fewer keys."""
 
 
 def head(line: int, digest: str, id_: object) -> dict[str, Any]:
@@ -94,8 +94,9 @@ def read(data: bytes) -> SavedRecord | None:
         case {"line": int(line), "digest": str(digest), "error": dict()} if 0 < line < 2**63:
             return SavedRecord(line, digest, members.get("id"), "error")
         case {"line": int(line), "digest": str(digest), "finish_reason": str()} if 0 < line < 2**63:
-            is_first = not (isinstance(usage := members.get("usage"), dict) and "thinking_tokens" in usage)
-            return SavedRecord(line, digest, members.get("id"), _ending(members), _origin(members), is_first)
+            return SavedRecord(
+                line, digest, members.get("id"), _ending(members), _origin(members), _generation(members)
+            )
     return None
 
 
@@ -118,6 +119,13 @@ def _ending(members: dict[str, Any]) -> Ending:
     if any(each.get("finish_reason") == "length" and not each.get("closed_early") for each in answers):
         return "cut"
     return "closed" if any(each.get("closed_early") for each in answers) else "finished"
+
+
+def _generation(members: dict[str, Any]) -> int | None:
+    """The first records counted no thinking, and the second had no fingerprint."""
+    if not (isinstance(usage := members.get("usage"), dict) and "thinking_tokens" in usage):
+        return 0
+    return None if "fingerprint" in members else 1
 
 
 def _origin(members: dict[str, Any]) -> Origin | None:

@@ -27,18 +27,18 @@ class RecordMatcher:
         self.origins: Counter[Origin] = Counter()
         """How many of the answers that are kept each model wrote."""
         self._target = target
-        self._has_first_digests = False
+        self._generations: set[int | None] = set()
         # `written` is the line's number in the file. `line` is the one that it will get, and is null until then.
         self._index = Scratch(
-            "CREATE TABLE records (start INTEGER PRIMARY KEY, digest, is_first, ending, written, line)"
+            "CREATE TABLE records (start INTEGER PRIMARY KEY, digest, generation, ending, written, line)"
         )
         for start, record in target.records():
             is_dropped = record.ending in retry or record.origin in others
-            known = record.digest.encode(errors="replace"), record.has_first_digest, record.ending, record.line
+            known = record.digest.encode(errors="replace"), record.generation, record.ending, record.line
             self._index.run(
                 "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", start, *known, DROP if is_dropped else None
             )
-            self._has_first_digests |= record.has_first_digest
+            self._generations.add(record.generation)
             if record.origin and not is_dropped:
                 self.origins[record.origin] += 1
         self._index.run("CREATE INDEX unclaimed ON records (digest, written) WHERE line IS NULL")
@@ -46,10 +46,11 @@ class RecordMatcher:
     def claim(self, line: Line) -> int | None:
         """Gives the line a record that has its digest, and returns that record's offset if there was one."""
         # Equal lines claim in order, and so keep their numbers.
-        query = "SELECT start, ending FROM records WHERE digest = ? AND is_first >= ? AND line IS NULL ORDER BY written"
-        found = self._index.run(query, line.digest.encode(), False)
-        if not found and line.first_digest and self._has_first_digests:
-            found = self._index.run(query, line.first_digest.encode(), True)
+        query = "SELECT start, ending FROM records WHERE digest = ? AND line IS NULL {} ORDER BY written"
+        found = self._index.run(query.format(""), line.digest.encode())
+        for generation, digest in line.earlier_digests.items():
+            if not found and generation in self._generations:
+                found = self._index.run(query.format("AND generation = ?"), digest.encode(), generation)
         if not found:
             return None
         start, ending = found

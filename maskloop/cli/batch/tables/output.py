@@ -19,6 +19,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from maskloop import limits
+from maskloop.cli.batch import records
 from maskloop.cli.batch.job import Job
 from maskloop.cli.batch.tables import delimited, formats, kinds
 from maskloop.cli.batch.tables.answers import Answer
@@ -52,11 +54,17 @@ class TableFile:
             if not self._path.exists() or not self._path.stat().st_size:
                 return None
             found = _hash(self._path)
+            with self._path.open("rb") as file:
+                holds_records = records.read(file.readline(limits.BATCH_LINE_BYTES)) is not None
         except OSError as error:
             raise ArgumentError(f"can't write {self.name}: {error.strerror}") from None
         if found in self._stamped() and has_records:
             return found
-        if has_records:
+        if holds_records:  # Earlier releases wrote records under any name.
+            problem = "holds the JSONL records of an earlier run, but that name now stands for a table"
+            way_out = "rename it to end in .jsonl, and name that as the output to resume"
+            way_out += "" if has_records else f"; or rename it to {self.records_name}, to get a table of its answers"
+        elif has_records:
             problem = "is not as maskloop batch wrote it"
             way_out = f"move it away and run again, to make a new one from the answers in {self.records_name}"
         else:
