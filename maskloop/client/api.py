@@ -115,7 +115,9 @@ class Client(Jobs):
 
     async def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
         """See `Runtime.count_tokens`."""
-        return (await self._measure(prompt, output, validate(options))).tokens
+        options = validate(options).copy()
+        options.pop("timeout", None)  # The timeout is for an answer, and a runtime counts without regard to it.
+        return (await self._measure(prompt, output, options)).tokens
 
     async def stats(self) -> Stats:
         """See `Runtime.stats`. Behind a router, they are those of whichever replica it chooses."""

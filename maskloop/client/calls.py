@@ -15,7 +15,7 @@ from maskloop.client.endpoint import Message
 from maskloop.errors import ArgumentError
 from maskloop.grammar.match.answers.partial import Partials
 from maskloop.grammar.spec.constraint import Constraint, resolve
-from maskloop.grammar.tools.history import SHOWN
+from maskloop.grammar.tools.history import SHOWN, paired
 from maskloop.grammar.tools.offer import Tool, chosen, read_tools
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.options import Options
@@ -59,7 +59,11 @@ def prepare(method: Method, prompt: Prompt, output: object, options: Options) ->
         sent["tool_choice"] = {"name": next(iter(offered))} if is_named else mode
     turns = list(map(_turn, normalised(prompt)))
     call = {"method": method, "prompt": prompt if isinstance(prompt, str) else turns, "options": sent}
-    written = _written(call | {"output": constraint and write_constraint(constraint)})
+    try:
+        written = _written(call | {"output": constraint and write_constraint(constraint)})
+    except ArgumentError:
+        paired(turns, lone_results=True)  # If a call's arguments are at fault, this raises an error with their place.
+        raise
     opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in (sent.get("system", ""), turns[0]["content"]))
     return PreparedCall(Message(written, opening), constraint, tools)
 

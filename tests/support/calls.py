@@ -100,6 +100,10 @@ REFUSED = {
     "a token's range": (PROSE, {"logit_bias": {10**6: 1}}),
     "no messages": ([], {}),
     "raw messages": ([{"role": "user", "content": PROSE}], {"raw": True}),
+    "an argument that is not JSON": (
+        [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"day": datetime.date(2020, 1, 1)}}]}],
+        {},
+    ),
     "no constraint": (PROSE, {"output": "yes|no"}),
     "a bad regex": (PROSE, {"output": Regex("(")}),
     "a bad schema": (PROSE, {"output": {"enum": []}}),
@@ -139,5 +143,5 @@ def every_way(llm, prompt, options):
     return {
         "generate": outcome(llm.generate, prompt, **options),
         "stream": outcome(streamed, llm, prompt, **options),
-        "count_tokens": outcome(llm.count_tokens, prompt, **options | {"timeout": None}),
+        "count_tokens": outcome(llm.count_tokens, prompt, **options),
     }
