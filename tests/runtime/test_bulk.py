@@ -10,14 +10,14 @@ import pytest
 import maskloop
 from maskloop import UnavailableError, limits
 from maskloop.runtime.bulk import run_all
-from maskloop.testing import scripted
+from maskloop.testing import Answer, scripted
 from maskloop.testing.rig import Rig
 from maskloop.testing.world import InstantWorld
 
 
 async def read_ahead(seats, prompt):
     """How many prompts have been read when the reader has taken one answer, and everything has come to rest."""
-    runtime, numbers = Rig(InstantWorld(), lambda _: "ok", rows=seats), itertools.count()
+    runtime, numbers = Rig(InstantWorld(), lambda _: Answer("ok"), rows=seats), itertools.count()
     async with runtime.host.running(), aclosing(runtime.generate_many((key, prompt) for key in numbers)) as many:
         await anext(many)
         await anyio.wait_all_tasks_blocked()
@@ -72,7 +72,7 @@ def test_a_blocking_sources_error_comes_after_the_answers_to_what_it_gave():
 
 @pytest.mark.parametrize("real", [True, False], ids=["real", "scripted"])
 def test_closing_a_blocking_runtime_ends_a_generator_that_is_still_open(folder, shared_workers, real):
-    with maskloop.load(folder) if real else scripted(lambda _: "ok").blocking() as llm:
+    with maskloop.load(folder) if real else scripted(lambda _: Answer("ok")).blocking() as llm:
         many = llm.generate_many(((key, "go") for key in itertools.count()), max_tokens=1)
         next(many)
     with pytest.raises(UnavailableError, match="closed"):
