@@ -81,7 +81,8 @@ class Job:
                 f"the instructions take {frame:,} tokens, which leaves no room in the context of {context:,}"
             )
         tokens = min(tokens or (limits.LIST_PIECE_TOKENS if self._schemas.lists else limits.PIECE_TOKENS), room)
-        reader.options.setdefault("max_tokens", limits.PIECE_ANSWER_FACTOR * max(tokens, limits.LIST_PIECE_TOKENS))
+        most = limits.PIECE_ANSWER_FACTOR * max(tokens, limits.LIST_PIECE_TOKENS) + self._schemas.key_tokens
+        reader.options.setdefault("max_tokens", context if reader.options.get("think") else most)
         return max(tokens * len(sample) // max(sampled, 1), 1)
 
     async def _read_on(self, at: str, bar: Bar) -> None:

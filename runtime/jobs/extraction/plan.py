@@ -126,6 +126,8 @@ class Schemas:
         self.lists = dict(self.plan.lists(""))
         self.needs_overlap = not (self.lists and all(each.has_only_labels for each in self.lists.values()))
         """Labels that were read twice can't be told from labels that the text repeats."""
+        self.key_tokens = _key_tokens(self.plan)
+        """Room for the keys that a piece's answer has even if the piece says nothing."""
         self.summary = _summary(self.plan)
         """What a prompt says of the answer's shape."""
 
@@ -140,6 +142,11 @@ class Schemas:
             for each in filter(_points_into_root, documents.walk(root)):
                 each["$ref"] = f"#/$defs/{_WHOLE}{each['$ref'][1:]}"
         return (TypeSchema if spec.typed else JsonSchema)(root, extra_keys=spec.extra_keys, whitespace=spec.whitespace)
+
+
+def _key_tokens(plan: Plan) -> int:
+    fields = plan.fields.items() if isinstance(plan, RecordPlan) else ()
+    return sum(len(f'"{name}": null, ') // 2 + _key_tokens(each) for name, each in fields)
 
 
 def _summary(plan: Plan) -> str:

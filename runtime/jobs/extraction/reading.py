@@ -53,8 +53,10 @@ class Reader:
         """A small model often loops on a list, and is found out sooner if its first try is short."""
         text, most = piece.text(self.document), self.options.get("max_tokens")
         assert most
-        is_short = loose is not None and bool(self.schemas.lists)
-        tokens = min(most, max(limits.FIRST_TRY_TOKENS, 2 * self.longest)) if is_short else most
+        is_short = loose is not None and bool(self.schemas.lists) and not self.options.get("think")
+        tokens = (
+            min(most, max(limits.FIRST_TRY_TOKENS + self.schemas.key_tokens, 2 * self.longest)) if is_short else most
+        )
         while True:
             options = self.options | {"source": text, "max_tokens": tokens}
             result = await self.generate(self.prompt(text), output=self.schemas.of(loose), **options)

@@ -227,6 +227,12 @@ async def test_the_fields_of_a_record_come_from_the_pieces_that_have_them():
     assert result.overruled == {"/paid": "constraint"}
 
 
+async def test_a_record_with_very_many_keys_has_room_for_them_all():
+    empty = {f"field_{n}": None for n in range(200)} | {"tags": []}
+    schema = {"properties": dict.fromkeys(empty, True) | {"tags": {"type": "array"}}, "required": list(empty)}
+    assert (await extract(lambda call: empty, INVOICE, schema)).value == empty
+
+
 async def test_a_record_that_no_piece_mentions_is_null():
     assert (await extract(read_invoice, INVOICE.replace("Köln", "you"), Invoice)).value.address is None
 
