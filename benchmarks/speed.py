@@ -1,6 +1,12 @@
 """maskloop against stock mlx-lm with xgrammar and against llama-server, in turns on the same requests.
 
-Tables go to standard output and progress to standard error. docs/benchmarks.md gives the method.
+Tables go to standard output and progress to standard error. docs/benchmarks.md says how to build the peer.
+To keep it fair:
+
+- Contenders have their own processes, and take turns on small groups of requests, in alternating order.
+- Both get the same prompt tokens, token limit and JSON layout, decode greedily, and stream. No prompt is sent twice.
+- Compiles are timed, but not llama-server's conversion of a schema to a grammar. Only maskloop's times include
+  tokenising, and only llama-server's include HTTP.
 """
 
 import argparse
