@@ -14,7 +14,7 @@ from maskloop import limits
 from maskloop.cli import flags
 from maskloop.cli.run import say_confidence, say_overruled, write
 from maskloop.cli.text import one_line
-from maskloop.errors import ArgumentError, ConstraintError, IncompleteError, MaskloopError, UnavailableError
+from maskloop.errors import ArgumentError, IncompleteError, MaskloopError, UnavailableError
 from maskloop.types import Result
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ async def _several(runtime: "Jobs", names: list[str], output: object, options: "
     async def outcome(name: str) -> Result[Any] | MaskloopError:
         try:
             return await runtime.extract(_document(name), output=output, **options | {"progress": False})
-        except (ConstraintError, OtherModelError, UnavailableError):
+        except (OtherModelError, UnavailableError):
             raise
         except MaskloopError as error:
             return error

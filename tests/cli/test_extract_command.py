@@ -14,7 +14,7 @@ def extract(run, folder, monkeypatch):
     """The command, on a model that finds "Zoë" and the word after it."""
 
     def answer(call):
-        return {"name": "Zoë\nLee"} if "Zoë" in call.options["source"] else maskloop.ModelError("no name")
+        return {"name": "Zoë\nLee"} if "Zoë" in call.options["source"] else maskloop.ConstraintError("no name")
 
     monkeypatch.setattr(maskloop.Runtime, "open", lambda **_: testing.scripted(answer))
     monkeypatch.setattr("maskloop.runtime.report.precheck", lambda *_, **__: None)  # It would start a worker.
@@ -37,7 +37,7 @@ def test_each_of_several_files_gets_a_record_in_order_even_if_one_fails(extract)
     status, out, errors = extract(*names)
     records = list(map(json.loads, out.splitlines()))
     assert [each["file"] for each in records] == names
-    assert records.pop(3)["error"] == {"type": "ModelError", "message": "no name"}
+    assert records.pop(3)["error"] == {"type": "ConstraintError", "message": "no name"}
     assert [each["spans"]["/name"][0] for each in records] == [index for index in range(40) if index != 3]
     assert (status, errors.splitlines()[-1]) == (1, "maskloop: 1 of the 40 files failed")
 
