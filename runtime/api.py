@@ -1,6 +1,7 @@
 """The runtime that programs embed, and the stream that they read an answer from."""
 
 import os
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
@@ -56,7 +57,29 @@ class Stream(Generic[T_co]):
         return outcome
 
 
-class Runtime(Jobs):
+async def begun(answer: Answer) -> Stream[Any]:
+    """The answer's stream, once its request has been admitted. Raises the error of one that is refused."""
+    await answer.wait(lambda: answer.started)
+    if not answer.started and isinstance(answer.outcome, MaskloopError):
+        raise answer.outcome
+    return Stream(answer)
+
+
+class AsyncCalls(Jobs):
+    """The calls that a runtime and a server's client both have."""
+
+    @abstractmethod
+    def stream(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream[Any]]: ...
+
+    @abstractmethod
+    def generate_many(
+        self, prompts: PromptSource[K], *, output: object = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[KeyedOutcome[K]]: ...
+
+
+class Runtime(AsyncCalls):
     """One model, serving any number of tasks on one asyncio event loop. Get one from `Runtime.open`."""
 
     def __init__(
@@ -195,7 +218,4 @@ class Runtime(Jobs):
     @asynccontextmanager
     async def _stream(self, prompt: Prompt, output: object, options: Options) -> AsyncIterator[Stream[Any]]:
         async with self._submit(prompt, output, options, streamed=True) as answer:
-            await answer.wait(lambda: answer.started)
-            if not answer.started and isinstance(answer.outcome, MaskloopError):
-                raise answer.outcome
-            yield Stream(answer)
+            yield await begun(answer)

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
@@ -19,11 +19,10 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from maskloop.errors import UnavailableError
 from maskloop.process.threads import Owner
-from maskloop.runtime.api import Runtime, Stream
+from maskloop.runtime.api import AsyncCalls, Runtime, Stream
 from maskloop.runtime.bulk import KeyedOutcome, KeyedPrompts, pairs
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.jobs.calls import Jobs
 from maskloop.runtime.jobs.classify import Examples, Labels
 from maskloop.runtime.jobs.extract import ExtractOptions
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
@@ -147,7 +146,7 @@ class BlockingCalls(ABC):
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> AbstractContextManager[BlockingStream[Any]]:
         """See `Runtime.stream`."""
-        return self._stream(self._open_stream(prompt, output, validate(options)))
+        return self._stream(self._runtime.stream(prompt, output=output, **options))
 
     def generate_many(
         self, prompts: KeyedPrompts[K], *, output: object = None, **options: Unpack[Options]
@@ -196,17 +195,7 @@ class BlockingCalls(ABC):
 
     @property
     @abstractmethod
-    def _runtime(self) -> Jobs: ...
-
-    @abstractmethod
-    def _open_stream(
-        self, prompt: Prompt, output: object, options: Options
-    ) -> AbstractAsyncContextManager[Stream[Any]]: ...
-
-    @abstractmethod
-    def _outcomes(
-        self, prompts: AsyncIterator[tuple[K, Prompt]], output: object, options: Options
-    ) -> AsyncGenerator[KeyedOutcome[K]]: ...
+    def _runtime(self) -> AsyncCalls: ...
 
     @contextlib.contextmanager
     def _stream(self, block: AbstractAsyncContextManager[Stream[Any]]) -> Iterator[BlockingStream[Any]]:
@@ -226,7 +215,8 @@ class BlockingCalls(ABC):
                 yield read[0]
 
         async def relay() -> None:
-            async with contextlib.aclosing(self._outcomes(prompts(), output, options)) as outcomes:
+            outcomes = self._runtime.generate_many(prompts(), output=output, **options)
+            async with contextlib.aclosing(outcomes):
                 async for outcome in outcomes:
                     inbox.put(outcome)
 
@@ -281,13 +271,3 @@ class BlockingRuntime(BlockingCalls):
     @property
     def _runtime(self) -> Runtime:
         return self._parts[1]
-
-    def _open_stream(
-        self, prompt: Prompt, output: object, options: Options
-    ) -> AbstractAsyncContextManager[Stream[Any]]:
-        return self._runtime.stream(prompt, output=output, **options)
-
-    def _outcomes(
-        self, prompts: AsyncIterator[tuple[K, Prompt]], output: object, options: Options
-    ) -> AsyncGenerator[KeyedOutcome[K]]:
-        return self._runtime._many(prompts, output, options, object())

@@ -83,6 +83,11 @@ def pointer(parent: str, *keys: str | int) -> str:
     return parent + "".join(f"/{str(key).replace('~', '~0').replace('/', '~1')}" for key in keys)
 
 
+def pointer_keys(text: str) -> tuple[str, ...]:
+    """The keys that `pointer` joined. What comes before the first slash, such as "#", is left out."""
+    return tuple(key.replace("~1", "/").replace("~0", "~") for key in text.split("/")[1:])
+
+
 def check_nesting(tokens: re.Pattern[str], text: str, what: str) -> None:
     """Refuses a text nested too deeply. `tokens` finds its brackets, and steps over those that are only characters."""
     depth = 0

@@ -18,7 +18,7 @@ from maskloop.client.endpoint import Endpoint, Message
 from maskloop.client.replies import OtherModelError
 from maskloop.client.session import Session
 from maskloop.errors import DeadlineError, IncompleteError, MaskloopError, UnavailableError, request_fault
-from maskloop.runtime.api import Stream
+from maskloop.runtime.api import AsyncCalls, Stream, begun
 from maskloop.runtime.bulk import BulkItem, BulkRunner, KeyedOutcome, PromptSource, characters, each_pair
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options, validate
@@ -34,7 +34,7 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 
-class Client(Jobs):
+class Client(AsyncCalls):
     """A daemon or a router, for any number of tasks on one event loop. Get one from `Client.open`."""
 
     def __init__(
@@ -204,10 +204,7 @@ class Client(Jobs):
 
         self._session.spawn(relay)
         try:
-            await answer.wait(lambda: answer.started)
-            if not answer.started and isinstance(answer.outcome, MaskloopError):
-                raise answer.outcome
-            yield Stream(answer)
+            yield await begun(answer)
         finally:
             if answer.owner.is_here:
                 leaving.cancel()
@@ -222,7 +219,7 @@ class Client(Jobs):
             answer.start()
             if "chunk" in event:
                 chunk = read_chunk(event["chunk"])
-                answer.write(with_partial(chunk, partials.add(chunk.text)))
+                answer.write(with_partial(chunk, partials(chunk.text)))
             if answer.unread >= limits.UNREAD_CHUNKS:
                 answer.on_catching_up = (caught_up := asyncio.Event()).set
                 await caught_up.wait()

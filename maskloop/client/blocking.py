@@ -9,10 +9,10 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Any, NamedTuple, Self, TypeVar, Unpack
+from contextlib import aclosing
+from typing import NamedTuple, Self, Unpack
 
 from anyio.from_thread import BlockingPortal
 
@@ -20,13 +20,9 @@ from maskloop.client.address import Address
 from maskloop.client.api import Client
 from maskloop.client.connections import Connections
 from maskloop.errors import UnavailableError
-from maskloop.runtime.api import Stream
 from maskloop.runtime.blocking import BlockingCalls, Loop
-from maskloop.runtime.bulk import KeyedOutcome
 from maskloop.runtime.intake.options import Options
 from maskloop.types import Prompt, Stats
-
-K = TypeVar("K")
 
 
 def connect(url: str, model: str | None = None, api_key: str | None = None) -> "Connection":
@@ -130,16 +126,6 @@ class Connection(BlockingCalls):
     @property
     def _runtime(self) -> Client:
         return self._open().client
-
-    def _open_stream(
-        self, prompt: Prompt, output: object, options: Options
-    ) -> AbstractAsyncContextManager[Stream[Any]]:
-        return self._runtime.stream(prompt, output=output, **options)
-
-    def _outcomes(
-        self, prompts: AsyncIterator[tuple[K, Prompt]], output: object, options: Options
-    ) -> AsyncGenerator[KeyedOutcome[K]]:
-        return self._runtime.generate_many(prompts, output=output, **options)
 
     def _open(self) -> _Opened:
         with _opening:

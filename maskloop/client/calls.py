@@ -5,21 +5,20 @@ Types, functions and validators never leave this process. The runtime's own code
 
 import json
 from collections.abc import Mapping
-from contextvars import copy_context
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 from maskloop import limits
 from maskloop.client.endpoint import Message
 from maskloop.errors import ArgumentError
-from maskloop.grammar.match.answers.partial import Partials
+from maskloop.grammar.protocol import Unconstrained
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools.history import SHOWN, paired
 from maskloop.grammar.tools.offer import Tool, chosen, read_tools
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.threads import run_apart
+from maskloop.runtime.intake.request import check_utf8
+from maskloop.runtime.intake.values import ValueReader
 from maskloop.types import Prompt, Result, ToolCall
 from maskloop.wire import Json
 from maskloop.wire.constraints import write_constraint
@@ -30,21 +29,15 @@ STATS = Message(json.dumps({"method": "stats"}), reply_seconds=limits.PROBE_SECO
 
 
 @dataclass(frozen=True)
-class PreparedCall:
+class PreparedCall(ValueReader):
     message: Message
-    constraint: Constraint | None
+    constraint: Constraint | Unconstrained
     tools: Mapping[str, Tool]
 
-    def partials(self) -> Partials:
-        return Partials(is_json=self.constraint is not None and self.constraint.spec.kind == "schema")
-
     async def with_value(self, result: Result[Any]) -> Result[Any]:
-        """Raises `AnswerError` if the caller's types reject the answer, or the arguments of a call."""
-        for call in result.tool_calls:
-            await _value(self.tools[call.name].parameters, json.dumps(call.arguments))
-        if result.finish_reason != "stop":
+        if result.finish_reason == "length":
             return result
-        return replace(result, value=await _value(self.constraint, result.text) if self.constraint else result.text)
+        return replace(result, value=await self.value(result.text, result.tool_calls))
 
 
 def prepare(method: Method, prompt: Prompt, output: object, options: Options) -> PreparedCall:
@@ -65,13 +58,7 @@ def prepare(method: Method, prompt: Prompt, output: object, options: Options) ->
         paired(turns, lone_results=True)  # If a call's arguments are at fault, this raises an error with their place.
         raise
     opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in (sent.get("system", ""), turns[0]["content"]))
-    return PreparedCall(Message(written, opening), constraint, tools)
-
-
-async def _value(constraint: Constraint, text: str) -> Any:
-    if constraint.adapter is None:
-        return constraint.value(text)
-    return await run_apart(partial(copy_context().run, constraint.value, text))
+    return PreparedCall(Message(written, opening), constraint or Unconstrained(), tools)
 
 
 def _tool(tool: Tool) -> Json:
@@ -87,11 +74,9 @@ def _turn(turn: Json) -> Json:
 def _written(call: Json) -> str:
     try:
         text = json.dumps(call, ensure_ascii=False, separators=(",", ":"), default=_plain)
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(f"the prompt or an option is not valid UTF-8: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"the messages and options can't be written as JSON: {error}") from None
+    check_utf8(text, "the prompt or an option")
     return text
 
 

@@ -26,7 +26,6 @@ from maskloop.runtime.host import Host, Observer
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, PreparedRequest
-from maskloop.runtime.jobs.classify import Classify
 from maskloop.runtime.jobs.classify.classifier import confidences
 from maskloop.runtime.jobs.classify.task import Task
 from maskloop.sizing.cost import Budget, Cost
@@ -130,10 +129,6 @@ class Rig(Runtime):
             submission.request.answer = _AmendedAnswer(notes)
         self._on_submit(submission)
         return submission.request
-
-    @property
-    def _classifier(self) -> Classify:
-        return self._classify
 
     async def _classify(self, text: str, task: Task, options: Options) -> Result[Any]:
         """A script gives the final answer, so there is no bias to measure, and the whole call is one request."""
@@ -269,10 +264,6 @@ class ScriptedRuntime(Runtime):
 
     async def __aexit__(self, *_: object) -> None:
         pass
-
-    @property
-    def _classifier(self) -> Classify:
-        return self._classify
 
     async def _classify(self, text: str, task: Task, options: Options) -> Result[Any]:
         async with self._rig() as rig:

@@ -1,21 +1,18 @@
 """From a caller's prompt and options to tokens, and to a request that the actors can run."""
 
 import hashlib
-import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from maskloop import limits
 from maskloop.engine.protocol import Progress
 from maskloop.errors import ArgumentError, ConstraintError, ContextError
 from maskloop.grammar import protocol
 from maskloop.grammar.match.answers.confidence import by_option, by_pointer
-from maskloop.grammar.match.answers.partial import Partials
 from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Thought, Unconstrained
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools import history
@@ -27,15 +24,14 @@ from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.threads import run_apart, run_on
+from maskloop.runtime.intake.values import ValueReader
+from maskloop.runtime.threads import run_on
 from maskloop.sizing.context import answer_room
-from maskloop.types import QUOTE_KEYWORD, Confidence, Prompt, ToolCall
-
-T = TypeVar("T")
+from maskloop.types import QUOTE_KEYWORD, Confidence, Prompt
 
 
 @dataclass(frozen=True)
-class PreparedRequest:
+class PreparedRequest(ValueReader):
     row: SequenceSpec
     grammar: GrammarSpec | Unconstrained
     constraint: Constraint | Unconstrained
@@ -48,14 +44,6 @@ class PreparedRequest:
     def call_reader(self) -> Reader | None:
         return Reader(self.offer) if self.offer else None
 
-    async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
-        for call in calls:
-            await self._read(self.tools[call.name].parameters, json.dumps(call.arguments))
-        return text if calls or isinstance(self.constraint, Unconstrained) else await self._read(self.constraint, text)
-
-    def partials(self) -> Callable[[str], Callable[[], Any]]:
-        return Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema").add
-
     async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
         explain = partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
         fields = await self._apart(explain)
@@ -65,15 +53,6 @@ class PreparedRequest:
         if text in self.options and "" in fields:
             fields[""] = replace(fields[""], probability=probabilities[self.options[text]])
         return fields, probabilities
-
-    async def _read(self, constraint: Constraint, text: str) -> Any:
-        if constraint.adapter is None:
-            return constraint.value(text)
-        # The caller's own validators may block.
-        return await self._apart(partial(copy_context().run, constraint.value, text))
-
-    async def _apart(self, call: Callable[[], T]) -> T:
-        return await run_apart(call)
 
 
 class PromptTokenizer(Protocol):
@@ -263,10 +242,7 @@ class Intake:
                 f"context of {self.context:,} tokens; shorten the prompt"
             )
         throttle.spend(size // 32 + 16 * turns)
-        try:
-            "".join(texts).encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"the prompt is not valid UTF-8: {error}") from None
+        check_utf8("".join(texts), "the prompt")
 
     def _sampling(self, options: Options) -> protocol.Sampling:
         for token in options.get("logit_bias") or ():
@@ -276,6 +252,14 @@ class Intake:
         given: dict[str, Any] = {name: value for name, value in options.items() if name in names}
         given["seed"] = given.get("seed", secrets.randbits(64)) % 2**64
         return protocol.Sampling(**given)
+
+
+def check_utf8(text: str, what: str) -> None:
+    """Raises `ArgumentError` if the text has half a surrogate pair."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"{what} is not valid UTF-8: {error}") from None
 
 
 def _source(grammar: GrammarSpec | Unconstrained, prompt: Prompt, options: Options) -> str | None:
@@ -293,10 +277,7 @@ def _source(grammar: GrammarSpec | Unconstrained, prompt: Prompt, options: Optio
             f"the source has {len(source):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}; "
             "for a long document, use extract"
         )
-    try:
-        source.encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(f"the source is not valid UTF-8: {error}") from None
+    check_utf8(source, "the source")
     return source
 
 

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, Unpack, overload
 
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.jobs.classify import Classifier, Classify, Examples, Labels
-from maskloop.runtime.jobs.classify.task import check_options, check_text, read_task
+from maskloop.runtime.jobs.classify import Classifier, Examples, Labels
+from maskloop.runtime.jobs.classify.task import Task, check_options, check_text, read_task
 from maskloop.runtime.jobs.extract import ExtractOptions, extract
 from maskloop.runtime.jobs.protocol import Generate, Means, Measure
 from maskloop.runtime.threads import run_apart
@@ -49,7 +49,7 @@ class Jobs(ABC):
         checked = validate(options)
         check_options(checked)
         check_text(text)
-        return await self._classifier(text, read_task(labels, instructions, examples, many), checked)
+        return await self._classify(text, read_task(labels, instructions, examples, many), checked)
 
     @overload
     async def extract(self, text: str, *, output: type[T], **options: Unpack[ExtractOptions]) -> Result[T]: ...
@@ -72,6 +72,10 @@ class Jobs(ABC):
         """`generate`, for the many requests of one job. Together they should take no more room than one caller's."""
         return self.generate
 
+    async def _classify(self, text: str, task: Task, options: Options) -> Result[Any]:
+        """The arguments have been checked."""
+        return await self._classifier(text, task, options)
+
     @cached_property
-    def _classifier(self) -> Classify:
+    def _classifier(self) -> Classifier:
         return Classifier(self.generate)

@@ -8,6 +8,7 @@ import anyio
 from maskloop.errors import ArgumentError, ConstraintError, DeadlineError
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.runtime.intake.options import Options, validate
+from maskloop.runtime.intake.request import check_utf8
 from maskloop.runtime.jobs.protocol import Means
 from maskloop.types import Result
 
@@ -41,10 +42,7 @@ def _check(text: object, given: Mapping[str, Any], options: Options) -> None:
         raise ArgumentError(f"extract takes the document as a str, not {type(text).__name__}; read the file first")
     if not text or text.isspace():
         raise ArgumentError("the document is empty")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(f"the document is not valid UTF-8: {error}") from None
+    check_utf8(text, "the document")
     for name, (kind, words) in _KINDS.items():
         value: Any = given.get(name)
         if value is not None and (type(value) is not kind or (type(value) is int and value < 1)):

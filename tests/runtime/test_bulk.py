@@ -72,7 +72,7 @@ def test_a_blocking_sources_error_comes_after_the_answers_to_what_it_gave():
 
 @pytest.mark.parametrize("real", [True, False], ids=["real", "scripted"])
 def test_closing_a_blocking_runtime_ends_a_generator_that_is_still_open(folder, shared_workers, real):
-    with maskloop.load(folder) if real else scripted(lambda _: Answer("ok")).blocking() as llm:
+    with maskloop.load(folder) if real else scripted(lambda _: "ok").blocking() as llm:
         many = llm.generate_many(((key, "go") for key in itertools.count()), max_tokens=1)
         next(many)
     with pytest.raises(UnavailableError, match="closed"):

@@ -135,11 +135,12 @@ def fields(documents: Documents, text: Text, *, finished: bool) -> Iterator[Fiel
 
 
 @lru_cache(256)
-def applied(wanted: tuple[Node, ...]) -> list[Node]:
-    """The given subschemas, and all those under them that apply to the same value, if only as alternatives."""
+def applied(wanted: tuple[Node, ...], more: tuple[str, ...] = ()) -> list[Node]:
+    """The given subschemas, and all those under them that apply to the same value, if only as alternatives. `more`
+    are other keywords to follow."""
     nodes, seen = list(wanted), set(wanted)
     for node in nodes:
-        for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
+        for keyword in ("allOf", "anyOf", "oneOf", "then", "else", *more):
             fresh = [part for part in (node.under(keyword) if keyword in node else ()) if part not in seen]
             nodes += fresh
             seen.update(fresh)

@@ -7,7 +7,7 @@ cache        keeps each task's calibration, for callers on any thread
 classifier   makes the requests, and the result
 """
 
-from maskloop.runtime.jobs.classify.classifier import Classifier, Classify
+from maskloop.runtime.jobs.classify.classifier import Classifier
 from maskloop.runtime.jobs.classify.task import Examples, Labels
 
-__all__ = ["Classifier", "Classify", "Examples", "Labels"]
+__all__ = ["Classifier", "Examples", "Labels"]

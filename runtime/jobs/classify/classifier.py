@@ -2,10 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -18,13 +17,8 @@ from maskloop.runtime.jobs.classify.calibration import PLAIN_TEXTS, Scores, Thre
 from maskloop.runtime.jobs.classify.prompts import Prompts, Question
 from maskloop.runtime.jobs.classify.task import Task
 from maskloop.runtime.jobs.protocol import Generate
+from maskloop.runtime.jobs.requests import at_once, total
 from maskloop.types import Choice, Confidence, Result, Usage
-
-
-class Classify(Protocol):
-    """It is given arguments that have been checked."""
-
-    def __call__(self, text: str, task: Task, options: Options, /) -> Awaitable[Result[Any]]: ...
 
 
 class Classifier:
@@ -74,24 +68,7 @@ class _Scorer(NamedTuple):
     options: Options
 
     async def score(self, questions: Iterable[Question]) -> list[_Scored]:
-        """Asks a few questions at a time. The first error cancels the rest, and is raised as it is."""
-        numbered, found = enumerate(questions), dict[int, _Scored]()
-        errors: list[Exception] = []
-
-        async def work() -> None:
-            try:
-                for index, question in numbered:
-                    found[index] = await self._ask(question)
-            except Exception as error:
-                errors.append(error)
-                tasks.cancel_scope.cancel()
-
-        async with anyio.create_task_group() as tasks:
-            for _ in range(limits.CLASSIFY_REQUESTS):
-                tasks.start_soon(work)
-        if errors:
-            raise errors[0]
-        return [found[index] for index in sorted(found)]
+        return await at_once(self._ask, questions, limits.CLASSIFY_REQUESTS)
 
     async def _ask(self, question: Question) -> _Scored:
         # Every option is scored however little is written, so one token spares the passes that would write the rest.
@@ -138,7 +115,7 @@ def _result(task: Task, probabilities: dict[str, float], usages: list[Usage], op
         text=text,
         value=value,
         finish_reason="stop",
-        usage=Usage(**{field.name: sum(getattr(usage, field.name) for usage in usages) for field in fields(Usage)}),
+        usage=total(usages),
         logprobs=None,
         confidence=confidence if options.get("confidence", True) else None,
         probabilities=probabilities,

@@ -2,12 +2,10 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import fields
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar
-
-import anyio
+from itertools import chain
+from typing import Any
 
 from maskloop import limits
 from maskloop.errors import AnswerError, ContextError
@@ -22,9 +20,8 @@ from maskloop.runtime.jobs.extraction.plan import Looseness, Schemas
 from maskloop.runtime.jobs.extraction.reading import Reader
 from maskloop.runtime.jobs.extraction.splitting import Piece, pieces
 from maskloop.runtime.jobs.protocol import Means
-from maskloop.types import Result, Usage
-
-T = TypeVar("T")
+from maskloop.runtime.jobs.requests import at_once, total
+from maskloop.types import Result
 
 _TASK = "Extract the information in the text."
 _SAMPLES, _SAMPLE_CHARACTERS = 8, 1024
@@ -50,16 +47,12 @@ class Job:
             total=length, desc="Extracting", unit="char", unit_scale=True, smoothing=0, leave=False,
             delay=limits.PROGRESS_DELAY_SECONDS, disable=is_hidden,
         ) as bar:  # fmt: skip
-
-            async def read(piece: Piece) -> None:
-                found = await self._reader.read(piece, Looseness() if length > size else None)
-                self._found += found
-                bar.update(piece.cut - piece.start)
-
             whole = Piece(0, length, length)
             parts = pieces(self._document, whole, size, overlaps=self._schemas.needs_overlap)
-            await _at_once(read, parts if length > size else [whole])
-            self._found.sort(key=lambda findings: findings.piece)
+            if length > size:
+                self._add(await self._read(parts, Looseness(), bar))
+            else:
+                self._add(await self._read([whole], None, bar))
             for at, plan in self._schemas.lists.items():
                 if plan.has_long_items:
                     await self._read_on(at, bar)
@@ -85,6 +78,18 @@ class Job:
         reader.options.setdefault("max_tokens", context if reader.options.get("think") else most)
         return max(tokens * len(sample) // max(sampled, 1), 1)
 
+    async def _read(self, parts: Iterable[Piece], loose: Looseness | None, bar: Bar) -> Iterable[Findings]:
+        async def read(piece: Piece) -> list[Findings]:
+            found = await self._reader.read(piece, loose)
+            bar.update(piece.cut - piece.start)
+            return found
+
+        return chain.from_iterable(await at_once(read, parts, limits.PIECES_AT_ONCE))
+
+    def _add(self, found: Iterable[Findings]) -> None:
+        """Keeps the findings in the document's order."""
+        self._found = sorted([*self._found, *found], key=lambda findings: findings.piece)
+
     async def _read_on(self, at: str, bar: Bar) -> None:
         """Reads again each piece that starts in the middle of an item, behind that item's head. Without it, the model
         couldn't tell whose inner lists the piece goes on with."""
@@ -95,15 +100,9 @@ class Job:
             piece, index = findings.piece, bisect_right(heads, (findings.piece.start, len(self._document)))
             if index and heads[index - 1][1] <= piece.start and not any(piece.lead):
                 again[findings] = piece._replace(lead=heads[index - 1])
-        found = [findings for findings in self._found if findings not in again]
+        self._found = [findings for findings in self._found if findings not in again]
         bar.total = (bar.total or 0) + sum(piece.cut - piece.start for piece in again.values())
-
-        async def read(piece: Piece) -> None:
-            found.extend(await self._reader.read(piece, Looseness()))
-            bar.update(piece.cut - piece.start)
-
-        await _at_once(read, again.values())
-        self._found = sorted(found, key=lambda findings: findings.piece)
+        self._add(await self._read(again.values(), Looseness(), bar))
 
     async def _look_again(self, at: str, bar: Bar) -> None:
         """Asks about each line that stands as the list's items do, but gave none."""
@@ -121,8 +120,8 @@ class Job:
                     seconds.append(findings)
             bar.update(limits.SECOND_LOOK_CHARACTERS)
 
-        await _at_once(read, stretches)
-        self._found = sorted(self._found + seconds, key=lambda findings: findings.piece)
+        await at_once(read, stretches, limits.PIECES_AT_ONCE)
+        self._add(seconds)
 
     async def _merged(self) -> Merged:
         """A required value that no piece gave is asked for again, where the model was least sure that there is none."""
@@ -136,7 +135,7 @@ class Job:
                 if part := findings.part(at):
                     required[at] = part
 
-        await _at_once(insist, merged.missing)
+        await at_once(insist, merged.missing, limits.PIECES_AT_ONCE)
         return await self._means.apart(merge) if required else merged
 
     def _result(self, merged: Merged) -> Result[Any]:
@@ -144,33 +143,13 @@ class Job:
             checks.check(self._constraint.spec, merged.text)  # Each quote has been checked against its own piece.
         except AnswerError as error:
             raise AnswerError(f"with the document's pieces merged, {error}", merged.text) from None
-        usages = self._reader.usages
         return Result(
             text=merged.text,
             value=self._constraint.value(merged.text),
             finish_reason="stop",
-            usage=Usage(**{each.name: sum(getattr(one, each.name) for one in usages) for each in fields(Usage)}),
+            usage=total(self._reader.usages),
             logprobs=None,
             overruled=merged.overruled,
             confidence=merged.confidence if self._wants_confidence else None,
             spans=merged.spans,
         )
-
-
-async def _at_once(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
-    """Does the work for each item, many at a time. The first error ends the rest, and is raised as it is."""
-    seats = anyio.Semaphore(limits.PIECES_AT_ONCE)
-
-    async def run(item: T) -> None:
-        try:
-            await work(item)
-        finally:
-            seats.release()
-
-    try:
-        async with anyio.create_task_group() as tasks:
-            for item in items:
-                await seats.acquire()
-                tasks.start_soon(run, item)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from group.exceptions[0].__cause__

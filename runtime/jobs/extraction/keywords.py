@@ -5,6 +5,7 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.grammar.compile.schema import documents
+from maskloop.grammar.spec.bounds import pointer_keys
 
 Schema = dict[str, Any]
 
@@ -80,6 +81,6 @@ def _listed(schema: Schema, keyword: str) -> list[Any]:
 def _target(ref: object, root: Any) -> Schema | None:
     if not isinstance(ref, str) or ref.partition("/")[0] != "#":
         return None
-    for step in ref.split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    for key in pointer_keys(ref):
+        root = root.get(key) if isinstance(root, dict) else None
     return root if isinstance(root, dict) else None

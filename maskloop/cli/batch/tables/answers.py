@@ -8,6 +8,7 @@ from typing import Any
 from maskloop.cli.batch.tables.fields import Fields, Place
 from maskloop.cli.batch.tables.rows import Row
 from maskloop.cli.batch.tables.values import EXACT, Value
+from maskloop.grammar.spec.bounds import pointer_keys
 
 _CUT_OFF = "the answer was cut off, so it has no value; run again with --retry cut and a higher --max-tokens"
 
@@ -30,7 +31,7 @@ def read_answer(row: Row, fields: Fields, data: bytes) -> Answer:
     if record["finish_reason"] == "length":
         return Answer(row, fields, error=_CUT_OFF)
     value = record["value"] if "value" in record else record.get("tool_calls")
-    overruled = {_place(pointer): reason for pointer, reason in record.get("overruled", {}).items()}
+    overruled = {pointer_keys(pointer): reason for pointer, reason in record.get("overruled", {}).items()}
     if record.get("closed_early") and "closing" not in overruled.values():
         overruled[()] = "closing"
     doubted = _doubted(record["confidence"], fields) if "confidence" in record else None
@@ -39,10 +40,6 @@ def read_answer(row: Row, fields: Fields, data: bytes) -> Answer:
 
 def _doubted(confidence: Mapping[str, Any], fields: Fields) -> list[Place]:
     """An object's probability is the product of its members', so where it is split they speak for themselves."""
-    places = {_place(pointer): each["doubtful"] for pointer, each in confidence.items()}
+    places = {pointer_keys(pointer): each["doubtful"] for pointer, each in confidence.items()}
     split = fields.objects & {place[:-1] for place in places if place}
     return [place for place, is_doubtful in places.items() if is_doubtful and place not in split]
-
-
-def _place(pointer: str) -> Place:
-    return tuple(key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:])

@@ -16,6 +16,7 @@ from maskloop.cli.batch.tables.values import EXACT, Value
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.schema import reading
 from maskloop.grammar.compile.schema.nodes import Node, kind_of
+from maskloop.grammar.match.answers.documents import applied
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.types import Choice, Json, JsonSchema
 
@@ -127,14 +128,7 @@ def _fields(
 
 def _in_place(nodes: Iterable[Node]) -> list[Node]:
     """These nodes, and the references and branches that describe the same value."""
-    found = list(nodes)
-    seen = set(found)
-    for node in found:
-        for keyword in ("allOf", "anyOf", "oneOf", "then", "else", "dependentSchemas", "dependencies"):
-            inner = [each for each in node.under(keyword) if each not in seen] if keyword in node else []
-            found += inner
-            seen.update(inner)
-    return found
+    return applied(tuple(nodes), ("dependentSchemas", "dependencies"))
 
 
 def _types(nodes: list[Node]) -> frozenset[str]:
