@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from maskloop.engine.model.files import Source, find, locate_adapter
 from maskloop.engine.model.fingerprint import fingerprint
+from maskloop.engine.model.generation import recommended_sampling
 from maskloop.errors import ArgumentError, ModelError, UnavailableError, fork_fault
 from maskloop.grammar.workers.pool import Pool
 from maskloop.log import logger
@@ -63,6 +64,8 @@ class ModelInfo:
     weight_bytes: int
     on_gpu: bool
     thinks: bool
+    sampling: dict[str, float]
+    """The sampling options that the model's makers recommend."""
 
 
 def _describe(loaded: "Loaded", adapter: Location | None) -> ModelInfo:
@@ -92,6 +95,7 @@ def _describe(loaded: "Loaded", adapter: Location | None) -> ModelInfo:
         weight_bytes=loaded.plan.weights.bytes if loaded.plan.weights else 0,
         on_gpu=uses_gpu(loaded.backend),
         thinks=loaded.tokenizer.dialect.thinks,
+        sampling=recommended_sampling(folder),
     )
 
 

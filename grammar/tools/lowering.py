@@ -3,34 +3,30 @@
 import os.path
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, TooLargeError, holding
-from maskloop.grammar.compile.regular.tree import ANYTHING, EMPTY, Chars, Repeat
+from maskloop.grammar.compile.regular.automaton import EVERYTHING, holding
+from maskloop.grammar.compile.regular.tree import ANYTHING, Chars, Repeat
 from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
 from maskloop.grammar.compile.rules import Lowered, Rules, Run, literal
 from maskloop.grammar.compile.schema import lowering
 from maskloop.grammar.compile.schema.cases import Cases
 from maskloop.grammar.compile.schema.documents import refuse
-from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
-from maskloop.grammar.compile.schema.layout import Layout, StringWriter
-from maskloop.grammar.compile.schema.nodes import Goal, goal
+from maskloop.grammar.compile.schema.layout import Layout
+from maskloop.grammar.compile.schema.nodes import Goal
 from maskloop.grammar.compile.schema.objects import KeySpace
 from maskloop.grammar.compile.schema.shapes import Object, Shape, String
-from maskloop.grammar.compile.schema.strings import LONGEST_COUNT, Caveats, Strings
+from maskloop.grammar.compile.schema.strings import Caveats
 from maskloop.grammar.match.keys.listing import Punctuation
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.tools.formats import NUMBER, Notation, Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
+from maskloop.grammar.tools.strings import BareStrings, BareWriter
 
 _CALL_NUMBER_DIGITS = 4
 _LEADING_SPACES = 2
-_OPENER = "<"
-"""Every tag starts with this character."""
-_SHORT = 8
-"""The longest string that an automaton counts. Each character takes a state for each character of the tag."""
 _IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
 
 
@@ -76,74 +72,14 @@ def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
     return *literal(form.opening), call, *more, *ending
 
 
-class _BareWriter(StringWriter):
-    """Writes a string with no quotes or escapes. `ending` is the tag that ends it, with any newlines around the tag."""
-
-    def __init__(self, rules: Rules, ending: str, allowed: charsets.Charset) -> None:
-        super().__init__(rules)
-        self.ending, self.end = ending, literal(ending)
-        self._allowed = allowed
-
-    def spellings(self, charset: charsets.Charset, *, copied: bool = False) -> Run:
-        return RuleWriter.spellings(self, charset & self._allowed, copied=copied) or (self.rules.rule(),)
-
-
-class _BareStrings(Strings):
-    """The rules for strings that end at a tag, and so must never hold that tag."""
-
-    writer: _BareWriter
-
-    def body(self, shape: String, caveats: Caveats) -> Run:
-        writer, tag = self.writer, self.writer.ending.strip()
-        if numerals := shape.all(QuotedNumber):
-            return self._value(goal(fact.claim for fact in numerals)), *writer.end
-        if shape.values is not None:
-            return (writer.rules.words([(text, writer.end) for text in shape.values if not (tag and tag in text)]),)
-        if not tag:
-            return (writer.automaton(self.language(shape, caveats)),)
-        rules = [fact.rule for fact in shape.all(Matches)] + [fact.rule for fact in shape.all(Among)]
-        sizes = shape.size_rules(low=True) + shape.size_rules(low=False)
-        if not rules and max(shape.low, shape.high or 0) > _SHORT:
-            caveats.unmasked += sizes
-            return (self._counted_to_a_tag(shape.low, shape.high),)
-        try:
-            return (writer.automaton(self.language(shape, caveats) - holding(tag)),)
-        except TooLargeError:
-            caveats.unmasked += rules + sizes
-            return (writer.automaton(EVERYTHING - holding(tag)),)
-
-    def _sized(self, language: Automaton, low: int, high: int | None) -> Automaton:
-        edges = (charset for state in language.states for charset in state.edges.values())
-        if self.writer.ending and max(low, high or 0) > _SHORT and any(each & charsets.of(_OPENER) for each in edges):
-            raise TooLargeError
-        return super()._sized(language, low, high)
-
-    def _counted_to_a_tag(self, low: int, high: int | None) -> int:
-        """xgrammar counts quickly up to a character that is left out, so masks count only as far as the first "<". A
-        newline that belongs before the tag is counted too, and at the limit it may be left out."""
-        newline, _, rest = self.writer.ending.partition(_OPENER)
-        high = LONGEST_COUNT if high is None else min(high, LONGEST_COUNT)
-        others = f"[^{_OPENER}\\ud800-\\udfff]"
-        ended = (f"{others}{{{low and low + len(newline)},{high}}}", *literal(_OPENER + rest))
-        if low + len(newline) > high:
-            ended = (f"{others}{{{high},{high}}}", *self.writer.end)
-        onward = self.writer.automaton(_after_opener(self.writer.ending.strip()))
-        return self.writer.rules.rule(ended, (f"{others}{{0,{high - 1}}}", *literal(_OPENER), onward))
-
-
-@cache
-def _after_opener(tag: str) -> Automaton:
-    return EVERYTHING - holding(tag) - holding(tag[1:], EMPTY)
-
-
 class _ArgumentsLowering(lowering.JsonLowering):
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
         super().__init__(rules, cases, extra_keys, None if notation else spaces)
         self._notation = notation
-        self._keys = _BareStrings(_BareWriter(rules, "", _IN_BARE_KEY), self._value)
+        self._keys = BareStrings(BareWriter(rules, "", _IN_BARE_KEY), self._value)
         if notation:
             end = notation.mark if isinstance(notation, Quotes) else notation.end
-            self._texts = _BareStrings(_BareWriter(rules, end, charsets.ALL), self._value)
+            self._texts = BareStrings(BareWriter(rules, end, charsets.ALL), self._value)
         if isinstance(notation, Quotes):
             self._layout = _BareLayout(rules, self._value, None, extra_keys, key_start=(), notation=notation)
 

@@ -13,11 +13,11 @@ from maskloop.client.endpoint import Message
 from maskloop.errors import ArgumentError
 from maskloop.grammar.protocol import Unconstrained
 from maskloop.grammar.spec.constraint import Constraint, resolve
+from maskloop.grammar.tools.declarations import Tool, chosen, read_tools
 from maskloop.grammar.tools.history import SHOWN, paired
-from maskloop.grammar.tools.offer import Tool, chosen, read_tools
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.request import check_utf8
+from maskloop.runtime.intake.prompt import check_utf8
 from maskloop.runtime.intake.values import ValueReader
 from maskloop.types import Prompt, Result, ToolCall
 from maskloop.wire import Json

@@ -14,22 +14,15 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maskloop.server import calls, ollama, openai
 from maskloop.server.bodies import Body, Json
 from maskloop.server.exchange import Exchange, Translate
 from maskloop.server.faults import HttpError
 from maskloop.server.guard import AccessGuard
 from maskloop.server.monitoring import AccessLog
+from maskloop.server.ollama import models as ollama
+from maskloop.server.openai import models as openai
+from maskloop.server.posts import POSTS
 from maskloop.server.service import Service
-
-_POSTS: dict[str, tuple[type[Body], Translate]] = {
-    **openai.ROUTES,
-    "/v1/chat/completions": (calls.ChatOrCallRequest, calls.chat_or_call),
-    "/api/chat": (ollama.OllamaChatRequest, ollama.chat),
-    "/api/generate": (ollama.OllamaGenerateRequest, ollama.generate),
-    "/api/show": (ollama.OllamaModelRequest, ollama.show),
-    "/api/pull": (ollama.OllamaModelRequest, ollama.pull),
-}
 
 _STREAMS = {"/v1/": "text/event-stream", "/api/": "application/x-ndjson"}
 
@@ -52,14 +45,14 @@ def _metrics(service: Service) -> Response:
 
 def _openapi(service: Service) -> Json:
     """This document."""
-    kinds: list[tuple[type[Body], JsonSchemaMode]] = [(kind, "validation") for kind, _ in _POSTS.values()]
+    kinds: list[tuple[type[Body], JsonSchemaMode]] = [(kind, "validation") for kind, _ in POSTS.values()]
     references, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")
     paths: Json = {}
     for route, read in _GETS.items():
         _, path, names = compile_path(route)
         parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
         paths[path] = {"get": _operation(read.__doc__, ["text/plain"]) | {"parameters": parameters}}
-    for path, (kind, translate) in _POSTS.items():
+    for path, (kind, translate) in POSTS.items():
         body = {"required": True, "content": {"application/json": {"schema": references[kind, "validation"]}}}
         streams = [media for prefix, media in _STREAMS.items() if path.startswith(prefix)]
         paths[path] = {"post": _operation(translate.__doc__, streams) | {"requestBody": body}}
@@ -104,7 +97,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if not isinstance(error, HTTPException):
         return HttpError.of(error).response(path)
-    hint = f"; did you mean /v1{path}?" if f"/v1{path}" in _GETS | _POSTS else "; see /openapi.json"
+    hint = f"; did you mean /v1{path}?" if f"/v1{path}" in _GETS | POSTS else "; see /openapi.json"
     problem = f"this server has no {request.method} {path:.200}{hint}"
     response = HttpError(error.status_code, "unknown_url", problem).response(path)
     response.headers.update(error.headers or {})
@@ -112,7 +105,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build(service: Service, *, on_loopback: bool) -> ASGIApp:
-    routes = [Route(path, _Post(service, *post), methods=["POST"]) for path, post in _POSTS.items()]
+    routes = [Route(path, _Post(service, *post), methods=["POST"]) for path, post in POSTS.items()]
     routes += [Route(path, partial(_get, service, read), methods=["GET"]) for path, read in _GETS.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
     return AccessLog(AccessGuard(app, service.settings, on_loopback=on_loopback), service.metrics)

@@ -65,12 +65,13 @@ class ExtensionFields(BodyPart):
 
     on_limit: Literal["cut", "close"] | None = None
     confidence: bool | None = None
+    describe: bool | None = None
     cache_salt: str | None = None
     source: Any = Field(default=None, description="The text that quotes are pieces of. Without quotes it is ignored.")
 
     def extensions(self) -> Json:
         source = self.source if isinstance(self.source, str) else None
-        return self.pick("on_limit", "confidence", "cache_salt") | given(source=source)
+        return self.pick("on_limit", "confidence", "describe", "cache_salt") | given(source=source)
 
     def check_source(self, output: object, tools: object) -> None:
         """Some clients send a `source` of their own. It is a fault only if there are quotes, which would ignore it."""

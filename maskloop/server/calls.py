@@ -62,7 +62,7 @@ class Call(Body):
     options: CallOptions = CallOptions()
 
     def ask(self) -> SampledPrompt:
-        options = {"describe": None} | self.options.checked()
+        options = self.options.checked()
         return SampledPrompt(self.prompt, self.output and self.output.output(), options, [options.get("seed")])
 
 

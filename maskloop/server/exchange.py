@@ -45,7 +45,7 @@ class Exchange:
             self._service.check_serving()
             # The request counts as open before its body is read, so that the bodies in memory are bounded too.
             with self._service.holding(self._caller.account, 1):
-                reply = translate(kind.read(await self._body()), self._service)
+                reply = translate(kind.read(await self._body()), self._service.seen_by(self._caller))
                 if callable(reply):
                     (reply,) = await run_all(self._service.runtime, [reply], self._watch_client)
                 await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))

@@ -63,9 +63,7 @@ class Translation(ABC):
     ) -> Iterator[SampleCall]:
         """Each answer, in order. `defaults` and `output` serve a prompt that lacks its own. Raises `ArgumentError`."""
         for index, ask in enumerate(self.asks):
-            # A request's own constraint is not described in its prompt, since other servers don't do that.
-            shape: Json = {"output": output} if ask.output is None else {"output": ask.output, "describe": False}
-            options = defaults | shape | ask.options
+            options = defaults | {"output": output if ask.output is None else ask.output} | ask.options
             options["cache_salt"] = salt(options.get("cache_salt"))
             view, arguments = runtime, {"prompt": ask.prompt, **options}
             if len(ask.seeds) > 1:

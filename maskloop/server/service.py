@@ -1,5 +1,6 @@
 """What all requests share: the runtime, the model's names, and the count of open requests."""
 
+import copy
 import secrets
 import time
 from collections import Counter
@@ -11,8 +12,10 @@ import anyio
 
 from maskloop.runtime.api import Runtime
 from maskloop.server.faults import HttpError
+from maskloop.server.guard import Caller
 from maskloop.server.monitoring import Metrics
 from maskloop.server.settings import Settings
+from maskloop.server.store import ResponseStore
 from maskloop.wire.answers import Replica, ServedModel
 
 
@@ -24,6 +27,9 @@ class Service:
         self.model = runtime._model_info()
         name = name or self.model.name
         self.settings = settings
+        self.caller: Caller | None = None
+        """None in a batch."""
+        self.responses = ResponseStore()
         self.names = list(dict.fromkeys([name, *settings.aliases]))
         self.started = int(time.time())
         served = ServedModel(name, self.model.fingerprint, self.model.quantize)
@@ -34,6 +40,11 @@ class Service:
         self.draining = False
         self.drained = anyio.Event()
         self._known = {_plain(name) for name in (*self.names, Path(name).name)}
+
+    def seen_by(self, caller: Caller) -> "Service":
+        view = copy.copy(self)
+        view.caller = caller
+        return view
 
     def name(self, asked: str | None) -> str:
         """The name to answer under. A request can only name the model that is loaded."""

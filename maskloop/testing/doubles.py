@@ -1,15 +1,12 @@
-"""The scripted tokenizer, compiler and engine, which hold scripted answers to their real constraints."""
+"""The scripted compiler and engine, which hold scripted answers to their real constraints."""
 
 import functools
 import json
-import math
 import random
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 
@@ -20,16 +17,13 @@ from maskloop.grammar.compile import lowering
 from maskloop.grammar.match import checks
 from maskloop.grammar.match.quotes.source import Source
 from maskloop.grammar.match.quotes.spans import of_quotes
-from maskloop.grammar.protocol import BYTES, GrammarSpec, SequenceSpec, Unconstrained, Vocabulary
+from maskloop.grammar.protocol import BYTES, GrammarSpec, SequenceSpec, Unconstrained
 from maskloop.grammar.spec.constraint import Constraint
 from maskloop.grammar.tools import parsing
-from maskloop.grammar.tools.history import Dialect
-from maskloop.testing.script import tokens
+from maskloop.testing.tokenizer import WIDTH
 from maskloop.testing.world import InstantWorld, World
 from maskloop.types import FinishReason, Span, ToolCall
 
-_WIDTH = 2**18
-"""The vocabulary is as wide as any real one, so that a program's `logit_bias` is in range."""
 if TYPE_CHECKING:
     from maskloop.grammar.compile.compiler import LoadedGrammar
 
@@ -38,25 +32,6 @@ _CLOSERS = list(b'}]",):@.1nat')
 _PRINTABLE = range(33, 127)
 _WALKS = 40
 _LONGEST_WALK = 2000
-
-
-class ScriptedTokenizer:
-    vocabulary = Vocabulary([b""] * _WIDTH, frozenset())
-    longest_token = 16
-    drops_leading_space = False
-    dialect = Dialect()
-    special_ids: Mapping[str, int] = MappingProxyType({})
-
-    def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
-        return [zlib.crc32(token.encode(errors="replace")) % _WIDTH for token in tokens(text)]
-
-    def encode_exact(self, text: str, most: float) -> list[int]:
-        return self.encode_raw(text)
-
-    def encode_chat(
-        self, messages: list[dict[str, Any]], tools: object, most: int, *, think: bool, effort: str | None
-    ) -> tuple[list[int], None]:
-        return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages)), None
 
 
 @dataclass(frozen=True)
@@ -170,7 +145,7 @@ class _ScriptedSequence:
         return Progress(
             row=row,
             unfed=self.unfed,
-            tokens=(_WIDTH,) * count,  # No prompt has this token.
+            tokens=(WIDTH,) * count,  # No prompt has this token.
             text=text,
             completion_tokens=self.answered,
             cached_tokens=self.cached,

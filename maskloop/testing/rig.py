@@ -32,6 +32,7 @@ from maskloop.sizing.cost import Budget, Cost
 from maskloop.testing import doubles
 from maskloop.testing.notes import SURE, Answer, Notes, read_notes
 from maskloop.testing.script import Answers, Call, CutOff, Reply, Script, labels_of, tokens
+from maskloop.testing.tokenizer import ScriptedTokenizer
 from maskloop.testing.world import InstantWorld, World
 from maskloop.types import Choice, FinishReason, Prompt, Result, Stats, ToolCall
 
@@ -92,7 +93,7 @@ class Rig(Runtime):
         self._world = world
         self._reply = reply
         self._on_submit = on_submit
-        self._intake = Intake(doubles.ScriptedTokenizer(), CONTEXT)
+        self._intake = Intake(ScriptedTokenizer(), CONTEXT)
         self._blockers = itertools.count(-1, -1)
 
     @contextmanager
@@ -231,7 +232,7 @@ class ScriptedRuntime(Runtime):
         self.calls: list[Call] = []
         """Every call so far, in order."""
         self._script = _script
-        self._intake = Intake(doubles.ScriptedTokenizer(), CONTEXT)
+        self._intake = Intake(ScriptedTokenizer(), CONTEXT)
         self._rigs: list[Rig] = []
         self._steps = 0
 

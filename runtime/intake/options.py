@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, StrictBool, StrictInt, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, JsonValue, StrictBool, StrictInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from maskloop import limits
@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     tool_choice: Any
     parallel_tool_calls: bool | None
     think: Annotated[StrictInt, Field(ge=0)] | StrictBool | Literal["low", "medium", "high"] | None
+    chat_template_kwargs: Mapping[str, JsonValue] | None
 
 
 _ADAPTER = TypeAdapter(Options)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from maskloop.grammar.match.answers.partial import Partials
 from maskloop.grammar.protocol import Unconstrained
 from maskloop.grammar.spec.constraint import Constraint
-from maskloop.grammar.tools.offer import Tool
+from maskloop.grammar.tools.declarations import Tool
 from maskloop.runtime.threads import run_apart
 from maskloop.types import ToolCall
 

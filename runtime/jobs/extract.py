@@ -8,7 +8,7 @@ import anyio
 from maskloop.errors import ArgumentError, ConstraintError, DeadlineError
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.runtime.intake.options import Options, validate
-from maskloop.runtime.intake.request import check_utf8
+from maskloop.runtime.intake.prompt import check_utf8
 from maskloop.runtime.jobs.protocol import Means
 from maskloop.types import Result
 

@@ -14,6 +14,7 @@ from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import ThreadedEngine
 from maskloop.sizing.cost import Budget, Cost, Taken
 from maskloop.testing import doubles, rig
+from maskloop.testing.tokenizer import ScriptedTokenizer
 
 STEP = 0.01
 LONG = "word" * 400
@@ -169,7 +170,7 @@ def test_a_measurement_in_mid_run_ends_it_and_corrects_the_estimate_once(calls, 
     async def scenario(sim):
         sim.script([LONG])
         await read(sim.runtime)
-        prompt = len(doubles.ScriptedTokenizer().encode_raw("user: go\n"))
+        prompt = len(ScriptedTokenizer().encode_raw("user: go\n"))
         forecast = prompt + limits.RUN_TOKENS + limits.DRAFT_TOKENS
         scale = sim.runtime.host._sizing.budget.cost.cache_scale
         assert scale == pytest.approx(100 / forecast * limits.CORRECTION_MARGIN)

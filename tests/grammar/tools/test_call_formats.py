@@ -10,8 +10,9 @@ from jsonschema import Draft202012Validator
 from maskloop import AnswerError, ConstraintError, ToolCall
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.spec.constraint import resolve
+from maskloop.grammar.tools.declarations import read_tools
 from maskloop.grammar.tools.formats import FORMATS, recognise
-from maskloop.grammar.tools.offer import Offer, read_tools
+from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Reader
 from tests.support import generated
 from tests.support.masks import allows, wander

@@ -14,8 +14,9 @@ from pydantic import BaseModel, Field
 
 from maskloop import AnswerError, ConstraintError, ToolCall, testing
 from maskloop.grammar.tools import parsing
+from maskloop.grammar.tools.declarations import chosen, read_tools
 from maskloop.grammar.tools.formats import FORMATS
-from maskloop.grammar.tools.offer import Offer, chosen, read_tools
+from maskloop.grammar.tools.offer import Offer
 
 T = TypeVar("T")
 
