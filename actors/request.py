@@ -199,6 +199,7 @@ class RequestActor:
             spans=spans,
             value=value,
             _decode_seconds=seconds,
+            _stop=last.stop,
         )
 
     async def _join(self, request: ValidRequest) -> Grammar | Unconstrained:

@@ -357,6 +357,8 @@ class SequenceSpec:
     stop_strings: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     """Stop tokens in addition to the vocabulary's own."""
+    stop_names: Mapping[int, str] = field(default_factory=dict)
+    """The stop string that named each of those."""
     drop_leading_space: bool = False
     """SentencePiece starts a reply with a space that is not part of it."""
     thought: Thought | None = None

@@ -67,6 +67,8 @@ class AnswerText:
         self._bytes = bytearray()
         self._token_starts: list[int] = []
         self._released = 0
+        self.stop: str | None = None
+        """The stop string at which the text was cut."""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
@@ -89,6 +91,8 @@ class AnswerText:
         return [len(self._bytes) - at for at in sorted(matches)]
 
     def cut(self, count: int) -> None:
+        rest = self._bytes[-count:]
+        self.stop = min(filter(rest.startswith, self._stops), key=len).decode()
         del self._bytes[-count:]
 
     def release(self, *, final: bool, tokens: int | None = None) -> str:

@@ -113,6 +113,8 @@ class Progress:
     cached_tokens: int = 0
     forward_passes: int = 0
     finish: FinishReason | None = None
+    stop: str | None = None
+    """The stop string that ended the answer, if one did."""
     closed_early: bool = False
     overruled: Mapping[str, Reason] = field(default_factory=dict)
     weights: tuple[Weight, ...] = ()

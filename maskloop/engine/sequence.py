@@ -296,6 +296,7 @@ class Sequence:
             cached_tokens=self._cached_tokens,
             forward_passes=self.forward_passes,
             finish=end.reason if end else None,
+            stop=output.text.stop or self.spec.stop_names.get(self.input.tokens[-1]) if end else None,
             closed_early=bool(end and end.reason == "stop" and steering and steering.closed_early),
             overruled=explanation.overruled,
             weights=output.weights if end else (),

@@ -73,7 +73,8 @@ class Intake:
         # A special token has no text for a stop string to match, so it stops the answer by its id.
         stops, special = options.get("stop") or (), self.tokenizer.special_ids
         markers = {token: name.encode() for name, token in offer.markers.items()} if offer else {}
-        stop_ids = {special[stop] for stop in stops if special.get(stop, self._width) < self._width}
+        named = {special[stop]: stop for stop in stops if special.get(stop, self._width) < self._width}
+        stop_ids = frozenset(named).difference(markers, thought.opening + thought.closing if thought else ())
         grammar = offer.spec() if offer else constraint.spec if isinstance(constraint, Constraint) else constraint
         free, scope = isinstance(grammar, Unconstrained), _scope(options.get("cache_salt"))
         if not isinstance(grammar, Unconstrained):
@@ -91,7 +92,8 @@ class Intake:
             guide=Unconstrained() if free else protocol.GrammarPending(),
             sampling=self._sampling(options),
             stop_strings=tuple(stops),
-            stop_ids=frozenset(stop_ids.difference(markers, thought.opening + thought.closing if thought else ())),
+            stop_ids=stop_ids,
+            stop_names={token: named[token] for token in stop_ids},
             drop_leading_space=free and not options.get("raw") and self.tokenizer.drops_leading_space,
             thought=thought,
             markers=markers,
