@@ -1,17 +1,15 @@
 """The calls of `maskloop.connect`, which come inside a chat completion's body. `maskloop.wire` says why."""
 
-import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-import anyio.to_thread
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from maskloop import limits
-from maskloop.process import throttle
 from maskloop.runtime.intake.options import validate
 from maskloop.server.bodies import Body, BodyPart, Divisor, Items, Json, Penalty, Unsupported
+from maskloop.server.counting import prompt_tokens
 from maskloop.server.faults import invalid
 from maskloop.server.openai.completions import Chat, ChatRequest
 from maskloop.server.openai.requests import few_biases
@@ -81,17 +79,12 @@ def chat_or_call(request: ChatOrCallRequest, service: Service) -> Translation | 
     if call.method == "stats":
         return _reply(service, stats=service.runtime.stats())
     if call.method == "measure":
-        return partial(_measure, service, call.ask(), is_long=len(request.call) > limits.SHORT_COUNT_CHARACTERS)
+        return partial(_measure, service, call.ask())
     return _Answer(service, call.ask(), streamed=bool(request.stream))
 
 
-async def _measure(service: Service, ask: SampledPrompt, *, is_long: bool) -> Json:
-    """A count keeps its turn until it ends, even if its client leaves, so that no more than two ever run."""
-    runtime = service.runtime
-    count = partial(runtime.count_tokens, ask.prompt, output=ask.output, **ask.options)
-    paced = partial(throttle.within, math.inf, count, lambda: runtime.stats().rows > 0, lambda: True)
-    tokens = await anyio.to_thread.run_sync(paced, limiter=service.long_counts if is_long else service.short_counts)
-    return _reply(service, measure=[tokens, runtime.stats().context])
+async def _measure(service: Service, ask: SampledPrompt) -> Json:
+    return _reply(service, measure=[len(await prompt_tokens(service, ask)), service.runtime.stats().context])
 
 
 class _Answer(Translation):
