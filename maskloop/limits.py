@@ -435,6 +435,25 @@ own objects take some. After that the budget loses at most MOST_LOSS bytes for e
 ESTIMATE_TRUST = 0.8
 """A model is refused before its download only if even this part of its estimated weights can't fit."""
 
+KEEP_ALIVE_SECONDS = 300.0
+"""One of several models is unloaded after it has been idle this long, as in Ollama."""
+
+MODEL_TURN_SECONDS = 2.0
+MODEL_TURN_LOADS = 4
+MODEL_LINGER_SECONDS = 0.25
+"""A model in use keeps its room from a waiting one for this long, or for this many times as long as it took to load, so
+that busy models spend little of their time loading. It counts as in use for a moment after a request, since that
+client's next one is most likely on its way."""
+
+ROOM_FACTOR = 1.25
+ROOM_LOGITS = 32
+"""Until a model has loaded, a request is taken to need this many times its cache, and so many copies of the logits."""
+
+LEAST_SHARE_FACTOR = 1.25
+AMPLE_SHARE_FACTOR = 2
+"""A model's share of the budget must be this many times what its rows claim, to cover the slack. Where there is enough
+it is the second figure, which leaves room for drafts, searches and larger chunks of prompt."""
+
 CACHE_BLOCK = 256
 """Caches grow by this many tokens, as mlx-lm's own do. Each growth is a copy."""
 
