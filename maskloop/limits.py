@@ -607,6 +607,9 @@ GRACE_SECONDS = 30.0
 FAREWELL_SECONDS = 2.0
 """After SIGTERM, the wait for open requests to finish, and then the wait for the errors of the rest to be sent."""
 
+DETOKENIZED_BYTES = 4 * MIB
+"""The text that one request may get from /detokenize. A small body of long tokens could ask for far more."""
+
 SHORT_COUNT_CHARACTERS = 64 * KIB
 """The daemon counts the tokens of one longer call at a time, and of one shorter call beside it. So a long text, which
 takes seconds and much memory, doesn't hold up the few pages that a job measures."""
