@@ -44,6 +44,10 @@ class ValidRequest(Protocol):
     @property
     def grammar(self) -> GrammarSpec | Unconstrained: ...
 
+    @property
+    def prefill(self) -> str:
+        """The start of the answer, if the caller wrote it."""
+
     def call_reader(self) -> CallReader | None:
         """Returns None if no tool may be called."""
 
@@ -199,6 +203,7 @@ class RequestActor:
             spans=spans,
             value=value,
             _decode_seconds=seconds,
+            _prefill=request.prefill,
             _stop=last.stop,
         )
 
@@ -278,14 +283,18 @@ class _AnswerParts:
         self._partial = request.partials() if streamed else None
         self._trims = request.row.thought is not None and isinstance(request.grammar, Unconstrained)
         """Free text loses the whitespace that parts it from the thinking."""
+        self._unread_prefill = request.row.prefill_text
+        self._prefill_left = len(request.prefill.lstrip() if self._reader else self._unread_prefill)
+        """The grammar's text starts with the prefill, which the caller has already. So many characters are left out."""
         self._held_thinking = ""
         self._sent_logprobs = 0
         self._ids: dict[int, str] = {}
 
     def take(self, progress: Progress) -> Chunk | None:
-        self.written.append(progress.text)
+        written, self._unread_prefill = self._unread_prefill + progress.text, ""
+        self.written.append(written)
         self.logprobs += progress.logprobs
-        text, pieces = self._reader.feed(progress.text) if self._reader else (progress.text, ())
+        text, pieces = self._reader.feed(written) if self._reader else (written, ())
         return self._chunk(text, self._trimmed(progress.thinking), pieces)
 
     def finish(self, calls: Sequence[ToolCall]) -> tuple[Chunk | None, tuple[ToolCall, ...]]:
@@ -303,6 +312,7 @@ class _AnswerParts:
 
     def _chunk(self, text: str, thinking: str, pieces: Sequence[CallPiece], *, final: bool = False) -> Chunk | None:
         """Returns None if there is nothing to say. Logprobs then wait for the next chunk."""
+        text, self._prefill_left = text[self._prefill_left :], max(self._prefill_left - len(text), 0)
         text = text.lstrip() if self._trims and not self.text else text
         if not (text or thinking or pieces or (final and self._sent_logprobs < len(self.logprobs))):
             return None

@@ -361,6 +361,9 @@ class SequenceSpec:
     """The stop string that named each of those."""
     drop_leading_space: bool = False
     """SentencePiece starts a reply with a space that is not part of it."""
+    prefill: tuple[int, ...] = ()
+    prefill_text: str = ""
+    """The prompt's last tokens, and their text, if the caller has begun the answer. The grammar reads them first."""
     thought: Thought | None = None
     markers: Mapping[int, bytes] = field(default_factory=dict)
     """The special tokens of the tool-call format, each with the text that it stands for in this answer."""

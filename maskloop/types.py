@@ -291,6 +291,8 @@ class Result(Generic[T_co]):
     """The place of each quote in the source, by JSON pointer. `extract` also places other strings and numbers."""
     _decode_seconds: float = 0.0
     """The time from the answer's first token to its last."""
+    _prefill: str = ""
+    """The start of the answer, which the caller wrote, and which `text` follows."""
     _stop: str | None = None
     """The stop string that ended the answer, if one did."""
 

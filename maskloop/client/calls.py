@@ -17,6 +17,7 @@ from maskloop.grammar.tools.declarations import Tool, chosen, read_tools
 from maskloop.grammar.tools.history import SHOWN, paired
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.prefill import Prefill
 from maskloop.runtime.intake.prompt import check_utf8
 from maskloop.runtime.intake.values import ValueReader
 from maskloop.types import Prompt, Result, ToolCall
@@ -33,11 +34,12 @@ class PreparedCall(ValueReader):
     message: Message
     constraint: Constraint | Unconstrained
     tools: Mapping[str, Tool]
+    prefill: str
 
     async def with_value(self, result: Result[Any]) -> Result[Any]:
         if result.finish_reason == "length":
             return result
-        return replace(result, value=await self.value(result.text, result.tool_calls))
+        return replace(result, value=await self.value(result.text, result.tool_calls), _prefill=self.prefill)
 
 
 def prepare(method: Method, prompt: Prompt, output: object, options: Options) -> PreparedCall:
@@ -58,7 +60,7 @@ def prepare(method: Method, prompt: Prompt, output: object, options: Options) ->
         paired(turns, lone_results=True)  # If a call's arguments are at fault, this raises an error with their place.
         raise
     opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in (sent.get("system", ""), turns[0]["content"]))
-    return PreparedCall(Message(written, opening), constraint or Unconstrained(), tools)
+    return PreparedCall(Message(written, opening), constraint or Unconstrained(), tools, Prefill.split(prompt)[1].text)
 
 
 def _tool(tool: Tool) -> Json:

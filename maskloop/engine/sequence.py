@@ -257,7 +257,8 @@ class Sequence:
         if self.masks and (matcher := self._new_matcher()):
             self.masks.matcher = matcher
             if self.steering and self.steering.is_reviewed:  # What repair has banned must stay banned.
-                matcher.follow(self.steering.directions, self.spec.max_tokens - self.output.thinking_tokens)
+                room = len(self.spec.prefill) + self.spec.max_tokens - self.output.thinking_tokens
+                matcher.follow(self.steering.directions, room)
             for token in self.output.tokens:
                 matcher.accept(token)
 
@@ -312,6 +313,8 @@ class Sequence:
 
     def _new_matcher(self) -> Matcher | None:
         matcher = self._attached.grammar.matcher(self.spec.stop_ids, self.spec.source) if self._attached else None
+        if matcher and not all(map(matcher.accept, self.spec.prefill)):
+            raise ConstraintError("the grammar rejects the prefill")
         thought = thought_within(self.spec, self._attached)
         return ThinkingMatcher(thought, matcher, self.vocabulary, self.stop_ids) if thought else matcher
 

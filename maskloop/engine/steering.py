@@ -123,6 +123,6 @@ class Steering:
         # The earliest place comes first, since a cache that can't be cut is cheap to move only forwards.
         if self._spec.options and self._spec.sampling.confidence and len(output.tokens) > output.thinking_tokens:
             scores = yield from explanation.scores(self._context, tuple(output.tokens[: output.thinking_tokens]))
-        text, written = output.text.written, self.watcher.written
+        text, written = self._spec.prefill_text.encode() + output.text.written, self.watcher.written
         found = yield from explanation.overruled(self._context, written, self._grammar, text, finished=finished)
         return replace(found, scores=scores)

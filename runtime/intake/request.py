@@ -13,7 +13,7 @@ from maskloop.engine.protocol import Progress
 from maskloop.errors import ArgumentError, ConstraintError, ContextError
 from maskloop.grammar import protocol
 from maskloop.grammar.match.answers.confidence import by_option, by_pointer
-from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Unconstrained
+from maskloop.grammar.protocol import GrammarSpec, SequenceSpec, Thought, Unconstrained, Weight
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools.declarations import Tool, read_tools
 from maskloop.grammar.tools.offer import Offer
@@ -22,6 +22,7 @@ from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
+from maskloop.runtime.intake.prefill import Prefill
 from maskloop.runtime.intake.prompt import PromptEncoder, PromptTokenizer, check_utf8
 from maskloop.runtime.intake.values import ValueReader
 from maskloop.runtime.threads import run_on
@@ -39,12 +40,15 @@ class PreparedRequest(ValueReader):
     tools: Mapping[str, Tool] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
     """The options of a choice, keyed by their text in an answer."""
+    prefill: str = ""
 
     def call_reader(self) -> Reader | None:
         return Reader(self.offer) if self.offer else None
 
     async def confidence(self, text: str, last: Progress) -> tuple[dict[str, Confidence], dict[str, float] | None]:
-        explain = partial(by_pointer, self.grammar, text, last.weights, last.wanted, finished=last.finish == "stop")
+        given = len(self.row.prefill_text.encode())
+        weights = (Weight(0, 0, given), *last.weights) if given else last.weights  # The caller's own text is certain.
+        explain = partial(by_pointer, self.grammar, text, weights, last.wanted, finished=last.finish == "stop")
         fields = await self._apart(explain)
         if not last.scores:
             return fields, None
@@ -63,8 +67,10 @@ class Intake:
 
     def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
-        constraint, tools, offer = self._shapes(output, options)
-        tokens, thought = self._encoder.encode(prompt, constraint, tools, offer, options)
+        prompt, prefill = Prefill.split(prompt)
+        constraint, tools, offer = self._shapes(output, prefill, options)
+        tokens, begun, thought = self._encode(prompt, prefill, constraint, tools, offer, options)
+        tokens += begun
         if not tokens:
             raise ArgumentError("the prompt is empty")
         if max(tokens) >= self._width:
@@ -82,9 +88,10 @@ class Intake:
         context = min(options.get("context") or self.context, self.context)
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
-        labels = constraint.options() if isinstance(constraint, Constraint) and not offer else {}
+        labels = constraint.options() if isinstance(constraint, Constraint) and not (offer or begun) else {}
         encoded = self._encode_options(labels, room, scored=confidence)
         overrun = 0 if free else max([limits.WANTED_TOKENS if confidence else limits.VALUE_TOKENS, *map(len, encoded)])
+        starts_with_space = not options.get("raw") and self.tokenizer.drops_leading_space
         row = SequenceSpec(
             prompt=tuple(tokens),
             max_tokens=max_tokens,
@@ -94,7 +101,9 @@ class Intake:
             stop_strings=tuple(stops),
             stop_ids=stop_ids,
             stop_names={token: named[token] for token in stop_ids},
-            drop_leading_space=free and not options.get("raw") and self.tokenizer.drops_leading_space,
+            drop_leading_space=free and (prefill.text.endswith(" ") if prefill.text else starts_with_space),
+            prefill=() if free else tuple(begun),
+            prefill_text="" if free else prefill.written(offer),
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
@@ -103,12 +112,14 @@ class Intake:
             source=_source(grammar, prompt, options),
             scope=scope,
         )
-        return PreparedRequest(row, grammar, constraint, offer, tools, labels)
+        return PreparedRequest(row, grammar, constraint, offer, tools, labels, prefill.text)
 
     def tokens(self, prompt: Prompt, output: object, options: Options) -> list[int]:
         """The prompt's tokens, even if they don't fit the context."""
-        unbounded = PromptEncoder(self.tokenizer, limits.COUNTED_TOKENS)
-        return unbounded.encode(prompt, *self._shapes(output, options), options)[0]
+        prompt, prefill = Prefill.split(prompt)
+        unbounded = replace(self, context=limits.COUNTED_TOKENS)
+        tokens, begun, _ = unbounded._encode(prompt, prefill, *self._shapes(output, prefill, options), options)
+        return tokens + begun
 
     def count(self, prompt: Prompt, output: object, options: Options) -> int:
         return len(self.tokens(prompt, output, options))
@@ -118,11 +129,40 @@ class Intake:
         return PromptEncoder(self.tokenizer, self.context)
 
     def _shapes(
-        self, output: object, options: Options
+        self, output: object, prefill: Prefill, options: Options
     ) -> tuple[Constraint | Unconstrained, dict[str, Tool], Offer | None]:
-        constraint = Unconstrained() if output is None else resolve(output)
+        constraint = Unconstrained() if output is None else prefill.laid_out(resolve(output))
         tools = read_tools(options.get("tools") or ())
         return constraint, tools, self._encoder.offer(tools, constraint, options)
+
+    def _encode(
+        self,
+        prompt: Prompt,
+        prefill: Prefill,
+        constraint: Constraint | Unconstrained,
+        tools: dict[str, Tool],
+        offer: Offer | None,
+        options: Options,
+    ) -> tuple[list[int], list[int], Thought | None]:
+        """The tokens before the answer, those of the prefill that begins it, and the thinking that may still come."""
+        if options.get("raw") and prefill != Prefill():
+            raise ArgumentError("raw=True takes one string and no messages; put the answer's start at its end")
+        if prefill.text and not prefill.thinking:  # The answer has begun, so it is too late to think.
+            options = options | {"think": False}
+        tokens, thought = self._encoder.encode(prompt, constraint, tools, offer, options)
+        thinking, thought = prefill.after_thinking(thought, self._encode_prefill)
+        if offer or isinstance(constraint, Constraint):
+            begun = prefill.under_grammar(self._encode_prefill, offer)
+        else:
+            begun = prefill.as_free_text(self._encode_prefill, after_space=self.tokenizer.drops_leading_space)
+        return tokens + thinking, begun, thought
+
+    def _encode_prefill(self, text: str) -> list[int]:
+        throttle.spend(8 + len(text) // 32)
+        tokens = self.tokenizer.encode_exact(text, self.context) if text else []
+        if tokens is None:
+            raise ArgumentError(f"the model's tokens can't spell the prefill {text!r:.80}")
+        return tokens
 
     def _encode_options(self, options: Collection[str], room: int, *, scored: bool) -> tuple[tuple[int, ...], ...]:
         """Each option's tokens. Unless all must be `scored`, a choice that is too large or unencodable gets none."""

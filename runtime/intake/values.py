@@ -19,15 +19,20 @@ T = TypeVar("T")
 class ValueReader:
     constraint: Constraint | Unconstrained
     tools: Mapping[str, Tool]
+    prefill: str
+    """The start of the answer, which the caller wrote. It is in the value, though not in the text."""
 
     async def value(self, text: str, calls: Sequence[ToolCall]) -> Any:
         """Raises `AnswerError` if the caller's types reject the answer, or the arguments of a call."""
         for call in calls:
             await self._read(self.tools[call.name].parameters, json.dumps(call.arguments))
+        text = self.prefill + text
         return text if calls or isinstance(self.constraint, Unconstrained) else await self._read(self.constraint, text)
 
     def partials(self) -> Callable[[str], Callable[[], Any]]:
-        return Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema").add
+        values = Partials(is_json=isinstance(self.constraint, Constraint) and self.constraint.spec.kind == "schema")
+        values.add(self.prefill)
+        return values.add
 
     async def _read(self, constraint: Constraint, text: str) -> Any:
         if constraint.adapter is None:

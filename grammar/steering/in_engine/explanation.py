@@ -44,7 +44,7 @@ def _wanted(context: AnswerContext, written: WrittenText, text: bytes, value: Ch
     start = value.field.start
     # The model may want a token that includes the space before the value.
     start -= value.field.is_json and text[start - 1 : start].isspace()
-    at = written.token_at(max(value.offset, start))
+    at = written.token_at(max(value.offset, start, written.offsets[0]))
     offset = written.offsets[at]
 
     def own(path: Path) -> bytes:

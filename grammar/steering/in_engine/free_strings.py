@@ -58,7 +58,7 @@ class FreeStrings:
     def held_from(self) -> int | None:
         """The first token that may yet be respelt."""
         offset = self._backslash if self._backslash is not None else self._ended and self._ended[0]
-        return None if offset is None else self._written.token_at(offset)
+        return None if offset is None else max(self._written.token_at(offset), 0)
 
     def forget(self) -> None:
         self._ended = self._backslash = None

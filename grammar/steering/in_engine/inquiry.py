@@ -138,9 +138,10 @@ class Seen:
 class WrittenText:
     """The answer's bytes by token, and the places where the model was overruled."""
 
-    def __init__(self) -> None:
-        self.text = bytearray()
-        self.offsets = [0]
+    def __init__(self, prefill: bytes = b"") -> None:
+        """The text starts with the `prefill`, which is in none of its tokens."""
+        self.text = bytearray(prefill)
+        self.offsets = [len(prefill)]
         """Where each token starts in the text, and then where the text ends."""
         self.marks: list[Mark] = []
         self.floor = 0

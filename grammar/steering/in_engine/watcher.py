@@ -18,7 +18,7 @@ _PUNCTUATION = re.compile(rb"[][},]")
 
 class Watcher:
     def __init__(self, context: AnswerContext) -> None:
-        self.written = WrittenText()
+        self.written = WrittenText(context.spec.prefill_text.encode())
         self._context = context
         self._strings = FreeStrings(context, self.written)
         self.values = WholeValues(context, self.written, self._strings)

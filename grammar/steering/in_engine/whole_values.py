@@ -279,5 +279,7 @@ class WholeValues:
 
     def _mark(self, held: _OpenValue) -> None:
         if not held.is_marked:
-            self._written.mark(self._written.offsets[held.value.start])
+            # A value that began in a prefill may have no byte of its own after it, so its mark goes in the prefill.
+            in_prefill = not held.value.start and bool(held.value.tree.root.text)
+            self._written.mark(self._written.offsets[held.value.start] - in_prefill)
         held.is_marked = held.value.tree.is_whole = True

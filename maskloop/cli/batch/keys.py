@@ -38,7 +38,7 @@ _OTHER_SERVERS_KEYS = {
     'use "repetition_penalty"': "repeat_penalty",
     'use "logprobs"': "top_logprobs",
     'use "tools" and "tool_choice"': "functions function_call",
-    'use "think"': "reasoning_effort enable_thinking thinking_budget chat_template_kwargs",
+    'use "think"': "reasoning_effort enable_thinking thinking_budget",
     "repeat the line with other seeds": "n best_of num_return_sequences",
     "put what it holds at the top of the line": "body extra_body params sampling_params generation_config",
     "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams images",

@@ -69,7 +69,8 @@ def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json:
     members = {key: _written(value) for key, value in (head | {"text": result.text}).items()}
     if result.finish_reason == "stop":
         # The answer's own text, since a number that went through a float could lose digits.
-        members["value"] = result.text.replace("\r", " ").replace("\n", " ") if is_json else members["text"]
+        whole = result._prefill + result.text
+        members["value"] = whole.replace("\r", " ").replace("\n", " ") if is_json else _written(whole)
     rest = {
         "thinking": result.thinking,
         "tool_calls": [_finite(asdict(call)) for call in result.tool_calls] or None,
