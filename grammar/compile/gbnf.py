@@ -8,7 +8,7 @@ from typing import NoReturn
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular import charsets, writing
 from maskloop.grammar.compile.regular.tree import QUANTIFIERS, Chars, Either, Repeat, Symbols, Tree, concat
-from maskloop.grammar.compile.rules import Rules, literal, token_ids
+from maskloop.grammar.compile.rules import token_ids
 from maskloop.grammar.spec.bounds import SourcePosition
 
 _TOKEN = re.compile(
@@ -24,9 +24,8 @@ _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
 
 
 class GbnfParser:
-    def __init__(self, text: str, rules: Rules, tokens: Sequence[bytes] | None) -> None:
-        self._text, self._rules, self._tokens = text, rules, tokens
-        self._writer = writing.RuleWriter(rules)
+    def __init__(self, text: str, writer: writing.RuleWriter, tokens: Sequence[bytes] | None) -> None:
+        self._text, self._writer, self._rules, self._tokens = text, writer, writer.rules, tokens
         self._ahead = [part for part in _TOKEN.finditer(text) if part.lastgroup != "space"][::-1]
         self._bodies: dict[str, Tree] = {}
         self._uses: dict[str, re.Match[str]] = {}
@@ -71,7 +70,8 @@ class GbnfParser:
                 self._uses.setdefault(name, part)
                 return Symbols((self._named(name),))
             case "text", text:
-                return Symbols(literal("".join(self._character(part, c) for c in _CHARACTER.findall(text[1:-1]))))
+                characters = (self._character(part, each) for each in _CHARACTER.findall(text[1:-1]))
+                return Symbols(self._writer.text("".join(characters)))
             case "class", _:
                 return Chars(self._class(part))
             case "token", _:

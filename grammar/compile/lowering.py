@@ -41,7 +41,7 @@ def lower(spec: GrammarSpec, tokens: Sequence[bytes] | None = None) -> Lowered:
     elif spec.kind == "choice":
         root = rules.words([(option, ()) for option in json.loads(spec.text)])
     else:
-        root = gbnf.GbnfParser(spec.text, rules, tokens).root()
+        root = gbnf.GbnfParser(spec.text, RuleWriter(rules), tokens).root()
     finished = rules.finish(root)
     if not finished.used:
         why = "; look for an empty class, or a rule that recurses with no base case" if spec.kind == "gbnf" else ""

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from maskloop import limits
 from maskloop.errors import ArgumentError, ConstraintError
-from maskloop.grammar.compile.schema.documents import EXTENSION, walk, without_nulls
+from maskloop.grammar.compile.schema.documents import EXTENSION, LARK, REGEX, walk, without_nulls
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.spec.pytypes import functions
@@ -20,9 +20,14 @@ from maskloop.grammar.spec.pytypes.pydantic_internals import generic_parts
 from maskloop.grammar.tools.formats import NAME
 from maskloop.types import JsonSchema
 
+INPUT = "input"
+"""A custom tool is a function with one argument of this name, a string."""
+
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _NEAR_MISSES = ("schema", "json_schema", "properties", "params", "parameter", "arguments", "args", "args_schema")
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
+_SYNTAXES = {"lark": LARK, "regex": REGEX}
+_GRAMMAR_WORDS = {LARK: "Text that fits this Lark grammar:", REGEX: "Text that matches this regex:"}
 _LONGEST_NAME = 120
 """The longest name made for a generic. A name may have 128 characters, and may need a number after it."""
 
@@ -37,8 +42,10 @@ class Tool:
 
     def declaration(self) -> dict[str, Any]:
         schema = _schema(self.parameters)
-        for node in walk(schema) if self.parameters.spec.typed else ():
-            node.pop(EXTENSION, None)
+        for node in walk(schema) if any(key in self.parameters.spec.text for key in (EXTENSION, LARK, REGEX)) else ():
+            if self.parameters.spec.typed:
+                node.pop(EXTENSION, None)
+            _describe_grammar(node)
         function = {"name": self.name, "description": self.description, "parameters": schema}
         return {"type": "function", "function": function}
 
@@ -78,6 +85,8 @@ def chosen(tools: Mapping[str, Tool], choice: object) -> tuple[dict[str, Tool], 
 
 def _tidied(given: object) -> object:
     """A tool without the keys that its client wrote only because it can't leave them out."""
+    if isinstance(given, Mapping) and given.get("type") == "custom":
+        given = _from_custom(given)
     if not isinstance(given, Mapping) or given.get("type") not in (None, "", "function"):
         return given
     function = dict(_function(given))
@@ -88,6 +97,33 @@ def _tidied(given: object) -> object:
     return {"function": function}
 
 
+def _from_custom(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The function for a custom tool. Anthropic's API gives that type to an ordinary function, which has a schema."""
+    if "custom" in given:
+        raise ArgumentError('a custom tool must have the Responses API\'s form, with its "name" beside its "type"')
+    if any(given.get(key) is not None for key in _SCHEMA_KEYS) and not given.get("format"):
+        return {**given, "type": "function"}
+    match given.get("format"):
+        case None | {"type": "text"}:
+            rules = {}
+        case {"type": "grammar", "syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
+            rules = {_SYNTAXES[syntax]: definition}
+        case other:
+            raise ArgumentError(
+                f'the "format" of the custom tool {given.get("name")!r:.80} must be {{"type": "text"}}, or {{"type": '
+                f'"grammar", "syntax": "lark" or "regex", "definition": ...}}, not {other!r:.80}'
+            )
+    schema = {"type": "object", "properties": {INPUT: {"type": "string", **rules}}, "required": [INPUT]}
+    return {"name": given.get("name"), "description": given.get("description"), "parameters": schema}
+
+
+def _describe_grammar(node: dict[str, Any]) -> None:
+    """Moves a string's grammar into its description, since many chat templates show no keyword that they don't know."""
+    for keyword, words in _GRAMMAR_WORDS.items():
+        if keyword in node:
+            node["description"] = f"{node.get('description', '')}\n{words}\n{node.pop(keyword)}".strip("\n")
+
+
 def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:
     inner = given.get("function")
     return inner if isinstance(inner, Mapping) else given
@@ -96,8 +132,7 @@ def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:
 def _tool(index: int, given: object) -> Tool:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise ArgumentError(
-            f'tool {index} must be a function, a class, or a dict of the type "function" with a "name" and '
-            f'"parameters", not {given!r:.80}'
+            f'tool {index} must be a function, a class, or a dict of the type "function" or "custom", not {given!r:.80}'
         )
     function = _function(given)
     name, description = function.get("name"), function.get("description") or ""

@@ -44,6 +44,8 @@ class BareStrings(Strings):
             return (writer.rules.words([(text, writer.end) for text in shape.values if not (tag and tag in text)]),)
         if not tag:
             return (writer.automaton(self.language(shape, caveats)),)
+        if in_grammar := self._in_grammar(shape, EVERYTHING - holding(tag), caveats):
+            return in_grammar
         rules = [fact.rule for fact in shape.all(Matches)] + [fact.rule for fact in shape.all(Among)]
         sizes = shape.size_rules(low=True) + shape.size_rules(low=False)
         if not rules and max(shape.low, shape.high or 0) > _SHORT:

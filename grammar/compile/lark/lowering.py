@@ -27,9 +27,10 @@ _Arguments = Mapping[str, int | Definition]
 """Maps each parameter of a template to a rule, or to another template."""
 
 
-def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
-    """`tokens` is the model's vocabulary, if there is one. Raises `ConstraintError`."""
-    output = _SharedOutput(tokens)
+def lower(text: str, tokens: Sequence[bytes] | None, *, in_string: bool = False) -> Lowered:
+    """`tokens` is the model's vocabulary, if there is one. A grammar that goes `in_string` may use only what GBNF can
+    say of characters. Raises `ConstraintError`."""
+    output = _SharedOutput(tokens, in_string)
     try:
         finished = output.rules.finish(_LarkLowering(syntax.read(text), output).root())
     except RecursionError:
@@ -42,9 +43,14 @@ def lower(text: str, tokens: Sequence[bytes] | None) -> Lowered:
 @dataclass
 class _SharedOutput:
     tokens: Sequence[bytes] | None
+    in_string: bool
     rules: Rules = field(default_factory=Rules)
     schemas: list[str] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)
+
+    def refuse_in_string(self, place: SourcePosition, what: str) -> None:
+        if self.in_string:
+            place.refuse(f"{what} can't be used in a grammar for a string or a custom tool; leave it out")
 
 
 class _LarkLowering:
@@ -154,6 +160,8 @@ class _LarkLowering:
             self._declared.append(definition)
             return []
         own = lazy.attributes_of(definition)
+        if own.budget:
+            self._output.refuse_in_string(definition.place, "max_tokens or max_chars")
         if "temperature" in definition.attributes:
             self._output.warnings[f"{definition.place}: the request's temperature applies, not a rule's"] = None
         if plan := self._dispatch.get(definition) or lazy.lazy_rule(definition, self._definitions):
@@ -200,7 +208,8 @@ class _LarkLowering:
                 return (rules.token(self._ids(expression), self._output.tokens),)
             case syntax.Nested(_, document):
                 return (_LarkLowering(document, self._output).root(),)
-            case syntax.Substring(_, chunks):
+            case syntax.Substring(place, chunks):
+                self._output.refuse_in_string(place, "%regex")
                 listed = ", ".join(str(piece) for chunk in chunks for piece in literal(chunk))
                 return (rules.rule((f"Substring({listed})",)),) if chunks else ()
             case syntax.InlineSchema(place, schema):
@@ -211,6 +220,7 @@ class _LarkLowering:
                 return (f"{prefix}root",)
 
     def _ids(self, token: syntax.TokenName) -> frozenset[int]:
+        self._output.refuse_in_string(token.place, f"the token {token.written}")
         return token_ids(token.written, self._output.tokens, token.place)
 
     def _foreign(self, place: SourcePosition, run: Run) -> int:

@@ -12,7 +12,7 @@ from maskloop.grammar.compile.regular import charsets
 from maskloop.grammar.compile.regular.automaton import EVERYTHING, Automaton, trie
 from maskloop.grammar.compile.regular.charsets import ALL, ASCII, Charset
 from maskloop.grammar.compile.regular.tree import Chars, Concat, Either, Repeat, Symbols, Tree
-from maskloop.grammar.compile.rules import Rules, Run, Symbol
+from maskloop.grammar.compile.rules import Rules, Run, Symbol, literal
 
 _INTRICATE_SPANS = 12
 _FEW_STATES = 8
@@ -58,6 +58,10 @@ class RuleWriter:
         if copied or not is_intricate(charset):
             return terminal(charset)
         return (*terminal(charset & ASCII), self.rules.shared(terminal(charset & ~ASCII)))
+
+    def text(self, text: str) -> Run:
+        """The symbols for a fixed text, which is written as it is."""
+        return literal(text)
 
     def tree(self, tree: Tree) -> Run:
         """The symbols for a tree, without `end`. Anchors and lookarounds are left out."""

@@ -16,6 +16,9 @@ from maskloop.types import QUOTE_KEYWORD
 EXTENSION = "x-maskloop"
 """In a Python type's schema: keywords that replace those beside it, to say what Pydantic's own schema leaves out."""
 
+LARK, REGEX = "x-lark", "x-regex"
+"""Each holds a string's whole text to what `Lark` or `Regex` would allow as an answer."""
+
 ONE_SCHEMA = frozenset(
     {"not", "if", "then", "else", "contains", "propertyNames", "items", "additionalItems", "additionalProperties"}
     | {"unevaluatedItems", "unevaluatedProperties"}
@@ -32,7 +35,7 @@ FOR_KIND: dict[Kind, frozenset[str]] = {
         | {"required", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
     ),
     "array": frozenset({"prefixItems", "items", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"}),
-    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral", QUOTE_KEYWORD}),
+    "string": frozenset({"minLength", "maxLength", "pattern", "format", "numeral", QUOTE_KEYWORD, LARK, REGEX}),
     "number": frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"}),
     "boolean": frozenset(),
     "null": frozenset(),
@@ -81,7 +84,7 @@ def _is_a(*types: type) -> Callable[[Any], bool]:
 COUNTS = [f"{end}{of}" for of in ("Length", "Items", "Contains", "Properties") for end in ("min", "max")]
 _NUMBERS = (int, float)
 _FORMS: list[tuple[str, str, Callable[[Any], bool]]] = [
-    ("$ref $dynamicRef $recursiveRef pattern format", "a string", _is_a(str)),
+    (f"$ref $dynamicRef $recursiveRef pattern format {LARK} {REGEX}", "a string", _is_a(str)),
     (f"uniqueItems nullable {QUOTE_KEYWORD}", "true or false", _is_a(bool)),
     ("enum", "a list", _is_a(list)),
     ("const", "any value", _is_a(object)),

@@ -11,6 +11,7 @@ from typing import Any, dataclass_transform
 
 from maskloop.grammar.compile.regular.pattern import Pattern
 from maskloop.grammar.compile.rules import reachable
+from maskloop.grammar.compile.schema.documents import LARK, REGEX
 from maskloop.grammar.compile.schema.nodes import NEVER, Claim, Kind, Node
 from maskloop.types import QUOTE_KEYWORD, Rule
 
@@ -281,7 +282,7 @@ def _others(claim: Claim, *, holds: bool) -> KeyRule:
 def _measured(claim: Claim, keyword: str) -> Iterator[Fact]:
     """Yields the fact of a keyword whose negation has the same form, or nothing if the keyword says nothing."""
     value, holds, rule = claim.node[keyword], claim.holds, claim.rule(keyword)
-    if keyword in ("pattern", "format"):
+    if keyword in ("pattern", "format", LARK, REGEX):
         yield Matches(value, holds, rule)
     elif keyword == "multipleOf":
         yield Multiple(Fraction(str(value)), holds, rule)

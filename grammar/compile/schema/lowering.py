@@ -11,7 +11,7 @@ from maskloop.grammar.compile.regular.writing import RuleWriter
 from maskloop.grammar.compile.rules import FinishedRules, Lowered, Rules, Run, reachable
 from maskloop.grammar.compile.schema import arrays, facts, numbers, strings
 from maskloop.grammar.compile.schema.cases import Cases
-from maskloop.grammar.compile.schema.documents import located, refuse, unwrapped
+from maskloop.grammar.compile.schema.documents import LARK, located, refuse, unwrapped
 from maskloop.grammar.compile.schema.layout import QUOTE, Layout, StringWriter
 from maskloop.grammar.compile.schema.nodes import KINDS, NEVER, Claim, Goal, Kind, Node, goal
 from maskloop.grammar.compile.schema.objects import KeySpace, ObjectKeys, OrderedRules, SchemaKey, UnorderedRules
@@ -57,6 +57,9 @@ def _lower(
     schema: ParsedSchema, new_lowering: NewLowering, extra_keys: bool, spaces: int | None, prefix: str
 ) -> Lowered:
     warnings, cases, root = list(schema.warnings), Cases(), goal([Claim(schema.root)])
+    for node in schema.nodes:
+        if LARK in node:
+            node[LARK].rules()  # A malformed grammar is refused now, even if only the final check would use it.
     try:
         lowering = new_lowering(Rules(prefix), cases, extra_keys, spaces)
         finished = lowering.finish(root)

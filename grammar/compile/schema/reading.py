@@ -15,7 +15,7 @@ from referencing import Anchor, Registry, Specification
 from referencing.exceptions import Unresolvable
 
 from maskloop.grammar.compile.regular import pattern
-from maskloop.grammar.compile.schema import documents, formats
+from maskloop.grammar.compile.schema import documents, formats, grammars
 from maskloop.grammar.compile.schema.documents import EXTENSION, ONE_SCHEMA, SCHEMA_LISTS, children, located, refuse
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.spec.bounds import pointer
@@ -241,8 +241,10 @@ class _SchemaReader:
     def _read_value(self, node: Node, keyword: str, value: Any) -> None:
         if keyword == "type":
             node[keyword] = [value] if isinstance(value, str) else list(value)
-        elif keyword == "pattern":
-            node[keyword] = self._pattern(value, pointer(node.pointer, keyword))
+        elif keyword in ("pattern", documents.REGEX):
+            node[keyword] = self._pattern(value, pointer(node.pointer, keyword), whole=keyword != "pattern")
+        elif keyword == documents.LARK:
+            node[keyword] = grammars.lark_pattern(value, pointer(node.pointer, keyword))
         elif keyword == "format":
             if value in formats.FORMATS:
                 node[keyword] = formats.named(value)
@@ -266,9 +268,9 @@ class _SchemaReader:
             node.clear()
             node["anyOf"] = [rest, Node(node.pointer, type=["null"])]
 
-    def _pattern(self, source: str, place: str) -> pattern.Pattern:
+    def _pattern(self, source: str, place: str, *, whole: bool = False) -> pattern.Pattern:
         try:
-            return pattern.ecma(source, typed=self._typed)
+            return pattern.python(source) if whole else pattern.ecma(source, typed=self._typed)
         except re.error as error:
             refuse(place, f"the pattern {source[:80]!r} doesn't compile: {error.msg}")
         except RecursionError:

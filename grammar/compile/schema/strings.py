@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from maskloop import limits
+from maskloop.grammar.compile.contextfree import writing
 from maskloop.grammar.compile.regular import automaton, charsets
 from maskloop.grammar.compile.regular.tree import Chars, Repeat, flattened
 from maskloop.grammar.compile.regular.writing import is_intricate, is_wide, wide_states
 from maskloop.grammar.compile.rules import Run
 from maskloop.grammar.compile.schema.facts import Among, Matches, QuotedNumber
+from maskloop.grammar.compile.schema.grammars import LarkPattern
 from maskloop.grammar.compile.schema.layout import MUST_ESCAPE, QUOTE, StringWriter
 from maskloop.grammar.compile.schema.nodes import Goal, goal
 from maskloop.grammar.compile.schema.shapes import String
@@ -39,6 +41,8 @@ class Strings:
     def body(self, shape: String, caveats: Caveats) -> Run:
         if numerals := shape.all(QuotedNumber):
             return self._value(goal(fact.claim for fact in numerals)), *QUOTE
+        if in_grammar := self._in_grammar(shape, automaton.EVERYTHING, caveats):
+            return in_grammar
         matches = shape.all(Matches)
         excludes = bool(shape.all(Among))
         if len(matches) == 1 and matches[0].holds and matches[0].pattern.exact and not excludes:
@@ -78,6 +82,14 @@ class Strings:
         caveats.unmasked += shape.size_rules(low=True)
         return language
 
+    def _in_grammar(self, shape: String, within: automaton.Automaton, caveats: Caveats) -> Run:
+        """The texts `within` that fit the shape's Lark grammar, or no symbols if it has none."""
+        for fact in shape.all(Matches):
+            if fact.holds and isinstance(fact.pattern, LarkPattern):
+                caveats.unmasked += _rules_beside(fact, shape)
+                return writing.write(fact.pattern.rules(), within, self.writer)
+        return ()
+
     def _sized(self, language: automaton.Automaton, low: int, high: int | None) -> automaton.Automaton:
         if self._states_left < 0 and max(low, high or 0) > _SHORT:
             raise automaton.TooLargeError
@@ -87,9 +99,7 @@ class Strings:
 
     def _without_automaton(self, shape: String, fact: Matches, caveats: Caveats) -> Run:
         """Writes a pattern's tree as rules, whose ways xgrammar follows all at once. The other rules go unmasked."""
-        caveats.unmasked += [other.rule for other in shape.all(Matches) if other is not fact]
-        caveats.unmasked += [among.rule for among in shape.all(Among)]
-        caveats.unmasked += shape.size_rules(low=True) + shape.size_rules(low=False)
+        caveats.unmasked += _rules_beside(fact, shape)
         caveats.unmasked += [] if fact.pattern.exact_as_rules else [fact.rule]
         caveats.slow.append((fact.rule, "its pattern is too large for an automaton"))
         return (*self.writer.tree(fact.pattern.tree), *QUOTE)
@@ -128,3 +138,10 @@ class Strings:
         if high != 0 and low <= min(high or low, LONGEST_COUNT):
             others = charsets.members(~charset | MUST_ESCAPE)
             yield f"[^{others}\\ud800-\\udfff]{{{low},{min(LONGEST_COUNT, high or LONGEST_COUNT)}}}", *QUOTE
+
+
+def _rules_beside(fact: Matches, shape: String) -> list[Rule]:
+    """All of a string's other rules."""
+    others = [other.rule for other in shape.all(Matches) if other is not fact]
+    others += [among.rule for among in shape.all(Among)]
+    return others + shape.size_rules(low=True) + shape.size_rules(low=False)

@@ -9,6 +9,7 @@ from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import extend
 
 from maskloop.grammar.compile.regular.pattern import Pattern
+from maskloop.grammar.compile.schema.documents import LARK, REGEX
 from maskloop.grammar.compile.schema.nodes import DEPENDENCIES, Node
 from maskloop.grammar.spec.bounds import pointer
 from maskloop.types import QUOTE_KEYWORD
@@ -111,6 +112,11 @@ def _pattern(validator: Any, pattern: Pattern, value: Any, node: Node) -> Errors
         yield ValidationError(f"{value!r:.200} does not match {pattern.source!r}")
 
 
+def _grammar(validator: Any, grammar: Pattern, value: Any, node: Node) -> Errors:
+    if isinstance(value, str) and not grammar.matches(value):
+        yield ValidationError(f"{value!r:.200} does not fit the grammar")
+
+
 def _quote(validator: Any, _: bool, value: Any, node: Node) -> Errors:
     if isinstance(value, str) and (source := _source.get()) is not None and not (value and value in source):
         yield ValidationError(f"{value!r:.200} is not a piece of the source")
@@ -169,6 +175,8 @@ _Validator = extend(  # type: ignore[no-untyped-call]
         "oneOf": _one_of,
         "pattern": _pattern,
         "format": _pattern,
+        REGEX: _pattern,
+        LARK: _grammar,
         "multipleOf": _multiple_of,
         QUOTE_KEYWORD: _quote,
         "uniqueItems": _unique_items,
