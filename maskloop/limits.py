@@ -580,6 +580,16 @@ MESSAGES = 10_000
 BIASES = 10_000
 """An HTTP body may hold about a million tokens. It is parsed on the event loop, where each value takes time."""
 
+STORE_BYTES = 64 * MIB
+STORE_SECONDS = 24 * 3600.0
+"""The responses that a later request may refer to. That is room for hundreds of agents' conversations, each kept for
+this long after its last use, so that one survives a night."""
+
+STORED_OBJECT_BYTES = 512
+STORED_CALLER_BYTES = 64 * KIB
+"""What the store counts for the objects around each text, and for each caller. The second also bounds the number of
+callers, among whom each eviction looks for the largest."""
+
 REPLY_PIECE_BYTES = 128 * KIB
 WRITTEN_TOKENS = 16_384
 """A longer reply is written in pieces of this size, each about a millisecond's work. The JSON of this many tokens is
