@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from itertools import count, groupby, takewhile
+from itertools import count, groupby, pairwise, takewhile
 from typing import Any
 
 from maskloop.errors import ArgumentError, ConstraintError
@@ -58,8 +58,10 @@ class Dialect:
 
 Message = dict[str, Any]
 
-AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in plain words."
-"""Without this nudge, a model that was not trained on tools answers a result with the same call, for ever."""
+ASK_FOR_WORDS = "\n\nIf that is enough, tell me the answer in plain words."
+ASK_FOR_JSON = "\n\nIf that is enough, give the final answer as JSON."
+"""Without such a nudge, a model that was not trained on tools answers a result with the same call, for ever. One that
+was trained obeys it even when it needs another tool, so it gets the nudge only once it has begun to repeat itself."""
 
 _THINKING = ("thinking", "reasoning", "reasoning_content")
 """The keys under which a message may hold thinking. Each caller and each template uses one of them."""
@@ -118,6 +120,28 @@ def joined(turns: Sequence[Message]) -> Message:
     turn = turns[-1] | {"content": "\n\n".join(each["content"] for each in turns if each["content"])}
     thinking = "\n\n".join(str(each["thinking"]) for each in turns if each.get("thinking"))
     return turn | dict.fromkeys(_THINKING if thinking else (), thinking)
+
+
+def nudged(turns: Sequence[Message], nudge: str, *, only_repeats: bool) -> list[Message]:
+    """Adds `nudge` to each result that the assistant speaks after. With `only_repeats`, it is added only if a call of
+    that turn has had the same result before, since the user last spoke. A nudge stays where it is as the conversation
+    grows, so the tokens after it stay cached."""
+    made: list[Message] = []
+    calls: dict[str | None, Message] = {}
+    seen: set[str] = set()
+    repeats = False
+    for turn, after in pairwise([*turns, {"role": "assistant"}]):
+        if turn["role"] == "tool":
+            outcome = json.dumps([calls.get(_id(turn.get("tool_call_id"))), turn["content"]], sort_keys=True)
+            repeats |= outcome in seen
+            seen.add(outcome)
+            if after["role"] == "assistant" and (repeats or not only_repeats):
+                turn = turn | {"content": turn["content"] + nudge}
+        else:
+            calls, repeats = {call["id"]: call["function"] for call in turn.get("tool_calls", ())}, False
+            seen = set() if turn["role"] == "user" else seen
+        made.append(turn)
+    return made
 
 
 def with_text_in_calls(turns: Sequence[Message]) -> list[Message]:

@@ -120,18 +120,22 @@ def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: 
     """Calls stay in the template's own form, unless the model must call in another or the template would drop one."""
     format_ = offer.format if offer else dialect.calls or PLAIN
     is_foreign = offer is not None and format_ != dialect.calls
-    ends_with_result = turns[-1]["role"] == "tool"
-    if not is_foreign and (own := _with_native_calls(turns, gaps)):
+
+    def paired(*, lone_results: bool) -> list[Message]:
+        made = history.paired(turns, lone_results=lone_results)
+        if offer is None or offer.required:
+            return made
+        if offer.output:
+            return history.nudged(made, history.ASK_FOR_JSON, only_repeats=not is_foreign)
+        return history.nudged(made, history.ASK_FOR_WORDS, only_repeats=False) if is_foreign else made
+
+    if not is_foreign and (own := _with_native_calls(paired(lone_results=Gap.LONE_RESULT not in gaps), gaps)):
         return own
-    turns = history.spelt_out(history.paired(turns, lone_results=False), FORMATS[format_])
-    if is_foreign and ends_with_result and offer and not (offer.required or offer.output):
-        turns[-1]["content"] += history.AFTER_RESULTS
-    return turns
+    return history.spelt_out(paired(lone_results=False), FORMATS[format_])
 
 
 def _with_native_calls(turns: list[Message], gaps: Gap) -> list[Message] | None:
     """The turns with calls that the template can write, or None if it would still lose something."""
-    turns = history.paired(turns, lone_results=Gap.LONE_RESULT not in gaps)
     if Gap.TEXT_BEFORE_CALL in gaps:
         turns = history.with_text_in_calls(turns)
     if Gap.TEXT_WITH_CALL in gaps:

@@ -57,7 +57,9 @@ class PromptEncoder:
     ) -> tuple[list[int], Thought | None]:
         raw, describe, description = options.get("raw", False), options.get("describe"), None
         if isinstance(constraint, Constraint) and (describe or (describe is None and not raw)):
-            description = constraint.description(always=bool(describe))
+            # Beside tools, a model that doesn't know the answer's shape finds that masks leave it only the calls.
+            is_beside_tools = bool(tools) and constraint.spec.kind == "schema"
+            description = constraint.description(always=bool(describe) or is_beside_tools)
         if raw:
             return self._encode_raw(prompt, description, options), None
         return self._encode_chat(prompt, description, tools, offer, options)

@@ -82,12 +82,12 @@ def shown(folder):
     """The prompt that a template's model gets."""
     intakes = {}
 
-    def shown(template, messages, **options):
+    def shown(template, messages, output=None, **options):
         if template not in intakes:
             inner = load_tokenizer(folder, {"chat_template": TEMPLATES[template]})
             intakes[template] = inner, Intake(Tokenizer(inner, tiny.WIDTH), 10**7)
         inner, intake = intakes[template]
-        return inner.decode(intake.prepare(messages, None, options).row.prompt)
+        return inner.decode(intake.prepare(messages, output, options).row.prompt)
 
     return shown
 
@@ -179,6 +179,27 @@ def test_a_later_system_message_leaves_the_cached_start_of_a_prompt_alone(shown)
 )
 def test_each_result_stands_where_its_call_does(shown, template, messages, expected):
     assert order(shown(template, [ASK, *messages], tools=TOOLS)) == expected
+
+
+SHAPE = {"properties": {"degrees": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("template", [ANY, ALTERNATES])
+@pytest.mark.parametrize("choice", ["auto", "required", "none"])
+def test_a_schema_beside_tools_is_shown_unless_that_is_turned_off(shown, template, choice):
+    assert "degrees" in shown(template, "Q", SHAPE, tools=TOOLS, tool_choice=choice)
+    assert "degrees" not in shown(template, "Q", SHAPE, tools=TOOLS, tool_choice=choice, describe=False)
+    assert "degrees" not in shown(template, "Q", SHAPE)
+
+
+def test_a_model_with_its_own_format_is_asked_to_answer_only_once_it_repeats_a_call(shown):
+    a, b = [calls("a"), returns("a")], [calls("b"), returns("b")]
+
+    def nudges(*turns):
+        return shown(ANY, [ASK, *turns], SHAPE, tools=TOOLS).count("final answer")
+
+    assert (nudges(*a, *b), nudges(*a, *b, *a), nudges(*a, ASK, *a)) == (0, 1, 0)
+    assert nudges(*a, calls("a"), returns("a") | {"content": "news"}) == 0
 
 
 def test_results_with_no_ids_go_by_name_and_those_that_share_one_by_place(shown):
