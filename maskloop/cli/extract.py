@@ -121,11 +121,12 @@ async def _several(runtime: "Jobs", names: list[str], output: object, options: "
 
 def _record(name: str, outcome: Result[Any] | MaskloopError) -> str:
     """The value is the answer's own text, so that a number keeps its digits."""
+    from maskloop.cli.batch.records import error_members
+    from maskloop.server.replies import extra_fields
+
     if isinstance(outcome, MaskloopError):
-        return json.dumps({"file": name, "error": {"type": type(outcome).__name__, "message": str(outcome)}}) + "\n"
-    more: dict[str, object] = {"spans": outcome.spans, "overruled": outcome.overruled}
-    if outcome.confidence is not None:
-        more["confidence"] = {at: vars(each) | {"doubtful": each.doubtful} for at, each in outcome.confidence.items()}
+        return json.dumps({"file": name, "error": error_members(outcome)}) + "\n"
+    more: dict[str, object] = {"spans": {}, "overruled": {}} | extra_fields(outcome)
     return f'{{"file": {json.dumps(name)}, "value": {outcome.text}, {json.dumps(more)[1:]}\n'
 
 

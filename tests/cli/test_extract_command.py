@@ -58,6 +58,12 @@ def test_a_file_that_is_no_text_is_refused_before_the_model_loads(extract, saved
     assert (status, words in errors, "Loading" in errors) == (2, True, False)
 
 
+def test_an_error_has_the_public_name_that_a_batch_gives_it(extract):
+    Path("a.txt").write_text("Zoë\nLee")
+    records = map(json.loads, extract("--timeout", "0", "a.txt", "a.txt")[1].splitlines())
+    assert [each["error"]["type"] for each in records] == ["TimeoutError"] * 2
+
+
 def test_run_quotes_the_source_and_says_where(run):
     Path("schema.json").write_text('{"x-quote": true}')
     status, out, errors = run("--schema", "schema.json", "--source", "  Ada ", "Who?")

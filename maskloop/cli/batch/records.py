@@ -57,12 +57,16 @@ def head(line: int, digest: str, id_: object) -> dict[str, Any]:
     return {"line": line, "digest": digest, "id": id_}
 
 
-def of_error(head: dict[str, Any], error: MaskloopError) -> bytes:
+def error_members(error: MaskloopError) -> dict[str, str]:
     kind = next((kind for kind in _ERROR_TYPES if isinstance(error, kind)), MaskloopError)
     fault = {"type": kind.__name__, "message": str(error)}
     if isinstance(error, AnswerError):
         fault["text"] = error.text
-    return _line(_written(head | {"error": fault}))
+    return fault
+
+
+def of_error(head: dict[str, Any], error: MaskloopError) -> bytes:
+    return _line(_written(head | {"error": error_members(error)}))
 
 
 def of_result(head: dict[str, Any], result: Result[Any], model: str, *, is_json: bool, **more: object) -> bytes:
