@@ -284,7 +284,8 @@ class _AnswerParts:
         self._trims = request.row.thought is not None and isinstance(request.grammar, Unconstrained)
         """Free text loses the whitespace that parts it from the thinking."""
         self._unread_prefill = request.row.prefill_text
-        self._prefill_left = len(request.prefill.lstrip() if self._reader else self._unread_prefill)
+        given = request.prefill.lstrip() if self._reader else request.prefill
+        self._prefill_left = len(given) if self._unread_prefill else 0
         """The grammar's text starts with the prefill, which the caller has already. So many characters are left out."""
         self._held_thinking = ""
         self._sent_logprobs = 0

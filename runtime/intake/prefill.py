@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from maskloop.errors import ArgumentError
-from maskloop.grammar.protocol import Thought
+from maskloop.grammar.protocol import Thought, Unconstrained
 from maskloop.grammar.spec.constraint import Constraint
 from maskloop.grammar.tools.offer import Offer
 from maskloop.runtime.intake.messages import normalised
@@ -45,7 +45,7 @@ class Prefill:
 
     def laid_out(self, constraint: Constraint) -> Constraint:
         """The constraint, with free whitespace if the prefill has begun its JSON in a layout of its own."""
-        if constraint.spec.kind == "schema" and _OTHER_LAYOUT.search(_JSON_STRING.sub('""', self.text)):
+        if constraint.spec.kind == "schema" and _OTHER_LAYOUT.search(self._outside_strings):
             return replace(constraint, spec=replace(constraint.spec, whitespace="flexible"))
         return constraint
 
@@ -64,13 +64,21 @@ class Prefill:
         text = self.text.removesuffix(" ")
         return encode(" " * after_space + text) if text else []
 
-    def under_grammar(self, encode: Encode, offer: Offer | None) -> list[int]:
-        """Beside tools, it may begin a call, with the special tokens of the model's own format."""
-        markers = offer.markers if offer else {}
-        parts = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", self.written(offer))
-        return [token for part in parts for token in ([markers[part]] if part in markers else encode(part))]
+    def under_grammar(self, constraint: Constraint | Unconstrained, offer: Offer | None) -> str:
+        """Its text as the grammar reads it. Some formats of calls have a header for a reply that calls nothing. A last
+        space that the fixed layout will force anyway is left for the model to write, as it is in free text."""
+        if offer:
+            return self.text and offer.form.answer * (not self.text.startswith(offer.form.trigger)) + self.text
+        spec = constraint.spec if isinstance(constraint, Constraint) else None
+        is_fixed = spec is not None and (spec.kind, spec.whitespace) == ("schema", "fixed")
+        return self.text[:-1] if is_fixed and self._outside_strings.endswith(" ") else self.text
 
-    def written(self, offer: Offer | None) -> str:
-        """Its text as the grammar reads it. Some formats of calls have a header for a reply that calls nothing."""
-        is_reply = self.text and offer and not self.text.startswith(offer.form.trigger)
-        return offer.form.answer + self.text if offer and is_reply else self.text
+    @property
+    def _outside_strings(self) -> str:
+        return _JSON_STRING.sub('""', self.text)
+
+
+def with_markers(text: str, markers: Mapping[str, int], encode: Encode) -> list[int]:
+    """The text's tokens. Beside tools a prefill may begin a call, with the special tokens of the model's own format."""
+    parts = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)
+    return [token for part in parts for token in ([markers[part]] if part in markers else encode(part))]

@@ -22,7 +22,7 @@ from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages
 from maskloop.runtime.intake.options import Options
-from maskloop.runtime.intake.prefill import Prefill
+from maskloop.runtime.intake.prefill import Prefill, with_markers
 from maskloop.runtime.intake.prompt import PromptEncoder, PromptTokenizer, check_utf8
 from maskloop.runtime.intake.values import ValueReader
 from maskloop.runtime.threads import run_on
@@ -103,7 +103,7 @@ class Intake:
             stop_names={token: named[token] for token in stop_ids},
             drop_leading_space=free and (prefill.text.endswith(" ") if prefill.text else starts_with_space),
             prefill=() if free else tuple(begun),
-            prefill_text="" if free else prefill.written(offer),
+            prefill_text="" if free else prefill.under_grammar(constraint, offer),
             thought=thought,
             markers=markers,
             closes=not free and options.get("on_limit") == "close",
@@ -152,7 +152,8 @@ class Intake:
         tokens, thought = self._encoder.encode(prompt, constraint, tools, offer, options)
         thinking, thought = prefill.after_thinking(thought, self._encode_prefill)
         if offer or isinstance(constraint, Constraint):
-            begun = prefill.under_grammar(self._encode_prefill, offer)
+            markers = offer.markers if offer else {}
+            begun = with_markers(prefill.under_grammar(constraint, offer), markers, self._encode_prefill)
         else:
             begun = prefill.as_free_text(self._encode_prefill, after_space=self.tokenizer.drops_leading_space)
         return tokens + thinking, begun, thought

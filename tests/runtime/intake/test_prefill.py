@@ -61,6 +61,15 @@ async def test_a_space_at_the_end_is_left_to_the_next_word_and_not_doubled(scrip
     assert (result.text, result.value) == ("yes", "x yes")
 
 
+async def test_a_last_space_of_json_is_left_to_the_value_too(scripted):
+    after = {(tiny.token(":"), tiny.token(" ")): 9, (tiny.token(" "), tiny.token("tr")): 9}
+    async with scripted(after=after) as runtime:
+        prompt, output = begun('{"ok": '), record(ok={"type": "boolean"})
+        result = await answer(runtime, prompt, output=output)
+        assert runtime._intake.tokens(prompt, output, {})[-1] == tiny.token(":")
+    assert (result.text, result.value) == ("true}", {"ok": True})
+
+
 async def test_any_start_of_a_valid_answer_is_finished_validly(rig):
     finished = 0
     async with rig() as (runtime, _, _):
