@@ -40,7 +40,9 @@ def test_each_body_gets_the_reply_that_the_daemon_gives(batch, out, talker, daem
         line("shaped", messages=said(THINKS), temperature=0, response_format=shaped),
         line("call", messages=said(CALLS), temperature=0, tools=tools),
         line("text", TEXT, prompt=[PROSE, ENDLESS], seed=1),
-        line("items", ITEMS, input=PROSE, instructions="Be brief.", temperature=0, text={"format": shaped}),
+        line(
+            "items", ITEMS, input=PROSE, instructions="Be brief.", temperature=0, text={"format": shaped}, store=False
+        ),
     ]
     for_another = [row | {"body": row["body"] | {"model": "gpt-4o-mini", "stream": True}} for row in rows]
     status, err = batch([*for_another, {"id": "plain", "prompt": PROSE}], "--model", str(talker))
@@ -69,10 +71,16 @@ def test_flags_give_what_a_body_leaves_out_and_a_bad_body_fails_alone(batch, out
         line(4, TEXT, prompt=PROSE),
         line(5, messages=said(PROSE), top_logprobs=1),
         line(6, messages=said("x" * 3000), n=2),
+        line(7, ITEMS, input=PROSE),
+        line(8, ITEMS, input=PROSE, previous_response_id="resp_1"),
     ]
     flags = ["--model", str(talker), "--regex", "z{30}", "--temperature", "0"]
     assert batch(rows, *flags, "--max-tokens", "20")[0] == 1
-    *answers, wrong, long = saved(out)
+    *answers, wrong, long, unstored, chained = saved(out)
+    assert (unstored["response"]["body"]["store"], "a batch stores none" in chained["error"]["message"]) == (
+        False,
+        True,
+    )
     assert [record["text"] for record in answers] == ["z" * 20, "z", "no", "z" * 20]
     assert (wrong["error"]["message"], wrong["custom_id"]) == ('in "body": "top_logprobs" needs "logprobs": true', 5)
     assert long["error"]["type"] == "ContextError"
