@@ -265,6 +265,7 @@ def test_a_coding_agents_turn_calls_a_tool_and_answers(respond, tools_are_an_ite
         ({"tools": SPACES, "tool_choice": {"type": "function", "name": "find"}}, "several namespaces have"),
         ({"tools": SPACES, "tool_choice": {"type": "function", "name": "flag", "namespace": "crm"}}, "not one of"),
         ({"tools": [*SPACES, function("crm.find")]}, "a second tool"),
+        ({"tools": [namespace("crm", *(function(f"f{n}") for n in range(513)))]}, "more than 512 tools"),
         ({"tools": [{"type": "computer"}]}, "tools.0.type"),
         ({"tools": [namespace("crm", SEARCH)]}, "tools.0.tools.0.type"),
         ({"tools": [{"type": "namespace", "name": "crm"}]}, "tools.0.tools"),

@@ -1,8 +1,12 @@
 """A request's tools, as the runtime takes them. The model knows a tool in a namespace as `namespace.name`."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
+from maskloop import limits
+from maskloop.grammar.tools.formats import NAME
 from maskloop.server.bodies import Json
 from maskloop.server.faults import invalid
 from maskloop.server.openai.responses.built_ins import BUILT_INS
@@ -54,6 +58,8 @@ class Toolset:
                     raise invalid(place, f"has a second tool that the model would know as {name!r:.130}; rename one")
                 names.add(name)
                 self.tools[name] = self._by_own_name.setdefault(tool.name, {})[name] = tool
+                if len(self.tools) > limits.TOOLS:
+                    raise invalid(place, f"makes more than {limits.TOOLS} tools, with those in namespaces; offer fewer")
 
     def full_name(self, namespace: str | None, name: str) -> str:
         """The name that the model knows. Some clients leave a namespace out, which will do if only one has the name."""
@@ -73,8 +79,8 @@ class Toolset:
             return _declarations(self.tools.values()), {"type": "function", "name": tool.full_name}
         inner = choice.get("allowed_tools", choice)
         listed = inner.get("tools") if isinstance(inner, dict) else None
-        if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
-            raise invalid("tool_choice", 'of the type "allowed_tools" needs a list of "tools"')
+        if not _are_objects(listed) or len(listed) > limits.TOOLS:
+            raise invalid("tool_choice", f'of the type "allowed_tools" needs a list of up to {limits.TOOLS} "tools"')
         found = (self._named(each, f"tool_choice.tools.{index}") for index, each in enumerate(listed))
         allowed = {tool.full_name for tools in found for tool in tools}
         return _declarations(tool for name, tool in self.tools.items() if name in allowed), inner.get("mode")
@@ -106,7 +112,7 @@ def offered(tools: Sequence[Json], place: str) -> Iterator[OfferedTool]:
             yield OfferedTool(kind, kind, None, BUILT_INS[kind].function(tool))
         elif kind != "namespace":
             yield _own_tool(tool, at)
-        elif isinstance(members := tool.get("tools"), list) and all(isinstance(each, dict) for each in members):
+        elif _are_objects(members := tool.get("tools")):
             namespace, about = _name(tool, at), str(tool.get("description") or "")
             yield from (_own_tool(each, f"{at}.tools.{n}", namespace, about) for n, each in enumerate(members))
         else:
@@ -139,13 +145,17 @@ def _declarations(tools: Iterable[OfferedTool]) -> list[Json]:
     return declarations
 
 
+def _are_objects(value: object) -> TypeGuard[list[Json]]:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
 def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
 def _name(tool: Json, place: str) -> str:
-    if not isinstance(name := tool.get("name"), str) or not name:
-        raise invalid(f"{place}.name", "is required, as a string")
+    if not isinstance(name := tool.get("name"), str) or not re.fullmatch(NAME, name):
+        raise invalid(f"{place}.name", f"must be 1 to 128 letters, digits, spaces or _ . : / -, not {name!r:.80}")
     return name
 
 
