@@ -60,18 +60,35 @@ class BodyPart(BaseModel):
                 raise HttpError(400, "unsupported_parameter", message, place + name)
 
 
+class TemplateSettings(BodyPart):
+    """Variables for the chat template. Those that are declared here switch thinking on or off."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+
+
 class ExtensionFields(BodyPart):
-    """The fields that maskloop adds to both APIs."""
+    """The fields that maskloop adds to every API."""
 
     on_limit: Literal["cut", "close"] | None = None
     confidence: bool | None = None
     describe: bool | None = None
     cache_salt: str | None = None
+    chat_template_kwargs: TemplateSettings | None = None
     source: Any = Field(default=None, description="The text that quotes are pieces of. Without quotes it is ignored.")
 
     def extensions(self) -> Json:
         source = self.source if isinstance(self.source, str) else None
-        return self.pick("on_limit", "confidence", "describe", "cache_salt") | given(source=source)
+        same = self.pick("on_limit", "confidence", "describe", "cache_salt")
+        return same | given(source=source, chat_template_kwargs=self.template_variables() or None)
+
+    def template_variables(self) -> Json:
+        """The `chat_template_kwargs` that are not thinking switches. The option `think` sets those."""
+        return (self.chat_template_kwargs and self.chat_template_kwargs.model_extra) or {}
+
+    def thinking_switches(self) -> list[bool]:
+        template = self.chat_template_kwargs
+        return list(template.pick("enable_thinking", "thinking").values()) if template else []
 
     def check_source(self, output: object, tools: object) -> None:
         """Some clients send a `source` of their own. It is a fault only if there are quotes, which would ignore it."""
@@ -80,7 +97,7 @@ class ExtensionFields(BodyPart):
 
 
 class SamplingFields(ExtensionFields):
-    """The sampling fields that mean the same in both APIs."""
+    """The sampling fields that mean the same in every API."""
 
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None

@@ -3,12 +3,19 @@
 from typing import Any
 
 from starlette.responses import JSONResponse
+from structlog.contextvars import get_contextvars
 
 from maskloop import limits
 from maskloop.errors import AnswerError
 from maskloop.wire.codes import STATUSES
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 _RETRY = {"retry-after": str(limits.RETRY_SECONDS)}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: _RETRY, 503: _RETRY}
 
@@ -34,12 +41,29 @@ class HttpError(Exception):
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error | ({"text": self.text} if self.text else {})}
 
+    def for_anthropic(self) -> dict[str, Any]:
+        """Anthropic's clients tell by a message's first words that they should shorten the conversation."""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        start = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = {"type": kind, "message": start + self.message, "details": {"error_code": self.code}}
+        return {
+            "type": "error",
+            "error": error | ({"text": self.text} if self.text else {}),
+            "request_id": request_id(),
+        }
+
     def for_ollama(self) -> dict[str, Any]:
         return {"error": self.message}
 
     def response(self, path: str) -> JSONResponse:
-        body = self.for_ollama() if path.startswith("/api/") else self.for_openai()
+        shapes = {"/api/": self.for_ollama, "/v1/messages": self.for_anthropic}
+        body = next((shape for start, shape in shapes.items() if path.startswith(start)), self.for_openai)()
         return JSONResponse(body, self.status, _HEADERS.get(self.status))
+
+
+def request_id() -> str:
+    """The id under which the current request is logged."""
+    return str(get_contextvars().get("request_id", ""))
 
 
 def invalid(param: str, problem: str) -> HttpError:

@@ -3,13 +3,14 @@
 import json
 import secrets
 from dataclasses import dataclass, field
+from functools import partial
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from maskloop.server.faults import HttpError
+from maskloop.server.faults import HttpError, request_id
 from maskloop.server.settings import Settings
 from maskloop.wire.hosts import is_local
 
@@ -48,7 +49,7 @@ class AccessGuard(CORSMiddleware):
             self._with_key,
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-request-id"],
+            expose_headers=["request-id", "retry-after", "x-request-id"],
             allow_private_network=True,
         )
         self._inner = app
@@ -62,7 +63,7 @@ class AccessGuard(CORSMiddleware):
         self._any_host = "*" in settings.allow_hosts or not (on_loopback or settings.allow_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers, send = Headers(scope=scope), partial(_with_request_id, send)
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if not (self._any_host or (name := _hostname(f"//{host}")) in self._hosts or is_local(name)):
             refusal = f"the Host {host!r:.100} is not this server's; if it should be, add --allow-host"
@@ -78,15 +79,27 @@ class AccessGuard(CORSMiddleware):
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, headers = self._inner, Headers(scope=scope)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else ""
-        matches = [secrets.compare_digest(key.encode("latin-1"), known) for known in self._keys]
-        if self._keys and not any(matches) and scope["path"] not in _OPEN_PATHS:
-            problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both headers, one of them with a placeholder.
+        sent = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip()]
+        key = next(filter(self._takes, sent), "")
+        if self._keys and not key and scope["path"] not in _OPEN_PATHS:
+            problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as X-Api-Key: KEY"
             app = HttpError(401, "invalid_api_key", problem).response(scope["path"])
         address = (scope.get("client") or ("",))[0]
         scope[CALLER] = Caller(key, headers.get("origin", ""), address, is_verified=bool(self._keys))
         await app(scope, receive, send)
+
+    def _takes(self, key: str) -> bool:
+        matches = [secrets.compare_digest(key.encode("latin-1"), known) for known in self._keys]
+        return any(matches) if self._keys else bool(key)
+
+
+async def _with_request_id(send: Send, message: Message) -> None:
+    """Anthropic's clients read a request's id from a header of their own."""
+    if message["type"] == "http.response.start":
+        message["headers"] = [*message["headers"], (b"request-id", request_id().encode())]
+    await send(message)
 
 
 def _hostname(url: str) -> str:

@@ -1,4 +1,4 @@
-"""What both APIs share in replying: the `Translation` of a request, and JSON that is written a piece at a time.
+"""What the APIs share in replying: the `Translation` of a request, and JSON that is written a piece at a time.
 
 Nothing here does I/O. With logprobs, one reply can be hundreds of megabytes, so it is never built whole.
 """

@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import ExitStack
 
+import anthropic
 import httpx
 import pytest
 
 from maskloop import Choice, Regex
 from tests.server.test_daemon import ROUTES, body, send, settings
+from tests.server.test_openai_api import user
 from tests.support import daemons
 from tests.support.daemons import ENDLESS, PROSE
 from tests.support.gated import start
@@ -59,6 +61,38 @@ def test_a_daemon_with_no_keys_tells_callers_apart_by_the_ones_that_they_send(da
 @pytest.mark.parametrize(("key", "status"), [("one", 200), ("two,three", 200), ("two", 401), ("", 401)])
 def test_each_key_is_taken_whole(keyed, key, status):
     assert httpx.get(f"{keyed.url}/v1/models", headers={"authorization": f"Bearer {key}".strip()}).status_code == status
+
+
+def test_a_key_is_the_same_caller_in_either_header(keyed):
+    def cached_for(**credentials):
+        with anthropic.Anthropic(base_url=keyed.url, max_retries=0, **credentials) as client:
+            reply = client.messages.create(model="", max_tokens=1, messages=user("The password is haddock. " * 3))
+        return reply.usage.cache_read_input_tokens > 50
+
+    assert not cached_for(api_key="one")
+    assert not cached_for(api_key="two,three")
+    assert cached_for(auth_token="one")
+    with pytest.raises(anthropic.AuthenticationError) as raised:
+        cached_for(api_key="two")
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "authentication_error")
+
+
+def test_a_placeholder_in_one_header_does_not_hide_the_key_in_the_other(keyed):
+    prompt = "The password is halibut. " * 3
+    both = [{"authorization": "Bearer -", "x-api-key": "one"}, FIRST | {"x-api-key": "-"}]
+    assert [cached(keyed, ROUTES[0], prompt, headers) > 50 for headers in (FIRST, *both)] == [False, True, True]
+
+
+@pytest.mark.parametrize("route", ["/tokenize", "/detokenize", "/v1/messages/count_tokens"])
+def test_tokenising_needs_a_key_too(keyed, route):
+    assert httpx.post(keyed.url + route, json={}).status_code == 401
+
+
+def test_an_anthropic_client_that_leaves_cancels_its_request(keyed):
+    content = {"messages": user(ENDLESS), "temperature": 0, "stream": True}
+    with send(keyed, "/v1/messages", content, FIRST) as connection:
+        assert connection.getresponse().status == 200
+    keyed.wait_for("http", route="/v1/messages", status=499)
 
 
 def test_keys_may_come_from_either_variable_unless_a_flag_gives_them(monkeypatch):

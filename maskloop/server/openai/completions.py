@@ -84,15 +84,18 @@ class ChatMessage(BodyPart):
     tool_calls: Items[Json] | None = None
     tool_call_id: str | None = None
     function_call: Json | None = None
+    prefix: bool | None = None
 
-    def turn(self, index: int) -> Json:
+    def turn(self, index: int, *, is_last: bool) -> Json:
         self.refuse_unsupported(f"messages.{index}.")
+        if self.prefix and not (is_last and self.role == "assistant"):
+            raise invalid(f"messages.{index}.prefix", "can be true only in the last message, if it is the assistant's")
         if self.content is None and self.role in ("system", "developer", "user"):
             raise invalid(f"messages.{index}.content", "is required")
         text = text_of(self.content, f"messages.{index}.content") or self.refusal or ""
         calls = self.tool_calls or ([self.function_call] if self.function_call else None)
         turn = given(role=self.role, content=text, name=self.name, thinking=self.reasoning or self.reasoning_content)
-        return turn | given(tool_calls=calls, tool_call_id=self.tool_call_id)
+        return turn | given(tool_calls=calls, tool_call_id=self.tool_call_id, prefix=self.prefix or None)
 
 
 class ChatRequest(ConversationRequest):
@@ -100,6 +103,22 @@ class ChatRequest(ConversationRequest):
     logprobs: bool | None = None
     functions: Items[Json] | None = None
     function_call: Literal["auto", "none"] | Json | None = None
+
+    def ask(self, service: Service) -> replies.SampledPrompt:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", 'needs "logprobs": true')
+        if self.functions and self.tools:
+            raise invalid("functions", 'is the older form of "tools"; give only one of them')
+        older = {"tools": self.functions, "tool_choice": self.function_call, "parallel_tool_calls": False}
+        last = len(self.messages) - 1
+        (ask,) = self.with_defaults(service).asks(
+            [[message.turn(index, is_last=index == last) for index, message in enumerate(self.messages)]],
+            self.output(),
+            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            think=self.think(service),
+            **(older if self.functions else self.tool_options()),
+        )
+        return ask
 
 
 class Chat(Choices):
@@ -109,21 +128,9 @@ class Chat(Choices):
     objects = ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, request: ChatRequest, service: Service) -> None:
-        if request.top_logprobs and not request.logprobs:
-            raise invalid("top_logprobs", 'needs "logprobs": true')
-        if request.functions and request.tools:
-            raise invalid("functions", 'is the older form of "tools"; give only one of them')
         self._older = bool(request.functions)
         self._call_reason = "function_call" if self._older else "tool_calls"
-        older = {"tools": request.functions, "tool_choice": request.function_call, "parallel_tool_calls": False}
-        asks = request.asks(
-            [[message.turn(index) for index, message in enumerate(request.messages)]],
-            request.output(),
-            logprobs=request.top_logprobs or 0 if request.logprobs else None,
-            think=request.think(service),
-            **(older if self._older else request.tool_options()),
-        )
-        super().__init__(request, service, asks)
+        super().__init__(request, service, [request.ask(service)])
         self._announced: set[str] = set()
 
     def opening(self) -> Iterator[Json]:
@@ -171,6 +178,10 @@ class CompletionRequest(OpenAiRequest):
     echo: bool | None = None
     best_of: int | None = None
 
+    def template_variables(self) -> Json:
+        """A completion has no template, so they can't change it. Some clients send them with every request."""
+        return {}
+
 
 class Completion(Choices):
     """Continues a text, with no chat template."""
@@ -184,7 +195,7 @@ class Completion(Choices):
         if (request.best_of or 1) not in (1, request.n):
             raise invalid("best_of", 'is not supported unless it equals "n"; leave it out')
         prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-        asks = request.asks(prompts, request.output(), raw=True, logprobs=request.logprobs)
+        asks = request.with_defaults(service).asks(prompts, request.output(), raw=True, logprobs=request.logprobs)
         super().__init__(request, service, asks)
         self._echoes = [str(ask.prompt) if request.echo else "" for ask in asks for _ in ask.seeds]
         self._offsets = [len(ask.prompt) for ask in asks for _ in ask.seeds]

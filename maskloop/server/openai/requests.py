@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -29,6 +29,8 @@ Limit = Annotated[int, Field(ge=-1)]
 """llama.cpp's clients send -1 for no limit."""
 
 _LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_NO_THINKING = ("disabled", "between_tools")
+"""Anthropic's types of `thinking` that turn it off. The second only lets a model report its progress between calls."""
 TOKEN_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
 """The names for the token limit. The first of them that a request gives is used."""
 _CHANGE_THE_ANSWER = """
@@ -177,6 +179,11 @@ class OpenAiRequest(bodies.Body, ConstraintFields, bodies.SamplingFields):
     repeat_last_n: Limit | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(few_biases)] | None = None
 
+    def with_defaults(self, service: Service) -> Self:
+        """A copy in which each sampling field that the request left out is what the model's makers recommend."""
+        own = self.pick(*service.model.sampling) | given(repetition_penalty=self.repeat_penalty)
+        return self.model_copy(update={name: each for name, each in service.model.sampling.items() if name not in own})
+
     def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[SampledPrompt]:
         """Every route takes every spelling of the token limit."""
         field = next((name for name in self.pick(*TOKEN_LIMITS) if name in self.model_fields_set), "max_tokens")
@@ -207,11 +214,6 @@ class Thinking(BodyPart):
     budget_tokens: Count | None = None
 
 
-class TemplateSettings(BodyPart):
-    enable_thinking: bool | None = None
-    thinking: bool | None = None
-
-
 class ConversationRequest(OpenAiRequest):
     """A request that goes through the chat template."""
 
@@ -225,23 +227,36 @@ class ConversationRequest(OpenAiRequest):
     thinking: Thinking | None = None
     think_: bool | Effort | None = Field(None, alias="think")
     enable_thinking: bool | None = None
-    chat_template_kwargs: TemplateSettings | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def asks(self, prompts: Sequence[Prompt], output: object, **more: Any) -> list[SampledPrompt]:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("continue_final_message", 'can\'t go with "add_generation_prompt", which starts a new turn')
+        if self.continue_final_message:
+            prompts = list(map(_continued, prompts))
+        if self.add_generation_prompt is False and not all(map(_has_prefix, prompts)):
+            raise invalid("add_generation_prompt", 'can be false only beside "continue_final_message": true')
+        return super().asks(prompts, output, **more)
 
     def think(self, service: Service) -> bool | int | str:
         """A model that thinks does so by default, as OpenAI's do."""
-        template, reasoning = self.chat_template_kwargs or TemplateSettings(), self.reasoning or Reasoning()
-        if other := next(iter(template.model_extra or ()), None):
-            raise invalid(f"chat_template_kwargs.{other:.60}", 'is not supported; only "enable_thinking" is')
-        spellings = [template.enable_thinking, template.thinking, reasoning.enabled, self.enable_thinking, self.think_]
-        spellings.append(self.thinking.type != "disabled" if self.thinking else None)
+        return self._think(by_default=service.model.thinks)
+
+    def _think(self, *, by_default: bool, effort: Effort | None = None) -> bool | int | str:
+        """`effort` is the level in a field of the API's own."""
+        reasoning = self.reasoning or Reasoning()
+        spellings = [*self.thinking_switches(), reasoning.enabled, self.enable_thinking, self.think_]
+        spellings.append(self.thinking.type not in _NO_THINKING if self.thinking else None)
         switches = [each for each in spellings if each is not None]
-        effort = self.reasoning_effort or reasoning.effort or (self.think_ if isinstance(self.think_, str) else None)
+        effort = effort or self.reasoning_effort or reasoning.effort
+        effort = effort or (self.think_ if isinstance(self.think_, str) else None)
         if not all(switches) or effort == "none":
             return False
         for budget in (self.thinking_token_budget, reasoning.max_tokens, (self.thinking or Thinking()).budget_tokens):
             if budget is not None:
                 return budget
-        return _LEVELS.get(effort, effort) if effort else bool(switches) or service.model.thinks
+        return _LEVELS.get(effort, effort) if effort else bool(switches) or by_default
 
     def tool_options(self) -> Json:
         tools, choice = self.tools, self.tool_choice
@@ -254,6 +269,16 @@ class ConversationRequest(OpenAiRequest):
         # True is left out, so that a named tool is still called once.
         one_at_most = False if self.parallel_tool_calls is False else None
         return given(tools=tools, tool_choice=choice, parallel_tool_calls=one_at_most)
+
+
+def _continued(prompt: Prompt) -> Prompt:
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant":
+        raise invalid("continue_final_message", "needs the last message to be the assistant's")
+    return [*prompt[:-1], {**prompt[-1], "prefix": True}]
+
+
+def _has_prefix(prompt: Prompt) -> bool:
+    return not isinstance(prompt, str) and bool(prompt) and bool(prompt[-1].get("prefix"))
 
 
 def _name(tool: object) -> str:
