@@ -22,6 +22,7 @@ def _respond(request: OpenAiRequest, service: Service) -> Translation:
 
 POSTS: dict[str, tuple[type[Body], Translate]] = {
     **openai.ROUTES,
+    **openai.COUNTS,
     "/v1/chat/completions": (calls.ChatOrCallRequest, calls.chat_or_call),
     "/v1/responses": (_RESPONSE_REQUEST, _respond),
     "/v1/messages": (MessagesRequest, anthropic.Message),

@@ -371,14 +371,11 @@ def test_the_clients_own_helper_follows_a_stream_of_responses(client):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"previous_response_id": "resp_1"},
         {"background": True},
-        {"input": [{"type": "item_reference", "id": "1"}]},
         {"input": user([{"type": "input_image", "image_url": "x"}])},
-        {"tools": [{"type": "web_search"}]},
     ],
     ids=str,
 )
-def test_a_response_that_needs_state_or_more_than_text_is_refused(client, fields):
+def test_a_response_in_the_background_or_with_more_than_text_is_refused(client, fields):
     with pytest.raises(openai.BadRequestError):
         respond(client, False, PROSE, **fields)

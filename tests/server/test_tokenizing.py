@@ -137,3 +137,9 @@ def test_only_the_served_model_can_be_named(daemon):
 def test_a_few_long_tokens_cannot_ask_for_any_amount_of_text(with_bos):
     tokens = [tiny.EXTRA] * (limits.DETOKENIZED_BYTES // len(LONG) + 1)
     assert "send fewer" in post(with_bos[0], "/detokenize", 400, tokens=tokens)["error"]["message"]
+
+
+def test_a_response_is_counted_on_its_own_route(daemon):
+    body = {"input": TEXT, "instructions": "Be brief.", "max_output_tokens": 1}
+    charged = post(daemon, "/v1/responses", **body)["usage"]["input_tokens"]
+    assert post(daemon, "/v1/responses/input_tokens", **body)["input_tokens"] == charged
