@@ -64,7 +64,7 @@ class Conversation:
         request = self._request
         tools, choice = self.toolset.chosen(request.tool_choice)
         has_logprobs = request.top_logprobs or "message.output_text.logprobs" in (request.include or ())
-        (ask,) = request.asks(
+        (ask,) = request.with_defaults(self._service).asks(
             [messages(((place, item) for place, item, _ in self._entries), self.toolset)],
             request.output(),
             system=request.instructions or None,
