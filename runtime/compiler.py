@@ -1,6 +1,7 @@
 """The grammar workers, behind the async protocols that actors know. Cancelling a call kills its work."""
 
 import asyncio
+import copy
 from contextlib import closing, suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from maskloop.errors import AnswerError, ConstraintError, compile_fault
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.client import RunawayError, WorkerClient
 from maskloop.grammar.workers.messages import Build, BuiltGrammar, Check, Shortest, Spans
-from maskloop.grammar.workers.pool import Pool
+from maskloop.grammar.workers.pool import Pool, PoolView
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import run_apart
@@ -20,9 +21,15 @@ from maskloop.types import Span, ToolCall
 
 class IsolatedCompiler:
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+        self.pool = PoolView(pool, 0)
         self._quick_checks = anyio.Semaphore(limits.QUICK_CHECKS)
         self._slow_checks = anyio.Semaphore(limits.SLOW_CHECKS)
+
+    def for_vocabulary(self, number: int) -> "IsolatedCompiler":
+        """A compiler for another of the pool's vocabularies. Its checks count against the same limits."""
+        other = copy.copy(self)
+        other.pool = PoolView(self.pool.pool, number)
+        return other
 
     def start(self, spec: GrammarSpec) -> "IsolatedCompilation":
         return IsolatedCompilation(self, spec)

@@ -129,11 +129,11 @@ def shared_workers(pools, monkeypatch):
     """
 
     class Borrowed:
-        def start(self, vocabulary):
-            key = tuple(vocabulary.tokens), vocabulary.stop_ids, tuple(vocabulary.padding_ids)
+        def start(self, *vocabularies):
+            key = tuple((tuple(each.tokens), each.stop_ids, tuple(each.padding_ids)) for each in vocabularies)
             if key not in pools:
                 pools[key] = Pool()
-                pools[key].start(vocabulary)
+                pools[key].start(*vocabularies)
             self._pool = pools[key]
 
         def close(self):

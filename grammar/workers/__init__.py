@@ -5,7 +5,8 @@ None of those can be interrupted, and any can crash or fill the memory. A proces
     the program ──▶ supervisor ── fork ──▶ worker, worker, ...
          └────────────── connections ───────────▲
 
-The supervisor imports xgrammar once, so a new worker costs a fork. The program never imports it, and has two ways to
-reach a worker. `batching` carries a step's mask requests, in one message to each worker, and never blocks. `client`
-makes blocking calls: compiles, checks, and any request that has to be tried again because its worker died.
+The supervisor imports xgrammar and indexes each model's vocabulary once, so a new worker costs a fork, and can serve
+any model. The program never imports xgrammar, and has two ways to reach a worker. `batching` carries a step's mask
+requests, in one message to each worker, and never blocks. `client` makes blocking calls: compiles, checks, and any
+request that has to be tried again because its worker died.
 """

@@ -23,7 +23,7 @@ from maskloop import limits
 from maskloop.errors import MaskloopError, UnavailableError
 from maskloop.grammar.workers.client import Deadline, OverrunError, key_of
 from maskloop.grammar.workers.messages import INLINE, NO_SIGNAL, REPLIES, BeforeDraft, BuiltGrammar, Cause, Death
-from maskloop.grammar.workers.pool import Pool, WorkerConnection
+from maskloop.grammar.workers.pool import WorkerConnection, Workers
 from maskloop.grammar.workers.requests import Packed
 from maskloop.process.threads import Owner
 
@@ -52,7 +52,7 @@ class Batcher:
         self.unsettled: set[BatchConnection] = set()
         """The connections that have something to write, or an abandoned request to watch."""
 
-    def connection(self, pool: Pool, built: BuiltGrammar, private_key: bytes | None) -> "BatchConnection":
+    def connection(self, pool: Workers, built: BuiltGrammar, private_key: bytes | None) -> "BatchConnection":
         if (name := (pool, private_key or built.spec)) not in self.connections:
             try:
                 self.connections[name] = BatchConnection(self, name, built)
@@ -121,7 +121,7 @@ class BatchConnection:
         self._has_sent_grammar = False
         self._checked_at = 0.0
 
-    def assign_soon(self, pool: Pool, private_key: bytes | None) -> None:
+    def assign_soon(self, pool: Workers, private_key: bytes | None) -> None:
         """Gets a worker in the background. On failure the socket reads as closed, and retries meet the error."""
 
         def assign() -> None:

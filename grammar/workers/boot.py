@@ -22,7 +22,7 @@ _WARM_UP = GrammarSpec("schema", json.dumps({"properties": {name: {"format": nam
 
 
 def main(fd: int, reports: int, parent: int) -> None:
-    """Takes the vocabulary, answers with None or an `UnavailableError`, then supervises."""
+    """Takes the vocabularies, answers with None or an `UnavailableError`, then supervises."""
     program = Socket(fileno=fd)
     gc.disable()  # Nearly all that the start makes is kept, so collections would find nothing.
     _make_way()
@@ -41,8 +41,9 @@ def main(fd: int, reports: int, parent: int) -> None:
         lower(_WARM_UP)  # The formats' automata are cached, and building them now overlaps the model's load.
         signal.alarm(0)  # The model may take any time to load.
         with program.makefile("rb") as source:
-            compiler = Compiler(receive(source))
-        compiler.compile(_WARM_UP).check("{}")
+            compilers = list(map(Compiler, receive(source)))
+        for compiler in compilers:
+            compiler.compile(_WARM_UP).check("{}")
     except Exception as error:
         with suppress(ConnectionError):
             send(program, UnavailableError(f"constraints need xgrammar, which can't be loaded: {error}"))
@@ -52,7 +53,7 @@ def main(fd: int, reports: int, parent: int) -> None:
     memory.trim()
     with suppress(ConnectionError):
         send(program, None)
-        Supervisor(program, socket.socket(fileno=reports), compiler).run(parent)
+        Supervisor(program, socket.socket(fileno=reports), compilers).run(parent)
 
 
 def _make_way() -> None:

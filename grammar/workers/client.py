@@ -20,7 +20,7 @@ from maskloop import limits
 from maskloop.errors import MaskloopError, OverloadedError, UnavailableError
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.messages import RESTING_THREADS, BeforeDraft, Cause, Death, WorkerRequest, receive, send
-from maskloop.grammar.workers.pool import Pool, WorkerConnection
+from maskloop.grammar.workers.pool import WorkerConnection, Workers
 from maskloop.process.threads import Owner
 
 
@@ -94,7 +94,7 @@ class _TimedReader(io.RawIOBase):
 class WorkerClient:
     """Calls to one worker, from one thread at a time. Any thread may `close` it, which never waits for a call."""
 
-    def __init__(self, pool: Pool, spec: GrammarSpec, *, compiles: bool = False) -> None:
+    def __init__(self, pool: Workers, spec: GrammarSpec, *, compiles: bool = False) -> None:
         self.private_key: bytes | None = None
         """`isolate` sets this, and it takes the place of the grammar's key."""
         self._pool = pool

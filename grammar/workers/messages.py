@@ -12,8 +12,12 @@ from typing import Any, BinaryIO, NamedTuple
 from maskloop import limits
 from maskloop.grammar.protocol import GrammarSpec, MaskReply
 
-CONNECT = struct.Struct("16s?")
-"""To the supervisor, with a connection's descriptors: the key of its grammar, and whether it is for a compile."""
+CONNECT = struct.Struct("16s?H")
+"""To the supervisor, with a connection's descriptors: the key of its grammar, whether it is for a compile, and the
+number of its vocabulary."""
+
+SERVE = struct.Struct("H")
+"""To a worker, with a connection's descriptors: the number of its vocabulary."""
 
 ASSIGNED = struct.Struct("i")
 """The supervisor's answer: the process id of the worker that serves the connection."""

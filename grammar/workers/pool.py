@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 from array import array
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from io import FileIO
 
 from maskloop import limits
@@ -66,7 +68,7 @@ class Pool:
     def __init__(self) -> None:
         self._owner = Owner()
         self._lock = threading.Lock()
-        self._vocabulary: Vocabulary
+        self._vocabularies: Sequence[Vocabulary]
         self._unavailable: str | None = None
         self._has_worked = False
         self._closed = False
@@ -74,9 +76,10 @@ class Pool:
         with suppress(OSError):  # `start` tries again, and reports it.
             self._supervisor = _SupervisorProcess()
 
-    def start(self, vocabulary: Vocabulary) -> None:
-        """Wait for the supervisor. If xgrammar can't be loaded, every later request raises `UnavailableError`."""
-        self._vocabulary = vocabulary
+    def start(self, *vocabularies: Vocabulary) -> None:
+        """Wait for the supervisor. If xgrammar can't be loaded, every later request raises `UnavailableError`. The
+        pool itself serves the first vocabulary, and a `PoolView` serves any of them."""
+        self._vocabularies = vocabularies
         with self._lock, suppress(UnavailableError):
             self._ready()
 
@@ -93,14 +96,14 @@ class Pool:
         """The memory that the workers have added to the supervisor's, as it last reported. Never blocks."""
         return supervisor.worker_bytes() if (supervisor := self._supervisor) else 0
 
-    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool = False) -> bool:
+    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool = False, vocabulary: int = 0) -> bool:
         """Gives the connection a worker, which those with one `key` share. Returns False if the supervisor had gone.
         The connection is then dead, but a new one gets a new supervisor."""
         self._disown_if_forked()
         try:
             with self._lock:
                 with suppress(EOFError, ConnectionError, TimeoutError):
-                    connection.worker_pid = self._ready().assign(connection, key, compiles=compiles)
+                    connection.worker_pid = self._ready().assign(connection, key, compiles, vocabulary)
                     return True
                 if not self._closed:
                     logger().warning("the grammar workers' supervisor has gone, so another will start")
@@ -128,7 +131,7 @@ class Pool:
         try:
             if self._closed:
                 self._supervisor.hang_up()
-            self._supervisor.greet(self._vocabulary)
+            self._supervisor.greet(self._vocabularies)
         except UnavailableError as error:
             self._retire()
             if self._has_worked or isinstance(error, _SlowStartError):
@@ -145,6 +148,20 @@ class Pool:
         if self._supervisor:
             self._supervisor.end()
             self._supervisor = None
+
+
+@dataclass(frozen=True)
+class PoolView:
+    """A pool's workers, for the grammars of one of its vocabularies."""
+
+    pool: Pool
+    vocabulary: int
+
+    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool = False) -> bool:
+        return self.pool.assign(connection, key, compiles=compiles, vocabulary=self.vocabulary)
+
+
+Workers = Pool | PoolView
 
 
 class _SupervisorProcess:
@@ -172,12 +189,12 @@ class _SupervisorProcess:
             on_failure.pop_all()
         self._control.settimeout(limits.WORKER_START_SECONDS)
 
-    def greet(self, vocabulary: Vocabulary) -> None:
-        """Sends the vocabulary, once, and waits until the supervisor is ready. Raises `UnavailableError`."""
+    def greet(self, vocabularies: Sequence[Vocabulary]) -> None:
+        """Sends the vocabularies, once, and waits until the supervisor is ready. Raises `UnavailableError`."""
         if self._greeted:
             return
         with suppress(OSError):  # If it has failed already, it may have said why.
-            send(self._control, vocabulary)
+            send(self._control, vocabularies)
         try:
             with self._control.makefile("rb") as source:
                 refusal = receive(source)
@@ -202,10 +219,10 @@ class _SupervisorProcess:
                 (self._worker_bytes,) = messages.WORKER_BYTES.unpack(self._reports.recv(messages.WORKER_BYTES.size))
         return self._worker_bytes
 
-    def assign(self, connection: WorkerConnection, key: bytes, *, compiles: bool) -> int:
+    def assign(self, connection: WorkerConnection, key: bytes, compiles: bool, vocabulary: int) -> int:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [end.fileno() for end in connection.far_ends]))
         # `socket.send_fds` would drop the flag `NO_SIGNAL`, so this calls `sendmsg`.
-        self._control.sendmsg([messages.CONNECT.pack(key, compiles)], [rights], messages.NO_SIGNAL)
+        self._control.sendmsg([messages.CONNECT.pack(key, compiles, vocabulary)], [rights], messages.NO_SIGNAL)
         if len(answer := self._control.recv(messages.ASSIGNED.size)) < messages.ASSIGNED.size:
             raise EOFError
         return int(messages.ASSIGNED.unpack(answer)[0])

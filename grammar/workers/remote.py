@@ -11,7 +11,7 @@ from maskloop.grammar.protocol import Directions, DraftPlan, MaskReply, Position
 from maskloop.grammar.workers.batching import BatchConnection, Batcher, Ticket
 from maskloop.grammar.workers.client import RunawayError, WorkerClient, raise_if_failed
 from maskloop.grammar.workers.messages import Advance, BeforeDraft, BuiltGrammar
-from maskloop.grammar.workers.pool import Pool
+from maskloop.grammar.workers.pool import Workers
 from maskloop.grammar.workers.requests import MaskRequest, ReplicaRecord, unpack_reply
 
 _ENTRY_BYTES = 1024
@@ -27,7 +27,7 @@ class _RunawayMask(NamedTuple):
 
 
 class RemoteGrammar:
-    def __init__(self, pool: Pool, built: BuiltGrammar) -> None:
+    def __init__(self, pool: Workers, built: BuiltGrammar) -> None:
         self.pool = pool
         self.built = built
         self.spec, self.repairable = built.spec, built.repairable

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,9 @@ from maskloop.grammar.workers.worker import work
 _POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.5
 
+_Key = tuple[int, bytes]
+"""A vocabulary's number, and a grammar's key. The same constraint is another grammar under another vocabulary."""
+
 
 @dataclass(eq=False)
 class _Client:
@@ -38,7 +42,7 @@ class _Client:
 class _Worker:
     process: psutil.Process
     control: socket.socket
-    keys: deque[bytes] = field(default_factory=lambda: deque(maxlen=limits.WORKER_GRAMMARS))
+    keys: deque[_Key] = field(default_factory=lambda: deque(maxlen=limits.WORKER_GRAMMARS))
     """The keys of the grammars that the worker is likely to hold. The last is the one that it serves."""
     clients: list[_Client] = field(default_factory=list)
     abandoned_at: float | None = None
@@ -53,11 +57,11 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, program: socket.socket, reports: socket.socket, compiler: Compiler) -> None:
+    def __init__(self, program: socket.socket, reports: socket.socket, compilers: Sequence[Compiler]) -> None:
         self._program = program
         self._reports = reports
         reports.setblocking(False)
-        self._compiler = compiler
+        self._compilers = compilers
         self._workers: list[_Worker] = []
         """The worker that was least recently used comes first."""
         self._selector = selectors.PollSelector()
@@ -84,7 +88,8 @@ class Supervisor:
         message, fds, *_ = socket.recv_fds(self._program, messages.CONNECT.size, 3)
         if not message:
             raise EOFError
-        key, compiles = messages.CONNECT.unpack(message)
+        grammar, compiles, vocabulary = messages.CONNECT.unpack(message)
+        key = vocabulary, grammar
         program = Socket(fileno=fds[0])
         client = _Client(program, [program, Socket(fileno=fds[1]), *map(FileIO, fds[2:])], compiles)
         worker = self._choose(key, client) or self._fork(client)
@@ -96,10 +101,10 @@ class Supervisor:
         worker.clients.append(client)
         self._selector.register(client.program, selectors.EVENT_READ, partial(self._disconnect, worker, client))
         with suppress(ConnectionError):  # It has just died, and its socket will say so.
-            socket.send_fds(worker.control, [b"c"], fds[1:])
+            socket.send_fds(worker.control, [messages.SERVE.pack(vocabulary)], fds[1:])
         self._program.send(messages.ASSIGNED.pack(worker.process.pid))
 
-    def _choose(self, key: bytes, client: _Client) -> _Worker | None:
+    def _choose(self, key: _Key, client: _Client) -> _Worker | None:
         """The worker that serves this grammar, or else an idle one: at best, one that has served it. A compile has its
         worker to itself, since the program may suspend it."""
         usable = [
@@ -128,7 +133,7 @@ class Supervisor:
                 others += [worker.control, *(end for client in worker.clients for end in client.ends)]
             for other in [self._program, self._reports, *others]:
                 other.close()
-            work(control, self._compiler)
+            work(control, self._compilers)
         finally:
             os._exit(0)
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -26,12 +26,16 @@ from maskloop.grammar.workers.messages import BeforeDraft, BuiltGrammar, Socket,
 from maskloop.grammar.workers.requests import Packed, Replica
 
 
-def work(supervisor: socket.socket, compiler: Compiler) -> None:
+def work(supervisor: socket.socket, compilers: Sequence[Compiler]) -> None:
     """Serves the connections that the supervisor sends, until it has gone. One for batches brings shared memory."""
     threading.stack_size(limits.WORKER_STACK_BYTES)
     sys.setswitchinterval(limits.WORKER_SWITCH_SECONDS)
-    grammars, watchdog = _Grammars(compiler), _Watchdog()
-    while fds := socket.recv_fds(supervisor, 1, 2)[1]:
+    by_vocabulary, watchdog = list(map(_Grammars, compilers)), _Watchdog()
+    while True:
+        message, fds, *_ = socket.recv_fds(supervisor, messages.SERVE.size, 2)
+        if not fds:
+            return
+        grammars = by_vocabulary[messages.SERVE.unpack(message)[0]]
         if len(fds) == 1:
             _start(partial(_serve_calls, Socket(fileno=fds[0]), grammars))
         else:

@@ -6,7 +6,7 @@ MLX keeps freed buffers for reuse, and on a CPU so does glibc. A cache that grow
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import mlx.core as mx
 import psutil
@@ -15,7 +15,6 @@ from maskloop import limits
 from maskloop.process import memory
 from maskloop.sizing import device
 
-_SWITCHING_DEVICE = threading.RLock()
 _spare_streams: list[mx.Stream] = []
 _borrowed_streams: dict[int, mx.Stream] = {}
 
@@ -27,15 +26,37 @@ def give_all_back() -> None:
     memory.trim()
 
 
-@contextmanager
-def placement(*, on_host: bool) -> Iterator[None]:
-    """With `on_host`, MLX computes on the CPU inside the block, even if it has a GPU. MLX's default device belongs to
-    the whole process. So threads take turns, and each puts it back."""
-    if on_host and mx.is_available(mx.Device(mx.gpu)):
-        with _SWITCHING_DEVICE, mx.stream(mx.cpu):
+class _DefaultDevice:
+    """MLX's default device belongs to the process. The first thread that needs the CPU sets it, and the last to leave
+    puts it back, so one model's load never keeps another's pass waiting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A collection may free a cache while this thread has the lock.
+        self._holders = 0
+        self._before: mx.Device
+
+    @contextmanager
+    def on_cpu(self) -> Iterator[None]:
+        with self._lock:
+            self._holders += 1
+            if self._holders == 1:
+                self._before = mx.default_device()
+                mx.set_default_device(mx.Device(mx.cpu))
+        try:
             yield
-    else:
-        yield
+        finally:
+            with self._lock:
+                if self._holders == 1:
+                    mx.set_default_device(self._before)
+                self._holders -= 1
+
+
+_default_device = _DefaultDevice()
+
+
+def placement(*, on_host: bool) -> AbstractContextManager[None]:
+    """With `on_host`, MLX computes on the CPU inside the block, even if it has a GPU."""
+    return _default_device.on_cpu() if on_host and mx.is_available(mx.Device(mx.gpu)) else nullcontext()
 
 
 class Allocator:

@@ -1,6 +1,8 @@
 """What a loaded model's rows cost, read from its real layers and caches, and what a step really took."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -78,12 +80,38 @@ def excuse(nbytes: int) -> None:
     _excused.set(max(_excused.get(), nbytes))
 
 
+class _Activity:
+    """The steps, loads and unloads in progress. MLX counts memory for the whole process, so one model's would pass for
+    another's work space."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = self._begun = 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[Callable[[], bool]]:
+        """Gives a call that says whether the block has had MLX to itself so far."""
+        with self._lock:
+            self._running += 1
+            self._begun += 1
+            began_alone, begun = self._running == 1, self._begun
+        try:
+            yield lambda: began_alone and self._begun == begun
+        finally:
+            with self._lock:
+                self._running -= 1
+
+
+using_mlx = _Activity()
+
+
 def work_of(step: Callable[[], None]) -> int:
     """Runs the step, and returns the bytes that it took and gave back, or 0 if that can't be told. MLX's peak belongs
     to the whole program, so only loading resets it. A step is measured if it sets a new peak, as the first to pass the
-    budget must, unless the program's other work with MLX has set a higher one."""
-    peak, before = mx.get_peak_memory(), mx.get_active_memory()
-    _excused.set(0)
-    step()
-    new_peak = mx.get_peak_memory()
-    return max(new_peak - max(before, mx.get_active_memory()) - _excused.get(), 0) if new_peak > peak else 0
+    budget must, unless the program's other work with MLX has set a higher one, or another model was busy meanwhile."""
+    with using_mlx() as is_alone:
+        peak, before = mx.get_peak_memory(), mx.get_active_memory()
+        _excused.set(0)
+        step()
+        new_peak, after = mx.get_peak_memory(), mx.get_active_memory()
+        return max(new_peak - max(before, after) - _excused.get(), 0) if new_peak > peak and is_alone() else 0
