@@ -2,10 +2,12 @@
 
 While rows only decode there is nothing to decide, so the actor lets the engine take a run of steps. Any message that
 could change the next step ends the run, so a cancel, a join or a pause waits for one step at most.
+
+Each loaded model has one of these actors, which lasts until the model's `Unload`.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import anyio
@@ -13,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors import messages
-from maskloop.actors.messages import Mailbox, ToBatch, ToRequest, ToSizing
+from maskloop.actors.messages import Address, Mailbox, ToBatch, ToRequest, ToSizing
 from maskloop.actors.policy.memory import Forecast, allow_branches, allow_drafts, grant, shrink
 from maskloop.actors.policy.scheduler import BatchRow, Computing, demands_of, longest_draft, only_decodes, schedule
 from maskloop.actors.policy.sharing import Sharing
@@ -24,6 +26,18 @@ from maskloop.log import logger
 from maskloop.sizing.cost import Budget
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    engine: Engine
+    budget: Budget
+    prefill_tokens: int
+    seats: int
+    """The most rows that run at once, beside the few whose masks are slow."""
+    weights: int = 0
+    keep_within: Callable[[Budget], None] = lambda _: None
+    """Tells the backend its share of the budget, before the next step. It never waits."""
+
+
 @dataclass
 class _StepInProgress:
     changes: list[Change]
@@ -32,6 +46,8 @@ class _StepInProgress:
     run: Run | None
     least_budget: float
     """A new budget with less than this to share ends the run."""
+    cut: int | None
+    """The cut in the model's share that this step is the first to keep to."""
     surprises: list[Progress] = field(default_factory=list)
     """Reports from the middle of the run that passed the forecast."""
 
@@ -41,24 +57,25 @@ class _StepInProgress:
 
 
 class BatchStepActor:
-    def __init__(
-        self, engine: Engine, budget: Budget, prefill_tokens: int, sizing: Mailbox[ToSizing], *, drafts: bool
-    ) -> None:
-        self.inbox = Mailbox[ToBatch]()
-        self.budget = budget
+    def __init__(self, inbox: Mailbox[ToBatch], model: LoadedModel, sizing: Address[ToSizing], *, drafts: bool) -> None:
+        self.inbox = inbox
+        self.budget = model.budget
         self.steps = 0
         self.evictions = 0
         self.rows: dict[RequestId, BatchRow] = {}
         self._sizing = sizing
-        self._engine = engine
-        self._prefill_tokens = prefill_tokens
+        self._engine = model.engine
+        self._keep_within = model.keep_within
+        self._prefill_tokens = model.prefill_tokens
         self._drafts = drafts
         self._replies: dict[RequestId, Mailbox[ToRequest]] = {}
         self._leaving: dict[RequestId, BatchRow] = {}
         """Rows that have ended. They are closed between steps, when it is known what their caches hold."""
-        self._sharing = Sharing(self.rows, prefill_tokens)
+        self._sharing = Sharing(self.rows, model.prefill_tokens)
         self._changes: list[Change] = []
         self._step: _StepInProgress | None = None
+        self._cut: int | None = None
+        self._unload: messages.Unload | None = None
 
     @property
     def cache_bytes(self) -> int:
@@ -75,14 +92,16 @@ class BatchStepActor:
         caches = sum(held.get(id_, row.cache_bytes) for id_, row in self.rows.items())
         return caches + self.prefix_bytes + (self._step.forecast.work if self._step else 0)
 
-    async def run(self) -> None:
-        with self.inbox:
-            async with anyio.create_task_group() as tasks:
-                while True:
-                    for message in await self.inbox.receive_all():
-                        self._take(message)
-                    if self._step is None:
-                        self._start_step(tasks)
+    async def run(self) -> messages.Unload:
+        """Returns when the model is to be unloaded, and its last step has ended."""
+        async with anyio.create_task_group() as tasks:
+            while self._step or not self._unload:
+                for message in await self.inbox.receive_all():
+                    self._take(message)
+                if not (self._step or self._unload):
+                    self._start_step(tasks)
+        assert self._unload is not None
+        return self._unload
 
     def _take(self, message: ToBatch) -> None:
         """Ends the run of steps in progress, unless the message's case returns early."""
@@ -105,6 +124,11 @@ class BatchStepActor:
                 self.budget = replace(self.budget, taken=taken)
                 if step and self.budget.shared >= step.least_budget:
                     return
+            case messages.Share(budget, cut):
+                self.budget, self._cut = replace(budget, cost=self.budget.cost), self._cut if cut is None else cut
+                self._keep_within(budget)
+            case messages.Unload():
+                self._unload = message
             case messages.Streamed(reports) if step:
                 self._deliver(reports)
                 if step.forecast.corrected(self.budget.cost, reports) is self.budget.cost:
@@ -127,16 +151,17 @@ class BatchStepActor:
         feeds, free = allow_branches(feeds, rows, cost, free - self.prefix_bytes, branches)
         if self._drafts:
             feeds = allow_drafts(feeds, rows, cost, free, longest_draft(demands, self._prefill_tokens))
-        if not (feeds or self._changes):
+        if not (feeds or self._changes) and self._cut is None:  # Even an empty step has the backend give up padding.
             return
         # A run takes only memory that nothing else has, so it never costs a row or a prefix its place.
         others = self.prefix_bytes + sum(granted.values()) - sum(granted[feed.row] for feed in feeds)
-        most = limits.RUN_TOKENS if only_decodes(feeds, demands, rows) else 1
+        most = limits.RUN_TOKENS if self._cut is None and only_decodes(feeds, demands, rows) else 1
         forecast = Forecast.longest(feeds, rows, cost, self.budget.shared - others, most)
         run = Run(forecast.run, lambda news: self.inbox.send(messages.Streamed(news))) if forecast.run > 1 else None
         somebody_waits = not all(row.has_room or row.paused for row in rows.values())
         least_budget = math.inf if somebody_waits else others + forecast.nbytes
-        self._step, self._changes = _StepInProgress(self._changes, feeds, forecast, run, least_budget), []
+        self._step = _StepInProgress(self._changes, feeds, forecast, run, least_budget, self._cut)
+        self._changes, self._cut = [], None
         tasks.start_soon(self._await_engine, self._step, name="maskloop step")
 
     def _settle_rows(self) -> dict[RequestId, int]:
@@ -183,6 +208,8 @@ class BatchStepActor:
 
     def _finish_step(self, step: _StepInProgress, reports: Sequence[Progress | Fault]) -> None:
         self._step = None
+        if step.cut is not None:
+            self._sizing.send(messages.Shrank(step.cut))
         if failed := [report for report in reports if isinstance(report, Fault) and report.error.__cause__]:
             cause = type(failed[0].error.__cause__).__name__
             logger().error("the model's step failed", requests=[fault.row for fault in failed], error=cause)

@@ -3,6 +3,9 @@
 Nobody can tell beforehand how long a compile will take. So each starts in the quickest tier, and moves to a slower one
 as it spends CPU time. The slot mostly serves the quickest tier that has work, and a slower compile is suspended
 meanwhile. Only one compile in each tier keeps a worker: any other starts again when its turn comes.
+
+All the models share the slot and the cache. A message comes with its model's compiler, of which each vocabulary has
+one.
 """
 
 import bisect
@@ -45,6 +48,9 @@ class CompileService(Protocol):
     def start(self, spec: GrammarSpec) -> Compilation: ...
 
 
+_Key = tuple[CompileService, GrammarSpec]
+
+
 class _Refused(NamedTuple):
     """Why a constraint has no grammar. The cache repeats this refusal up to the time `until`."""
 
@@ -55,12 +61,17 @@ class _Refused(NamedTuple):
 
 @dataclass(eq=False)
 class _Wanted:
+    compiler: CompileService
     spec: GrammarSpec
     caller: tuple[str, ...]
     waiters: dict[RequestId, Mailbox[ToRequest]] = field(default_factory=dict)
     tier: int = 0
     work: Compilation | None = None
     began: float | None = None
+
+    @property
+    def key(self) -> _Key:
+        return self.compiler, self.spec
 
 
 class _CompileSlot(NamedTuple):
@@ -70,12 +81,11 @@ class _CompileSlot(NamedTuple):
 
 
 class CompileActor:
-    def __init__(self, compiler: CompileService, cache_bytes: int) -> None:
-        self.inbox = Mailbox[ToCompile]()
-        self.cache = LRUCache[GrammarSpec, Grammar | _Refused](cache_bytes, getsizeof=lambda known: known.nbytes)
-        self._compiler = compiler
+    def __init__(self, cache_bytes: int) -> None:
+        self.inbox = Mailbox[tuple[CompileService, ToCompile]]()
+        self.cache = LRUCache[_Key, Grammar | _Refused](cache_bytes, getsizeof=lambda known: known.nbytes)
         self._entry_of: dict[RequestId, _Wanted] = {}
-        self._queue: dict[GrammarSpec, _Wanted] = {}
+        self._queue: dict[_Key, _Wanted] = {}
         """The compiles that somebody waits for, in order of arrival."""
         self._slot: _CompileSlot | None = None
         self._served: dict[int, float] = {}
@@ -90,17 +100,17 @@ class CompileActor:
             try:
                 async with anyio.create_task_group() as tasks:
                     while True:
-                        for message in await self.inbox.receive_all():
-                            self._take(message)
+                        for compiler, message in await self.inbox.receive_all():
+                            self._take(compiler, message)
                         self._tend_slot(tasks)
             finally:
                 for entry in [*self._queue.values(), *([self._slot.entry] if self._slot else [])]:
                     _stop(entry)
 
-    def _take(self, message: ToCompile) -> None:
+    def _take(self, compiler: CompileService, message: ToCompile) -> None:
         match message:
             case messages.WantGrammar():
-                self._ask(message)
+                self._ask(compiler, message)
             case messages.Release(request):
                 self._release(request)
             case messages.SlotDone(outcome):
@@ -108,16 +118,16 @@ class CompileActor:
                 entry, self._slot = self._slot.entry, None
                 self._set_aside(entry) if outcome is None else self._answer(entry, outcome)
 
-    def _ask(self, ask: messages.WantGrammar) -> None:
-        known = self.cache.get(ask.spec)
-        running = self._slot.entry if self._slot and self._slot.entry.spec == ask.spec else None
-        entry = self._queue.get(ask.spec, running)
+    def _ask(self, compiler: CompileService, ask: messages.WantGrammar) -> None:
+        known = self.cache.get(key := (compiler, ask.spec))
+        running = self._slot.entry if self._slot and self._slot.entry.key == key else None
+        entry = self._queue.get(key, running)
         if isinstance(known, _Refused) and anyio.current_time() < known.until:
             ask.reply.send(Fault(ask.request, ConstraintError(known.message)))
         elif known is not None and not isinstance(known, _Refused):
             ask.reply.send(messages.Compiled(known))
         elif entry or self.wanted < limits.COMPILE_QUEUE or ask.patient:
-            entry = self._entry_of[ask.request] = self._queue[ask.spec] = entry or _Wanted(ask.spec, ask.caller)
+            entry = self._entry_of[ask.request] = self._queue[key] = entry or _Wanted(compiler, ask.spec, ask.caller)
             entry.waiters[ask.request] = ask.reply
             ask.reply.send(GrammarPhase.QUEUE if entry.began is None else GrammarPhase.COMPILE)
         else:
@@ -128,7 +138,7 @@ class CompileActor:
         if entry := self._entry_of.pop(request, None):
             del entry.waiters[request]
             if not entry.waiters:
-                del self._queue[entry.spec]
+                del self._queue[entry.key]
                 if not (self._slot and self._slot.entry is entry):
                     _end(entry, "abandoned")
 
@@ -146,10 +156,10 @@ class CompileActor:
         _end(entry, "refused" if isinstance(outcome, Exception) else "compiled")
         if isinstance(outcome, ConstraintError):
             nbytes = sys.getsizeof(entry.spec.text) + sys.getsizeof(str(outcome)) + limits.REFUSAL_BYTES
-            self.cache[entry.spec] = _Refused(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS, nbytes)
+            self.cache[entry.key] = _Refused(str(outcome), anyio.current_time() + limits.REFUSAL_SECONDS, nbytes)
         elif not isinstance(outcome, Exception) and outcome.nbytes <= self.cache.maxsize:
-            self.cache[entry.spec] = outcome
-        self._queue.pop(entry.spec, None)
+            self.cache[entry.key] = outcome
+        self._queue.pop(entry.key, None)
         for request, reply in entry.waiters.items():
             del self._entry_of[request]
             reply.send(Fault(request, _copy(outcome)) if isinstance(outcome, Exception) else messages.Compiled(outcome))
@@ -189,7 +199,7 @@ class CompileActor:
         outcome: Grammar | Exception | None = None
         try:
             with slot.grace:
-                work = entry.work = entry.work or self._compiler.start(entry.spec)
+                work = entry.work = entry.work or entry.compiler.start(entry.spec)
                 while (outcome := await work.run()) is None:
                     self._served[entry.tier] = anyio.current_time()
                     entry.tier = max(entry.tier, bisect.bisect(limits.COMPILE_TIERS, work.spent))
@@ -199,7 +209,7 @@ class CompileActor:
                 _stop(entry)
         except Exception as error:
             outcome = error
-        self.inbox.send(messages.SlotDone(outcome))
+        self.inbox.send((entry.compiler, messages.SlotDone(outcome)))
 
 
 def _stop(entry: _Wanted) -> None:

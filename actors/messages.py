@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from enum import Enum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import anyio
 
@@ -16,10 +16,12 @@ from maskloop.engine.protocol import Attach, Fault, Pause, Progress, RequestId
 from maskloop.errors import MaskloopError
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec
 from maskloop.process.threads import Owner
-from maskloop.sizing.cost import Cost, Taken
+from maskloop.sizing.cost import Budget, Cost, Taken
 from maskloop.types import Chunk, Result
 
 M = TypeVar("M")
+M_contra = TypeVar("M_contra", contravariant=True)
+L = TypeVar("L")
 Outcome = Result[Any] | MaskloopError
 
 
@@ -53,6 +55,20 @@ class Mailbox(Generic[M]):
     def __exit__(self, *_: object) -> None:
         self._sender.close()
         self._receiver.close()
+
+
+class Address(Protocol[M_contra]):
+    def send(self, message: M_contra) -> None: ...
+
+
+class Labelled(Generic[L, M]):
+    """One model's address for an actor that serves them all. Each message goes with a label that says whose it is."""
+
+    def __init__(self, mailbox: Mailbox[tuple[L, M]], label: L) -> None:
+        self._mailbox, self._label = mailbox, label
+
+    def send(self, message: M) -> None:
+        self._mailbox.send((self._label, message))
 
 
 class Answer:
@@ -158,6 +174,63 @@ class Admit(NamedTuple):
     party: Party
 
 
+class Ready:
+    """The model is loaded."""
+
+
+class WantModel(NamedTuple):
+    """Have the model loaded, with no work for it. SizingActor answers with `Ready` or `Fault`."""
+
+    request: RequestId
+    reply: Mailbox[Ready | Fault]
+
+
+class KeepAlive(NamedTuple):
+    """The model isn't idle until this `Release`, and may then be for so many seconds. None leaves that as it is."""
+
+    request: RequestId
+    seconds: float | None
+
+
+class Load:
+    """The model's memory is free. The answer is `Loaded`, or `Unloaded` with an error."""
+
+
+class Loaded(NamedTuple):
+    budget: Budget
+    """The model's own room, and what its rows cost."""
+    seats: int
+    weights: int
+    seconds: float = 0
+
+
+class Unload(NamedTuple):
+    """The model has no request. The answer is `Unloaded`."""
+
+    reason: str
+
+
+class Unloaded(NamedTuple):
+    """All of the model's memory is free."""
+
+    error: MaskloopError | None = None
+    """Why it failed to load."""
+
+
+class Share(NamedTuple):
+    """The model has this part of the device's budget from now on."""
+
+    budget: Budget
+    cut: int | None
+    """A share that is smaller than the last has a number, and BatchStepActor answers with `Shrank`."""
+
+
+class Shrank(NamedTuple):
+    """The batch holds no more than it was left by this cut."""
+
+    cut: int
+
+
 class Grew(NamedTuple):
     request: RequestId
     answered: int
@@ -223,11 +296,12 @@ class StepDone(NamedTuple):
 
 
 ToCompile = WantGrammar | Release | SlotDone
-ToSizing = Admit | HasGrammar | Grew | Corrected | WantSeat | Release | Delivered
-ToBatch = Join | Attach | Pause | Resume | Resized | Release | Streamed | StepDone
+_AboutModel = WantModel | KeepAlive | Loaded | Unloaded | Shrank | Corrected
+ToSizing = Admit | HasGrammar | Grew | WantSeat | Release | Delivered | _AboutModel
+ToBatch = Load | Unload | Share | Resized | Join | Attach | Pause | Resume | Release | Streamed | StepDone
 
 
 class Addresses(NamedTuple):
-    compile: Mailbox[ToCompile]
-    sizing: Mailbox[ToSizing]
-    batch: Mailbox[ToBatch]
+    compile: Address[ToCompile]
+    sizing: Address[ToSizing]
+    batch: Address[ToBatch]

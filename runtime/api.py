@@ -19,6 +19,7 @@ from maskloop.runtime.intake.options import Options, validate
 from maskloop.runtime.intake.request import Intake, PreparedRequest
 from maskloop.runtime.jobs.calls import Jobs
 from maskloop.runtime.jobs.protocol import Generate, Measure
+from maskloop.runtime.loader import ModelChoice
 from maskloop.runtime.open import ModelInfo, Prepare, start
 from maskloop.types import BackendName, Chunk, Prompt, Result, Stats, T_co, TextConstraint
 
@@ -113,7 +114,8 @@ class Runtime(AsyncCalls):
         the choice to the device. `quantize`, 8 or 4, narrows the weights to that many bits as they are read.
         Leaving the block ends open requests with `UnavailableError`, and frees the model.
         """
-        async with start(model, revision, adapter, memory, context, drafts, backend, quantize) as parts:
+        choice = ModelChoice(model, revision, adapter, context, quantize)
+        async with start([choice], memory, backend, drafts=drafts) as (parts,):
             yield cls(*parts)
 
     @overload

@@ -180,7 +180,7 @@ async def submitted(
         return key, answer.outcome
 
     async for key, prompt in each_pair(prompts):
-        await host.room()
+        await host.device.room()
         await anyio.lowlevel.checkpoint_if_cancelled()
         yield BulkItem(partial(outcome, key, submit(prompt)), nbytes=characters(prompt))
 

@@ -1,99 +1,141 @@
-"""The actors' task group: starts them, hands them requests, logs how each request goes, and stops them."""
+"""One model on a device: hands the actors its requests, logs how each goes, and loads and unloads it when told to."""
 
-import asyncio
-import itertools
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, Self
 
 import anyio
-from anyio.abc import TaskGroup
 
 from maskloop import limits
-from maskloop.actors.batch import BatchStepActor
-from maskloop.actors.compile import CompileActor, CompileService
-from maskloop.actors.messages import Addresses, Delivered, Mailbox, ToSizing
+from maskloop.actors import messages
+from maskloop.actors.batch import BatchStepActor, LoadedModel
+from maskloop.actors.compile import CompileService
+from maskloop.actors.messages import Addresses, Labelled, Mailbox
+from maskloop.actors.models import Stage
 from maskloop.actors.policy.fairness import Party
-from maskloop.actors.request import Order, RequestActor
-from maskloop.actors.sizing import SizingActor
-from maskloop.engine.protocol import Engine, RequestId
-from maskloop.errors import OverloadedError, UnavailableError
+from maskloop.actors.request import Order, RequestActor, ValidRequest
+from maskloop.engine.protocol import Fault, RequestId
+from maskloop.errors import MaskloopError, ModelError, UnavailableError, timeout_fault
 from maskloop.log import logger
-from maskloop.process.threads import Owner
-from maskloop.sizing.cost import Budget
-from maskloop.sizing.device import Headroom
+from maskloop.runtime.device import Device
+from maskloop.sizing.several import ModelSize
 from maskloop.types import Result, Stats
 
 Observer = Callable[[RequestId, str], None]
 """An observer hears the name of each phase as it begins, and then how the request ended."""
 
 
+class Loader(Protocol):
+    """Whoever makes a loader unloads its model once the device has closed."""
+
+    @property
+    def loaded(self) -> LoadedModel | None: ...
+
+    async def check(self) -> None:
+        """Raises `ModelError` if a load is sure to fail, so that no other model is unloaded for nothing."""
+
+    async def load(self) -> LoadedModel:
+        """If it fails, it has given all its memory back."""
+
+    async def unload(self) -> None:
+        """Returns when the memory is free."""
+
+
+@dataclass(frozen=True)
+class _AlwaysLoaded:
+    loaded: LoadedModel
+
+    async def check(self) -> None:
+        pass
+
+    async def load(self) -> LoadedModel:
+        return self.loaded
+
+    async def unload(self) -> None:
+        pass
+
+
 class Host:
+    """It lasts as long as its device. A request for a model that isn't loaded waits for that in its admission."""
+
     def __init__(
         self,
-        engine: Engine,
+        device: Device,
+        loader: Loader,
         compiler: CompileService,
         *,
+        size: ModelSize,
         context: int,
-        budget: Budget,
-        prefill_tokens: int,
-        rows: int = limits.SIMULATED_ROWS,
+        name: str | None = None,
         drafts: bool = True,
         observe: Observer | None = None,
-        headroom: Headroom | None = None,
     ) -> None:
-        self.requests: dict[RequestId, RequestActor] = {}
-        self.closed = anyio.Event()
+        """`name` is for the logs. The model may be loaded already only if it is the device's one model."""
+        self.device, self.owner = device, device.owner
+        self.requests = device.requests
+        """Those of all the device's models."""
+        self.seats = limits.LEAST_SEATS
+        """The most rows that run at once, beside the few whose masks are slow. It is known after the first load."""
+        self.counts = Counter[str]()
+        """Its open "requests", its "loads", and the "steps" and "evictions" of the loads that are over."""
+        self.state = device.sizing.add(size)
+        self._sizing = Labelled(device.sizing.inbox, self.state)
+        self.addresses = Addresses(Labelled(device.compile.inbox, compiler), self._sizing, self.state.batch)
+        self._loader = loader
         self._context = context
-        self.seats = rows
-        """The most rows that run at once, beside the few whose masks are slow."""
+        self._names = {} if name is None else {"model": name}
+        self._drafts = drafts
         self._observe = observe
-        self._compile = CompileActor(compiler, limits.GRAMMAR_CACHE_BYTES)
-        to_sizing = Mailbox[ToSizing]()
-        self._batch = BatchStepActor(engine, budget, prefill_tokens, to_sizing, drafts=drafts)
-        measure = (lambda logprobs: headroom.measure(self._batch.held_bytes + logprobs)) if headroom else None
-        self._sizing = SizingActor(to_sizing, budget, rows, self._batch.inbox, measure)
-        self.addresses = Addresses(self._compile.inbox, self._sizing.inbox, self._batch.inbox)
-        self._ids = itertools.count(1)
-        self._request_ended = anyio.Event()
-        self._tasks: TaskGroup | None = None
-        self.owner = Owner()
+        self._batch: BatchStepActor | None = None
+        device.hosts.append(self)
+        if loaded := loader.loaded:
+            self.state.start_loaded(self._start_batch(loaded))
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """The group lives in a task of its own. So the caller's exceptions never pass through it, and the
-        block may be entered in one task and left in another, as fixtures and lifespans do."""
-        started, stop = anyio.Event(), anyio.Event()
-        owner = asyncio.create_task(self._own(started, stop), name="maskloop")
-        try:
-            await started.wait()
-            yield
-        finally:
-            self._tasks = None
-            if self.owner.is_here:
-                stop.set()
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait([owner])
+    @classmethod
+    def alone(
+        cls, model: LoadedModel, compiler: CompileService, *, context: int, observe: Observer | None = None
+    ) -> Self:
+        """A model that stays loaded, on a device of its own that no other program takes memory from."""
+        size = ModelSize(model.weights, model.budget.bytes)
+        device = Device(size.weights + size.room)
+        return cls(device, _AlwaysLoaded(model), compiler, size=size, context=context, observe=observe)
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Runs its device, and so all of that one's models."""
+        return self.device.running()
 
     @property
     def is_open(self) -> bool:
-        return self._tasks is not None and not self._tasks.cancel_scope.cancel_called
+        return self.device.is_open
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.state.stage is Stage.LOADED
 
     @property
     def admitted(self) -> int:
-        return self._sizing.admitted
+        return self.state.seats.admitted if self.state.seats else 0
+
+    @property
+    def rows(self) -> int:
+        return len(batch.rows) if (batch := self._batch) and self.is_open else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self._batch.held_bytes if self._batch else 0
 
     def submit(self, order: Order) -> RequestActor:
         """Raises `OverloadedError` or `UnavailableError`."""
-        self._check_open()
-        if len(self.requests) >= limits.REQUESTS:
-            raise OverloadedError(
-                f"the runtime holds its limit of {limits.REQUESTS:,} requests; try later, or use generate_many"
-            )
-        id_ = RequestId(next(self._ids))
-        request = self.requests[id_] = RequestActor(id_, order, self.addresses, _RequestLog(id_, self._observe).note)
-        self.spawn(lambda: self._serve(request))
+        self.device.check_room()
+        id_, order = self.device.new_id(), replace(order, prepare=partial(self._prepare, order))
+        log = _RequestLog(id_, self._observe, self._names)
+        request = self.requests[id_] = RequestActor(id_, order, self.addresses, log.note)
+        self.counts["requests"] += 1
+        self.spawn(partial(self._serve, request))
         return request
 
     @contextmanager
@@ -103,73 +145,128 @@ class Host:
         try:
             yield party
         finally:
-            self.addresses.sizing.send(Delivered(party.call))
+            self._sizing.send(messages.Delivered(party.call))
+
+    @contextmanager
+    def keeping_alive(self, seconds: float | None) -> Iterator[None]:
+        """The model doesn't count as idle inside the block, and afterwards stays for `seconds`, or with None for as
+        long as it would have. The block neither loads the model nor keeps its room from another."""
+        id_ = self.device.new_id()
+        self._sizing.send(messages.KeepAlive(id_, seconds))
+        try:
+            yield
+        finally:
+            self._sizing.send(messages.Release(id_))
+
+    async def load(self, timeout: float | None = None) -> None:
+        """Returns once the model is loaded. Raises `ModelError`, `DeadlineError` or `UnavailableError`."""
+        id_, reply, scope = self.device.new_id(), Mailbox[messages.Ready | Fault](), anyio.CancelScope()
+
+        async def watch_device() -> None:
+            try:
+                with scope:
+                    await anyio.sleep_forever()
+            finally:
+                reply.send(Fault(id_, UnavailableError("the runtime closed before the model had loaded")))
+
+        with reply, anyio.move_on_after(math.inf if timeout is None else timeout):
+            try:
+                self.spawn(watch_device)
+                await self._check_files()
+                self._sizing.send(messages.WantModel(id_, reply))
+                if isinstance(outcome := await reply.receive(), Fault):
+                    raise outcome.error
+                return
+            finally:
+                scope.cancel()
+                self._sizing.send(messages.Release(id_))
+        raise timeout_fault(timeout or 0)
 
     def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run `work` until the runtime closes. It must not raise."""
-        self._check_open().start_soon(work, name="maskloop request")
-
-    async def room(self) -> None:
-        """Wait until `submit` won't find the runtime overloaded."""
-        while len(self.requests) >= limits.REQUESTS:
-            await self._request_ended.wait()
+        self.device.spawn(work)
 
     def stats(self) -> Stats:
+        """The compiles and their cache are the device's."""
         self.owner.check()
+        batch, seats, is_open = self._batch, self.state.seats, self.is_open
         return Stats(
-            requests=len(self.requests),
-            rows=len(self._batch.rows) if self.is_open else 0,
-            compiles=self._compile.wanted if self.is_open else 0,
-            waiting=self._sizing.waiting if self.is_open else 0,
+            requests=self.counts["requests"] if self.requests else 0,
+            rows=self.rows,
+            compiles=self.device.compile.wanted if is_open else 0,
+            waiting=len(self.state.pending) + (seats.waiting if seats else 0) if is_open else 0,
             context=self._context,
-            steps=self._batch.steps,
-            grammar_cache_bytes=int(self._compile.cache.currsize),
-            budget_bytes=self._sizing.budget.now,
-            cache_bytes=self._batch.cache_bytes if self.is_open else 0,
-            prefix_cache_bytes=self._batch.prefix_bytes if self.is_open else 0,
-            evictions=self._batch.evictions,
+            steps=self.counts["steps"] + (batch.steps if batch else 0),
+            grammar_cache_bytes=int(self.device.compile.cache.currsize),
+            budget_bytes=seats.budget.now if seats else 0,
+            cache_bytes=batch.cache_bytes if batch and is_open else 0,
+            prefix_cache_bytes=batch.prefix_bytes if batch and is_open else 0,
+            evictions=self.counts["evictions"] + (batch.evictions if batch else 0),
         )
 
-    def _check_open(self) -> TaskGroup:
-        self.owner.check()
-        if self._tasks is None or not self.is_open:
-            raise UnavailableError("the runtime is closed")
-        return self._tasks
+    async def run(self) -> None:
+        """Loads the model, runs its batch, and unloads it, each time that SizingActor says so."""
+        with self.state.batch:
+            while True:
+                if self._batch:
+                    await self._unload(await self._batch.run())
+                elif isinstance(await self.state.batch.receive(), messages.Load):
+                    await self._load()
 
-    async def _own(self, started: anyio.Event, stop: anyio.Event) -> None:
+    async def _load(self) -> None:
+        log, began = logger().bind(**self._names), anyio.current_time()
+        log.info("model loading")
         try:
-            async with anyio.create_task_group() as tasks:
-                for actor in (self._compile, self._sizing, self._batch):
-                    tasks.start_soon(actor.run, name="maskloop actor")
-                self._tasks = tasks
-                started.set()
-                await stop.wait()
-                for request in self.requests.values():  # Cancelling the group would end them in no fixed order.
-                    request.close()
-                tasks.cancel_scope.cancel()
-        except Exception:
-            logger().exception("an actor failed, so the runtime has closed")
-        finally:
-            self._tasks = None
-            while self.requests:  # A loop that is shutting down cancels tasks that have not begun.
-                self.requests.popitem()[1].close()
-            self.closed.set()
+            loaded = await self._loader.load()
+        except Exception as error:
+            fault = error if isinstance(error, MaskloopError) else ModelError(f"the model can't be loaded: {error!r}")
+            log.error("model failed to load", reason=str(fault))
+            self._sizing.send(messages.Unloaded(fault))
+        else:
+            seconds = anyio.current_time() - began
+            log.info("model loaded", weight_bytes=loaded.weights, total_ms=round(seconds * 1e3, 1))
+            self._sizing.send(self._start_batch(loaded)._replace(seconds=seconds))
+
+    def _start_batch(self, loaded: LoadedModel) -> messages.Loaded:
+        self.seats = loaded.seats
+        self.counts["loads"] += 1
+        self._batch = BatchStepActor(self.state.batch, loaded, self._sizing, drafts=self._drafts)
+        return messages.Loaded(loaded.budget, loaded.seats, loaded.weights)
+
+    async def _unload(self, order: messages.Unload) -> None:
+        await self._loader.unload()
+        assert self._batch is not None
+        self.counts.update(steps=self._batch.steps, evictions=self._batch.evictions)
+        self._batch = None
+        self._sizing.send(messages.Unloaded())
+        logger().info("model unloaded", **self._names, reason=order.reason)
+
+    async def _prepare(self, order: Order) -> ValidRequest:
+        request = await order.prepare()
+        await self._check_files()
+        return request
+
+    async def _check_files(self) -> None:
+        if self.state.stage is Stage.UNLOADED and not self.state.pending:
+            try:
+                await self._loader.check()
+            except ModelError as error:
+                logger().error("model failed to load", **self._names, reason=str(error))
+                raise
 
     async def _serve(self, request: RequestActor) -> None:
         try:
             await request.run()
         finally:
-            del self.requests[request.id]
-            self._request_ended.set()
-            self._request_ended = anyio.Event()
+            self.counts["requests"] -= 1
+            self.device.forget(request.id)
 
 
 class _RequestLog:
     """Times one request's phases. An error's message can quote the prompt or the answer, so only its type is logged."""
 
-    def __init__(self, request: RequestId, observe: Observer | None) -> None:
+    def __init__(self, request: RequestId, observe: Observer | None, names: dict[str, str]) -> None:
         self._observe = observe or (lambda *_: None)
-        self._log = logger().bind(request=request)
+        self._log = logger().bind(request=request, **names)
         self._since = {"total": anyio.current_time()}
         self._seconds = defaultdict[str, float](float)
 

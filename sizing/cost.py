@@ -105,6 +105,11 @@ class Budget:
     slack: int = 0
     taken: Taken = Taken()  # noqa: RUF009
     padding_share: float = 0
+    is_partial: bool = False
+    """Other models have some of this one's room for now, so a row that doesn't fit must wait even if it is alone."""
+
+    def resized(self, nbytes: int) -> "Budget":
+        return replace(self, bytes=nbytes, slack=min(self.slack * nbytes // max(self.bytes, 1), limits.SLACK_BYTES))
 
     @property
     def now(self) -> int:
@@ -128,6 +133,8 @@ class Budget:
 
     def affords(self, nbytes: int) -> bool:
         """Whether a row that needs so much may run alone. Workers and logprobs don't count: they may be its own."""
+        if self.is_partial:
+            return nbytes <= self.shared
         return not self.taken.programs or nbytes <= self._less_slack(self.bytes - self.taken.programs)
 
     def longest(self, limit: int) -> int:

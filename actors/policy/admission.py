@@ -91,11 +91,17 @@ class LogprobBytes:
 
 
 def next_seated(
-    queue: FairQueue[SeatClaim], admitted: Collection[SeatClaim], seats: int, budget: Budget, logprobs: LogprobBytes
+    queue: FairQueue[SeatClaim],
+    admitted: Collection[SeatClaim],
+    seats: int,
+    budget: Budget,
+    logprobs: LogprobBytes,
+    own: Budget | None = None,
 ) -> tuple[SeatClaim, list[SeatClaim]] | None:
     """The claim to seat next, and the rows that must give up their seats for it. Nobody passes a request that waits for
     memory which others hold, or small ones could starve a large one. Requests that await a grammar take only what is
-    unused, and at most half of the seats and the memory, so that a slow compile never fills the batch."""
+    unused, and at most half of the seats and the memory, so that a slow compile never fills the batch. Where
+    `budget` is a model's share, logprobs are promised from its `own` room, which doesn't change."""
     seated = [claim for claim in admitted if claim.seat is Seat.ORDINARY]
     pending = [claim.bytes for claim in admitted if claim.awaits_grammar]
     pending_room = budget.shared // 2 - sum(pending) if len(seated) < seats and len(pending) < seats // 2 else -1
@@ -105,7 +111,7 @@ def next_seated(
     def may_start(claim: SeatClaim) -> bool:
         if claim.awaits_grammar and not (claim.bytes <= pending_room and fits(claim.bytes, claimed, budget, idle=True)):
             return False
-        return (claim.awaits_grammar or budget.affords(claim.bytes)) and logprobs.fit(claim, budget)
+        return (claim.awaits_grammar or budget.affords(claim.bytes)) and logprobs.fit(claim, own or budget)
 
     for claim in queue.candidates(shares, may_start):
         staying, leaving = seated, list[SeatClaim]()

@@ -6,7 +6,7 @@ BatchStepActor before each step, so a new request and an evicted row start on th
 - A row starts when it, and the rows ahead of it, have their `starting_bytes`. That is room to finish a prompt and to
   grow for a while, but not for the longest answer.
 - It stays while there is room for the tokens that it has. Idle rows are evicted first, and then the youngest.
-- The oldest row that can run always fits, so there is no deadlock.
+- The oldest row that can run always fits, so there is no deadlock. Among several models, `models.divide` sees to that.
 
 What the rows leave goes to larger chunks of prompt, then to kept prefixes, then to branches, drafts and runs.
 """
@@ -23,7 +23,7 @@ from maskloop.sizing.cost import Budget, Cost
 
 def fits(nbytes: int, ahead: int, budget: Budget, *, idle: bool = False) -> bool:
     """Whether a row may have `nbytes`, when the rows that come before it have `ahead`."""
-    return ahead + nbytes <= budget.shared or not (ahead or idle)
+    return ahead + nbytes <= budget.shared or not (ahead or idle or budget.is_partial)
 
 
 def claimed_tokens(answered: int, max_tokens: int) -> int:

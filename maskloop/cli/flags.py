@@ -5,6 +5,7 @@ import csv
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -44,15 +45,19 @@ class GivenConstraint:
         return CONSTRAINT_KINDS[self.kind](self.source)
 
 
-def add_model(parser: argparse.ArgumentParser, *, may_be_served: bool = False) -> None:
+def add_model(
+    parser: argparse.ArgumentParser, *, may_be_served: bool = False, action: type[argparse.Action] | str = "store"
+) -> None:
+    """The `action` is for the flags that belong to one model. The others belong to the device."""
     model = parser.add_argument_group("the model")
-    model.add_argument("--model", metavar="M", help="a Hugging Face name or a folder")
-    model.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
-    model.add_argument("--adapter", metavar="FOLDER", help="an mlx-lm LoRA adapter")
+    own = partial(model.add_argument, action=action)
+    own("--model", metavar="M", help="a Hugging Face name or a folder")
+    own("--revision", metavar="REV", help="a branch, tag or commit on the hub")
+    own("--adapter", metavar="FOLDER", help="an mlx-lm LoRA adapter")
     model.add_argument("--memory", metavar="SIZE", help="the memory to stay inside, such as 8GiB")
-    model.add_argument("--context", type=int, metavar="N", help="default: what fits in memory")
+    own("--context", type=int, metavar="N", help="default: what fits in memory")
     add_backend(model.add_argument)
-    add_quantize(model.add_argument)
+    add_quantize(own)
     if may_be_served:
         model.add_argument("--url", metavar="URL", help=_URL)
 

@@ -3,12 +3,14 @@
 Each API is a `Translation` from a body to calls, and from their results to events. One `Exchange` runs them all, and
 `maskloop batch` runs the same translations.
 
-daemon      the process: the socket, the model, signals and draining
+daemon      the process: the socket, the models, signals and draining
 app         the routes, and their OpenAPI document
 calls       the calls of `maskloop.connect`, in the runtime's own terms
 guard       who may ask: Host, Origin and the API key
 exchange    one request: its body, its answer, and its client's leaving
-service     what requests share: the runtime, the model's names, and the count of open requests
+state       what requests share: the models, and the count of open requests
+names       which model a request means
+service     one request's view of that model
 """
 
 from typing import Final

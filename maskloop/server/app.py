@@ -22,28 +22,28 @@ from maskloop.server.monitoring import AccessLog
 from maskloop.server.ollama import models as ollama
 from maskloop.server.openai import models as openai
 from maskloop.server.posts import POSTS
-from maskloop.server.service import Service
+from maskloop.server.state import ServerState
 
 _STREAMS = {"/v1/": "text/event-stream", "/api/": "application/x-ndjson"}
 
 
-def _root(service: Service) -> Response:
+def _root(state: ServerState) -> Response:
     """Some of Ollama's clients check for these words."""
     return PlainTextResponse("Ollama is running (as maskloop)")
 
 
-def _health(service: Service) -> Json:
+def _health(state: ServerState) -> Json:
     """200 while it takes requests, and 503 once it is shutting down."""
-    service.check_serving()
+    state.check_serving()
     return {"status": "ok"}
 
 
-def _metrics(service: Service) -> Response:
+def _metrics(state: ServerState) -> Response:
     """Metrics for Prometheus."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _openapi(service: Service) -> Json:
+def _openapi(state: ServerState) -> Json:
     """This document."""
     kinds: list[tuple[type[Body], JsonSchemaMode]] = [(kind, "validation") for kind, _ in POSTS.values()]
     references, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")
@@ -78,19 +78,19 @@ _GETS: dict[str, Callable[..., Json | Response]] = {
 }
 
 
-async def _get(service: Service, read: Callable[..., Json | Response], request: Request) -> Response:
-    reply = read(service, **request.path_params)
+async def _get(state: ServerState, read: Callable[..., Json | Response], request: Request) -> Response:
+    reply = read(state, **request.path_params)
     return reply if isinstance(reply, Response) else JSONResponse(reply)
 
 
 @dataclass(frozen=True)
 class _Post:
-    service: Service
+    state: ServerState
     kind: type[Body]
     translate: Translate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(self.service, scope, receive, send).run(self.kind, self.translate)
+        await Exchange(self.state, scope, receive, send).run(self.kind, self.translate)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -104,11 +104,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return response
 
 
-def build(service: Service, *, on_loopback: bool) -> ASGIApp:
-    routes = [Route(path, _Post(service, *post), methods=["POST"]) for path, post in POSTS.items()]
-    routes += [Route(path, partial(_get, service, read), methods=["GET"]) for path, read in _GETS.items()]
+def build(state: ServerState, *, on_loopback: bool) -> ASGIApp:
+    routes = [Route(path, _Post(state, *post), methods=["POST"]) for path, post in POSTS.items()]
+    routes += [Route(path, partial(_get, state, read), methods=["GET"]) for path, read in _GETS.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
-    return AccessLog(AccessGuard(app, service.settings, on_loopback=on_loopback), service.metrics)
+    return AccessLog(AccessGuard(app, state.settings, on_loopback=on_loopback), state.metrics)
 
 
 def _operation(summary: str | None, other_media: list[str]) -> Json:

@@ -7,8 +7,8 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
 import anyio
 import uvicorn
@@ -16,13 +16,17 @@ from prometheus_client import disable_created_metrics
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from maskloop import limits
+from maskloop.engine.model.files import default_model
 from maskloop.errors import ArgumentError, UnavailableError
 from maskloop.log import logger
 from maskloop.process import open_files
 from maskloop.runtime.api import Runtime
+from maskloop.runtime.loader import ModelChoice
+from maskloop.runtime.open import start
 from maskloop.server import app, monitoring
-from maskloop.server.service import Service
+from maskloop.server.names import Names
 from maskloop.server.settings import Settings
+from maskloop.server.state import ServerState
 
 
 class Connection(H11Protocol):
@@ -66,33 +70,42 @@ def serve(settings: Settings) -> None:
         asyncio.run(_serve(settings, port))
 
 
+@asynccontextmanager
+async def opened(settings: Settings) -> AsyncIterator[ServerState]:
+    """Finds and checks every model, and loads the model if there is only one."""
+    models = settings.models
+    found_by = [default_model(settings.backend) if each.model is None else each.model for each in models]
+    names = Names([(name, each.aliases) for name, each in zip(found_by, models, strict=True)])
+    choices = []
+    for each, (name, *_) in zip(models, names.listed, strict=True):
+        logger().info("loading" if len(models) == 1 else "checking", model=each.model)
+        choices.append(ModelChoice(each.model, each.revision, each.adapter, each.context, each.quantize, name))
+    async with start(choices, settings.memory, settings.backend, keep_alive=settings.idle_seconds) as parts:
+        yield ServerState([Runtime(*each) for each in parts], settings, names)
+
+
 async def _serve(settings: Settings, port: socket.socket) -> None:
     log = logger()
-    log.info("loading", model=settings.model)
-    async with AsyncExitStack() as model:
-        options = settings.model_dump(
-            include={"model", "revision", "adapter", "memory", "context", "backend", "quantize"}
-        )
-        runtime = await model.enter_async_context(Runtime.open(**options))
-        service = Service(runtime, settings)
+    async with AsyncExitStack() as models:
+        state = await models.enter_async_context(opened(settings))
         address, number = port.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
         if not on_loopback and not settings.keys:
             log.warning("anyone who can reach this address can use the model; set MASKLOOP_API_KEY")
-        server = _server(service, on_loopback=on_loopback)
+        server = _server(state, on_loopback=on_loopback)
         with _refusing(settings):
             port.listen(limits.BACKLOG)
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             serving = asyncio.create_task(server.serve([port]))
             url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
-            log.info("listening", url=url, model=service.names[0])
-            await _first(anext(signals), runtime._host.closed.wait(), asyncio.shield(serving))
-            failed = not runtime._host.is_open or serving.done()
-            log.info("draining", requests=service.open_requests, grace_seconds=settings.grace)
-            service.drain()
-            await _first(_finish(service, server, serving), anext(signals), anyio.sleep(settings.grace))
+            log.info("listening", url=url, model=state.service(None).names[0])
+            await _first(anext(signals), state.device.closed.wait(), asyncio.shield(serving))
+            failed = not state.device.is_open or serving.done()
+            log.info("draining", requests=state.open_requests, grace_seconds=settings.grace)
+            state.drain()
+            await _first(_finish(state, server, serving), anext(signals), anyio.sleep(settings.grace))
             server.should_exit = True
-            await model.aclose()  # What is still open ends with an error.
+            await models.aclose()  # What is still open ends with an error.
             await asyncio.wait([serving], timeout=limits.FAREWELL_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
@@ -102,9 +115,9 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log.info("stopped")
 
 
-async def _finish(service: Service, server: _UvicornServer, serving: asyncio.Task[None]) -> None:
+async def _finish(state: ServerState, server: _UvicornServer, serving: asyncio.Task[None]) -> None:
     """An answer that has ended may still be on its way to a slow reader, for which uvicorn waits."""
-    await service.drained.wait()
+    await state.drained.wait()
     server.should_exit = True
     await asyncio.wait([serving])
 
@@ -117,9 +130,9 @@ async def _first(*waits: Awaitable[object]) -> None:
     await asyncio.wait(tasks)
 
 
-def _server(service: Service, *, on_loopback: bool) -> _UvicornServer:
+def _server(state: ServerState, *, on_loopback: bool) -> _UvicornServer:
     config = uvicorn.Config(
-        app.build(service, on_loopback=on_loopback),
+        app.build(state, on_loopback=on_loopback),
         http=Connection,
         ws="none",
         lifespan="off",

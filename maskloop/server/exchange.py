@@ -23,15 +23,17 @@ from maskloop.server.guard import CALLER, Caller
 from maskloop.server.monitoring import CLIENT_LEFT, OUTCOME
 from maskloop.server.replies import SampleCall, Translation, parts, pieces
 from maskloop.server.service import Service
+from maskloop.server.state import ServerState
 from maskloop.types import Result
 
-Translate = Callable[[Any, Service], Translation | Json | Callable[[], Awaitable[Json]]]
+Reply = Translation | Json | Callable[[], Awaitable[Json]]
+Translate = Callable[[Any, Service], Reply]
 """Translates a route's `Body`. If the model is not needed, it gives the reply's JSON, or the work that makes it."""
 
 
 class Exchange:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service = service
+    def __init__(self, state: ServerState, scope: Scope, receive: Receive, send: Send) -> None:
+        self._state = state
         self._request = Request(scope, receive)
         self._send = send
         self._caller: Caller = scope[CALLER]
@@ -42,20 +44,24 @@ class Exchange:
 
     async def run(self, kind: type[Body], translate: Translate) -> None:
         try:
-            self._service.check_serving()
+            self._state.check_serving()
             # The request counts as open before its body is read, so that the bodies in memory are bounded too.
-            with self._service.holding(self._caller.account, 1):
-                reply = translate(kind.read(await self._body()), self._service.seen_by(self._caller))
+            with self._state.holding(self._caller.account, 1):
+                service, reply = self._translated(kind.read(await self._body()), translate)
                 if callable(reply):
-                    (reply,) = await run_all(self._service.runtime, [reply], self._watch_client)
-                await (self._generate(reply) if isinstance(reply, Translation) else self._respond(reply))
+                    (reply,) = await run_all(service.runtime, [reply], self._watch_client)
+                await (self._generate(service, reply) if isinstance(reply, Translation) else self._respond(reply))
         except ClientDisconnect:
             self._request.scope[OUTCOME] = CLIENT_LEFT
         except Exception as error:
             await self._fail(error)
 
+    def _translated(self, body: Body, translate: Translate) -> tuple[Service, Reply]:
+        service = self._state.service(body.model, self._caller)
+        return service, translate(body, service)
+
     async def _body(self) -> bytes:
-        most = self._service.settings.max_body
+        most = self._state.settings.max_body
         problem = f"the body is larger than the limit of {most:,} bytes (--max-body)"
         if int(self._request.headers.get("content-length", 0)) > most:
             raise HttpError(413, "request_too_large", problem)
@@ -68,15 +74,16 @@ class Exchange:
             return bytes(body)
         raise HttpError(408, "request_timeout", f"the body did not arrive within {limits.BODY_SECONDS:g} s")
 
-    async def _generate(self, translation: Translation) -> None:
+    async def _generate(self, service: Service, translation: Translation) -> None:
         """The first error, or the client's leaving, ends all of the request's answers."""
-        service, account = self._service, self._caller.account
+        account = self._caller.account
         with (
-            service.holding(account, translation.count - 1, held=1),
+            self._state.holding(account, translation.count - 1, held=1),
+            service.runtime._host.keeping_alive(service.keep_alive),
             one_call(service.runtime, (account,), translation.count) as runtime,
         ):
             samples = translation.samples(runtime, {"timeout": service.settings.timeout}, salt=self._caller.salt)
-            answers = [partial(self._answer, translation, index, sample) for index, sample in enumerate(samples)]
+            answers = [partial(self._answer, service, translation, *numbered) for numbered in enumerate(samples)]
             results = await run_all(runtime, answers, self._watch_client)
             if translation.streamed:
                 await self._emit(translation, translation.closing(results), translation.end_marker, last=True)
@@ -88,7 +95,7 @@ class Exchange:
             pass
         raise ClientDisconnect
 
-    async def _answer(self, translation: Translation, index: int, sample: SampleCall) -> Result[Any]:
+    async def _answer(self, service: Service, translation: Translation, index: int, sample: SampleCall) -> Result[Any]:
         started = time.monotonic()
         if translation.streamed:
             async with sample.runtime.stream(**sample.arguments) as stream:
@@ -98,7 +105,7 @@ class Exchange:
             await self._emit(translation, translation.result(index, result := stream.result))
         else:
             result = await sample.runtime.generate(**sample.arguments)
-        self._service.metrics.answered(result, time.monotonic() - started)
+        self._state.metrics.answered(service.names[0], result, time.monotonic() - started)
         return result
 
     async def _enter(self, translation: Translation, prompt_index: int) -> None:
@@ -140,7 +147,7 @@ class Exchange:
                     worked = time.thread_time() - began
                     await self._send({"type": "http.response.body", "body": piece, "more_body": True})
                     if len(piece) >= limits.REPLY_PIECE_BYTES:  # The model and other callers need the GIL too.
-                        await anyio.sleep(worked * limits.REST_FACTOR if self._service.runtime.stats().rows else 0)
+                        await anyio.sleep(worked * limits.REST_FACTOR if self._state.device.is_busy else 0)
                     began = time.thread_time()
                 if last:
                     await self._send({"type": "http.response.body", "body": b"", "more_body": False})

@@ -4,7 +4,7 @@ import logging
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import structlog
@@ -15,8 +15,9 @@ from structlog.contextvars import bound_contextvars
 from structlog.typing import Processor
 
 from maskloop.log import logger
+from maskloop.runtime.host import Host
 from maskloop.server.replies import finish_reason
-from maskloop.types import Result, Stats
+from maskloop.types import Result
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _GAUGES = {
@@ -31,6 +32,8 @@ _GAUGES = {
     "grammar_cache_bytes": "Memory that compiled grammars hold",
 }
 _COUNTERS = {"steps": "Steps of the model", "evictions": "Caches that were dropped for want of memory"}
+_NOT_SUMMED = ("compiles", "grammar_cache_bytes", "context")
+"""The models share the first two, and the context is that of the first model."""
 
 CLIENT_LEFT = 499
 """The status that nginx logs for a client that left before its reply."""
@@ -43,10 +46,11 @@ _UPGRADES = ("Unsupported upgrade request", "No supported WebSocket library")
 
 
 class Metrics:
-    """No label holds text from a request, so the number of series is fixed."""
+    """No label holds text from a request, so the number of series is fixed. A name that starts with `model_` has a
+    series for each model, and the others are for the whole daemon."""
 
-    def __init__(self, stats: Callable[[], Stats], open_requests: Callable[[], int]) -> None:
-        self._stats = stats
+    def __init__(self, hosts: Mapping[str, Host], open_requests: Callable[[], int]) -> None:
+        self._hosts = hosts
         self._open_requests = open_requests
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -57,22 +61,43 @@ class Metrics:
         self._first = Histogram("first_token_seconds", "Time to an answer's first token", buckets=_SECONDS, **own)
         self._answers = Counter("answers", "Answers that have ended", ["finish_reason"], **own)
         self._tokens = Counter("tokens", "Tokens of those answers and their prompts", ["kind"], **own)
+        self._model_answers = Counter("model_answers", "Answers that have ended", ["model", "finish_reason"], **own)
+        self._model_tokens = Counter("model_tokens", "Their tokens and their prompts'", ["model", "kind"], **own)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
+        stats = {model: host.stats() for model, host in self._hosts.items()}
         yield GaugeMetricFamily("maskloop_http_open_requests", "HTTP requests in progress", self._open_requests())
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            yield from (family(f"maskloop_{name}", text, getattr(stats, name)) for name, text in table.items())
+            for name, text in table.items():
+                values = [getattr(each, name) for each in stats.values()]
+                yield family(f"maskloop_{name}", text, values[0] if name in _NOT_SUMMED else sum(values))
+                if name not in _NOT_SUMMED[:2]:
+                    yield self._by_model(family, name, text, values)
+        hosts = self._hosts.values()
+        yield self._by_model(GaugeMetricFamily, "loaded", "1 while it is loaded", [host.is_loaded for host in hosts])
+        weights = [host.state.weights * host.is_loaded for host in hosts]
+        yield self._by_model(GaugeMetricFamily, "weight_bytes", "Memory that its weights hold", weights)
+        yield self._by_model(CounterMetricFamily, "loads", "Times it has loaded", [h.counts["loads"] for h in hosts])
+
+    def _by_model(
+        self, family: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, values: list[int]
+    ) -> Metric:
+        metric = family(f"maskloop_model_{name}", text, labels=["model"])
+        for model, value in zip(self._hosts, values, strict=True):
+            metric.add_metric([model], value)
+        return metric
 
     def request_ended(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def answered(self, result: Result[Any], seconds: float) -> None:
+    def answered(self, model: str, result: Result[Any], seconds: float) -> None:
         self._answers.labels(finish_reason(result)).inc()
+        self._model_answers.labels(model, finish_reason(result)).inc()
         self._first.observe(seconds - result._decode_seconds)
         for kind in ("prompt", "cached", "completion", "thinking"):
-            self._tokens.labels(kind).inc(getattr(result.usage, f"{kind}_tokens"))
+            self._tokens.labels(kind).inc(count := getattr(result.usage, f"{kind}_tokens"))
+            self._model_tokens.labels(model, kind).inc(count)
 
 
 class AccessLog:

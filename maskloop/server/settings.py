@@ -1,14 +1,16 @@
 """What the operator chooses, by a flag or by its MASKLOOP_ variable. docs/serving.md says what each setting does."""
 
+import math
+import os
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from maskloop import limits
 from maskloop.errors import ArgumentError
-from maskloop.server import HOST, LOG_LEVEL, PORT
+from maskloop.server import HOST, LOG_LEVEL, PORT, durations
 from maskloop.sizing.units import parse_bytes
 from maskloop.types import BackendName
 
@@ -27,6 +29,8 @@ def _split(given: str | list[str]) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
+_Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+_Seconds = Annotated[float, BeforeValidator(durations.parse_keep_alive)]
 _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Host = Annotated[str, Field(pattern=rf"^(\*|{_HOST_NAME})$")]
 _Origin = Annotated[str, Field(pattern=rf"^(\*|null|[\w+.-]+://(\*|{_HOST_NAME}/?))$")]
@@ -35,6 +39,19 @@ _Origins = Annotated[tuple[_Origin, ...], BeforeValidator(_split)]
 _Keys = Annotated[tuple[_Key, ...], BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys)]
 _Size = Annotated[int, BeforeValidator(partial(parse_bytes, least=1))]
 _Level = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+
+
+class ModelSettings(BaseModel):
+    """One `--model`, with the flags that belong to it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
+    context: int | None = None
+    quantize: int | None = None
+    aliases: _Names = ()
 
 
 class Settings(BaseSettings):
@@ -51,7 +68,10 @@ class Settings(BaseSettings):
     context: int | None = None
     backend: BackendName | None = Field(default=None, description="mlx or cpu")
     quantize: int | None = Field(default=None, ge=4, le=8, multiple_of=4, description="8 or 4")
-    aliases: Annotated[tuple[str, ...], BeforeValidator(_split)] = ()
+    aliases: _Names = ()
+    named: tuple[ModelSettings, ...] = ()
+    """Each `--model`, if there are several. `models` puts them together with the fields above."""
+    keep_alive: _Seconds | None = Field(default=None, description=durations.EXPECTED)
     host: str = HOST
     port: int = Field(default=PORT, ge=0, le=65535, description="a number from 0 to 65535")
     allow_hosts: _Hosts = Field(default=(), description="a host's name or address, or *")
@@ -70,6 +90,7 @@ class Settings(BaseSettings):
     @classmethod
     def read(cls, flags: dict[str, Any]) -> Self:
         """A flag wins over its variable. Raises `ArgumentError`, which names the one that is wrong."""
+        flags = _with_first_model(flags)
         fields = {_variable(name): field for name, field in cls.model_fields.items()}
         given = {_variable(name): value for name, value in flags.items() if value is not None}
         given = {variable: value for variable, value in given.items() if variable in fields}
@@ -90,6 +111,24 @@ class Settings(BaseSettings):
         raise ArgumentError(f"{source} must be {fields[variable].description}, not {error['input']!r:.60}")
 
     @property
+    def models(self) -> list[ModelSettings]:
+        """`context` and `quantize` are for every model that has none of its own. The rest belong to the first."""
+        shared = self.model_dump(include={"context", "quantize"})
+        first = self.model_dump(include={"revision", "adapter", "aliases"})
+        named = self.named or [ModelSettings(model=name) for name in _listed(self.model)]
+        return [
+            ModelSettings(**shared | (first if index == 0 else {}) | each.model_dump(exclude_defaults=True))
+            for index, each in enumerate(named)
+        ]
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long an idle model stays loaded, unless a request says otherwise."""
+        if self.keep_alive is not None:
+            return self.keep_alive
+        return limits.KEEP_ALIVE_SECONDS if len(self.models) > 1 else math.inf
+
+    @property
     def keys(self) -> tuple[str, ...]:
         return (self.api_key, *self.api_keys) if self.api_key else self.api_keys
 
@@ -99,3 +138,25 @@ class Settings(BaseSettings):
         """A blank value stands for the default, unless it is a key."""
         stripped = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
         return {name: value for name, value in stripped.items() if value != "" or name in (_KEY, _KEYS)}
+
+
+def _with_first_model(flags: dict[str, Any]) -> dict[str, Any]:
+    """`flags["named"]` has each `--model` and the flags after it. This moves the first one's among those before it, so
+    that they win over their variables. With one model, the order of flags therefore doesn't matter."""
+    named = [{name: value for name, value in each.items() if value != ""} for each in flags.get("named") or ()]
+    if not named:
+        return flags | {"named": ()}
+    first, *rest = named
+    if rest and not all(each.get("model", "").strip() for each in named):
+        raise ArgumentError("one --model is empty; give a Hugging Face name or a folder")
+    own = {name: first.pop(name) for name in ("model", "context", "quantize") if rest and name in first}
+    aliases = [*(flags.get("alias") or ()), *first.pop("alias", ())] or None
+    others = [each | {"aliases": each.get("alias", ())} for each in rest]
+    return flags | first | {"alias": aliases, "named": [own, *others] if rest else ()}
+
+
+def _listed(models: str | None) -> list[str | None]:
+    """Commas part models, unless they are in a folder's name. `Path` would raise for a name that is too long."""
+    if models is None or "," not in models or os.path.isdir(os.path.expanduser(models)):  # noqa: PTH111, PTH112
+        return [models]
+    return [*_split(models)] or [None]

@@ -13,6 +13,7 @@ from anyio.from_thread import start_blocking_portal
 
 from maskloop import limits
 from maskloop.actors import messages
+from maskloop.actors.batch import LoadedModel
 from maskloop.actors.messages import Mailbox, Outcome, Release, ToRequest, WantGrammar
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import RequestActor
@@ -68,7 +69,10 @@ class _AmendedAnswer(messages.Answer):
 
 
 class Rig(Runtime):
-    """If `reply` gives None, the rig makes up an answer. `on_submit` hears of each request that is accepted."""
+    """If `reply` gives None, the rig makes up an answer. `on_submit` hears of each request that is accepted.
+
+    It is alone on a device of its own, unless it is `placed` on one, with that host's engine.
+    """
 
     def __init__(
         self,
@@ -78,17 +82,13 @@ class Rig(Runtime):
         rows: int = limits.SIMULATED_ROWS,
         observe: Observer | None = None,
         on_submit: Callable[[Submission], None] = lambda _: None,
+        placed: tuple[Host, doubles.ScriptedEngine] | None = None,
     ) -> None:
-        self.engine = doubles.ScriptedEngine(world)
-        self.host = self._host = Host(
-            self.engine,
-            doubles.ScriptedCompiler(world),
-            context=CONTEXT,
-            budget=BUDGET,
-            prefill_tokens=limits.PREFILL_TOKENS_CPU,
-            rows=rows,
-            observe=observe,
-        )
+        if placed is None:
+            model = LoadedModel(engine := doubles.ScriptedEngine(world), BUDGET, limits.PREFILL_TOKENS_CPU, rows)
+            placed = Host.alone(model, doubles.ScriptedCompiler(world), context=CONTEXT, observe=observe), engine
+        self.host, self.engine = placed
+        self._host = self.host
         self._party = Party()
         self._world = world
         self._reply = reply

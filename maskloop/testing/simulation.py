@@ -145,6 +145,14 @@ class Simulation:
             self._world.listeners.remove(listen)
 
 
+Stage = Callable[[Schedule, int], Simulation]
+"""Makes the simulation for one run, from its schedule and its rows."""
+
+
+def _one_model(schedule: Schedule, rows: int) -> Simulation:
+    return Simulation(Playthrough(schedule, rows))
+
+
 def _check_name(name: str, names: tuple[str, ...]) -> None:
     if name not in names:
         raise ValueError(f"{name!r} is not one of {', '.join(names)}")
@@ -176,19 +184,26 @@ def explore(
 
 
 def search(
-    scenario: Scenario, replay: str, *, rows: int, schedules: int = 200, cancels: int = 1000, faults: bool = True
+    scenario: Scenario,
+    replay: str,
+    *,
+    rows: int,
+    schedules: int = 200,
+    cancels: int = 1000,
+    faults: bool = True,
+    stage: Stage = _one_model,
 ) -> int:
-    points = play(scenario, 0, rows, replay).cancel_points
+    points = play(scenario, 0, rows, replay, stage).cancel_points
     if len(points) > cancels:
         points = random.Random(0).sample(points, cancels)
     seeds = [f"{caller}@{turn}" for caller, turn in points]
     seeds += [f"{number}{'f' if faults else ''}" for number in range(1, schedules + 1)]
     for seed in seeds:
-        play(scenario, seed, rows, replay)
+        play(scenario, seed, rows, replay, stage)
     return 1 + len(seeds)
 
 
-def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthrough:
+def play(scenario: Scenario, seed: int | str, rows: int, replay: str, stage: Stage = _one_model) -> Playthrough:
     """Runs `scenario` under one seed. `replay` tells the user how to run a `{seed}` again."""
     if rows < 1:
         raise ValueError(f"rows must be 1 or more, not {rows}")
@@ -202,8 +217,9 @@ def play(scenario: Scenario, seed: int | str, rows: int, replay: str) -> Playthr
             await scenario(simulation)
 
         nonlocal playthrough
-        playthrough = loop.clock.observer = Playthrough(schedule, rows)
-        await playthrough.play(act(Simulation(playthrough)))
+        simulation = stage(schedule, rows)
+        playthrough = loop.clock.observer = simulation._play
+        await playthrough.play(act(simulation))
 
     runner = asyncio.Runner(loop_factory=lambda: loop, debug=False)
     try:

@@ -14,9 +14,16 @@ from maskloop.engine.protocol import RequestId
 from maskloop.errors import ConstraintError, ModelError
 from maskloop.grammar.protocol import GrammarSpec
 
-Work = Literal["intake", "compile", "step", "mask", "check"]
+Work = Literal["intake", "compile", "step", "mask", "check", "load", "unload"]
 
-SECONDS: dict[Work, float] = {"intake": 0.001, "compile": 0.05, "step": 0.01, "check": 0.001}
+SECONDS: dict[Work, float] = {
+    "intake": 0.001,
+    "compile": 0.05,
+    "step": 0.01,
+    "check": 0.001,
+    "load": 0.2,
+    "unload": 0.02,
+}
 
 _SEED = re.compile(r"(\d+)(f?)|(\d+)@(\d+)")
 
@@ -40,7 +47,7 @@ class Schedule:
         """Work takes seconds and then turns of the loop. Round numbers make events meet, and the turns shuffle them."""
         if not self.is_random:
             return SECONDS[work], 0
-        slow = limits.COMPILE_GRACE_SECONDS * 4 if work == "compile" else 0.05
+        slow = limits.COMPILE_GRACE_SECONDS * 4 if work in ("compile", "load") else 0.05
         seconds = self._rng.choice([0, 0.01, 0.01, SECONDS[work], self._rng.uniform(0, slow)])
         return seconds, self._rng.randrange(4)
 
@@ -51,8 +58,8 @@ class Schedule:
         return self._cancel_rate > 0 and self._rng.random() < self._cancel_rate / (1 if caller else 4)
 
     def fails(self, work: Work) -> bool:
-        """A mask that fails is only late. A compile is rarer than a step, so it fails more often."""
-        weight = {"step": 0.5, "compile": 3, "mask": 2}.get(work, 0)
+        """A mask that fails is only late. A compile or a load is rarer than a step, so it fails more often."""
+        weight = {"step": 0.5, "compile": 3, "mask": 2, "load": 3}.get(work, 0)
         return self._fault_rate * weight > 0 and self._rng.random() < self._fault_rate * weight
 
 
@@ -122,8 +129,8 @@ class World:
     async def do(self, work: Work, spec: GrammarSpec | None = None, rows: Sequence[RequestId] = ()) -> None:
         now = asyncio.get_running_loop().time
         started = now()
-        if work in ("compile", "step"):
-            self.note("step" if work == "step" else "compile started", rows)
+        if work in ("compile", "step", "load", "unload"):
+            self.note("step" if work == "step" else f"{work} started", rows)
         self.running[work] += 1
         try:
             seconds, turns = self.schedule.delay(work)
@@ -145,8 +152,8 @@ class World:
             self.hurt.update([spec, *rows])
             self.note(f"{work} failed", rows)
             raise fault
-        if work == "compile":
-            self.note("compile ended")
+        if work in ("compile", "load", "unload"):
+            self.note(f"{work} ended")
 
     def mask_is_late(self, row: RequestId, spec: GrammarSpec) -> bool:
         """Raises the row's error once its mask has been held past the deadline."""
@@ -172,4 +179,6 @@ class World:
 def default_fault(work: Work) -> Exception:
     if work == "compile":
         return ConstraintError("compiling the constraint crashed the simulated grammar engine")
+    if work == "load":
+        return ModelError("the model can't be loaded: a simulated fault")
     return ModelError("the model's step failed: a simulated fault")

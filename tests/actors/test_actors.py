@@ -7,8 +7,7 @@ import pytest
 
 from maskloop import ConstraintError, ModelError, OverloadedError, Regex, Runtime, UnavailableError, limits
 from maskloop.actors import batch
-from maskloop.runtime.host import Host
-from tests.support.gated import GatedCompiler, GatedEngine, in_tokens, settled, start
+from tests.support.gated import GatedCompiler, GatedEngine, host_for, settled, start
 
 
 async def test_the_prefill_runs_in_chunks_while_the_grammar_compiles(rig):
@@ -194,7 +193,7 @@ async def test_generate_many_reads_lazily_and_closing_it_cancels(rig):
 async def test_closing_the_runtime_ends_open_requests(intake):
     engine = GatedEngine()
     engine.open.clear()
-    host = Host(engine, GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
+    host = host_for(engine, GatedCompiler(), 200)
     runtime = Runtime(host, intake, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         requests = [start(runtime), asyncio.ensure_future(anext(runtime.generate_many({1: "a"})))]
@@ -217,7 +216,7 @@ async def test_if_the_engine_itself_raises_its_rows_end_and_the_next_is_served(r
 
 async def test_if_an_actor_fails_no_request_hangs(intake, monkeypatch):
     monkeypatch.setattr(batch, "schedule", None)
-    host = Host(GatedEngine(), GatedCompiler(), context=200, budget=in_tokens(200), prefill_tokens=16)
+    host = host_for(GatedEngine(), GatedCompiler(), 200)
     runtime = Runtime(host, intake, lambda *request: asyncio.sleep(0, intake.prepare(*request)))
     async with host.running():
         for _ in range(2):

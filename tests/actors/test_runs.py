@@ -172,7 +172,7 @@ def test_a_measurement_in_mid_run_ends_it_and_corrects_the_estimate_once(calls, 
         await read(sim.runtime)
         prompt = len(ScriptedTokenizer().encode_raw("user: go\n"))
         forecast = prompt + limits.RUN_TOKENS + limits.DRAFT_TOKENS
-        scale = sim.runtime.host._sizing.budget.cost.cache_scale
+        scale = sim.runtime.host.state.seats.budget.cost.cache_scale
         assert scale == pytest.approx(100 / forecast * limits.CORRECTION_MARGIN)
 
     report = doubles._ScriptedSequence.report

@@ -14,8 +14,8 @@ from maskloop import BudgetError, ModelError, OverloadedError, UnavailableError,
 from maskloop.runtime.open import ModelInfo
 from maskloop.server import app
 from maskloop.server.daemon import Connection
-from maskloop.server.service import Service
 from maskloop.server.settings import Settings
+from maskloop.server.state import ServerState
 from maskloop.testing import CutOff, scripted
 from tests.server.test_daemon import ROUTES, body, message_of
 
@@ -32,6 +32,7 @@ MODEL = ModelInfo(
     weight_bytes=0,
     on_gpu=False,
     thinks=False,
+    sampling={},
 )
 
 
@@ -39,7 +40,7 @@ MODEL = ModelInfo(
 async def client_of(*answers):
     async with scripted(answers)._rig() as runtime:
         runtime._model_info = lambda: MODEL
-        application = app.build(Service(runtime, Settings.model_construct()), on_loopback=True)
+        application = app.build(ServerState([runtime], Settings.model_construct()), on_loopback=True)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost") as client:
             yield client
 

@@ -144,8 +144,10 @@ def test_generate_continues_from_its_context_and_reports_its_times(client):
 def test_what_clients_ask_before_they_chat(client, daemon):
     assert [httpx.request(method, daemon.url).status_code for method in ("HEAD", "GET")] == [200, 200]
     assert httpx.get(f"{daemon.url}/api/version").json()["version"].count(".") == 2
-    assert (client.generate("tiny").done, client.chat("tiny:latest").done_reason) == (True, "load")
     assert [line.done_reason for line in client.generate("tiny", keep_alive=0, stream=True)] == ["unload"]
+    assert client.ps().models == []
+    assert (client.generate("tiny").done, client.chat("tiny:latest").done_reason) == (True, "load")
+    assert client.ps().models[0].expires_at.year > 2100
     assert client.pull("tiny").status == "success"
     for listing in (client.list().models, client.ps().models):
         assert [model.model for model in listing[1:]] == ["tiny:latest", "other:7b"]

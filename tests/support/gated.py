@@ -10,7 +10,8 @@ import anyio
 import pytest
 from mlx_lm.utils import load_tokenizer
 
-from maskloop import Runtime
+from maskloop import Runtime, limits
+from maskloop.actors.batch import LoadedModel
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.loop import Engine
 from maskloop.engine.model.tokenizer import Tokenizer
@@ -26,6 +27,11 @@ settled = anyio.wait_all_tasks_blocked
 
 def in_tokens(count):
     return Budget(count, Cost.in_tokens())
+
+
+def host_for(engine, compiler, token_budget, prefill_tokens=16):
+    model = LoadedModel(engine, in_tokens(token_budget), prefill_tokens, limits.SIMULATED_ROWS)
+    return Host.alone(model, compiler, context=200)
 
 
 class Gate:
@@ -89,7 +95,7 @@ def rig(intake, vocabulary):
         engine, compiler = GatedEngine(), GatedCompiler()
         engine.inner = Engine(MlxForward(tiny.model(architecture)), vocabulary)
         compiler.inner = Compiler(vocabulary)
-        host = Host(engine, compiler, context=200, budget=in_tokens(token_budget), prefill_tokens=16)
+        host = host_for(engine, compiler, token_budget)
 
         async def prepare(*request):
             return intake.prepare(*request)

@@ -11,7 +11,6 @@ import numpy as np
 from maskloop import Runtime
 from maskloop.engine.loop import Engine
 from maskloop.grammar.compile.compiler import Compiler
-from maskloop.runtime.host import Host
 from tests.support import gated, tiny
 
 FLOOR = 1e-7
@@ -93,7 +92,7 @@ async def speaking(texts, intake, vocabulary):
     texts = texts if isinstance(texts, dict) else {texts: 1}
     engine, compiler = gated.GatedEngine(), gated.GatedCompiler()
     engine.inner, compiler.inner = Engine(Speaker(texts, vocabulary), vocabulary), Compiler(vocabulary)
-    host = Host(engine, compiler, context=200, budget=gated.in_tokens(10_000), prefill_tokens=64)
+    host = gated.host_for(engine, compiler, 10_000, prefill_tokens=64)
 
     async def prepare(prompt, output, options):
         return intake.prepare(f"{prompt}<turn>", output, options | {"raw": True})

@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from maskloop import Choice, MaskloopError, ModelError, Regex, limits, testing
-from maskloop.runtime import host
+from maskloop.runtime import device, host
 from maskloop.testing import doubles, rig
 
 DIGITS = Regex(r"\d+")
@@ -110,13 +110,14 @@ def test_a_budget_of_one_context_never_deadlocks_and_is_never_overrun(monkeypatc
 
 def plant(monkeypatch, actor, *edits):
     """Gives the runtime an edited copy of that actor's source."""
-    module = sys.modules[getattr(host, actor).__module__]
+    user = device if actor == "CompileActor" else host
+    module = sys.modules[getattr(user, actor).__module__]
     source, namespace = inspect.getsource(module), {"__name__": module.__name__}
     for right, wrong in edits:
         assert source.count(right) == 1
         source = source.replace(right, wrong)
     exec(source, namespace)
-    monkeypatch.setattr(host, actor, namespace[actor])
+    monkeypatch.setattr(user, actor, namespace[actor])
 
 
 BUGS = {
@@ -144,18 +145,23 @@ BUGS = {
     ),
     "a step that awaits the compile": (
         "BatchStepActor",
-        [("if self._step is None:", "if not (self._step or any(r.awaits_grammar for r in self.rows.values())):")],
+        [
+            (
+                "not (self._step or self._unload):",
+                "not (self._step or any(r.awaits_grammar for r in self.rows.values())):",
+            )
+        ],
         "is ready to run, but the step loop is waiting",
     ),
     "a failed compile that ends all who queue": (
         "CompileActor",
         [
             (
-                "        self._queue.pop(entry.spec, None)",
+                "        self._queue.pop(entry.key, None)",
                 """        for other in self._queue.values() if isinstance(outcome, Exception) else ():
             for request, reply in other.waiters.items():
                 reply.send(Fault(request, _copy(outcome)))
-        self._queue.pop(entry.spec, None)""",
+        self._queue.pop(entry.key, None)""",
             )
         ],
         "failed, though no fault struck it",

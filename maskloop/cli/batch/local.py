@@ -15,8 +15,10 @@ from maskloop.engine.model.files import default_model, find
 from maskloop.errors import ArgumentError
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.bulk import BulkRunner
-from maskloop.server.service import Service
+from maskloop.server.faults import HttpError
+from maskloop.server.names import Names
 from maskloop.server.settings import Settings
+from maskloop.server.state import ServerState
 
 
 @dataclass
@@ -29,11 +31,17 @@ class LoadedModel:
         return BulkRunner(self.runtime._host)
 
     async def answer(self, line: ValidLine) -> Answers:
-        return await (line.answer(self._service) if isinstance(line, OpenAiLine) else line.answer(self.runtime))
+        if not isinstance(line, OpenAiLine):
+            return await line.answer(self.runtime)
+        try:
+            service = self._state.service(line.request.model)
+        except HttpError as error:
+            raise ArgumentError(f'in "body": {error}') from None
+        return await line.answer(service)
 
     @cached_property
-    def _service(self) -> Service:
-        return Service(self.runtime, Settings.model_construct(), self.origin.model)
+    def _state(self) -> ServerState:
+        return ServerState([self.runtime], Settings.model_construct(), Names([(self.origin.model, ())]))
 
 
 class LocalModel:

@@ -3,8 +3,8 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -15,6 +15,7 @@ import maskloop.engine.backends.mlx.prelude  # noqa: F401
 # isort: split
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 
 from maskloop import limits
 from maskloop.engine.backends.cpu import family
@@ -37,11 +38,14 @@ from maskloop.process import open_files
 from maskloop.process.memory import trim
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
+from maskloop.sizing.model.cache import cache_for
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.weights import FILES as WEIGHTS
 from maskloop.sizing.model.weights import Weights
 from maskloop.sizing.plan import Plan, seats
 from maskloop.types import BackendName
+
+Adapter = str | os.PathLike[str] | None
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -60,11 +64,28 @@ class Loaded:
     """The most requests in a batch."""
 
 
-def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, backend: str | None = None) -> Loaded:
+@dataclass(frozen=True)
+class Surveyed:
+    tokenizer: Tokenizer
+    plan: Plan
+    weights: int
+    """An estimate of their bytes once loaded, with the adapter's."""
+    width: int
+
+
+def load(
+    source: files.Source,
+    adapter: Adapter = None,
+    backend: str | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    room: int | None = None,
+) -> Loaded:
     """Call it on the thread that will run the engine. Without a `backend`, it uses the one that `files.find` chose.
+    It reads the `tokenizer` unless it is given. Its budget is `room`, or else all that the weights leave.
     Raises `ModelError`, and what `device.choose_backend` does."""
     try:
-        return _choose_and_load(source, adapter, backend)
+        return _choose_and_load(source, adapter, backend, tokenizer, room)
     except Exception as error:
         # A caller or a notebook may keep the error, whose frames would keep the weights and their open files.
         cause: BaseException | None = error
@@ -74,7 +95,25 @@ def load(source: files.Source, adapter: str | os.PathLike[str] | None = None, ba
         raise
 
 
-def _choose_and_load(source: files.Source, adapter: str | os.PathLike[str] | None, backend: str | None) -> Loaded:
+def survey(source: files.Source, adapter: Adapter) -> Surveyed:
+    """Builds the model and reads its tokenizer, but reads no weights. Raises `ModelError`."""
+    model, config, plan = f"model {source.name!r}", Config.read(source.folder, strict=False), source.plan
+    network, eos_token_ids = _build(source, adapter)
+    with reading(source.folder, eos_token_ids) as read_tokenizer:
+        with _blaming(model, source.folder):  # MLX is lazy, so it gives the logits' shape without computing them.
+            logits = network(mx.array([[0]]), cache=make_prompt_cache(network)).shape[-1]
+        tokenizer = _tokenizer(source, read_tokenizer, logits)
+    weights = plan.weights.bytes if plan.weights else sum(file.stat().st_size for file in source.folder.glob(WEIGHTS))
+    if adapter is not None:
+        weights += (files.locate_adapter(adapter) / "adapters.safetensors").stat().st_size
+    if source.backend == "cpu" and not family.serves(network):  # Only the decoder has the 16-bit cache.
+        plan = replace(plan, cache=cache_for(config, "float32"))
+    return Surveyed(tokenizer, plan, weights, config.number("width"))
+
+
+def _choose_and_load(
+    source: files.Source, adapter: Adapter, backend: str | None, tokenizer: Tokenizer | None, room: int | None
+) -> Loaded:
     chosen = source.backend if backend is None else device.choose_backend(backend)
     kernel = _open_kernel(chosen, is_asked_for=backend is not None)
     if (chosen := "cpu" if kernel else "mlx") != source.backend:
@@ -82,11 +121,11 @@ def _choose_and_load(source: files.Source, adapter: str | os.PathLike[str] | Non
         given = memory.total if memory and memory.kind == "given" else None
         source = replace(files.find(source.folder, None, given, chosen, source.quantize), name=source.name)
     with placement(on_host=kernel is not None):
-        return _load(source, adapter, kernel)
+        return _load(source, adapter, kernel, tokenizer, room)
 
 
-def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: Kernel | None) -> Loaded:
-    config, gpu = Config.read(source.folder, strict=False), device.uses_gpu(source.backend)
+def _build(source: files.Source, adapter: Adapter) -> tuple[Module, Any]:
+    """The network, whose weights are yet to be read, and the ids that its config gives for the end of an answer."""
     model = f"model {source.name!r}"
     # Adapters and a few architectures import the whole of mlx-lm, which would lower the limit on open files.
     with _blaming(model, source.folder, "config.json", WEIGHTS), open_files.only_raised():
@@ -95,15 +134,29 @@ def _load(source: files.Source, adapter: str | os.PathLike[str] | None, kernel: 
         folder = files.locate_adapter(adapter)
         with _blaming(f"adapter {os.fspath(adapter)!r} for {model}", folder, "adapter*"), open_files.only_raised():
             loaders().load_adapters(network, str(folder)).eval()
-    with reading(source.folder, settings.get("eos_token_id")) as read_tokenizer:
-        with _blaming(model, source.folder):
+    return network, settings.get("eos_token_id")
+
+
+def _tokenizer(source: files.Source, read: Callable[[], Any], width: int) -> Tokenizer:
+    with _blaming(f"the tokenizer of model {source.name!r}", source.folder, *_TOKENIZER_FILES):
+        inner = read()
+    with _blaming(f"model {source.name!r}", source.folder):
+        return Tokenizer(inner, width)
+
+
+def _load(
+    source: files.Source, adapter: Adapter, kernel: Kernel | None, tokenizer: Tokenizer | None, room: int | None
+) -> Loaded:
+    config, gpu = Config.read(source.folder, strict=False), device.uses_gpu(source.backend)
+    network, eos_token_ids = _build(source, adapter)
+    with nullcontext(lambda: None) if tokenizer else reading(source.folder, eos_token_ids) as read_tokenizer:
+        with _blaming(f"model {source.name!r}", source.folder):
             forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize)
-        with _blaming(f"the tokenizer of {model}", source.folder, *_TOKENIZER_FILES):
-            inner_tokenizer = read_tokenizer()
-    with _blaming(model, source.folder):
-        tokenizer = Tokenizer(inner_tokenizer, forward.width)
+        tokenizer = tokenizer or _tokenizer(source, read_tokenizer, forward.width)
+    if (width := len(tokenizer.vocabulary.tokens)) != forward.width:
+        raise ModelError(f"model {source.name!r} gives {forward.width:,} logits, where it had {width:,} at the start")
     plan = replace(source.plan, weights=Weights(weight_bytes, estimated=False), cache=forward.layout)
-    spare = plan.budget or 0
+    spare = (plan.budget or 0) if room is None else room
     batches = isinstance(forward, MlxForward) and forward.batching >= Batching.ATTENTION
     slack = min(int(spare * limits.SLACK_SHARE), limits.SLACK_BYTES)
     budget = Budget(spare, cost, slack, padding_share=limits.PADDING_SHARE * batches)

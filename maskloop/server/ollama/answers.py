@@ -1,21 +1,21 @@
 """/api/chat and /api/generate."""
 
 import json
-import re
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
+import anyio
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.compile.schema import documents
 from maskloop.server import bodies
 from maskloop.server.bodies import EVERYWHERE, OFF, Items, Json, Unsupported, given
+from maskloop.server.durations import parse_keep_alive
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.openai.requests import AN_OBJECT
 from maskloop.server.replies import SampledPrompt, Translation, extra_fields, finish_reason, logprobs_array, parts
@@ -26,7 +26,6 @@ _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64,
 
 _PACKED = 3
 """The bytes in each number of a `context`, which some clients keep in 32 bits."""
-_NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
 
 
 class OllamaOptions(bodies.SamplingFields):
@@ -65,6 +64,13 @@ class OllamaRequest(bodies.Body, bodies.ExtensionFields):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
     keep_alive: float | str | None = None
+
+    def keep(self, service: Service) -> None:
+        """Says how long the model is to stay loaded. Some clients send an empty string for no choice."""
+        try:
+            service.keep_alive = None if self.keep_alive in (None, "") else parse_keep_alive(self.keep_alive)
+        except ValueError as error:
+            raise invalid("keep_alive", f"{error}, not {json.dumps(self.keep_alive):.60}") from None
 
     def ask(self, prompt: Prompt, service: Service, *, raw: bool = False, **more: Any) -> SampledPrompt:
         """A model that thinks does so by default, as it does in Ollama."""
@@ -126,28 +132,28 @@ class OllamaGenerateRequest(OllamaRequest):
     context: Items[Annotated[int, Field(ge=0, lt=256**_PACKED)]] | None = None
 
 
-def chat(request: OllamaChatRequest, service: Service) -> Translation | Json:
+def chat(request: OllamaChatRequest, service: Service) -> Translation | Callable[[], Awaitable[Json]]:
     """Answers a conversation."""
-    name = service.name(request.model)
+    request.keep(service)
     if not request.messages:
-        return _loaded(request, name)
+        return partial(_load_or_unload, request, service)
     turns = [message.turn(index) for index, message in enumerate(request.messages)]
     tools = list(map(repair, request.tools or ()))
-    return _Lines(request, name, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice))
+    return _Lines(request, service, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice))
 
 
-def generate(request: OllamaGenerateRequest, service: Service) -> Translation | Json:
+def generate(request: OllamaGenerateRequest, service: Service) -> Translation | Callable[[], Awaitable[Json]]:
     """Answers one prompt."""
-    name = service.name(request.model)
+    request.keep(service)
     if not request.prompt:
-        return _loaded(request, name)
+        return partial(_load_or_unload, request, service)
     if request.raw:
         if request.context:
             raise invalid("context", 'can\'t go with "raw"')
-        return _Lines(request, name, request.ask(request.prompt, service, raw=True, system=request.system or None))
+        return _Lines(request, service, request.ask(request.prompt, service, raw=True, system=request.system or None))
     said = [*_recall(request.context or []), request.prompt]
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
-    return _Lines(request, name, request.ask(turns, service, system=request.system or None), said)
+    return _Lines(request, service, request.ask(turns, service, system=request.system or None), said)
 
 
 def _context(said: list[str]) -> list[int]:
@@ -177,10 +183,13 @@ def _line(request: OllamaRequest, name: str, text: str = "", thinking: str | Non
     return head | given(message=message, done=False)
 
 
-def _loaded(request: OllamaRequest, name: str) -> Json:
-    """With no prompt, Ollama loads or unloads the model. Ours stays loaded."""
-    reason = "unload" if _NO_TIME.fullmatch(str(request.keep_alive)) else "load"
-    return _line(request, name) | {"done": True, "done_reason": reason}
+async def _load_or_unload(request: OllamaRequest, service: Service) -> Json:
+    """A request with no prompt loads the model. With a `keep_alive` of 0, it has it unloaded as soon as it is idle."""
+    host, loads = service.runtime._host, service.keep_alive != 0
+    with host.keeping_alive(service.keep_alive):
+        if loads:
+            await host.load(service.settings.timeout)
+    return _line(request, service.name(request.model)) | {"done": True, "done_reason": "load" if loads else "unload"}
 
 
 def _logprobs(part: Chunk | Result[Any]) -> Json:
@@ -190,10 +199,12 @@ def _logprobs(part: Chunk | Result[Any]) -> Json:
 class _Lines(Translation):
     media_type = "application/x-ndjson"
 
-    def __init__(self, request: OllamaRequest, name: str, ask: SampledPrompt, said: list[str] | None = None) -> None:
+    def __init__(
+        self, request: OllamaRequest, service: Service, ask: SampledPrompt, said: list[str] | None = None
+    ) -> None:
         super().__init__([ask], streamed=request.stream is not False)
-        self._line, self._said = partial(_line, request, name), said
-        self._started = time.monotonic()
+        self._line, self._said = partial(_line, request, service.name(request.model)), said
+        self._model, self._started = service.runtime._host.state, anyio.current_time()
 
     def whole(self, results: Sequence[Result[Any]]) -> Json:
         (result,) = results
@@ -215,16 +226,17 @@ class _Lines(Translation):
         return chain(parts(event), [b"\n"])
 
     def _end(self, result: Result[Any]) -> Json:
-        """Durations are in nanoseconds, and never 0, since clients divide by them."""
-        total, decode = int((time.monotonic() - self._started) * 1e9), int(result._decode_seconds * 1e9)
+        """Durations are in nanoseconds. Those that clients divide by are never 0."""
+        total, decode = int((anyio.current_time() - self._started) * 1e9), int(result._decode_seconds * 1e9)
+        load = int(max(self._model.loaded_at - self._started, 0) * 1e9)
         return given(
             done=True,
             done_reason="length" if finish_reason(result) == "length" else "stop",
             context=self._said and _context([*self._said, result.text]),
             total_duration=total,
-            load_duration=0,
+            load_duration=load,
             prompt_eval_count=result.usage.prompt_tokens,
-            prompt_eval_duration=max(total - decode, 1),
+            prompt_eval_duration=max(total - load - decode, 1),
             eval_count=result.usage.completion_tokens,
             eval_duration=max(decode, 1),
             **extra_fields(result),

@@ -1,15 +1,17 @@
 """The choice of a backend, and what follows from it. A GPU is played by stand-ins."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, closing
 
 import mlx.core as mx
 import pytest
 
 from maskloop import ModelError, UnavailableError, limits
 from maskloop.engine.backends.mlx import allocator
+from maskloop.engine.backends.mlx.allocator import placement
 from maskloop.engine.backends.protocol import Segment
 from maskloop.engine.model import files, loading
 from maskloop.errors import ArgumentError
+from maskloop.process.threads import SerialThread
 from maskloop.sizing import device
 from maskloop.sizing.cost import Budget, Cost
 from maskloop.sizing.plan import seats
@@ -77,21 +79,17 @@ def test_on_a_linux_cpu_the_cache_is_the_decoders_or_float32(narrow, monkeypatch
 
 
 @needs_linux
-def test_beside_a_gpu_the_kernels_passes_run_on_the_cpus_stream(monkeypatch):
-    inside = []
-
-    @contextmanager
-    def stream(chosen):
-        inside.append(chosen)
-        yield
-        inside.pop()
-
-    backend, evaluate, devices = backend_for(tiny.model("gemma2"), "cpu"), mx.eval, []
+def test_beside_a_gpu_the_kernels_passes_run_on_the_cpu_and_wait_for_no_other_model(monkeypatch):
+    backend, evaluate, devices, chosen = backend_for(tiny.model("gemma2"), "cpu"), mx.eval, [], [mx.Device(mx.gpu)]
     monkeypatch.setattr(mx, "is_available", lambda _: True)
-    monkeypatch.setattr(mx, "stream", stream)
-    monkeypatch.setattr(mx, "eval", lambda *arrays: devices.extend(inside[-1:] or [None]) or evaluate(*arrays))
-    backend.forward([Segment(backend.new_cache(), [1, 2], 1)])
-    assert (set(devices), inside) == ({mx.cpu}, [])
+    monkeypatch.setattr(mx, "default_device", lambda: chosen[-1])
+    monkeypatch.setattr(mx, "set_default_device", chosen.append)
+    monkeypatch.setattr(mx, "eval", lambda *arrays: devices.append(chosen[-1].type) or evaluate(*arrays))
+    with ExitStack() as load, closing(SerialThread("other")) as other:
+        for begin_or_end in (lambda: None, lambda: load.enter_context(placement(on_host=True)), load.close):
+            other.submit(begin_or_end).result()
+            backend.forward([Segment(backend.new_cache(), [1, 2], 1)])
+    assert (set(devices), chosen[-1].type) == ({mx.cpu}, mx.gpu)
 
 
 def test_a_backend_that_is_unknown_or_not_built_is_refused_before_any_download(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from maskloop import Choice, ConstraintError, Json, OverloadedError, Runtime, UnavailableError, limits
 from maskloop.actors.compile import CompileActor
-from maskloop.actors.messages import Compiled, Mailbox, WantGrammar
+from maskloop.actors.messages import Compiled, Labelled, Mailbox, WantGrammar
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers import client
 from tests.support.workers import DIGITS, chain, is_alive, remote, until
@@ -159,16 +159,17 @@ class Compiles:
 async def test_a_caller_with_many_compiles_under_many_salts_keeps_nobody_waiting_for_them(
     maskloop_sim, others, own, longest
 ):
-    actor, reply = CompileActor(Compiles(), 1000), Mailbox()
+    actor, reply = CompileActor(1000), Mailbox()
+    inbox = Labelled(actor.inbox, Compiles())
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(actor.run)
         for number in range(100):
-            actor.inbox.send(
+            inbox.send(
                 WantGrammar(number, GrammarSpec("regex", f"{others} {number}"), Mailbox(), False, ("a", str(number)))
             )
         await asyncio.sleep(1)
         began = anyio.current_time()
-        actor.inbox.send(WantGrammar(-1, GrammarSpec("regex", str(own)), reply, False, ("b", "")))
+        inbox.send(WantGrammar(-1, GrammarSpec("regex", str(own)), reply, False, ("b", "")))
         while not isinstance(await reply.receive(), Compiled):
             pass
         tasks.cancel_scope.cancel()
