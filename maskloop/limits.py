@@ -535,6 +535,10 @@ TOOLS = 512
 TOOL_CALLS = 32
 """The tools of one request, and the calls in one reply: an end to a model that only wants to call."""
 
+TEMPLATE_VARIABLES_BYTES = 1 * MIB
+TEMPLATE_VARIABLES_DEPTH = 32
+"""`chat_template_kwargs` may hold documents, but no template reads more than a few levels into them."""
+
 THINKING_TOKENS = {"low": 512, "medium": 2048, "high": None}
 """The thinking tokens that each level of `think` allows a model whose template has no levels of its own."""
 
