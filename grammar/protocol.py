@@ -342,6 +342,8 @@ class Thought:
     """Empty if the prompt has already opened the thinking."""
     closing: tuple[int, ...]
     budget: int | None = None
+    before_closing: tuple[int, ...] = ()
+    """The whitespace that a model writes before it closes. If the budget runs out, these are its last tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)

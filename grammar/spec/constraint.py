@@ -25,6 +25,7 @@ _BRACKETS = {
     "gbnf": re.compile(rf"{_ESCAPE_OR_CLASS}|{bounds.QUOTED_STRING}|#[^\n]*|[()]", re.DOTALL),
     "lark": re.compile(rf"{bounds.QUOTED_STRING}|(?://|#)[^\n]*|/(?:[^/\\\n]++|\\.)*+/?|[()\[\]{{}}]", re.DOTALL),
 }
+_BETWEEN_VALUES = re.compile(rf"({bounds.QUOTED_STRING})|[,:]")
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class Constraint:
             return {}
         return {json.dumps(option, ensure_ascii=False): option for option in listed}
 
-    def description(self, *, always: bool) -> str | None:
-        """Describes the constraint for the prompt. Unless `always`, only one with descriptions or labels needs it."""
+    def description(self, *, always: bool, spaced: bool = False) -> str | None:
+        """Describes the constraint for the prompt. Unless `always`, only one with descriptions or labels needs it.
+        `spaced` writes a schema as templates write those of tools, with a space after each comma and colon."""
         kind, text = self.spec.kind, self.spec.text
         if kind == "choice" and self.meanings:
             meant = {option: f" for: {meaning}" for option, meaning in self.meanings.items()}
@@ -70,6 +72,7 @@ class Constraint:
             if always or any(node.get("description") for node in nodes):
                 if self.spec.typed and [node for node in nodes if node.pop(documents.EXTENSION, None)]:
                     text = bounds.written(root, "schema")
+                text = _BETWEEN_VALUES.sub(lambda found: found[1] or found[0] + " ", text) if spaced else text
                 return f"Answer with JSON that fits this JSON Schema:\n{text}"
         return f"Answer with text that fits this {kind}:\n{text}" if always else None
 

@@ -1,10 +1,21 @@
-"""How each family of models writes a tool call. The formats have xgrammar's names, and match its structural tags."""
+"""How a model writes a tool call, and the formats that are known by name.
+
+A format that xgrammar knows has xgrammar's name, and matches its structural tag. Any other template's format is worked
+out from what the template writes: see `derivation`.
+"""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
+
+from maskloop.grammar.tools import frames
+from maskloop.grammar.tools.frames import NUMBER, either
+
+Literals = Literal["json", "constants", "python"]
+"""How values may be spelt: only as JSON, also with `True`, `False` and `None`, or also with single quotes."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +26,7 @@ class Tags:
     text: str
     json: str
     end: str
+    literals: Literals = "json"
 
 
 @dataclass(frozen=True)
@@ -24,17 +36,28 @@ class Quotes:
     mark: str
 
 
-Notation = Tags | Quotes | None
+@dataclass(frozen=True)
+class Keywords:
+    """The keyword arguments of a call in Python, as in `city="Oslo", days=2`."""
+
+    literals: Literals = "python"
+
+
+Notation = Tags | Quotes | Keywords | None
 """How a call's arguments are written. None means JSON."""
 
+Call = tuple[str, dict[str, Any]]
+"""A tool's name, and the arguments."""
+
 NAME = r"[\w.:/ -]{1,128}"
-NUMBER = "#"
-"""In a format's `after`, this stands for the call's number in the conversation."""
+TAG = r"<[^<>\n]*>|\[/?[A-Z_]+\]"
+"""A regex for the marks that templates use, such as `<tool_call>` and `[ARGS]`."""
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is `before`, the name, `after`, the arguments and `tail`. `opening` and `closing` go around them all."""
+    """A call is `before`, the name, `after`, the arguments and `tail`. `opening` and `closing` go around them all.
+    These are `frames`."""
 
     before: str
     after: str
@@ -45,49 +68,85 @@ class CallFormat:
     closing: str = ""
     notation: Notation = None
     leads: str = ""
-    """If set, a reply calls tools only if it starts with this. Otherwise its calls start at the first tag."""
+    """If set, a reply calls tools only if it starts with this frame. Otherwise its calls start at the first tag."""
     answer: str = ""
     """The text that comes before a reply that calls nothing."""
-    sign: str = ""
-    """The text by which the chat template is recognised, if it writes a call otherwise than the model does."""
+    flexible: bool = False
+    """The arguments are JSON in a layout of the model's own, so they may have any whitespace."""
 
     @cached_property
     def trigger(self) -> str:
-        return self.leads or (self.opening + self.before).partition(">")[0] + ">"
+        """The text that starts the calls. `Offer.triggers` has the others, if `leads` can be written in more ways."""
+        if self.leads:
+            return frames.choices(self.leads)[0]
+        start = frames.fixed_start(self.opening + self.before)
+        return start[: tag.end()] if (tag := re.search(TAG, start)) else start.partition("{")[0]
 
-    @cached_property
-    def head(self) -> re.Pattern[str]:
-        """A regex for a call up to its arguments. Its one group is the tool's name."""
-        return re.compile(rf"{re.escape(self.before)}({NAME})" + r"\d+".join(map(re.escape, self.after.split(NUMBER))))
+    @property
+    def ending(self) -> str:
+        """What follows the last call. A model that starts a new line may mean to talk, so with no `closing` it can
+        still end there, rather than have to call again."""
+        return self.closing or either("", *frames.choices(self.between or ""))
 
     @property
     def is_bare(self) -> bool:
-        """Whether an answer in JSON could be taken for a call."""
-        return self.trigger.startswith("{")
+        """Whether a call starts as an answer in JSON might."""
+        return self.leads.startswith(("{", "["))
 
-    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
-        each = (
-            self.before + name + self.after.replace(NUMBER, str(index)) + _written(arguments, self.notation) + self.tail
-            for index, (name, arguments) in enumerate(calls)
-        )
-        return self.opening + (self.between or "").join(each) + self.closing
+    @property
+    def text(self) -> str:
+        """All that the format itself may write, in which to look for special tokens."""
+        own = self.answer + self.opening + self.before + self.after + self.tail + (self.between or "") + self.closing
+        return own + written({"a": "", "b": 0}, self.notation)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        def call(index: int, name: str, arguments: dict[str, Any]) -> str:
+            head = ((self.between or "") if index else self.opening) + self.before + frames.TOOL + self.after
+            return (
+                frames.filled(head, name, index)
+                + written(arguments, self.notation)
+                + frames.filled(self.tail, name, index)
+            )
+
+        return "".join(call(index, *each) for index, each in enumerate(calls)) + frames.filled(self.closing)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "CallFormat":
+        """Undoes `dataclasses.asdict`."""
+        own = fields["notation"]
+        notation: Any = own and (Tags if "key" in own else Quotes if "mark" in own else Keywords)(**own)
+        return cls(**fields | {"notation": notation})
 
 
-def _written(value: Any, notation: Notation) -> str:
+def written(value: Any, notation: Notation) -> str:
     match notation, value:
         case Tags(key, text, json_, end), _:
             return "".join(
-                key + name + (text + each if isinstance(each, str) else json_ + _written(each, None)) + end
+                key + name + (text + each if isinstance(each, str) else json_ + written(each, None)) + end
                 for name, each in value.items()
             )
+        case Keywords(), _:
+            return ", ".join(f"{name}={_in_python(each)}" for name, each in value.items())
         case Quotes(mark), str():
             return f"{mark}{value}{mark}"
         case Quotes(), dict():
-            members = (f"{key}:{_written(value[key], notation)}" for key in sorted(value, key=str.lower))
+            members = (f"{key}:{written(value[key], notation)}" for key in sorted(value, key=str.lower))
             return "{" + ",".join(members) + "}"
         case Quotes(), list():
-            return "[" + ",".join(_written(item, notation) for item in value) + "]"
+            return "[" + ",".join(written(item, notation) for item in value) + "]"
     return json.dumps(value, ensure_ascii=False)
+
+
+def _in_python(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_in_python(key)}: {_in_python(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_in_python, value)) + "]"
+    return repr(value) if isinstance(value, bool | None) else written(value, None)
+
+
+def _json_list(opening: str, closing: str) -> CallFormat:
+    return CallFormat('{"name": "', '", "arguments": ', "}", ", ", opening + "[", "]" + closing)
 
 
 def _deepseek(call: str, after: str, tail: str, between: str) -> CallFormat:
@@ -127,14 +186,13 @@ FORMATS = {
         opening="<|tool_calls_section_begin|>",
         closing="<|tool_calls_section_end|>",
     ),
-    "harmony": CallFormat(
-        "<|channel|>commentary to=functions.",
-        "<|constrain|>json<|message|>",
+    "harmony": CallFormat(  # The model names the tool after the channel, and the template names it before.
+        either("<|channel|>commentary ", " ", "") + "to=functions.",
+        either("<|constrain|>", " <|constrain|>", "<|channel|>commentary ") + "json<|message|>",
         "",  # A stop token ends the call.
         None,
-        leads="<|channel|>commentary",
+        leads=either("<|channel|>commentary", "to=functions."),
         answer="<|channel|>final<|message|>",
-        sign="<|channel|>commentary json<|message|>",
     ),
     "deepseek_r1": _deepseek("function{}", "\n```json\n", "\n```", "\n"),
     "deepseek_v3_1": _deepseek("", "{}", "", ""),
@@ -158,12 +216,11 @@ FORMATS = {
         "<tool_call>", "\n", "</tool_call>", "\n", ("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
     ),
     "gemma_4": CallFormat("<|tool_call>call:", "", "<tool_call|>", notation=Quotes('<|"|>')),
+    "granite_3": _json_list("<|tool_call|>", ""),
+    "phi_4": _json_list("<|tool_call|>", "<|/tool_call|>"),
+    "lfm_2": CallFormat("", "(", ")", ", ", "<|tool_call_start|>[", "]<|tool_call_end|>", Keywords()),
+    "olmo_3": CallFormat("", "(", ")", "\n", "<function_calls>", "</function_calls>", Keywords()),
 }
 
-
-def recognise(rendered: str, call: tuple[str, dict[str, Any]]) -> str | None:
-    """Names the format in which a chat template wrote `call`. An exact fit wins over one that differs in whitespace."""
-    signs = {name: form.sign or form.write([call]) for name, form in FORMATS.items() if name != PLAIN}
-    exact = [name for name, sign in signs.items() if sign in rendered]
-    near = [name for name, sign in signs.items() if "".join(sign.split()) in "".join(rendered.split())]
-    return next(iter(exact + near), None)
+SIGNS = {"<|/tool|>": "phi_4", "<|tool_call|>": "granite_3", "List of tools: ": "lfm_2", "<functions>": "olmo_3"}
+"""Some templates list the tools, but neither write a call nor show how to. These texts in them give the format away."""

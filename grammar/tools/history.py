@@ -15,6 +15,7 @@ from typing import Any
 from maskloop.errors import ArgumentError, ConstraintError
 from maskloop.grammar.spec import bounds
 from maskloop.grammar.tools.formats import CallFormat
+from maskloop.grammar.tools.frames import call_id, filled
 from maskloop.process import throttle
 from maskloop.types import ToolCall
 
@@ -44,13 +45,12 @@ class Gap(Flag):
 
 @dataclass(frozen=True)
 class Dialect:
-    calls: str | None = None
-    """The name of the template's format for tool calls, if that is in `FORMATS`."""
+    calls: CallFormat | None = None
+    """The model's own format for tool calls, if it has one."""
     gaps: Gap = Gap.CALLS
     gaps_with_tools: Gap = Gap.CALLS
     roles: frozenset[str] = frozenset()
     """The unusual roles, such as "document", that the template has a place for."""
-    arguments_as_text: bool = False
     lists_tools: bool = False
     thinks: bool = False
     reads_effort: bool = False
@@ -90,7 +90,7 @@ class _AssistantTurn:
 def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
     """Puts each turn's results straight after it, in the calls' order, with unanswered calls last. A result that
     answers no call of the turn before it becomes the user's text, unless that turn has no calls and the template takes
-    `lone_results`. Calls get the ids that Kimi's models expect. Raises `ArgumentError`."""
+    `lone_results`. Calls get new ids, which any template takes. Raises `ArgumentError`."""
     turns: list[Message] = []
     numbers = count()
     earlier: dict[str | None, Message] = {}
@@ -98,7 +98,7 @@ def paired(messages: Sequence[Message], *, lone_results: bool) -> list[Message]:
         rest = _unmatched(each, earlier)
         calls, results = [], []
         for call in sorted(each.calls, key=lambda call: not call.results):
-            own = f"functions.{call.name}:{next(numbers)}"
+            own = call_id(next(numbers))
             calls.append({"id": own, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
             link = {"tool_call_id": own, "name": call.name}
             earlier |= {call.id: link} if call.id else {}
@@ -191,15 +191,33 @@ def with_arguments_as_text(turns: Sequence[Message]) -> list[Message]:
     ]
 
 
+def with_tools_in_ids(turns: Sequence[Message]) -> list[Message]:
+    """Gives calls and results the ids that Kimi's models expect, which are the only place for a tool's name."""
+    calls = (call for turn in turns for call in turn.get("tool_calls", ()))
+    ids = {call["id"]: f"functions.{call['function']['name']}:{index}" for index, call in enumerate(calls)}
+
+    def renamed(turn: Message) -> Message:
+        if "tool_calls" in turn:
+            return turn | {"tool_calls": [call | {"id": ids[call["id"]]} for call in turn["tool_calls"]]}
+        return turn | {"tool_call_id": ids[id_]} if (id_ := _id(turn.get("tool_call_id"))) in ids else turn
+
+    return list(map(renamed, turns))
+
+
+def with_calls_in_content(turn: Message, form: CallFormat) -> Message:
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    if not (calls := [call["function"] for call in turn.get("tool_calls", ())]):
+        return rest
+    written = form.write([(call["name"], call["arguments"]) for call in calls])
+    return rest | {"content": "\n".join(filter(None, (turn["content"], written)))}
+
+
 def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
     """Writes calls and results as plain text. Results come as one user's turn, so that roles alternate."""
     spelt: list[Message] = []
     last_role = None
     for given in turns:
-        turn = _as_user_text(given) if given["role"] == "tool" else dict(given)
-        if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
-            written = form.write([(call["name"], call["arguments"]) for call in calls])
-            turn["content"] = "\n".join(filter(None, (turn["content"], written)))
+        turn = _as_user_text(given) if given["role"] == "tool" else with_calls_in_content(given, form)
         if last_role == "tool" and turn["role"] == "user":
             spelt[-1]["content"].append(turn["content"])
         else:
@@ -211,10 +229,11 @@ def spelt_out(turns: Sequence[Message], form: CallFormat) -> list[Message]:
 def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     example = form.write([("tool name", {"key": "value"})])
-    shape = "be one line of JSON, in the form" if form.is_bare else "have the form"
+    shape = "be one line of JSON, in the form" if form.is_bare and not form.notation else "have the form"
+    start = filled(form.trigger, "tool name")
     return (
         f"You have these tools:\n{listed}\n\n"
-        f"If one of them helps, call it. Your answer must then start with {form.trigger} and {shape} {example}"
+        f"If one of them helps, call it. Your answer must then start with {start} and {shape} {example}"
     )
 
 

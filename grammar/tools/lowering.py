@@ -2,13 +2,13 @@
 
 import os.path
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from maskloop.errors import ConstraintError
 from maskloop.grammar.compile.regular import charsets
-from maskloop.grammar.compile.regular.automaton import EVERYTHING, holding
-from maskloop.grammar.compile.regular.tree import ANYTHING, Chars, Repeat
+from maskloop.grammar.compile.regular.automaton import EVERYTHING, from_tree
+from maskloop.grammar.compile.regular.tree import ANYTHING, Chars, Either, Repeat, concat, one_of
 from maskloop.grammar.compile.regular.writing import RuleWriter, terminal
 from maskloop.grammar.compile.rules import Lowered, Rules, Run, literal
 from maskloop.grammar.compile.schema import lowering
@@ -18,16 +18,18 @@ from maskloop.grammar.compile.schema.layout import Layout
 from maskloop.grammar.compile.schema.nodes import Goal
 from maskloop.grammar.compile.schema.objects import KeySpace
 from maskloop.grammar.compile.schema.shapes import Object, Shape, String
-from maskloop.grammar.compile.schema.strings import Caveats
+from maskloop.grammar.compile.schema.strings import Caveats, Strings
 from maskloop.grammar.match.keys.listing import Punctuation
 from maskloop.grammar.protocol import GrammarSpec
-from maskloop.grammar.tools.formats import NUMBER, Notation, Quotes, Tags
+from maskloop.grammar.tools import frames
+from maskloop.grammar.tools.formats import Keywords, Notation, Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
+from maskloop.grammar.tools.pythonic import APOSTROPHE, PythonLayout, SingleQuoted
 from maskloop.grammar.tools.strings import BareStrings, BareWriter
 
-_CALL_NUMBER_DIGITS = 4
 _LEADING_SPACES = 2
 _IN_BARE_KEY = ~charsets.of('<>{}[]:,"\n')
+_IN_KEYWORD = _IN_BARE_KEY & ~charsets.of("()=' ")
 
 
 def lower(spec: GrammarSpec) -> Lowered:
@@ -49,7 +51,8 @@ def lower(spec: GrammarSpec) -> Lowered:
         answer = part(offer.output, lowering.JsonLowering, "")
     else:  # The answer is any text that would not be read as the start of a call.
         before = ANYTHING if offer.talks_first else Repeat(Chars(charsets.of(" \n")))
-        answer = (RuleWriter(rules).automaton(EVERYTHING - holding(offer.form.trigger, before)),)
+        triggers = Either(tuple(concat(*map(one_of, trigger)) for trigger in offer.triggers))
+        answer = (RuleWriter(rules).automaton(EVERYTHING - from_tree(concat(before, triggers, ANYTHING))),)
     # Beside a schema, whitespace would turn a model that meant to answer into one that must call.
     spaces = 0 if offer.output and not offer.required else _LEADING_SPACES
     lead = answer if offer.talks_first else rules.repeat(terminal(charsets.of(" \n"))[0], 0, spaces)
@@ -61,27 +64,44 @@ def lower(spec: GrammarSpec) -> Lowered:
 
 def _calls(offer: Offer, tools: dict[str, Run], rules: Rules) -> Run:
     form = offer.form
-    after, *numbered = map(literal, form.after.split(NUMBER))
-    for rest in numbered:
-        after = (*after, *rules.repeat("[0-9]", 1, _CALL_NUMBER_DIGITS), *rest)
-    named = rules.words([(form.before + name, (*after, *run)) for name, run in tools.items()])
-    call = rules.rule((named, *literal(form.tail)))
-    more = () if form.between is None else rules.repeat(rules.rule((*literal(form.between), call)), 0, offer.most - 1)
-    # A model that starts a new line may mean to talk. It can still end there, rather than have to call again.
-    ending = literal(form.closing) or (rules.rule((), literal(form.between or "")),)
-    return *literal(form.opening), call, *more, *ending
+    before, between = _frame(form.before, rules), _frame(form.between or "", rules)
+    named = rules.words(
+        [
+            (name, (*_frame(form.after, rules, name), *run, *_frame(form.tail, rules, name)))
+            for name, run in tools.items()
+        ]
+    )
+    call = rules.rule((*before, named))
+    more = () if form.between is None else rules.repeat(rules.rule((*between, call)), 0, offer.most - 1)
+    return *_frame(form.opening, rules), call, *more, *_frame(form.ending, rules)
+
+
+def _frame(frame: str, rules: Rules, name: str = "") -> Run:
+    def symbols(part: str | list[str]) -> Run:
+        if isinstance(part, list):
+            return (rules.rule(*(_frame(each, rules, name) for each in part)),)
+        if part in frames.RUNS:
+            return rules.repeat(*frames.RUNS[part])
+        return literal(name if part == frames.TOOL else part)
+
+    return tuple(symbol for part in frames.parts(frame) for symbol in symbols(part))
 
 
 class _ArgumentsLowering(lowering.JsonLowering):
     def __init__(self, rules: Rules, cases: Cases, extra_keys: bool, spaces: int | None, *, notation: Notation) -> None:
         super().__init__(rules, cases, extra_keys, None if notation else spaces)
         self._notation = notation
-        self._keys = BareStrings(BareWriter(rules, "", _IN_BARE_KEY), self._value)
-        if notation:
+        in_key = _IN_KEYWORD if isinstance(notation, Keywords) else _IN_BARE_KEY
+        self._keys = BareStrings(BareWriter(rules, "", in_key), self._value)
+        if isinstance(notation, Tags | Quotes):
             end = notation.mark if isinstance(notation, Quotes) else notation.end
             self._texts = BareStrings(BareWriter(rules, end, charsets.ALL), self._value)
+        literals = notation.literals if isinstance(notation, Tags | Keywords) else "json"
+        self._single_quoted = SingleQuoted(rules, self._value) if literals == "python" else None
         if isinstance(notation, Quotes):
             self._layout = _BareLayout(rules, self._value, None, extra_keys, key_start=(), notation=notation)
+        elif literals != "json":
+            self._layout = PythonLayout(rules, self._value, None, extra_keys, literals=literals)
 
     def _root(self, root: Goal) -> int:
         self._value(root)  # If nothing fits, `contradiction` explains why from these rules.
@@ -89,12 +109,17 @@ class _ArgumentsLowering(lowering.JsonLowering):
         objects = [pair for pair in shapes if pair[0] == "object"]
         if shapes and not objects:
             refuse("", 'a call\'s arguments are an object; wrap the value in {"type": "object", "properties": ...}')
-        if not isinstance(tags := self._notation, Tags):
+        notation, extra_keys = self._notation, self._layout.extra_keys
+        if isinstance(notation, Tags):
+            value, key_start = partial(self._tagged, tags=notation), literal(notation.key)
+            layout = _BareLayout(self._rules, value, None, extra_keys, key_start, ((), ()), notation=notation)
+        elif isinstance(notation, Keywords):
+            layout = _BareLayout(self._rules, self._value, None, extra_keys, (), ((), ()), notation=notation)
+        else:
             return self._rules.later(object(), lambda: self._ways(objects))
-        value, extra_keys = partial(self._tagged, tags=tags), self._layout.extra_keys
-        layout = _BareLayout(self._rules, value, None, extra_keys, literal(tags.key), ((), ()), notation=tags)
         caveats = [(shape, self._caveats(shape)) for _, shape in objects]
-        return self._rules.rule(*(self._with_caveats(self._bare(shape, layout, own), own) for shape, own in caveats))
+        runs = (self._with_caveats(self._keyed(shape, layout, self._keys, own), own) for shape, own in caveats)
+        return self._rules.rule(*runs)
 
     def _ways(self, shapes: lowering.Shapes) -> Iterator[Run]:
         if isinstance(self._notation, Quotes):
@@ -104,13 +129,19 @@ class _ArgumentsLowering(lowering.JsonLowering):
 
     def _run(self, shape: Shape, caveats: Caveats) -> Run:
         if isinstance(self._notation, Quotes) and isinstance(shape, Object):
-            return self._bare(shape, self._layout, caveats)
-        return super()._run(shape, caveats)
+            return self._keyed(shape, self._layout, self._keys, caveats)
+        run = super()._run(shape, caveats)
+        if self._single_quoted and isinstance(shape, String):
+            return (self._rules.rule(run, (*APOSTROPHE, *self._single_quoted.body(shape, caveats))),)
+        if self._single_quoted and isinstance(shape, Object):
+            layout = replace(self._layout, key_start=APOSTROPHE)
+            return (self._rules.rule(run, self._keyed(shape, layout, self._single_quoted, caveats)),)
+        return run
 
-    def _bare(self, shape: Shape, layout: Layout, caveats: Caveats) -> Run:
-        """Writes an object whose keys have no quotes. The templates that write `Quotes` sort their keys."""
+    def _keyed(self, shape: Shape, layout: Layout, strings: Strings, caveats: Caveats) -> Run:
+        """Writes an object whose keys aren't JSON's strings. The templates that write `Quotes` sort their keys."""
         assert isinstance(shape, Object)
-        keys = KeySpace(shape, layout, self._cases, self._keys, caveats)
+        keys = KeySpace(shape, layout, self._cases, strings, caveats)
         known = keys.known()
         if isinstance(self._notation, Quotes):
             known.sort(key=lambda key: str(key.spelling).lower())
@@ -134,12 +165,14 @@ class _ArgumentsLowering(lowering.JsonLowering):
 
 @dataclass(frozen=True, kw_only=True)
 class _BareLayout(Layout):
-    notation: Tags | Quotes
+    notation: Tags | Quotes | Keywords
 
     @property
     def punctuation(self) -> Punctuation:
         if isinstance(tags := self.notation, Quotes):
             return Punctuation(",", "", ":", ":", ":" + tags.mark[-1])
+        if isinstance(tags, Keywords):
+            return Punctuation(", ", "", "=", "=", "=\"'")
         key_end = os.path.commonprefix([tags.text, tags.json])  # noqa: RUF071
         return Punctuation("", tags.key, key_end, key_end, tags.end[-1])
 
@@ -147,4 +180,6 @@ class _BareLayout(Layout):
         return [key]
 
     def separator(self, mark: str) -> Run:
+        if isinstance(self.notation, Keywords):
+            return literal("=" if mark == ":" else ", ")
         return literal(mark) if isinstance(self.notation, Quotes) else ()

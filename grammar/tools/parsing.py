@@ -13,13 +13,19 @@ from maskloop.grammar.compile.schema.shapes import Object, Shape
 from maskloop.grammar.match import checks
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec import decimals
-from maskloop.grammar.tools.formats import Tags
+from maskloop.grammar.tools import frames
+from maskloop.grammar.tools.formats import Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Speech
 from maskloop.types import ToolCall
 
 _MOST_READINGS = 64
 _read_json = json.JSONDecoder(parse_float=decimals.ExactFloat).raw_decode
+
+_KEYWORD = re.compile(r"""(?:, )?(.*?)=(?=["'\[{\d-]|[Tt]rue|[Ff]alse|None|null)""", re.DOTALL)
+_PYTHON_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\w.+-]+|[][{}:, ]""", re.DOTALL)
+_IN_SINGLE_QUOTES = re.compile(r'\\.|"', re.DOTALL)
+_IN_JSON = {"True": "true", "False": "false", "None": "null", "\\'": "'", '"': '\\"'}
 
 
 def check(spec: GrammarSpec, text: str, source: str | None = None) -> list[ToolCall]:
@@ -46,29 +52,48 @@ def check(spec: GrammarSpec, text: str, source: str | None = None) -> list[ToolC
 
 def _calls(offer: Offer, text: str) -> list[ToolCall]:
     form, calls = offer.form, list[ToolCall]()
-    at = _past(form.opening, text, 0)
-    while not calls or text[at:] not in (form.closing, form.closing or form.between):
-        head = form.head.match(text, _past(form.between or "", text, at) if calls else at)
-        if not head or head[1] not in offer.tools or len(calls) == offer.most:
+    # The frames between two arguments are read as one, since whitespace may belong to either side of a joint.
+    first, later = (
+        re.compile(frames.pattern(lead) + offer.head) for lead in (form.opening, form.tail + (form.between or ""))
+    )
+    ending, at = re.compile(frames.pattern(form.tail + form.ending)), 0
+    while not calls or not ending.fullmatch(text, at):
+        head = (later if calls else first).match(text, at)
+        if not head or len(calls) == offer.most:
             raise ValueError(f"{text[at : at + 80]!r} is not a call that the request allows")
         tool = offer.tools[head[1]]
         if isinstance(form.notation, Tags):
             arguments, at = _tagged(form.notation, tool, text, head.end())
-        elif form.notation:
+        elif isinstance(form.notation, Quotes):
             arguments, at = _quoted(re.escape(form.notation.mark), text, head.end())
+        elif form.notation:
+            arguments, at = _keywords(text, head.end())
         else:
             arguments, at = _read_json(text, head.end())
         if not isinstance(arguments, dict):
             raise ValueError("its arguments are not an object")
         calls.append(ToolCall(head[1], decimals.plain(arguments, json.loads(tool.text) if tool.typed else True)))
-        at = _past(form.tail, text, at)
     return calls
 
 
-def _past(expected: str, text: str, at: int) -> int:
-    if not text.startswith(expected, at):
-        raise ValueError(f"expected {expected!r}, but found {text[at : at + 80]!r}")
-    return at + len(expected)
+def _keywords(text: str, at: int) -> tuple[dict[str, Any], int]:
+    arguments: dict[str, Any] = {}
+    while not text.startswith(")", at) and (key := _KEYWORD.match(text, at)):
+        arguments[key[1]], at = _read_python(text, key.end())
+    return arguments, at
+
+
+def _read_python(text: str, at: int) -> tuple[Any, int]:
+    """Reads a value in JSON, of which any part may be spelt as Python spells it."""
+    pieces: list[str] = []
+    depth = 0
+    while (depth or not pieces) and (token := _PYTHON_TOKEN.match(text, at)):
+        piece, at = token[0], token.end()
+        if piece[0] == "'":
+            piece = '"' + _IN_SINGLE_QUOTES.sub(lambda found: _IN_JSON.get(found[0], found[0]), piece[1:-1]) + '"'
+        pieces.append(_IN_JSON.get(piece, piece))
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+    return json.loads("".join(pieces), parse_float=decimals.ExactFloat, strict=False), at
 
 
 def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[str, Any], int]:
@@ -93,7 +118,7 @@ def _tagged(tags: Tags, schema: GrammarSpec, text: str, at: int) -> tuple[dict[s
         readings[key] = [string]
         if opened[2] == tags.json:
             with suppress(ValueError, RecursionError):
-                value, after = _read_json(text, opened.end())
+                value, after = (_read_json if tags.literals == "json" else _read_python)(text, opened.end())
                 json.dumps(value, allow_nan=False)
                 if text.startswith(tags.end, after) and (tags.json != tags.text or may_be_json(key, value)):
                     either = tags.json == tags.text and after + len(tags.end) == at and shapes(key, "string")

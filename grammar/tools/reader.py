@@ -21,15 +21,15 @@ class Speech:
 
     def feed(self, text: str, *, final: bool = False) -> tuple[str, str]:
         """Returns the new speech and the new text of calls. Whitespace around a call or before free text is dropped."""
-        form, anywhere = self._offer.form, self._offer.talks_first
+        form, triggers, anywhere = self._offer.form, self._offer.triggers, self._offer.talks_first
         if self._calling:
             return "", text
         if self._has_spoken and not anywhere:
             return text, ""
         held = self._held + text
         start = len(held) - len(held.lstrip(" \n"))
-        at = held.find(form.trigger)
-        if at >= 0 and (anywhere or at == start):
+        at = held.find(form.trigger) if anywhere else start if held.startswith(triggers, start) else -1
+        if at >= 0:
             self._calling, said, end = True, held[:at].rstrip(), at
         elif final:
             said, end = "" if self._offer.required else held, len(held)
@@ -39,7 +39,7 @@ class Speech:
             said = held[:partial].rstrip()
             end = len(said)
         else:
-            undecided = form.trigger.startswith(held[start:]) or form.answer.startswith(held)
+            undecided = any(each.startswith(held[start:]) for each in triggers) or form.answer.startswith(held)
             said, end = ("", 0) if undecided else (held, len(held))
         if said and not self._has_spoken:
             said = "" if form.answer.startswith(said) else said.removeprefix(form.answer)
@@ -53,6 +53,7 @@ class Reader:
 
     def __init__(self, offer: Offer) -> None:
         self._form = offer.form
+        self._head = re.compile(offer.head + r"(?=\{)")
         self._speech = Speech(offer)
         self._calls: list[tuple[str, str]] = []
         self._unread = ""
@@ -78,7 +79,7 @@ class Reader:
     def _pieces(self) -> Iterator[CallPiece]:
         while self._unread:
             if self._depth is None:
-                if not (head := self._form.head.search(self._unread)):
+                if not (head := self._head.search(self._unread)):
                     return
                 self._calls.append((call_id(), head[1]))
                 self._unread, self._depth = self._unread[head.end() :], 0

@@ -116,7 +116,21 @@ class ThinkingMatcher:
             return (thought.closing[at - self._closed_at],)
         if thought.budget is not None and at - len(thought.opening) >= thought.budget:
             return thought.closing[:1]
-        return thought.opening[at : at + 1]
+        if at < len(thought.opening):
+            return (thought.opening[at],)
+        return self._ending(at)
+
+    def _ending(self, at: int) -> tuple[int, ...]:
+        """The next token, if the budget has room only for the whitespace before the closing mark. A model that sees
+        the mark in the middle of a line takes it for a part of its thinking, and thinks on in its answer."""
+        thought = self._thought
+        if thought.budget is None or not thought.before_closing:
+            return ()
+        start = len(thought.opening) + thought.budget - len(thought.before_closing)
+        if not len(thought.opening) <= start <= at:
+            return ()
+        has_ended_line = at == start > 0 and self._vocabulary.tokens[self._tokens[-1]].endswith(b"\n")
+        return thought.closing[:1] if has_ended_line else (thought.before_closing[at - start],)
 
     def _mask(self, tokens: Iterable[int], bits: int = 0) -> bytes:
         return mask_of(tokens, self._width, bits)

@@ -95,8 +95,7 @@ def arranged(turns: list[Message], dialect: Dialect, offer: Offer | None, *, lis
     turns = _with_an_opening(turns, gaps)
     if Gap.HISTORY in gaps and any(turn["role"] == "assistant" for turn in turns):
         turns = [turn if turn["role"] == "system" else _quoted(turn) for turn in turns]
-    turns = _merged(turns, gaps)
-    return history.with_arguments_as_text(turns) if dialect.arguments_as_text else turns
+    return _merged(turns, gaps)
 
 
 def _with_known_roles(turns: list[Message], gaps: Gap, own: frozenset[str]) -> list[Message]:
@@ -118,8 +117,8 @@ def _with_known_roles(turns: list[Message], gaps: Gap, own: frozenset[str]) -> l
 
 def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: Offer | None) -> list[Message]:
     """Calls stay in the template's own form, unless the model must call in another or the template would drop one."""
-    format_ = offer.format if offer else dialect.calls or PLAIN
-    is_foreign = offer is not None and format_ != dialect.calls
+    form = offer.form if offer else dialect.calls or FORMATS[PLAIN]
+    is_foreign = offer is not None and form != dialect.calls
 
     def paired(*, lone_results: bool) -> list[Message]:
         made = history.paired(turns, lone_results=lone_results)
@@ -131,7 +130,7 @@ def _with_calls_shown(turns: list[Message], gaps: Gap, dialect: Dialect, offer: 
 
     if not is_foreign and (own := _with_native_calls(paired(lone_results=Gap.LONE_RESULT not in gaps), gaps)):
         return own
-    return history.spelt_out(paired(lone_results=False), FORMATS[format_])
+    return history.spelt_out(paired(lone_results=False), form)
 
 
 def _with_native_calls(turns: list[Message], gaps: Gap) -> list[Message] | None:

@@ -14,8 +14,10 @@ from maskloop.grammar.compile.schema.nodes import Node
 from maskloop.grammar.match.answers.scanning import PathStep, Text, spans
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.spec.bounds import pointer
-from maskloop.grammar.tools.formats import NUMBER, Quotes, Tags
+from maskloop.grammar.tools.formats import Quotes, Tags
 from maskloop.grammar.tools.offer import Offer
+
+_IN_KEYWORDS = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[][{})=,]"""
 
 
 class JsonDocument(NamedTuple):
@@ -39,49 +41,56 @@ class Documents:
         self._offer = offer = Offer.of(spec) if spec.kind == "tools" else None
         self.notation = offer.form.notation if offer else None
         if offer:
-            names = "|".join(map(re.escape, sorted(offer.tools, key=len, reverse=True)))
-            after = r"\d+".join(map(re.escape, offer.form.after.split(NUMBER)))
-            self._head = re.compile(f"{re.escape(offer.form.before)}({names}){after}".encode())
+            self._head = re.compile(offer.head.encode())
+            self._triggers = [trigger.encode() for trigger in offer.triggers]
+            self._start = re.compile(f"[ \n]*({'|'.join(map(re.escape, offer.triggers))})".encode())
 
     def shape_begins(self, text: Text, end: int) -> int | None:
         """The offset from which a reply can no longer be free text: 0 if it never could be, and None if it still is."""
         offer = self._offer
         if offer is None or offer.required or offer.output:
             return 0
-        calls = self._calls(offer, text, end)
-        return None if calls is None else calls + len(offer.form.trigger.encode())
+        trigger = self._trigger(offer, text, end)
+        return trigger.end(1) if trigger else None
 
     def find(self, text: Text, end: int, after: int) -> JsonDocument | None:
         """The next document, if one begins within `text[:end]`. `after` is where the previous one ended, or 0."""
         offer = self._offer
         if offer is None:
             return JsonDocument(0, self.spec) if self.spec.kind == "schema" and not after else None
-        trigger, answer = offer.form.trigger.encode(), offer.form.answer.encode()
-        if (calls := self._calls(offer, text, end)) is None:
-            is_answer = text.startswith(answer, 0, end) and not trigger.startswith(text[: min(len(trigger), end)])
-            return JsonDocument(len(answer), offer.output) if offer.output and is_answer and not after else None
-        head = None if offer.form.notation else self._head.search(text, max(after, calls), end)
+        answer = offer.form.answer.encode()
+        if (trigger := self._trigger(offer, text, end)) is None:
+            if not offer.output or after or not text.startswith(answer, 0, end):
+                return None
+            may_call = any(each.startswith(text[: min(len(each), end)]) for each in self._triggers)
+            return None if may_call else JsonDocument(len(answer), offer.output)
+        head = None if offer.form.notation else self._head.search(text, max(after, trigger.start(1)), end)
         return head and JsonDocument(head.end(), offer.tools[head[1].decode()], is_call=True)
 
     def calls_in_notation(self, text: Text) -> Iterator[JsonDocument]:
         """Where the arguments of each call begin, if they are not written as JSON."""
         offer = self._offer
-        if offer and self.notation and (calls := self._calls(offer, text, len(text))) is not None:
-            heads = self._head.finditer(text, calls)
-            yield from (JsonDocument(head.end(), offer.tools[head[1].decode()], is_call=True) for head in heads)
+        trigger = self._trigger(offer, text, len(text)) if offer and self.notation else None
+        at = trigger.start(1) if trigger else None
+        while offer and at is not None and (head := self._head.search(text, at)):
+            yield (call := JsonDocument(head.end(), offer.tools[head[1].decode()], is_call=True))
+            # The search goes on after the arguments, since a string among them may look like the head of a call.
+            *_, at = call.start, *(argument.end for argument in self.arguments(text, call))
 
     def arguments(self, text: Text, call: JsonDocument) -> Iterator[Argument]:
         """The arguments of one of the `calls_in_notation`, which may still be growing."""
         if isinstance(self.notation, Tags):
             yield from _tagged(self.notation, text, call.start)
+        elif isinstance(self.notation, Quotes):
+            mark = re.escape(self.notation.mark)
+            yield from _listed(rf"{mark}.*?(?:{mark}|\Z)|[][{{}}:,]", text, call.start + 1)
         elif self.notation:
-            yield from _quoted(self.notation, text, call.start)
+            yield from _listed(_IN_KEYWORDS, text, call.start)
 
-    @staticmethod
-    def _calls(offer: Offer, text: Text, end: int) -> int | None:
-        """The offset at which the reply's tool calls begin, if they have."""
-        calls = text.find(offer.form.trigger.encode(), 0, end)
-        return None if calls < 0 or (not offer.talks_first and text[:calls].strip(b" \n")) else calls
+    def _trigger(self, offer: Offer, text: Text, end: int) -> re.Match[bytes] | None:
+        """Its group is the text with which the reply's tool calls begin, if they have."""
+        at = text.find(self._triggers[0], 0, end) if offer.talks_first else 0
+        return self._start.match(text, at, end) if at >= 0 else None
 
 
 def _tagged(tags: Tags, text: Text, at: int) -> Iterator[Argument]:
@@ -94,13 +103,14 @@ def _tagged(tags: Tags, text: Text, at: int) -> Iterator[Argument]:
         at = end + len(tags.end.encode())
 
 
-def _quoted(quotes: Quotes, text: Text, at: int) -> Iterator[Argument]:
-    mark, depth, key_start = re.escape(quotes.mark), 0, at + 1
+def _listed(tokens: str, text: Text, at: int) -> Iterator[Argument]:
+    """Arguments between commas, from just inside their bracket. `tokens` is a regex for strings and punctuation."""
+    depth, key_start = 1, at
     current: Argument | None = None
-    for found in re.compile(rf"{mark}.*?(?:{mark}|\Z)|[][{{}}:,]".encode(), re.DOTALL).finditer(text, at):
-        depth += (found[0] in (b"[", b"{")) - (found[0] in (b"]", b"}"))
-        if depth == 1 and found[0] == b":":
-            current = Argument(text[key_start : found.start()].decode(errors="replace"), found.end(), None)
+    for found in re.compile(tokens.encode(), re.DOTALL).finditer(text, at):
+        depth += (found[0] in (b"[", b"{")) - (found[0] in (b"]", b"}", b")"))
+        if depth == 1 and found[0] in (b":", b"="):
+            current = Argument(text[key_start : found.start()].decode(errors="replace").lstrip(), found.end(), None)
         elif not depth or (depth == 1 and found[0] == b","):
             if current:
                 yield current._replace(end=found.start())

@@ -1,232 +1,151 @@
-"""The model's chat template. What it makes of roles, thinking and tools is learnt by rendering sample conversations.
+"""The model's chat template. What it makes of roles, thinking and tools is learnt by rendering sample conversations."""
 
-A template may raise at a kind of conversation, or drop one of its messages in silence. Either way a text is missing
-from what it writes, and that kind of conversation is one of the template's `Gap`s.
-"""
-
+import inspect
 import re
-from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial, reduce
-from operator import or_
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from jinja2.defaults import DEFAULT_NAMESPACE
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from maskloop.engine.model import gaps
+from maskloop.engine.model.calls import learn_calls, lists_tools, writes_calls
+from maskloop.engine.model.marks import HARMONY, answer_header, first_piece, learn_marks
+from maskloop.engine.model.renderer import ANSWER, QUESTION, Renderer
 from maskloop.errors import ArgumentError
-from maskloop.grammar.tools.formats import FORMATS, recognise
-from maskloop.grammar.tools.history import Dialect, Gap, Message, paired, with_arguments_as_text
+from maskloop.grammar.tools.history import Dialect, Gap, Message
 
-Render = Callable[[list[Message]], str]
-"""Renders a conversation, and gives an empty string if the template raises."""
-
-_SAMPLES = {
-    Gap.HISTORY: "user assistant user",
-    Gap.SYSTEM: "system user, system user assistant user",
-    Gap.SYSTEM_UNLESS_USER_ENDS: "system user assistant",
-    Gap.LATER_SYSTEM: "system system user, user system, user system user, system user assistant system user",
-    Gap.TWO_USERS: "user user, user assistant user user",
-    Gap.TWO_ASSISTANTS: "user assistant assistant user",
-    Gap.ASSISTANT_FIRST: "assistant user",
-    Gap.NO_USER: "system, assistant",
-    Gap.EMPTY_REPLY: "user silence user",
-    Gap.LONE_RESULT: "user result, user result user, result assistant user, user assistant result result assistant",
-    Gap.CALLS: "user call result, user call result call result assistant user",
-    Gap.SEVERAL_CALLS: "user call+call result result, user call+call result result assistant user",
-    Gap.TEXT_WITH_CALL: "user text+call result text+call result, user text+call result, "
-    "user thought+text+call result assistant user",
-    Gap.TEXT_BEFORE_CALL: "user assistant call result assistant user",
-    Gap.UNANSWERED_CALL: "user call, user call user, user call user call result",
-    Gap.USER_AFTER_RESULT: "user call result user",
-}
-"""The conversations that test each gap, between commas. A word is a message, and a plus joins an assistant's parts."""
-
-_QUOTED_WORD = re.compile(r"""["']([A-Za-z]\w*)["']""")
-_RUN_TOGETHER = re.compile(r"(Probe\d+Z){2}")
-_ANY_ROLE = "narrator"
+_RESERVED = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *inspect.signature(render_jinja_template).parameters,
+    *DEFAULT_NAMESPACE,
+    *("messages", "raise_exception", "strftime_now"),
+} - {"documents"}
+"""A variable of one of these names would be an argument of the renderer, or replace something that the template is
+given. `documents` is an argument too, but one that only passes its value on to the template."""
+_SPECIAL_TOKEN = re.compile(r".*_token|.*special_tokens")
 
 
-@dataclass(frozen=True)
-class Marks:
-    """What goes around a model's thinking: two tokens, and the text that follows each."""
+class ChatPrompt(NamedTuple):
+    """A prompt's text, and how the thinking after it begins and ends. There is none unless it has a `closing`."""
 
-    opening: str
-    closing: str
-    after_opening: str = ""
-    after_closing: str = ""
-
-
-_MARKS = (
-    Marks("<think>", "</think>"),
-    Marks("[THINK]", "[/THINK]"),
-    Marks("<seed:think>", "</seed:think>"),
-    Marks("<mm:think>", "</mm:think>"),
-    Marks("<longcat_think>", "</longcat_think>"),
-    Marks("<|channel>", "<channel|>", "thought\n"),
-)
-_HARMONY = Marks("<|channel|>", "<|end|>", "analysis<|message|>", "<|start|>assistant")
-
-_QUESTION = {"role": "user", "content": "Question"}
-_CALL = ("probe_called", {"key": "value"})
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "probe_listed", "description": "A tool", "parameters": _PARAMETERS}}
+    text: str
+    opening: str = ""
+    """Empty if the text has opened the thinking already."""
+    closing: str = ""
+    before_closing: str = ""
+    is_unwanted: bool = False
+    """The model was not asked to think, but its template can't tell it so."""
 
 
 class Template:
-    def __init__(self, inner: Any, pieces: Container[str]) -> None:
-        """`inner` is mlx-lm's tokenizer, and `pieces` are its added tokens."""
-        self._inner = inner
-        self._takes_parts = False
-        if not _shows(self._renderer(), "user"):
-            self._takes_parts = True  # Some templates of models that also see images drop a string in silence.
-            self._takes_parts = _shows(self._renderer(), "user")
-        written, as_text = self._sample_call()
-        plain, with_tools = self._renderer(as_text), self._renderer(as_text, tools=[_TOOL], enable_thinking=True)
-        no_calls = Gap.NONE if written else Gap.CALLS
-        calls = recognise(written, _CALL)
-        self._harmony = calls == "harmony"
-        known = (marks for marks in _MARKS if marks.opening in pieces and marks.closing in pieces)
-        self.marks = _HARMONY if self._harmony else next(known, None)
-        self._lead = ""
-        thinks = self._harmony or self._learn_thinking()
+    def __init__(self, inner: Any, pieces: Collection[str], stops: Collection[str]) -> None:
+        """`inner` is mlx-lm's tokenizer, `pieces` are its added tokens, and `stops` are those that end a reply."""
+        # Some templates of models that also see images drop a string in silence.
+        ways = (Renderer(inner), Renderer(inner, takes_parts=True), Renderer(inner, needs_thinking=True))
+        able = (way for sample in ("user assistant user", "user") for way in ways if gaps.shows(way.probe, sample))
+        renderer = next(able, ways[0])
+        renderer, self.marks = learn_marks(renderer, pieces)
+        self._header = answer_header(renderer, self.marks, pieces)
+        renderer, calls = learn_calls(renderer, self.marks, self._header, pieces, stops)
+        self._renderer, self._pieces = renderer, pieces
+        self._unasked = renderer.probe([QUESTION])
+        asked = renderer.probe([QUESTION], think=True)
+        self._has_switch = asked != self._unasked
+        thinks = self._can_think and (self._has_switch or self._knows_marks)
+        no_calls = Gap.NONE if writes_calls(renderer) else Gap.CALLS
         self.dialect = Dialect(
             calls=calls,
-            gaps=_gaps(plain) | no_calls,
-            gaps_with_tools=_gaps(with_tools) | no_calls,
-            roles=_own_roles(plain, str(inner.chat_template)),
-            arguments_as_text=as_text,
-            lists_tools="probe_listed" in self._probe([_QUESTION], tools=[_TOOL], add_generation_prompt=True),
+            gaps=gaps.find_gaps(renderer.probe) | no_calls,
+            gaps_with_tools=gaps.find_gaps(partial(renderer.probe, tools=True, think=True)) | no_calls,
+            roles=gaps.own_roles(renderer.probe, str(inner.chat_template)),
+            lists_tools=lists_tools(renderer),
             thinks=thinks,
-            reads_effort=thinks and self._prompt(True, reasoning_effort="low") != self._prompt(True),
+            reads_effort=thinks and renderer.probe([QUESTION], think=True, reasoning_effort="low") != asked,
         )
 
-    def render(self, turns: list[Message], tools: Sequence[Message] | None, *, think: bool, effort: str | None) -> str:
-        """Raises `ArgumentError`."""
-        if not self._inner.has_chat_template:
+    @property
+    def answer_end(self) -> str:
+        """The token that closes an answer's header, such as `<|END_RESPONSE|>`, if it has no other use."""
+        end = first_piece(self._renderer.after_question(ANSWER).partition(ANSWER["content"])[2], self._pieces)
+        others = (self.marks.closing if self.marks else "") + (self.dialect.calls.text if self.dialect.calls else "")
+        return end if self._header and end not in others else ""
+
+    def prompt(
+        self, turns: list[Message], tools: Sequence[Message] | None, variables: Mapping[str, Any], *, think: bool
+    ) -> ChatPrompt:
+        """`tools` is None if the model may call none. Raises `ArgumentError`."""
+        render = partial(self._render, turns, tools, variables)
+        marks = self.marks
+        think = think and (marks is None or self._can_think)
+        text = render(think=think)
+        # If the model may call a tool, the header is its own choice.
+        header = "" if tools is not None and self.dialect.calls else self._header
+        if marks is None:
+            return ChatPrompt(text + header)
+        opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing + header
+        # A word in the conversation, such as /think, may have turned thinking on.
+        think = think or (self._can_think and self._invites_thinking(text) and text == render(think=True))
+        thinking = ChatPrompt(text, "", closing, marks.before_closing)
+        if marks.opens(text):
+            return thinking if think else ChatPrompt(text + closing)
+        if self._shuts_thinking(text):
+            return thinking._replace(opening=opening) if think and not header else ChatPrompt(text + header)
+        is_own_token = first_piece(opening, self._pieces) not in self._header
+        if think:
+            text += marks.before_opening
+            # Where an answer may start as thinking does, the prompt must choose between them.
+            is_chosen = header or not is_own_token
+            return (
+                thinking._replace(text=text + opening) if is_chosen else thinking._replace(text=text, opening=opening)
+            )
+        if self.dialect.thinks and is_own_token and not (header or self._has_switch):
+            return thinking._replace(opening=opening, is_unwanted=True)
+        return ChatPrompt(text + header)
+
+    def _render(
+        self, turns: list[Message], tools: Sequence[Message] | None, variables: Mapping[str, Any], *, think: bool
+    ) -> str:
+        if not self._renderer.inner.has_chat_template:
             raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
-        settings: dict[str, Any] = {"tools": tools} if tools else {}
-        settings |= {"reasoning_effort": effort} if effort else {}
+        for name in variables:
+            if (
+                name in _RESERVED
+                or _SPECIAL_TOKEN.fullmatch(name)
+                or (tools and name == self._renderer.listing.value[0])
+            ):
+                raise ArgumentError(
+                    f"chat_template_kwargs can't set {name!r}, which is not a variable of the template's own; drop it"
+                )
         try:
-            return self._apply(turns, add_generation_prompt=True, enable_thinking=think, **settings)
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise ArgumentError(f"the model's chat template refuses these messages: {error}") from None
+            return self._renderer.render(turns, tools, variables, think=think)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            given = " or the chat_template_kwargs" if variables.keys() - {"reasoning_effort"} else ""
+            raise ArgumentError(f"the model's chat template refuses these messages{given}: {error!s:.500}") from None
 
-    def ending(self, prompt: str, *, think: bool, may_call: bool) -> tuple[str, str, str]:
-        """Three texts: what to add to the prompt, what opens the thinking if it is not yet open, and what closes it."""
-        if (marks := self.marks) is None:
-            return "", "", ""
-        opening, closing = marks.opening + marks.after_opening, marks.closing + marks.after_closing
-        if self._harmony:  # Harmony's answers open as its thinking does, so the prompt must choose between them.
-            answer = "" if may_call else FORMATS["harmony"].answer
-            return (opening, "", closing + answer) if think else (answer, "", "")
-        if prompt.rstrip().endswith(opening.rstrip()):
-            return ("", "", closing) if think else (closing, "", "")
-        return (self._lead, opening, closing) if think else ("", "", "")
+    @property
+    def _can_think(self) -> bool:
+        """Thinking is told from the answer by one token. A model that spells its mark with several only answers."""
+        return self.marks is not None and self.marks.closing in self._pieces
 
-    def _sample_call(self) -> tuple[str, bool]:
-        """How the template writes a call, if it does, and whether it needs the arguments as JSON text for that."""
-        for as_text in (False, True):
-            call = {"function": dict(zip(("name", "arguments"), _CALL, strict=True))}
-            turns: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            written = self._renderer(as_text, tools=[_TOOL], add_generation_prompt=False)(turns)
-            if _CALL[0] in written and repr(_CALL[1]) not in written:  # One that wants text prints a dict's repr.
-                return written, as_text
-        return "", False
+    @property
+    def _knows_marks(self) -> bool:
+        """A tokenizer may have the marks of a sibling model that thinks, where the template has no use for them."""
+        marks, source = self.marks, str(self._renderer.inner.chat_template)
+        return marks is not None and (marks is HARMONY or marks.closing in source or marks.opening in self._unasked)
 
-    def _learn_thinking(self) -> bool:
-        """Finds the whitespace around the marks. Returns whether the template knows of thinking at all."""
-        if (marks := self.marks) is None:
-            return False
-        reply = {"role": "assistant", "content": "Answer", "reasoning": "Thought"}
-        asked, unasked = self._prompt(True), self._prompt(False)
-        turn = self._renderer(enable_thinking=True, add_generation_prompt=False)([_QUESTION, reply])
-        if not (lead := turn.removeprefix(asked).partition(marks.opening)[0]).strip():
-            self._lead = lead
-        spaces = [text.partition(marks.closing)[2].partition("Answer")[0] for text in (turn, unasked)]
-        self.marks = Marks(marks.opening, marks.closing, marks.after_opening, next(filter(str.isspace, spaces), ""))
-        return asked != unasked or marks.opening in asked + turn or marks.closing in str(self._inner.chat_template)
+    def _shuts_thinking(self, text: str) -> bool:
+        """Whether the prompt ends with empty thinking, as the template's prompt does when it is told not to think."""
+        assert self.marks is not None
+        # In some templates the closing mark also ends every turn, the question's included.
+        asking = self._unasked.rpartition(QUESTION["content"])[2].removeprefix(self.marks.closing)
+        _, found, rest = asking.rpartition(self.marks.closing)
+        return bool(found) and found in text[-len(found + rest) :]
 
-    def _prompt(self, think: bool, **settings: Any) -> str:
-        return self._probe([_QUESTION], add_generation_prompt=True, enable_thinking=think, **settings)
-
-    def _renderer(self, as_text: bool = False, **settings: Any) -> Render:
-        def render(messages: list[Message]) -> str:
-            turns = paired(messages, lone_results=True)
-            defaults = {"add_generation_prompt": True, "enable_thinking": False}
-            return self._probe(with_arguments_as_text(turns) if as_text else turns, **defaults | settings)
-
-        return render
-
-    def _probe(self, messages: list[Message], **settings: Any) -> str:
-        with suppress(Exception):  # A template is a program, and may fail in any way.
-            return self._apply(messages, **settings)
-        return ""
-
-    def _apply(self, messages: list[Message], **settings: Any) -> str:
-        if self._takes_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
-        return str(self._inner.apply_chat_template(messages, tokenize=False, **settings))
-
-
-def _gaps(render: Render) -> Gap:
-    shows = partial(_shows, render, by_name=not _shows(render, "user call result"))
-    found = [gap for gap, samples in _SAMPLES.items() if not all(map(shows, samples.split(",")))]
-    if not _shows_role(render, _ANY_ROLE):
-        found.append(Gap.OTHER_ROLES)
-    if render(_conversation("assistant user")[0]) == render(_conversation("user user")[0]):
-        found.append(Gap.ASSISTANT_FIRST)  # The template takes whatever comes first for the user's.
-    return reduce(or_, found, Gap.NONE)
-
-
-def _own_roles(render: Render, source: str) -> frozenset[str]:
-    """Roles such as "document" that this template has a place for. Its `source` only suggests which to try."""
-    words = {word for line in source.splitlines() if "role" in line for word in _QUOTED_WORD.findall(line)}
-
-    def written(role: str) -> str:
-        return render([{"role": "user", "content": _text(0)}, {"role": role, "content": _text(1)}])
-
-    as_any = written(_ANY_ROLE)
-    return frozenset(word for word in words if (text := written(word)) != as_any and _text(1) in text)
-
-
-def _shows_role(render: Render, role: str) -> bool:
-    samples = (f"{role} user", f"user {role} user", f"user {role} {role} assistant user")
-    is_named = role in render(_conversation(f"user {role}")[0]).lower()
-    return is_named and all(_shows(render, each) for each in samples)
-
-
-def _shows(render: Render, sample: str, *, by_name: bool = False) -> bool:
-    """Whether every text is written, and none runs into the next. A call is known by its arguments, since its result
-    may repeat its name. A template that writes no arguments needs `by_name`."""
-    messages, texts = _conversation(sample, by_name=by_name)
-    written = render(messages)
-    return all(text in written for text in texts) and not _RUN_TOGETHER.search(written)
-
-
-def _conversation(sample: str, *, by_name: bool = False) -> tuple[list[Message], list[str]]:
-    """The sample's messages, and the texts that must reach the model. Templates drop earlier thinking on purpose."""
-    messages: list[Message] = []
-    texts: list[str] = []
-
-    def text() -> str:
-        texts.append(_text(len(texts)))
-        return texts[-1]
-
-    def call() -> Message:
-        return {"name": text()} if by_name else {"name": "probe_listed", "arguments": {"key": text()}}
-
-    for word in sample.split():
-        if "call" in (parts := word.split("+")):
-            message: Message = {"role": "assistant", "content": text() if "text" in parts else ""}
-            message |= {"thinking": "Thought"} if "thought" in parts else {}
-            messages.append(message | {"tool_calls": [call() for part in parts if part == "call"]})
-        elif word == "silence":
-            messages.append({"role": "assistant", "content": ""})
-        else:
-            messages.append({"role": "tool" if word == "result" else word, "content": text()})
-    return messages, texts
-
-
-def _text(number: int) -> str:
-    return f"Probe{number}Z"
+    def _invites_thinking(self, text: str) -> bool:
+        """Whether a prompt that was not to invite thinking ends otherwise than such a prompt usually does."""
+        assert self.marks is not None
+        opens = self.marks.opens(text) and not self.marks.opens(self._unasked)
+        return opens or (self._shuts_thinking(self._unasked) and not self._shuts_thinking(text))

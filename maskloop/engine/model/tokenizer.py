@@ -49,14 +49,17 @@ class Tokenizer:
             else:
                 table[i] = piece.encode()
         stop_ids = frozenset(i for i in inner.eos_token_ids if 0 <= i < width)
+        pieces = {token.content: i for i, token in added.items() if i < width}
+        self._template = Template(inner, pieces, [piece for piece, i in pieces.items() if i in stop_ids])
+        self.dialect = self._template.dialect
+        if end := self._template.answer_end:
+            stop_ids |= {pieces[end]}
         table |= dict.fromkeys([*self.special_ids.values(), *stop_ids], b"")
         tokens, padding_ids = [table.get(i, b"") for i in range(width)], [i for i in range(width) if i not in table]
         self.vocabulary = Vocabulary(tokens=tokens, stop_ids=stop_ids, padding_ids=padding_ids)
         self.longest_token = max(*map(len, table.values()), *map(len, self.special_ids))
         spaced = next((i for i, piece in table.items() if piece[:1] == b" " and piece[1:].isalpha()), None)
         self.drops_leading_space = spaced is not None and not backend.decode([spaced]).startswith(" ")
-        self._template = Template(inner, {token.content for i, token in added.items() if i < width})
-        self.dialect = self._template.dialect
 
     def encode_raw(self, text: str, most: float = math.inf) -> list[int]:
         """The caller wrote the whole prompt, so special tokens in it are special."""
@@ -80,10 +83,16 @@ class Tokenizer:
         return tokens
 
     def encode_chat(
-        self, messages: list[Message], tools: Sequence[Message] | None, most: int, *, think: bool, effort: str | None
+        self,
+        messages: list[Message],
+        tools: Sequence[Message] | None,
+        variables: dict[str, Any],
+        most: int,
+        *,
+        think: bool,
     ) -> tuple[list[int], Thought | None]:
         """The prompt's tokens under the chat template. `tools` is None if the model may call none. A special token's
-        name inside a message or a tool stays text, and ends no turn."""
+        name inside a message, a tool or a variable stays text, and ends no turn."""
         marker, encoder = secrets.token_hex(8), self._encoder
         hidden: dict[str, int] = {}
 
@@ -98,14 +107,17 @@ class Tokenizer:
             return encoder.special_names.sub(stand_in, value) if isinstance(value, str) else value
 
         turns = [turn | {key: hide(turn[key]) for key in SHOWN if key in turn} for turn in messages]
-        rendered = self._template.render(turns, hide(tools), think=think, effort=effort)
-        added, opening, closing = self._template.ending(rendered, think=think, may_call=tools is not None)
+        prompt = self._template.prompt(turns, hide(tools), hide(variables), think=think)
         if hidden:
-            names, aliased = list(hidden), encoder.alias(rendered + added)
+            names, aliased = list(hidden), encoder.alias(prompt.text)
             tokens = encoder.encode_plain(re.sub(rf"{marker}(\d+?){marker}", lambda m: names[int(m[1])], aliased), most)
         else:
-            tokens = encoder.encode(rendered + added, most)
-        return tokens, Thought(tuple(encoder.encode(opening)), tuple(encoder.encode(closing))) if closing else None
+            tokens = encoder.encode(prompt.text, most)
+        if not prompt.closing:
+            return tokens, None
+        opening, closing = tuple(encoder.encode(prompt.opening)), tuple(encoder.encode(prompt.closing))
+        line_break = tuple(self.encode_exact(prompt.before_closing) or ())
+        return tokens, Thought(opening, closing, 0 if prompt.is_unwanted else None, line_break)
 
 
 def _byte_level_alphabet() -> dict[str, int]:

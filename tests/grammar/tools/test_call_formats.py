@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import xgrammar
@@ -11,7 +12,7 @@ from maskloop import AnswerError, ConstraintError, ToolCall
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.spec.constraint import resolve
 from maskloop.grammar.tools.declarations import read_tools
-from maskloop.grammar.tools.formats import FORMATS, recognise
+from maskloop.grammar.tools.formats import FORMATS, SIGNS
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Reader
 from tests.support import generated
@@ -38,6 +39,7 @@ ARGUMENTS = {
     "query": 'x < y & "z" }\n[1]',
     "unit": "1",
 }
+PYTHON_IN_TAGS = replace(FORMATS["mimo"], notation=replace(FORMATS["mimo"].notation, literals="python"))
 CALLS = [("search", ARGUMENTS), ("search.all", {})]
 
 
@@ -81,7 +83,7 @@ def test_calls_come_back_as_they_were_written(compiler, format_):
         assert streamed(wanted, text, found, random.Random(seed)) == ("", calls)
 
 
-@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"plain", "glm_4_5"}))
+@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"plain", "glm_4_5", *SIGNS.values()}))
 def test_a_format_is_the_one_that_xgrammar_knows_by_that_name(compiler, format_):
     simple = {
         "type": "object",
@@ -101,12 +103,6 @@ def test_a_format_is_the_one_that_xgrammar_knows_by_that_name(compiler, format_)
     assert any(accepts(lead + text) for lead in ("", "\n\n", "\n</think>\n\n\n\n\n"))
 
 
-@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"plain", "harmony"}))
-def test_a_format_is_told_from_all_the_others(format_):
-    call = ("f", {"key": "value"})
-    assert recognise(f"<turn>{FORMATS[format_].write([call])}<end>", call) == format_
-
-
 @pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize(
     "call",
@@ -119,9 +115,9 @@ def test_masks_refuse_a_call_that_does_not_fit(compiler, format_, call):
     assert not allows(compiler.compile(offer(format_).spec()), FORMATS[format_].write([call]))
 
 
-@pytest.mark.parametrize("format_", ["plain", "qwen_3_5", "glm_4_7", "deepseek_v4", "gemma_4"])
+@pytest.mark.parametrize("format_", ["plain", "qwen_3_5", "glm_4_7", "deepseek_v4", "gemma_4", "lfm_2", PYTHON_IN_TAGS])
 def test_whatever_the_masks_allow_fits_the_schema_or_fails_the_check(compiler, format_):
-    rng, finished, failed = random.Random(format_), 0, 0
+    rng, finished, failed = random.Random(str(format_)), 0, 0
     for _ in range(60):
         schema = {**generated.schema(rng), "type": "object"}
         wanted = offer(format_, {"f": schema}, most=1)

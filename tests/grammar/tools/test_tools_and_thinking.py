@@ -199,7 +199,7 @@ async def test_a_format_made_of_special_tokens_is_written_with_them(tmp_path, te
     async with Runtime.open(tmp_path) as runtime:
         result = await both_ways(runtime, "go", tools=TOOLS, tool_choice="size", think=2, logprobs=0)
         assert (result.thinking, result.tool_calls) == ("abab", (ToolCall("size", {"size": "M"}),))
-        assert EXTRA + 4 in [entry.token for entry in result.logprobs]
+        assert EXTRA + 3 in [entry.token for entry in result.logprobs]
         assert (await both_ways(runtime, "go", output=FLAG, think=1)).value == {"ok": True}  # It takes fewer tokens.
         # Only the row that may call a tool can write them.
         assert (await runtime.generate("go", output=Regex(".{2}"), logit_bias={EXTRA + 2: 50})).text == "ab"
