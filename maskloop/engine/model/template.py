@@ -3,12 +3,8 @@
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
-
-from jinja2.defaults import DEFAULT_NAMESPACE
-from transformers.tokenization_utils_base import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from maskloop.engine.model import gaps
 from maskloop.engine.model.calls import learn_calls, lists_tools, writes_calls
@@ -17,14 +13,6 @@ from maskloop.engine.model.renderer import ANSWER, QUESTION, Renderer
 from maskloop.errors import ArgumentError
 from maskloop.grammar.tools.history import Dialect, Gap, Message
 
-_RESERVED = {
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-    *inspect.signature(render_jinja_template).parameters,
-    *DEFAULT_NAMESPACE,
-    *("messages", "raise_exception", "strftime_now"),
-} - {"documents"}
-"""A variable of one of these names would be an argument of the renderer, or replace something that the template is
-given. `documents` is an argument too, but one that only passes its value on to the template."""
 _SPECIAL_TOKEN = re.compile(r".*_token|.*special_tokens")
 
 
@@ -112,7 +100,7 @@ class Template:
             raise ArgumentError("this model has no chat template; pass a string with raw=True (--raw)")
         for name in variables:
             if (
-                name in _RESERVED
+                name in _reserved_names()
                 or _SPECIAL_TOKEN.fullmatch(name)
                 or (tools and name == self._renderer.listing.value[0])
             ):
@@ -149,3 +137,16 @@ class Template:
         assert self.marks is not None
         opens = self.marks.opens(text) and not self.marks.opens(self._unasked)
         return opens or (self._shuts_thinking(self._unasked) and not self._shuts_thinking(text))
+
+
+@cache
+def _reserved_names() -> set[str]:
+    """A variable of one of these names would be an argument of the renderer, or replace something that the template is
+    given. `documents` is an argument too, but one that only passes its value on to the template."""
+    from jinja2.defaults import DEFAULT_NAMESPACE
+    from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    renderers = (PreTrainedTokenizerBase.apply_chat_template, render_jinja_template)
+    arguments = {name for renderer in renderers for name in inspect.signature(renderer).parameters} - {"documents"}
+    return {*arguments, *DEFAULT_NAMESPACE, "messages", "raise_exception", "strftime_now"}
