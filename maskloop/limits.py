@@ -449,6 +449,10 @@ ROOM_FACTOR = 1.25
 ROOM_LOGITS = 32
 """Until a model has loaded, a request is taken to need this many times its cache, and so many copies of the logits."""
 
+LOADING_SHARE = 1 / 8
+LOADING_BYTES = 512 * MIB
+"""A load holds a layer or two in both their forms. That is taken to be this part of the weights, and this at most."""
+
 LEAST_SHARE_FACTOR = 1.25
 AMPLE_SHARE_FACTOR = 2
 """A model's share of the budget must be this many times what its rows claim, to cover the slack. Where there is enough
