@@ -23,7 +23,7 @@ _JSON_TYPES = {str: "a string", bool: "true or false", dict: "an object", list: 
 _BILLING = "x-anthropic-billing-header:"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Block:
     """One object of a request, and its place there. Reading a field of the wrong type raises `HttpError`."""
 
@@ -32,7 +32,8 @@ class Block:
 
     @property
     def kind(self) -> str:
-        return self.required("type", str)
+        kind = self.fields.get("type")
+        return kind if isinstance(kind, str) else self.required("type", str)
 
     def required(self, name: str, kind: type[T]) -> T:
         if (value := self.optional(name, kind)) is None:
