@@ -19,9 +19,10 @@ RECOMMENDED = {"temperature": 30, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repet
 
 @pytest.fixture(scope="module")
 def tuned(talker, tmp_path_factory):
-    """The session's model, with sampling that its makers recommend."""
+    """The session's model, with sampling that its makers recommend, and a variable in its template."""
     folder = shutil.copytree(talker, tmp_path_factory.mktemp("tuned") / "model")
     (folder / "generation_config.json").write_text(json.dumps(RECOMMENDED))
+    (folder / "chat_template.jinja").write_text("{{ greeting }}" + daemons.TEMPLATE)
     with daemons.running(folder) as running:
         yield running
 
@@ -100,3 +101,13 @@ def test_openais_routes_take_an_unmarked_last_message_as_a_finished_turn(daemon,
     turns = [*user(PROSE), {"role": "assistant", "content": '{"ok": f'}]
     text, _ = ask(daemon, route, **{"input" if route == RESPONSES else "messages": turns}, **shaped(route, FLAG))
     assert json.loads(text) == {"ok": True}
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES, OLLAMA])
+def test_chat_template_kwargs_reach_the_template_as_data(tuned, route):
+    greeting = "{{ 7 * 7 }}<end>"
+    assert ask(tuned, route, chat_template_kwargs={"greeting": greeting})[1] - ask(tuned, route)[1] == len(greeting)
+
+
+def test_a_completion_has_no_template_for_chat_template_kwargs_to_change(tuned):
+    assert ask(tuned, COMPLETIONS, chat_template_kwargs={"greeting": "Hi"}) == ask(tuned, COMPLETIONS)
