@@ -63,6 +63,8 @@ ASK_FOR_JSON = "\n\nIf that is enough, give the final answer as JSON."
 """Without such a nudge, a model that was not trained on tools answers a result with the same call, for ever. One that
 was trained obeys it even when it needs another tool, so it gets the nudge only once it has begun to repeat itself."""
 
+RESULT_IN_WORDS = "{name} returned: {text}"
+
 _THINKING = ("thinking", "reasoning", "reasoning_content")
 """The keys under which a message may hold thinking. Each caller and each template uses one of them."""
 
@@ -204,6 +206,16 @@ def with_tools_in_ids(turns: Sequence[Message]) -> list[Message]:
     return list(map(renamed, turns))
 
 
+def with_results_framed(turns: Sequence[Message], frame: str) -> list[Message]:
+    """Each run of results becomes one. `frame` goes around each, with `{name}` for its tool and `{text}` for itself."""
+    framed: list[Message] = []
+    for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        texts = (frame.format(name=turn.get("name") or "The tool", text=turn["content"]) for turn in run)
+        framed += [run[0] | {"content": "\n".join(texts)}] if is_result else run
+    return framed
+
+
 def with_calls_in_content(turn: Message, form: CallFormat) -> Message:
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}
     if not (calls := [call["function"] for call in turn.get("tool_calls", ())]):
@@ -238,7 +250,7 @@ def instructions(declarations: Sequence[Message], form: CallFormat) -> str:
 
 
 def _as_user_text(result: Message) -> Message:
-    return {"role": "user", "content": f"{result.get('name') or 'The tool'} returned: {result['content']}"}
+    return {"role": "user", "content": with_results_framed([result], RESULT_IN_WORDS)[0]["content"]}
 
 
 def _assistant_turns(messages: Sequence[Message]) -> Iterator[_AssistantTurn]:

@@ -21,7 +21,8 @@ class ThinkingMatcher:
         self._vocabulary = vocabulary
         self._width = len(vocabulary.tokens)
         self._while_thinking = self._mask([thought.closing[0]], vocabulary.with_text)
-        self._free = self._mask(stop_ids, vocabulary.with_text)
+        # A model whose thinking was cut short may try to close it a second time, in its answer.
+        self._free = self._mask(stop_ids, vocabulary.with_text & ~(1 << thought.closing[0]))
         self._tokens: list[int] = []
         self._closed_at: int | None = None
 

@@ -13,6 +13,7 @@ from maskloop.engine.model.renderer import ANSWER, LISTED, QUESTION, Listing, Re
 from maskloop.grammar.tools import frames
 from maskloop.grammar.tools.derivation import SAMPLES, derived, instructed, shared_start
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, SIGNS, TAG, Call, CallFormat, Literals, Tags
+from maskloop.grammar.tools.history import RESULT_IN_WORDS
 
 _KNOWN = [form for name, form in FORMATS.items() if name != PLAIN]
 
@@ -31,7 +32,8 @@ def learn_calls(
         if not (shown and form and form.is_bare):  # Else the template leaves out a mark that it asks the model for.
             return replace(writer, ids_name_tools=form == FORMATS["kimi"]), form and _adjusted(form, writer)
     form = shown or _guessed(prompt, str(renderer.inner.chat_template), pieces)
-    return replace(renderer, spells=form, ids_name_tools=form == FORMATS["kimi"]), form
+    frame = _result_frame(renderer, pieces) if form else ""
+    return replace(renderer, spells=form, result_frame=frame, ids_name_tools=form == FORMATS["kimi"]), form
 
 
 def lists_tools(renderer: Renderer) -> bool:
@@ -51,6 +53,15 @@ def _writer(renderer: Renderer) -> Renderer | None:
         if writers := list(filter(writes_calls, ways)):
             return min(writers, key=lambda writer: len(_sample(writer, SAMPLES[:1])))
     return None
+
+
+def _result_frame(renderer: Renderer, pieces: Collection[str]) -> str:
+    """A model that takes a result for the user's words calls its tool again. A template that can't tell the two apart
+    expects the caller to add the marks that the model was trained on."""
+    as_result, as_user = (renderer.probe([QUESTION, ANSWER, QUESTION | {"role": role}]) for role in ("tool", "user"))
+    if as_result != as_user:
+        return ""
+    return "<tool_response>\n{text}\n</tool_response>" if "<tool_response>" in pieces else RESULT_IN_WORDS
 
 
 def _sample(renderer: Renderer, calls: Sequence[Call]) -> str:

@@ -135,12 +135,14 @@ def _with_spaces(marks: Marks, renderer: Renderer) -> Marks:
     asked, unasked = renderer.after_question(None, think=True), renderer.after_question(None)
     turn, closing = renderer.after_question(_THOUGHTFUL, think=True), re.escape(marks.closing)
     lead, found, _ = turn.removeprefix(asked).partition(marks.opening)
-    filled = re.search(rf"{_THOUGHT}(\s*){closing}", turn)
-    is_on_own_line = re.search(rf"\n\n{closing}", unasked + turn) or (marks.opens(asked) and asked.endswith("\n"))
+    before = re.search(rf"{_THOUGHT}(\s*){closing}", turn) or re.search(
+        rf"{re.escape(marks.opening)}(\s+){closing}", unasked + turn
+    )
+    is_on_own_line = marks.opens(asked) and asked.endswith("\n")
     after = (re.search(rf"{closing}(\s+)(?:{_ANSWER}|$)", text) for text in (turn, unasked))
     return replace(
         marks,
         before_opening=lead if found and lead.isspace() else "",
-        before_closing=filled[1] if filled else "\n" if is_on_own_line else "",
+        before_closing=before[1] if before else "\n" if is_on_own_line else "",
         after_closing=marks.after_closing or next((each[1] for each in after if each), ""),
     )

@@ -43,6 +43,8 @@ class Renderer:
     ids_name_tools: bool = False
     spells: CallFormat | None = None
     """The template writes no calls, so they are put into a message's content, in this format."""
+    result_frame: str = ""
+    """The template writes a result as the user's words, so it needs marks of its own: see `with_results_framed`."""
     thinking_on: Mapping[str, Any] = field(default_factory=dict)
     thinking_off: Mapping[str, Any] = field(default_factory=dict)
     """What the template needs beside `enable_thinking`."""
@@ -97,6 +99,8 @@ class Renderer:
     def _with_calls(self, turns: list[Message]) -> list[Message]:
         if self.ids_name_tools:
             turns = history.with_tools_in_ids(turns)
+        if self.result_frame:
+            turns = history.with_results_framed(turns, self.result_frame)
         if self.spells:
             return [history.with_calls_in_content(turn, self.spells) for turn in turns]
         if self.null_beside_calls:

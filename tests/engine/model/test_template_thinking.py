@@ -52,6 +52,13 @@ async def test_a_model_that_cannot_be_told_not_to_think_is_stopped_as_it_starts(
         assert (await runtime.generate("Q", think=True)).thinking == "ab"
 
 
+@pytest.mark.usefixtures("shared_workers")
+async def test_a_model_cannot_close_its_thinking_a_second_time_in_its_answer(tmp_path):
+    async with open_thinker(tmp_path, BY_WORD) as runtime:
+        result = await runtime.generate("Q", think=True, logit_bias={END_THINK: 50}, max_tokens=8)
+    assert result.text == "cd"
+
+
 @pytest.mark.parametrize(("liked", "thought"), [("z", "zzz\n"), ("\n", "\n\n\n")])
 async def test_a_budget_that_runs_out_ends_its_line_before_the_mark(tmp_path, monkeypatch, liked, thought):
     written = []
