@@ -30,6 +30,8 @@ _SPACES = re.compile("  +")
 """A run of spaces is often the template's own indentation, which has leaked from its source."""
 _SPARE_ID = re.compile(rf',[ {frames.GAP}]*"id": ?"{frames.ID}"|\[CALL_ID\]{frames.ID}')
 """Templates write these ids for the sake of the results. A model may leave them out."""
+_EMPTY_PAIR = re.compile(r"<\|(\w+)_start\|><\|\1_end\|>|<(\w+)></\2>")
+"""Such marks go around what a model says beside its calls. With nothing to say, it may leave them out."""
 _EXAMPLE = re.compile(
     rf"""(?P<mark>(?:{TAG})\s*|\w+(?=\[))(?P<list>\[?)\{{"name":(?! ?"probe_)[^\n{{}}]*?"""
     r""""(?P<key>arguments|parameters)":[^\n]*?\}(?:[^\n<]*?(?P<end>\s*</[^<>]*>))?"""
@@ -137,6 +139,10 @@ def _without_turn_end(text: str, turn_end: str, stops: Collection[str]) -> str:
 
 def _anchored(form: CallFormat, *, after_space: bool) -> CallFormat:
     """Gives `leads` to a format whose calls can't be told from speech in the middle of a reply."""
+    if not form.answer and _EMPTY_PAIR.fullmatch(form.opening):
+        bare = _anchored(replace(form, opening=""), after_space=False)
+        leads = bare.leads and frames.either(bare.leads, form.opening)
+        return replace(bare, opening=frames.either("", form.opening), leads=leads)
     lead = form.opening + form.before
     start = frames.fixed_start(lead)
     has_mark = bool(re.match(TAG, start) or re.match(r"[^[{]*[^[{\s]", start))

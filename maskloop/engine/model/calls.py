@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from maskloop.engine.model.marks import HARMONY, Marks, reply_text
+from maskloop.engine.model.marks import HARMONY, Marks, answer_header, reply_text
 from maskloop.engine.model.renderer import ANSWER, LISTED, QUESTION, Listing, Renderer, calling
 from maskloop.grammar.tools import frames
 from maskloop.grammar.tools.derivation import SAMPLES, derived, instructed, shared_start
@@ -19,16 +19,16 @@ _KNOWN = [form for name, form in FORMATS.items() if name != PLAIN]
 
 
 def learn_calls(
-    renderer: Renderer, marks: Marks | None, header: str, pieces: Collection[str], stops: Collection[str]
+    renderer: Renderer, marks: Marks | None, pieces: Collection[str], stops: Collection[str]
 ) -> tuple[Renderer, CallFormat | None]:
-    """A renderer that shows tools and calls if the template can, and the model's format if it has one. `header` is what
-    comes before an answer. `pieces` are the tokenizer's added tokens, and `stops` are those that end a reply."""
+    """A renderer that shows tools and calls if the template can, and the model's format if it has one.
+    `pieces` are the tokenizer's added tokens, and `stops` are those that end a reply."""
     listings = (replace(renderer, listing=listing) for listing in Listing)
     renderer = next(filter(lists_tools, listings), renderer)
     prompt = renderer.probe([QUESTION], tools=True) if lists_tools(renderer) else ""
     shown = instructed(prompt)
     if writer := _writer(renderer):
-        form = _written_format(writer, marks, header, stops)
+        form = _written_format(writer, marks, answer_header(writer, marks, pieces, tools=True), stops)
         if not (shown and form and form.is_bare):  # Else the template leaves out a mark that it asks the model for.
             return replace(writer, ids_name_tools=form == FORMATS["kimi"]), form and _adjusted(form, writer)
     form = shown or _guessed(prompt, str(renderer.inner.chat_template), pieces)

@@ -82,14 +82,15 @@ def reply_text(renderer: Renderer, marks: Marks | None, whole: str, *, tools: bo
     return None if unmatched.strip() else reply
 
 
-def answer_header(renderer: Renderer, marks: Marks | None, pieces: Collection[str]) -> str:
-    """What a model writes before an answer, such as `<|START_RESPONSE|>`. Most write nothing."""
+def answer_header(renderer: Renderer, marks: Marks | None, pieces: Collection[str], *, tools: bool = False) -> str:
+    """What a model writes before an answer, such as `<|START_RESPONSE|>`. Most write nothing. Some templates
+    put it in the prompt themselves, unless there are `tools`."""
     if marks is HARMONY:
         return FORMATS["harmony"].answer
-    reply = reply_text(renderer, marks, renderer.after_question(ANSWER), tools=False) or ""
+    reply = reply_text(renderer, marks, renderer.after_question(ANSWER, tools=tools), tools=tools) or ""
     header, found, _ = reply.partition(_ANSWER)
     # A template that never asks for a reply leaves the role's name to the model, and that is no header.
-    asks = renderer.probe([QUESTION]) != renderer.probe([QUESTION], opens_reply=False)
+    asks = renderer.probe([QUESTION], tools=tools) != renderer.probe([QUESTION], tools=tools, opens_reply=False)
     return header if found and header.strip() and (asks or header.endswith(tuple(pieces))) else ""
 
 

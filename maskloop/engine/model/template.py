@@ -37,7 +37,7 @@ class Template:
         renderer = next(able, ways[0])
         renderer, self.marks = learn_marks(renderer, pieces)
         self._header = answer_header(renderer, self.marks, pieces)
-        renderer, calls = learn_calls(renderer, self.marks, self._header, pieces, stops)
+        renderer, calls = learn_calls(renderer, self.marks, pieces, stops)
         self._renderer, self._pieces = renderer, pieces
         self._unasked = renderer.probe([QUESTION])
         asked = renderer.probe([QUESTION], think=True)
@@ -58,8 +58,9 @@ class Template:
     def answer_end(self) -> str:
         """The token that closes an answer's header, such as `<|END_RESPONSE|>`, if it has no other use."""
         end = first_piece(self._renderer.after_question(ANSWER).partition(ANSWER["content"])[2], self._pieces)
-        others = (self.marks.closing if self.marks else "") + (self.dialect.calls.text if self.dialect.calls else "")
-        return end if self._header and end not in others else ""
+        calls = self.dialect.calls
+        others = (self.marks.closing if self.marks else "") + (calls.text if calls else "")
+        return end if (self._header or (calls and calls.answer)) and end not in others else ""
 
     def prompt(
         self, turns: list[Message], tools: Sequence[Message] | None, variables: Mapping[str, Any], *, think: bool

@@ -39,6 +39,10 @@ WRITERS = {
         + quoted("\n]<|acted|>"),
         reply=HEADED,
     ),
+    "a header that the prompt has unless there are tools": chat(
+        "<|act|>" + each_call(OBJECT), reply=HEADED, asking="{% if not tools %}<|say|>{% endif %}"
+    ),
+    "after marks around no text": chat("<|text_start|>{{ m.content }}<|text_end|>" + each_call(OBJECT)),
     "indented": chat("<|call|>{{ m.tool_calls | map(attribute='function') | list | tojson(indent=4) }}"),
     "compact": chat(each_call("<call>{{ c.function | tojson(separators=(',', ':')) }}</call>")),
     "a bare list": chat("[" + each_call(OBJECT, ", ") + "]"),
@@ -181,8 +185,15 @@ def test_a_template_that_names_the_tool_only_in_an_id_gets_such_ids():
     assert "<|tool_call_begin|>functions.weather:0<|tool_call_arg" in model.shown(HISTORY, tools=TOOLS)
 
 
-def test_an_answers_header_is_in_the_prompt_unless_the_model_may_call_and_its_end_stops_the_model():
-    model, _ = model_of("numbered, and answers under a header")
+def test_a_model_may_leave_out_marks_that_would_hold_nothing():
+    model, compiler = model_of("after marks around no text")
+    grammar = compiler.compile(model.request("Q", tools=TOOLS).grammar)
+    assert grammar.check('{"name": "weather_all", "arguments": {}}') == [ToolCall("weather_all", {})]
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if "header" in name])
+def test_an_answers_header_is_in_the_prompt_unless_the_model_may_call_and_its_end_stops_the_model(name):
+    model, _ = model_of(name)
     assert model.shown("Q").endswith("assistant:<|say|>")
     assert model.shown("Q", tools=TOOLS).endswith("assistant:")
     assert model.tokenizer.special_ids["<|said|>"] in model.tokenizer.vocabulary.stop_ids
