@@ -1,5 +1,6 @@
 """A model calls tools as its own template writes them. The oracle is the template, rendered by transformers alone."""
 
+import asyncio
 import functools
 import json
 import random
@@ -8,7 +9,7 @@ from dataclasses import replace
 import pytest
 from jsonschema import Draft202012Validator
 
-from maskloop import AnswerError, ToolCall
+from maskloop import AnswerError, Runtime, ToolCall
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.match.answers.documents import Documents, fields
 from maskloop.grammar.tools.formats import FORMATS
@@ -162,6 +163,18 @@ def test_whatever_the_masks_of_a_derived_format_allow_is_read_as_calls_that_fit(
             continue
         Draft202012Validator(WEATHER).validate(call.arguments) if call.name == "weather" else None
         assert streamed(request.offer, text, [call], rng) == ("", [(call.name, call.arguments)])
+
+
+@pytest.mark.parametrize("name", ["a list with ids last", "numbered, and answers under a header", "bare Python"])
+async def test_a_model_makes_calls_in_a_derived_format_and_closes_them_at_its_limit(tmp_path, name):
+    special = [tag for tag in model_of(name)[0].tokenizer.special_ids if tag not in tiny.SPECIALS]
+    settings = tiny.config("llama", max_position_embeddings=2048)
+    options = {"tools": TOOLS, "tool_choice": "weather", "temperature": 1, "max_tokens": 120, "on_limit": "close"}
+    async with Runtime.open(tiny.save(tmp_path, settings=settings, template=WRITERS[name], special=special)) as runtime:
+        results = await asyncio.gather(*(runtime.generate("Q", seed=seed, **options) for seed in range(4)))
+    for result in results:
+        (call,) = result.tool_calls
+        Draft202012Validator(WEATHER).validate(call.arguments)
 
 
 HISTORY = [
