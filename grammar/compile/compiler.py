@@ -89,6 +89,12 @@ class LoadedGrammar:
         markers = Offer.of(self.spec).markers if self.spec.kind == "tools" else {}
         return {token: name.encode() for name, token in markers.items()}
 
+    @cached_property
+    def _triggers(self) -> list[bytes]:
+        offer = Offer.of(self.spec) if self.spec.kind == "tools" else None
+        chooses = offer and offer.after_results and not (offer.required or offer.form.answer)
+        return [trigger.encode() for trigger in offer.triggers] if offer and chooses else []
+
     def matcher(self, stop_ids: frozenset[int] = frozenset(), source: str | None = None) -> LocalMatcher:
         """`stop_ids` are special tokens that may end this answer, beside the vocabulary's own. With no `source`,
         a quote is any string."""
@@ -99,7 +105,9 @@ class LoadedGrammar:
         recogniser = self.recogniser(stops)
         if self.listing.quotes and source is not None:
             recogniser = self._quotes.recogniser(recogniser, source, self.spelling, stops)
-        return LocalMatcher(recogniser, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling)
+        return LocalMatcher(
+            recogniser, self.vocabulary, self._markers, new_reviewer, new_slots, self.pooling, self._triggers
+        )
 
     def parser(self, source: str | None = None) -> Parser:
         if self.listing.quotes and source is not None:

@@ -32,8 +32,11 @@ class LocalMatcher:
         new_reviewer: Callable[[Sequence[int]], Reviewer],
         new_slots: Callable[[Sequence[int]], Slots],
         pooling: Pooling | None,
+        triggers: Sequence[bytes] = (),
     ) -> None:
-        """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here."""
+        """`markers` are special tokens, which xgrammar never allows, and the text that each stands for here.
+        `triggers` are the starts of calls, if the reply's first token chooses between calls and JSON."""
+        self._triggers = triggers
         self._markers = markers
         self._inner = inner
         self._vocabulary = vocabulary
@@ -63,6 +66,8 @@ class LocalMatcher:
     def position(self) -> Position:
         mask, complete = self.mask(), self.complete
         position = Position(mask, complete, None, self._slot(mask, complete))
+        if self._pooling and self._triggers and not self.tokens:
+            return position._replace(pools=self._pooling.prose(position, self._triggers, self.admits))
         if self._pooling and self._slots.has_fixed_layout:
             return Position(mask, complete, self._pooling.pools(position, self.forced, self.admits), position.slot)
         return position

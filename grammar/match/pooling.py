@@ -1,6 +1,6 @@
 """Pooling: adding up the probabilities of tokens that say the same thing, in JSON with fixed whitespace.
 
-A mask alone pushes a model off its natural tokens in three ways:
+A mask alone pushes a model off its natural tokens in four ways:
 
 - *Endings.* A model that means to end a value spreads its probability over many layouts of the ending. The mask forbids
   most of them, and so the value runs on.
@@ -8,6 +8,8 @@ A mask alone pushes a model off its natural tokens in three ways:
   seen that token before a quote, so it garbles the string or closes the container.
 - *Fragments.* A model that is forced to write a key that it didn't expect takes the shortest tokens, and then can't
   read the key back.
+- *Prose.* After a tool's result, a model often means to answer in prose. Where the answer must be JSON, the mask
+  leaves the call as the likeliest start, so the model calls its tool again.
 
 In each case a *donor* token gives its probability to an allowed *heir*. A donor is never chosen, but its text can
 always be written with other tokens.
@@ -15,7 +17,7 @@ always be written with other tokens.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -59,6 +61,7 @@ class Pooling:
         tokens = {place: np.array([each[0] for each in endings], np.intp) for place, endings in self._endings.items()}
         self._bits = {place: (each >> 3, (1 << (each & 7)).astype(np.uint8)) for place, each in tokens.items()}
         """Where the endings are in a mask: the index of each one's byte, and its bit in that byte."""
+        self._words = np.array([token for token, piece in enumerate(vocabulary.tokens) if piece.strip()], np.int32)
         self._of_endings = lru_cache(_TABLES)(self._table)
 
     def pools(self, position: Position, forced: Callable[[], bytes], admits: Callable[[bytes], bool]) -> Pools | None:
@@ -75,6 +78,21 @@ class Pooling:
             return _packed(fragments)
         places, bits = self._bits[place]
         return self._of_endings(place, (np.frombuffer(position.mask, np.uint8)[places] & bits).tobytes())
+
+    def prose(self, position: Position, triggers: Sequence[bytes], admits: Callable[[bytes], bool]) -> Pools | None:
+        """The pools at the start of a reply that is JSON or else calls, which begin with one of the `triggers`. Where
+        the JSON can start in several ways, no one token can stand for it."""
+        starts = [start for start in _VALUE_STARTS if admits(start) and not any(each[:1] == start for each in triggers)]
+        if position.mask is None or len(starts) != 1:
+            return None
+        pieces = (starts[0] + b'"', starts[0])
+        natural = next(
+            (self._ids[each] for each in pieces if each in self._ids and position.allows(self._ids[each])), None
+        )
+        if natural is None:
+            return None
+        donors = self._words[np.frombuffer(position.mask, np.uint8)[self._words >> 3] >> (self._words & 7) & 1 == 0]
+        return Pools(np.array([donors, np.full_like(donors, natural)]).tobytes())
 
     def _fragments(self, position: Position, forced: bytes) -> dict[int, int]:
         if (natural := forced_token(forced, position, self._ids)) is None:
@@ -132,8 +150,10 @@ def unpacked(pools: Pools) -> NDArray[np.int32]:
 
 def unbiased(pools: Pools, bias: Mapping[int, float]) -> Pools | None:
     """A logit bias is meant for one exact token. So a biased token is no donor, and one biased down is no heir."""
-    pairs = zip(*unpacked(pools).tolist(), strict=True)
-    return _packed({donor: heir for donor, heir in pairs if donor not in bias and bias.get(heir, 0) >= 0})
+    pairs = unpacked(pools)
+    lowered = [token for token, amount in bias.items() if amount < 0]
+    kept = pairs[:, ~(np.isin(pairs[0], list(bias)) | np.isin(pairs[1], lowered))]
+    return Pools(kept.tobytes()) if kept.size else None
 
 
 def may_be_empty(position: Position, vocabulary: Vocabulary) -> bool:

@@ -24,6 +24,9 @@ class Offer:
     """What a reply that calls nothing must fit."""
     markers: Mapping[str, int] = field(default_factory=dict)
     """The ids of the format's special tokens, by their text."""
+    after_results: bool = False
+    """The reply has an `output`, and follows the results of calls. A model that would talk then means to answer, where
+    before any call it may only mean to announce one."""
 
     @property
     def form(self) -> CallFormat:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from maskloop.grammar import protocol
 from maskloop.grammar.match.guessing import look_ahead
+from maskloop.grammar.match.pooling import unbiased
 from maskloop.grammar.protocol import DraftPlan, MaskReply, Matcher, Position, Review, Vocabulary, mask_of
 
 Part = Literal["marker", "thinking", "answer"]
@@ -55,7 +56,9 @@ class ThinkingMatcher:
         position = self.inner.position() if self.inner else Position(self._free, True)
         if position.mask is None or self._tokens:
             return position
-        return position._replace(mask=self._mask(self._thought.opening[:1], int.from_bytes(position.mask, "little")))
+        opening = self._thought.opening[:1]
+        pools = position.pools and unbiased(position.pools, dict.fromkeys(opening, 1))  # The opening is no donor.
+        return position._replace(mask=self._mask(opening, int.from_bytes(position.mask, "little")), pools=pools or None)
 
     def ahead(self, plan: DraftPlan) -> MaskReply:
         if self.inner and self.in_grammar:

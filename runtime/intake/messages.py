@@ -53,6 +53,12 @@ def normalised(prompt: object) -> list[Message]:
     return turns
 
 
+def ends_with_results(prompt: Prompt) -> bool:
+    """Whether a tool has given a result since the assistant last spoke. Raises `ArgumentError`."""
+    roles = (turn["role"] for turn in reversed(normalised(prompt)))
+    return next((role for role in roles if role in ("tool", "assistant")), None) == "tool"
+
+
 def joined_parts(texts: Iterable[str]) -> str:
     return "\n".join(filter(None, texts))
 

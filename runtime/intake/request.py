@@ -68,7 +68,7 @@ class Intake:
     def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
         prompt, prefill = Prefill.split(prompt)
-        constraint, tools, offer = self._shapes(output, prefill, options)
+        constraint, tools, offer = self._shapes(prompt, prefill, output, options)
         tokens, begun, thought = self._encode(prompt, prefill, constraint, tools, offer, options)
         tokens += begun
         if not tokens:
@@ -118,7 +118,7 @@ class Intake:
         """The prompt's tokens, even if they don't fit the context."""
         prompt, prefill = Prefill.split(prompt)
         unbounded = replace(self, context=limits.COUNTED_TOKENS)
-        tokens, begun, _ = unbounded._encode(prompt, prefill, *self._shapes(output, prefill, options), options)
+        tokens, begun, _ = unbounded._encode(prompt, prefill, *self._shapes(prompt, prefill, output, options), options)
         return tokens + begun
 
     def count(self, prompt: Prompt, output: object, options: Options) -> int:
@@ -129,11 +129,14 @@ class Intake:
         return PromptEncoder(self.tokenizer, self.context)
 
     def _shapes(
-        self, output: object, prefill: Prefill, options: Options
+        self, prompt: Prompt, prefill: Prefill, output: object, options: Options
     ) -> tuple[Constraint | Unconstrained, dict[str, Tool], Offer | None]:
         constraint = Unconstrained() if output is None else prefill.laid_out(resolve(output))
         tools = read_tools(options.get("tools") or ())
-        return constraint, tools, self._encoder.offer(tools, constraint, options)
+        offer = self._encoder.offer(tools, constraint, options)
+        if offer and offer.output and messages.ends_with_results(prompt):
+            offer = replace(offer, after_results=True)
+        return constraint, tools, offer
 
     def _encode(
         self,

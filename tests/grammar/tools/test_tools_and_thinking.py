@@ -75,6 +75,15 @@ async def test_a_call_has_no_value_and_an_answer_beside_tools_has_one(qwen):
     assert (await both_ways(qwen, PROSE, tools=TOOLS, output=SIZE)).value == {"size": "M"}
 
 
+async def test_a_model_that_would_talk_and_whose_second_choice_is_a_call_answers_only_once_it_has_results(qwen):
+    options = {"tools": TOOLS, "output": SIZE, "logit_bias": {daemons.CALL: 10}}
+    (call,) = (await qwen.generate(PROSE, parallel_tool_calls=False, **options)).tool_calls
+    turns = [{"role": "user", "content": "Which?"}, {"role": "assistant", "tool_calls": [call]}]
+    assert (await qwen.generate([*turns, {"role": "tool", "content": PROSE}], **options)).value == {"size": "M"}
+    thought = await qwen.generate([*turns, {"role": "tool", "content": THINKS}], think=True, **options)
+    assert thought.thinking == "xEND!"
+
+
 async def test_a_call_that_is_cut_off_is_not_returned(qwen):
     result = await both_ways(qwen, CALLS, tools=TOOLS, max_tokens=36)
     assert (result.finish_reason, result.tool_calls, result.text) == ("length", (), "")
