@@ -5,6 +5,7 @@ import re
 import warnings
 from pathlib import Path
 
+import pytest
 from huggingface_hub import snapshot_download
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_tokenizer
@@ -67,16 +68,12 @@ class Model:
 
 
 @functools.cache
-def trained(*names):
-    """The tokenizer of the first model that downloads. A warning names any other, and with none the test fails."""
-    faults = []
-    for name in names:
-        try:
-            folder = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt"])
-        except Exception as error:
-            faults.append(f"{name}: {error}")
-            continue
-        if faults:
-            warnings.warn(f"the tests of {names[0]}'s template use {name}", stacklevel=1)
-        return Model(load_tokenizer(Path(folder)))
-    raise AssertionError(f"no tokenizer could be downloaded: {faults}")
+def trained(name):
+    """A model's own tokenizer, for which no other can stand in. If it doesn't download, a warning says so in the run's
+    summary, and the test is skipped."""
+    try:
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt"])
+    except Exception as error:
+        warnings.warn(f"the tests of {name}'s template are skipped, since it did not download: {error}", stacklevel=1)
+        pytest.skip(f"{name} did not download")
+    return Model(load_tokenizer(Path(folder)))

@@ -117,10 +117,10 @@ OTHER_FAMILIES = {
 
 
 @functools.cache
-def real_model():
+def real_model(names=tuple(REAL_MODELS)):
     """The first that downloads. A warning names it in the run's summary, and with none the test fails."""
     faults = []
-    for name in REAL_MODELS:
+    for name in names:
         try:
             files.locate(name)
         except ModelError as error:

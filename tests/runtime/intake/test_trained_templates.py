@@ -8,8 +8,8 @@ from maskloop import ToolCall
 from maskloop.grammar.compile.compiler import Compiler
 from tests.support.templates import Model, chat, trained
 
-GRANITE = ("ibm-granite/granite-4.0-350m",)
-SMOL = ("HuggingFaceTB/SmolLM3-3B",)
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOL = "HuggingFaceTB/SmolLM3-3B"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "number"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather", "parameters": CITY}}]
 ASK = {"role": "user", "content": "Weather?"}
@@ -17,7 +17,7 @@ ASK = {"role": "user", "content": "Weather?"}
 
 @pytest.fixture(scope="module", params=[GRANITE, SMOL], ids=["granite", "SmolLM3"])
 def model(request):
-    return trained(*request.param)
+    return trained(request.param)
 
 
 def test_the_template_itself_lists_the_tools(model):
@@ -88,7 +88,7 @@ def test_so_it_does_for_a_template_that_knows_no_tools(output):
 
 @pytest.mark.parametrize(("system", "thinks"), [("/think", (True, True)), ("Be brief.", (True, False))])
 def test_smollm3_thinks_if_it_is_asked_in_either_way_and_closes_on_a_line_of_its_own(system, thinks):
-    model = trained(*SMOL)
+    model = trained(SMOL)
     thoughts = [model.request([ASK], system=system, think=think, tools=TOOLS).row.thought for think in (True, False)]
     assert tuple(map(bool, thoughts)) == thinks
     assert model.text(thoughts[0].before_closing + thoughts[0].closing) == "\n\n</think>\n"
