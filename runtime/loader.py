@@ -113,7 +113,7 @@ class ModelLoader:
         async with surveying as (found, _):
             self._tokenizer = found.tokenizer
             logits = len(found.tokenizer.vocabulary.tokens)
-            return Candidate(found.plan, found.weights, logits, found.width, self.choice.context)
+            return Candidate(found.plan, found.weights, found.loading, logits, self.choice.context)
 
     async def check(self) -> None:
         await run_apart(self._check_files)

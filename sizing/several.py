@@ -32,8 +32,8 @@ class Candidate:
 
     plan: Plan
     weights: int
+    loading: int
     logits: int
-    width: int
     context: int | None
     """The context that its operator asked for."""
 
@@ -45,10 +45,11 @@ class Candidate:
         return chosen or Context(limits.DEFAULT_CONTEXT, "auto-fallback", "nothing is known of this model's size")
 
     def least_room(self, memory: int) -> int:
-        """The room for its shortest context. A model whose cache is unknown is loaded alone."""
+        """The room for its shortest context, and for its load. A model whose cache is unknown is loaded alone."""
         if self.plan.cache is None:
             return memory
-        return int(self.plan.cache.bytes(self.context_in(0).tokens) * limits.ROOM_FACTOR) + self._logit_bytes
+        cache_bytes = self.plan.cache.bytes(self.context_in(0).tokens)
+        return max(int(cache_bytes * limits.ROOM_FACTOR) + self._logit_bytes, self.loading)
 
     @property
     def _logit_bytes(self) -> int:
@@ -67,7 +68,5 @@ def size_together(models: Sequence[Candidate], memory: int) -> list[tuple[ModelS
             if other != own and weights + models[other].weights + max(needed, least[other]) <= memory:
                 weights, needed = weights + models[other].weights, max(needed, least[other])
         room = max(memory - weights, 0)
-        # A load holds one matrix twice, and the largest is mostly the embedding.
-        loading = min(4 * model.logits * model.width, room)
-        sized.append((ModelSize(model.weights, room, loading), model.context_in(room)))
+        sized.append((ModelSize(model.weights, room, min(model.loading, room)), model.context_in(room)))
     return sized

@@ -88,6 +88,8 @@ async def _serve(settings: Settings, port: socket.socket) -> None:
     log = logger()
     async with AsyncExitStack() as models:
         state = await models.enter_async_context(opened(settings))
+        if len(settings.models) > 1:  # Each unload collects garbage. A loaded model must never be frozen with the rest.
+            gc.freeze()
         address, number = port.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
         if not on_loopback and not settings.keys:

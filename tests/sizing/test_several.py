@@ -15,7 +15,7 @@ GIB = 2**30
 
 def candidate(weights, token_bytes=2**17, context=None):
     plan = Plan(memory=None, weights=None, cache=Cache((Layer(token_bytes),)), dtype="float16", window=2**18)
-    return Candidate(plan, weights, logits=150_000, width=2048, context=context)
+    return Candidate(plan, weights, loading=weights // 8, logits=150_000, context=context)
 
 
 def test_contexts_leave_room_for_the_models_that_fit_together():

@@ -70,7 +70,8 @@ class Surveyed:
     plan: Plan
     weights: int
     """An estimate of their bytes once loaded, with the adapter's."""
-    width: int
+    loading: int
+    """An estimate of what the load takes beside them."""
 
 
 def load(
@@ -106,9 +107,16 @@ def survey(source: files.Source, adapter: Adapter) -> Surveyed:
     weights = plan.weights.bytes if plan.weights else sum(file.stat().st_size for file in source.folder.glob(WEIGHTS))
     if adapter is not None:
         weights += (files.locate_adapter(adapter) / "adapters.safetensors").stat().st_size
-    if source.backend == "cpu" and not family.serves(network):  # Only the decoder has the 16-bit cache.
+    on_decoder = source.backend == "cpu" and family.serves(network)
+    if source.backend == "cpu" and not on_decoder:  # Only the decoder has the 16-bit cache.
         plan = replace(plan, cache=cache_for(config, "float32"))
-    return Surveyed(tokenizer, plan, weights, config.number("width"))
+    stored: Any = tree_flatten(network.parameters())
+    largest = max(int(weight.nbytes) for _, weight in stored)
+    if on_decoder:  # It packs the embedding first, while the memory for the rest is still empty.
+        largest = max(2 * largest - weights, 0)
+    elif not source.quantize and source.backend == "mlx" and not device.on_linux_cpu():  # Nothing is converted.
+        largest = 0
+    return Surveyed(tokenizer, plan, weights, largest + min(int(weights * limits.LOADING_SHARE), limits.LOADING_BYTES))
 
 
 def _choose_and_load(

@@ -44,6 +44,7 @@ class PackedModel:
         self.embedding = self.head = self._vocabulary(network.model.embed_tokens, "embed_tokens")
         if "lm_head" in network:
             self.head = self._vocabulary(network.lm_head, "lm_head")
+        mx.clear_cache()  # No layer could reuse buffers this large, so MLX would keep them to the end of the load.
         self.layers = (CLayer * len(network.layers))()
         window = self._place_windows(network)
         self._rotations = self._place_rotations([layer.self_attn.rope for layer in network.layers])
