@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from maskloop import limits
 from maskloop.actors import messages
-from maskloop.actors.messages import Address, Mailbox, ToBatch, ToRequest, ToSizing
+from maskloop.actors.messages import Mailbox, Sender, ToBatch, ToRequest, ToSizing
 from maskloop.actors.policy.memory import Forecast, allow_branches, allow_drafts, grant, shrink
 from maskloop.actors.policy.scheduler import BatchRow, Computing, demands_of, longest_draft, only_decodes, schedule
 from maskloop.actors.policy.sharing import Sharing
@@ -27,7 +27,7 @@ from maskloop.sizing.cost import Budget
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class RunnableModel:
     engine: Engine
     budget: Budget
     prefill_tokens: int
@@ -57,7 +57,9 @@ class _StepInProgress:
 
 
 class BatchStepActor:
-    def __init__(self, inbox: Mailbox[ToBatch], model: LoadedModel, sizing: Address[ToSizing], *, drafts: bool) -> None:
+    def __init__(
+        self, inbox: Mailbox[ToBatch], model: RunnableModel, sizing: Sender[ToSizing], *, drafts: bool
+    ) -> None:
         self.inbox = inbox
         self.budget = model.budget
         self.steps = 0
@@ -124,7 +126,7 @@ class BatchStepActor:
                 self.budget = replace(self.budget, taken=taken)
                 if step and self.budget.shared >= step.least_budget:
                     return
-            case messages.Share(budget, cut):
+            case messages.NewShare(budget, cut):
                 self.budget, self._cut = replace(budget, cost=self.budget.cost), self._cut if cut is None else cut
                 self._keep_within(budget)
             case messages.Unload():

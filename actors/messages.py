@@ -57,7 +57,7 @@ class Mailbox(Generic[M]):
         self._receiver.close()
 
 
-class Address(Protocol[M_contra]):
+class Sender(Protocol[M_contra]):
     def send(self, message: M_contra) -> None: ...
 
 
@@ -193,10 +193,10 @@ class KeepAlive(NamedTuple):
 
 
 class Load:
-    """The model's memory is free. The answer is `Loaded`, or `Unloaded` with an error."""
+    """The model's memory is free. The answer is `LoadDone`, or `UnloadDone` with an error."""
 
 
-class Loaded(NamedTuple):
+class LoadDone(NamedTuple):
     budget: Budget
     """The model's own room, and what its rows cost."""
     seats: int
@@ -205,19 +205,19 @@ class Loaded(NamedTuple):
 
 
 class Unload(NamedTuple):
-    """The model has no request. The answer is `Unloaded`."""
+    """The model has no request. The answer is `UnloadDone`."""
 
     reason: str
 
 
-class Unloaded(NamedTuple):
+class UnloadDone(NamedTuple):
     """All of the model's memory is free."""
 
     error: MaskloopError | None = None
     """Why it failed to load."""
 
 
-class Share(NamedTuple):
+class NewShare(NamedTuple):
     """The model has this part of the device's budget from now on."""
 
     budget: Budget
@@ -296,12 +296,12 @@ class StepDone(NamedTuple):
 
 
 ToCompile = WantGrammar | Release | SlotDone
-_AboutModel = WantModel | KeepAlive | Loaded | Unloaded | Shrank | Corrected
+_AboutModel = WantModel | KeepAlive | LoadDone | UnloadDone | Shrank | Corrected
 ToSizing = Admit | HasGrammar | Grew | WantSeat | Release | Delivered | _AboutModel
-ToBatch = Load | Unload | Share | Resized | Join | Attach | Pause | Resume | Release | Streamed | StepDone
+ToBatch = Load | Unload | NewShare | Resized | Join | Attach | Pause | Resume | Release | Streamed | StepDone
 
 
 class Addresses(NamedTuple):
-    compile: Address[ToCompile]
-    sizing: Address[ToSizing]
-    batch: Address[ToBatch]
+    compile: Sender[ToCompile]
+    sizing: Sender[ToSizing]
+    batch: Sender[ToBatch]

@@ -95,14 +95,14 @@ class ModelState:
                 self._keep_alive = self._keep_alive if seconds is None else seconds
             case messages.Release(request):
                 self._release(request)
-            case messages.Loaded():
+            case messages.LoadDone():
                 self._open(message)
-            case messages.Unloaded(error):
+            case messages.UnloadDone(error):
                 self._close(error)
             case _ if self.seats:
                 self.seats.take(message)
 
-    def start_loaded(self, loaded: messages.Loaded) -> None:
+    def start_loaded(self, loaded: messages.LoadDone) -> None:
         """For a model that was loaded before the actors started, and is alone on its device."""
         self.stage, self._used_at = Stage.LOADED, anyio.current_time()
         self.seats = Seats(loaded.budget, loaded.seats, self.batch, self._logprobs)
@@ -142,7 +142,7 @@ class ModelState:
             self._used_at = anyio.current_time()
         self._keepers.pop(request, None)
 
-    def _open(self, loaded: messages.Loaded) -> None:
+    def _open(self, loaded: messages.LoadDone) -> None:
         self.stage, self.weights = Stage.LOADED, loaded.weights
         self.loaded_at = self._used_at = anyio.current_time()
         self._turn_ends_at = self.loaded_at + max(limits.MODEL_TURN_SECONDS, limits.MODEL_TURN_LOADS * loaded.seconds)

@@ -96,7 +96,7 @@ class Seats:
     def start_empty(self) -> None:
         """A batch that has just started holds nothing, so it has no cut to confirm."""
         self.budget = replace(self.own.resized(0), is_partial=True)
-        self._batch.send(messages.Share(self.budget, None))
+        self._batch.send(messages.NewShare(self.budget, None))
 
     def resize(self, nbytes: int, taken: Taken, *, is_partial: bool) -> None:
         """Gives the model a share of `nbytes`, and tells its batch of any change."""
@@ -106,7 +106,7 @@ class Seats:
             cut = next(self._shares) if nbytes < before.bytes else None
             if cut is not None:
                 self._unconfirmed[cut] = before.bytes
-            self._batch.send(messages.Share(self.budget, cut))
+            self._batch.send(messages.NewShare(self.budget, cut))
         elif taken != before.taken:
             self.budget = replace(before, taken=taken)
             self._batch.send(messages.Resized(taken))

@@ -20,7 +20,7 @@ from maskloop.log import logger
 from maskloop.process.threads import Owner
 
 
-class Tenant(Protocol):
+class HostedModel(Protocol):
     """A model's `Host`, as its device sees it."""
 
     @property
@@ -36,7 +36,7 @@ class Device:
     def __init__(self, memory: int, *, keep_alive: float = math.inf, measure: Measure | None = None) -> None:
         """`measure` is given all that the models hold of `memory`. Make each `Host` before `running`."""
         self.requests: dict[RequestId, RequestActor] = {}
-        self.hosts: list[Tenant] = []
+        self.hosts: list[HostedModel] = []
         self.closed = anyio.Event()
         self.owner = Owner()
         self.compile = CompileActor(limits.GRAMMAR_CACHE_BYTES)

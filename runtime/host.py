@@ -12,7 +12,7 @@ import anyio
 
 from maskloop import limits
 from maskloop.actors import messages
-from maskloop.actors.batch import BatchStepActor, LoadedModel
+from maskloop.actors.batch import BatchStepActor, RunnableModel
 from maskloop.actors.compile import CompileService
 from maskloop.actors.messages import Addresses, Labelled, Mailbox
 from maskloop.actors.models import Stage
@@ -33,12 +33,12 @@ class Loader(Protocol):
     """Whoever makes a loader unloads its model once the device has closed."""
 
     @property
-    def loaded(self) -> LoadedModel | None: ...
+    def loaded(self) -> RunnableModel | None: ...
 
     async def check(self) -> None:
         """Raises `ModelError` if a load is sure to fail, so that no other model is unloaded for nothing."""
 
-    async def load(self) -> LoadedModel:
+    async def load(self) -> RunnableModel:
         """If it fails, it has given all its memory back."""
 
     async def unload(self) -> None:
@@ -47,12 +47,12 @@ class Loader(Protocol):
 
 @dataclass(frozen=True)
 class _AlwaysLoaded:
-    loaded: LoadedModel
+    loaded: RunnableModel
 
     async def check(self) -> None:
         pass
 
-    async def load(self) -> LoadedModel:
+    async def load(self) -> RunnableModel:
         return self.loaded
 
     async def unload(self) -> None:
@@ -97,7 +97,7 @@ class Host:
 
     @classmethod
     def alone(
-        cls, model: LoadedModel, compiler: CompileService, *, context: int, observe: Observer | None = None
+        cls, model: RunnableModel, compiler: CompileService, *, context: int, observe: Observer | None = None
     ) -> Self:
         """A model that stays loaded, on a device of its own that no other program takes memory from."""
         size = ModelSize(model.weights, model.budget.bytes)
@@ -220,24 +220,24 @@ class Host:
         except Exception as error:
             fault = error if isinstance(error, MaskloopError) else ModelError(f"the model can't be loaded: {error!r}")
             log.error("model failed to load", reason=str(fault))
-            self._sizing.send(messages.Unloaded(fault))
+            self._sizing.send(messages.UnloadDone(fault))
         else:
             seconds = anyio.current_time() - began
             log.info("model loaded", weight_bytes=loaded.weights, total_ms=round(seconds * 1e3, 1))
             self._sizing.send(self._start_batch(loaded)._replace(seconds=seconds))
 
-    def _start_batch(self, loaded: LoadedModel) -> messages.Loaded:
+    def _start_batch(self, loaded: RunnableModel) -> messages.LoadDone:
         self.seats = loaded.seats
         self.counts["loads"] += 1
         self._batch = BatchStepActor(self.state.batch, loaded, self._sizing, drafts=self._drafts)
-        return messages.Loaded(loaded.budget, loaded.seats, loaded.weights)
+        return messages.LoadDone(loaded.budget, loaded.seats, loaded.weights)
 
     async def _unload(self, order: messages.Unload) -> None:
         await self._loader.unload()
         assert self._batch is not None
         self.counts.update(steps=self._batch.steps, evictions=self._batch.evictions)
         self._batch = None
-        self._sizing.send(messages.Unloaded())
+        self._sizing.send(messages.UnloadDone())
         logger().info("model unloaded", **self._names, reason=order.reason)
 
     async def _prepare(self, order: Order) -> ValidRequest:

@@ -16,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from maskloop.actors.batch import LoadedModel
+from maskloop.actors.batch import RunnableModel
 from maskloop.engine.model import files
 from maskloop.engine.model.files import Source
 from maskloop.engine.model.fingerprint import fingerprint
@@ -59,7 +59,7 @@ class ModelLoader:
         self.source = source
         self.room: int | None = None
         """Its budget, where that is less than all that its weights leave."""
-        self.loaded: LoadedModel | None = None
+        self.loaded: RunnableModel | None = None
         self._backend = backend
         self._tokenizer: Tokenizer | None = None
         self._adapter: Path | None = None
@@ -118,7 +118,7 @@ class ModelLoader:
     async def check(self) -> None:
         await run_apart(self._check_files)
 
-    async def load(self) -> LoadedModel:
+    async def load(self) -> RunnableModel:
         from maskloop.engine.backends.mlx.forward import MlxForward
         from maskloop.engine.model.loading import Loaded, load
 
@@ -135,7 +135,7 @@ class ModelLoader:
         loaded, thread = await self._open.enter_async_context(opening)
         self.source, self._tokenizer = replace(loaded.source, plan=loaded.plan), loaded.tokenizer
         engine, weights = ThreadedEngine(loaded.engine, thread), loaded.plan.weights.bytes if loaded.plan.weights else 0
-        self.loaded = LoadedModel(engine, loaded.budget, loaded.prefill_tokens, loaded.seats, weights, keep_within)
+        self.loaded = RunnableModel(engine, loaded.budget, loaded.prefill_tokens, loaded.seats, weights, keep_within)
         return self.loaded
 
     async def unload(self) -> None:

@@ -92,7 +92,7 @@ def _describe(loader: ModelLoader, weight_bytes: int) -> ModelInfo:
     )
 
 
-class Parts(NamedTuple):
+class RuntimeParts(NamedTuple):
     """The running parts of a `Runtime`."""
 
     host: Host
@@ -109,7 +109,7 @@ async def start(
     *,
     drafts: bool = True,
     keep_alive: float = math.inf,
-) -> AsyncIterator[list[Parts]]:
+) -> AsyncIterator[list[RuntimeParts]]:
     """The parts for each model. Every argument is checked before any model is looked for."""
     _check(choices, backend, drafts)
     memory_bytes = None if memory is None else parse_bytes(memory)
@@ -135,7 +135,7 @@ async def start(
             host = Host(device, loader, compiler, size=size, context=tokens, name=name, drafts=drafts)
             intake = Intake(loader.tokenizer, tokens)
             threads = stack.enter_context(closing(IntakeThreads(intake, lambda: device.is_busy)))
-            parts.append(Parts(host, intake, threads.prepare, cache(partial(_describe, loader, size.weights))))
+            parts.append(RuntimeParts(host, intake, threads.prepare, cache(partial(_describe, loader, size.weights))))
         await stack.enter_async_context(device.running())
         yield parts
 

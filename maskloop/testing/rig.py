@@ -13,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 
 from maskloop import limits
 from maskloop.actors import messages
-from maskloop.actors.batch import LoadedModel
+from maskloop.actors.batch import RunnableModel
 from maskloop.actors.messages import Mailbox, Outcome, Release, ToRequest, WantGrammar
 from maskloop.actors.policy.fairness import Party
 from maskloop.actors.request import RequestActor
@@ -85,7 +85,7 @@ class Rig(Runtime):
         placed: tuple[Host, doubles.ScriptedEngine] | None = None,
     ) -> None:
         if placed is None:
-            model = LoadedModel(engine := doubles.ScriptedEngine(world), BUDGET, limits.PREFILL_TOKENS_CPU, rows)
+            model = RunnableModel(engine := doubles.ScriptedEngine(world), BUDGET, limits.PREFILL_TOKENS_CPU, rows)
             placed = Host.alone(model, doubles.ScriptedCompiler(world), context=CONTEXT, observe=observe), engine
         self.host, self.engine = placed
         self._host = self.host

@@ -6,12 +6,12 @@ only one loads or unloads at a time.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 from maskloop import limits
-from maskloop.actors.batch import LoadedModel
+from maskloop.actors.batch import RunnableModel
 from maskloop.engine.protocol import Adopt, Change, Fault, Feed, Forget, Keep, Prefix, Progress, RequestId, Run
 from maskloop.errors import ModelError
 from maskloop.runtime.device import Device
@@ -26,7 +26,7 @@ from maskloop.testing.world import Schedule, World
 
 __tracebackhide__ = True
 
-_REPLAY = "several.run(scenario, ..., seed={seed!r})"
+_REPLAY = "device.run(scenario, seed={seed!r})"
 
 
 class _WeighedEngine(doubles.ScriptedEngine):
@@ -62,7 +62,7 @@ class _WeighedEngine(doubles.ScriptedEngine):
 class _ScriptedLoader:
     def __init__(self, world: World, size: ModelSize, rows: int) -> None:
         self.engine = _WeighedEngine(world)
-        self.loaded: LoadedModel | None = None
+        self.loaded: RunnableModel | None = None
         self.failed_at: float | None = None
         self._world, self._size, self._rows = world, size, rows
         self._fixed_bytes = 0
@@ -74,7 +74,7 @@ class _ScriptedLoader:
     async def check(self) -> None:
         pass
 
-    async def load(self) -> LoadedModel:
+    async def load(self) -> RunnableModel:
         self._fixed_bytes = self._size.weights + self._size.loading
         try:
             await self._world.do("load")
@@ -82,7 +82,7 @@ class _ScriptedLoader:
             self._fixed_bytes, self.failed_at = 0, asyncio.get_running_loop().time()
             raise
         self._fixed_bytes, budget = self._size.weights, Budget(self._size.room, Cost.in_tokens())
-        self.loaded = LoadedModel(self.engine, budget, limits.PREFILL_TOKENS_CPU, self._rows, self._size.weights)
+        self.loaded = RunnableModel(self.engine, budget, limits.PREFILL_TOKENS_CPU, self._rows, self._size.weights)
         return self.loaded
 
     async def unload(self) -> None:
@@ -141,10 +141,8 @@ class _SeveralPlaythrough(Playthrough):
 
 
 class SeveralSimulation(Simulation):
-    def __init__(
-        self, schedule: Schedule, rows: int, sizes: Sequence[ModelSize], memory: int, keep_alive: float
-    ) -> None:
-        super().__init__(playthrough := _SeveralPlaythrough(schedule, rows, sizes, memory, keep_alive))
+    def __init__(self, playthrough: _SeveralPlaythrough, /) -> None:
+        super().__init__(playthrough)
         self.runtimes = playthrough.rigs
         """One for each model. `runtime` is the first."""
         self.world = playthrough.world
@@ -157,30 +155,23 @@ class SeveralSimulation(Simulation):
 SeveralScenario = Callable[[SeveralSimulation], Awaitable[object]]
 
 
-def run(
-    scenario: SeveralScenario,
-    sizes: Sequence[ModelSize],
-    memory: int,
-    *,
-    keep_alive: float = limits.KEEP_ALIVE_SECONDS,
-    rows: int = limits.SIMULATED_ROWS,
-    seed: int | str = 0,
-) -> None:
-    """As `testing.run`. The `sizes` and the `memory` are in tokens."""
-    stage = partial(SeveralSimulation, sizes=sizes, memory=memory, keep_alive=keep_alive)
-    play(cast(Scenario, scenario), seed, rows, _REPLAY, stage)
+@dataclass(frozen=True)
+class SimulatedDevice:
+    """The `sizes` and the `memory` are in tokens."""
 
+    sizes: Sequence[ModelSize]
+    memory: int
+    keep_alive: float = limits.KEEP_ALIVE_SECONDS
+    rows: int = limits.SIMULATED_ROWS
 
-def explore(
-    scenario: SeveralScenario,
-    sizes: Sequence[ModelSize],
-    memory: int,
-    *,
-    keep_alive: float = limits.KEEP_ALIVE_SECONDS,
-    rows: int = limits.SIMULATED_ROWS,
-    schedules: int = 200,
-    cancels: int = 1000,
-) -> int:
-    """As `testing.explore`. Loads take random times, and are among the work that fails."""
-    stage = partial(SeveralSimulation, sizes=sizes, memory=memory, keep_alive=keep_alive)
-    return search(cast(Scenario, scenario), _REPLAY, rows=rows, schedules=schedules, cancels=cancels, stage=stage)
+    def run(self, scenario: SeveralScenario, *, seed: int | str = 0) -> None:
+        """As `testing.run`."""
+        play(cast(Scenario, scenario), seed, self.rows, _REPLAY, self._make)
+
+    def explore(self, scenario: SeveralScenario, *, schedules: int = 200, cancels: int = 1000) -> int:
+        """As `testing.explore`. Loads take random times, and are among the work that fails."""
+        given = cast(Scenario, scenario)
+        return search(given, _REPLAY, rows=self.rows, schedules=schedules, cancels=cancels, make=self._make)
+
+    def _make(self, schedule: Schedule, rows: int) -> SeveralSimulation:
+        return SeveralSimulation(_SeveralPlaythrough(schedule, rows, self.sizes, self.memory, self.keep_alive))

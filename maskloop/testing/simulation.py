@@ -145,7 +145,7 @@ class Simulation:
             self._world.listeners.remove(listen)
 
 
-Stage = Callable[[Schedule, int], Simulation]
+MakeSimulation = Callable[[Schedule, int], Simulation]
 """Makes the simulation for one run, from its schedule and its rows."""
 
 
@@ -191,19 +191,19 @@ def search(
     schedules: int = 200,
     cancels: int = 1000,
     faults: bool = True,
-    stage: Stage = _one_model,
+    make: MakeSimulation = _one_model,
 ) -> int:
-    points = play(scenario, 0, rows, replay, stage).cancel_points
+    points = play(scenario, 0, rows, replay, make).cancel_points
     if len(points) > cancels:
         points = random.Random(0).sample(points, cancels)
     seeds = [f"{caller}@{turn}" for caller, turn in points]
     seeds += [f"{number}{'f' if faults else ''}" for number in range(1, schedules + 1)]
     for seed in seeds:
-        play(scenario, seed, rows, replay, stage)
+        play(scenario, seed, rows, replay, make)
     return 1 + len(seeds)
 
 
-def play(scenario: Scenario, seed: int | str, rows: int, replay: str, stage: Stage = _one_model) -> Playthrough:
+def play(scenario: Scenario, seed: int | str, rows: int, replay: str, make: MakeSimulation = _one_model) -> Playthrough:
     """Runs `scenario` under one seed. `replay` tells the user how to run a `{seed}` again."""
     if rows < 1:
         raise ValueError(f"rows must be 1 or more, not {rows}")
@@ -217,7 +217,7 @@ def play(scenario: Scenario, seed: int | str, rows: int, replay: str, stage: Sta
             await scenario(simulation)
 
         nonlocal playthrough
-        simulation = stage(schedule, rows)
+        simulation = make(schedule, rows)
         playthrough = loop.clock.observer = simulation._play
         await playthrough.play(act(simulation))
 

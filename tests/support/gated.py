@@ -11,7 +11,7 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 from maskloop import Runtime, limits
-from maskloop.actors.batch import LoadedModel
+from maskloop.actors.batch import RunnableModel
 from maskloop.engine.backends.mlx.forward import MlxForward
 from maskloop.engine.loop import Engine
 from maskloop.engine.model.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ def in_tokens(count):
 
 
 def host_for(engine, compiler, token_budget, prefill_tokens=16):
-    model = LoadedModel(engine, in_tokens(token_budget), prefill_tokens, limits.SIMULATED_ROWS)
+    model = RunnableModel(engine, in_tokens(token_budget), prefill_tokens, limits.SIMULATED_ROWS)
     return Host.alone(model, compiler, context=200)
 
 

@@ -12,7 +12,7 @@ from maskloop import ModelError, Regex, UnavailableError, limits
 from maskloop.actors import models, seats
 from maskloop.runtime.bulk import one_call
 from maskloop.sizing.several import ModelSize
-from maskloop.testing import several
+from maskloop.testing.several import SimulatedDevice
 from maskloop.testing.world import SECONDS, Hold
 
 DIGITS = Regex(r"\d+")
@@ -29,7 +29,7 @@ def simulated(sizes=THREE, memory=FOR_TWO, **options):
             sim.script(lambda call: call.prompt)
             await scenario(sim)
 
-        return lambda: several.run(scripted, sizes, memory, **options)
+        return lambda: SimulatedDevice(sizes, memory, **options).run(scripted)
 
     return decorate
 
@@ -89,7 +89,7 @@ def tight(monkeypatch):
     small = {"UNREAD_CHUNKS": 2, "GROWTH_AHEAD": 2, "GROWTH_REPORT": 2, "MODEL_TURN_SECONDS": 0.1}
     for name, value in (small | {"MODEL_TURN_LOADS": 0.5, "MODEL_LINGER_SECONDS": 0.02}).items():
         monkeypatch.setattr(limits, name, value)
-    return {"sizes": [ModelSize(100, 22, loading=8)] * 3, "memory": 222, "keep_alive": 0.15, "rows": 2}
+    return SimulatedDevice([ModelSize(100, 22, loading=8)] * 3, memory=222, keep_alive=0.15, rows=2)
 
 
 def test_no_schedule_overruns_the_memory_hangs_or_changes_an_answer(tight):
@@ -99,7 +99,7 @@ def test_no_schedule_overruns_the_memory_hangs_or_changes_an_answer(tight):
         runs.append(sim)
         await crowd(sim)
 
-    assert several.explore(scenario, **tight, schedules=100, cancels=30) == 131
+    assert tight.explore(scenario, schedules=100, cancels=30) == 131
     seen = Counter(event.name for sim in runs for event in sim.trace)
     assert min(seen[name] for name in ("load failed", "unload ended", "cancelled", "timeout", "paused")) > 10
     assert sum(each.stats().evictions for sim in runs for each in sim.runtimes) > 10
@@ -117,7 +117,7 @@ def test_no_schedule_overruns_the_memory_hangs_or_changes_an_answer(tight):
 def test_the_explorer_finds_a_planted_fault(tight, monkeypatch, owner, name, fault, breach):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(AssertionError, match=breach):
-        several.explore(crowd, **tight, cancels=0)
+        tight.explore(crowd, cancels=0)
 
 
 @simulated(keep_alive=60)
