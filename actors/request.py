@@ -233,6 +233,8 @@ class RequestActor:
                 case Fault(_, error):
                     raise error
         if not isinstance(grammar, Unconstrained):
+            if row.prefill:
+                await grammar.check_prefill(row.prefill, row.source)
             self._others.batch.send(Attach(self.id, grammar, await _shortest(row, grammar) if row.closes else 0))
         if self.row_phase is None:
             self._enter(RowPhase.DECODE)
@@ -337,7 +339,7 @@ async def _checked(
 async def _shortest(row: SequenceSpec, grammar: Grammar) -> int:
     """The tokens of the shortest valid answer. Raises `TooFewTokensError` if the row has no room for them."""
     marks = len(row.thought.opening + row.thought.closing) if row.thought else 0
-    shortest = await grammar.shortest(row.max_tokens - marks, row.source)
+    shortest = await grammar.shortest(row.max_tokens - marks, row.source, row.prefill)
     if shortest + marks <= row.max_tokens:
         return shortest
     if row.asked_tokens == row.max_tokens:

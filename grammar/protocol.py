@@ -281,8 +281,12 @@ class Grammar(Protocol):
     def matcher(self, stop_ids: frozenset[int], source: str | None) -> Matcher:
         """`source`, here and below, is the text that quotes are pieces of."""
 
-    async def shortest(self, room: int, source: str | None) -> int:
-        """The tokens in a shortest whole answer. If a quick count is over `room`, a slower search tries to beat it."""
+    async def check_prefill(self, prefill: Sequence[int], source: str | None) -> None:
+        """Raises `ArgumentError` unless the masks allow an answer to begin with these tokens."""
+
+    async def shortest(self, room: int, source: str | None, prefill: Sequence[int]) -> int:
+        """The tokens in a shortest whole answer, after the `prefill`. If a quick count is over `room`, a slower search
+        tries to beat it."""
 
     async def check(self, text: str, source: str | None) -> Sequence[ToolCall]:
         """The final check of a finished answer. Returns the tool calls that it makes, or raises `AnswerError`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -11,12 +12,14 @@ from maskloop import limits
 from maskloop.errors import AnswerError, ConstraintError, compile_fault
 from maskloop.grammar.protocol import GrammarSpec
 from maskloop.grammar.workers.client import RunawayError, WorkerClient
-from maskloop.grammar.workers.messages import Build, BuiltGrammar, Check, Shortest, Spans
+from maskloop.grammar.workers.messages import Build, BuiltGrammar, Check, CheckPrefill, Shortest, Spans
 from maskloop.grammar.workers.pool import Pool, PoolView
 from maskloop.grammar.workers.remote import RemoteGrammar
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.threads import run_apart
 from maskloop.types import Span, ToolCall
+
+_Question = Check | Spans | CheckPrefill | Shortest
 
 
 class IsolatedCompiler:
@@ -34,7 +37,7 @@ class IsolatedCompiler:
     def start(self, spec: GrammarSpec) -> "IsolatedCompilation":
         return IsolatedCompilation(self, spec)
 
-    async def ask(self, request: Check | Spans | Shortest) -> Any:
+    async def ask(self, request: _Question) -> Any:
         """A request that proves slow starts again in a queue for slow ones, so quick ones never wait behind it."""
         async with self._quick_checks:
             with suppress(RunawayError):
@@ -42,7 +45,7 @@ class IsolatedCompiler:
         async with self._slow_checks:
             return await self._call(request, limits.CHECK_SECONDS)
 
-    async def _call(self, request: Check | Spans | Shortest, seconds: float) -> Any:
+    async def _call(self, request: _Question, seconds: float) -> Any:
         with closing(WorkerClient(self.pool, request.built.spec)) as client:
             return await run_apart(lambda: client.call(request, seconds))
 
@@ -94,8 +97,14 @@ class IsolatedGrammar(RemoteGrammar):
         except RunawayError as error:
             raise AnswerError(f"checking the answer {error}; simplify the {self.spec.kind}", request.text) from None
 
-    async def shortest(self, room: int, source: str | None) -> int:
+    async def check_prefill(self, prefill: Sequence[int], source: str | None) -> None:
         try:
-            return int(await self._compiler.ask(Shortest(self.built, room, source)))
+            await self._compiler.ask(CheckPrefill(self.built, tuple(prefill), source))
+        except RunawayError as error:
+            raise ConstraintError(f"reading the prefill {error}; simplify the {self.spec.kind}") from None
+
+    async def shortest(self, room: int, source: str | None, prefill: Sequence[int]) -> int:
+        try:
+            return int(await self._compiler.ask(Shortest(self.built, room, source, tuple(prefill))))
         except RunawayError as error:
             raise ConstraintError(f"finding the shortest answer {error}; simplify the {self.spec.kind}") from None

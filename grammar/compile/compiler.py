@@ -1,6 +1,6 @@
 """Compiles specs with xgrammar. It runs only in workers: it can't be interrupted, and a constraint can crash it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import xgrammar
 
 from maskloop import limits
-from maskloop.errors import AnswerError, ConstraintError
+from maskloop.errors import AnswerError, ArgumentError, ConstraintError
 from maskloop.grammar import xgrammar_internals
 from maskloop.grammar.compile import lowering
 from maskloop.grammar.compile.rules import Lowered
@@ -122,13 +122,22 @@ class LoadedGrammar:
         punctuations = {each.punctuation for each in self.listing.objects}
         return KeyedRecogniser(inner, lambda: SkimmingParser(self._keyed_network), punctuations, self.index, stops)
 
-    def shortest(self, room: int, source: str | None = None) -> int:
+    def check_prefill(self, prefill: Sequence[int], source: str | None = None) -> None:
+        matcher, pieces = self.matcher(source=source), [self.spelling.pieces[token] for token in prefill]
+        if (at := next((index for index, token in enumerate(prefill) if not matcher.accept(token)), None)) is None:
+            return
+        before, rest = (b"".join(part).decode(errors="replace") for part in (pieces[:at], pieces[at:]))
+        place = f"go on with {rest[:40]!r} after {before[-40:]!r}" if before else f"begin with {rest[:40]!r}"
+        forced = f", where it must have {text[:40]!r}" if (text := matcher.forced().decode()) else ""
+        raise ArgumentError(f"the prefill doesn't fit the constraint: an answer can't {place}{forced}")
+
+    def shortest(self, room: int, source: str | None = None, prefill: Sequence[int] = ()) -> int:
         if attribute := next((name for name, most in self._early_endings if name != "max_tokens" or most < room), None):
             raise ConstraintError(
                 f'on_limit="close" can\'t plan an ending where {attribute} may end a part of the answer; '
                 f'take {attribute} out of the grammar, or use on_limit="cut"'
             )
-        return Reviewer(self, (), (), source).shortest(room)
+        return Reviewer(self, prefill, (), source).shortest(room)
 
     def admits(self, text: str) -> bool:
         matcher = self.recogniser([])

@@ -111,12 +111,21 @@ class Spans(NamedTuple):
     source: str
 
 
+class CheckPrefill(NamedTuple):
+    """See `maskloop.grammar.protocol.Grammar`."""
+
+    built: BuiltGrammar
+    prefill: tuple[int, ...]
+    source: str | None
+
+
 class Shortest(NamedTuple):
     """See `maskloop.grammar.protocol.Grammar`."""
 
     built: BuiltGrammar
     room: int
     source: str | None
+    prefill: tuple[int, ...]
 
 
 class Advance(NamedTuple):
@@ -133,7 +142,7 @@ class BeforeDraft:
     reply: MaskReply
 
 
-WorkerRequest = Verify | Build | Explain | Admits | Check | Spans | Shortest | Advance
+WorkerRequest = Verify | Build | Explain | Admits | Check | Spans | CheckPrefill | Shortest | Advance
 """Any of them may be answered with a `MaskloopError`."""
 
 

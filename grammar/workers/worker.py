@@ -109,8 +109,11 @@ def _serve_calls(program: socket.socket, grammars: _Grammars) -> None:
                 return grammars.load(built).check(text, source)
             case messages.Spans(built, text, source):
                 return grammars.load(built).spans(text, source)
-            case messages.Shortest(built, room, source):
-                return grammars.load(built).shortest(room, source)
+            case messages.CheckPrefill(built, prefill, source):
+                grammars.load(built).check_prefill(prefill, source)
+                return None
+            case messages.Shortest(built, room, source, prefill):
+                return grammars.load(built).shortest(room, source, prefill)
             case messages.Advance(built, update):
                 if built:
                     replica = grammars.replica(built)

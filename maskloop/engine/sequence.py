@@ -313,8 +313,9 @@ class Sequence:
 
     def _new_matcher(self) -> Matcher | None:
         matcher = self._attached.grammar.matcher(self.spec.stop_ids, self.spec.source) if self._attached else None
-        if matcher and not all(map(matcher.accept, self.spec.prefill)):
-            raise ConstraintError("the grammar rejects the prefill")
+        if matcher:
+            for token in self.spec.prefill:
+                matcher.accept(token)
         thought = thought_within(self.spec, self._attached)
         return ThinkingMatcher(thought, matcher, self.vocabulary, self.stop_ids) if thought else matcher
 

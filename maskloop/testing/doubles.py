@@ -47,7 +47,11 @@ class ScriptedGrammar:
     def matcher(self, stop_ids: frozenset[int], source: str | None) -> NoReturn:
         raise AssertionError("the scripted engine fills no masks")
 
-    async def shortest(self, room: int, source: str | None) -> int:
+    async def check_prefill(self, prefill: Sequence[int], source: str | None) -> None:
+        """These tokens have no text, so a prefill that doesn't fit shows only in the final check."""
+        await self.world.do("check", self.spec)
+
+    async def shortest(self, room: int, source: str | None, prefill: Sequence[int]) -> int:
         await self.world.do("check", self.spec)
         return 0
 

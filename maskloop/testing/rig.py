@@ -121,7 +121,7 @@ class Rig(Runtime):
             await self._world.do("intake")
             job = self._intake.prepare(made.prompt, made.output, options)
             submission.row = _scripted_spec(job, answer.value if answer else None)
-            return _ThreadlessRequest(submission.row, job.grammar, job.constraint, job.offer, job.tools, job.options)
+            return _ThreadlessRequest(**vars(replace(job, row=submission.row)))
 
         answer = self._reply(made)
         notes = answer and _notes(answer, made)
@@ -203,6 +203,7 @@ def _scripted_spec(job: PreparedRequest, reply: Reply | None) -> doubles.Scripte
         reply = job.offer.form.write([(call.name, call.arguments) for call in reply])
     ending: FinishReason | MaskloopError
     text, ending = (reply.text, "length") if isinstance(reply, CutOff) else (reply, "stop")
+    text = text.removeprefix(job.row.prefill_text or job.prefill)  # A script may give the answer whole.
     if isinstance(reply, CutOff) and isinstance(reply.error, MaskloopError):
         ending = reply.error
     stops = [text.index(stop) for stop in job.row.stop_strings if stop in text]

@@ -69,8 +69,11 @@ class LocalGrammar:
     async def spans(self, text, source):
         return self._inner.spans(text, source)
 
-    async def shortest(self, room, source):
-        return self._inner.shortest(room, source)
+    async def check_prefill(self, prefill, source):
+        self._inner.check_prefill(prefill, source)
+
+    async def shortest(self, room, source, prefill):
+        return self._inner.shortest(room, source, prefill)
 
 
 class GatedCompiler(Gate):

@@ -51,10 +51,13 @@ class Reviewer:
         del self._text[self._offsets[-1] :]
 
     def shortest(self, room: int) -> int:
-        start = self._parser.start
+        """The fewest tokens that end the answer, after those that it has."""
+        now = len(self._tokens)
+        start = self._state(now)
         if start.cost > limits.CLOSING_BYTES:
             return start.cost
-        if self._grammar.repairable and (ending := self._valid_ending(0)) is not None:
+        may_be_repaired = self._grammar.repairable and not self._first_breach(final=False)[1]
+        if may_be_repaired and (ending := self._valid_ending(now)) is not None:
             return len(ending)
         return self._endings.count(start) if self._endings.fits(start, room) else self._endings.search(start)
 

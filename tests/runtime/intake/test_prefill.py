@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 import maskloop
-from maskloop import AnswerError, BudgetError, Choice, ConstraintError, Gbnf, Regex
+from maskloop import AnswerError, BudgetError, Choice, ConstraintError, Gbnf, Regex, testing
 from tests.support import generated, speaker, tiny
 from tests.support.daemons import CALL, END_THINK, PROSE, THINK, THINKS
 from tests.support.speaker import record
@@ -188,6 +188,41 @@ async def test_a_special_tokens_name_in_a_prefill_stays_text(runtime):
 async def test_a_prefill_that_cannot_be_one_is_refused(runtime, prompt, options, message):
     with pytest.raises(ValueError, match=message):
         await runtime.generate(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        ("Sure! {", "can't begin with 'Sure! {', where it must have '{"),
+        ('{"age": 3', "can't go on with 'age\": 3' after '{\"'"),
+        ('{"name": "Alexandrina', "can't go on with 'ina' after"),
+    ],
+)
+async def test_a_prefill_that_no_answer_begins_with_is_refused_with_the_place(runtime, start, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        async with runtime.stream(begun(start), output=PERSON):
+            pass
+
+
+async def test_closing_counts_the_tokens_that_are_needed_after_the_prefill(runtime):
+    options = {"output": Gbnf('root ::= "(" root ")" | "x"'), "on_limit": "close"}
+    with pytest.raises(BudgetError, match="needs 6 tokens"):
+        await runtime.generate(begun("((((("), max_tokens=5, **options)
+    assert (await answer(runtime, begun("((((("), max_tokens=6, **options)).text == "x)))))"
+    nearly = '{"name": "Al", "age": 3'
+    assert (await answer(runtime, begun(nearly), output=PERSON, on_limit="close", max_tokens=1)).text == "}"
+
+
+async def test_a_prefill_that_breaks_a_rule_beyond_the_masks_fails_the_final_check(runtime):
+    with pytest.raises(AnswerError, match="unique"):
+        await runtime.generate(begun("[1, 1, "), output={"uniqueItems": True}, on_limit="close", max_tokens=20)
+
+
+@pytest.mark.parametrize("reply", [{"name": "Alice", "age": 30}, '{"name": "Alice", "age": 30}'])
+@pytest.mark.parametrize("start", ['{"name": "Al', '{"name": '])
+async def test_a_scripted_answer_continues_its_prefill(start, reply):
+    result = await testing.scripted([reply]).generate(begun(start), output=PERSON)
+    assert (start + result.text, result.value["name"]) == ('{"name": "Alice", "age": 30}', "Alice")
 
 
 async def test_a_prefill_counts_towards_the_context(runtime):
