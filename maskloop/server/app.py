@@ -17,10 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from maskloop.server.bodies import Body, Json
 from maskloop.server.exchange import Exchange, Translate
 from maskloop.server.faults import HttpError
-from maskloop.server.guard import AccessGuard
+from maskloop.server.guard import CALLER, AccessGuard
 from maskloop.server.monitoring import AccessLog
 from maskloop.server.ollama import models as ollama
 from maskloop.server.openai import models as openai
+from maskloop.server.openai.responses import stored
 from maskloop.server.posts import POSTS
 from maskloop.server.state import ServerState
 
@@ -48,10 +49,13 @@ def _openapi(state: ServerState) -> Json:
     kinds: list[tuple[type[Body], JsonSchemaMode]] = [(kind, "validation") for kind, _ in POSTS.values()]
     references, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")
     paths: Json = {}
-    for route, read in _GETS.items():
+    reads = [(route, "GET", read) for route, read in _GETS.items()]
+    for route, method, read in [*reads, *((_STORED_PATH, *each) for each in _STORED.items())]:
         _, path, names = compile_path(route)
         parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
-        paths[path] = {"get": _operation(read.__doc__, ["text/plain"]) | {"parameters": parameters}}
+        paths.setdefault(path, {})[method.lower()] = _operation(read.__doc__, ["text/plain"]) | {
+            "parameters": parameters
+        }
     for path, (kind, translate) in POSTS.items():
         body = {"required": True, "content": {"application/json": {"schema": references[kind, "validation"]}}}
         streams = [media for prefix, media in _STREAMS.items() if path.startswith(prefix)]
@@ -78,8 +82,22 @@ _GETS: dict[str, Callable[..., Json | Response]] = {
 }
 
 
+_STORED_PATH = "/v1/responses/{response_id}"
+_STORED: dict[str, Callable[..., Json | Response]] = {"GET": stored.get_response, "DELETE": stored.delete_response}
+
+
+async def _stored(state: ServerState, request: Request) -> Response:
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise HttpError(400, "unsupported_parameter", "a stored response can't be streamed again", "stream")
+    use = _STORED.get(request.method, stored.get_response)
+    return _as_response(use(state.service(None, request.scope[CALLER]), **request.path_params))
+
+
 async def _get(state: ServerState, read: Callable[..., Json | Response], request: Request) -> Response:
-    reply = read(state, **request.path_params)
+    return _as_response(read(state, **request.path_params))
+
+
+def _as_response(reply: Json | Response) -> Response:
     return reply if isinstance(reply, Response) else JSONResponse(reply)
 
 
@@ -107,6 +125,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def build(state: ServerState, *, on_loopback: bool) -> ASGIApp:
     routes = [Route(path, _Post(state, *post), methods=["POST"]) for path, post in POSTS.items()]
     routes += [Route(path, partial(_get, state, read), methods=["GET"]) for path, read in _GETS.items()]
+    routes.append(Route(_STORED_PATH, partial(_stored, state), methods=list(_STORED)))
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
     return AccessLog(AccessGuard(app, state.settings, on_loopback=on_loopback), state.metrics)
 
@@ -118,7 +137,7 @@ def _operation(summary: str | None, other_media: list[str]) -> Json:
     return {
         "summary": (summary or "").partition("\n")[0],
         "responses": {
-            "200": {"description": "The answer, as OpenAI or Ollama gives it", "content": answer},
+            "200": {"description": "The answer, in the shape of the route's API", "content": answer},
             "default": {"description": "An error, in that API's shape", "content": error},
         },
     }

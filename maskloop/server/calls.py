@@ -72,7 +72,6 @@ def chat_or_call(request: ChatOrCallRequest, service: Service) -> Translation | 
     """Answers a conversation."""
     if request.call is None:
         return Chat(request, service)
-    service.name(request.model)
     if request.output() is not None or request.tools or request.functions or (request.n or 1) > 1:
         raise invalid(FIELD, 'holds a whole call, so it can\'t go with a constraint, tools or "n"')
     call = Call.read(request.call.encode())

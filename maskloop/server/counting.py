@@ -27,9 +27,9 @@ async def paced(service: Service, work: Callable[[], T], *, characters: int) -> 
 
     The work keeps its turn until it ends, even if its client leaves, so that no more than two ever run.
     """
-    runtime = service.runtime
+    device = service.runtime._host.device
     turns = service.long_counts if characters > limits.SHORT_COUNT_CHARACTERS else service.short_counts
-    throttled = partial(throttle.within, math.inf, work, lambda: runtime.stats().rows > 0, lambda: True)
+    throttled = partial(throttle.within, math.inf, work, lambda: device.is_busy, lambda: True)
     done = await anyio.to_thread.run_sync(throttled, limiter=turns)
     assert done is not None, "the work has no limit, and is always wanted"
     return done

@@ -3,14 +3,13 @@
 import json
 import secrets
 from dataclasses import dataclass, field
-from functools import partial
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maskloop.server.faults import HttpError, request_id
+from maskloop.server.faults import HttpError
 from maskloop.server.settings import Settings
 from maskloop.wire.hosts import is_local
 
@@ -47,7 +46,7 @@ class AccessGuard(CORSMiddleware):
     def __init__(self, app: ASGIApp, settings: Settings, *, on_loopback: bool) -> None:
         super().__init__(
             self._with_key,
-            allow_methods=["GET", "HEAD", "POST"],
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["request-id", "retry-after", "x-request-id"],
             allow_private_network=True,
@@ -63,7 +62,7 @@ class AccessGuard(CORSMiddleware):
         self._any_host = "*" in settings.allow_hosts or not (on_loopback or settings.allow_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, send = Headers(scope=scope), partial(_with_request_id, send)
+        headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if not (self._any_host or (name := _hostname(f"//{host}")) in self._hosts or is_local(name)):
             refusal = f"the Host {host!r:.100} is not this server's; if it should be, add --allow-host"
@@ -93,13 +92,6 @@ class AccessGuard(CORSMiddleware):
     def _takes(self, key: str) -> bool:
         matches = [secrets.compare_digest(key.encode("latin-1"), known) for known in self._keys]
         return any(matches) if self._keys else bool(key)
-
-
-async def _with_request_id(send: Send, message: Message) -> None:
-    """Anthropic's clients read a request's id from a header of their own."""
-    if message["type"] == "http.response.start":
-        message["headers"] = [*message["headers"], (b"request-id", request_id().encode())]
-    await send(message)
 
 
 def _hostname(url: str) -> str:

@@ -115,7 +115,8 @@ class AccessLog:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
+                ids = [(name, id_.encode()) for name in (b"x-request-id", b"request-id")]  # OpenAI's, and Anthropic's.
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         with bound_contextvars(request_id=id_):

@@ -49,8 +49,7 @@ class TokenizeRequest(ChatRequest):
             return partial(prompt_tokens, service, ask)
         if self.describe:
             raise invalid("describe", "counts a whole prompt, so it needs the special tokens to be added")
-        encoder = _tokenizer(service)._encoder
-        encode = encoder.encode_plain if self.parse_special is False else encoder.encode
+        encode = partial(_tokenizer(service).encode_text, reads_special=self.parse_special is not False)
         return partial(paced, service, partial(encode, texts[0], limits.COUNTED_TOKENS), characters=len(texts[0]))
 
 
@@ -60,14 +59,15 @@ class DetokenizeRequest(Body):
 
 def tokenize(request: TokenizeRequest, service: Service) -> Callable[[], Awaitable[Json]]:
     """Gives the tokens of a text, or those that a chat completion with the same body would be charged for."""
-    service.name(request.model)
     find, tokenizer = request.tokens(service), _tokenizer(service)
 
     async def reply() -> Json:
         tokens = await find()
         listed = LongArray(tokens, partial(_with_piece, tokenizer) if request.with_pieces else one_line)
         names = (
-            LongArray(tokens, lambda token: one_line(_name(tokenizer, token))) if request.return_token_strs else None
+            LongArray(tokens, lambda token: one_line(tokenizer.token_name(token)))
+            if request.return_token_strs
+            else None
         )
         context = service.runtime.stats().context
         return {"count": len(tokens), "max_model_len": context, "tokens": listed, "token_strs": names}
@@ -77,7 +77,6 @@ def tokenize(request: TokenizeRequest, service: Service) -> Callable[[], Awaitab
 
 def detokenize(request: DetokenizeRequest, service: Service) -> Callable[[], Awaitable[Json]]:
     """Gives the text of some tokens, with a special token as its name."""
-    service.name(request.model)
     decode = partial(_text, _tokenizer(service), request.tokens)
 
     async def reply() -> Json:
@@ -91,7 +90,7 @@ def _text(tokenizer: Tokenizer, tokens: list[int]) -> str:
     data = bytearray()
     for index, token in enumerate(tokens):
         throttle.spend()
-        if _name(tokenizer, token) is None:
+        if tokenizer.token_name(token) is None:
             raise invalid(f"tokens.{index}", f"is {token}, which is not one of the model's tokens")
         data += _piece(tokenizer, token)
         if len(data) > limits.DETOKENIZED_BYTES:
@@ -111,12 +110,7 @@ def _with_piece(tokenizer: Tokenizer, token: int) -> bytes:
 def _piece(tokenizer: Tokenizer, token: int) -> bytes:
     """The vocabulary has no bytes for a special token, which is written as its name."""
     table = tokenizer.vocabulary.tokens
-    return (table[token] if token < len(table) else b"") or (_name(tokenizer, token) or "").encode()
-
-
-def _name(tokenizer: Tokenizer, token: int) -> str | None:
-    """The token as tokenizer.json spells it, or None if that has no such id."""
-    return cast(str | None, tokenizer._inner.backend_tokenizer.id_to_token(token))
+    return (table[token] if token < len(table) else b"") or (tokenizer.token_name(token) or "").encode()
 
 
 def _tokenizer(service: Service) -> Tokenizer:

@@ -370,9 +370,8 @@ def test_only_the_served_model_can_be_named(client):
 
 
 def test_the_client_lists_the_models(client, talker):
-    lax = client.with_options(_extra_kwargs={"_strict_response_validation": False})
-    assert [model.id for model in lax.models.list()] == [str(talker), "tiny", "other:7b"]
-    assert lax.models.retrieve("other:7b").id == "other:7b"
+    assert [model.id for model in client.models.list()] == [str(talker), "tiny", "other:7b"]
+    assert client.models.retrieve("other:7b").id == "other:7b"
 
 
 def test_the_client_gets_the_id_that_a_request_is_logged_under(client, daemon):

@@ -65,6 +65,21 @@ def test_the_models_own_sampling_fills_in_each_field_that_a_request_leaves_out(d
     assert drawn(tuned, repeat_penalty=1, **greedy) == drawn(daemon, **greedy) != drawn(tuned, **greedy)
 
 
+def test_on_ollamas_routes_the_models_own_sampling_comes_before_ollamas_defaults(daemon, tuned):
+    def drawn(server, **options):
+        text = {"type": "string", "pattern": "^[a-z7]{30}$"}
+        return ask(server, OLLAMA, format=text, think=False, options={"seed": 1, "num_predict": 12} | options)[0]
+
+    same = RECOMMENDED | {"repeat_penalty": RECOMMENDED["repetition_penalty"]}
+    assert drawn(daemon) != drawn(tuned) == drawn(daemon, **same)
+    assert drawn(tuned) != drawn(tuned, temperature=0) == drawn(daemon, **same | {"temperature": 0})
+
+
+def test_the_templates_switch_turns_thinking_off_on_ollamas_routes_too(daemon):
+    switched = ask(daemon, OLLAMA, think=None, chat_template_kwargs={"enable_thinking": False})
+    assert ask(daemon, OLLAMA, think=None) != switched == ask(daemon, OLLAMA, think=False)
+
+
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES, OLLAMA])
 def test_a_schema_with_descriptions_is_shown_to_the_model_unless_that_is_turned_off(daemon, route):
     """Each byte is a token, so a prompt's length tells what is in it."""
@@ -83,6 +98,7 @@ def test_a_schema_with_descriptions_is_shown_to_the_model_unless_that_is_turned_
         (CHAT, {}, {"continue_final_message": True, "add_generation_prompt": False}),
         (RESPONSES, {}, {"continue_final_message": True}),
         (MESSAGES, {}, {}),
+        (OLLAMA, {}, {}),
     ],
     ids=str,
 )

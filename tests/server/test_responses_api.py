@@ -280,3 +280,14 @@ def test_a_coding_agents_turn_calls_a_tool_and_answers(respond, tools_are_an_ite
 def test_what_cannot_be_honoured_is_refused_with_its_cause(respond, fields, reason):
     with pytest.raises(openai.BadRequestError, match=reason):
         respond(PROSE, **fields)
+
+
+def test_a_stored_response_can_be_read_and_deleted_while_later_ones_go_on(client, respond, size):  # noqa: F811
+    first = respond(THINKS)
+    second = respond(PROSE, previous_response_id=first.id)
+    assert client.responses.retrieve(first.id) == first
+    before = size(PROSE, previous_response_id=second.id)
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.retrieve(first.id)
+    assert size(PROSE, previous_response_id=second.id) == before

@@ -66,6 +66,15 @@ class Tokenizer:
         bos = self._inner.bos_token
         return self._encoder.encode(text, most, add_special_tokens=not (bos and text.startswith(bos)))
 
+    def encode_text(self, text: str, most: float, *, reads_special: bool) -> list[int]:
+        """The text's tokens, with none added. If it `reads_special`, a special token's name is that token."""
+        return (self._encoder.encode if reads_special else self._encoder.encode_plain)(text, most)
+
+    def token_name(self, token: int) -> str | None:
+        """The token as tokenizer.json spells it, or None if that has no such id."""
+        name: str | None = self._inner.backend_tokenizer.id_to_token(token)
+        return name
+
     def encode_exact(self, text: str, most: float = math.inf) -> list[int] | None:
         """Tokens whose bytes are exactly the text's, if there are any: the tokenizer's own, or else the longest."""
         wanted, table = text.encode(errors="surrogatepass"), self.vocabulary.tokens

@@ -25,7 +25,6 @@ Prose = Literal["thinking", "text"]
 
 def count_tokens(request: MessagesRequest, service: Service) -> Callable[[], Awaitable[Json]]:
     """Counts the tokens of a conversation, as /v1/messages would charge them."""
-    service.name(request.model)
     ask = request.ask(service)
 
     async def count() -> Json:

@@ -38,12 +38,14 @@ class OllamaOptions(bodies.SamplingFields):
     top_p: Annotated[float, Field(ge=0)] | None = None
     repeat_last_n: int | None = None
 
-    def translated(self, context: int) -> Json:
+    def translated(self, context: int, recommended: Json) -> Json:
+        """What the model's makers have `recommended` stands for the parameters of Ollama's own Modelfile."""
         self.refuse_unsupported("options.")
-        own: Json = _DEFAULTS | self.pick(*_DEFAULTS)
+        own: Json = _DEFAULTS | recommended | self.pick(*_DEFAULTS)
         if own["num_predict"] == 0:
             raise invalid("options.num_predict", "is 0, which leaves no room for an answer; for no limit, give -1")
-        return self.sampling() | given(
+        shared = recommended | self.sampling()
+        return shared | given(
             context=max(self.num_ctx or 0, 0) or None,
             max_tokens=max(own["num_predict"], 0) or None,
             temperature=max(own["temperature"], 0),
@@ -78,10 +80,12 @@ class OllamaRequest(bodies.Body, bodies.ExtensionFields):
             raise invalid("format", f'must be "json" or a JSON Schema as an object, not {json.dumps(self.format):.60}')
         output = JsonSchema(self.format) if isinstance(self.format, dict) else AN_OBJECT if self.format else None
         think = "high" if self.think == "max" else self.think
+        if think is None and (switches := self.thinking_switches()):
+            think = all(switches)
         own = self.options or OllamaOptions()
         for place in (self, own):
             place.check_source(output, more.get("tools"))
-        options = own.translated(service.runtime.stats().context) | given(
+        options = own.translated(service.runtime.stats().context, service.model.sampling) | given(
             raw=raw,
             think=service.model.thinks and not raw if think is None else think,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
@@ -138,6 +142,8 @@ def chat(request: OllamaChatRequest, service: Service) -> Translation | Callable
     if not request.messages:
         return partial(_load_or_unload, request, service)
     turns = [message.turn(index) for index, message in enumerate(request.messages)]
+    if turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls"):  # Ollama continues such a message.
+        turns[-1]["prefix"] = True
     tools = list(map(repair, request.tools or ()))
     return _Lines(request, service, request.ask(turns, service, tools=tools, tool_choice=request.tool_choice))
 

@@ -10,7 +10,6 @@ from maskloop.server.service import Service
 
 def count(request: ResponseRequest, service: Service) -> Callable[[], Awaitable[Json]]:
     """Counts the input tokens that the same request for a response would be charged."""
-    service.name(request.model)
     ask = Conversation(request, service).ask()
 
     async def reply() -> Json:
