@@ -1,6 +1,20 @@
-"""maskloop against stock mlx-lm with xgrammar and against llama-server, in turns on the same requests.
+r"""maskloop against stock mlx-lm with xgrammar and against llama-server, in turns on the same requests.
 
-Tables go to standard output and progress to standard error. docs/benchmarks.md says how to build the peer.
+Tables go to standard output and progress to standard error. These commands, in llama.cpp's source, give the figures in
+docs/benchmarks.md. Flash attention slows the peer's classification, hence the second server.
+
+    cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+      -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+    cmake --build build -j2 --target llama-server
+    python convert_hf_to_gguf.py MODEL_FOLDER --outtype bf16 --outfile model.gguf
+    flags="-m model.gguf -t 2 -np 16 -c 20480 -no-kvu --cache-ram 0 -lm none"
+    flags+=" --metrics --slot-save-path $(mktemp -d)"
+    build/bin/llama-server $flags -fa on --port 8080 &
+    build/bin/llama-server $flags -fa off --port 8081 &
+    .venv/bin/python benchmarks/speed.py extraction.jsonl --scale 0.66 --contenders maskloop llama-server \
+      --workloads extraction classification invention text \
+      --llama http://127.0.0.1:8080 --llama-for classification http://127.0.0.1:8081
+
 To keep it fair:
 
 - Contenders have their own processes, and take turns on small groups of requests, in alternating order.

@@ -20,9 +20,25 @@ if TYPE_CHECKING:
     from maskloop.sizing.plan import Plan
 
 _BAR_WIDTH = 60
+_KEYS = """the keys of --json, which are null where unknown:
+  model, window, dtype     the model, the most tokens that it was made for,
+                           and its cache's type
+  context, source, label   the context, and why
+  kv_bytes_per_token, kv_bytes_per_token_past_windows
+                           a token's cost before and after any sliding
+                           windows fill
+  state_bytes, cache_bytes one request's recurrent state, and its whole cache
+  weight_bytes, weights_estimated
+                           the weights, and whether that comes from the
+                           config alone
+  memory_bytes, memory_kind, budget_bytes
+                           the memory, its kind (Metal, CUDA, system, cgroup
+                           or given), and the budget
+  fits, warnings           whether it all fits, and a list of sentences"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = _KEYS, argparse.RawDescriptionHelpFormatter
     parser.add_argument("--model", metavar="M", help="a Hugging Face name or a folder; with --ollama, its name there")
     parser.add_argument("--memory", metavar="SIZE", help="the device's memory, such as 80GiB; default: this machine's")
     parser.add_argument("--dtype", metavar="TYPE", help="the type that it runs in, such as bfloat16 or q8_0")

@@ -7,6 +7,11 @@
 A draft must be there before its pass, so the step waits for drafts, briefly. A mask alone is needed only after the
 pass, and fills beside it. A sequence whose mask is late keeps its logits and sits out. A sequence's fault is a value,
 so the batch goes on. Only a failure of the pass itself ends all the sequences in it.
+
+A sequence brings one token, a token and a draft, a chunk of prompt, or the branches of a search, and the pass runs on
+all of them packed together. Penalties, masks, pooling and sampling then run on `[positions, vocab]` in one evaluation;
+a CPU takes a few positions at a time, which stay in its cache. Each sequence keeps as much of its draft as it would
+have chosen, and rewinds past the rest.
 """
 
 import sys

@@ -6,7 +6,7 @@ batch.
 
 The *decoder* runs a whole pass in one call, over a cache of copy-on-write blocks. Models outside its families, and
 those with an adapter, keep mlx-lm's code and run only their costly *layers* on the kernel. On both paths a mixture's
-rows are sorted by expert.
+rows are sorted by expert. To add a family to the decoder, say in `family` where its parts are.
 
     weights             their inputs
     floats              stay in float32; on AMD with AVX-512, those of bfloat16 weights are rounded to bfloat16, which
