@@ -77,10 +77,12 @@ class ModelState:
             return math.inf
         return min(self._turn_ends_at, math.inf if self.requests else self._used_at + limits.MODEL_LINGER_SECONDS)
 
-    def resident(self) -> Resident:
+    def resident(self, newcomer: "ModelState") -> Resident:
+        """Only a stream that is older than the newcomer's wait stalls it, or a flow of slow readers would for ever."""
         running = math.ceil(self.seats.running_bytes * limits.LEAST_SHARE_FACTOR) if self.seats else 0
         has_turn = anyio.current_time() < self.turn_ends_at
-        return Resident(self.size, running, self.requests, self._used_at, has_turn, self.is_draining)
+        is_stalled = self.seats is not None and self.seats.has_unread(before=next(iter(newcomer.pending)))
+        return Resident(self.size, running, self.requests, self._used_at, has_turn, self.is_draining, is_stalled)
 
     def take(self, message: messages.ToSizing) -> None:
         match message:

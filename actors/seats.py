@@ -78,6 +78,10 @@ class Seats:
         """Whether it has a request of this `Party.call`."""
         return call is not None and any(claim.party.call == call for claim in self._all())
 
+    def has_unread(self, before: RequestId) -> bool:
+        """Whether the reader of an earlier request has stopped."""
+        return any(request < before for request in self._unread)
+
     def need(self) -> tuple[float, Need]:
         """The id of its oldest request that could run, and the share that it asks for."""
 

@@ -98,9 +98,9 @@ class SizingActor:
             model.stage = Stage.RESERVED if model.pending else Stage.UNLOADED
         waiting = [model for model in self._wanted if model.stage is Stage.UNLOADED and self._fits_alone(model)]
         present = self._in(Stage.RESERVED, Stage.LOADING, Stage.LOADED) if waiting else []
-        residents, memory = {model: model.resident() for model in present}, self.memory - self._taken.programs
+        residents, memory = {model: model.resident(waiting[0]) for model in present}, self.memory - self._taken.programs
         leaving = must_leave(waiting[0].size, residents, memory) if waiting else []
-        may_drain = not any(residents[model].has_turn for model in leaving)
+        may_drain = not any(residents[model].has_turn or residents[model].is_stalled for model in leaving)
         for model in self._models:
             model.set_draining(may_drain and model in leaving)
         self._wanted = [model for model in self._wanted if model.pending]

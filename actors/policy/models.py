@@ -21,6 +21,8 @@ class Resident(NamedTuple):
     has_turn: bool = False
     """It is loading, or has lately loaded and is still in use."""
     is_draining: bool = False
+    is_stalled: bool = False
+    """A reader of its has stopped, so draining would hold up its other callers and free nothing."""
 
 
 def has_room(newcomers: Sequence[ModelSize], residents: Sequence[Resident], memory: int) -> bool:
@@ -31,11 +33,11 @@ def has_room(newcomers: Sequence[ModelSize], residents: Sequence[Resident], memo
 
 def must_leave(newcomer: ModelSize, residents: Mapping[K, Resident], memory: int) -> list[K]:
     """The models to unload for the newcomer: idle ones first, the longest idle first, and then the least busy. One that
-    is draining goes on until another is less busy, or two could take turns at it for ever."""
+    is draining goes on until another is less busy, or two could take turns at it for ever. Stalled ones come last."""
 
-    def order(key: K) -> tuple[bool, int, bool, float]:
+    def order(key: K) -> tuple[bool, bool, int, bool, float]:
         each = residents[key]
-        return each.has_turn, each.requests, not each.is_draining, each.used_at
+        return each.is_stalled, each.has_turn, each.requests, not each.is_draining, each.used_at
 
     def is_enough(leaving: Sequence[K]) -> bool:
         return has_room([newcomer], [each for key, each in residents.items() if key not in leaving], memory)

@@ -215,13 +215,12 @@ async def test_one_models_prefixes_make_way_for_anothers_request(sim):
 
 @simulated(memory=FOR_ONE)
 async def test_a_draining_model_takes_the_rest_of_a_call_that_it_has_begun(sim):
-    with one_call(sim.runtime, (), 2) as runtime:
-        async with runtime.stream("0" * 400, raw=True):
-            other = sim.start(echo(sim, 1))
-            await asyncio.sleep(2 * limits.MODEL_TURN_SECONDS)
-            stranger = sim.start(echo(sim, 0))
-            assert (await runtime.generate("rest", raw=True)).text == "rest"
-            assert (other.done(), stranger.done()) == (False, False)
+    with one_call(sim.runtime, (), 2) as runtime, held(sim, "compile"):
+        sim.start(runtime.generate("0", output=DIGITS, describe=False))
+        other, stranger = sim.start(echo(sim, 1, after=1)), sim.start(echo(sim, 0, after=3))
+        await asyncio.sleep(2 * limits.MODEL_TURN_SECONDS)
+        assert (await runtime.generate("rest", raw=True)).text == "rest"
+        assert (other.done(), stranger.done()) == (False, False)
 
 
 @simulated()
@@ -248,10 +247,11 @@ async def test_a_timeout_covers_the_wait_for_a_load_which_then_serves_the_retry(
 
 @simulated(memory=FOR_ONE)
 async def test_a_waiter_that_leaves_lets_the_draining_model_go_on(sim):
-    async with sim.runtime.stream("0" * 400, raw=True):
+    with held(sim, "compile"):
+        sim.start(echo(sim, 0, output=DIGITS))
         late = sim.start(echo(sim, 0, after=4))
         with suppress(TimeoutError):
-            await echo(sim, 1, timeout=5)
+            await echo(sim, 1, after=1, timeout=5)
         assert not late.done()
         await late
     assert (sim.loaded, count(sim, "load started")) == ([0], 1)
@@ -270,3 +270,30 @@ async def test_closing_during_a_load_ends_its_waiters(sim):
 async def test_the_models_share_one_compile(sim):
     await asyncio.gather(*(echo(sim, model, output=DIGITS) for model in range(3)))
     assert count(sim, "compile started") == 1
+
+
+@simulated()
+async def test_a_stream_that_nobody_reads_does_not_keep_a_third_model_out(sim):
+    async with sim.runtime.stream("0" * 400, raw=True):
+        third = sim.start(echo(sim, 2, after=5, timeout=5))
+        await asyncio.gather(*(flow(sim, 1, third.done, tokens) for tokens in (5, 7, 11)))
+        await third
+
+
+@simulated(memory=FOR_ONE)
+async def test_a_model_that_a_stopped_reader_keeps_loaded_goes_on_answering(sim):
+    async with sim.runtime.stream("0" * 400, raw=True):
+        other = sim.start(echo(sim, 1))
+        await echo(sim, 0, after=5, timeout=1)
+        assert not other.done()
+    await other
+
+
+@simulated(memory=FOR_ONE)
+async def test_readers_that_stop_in_turn_do_not_starve_another_model(sim):
+    async def dawdle(after):
+        await asyncio.sleep(after)
+        async with sim.runtime.stream("0" * 400, raw=True):
+            await asyncio.sleep(10)
+
+    await asyncio.gather(echo(sim, 1, after=1, timeout=25), *map(dawdle, range(0, 40, 5)))
