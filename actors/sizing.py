@@ -54,8 +54,8 @@ class SizingActor:
                     self._take(model, message)
                 self._woke_at = anyio.current_time()
                 self._measure_if_due()
-                self._make_way()
                 self._unload_idle()
+                self._make_way()
                 self._divide_budget()
                 self._start_load()
                 for seats in self._loaded():

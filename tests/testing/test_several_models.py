@@ -297,3 +297,17 @@ async def test_readers_that_stop_in_turn_do_not_starve_another_model(sim):
             await asyncio.sleep(10)
 
     await asyncio.gather(echo(sim, 1, after=1, timeout=25), *map(dawdle, range(0, 40, 5)))
+
+
+@simulated([ModelSize(1000, ROOM)] * 4, FOR_TWO + 1000)
+async def test_a_model_whose_time_is_up_makes_way_before_one_that_is_to_stay(sim):
+    for model in (0, 1):
+        await echo(sim, model, after=5)
+    with held(sim, "load"):
+        asks = [sim.start(echo(sim, 2)), sim.start(echo(sim, 3, after=1))]
+        await asyncio.sleep(0.5)
+        with sim.runtimes[1].host.keeping_alive(0):
+            pass
+        await asyncio.sleep(5)
+    await asyncio.gather(*asks)
+    assert sim.loaded == [0, 2, 3]
