@@ -98,8 +98,9 @@ class SizingActor:
             model.stage = Stage.RESERVED if model.pending else Stage.UNLOADED
         waiting = [model for model in self._wanted if model.stage is Stage.UNLOADED and self._fits_alone(model)]
         present = self._in(Stage.RESERVED, Stage.LOADING, Stage.LOADED) if waiting else []
-        residents, memory = {model: model.resident(waiting[0]) for model in present}, self.memory - self._taken.programs
-        leaving = must_leave(waiting[0].size, residents, memory) if waiting else []
+        residents = {model: model.resident(waiting[0]) for model in present}
+        memory, taken = self.memory, self._taken.programs
+        leaving = must_leave(waiting[0].size, residents, memory, taken) if waiting else []
         may_drain = not any(residents[model].has_turn or residents[model].is_stalled for model in leaving)
         for model in self._models:
             model.set_draining(may_drain and model in leaving)
@@ -113,9 +114,8 @@ class SizingActor:
         else:
             everyone, staying = list(residents.values()), [residents[m] for m in residents if m not in leaving]
             for model in waiting[1:]:
-                if has_room([model.size], everyone, memory) and has_room(
-                    [model.size, waiting[0].size], staying, memory
-                ):
+                fits_now = has_room([model.size], everyone, memory, taken)
+                if fits_now and has_room([model.size, waiting[0].size], staying, memory, taken):
                     model.stage = Stage.RESERVED
                     return
 

@@ -25,13 +25,17 @@ class Resident(NamedTuple):
     """A reader of its has stopped, so draining would hold up its other callers and free nothing."""
 
 
-def has_room(newcomers: Sequence[ModelSize], residents: Sequence[Resident], memory: int) -> bool:
-    """Whether the newcomers can load without taking memory from a running row."""
+def has_room(newcomers: Sequence[ModelSize], residents: Sequence[Resident], memory: int, taken: int) -> bool:
+    """Whether the newcomers can load without taking memory from a running row. Rooms fill all that weights leave, so
+    what other programs have `taken` may come out of them, while the budget stays as large as the weights."""
     in_use = sum(each.running for each in residents) + max(size.loading for size in newcomers)
-    return fit_together([*newcomers, *(each.size for each in residents)], memory, in_use)
+    sizes = [*newcomers, *(each.size for each in residents)]
+    weights = sum(size.weights for size in sizes)
+    least_budget = max(in_use, min(weights, max(size.room for size in sizes)))
+    return fit_together(sizes, memory, in_use) and weights + least_budget <= memory - taken
 
 
-def must_leave(newcomer: ModelSize, residents: Mapping[K, Resident], memory: int) -> list[K]:
+def must_leave(newcomer: ModelSize, residents: Mapping[K, Resident], memory: int, taken: int) -> list[K]:
     """The models to unload for the newcomer: idle ones first, the longest idle first, and then the least busy. One that
     is draining goes on until another is less busy, or two could take turns at it for ever. Stalled ones come last."""
 
@@ -40,7 +44,7 @@ def must_leave(newcomer: ModelSize, residents: Mapping[K, Resident], memory: int
         return each.is_stalled, each.has_turn, each.requests, not each.is_draining, each.used_at
 
     def is_enough(leaving: Sequence[K]) -> bool:
-        return has_room([newcomer], [each for key, each in residents.items() if key not in leaving], memory)
+        return has_room([newcomer], [each for key, each in residents.items() if key not in leaving], memory, taken)
 
     leaving: list[K] = []
     for key in sorted(residents, key=order):

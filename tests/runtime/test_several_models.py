@@ -65,6 +65,22 @@ async def test_an_idle_model_makes_way_for_a_request_that_other_programs_have_st
         assert (await large).usage.completion_tokens == 1
 
 
+async def test_small_models_stay_side_by_side_when_other_programs_take_some_memory(
+    deep,
+    folder,
+    machine,  # noqa: F811
+    monkeypatch,
+):
+    monkeypatch.setattr("maskloop.runtime.open.model_memory", device.model_memory)
+    monkeypatch.setattr(Pool, "worker_bytes", lambda _: 0)
+    async with opened(deep, folder) as (first, second):
+        await first.generate("go", max_tokens=1)
+        machine.leave(100 * MIB)
+        await until(lambda: first.stats().budget_bytes < 120 * MIB)
+        await second.generate("go", max_tokens=1)
+        assert first._host.is_loaded
+
+
 async def test_a_model_may_be_given_twice_with_and_without_an_adapter(folder, tmp_path):
     network, lora = tiny.model("llama"), {"rank": 2, "scale": 20.0, "dropout": 0.0}
     network.freeze()
