@@ -81,7 +81,8 @@ class ModelState:
         """Only a stream that is older than the newcomer's wait stalls it, or a flow of slow readers would for ever."""
         running = math.ceil(self.seats.running_bytes * limits.LEAST_SHARE_FACTOR) if self.seats else 0
         has_turn = anyio.current_time() < self.turn_ends_at
-        is_stalled = self.seats is not None and self.seats.has_unread(before=next(iter(newcomer.pending)))
+        seats, since = self.seats, next(iter(newcomer.pending))
+        is_stalled = seats is not None and (seats.is_starved or seats.has_unread(before=since))
         return Resident(self.size, running, self.requests, self._used_at, has_turn, self.is_draining, is_stalled)
 
     def take(self, message: messages.ToSizing) -> None:

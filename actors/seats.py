@@ -82,12 +82,14 @@ class Seats:
         """Whether the reader of an earlier request has stopped."""
         return any(request < before for request in self._unread)
 
-    def need(self) -> tuple[float, Need]:
-        """The id of its oldest request that could run, and the share that it asks for."""
+    def need(self, budget: int, taken: Taken) -> tuple[float, Need]:
+        """The id of its oldest request that could run if it had the whole `budget`, and the share that it asks for."""
+        alone = replace(self.own.resized(budget), taken=taken)
 
         def could_run(claim: SeatClaim) -> bool:
             is_held_up = claim.awaits_grammar or claim.request in self._unread
-            return not is_held_up and self._logprobs.fit(claim, self.own)
+            is_afforded = alone.affords(claim.least_bytes if claim.seat else claim.bytes)
+            return is_afforded and not is_held_up and self._logprobs.fit(claim, self.own)
 
         waiting = itertools.islice(filter(could_run, self._waiting.values()), self._seats[Seat.ORDINARY])
         if not (claims := [*filter(could_run, self._claims.values()), *waiting]):

@@ -137,7 +137,10 @@ class SizingActor:
         loaded, free = self._loaded(), max(budget - sum(taken), 0)
         shares = dict.fromkeys(loaded, budget)
         if len(loaded) > 1:
-            needs = sorted(((*seats.need(), seats) for seats in loaded), key=lambda each: each[0])
+            needs = [(*seats.need(budget, taken), seats) for seats in loaded]
+            if taken.programs and not any(need.least for _, need, _ in needs):  # Only now may a starved one have all.
+                needs = [(*seats.need(budget, Taken()), seats) for seats in loaded]
+            needs.sort(key=lambda each: each[0])
             divided = divide(free, [need for _, need, _ in needs])
             if any(divided[1:]) or not needs[0][1].least:
                 shares = {seats: share for (_, _, seats), share in zip(needs, divided, strict=True)}
@@ -147,6 +150,7 @@ class SizingActor:
             unheld = budget - sum(other.most_held for other in self._holders() if other is not seats)
             nbytes = min(share, max(unheld, seats.budget.bytes))
             has_all = nbytes == budget
+            nbytes = nbytes if has_all else min(nbytes, free)  # It may be waiting for all, while others let go.
             is_partial = nbytes < seats.own.bytes and (self._is_changing() or not has_all)
             seats.resize(nbytes, taken if has_all else Taken(), is_partial=is_partial)
 

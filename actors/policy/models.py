@@ -22,7 +22,7 @@ class Resident(NamedTuple):
     """It is loading, or has lately loaded and is still in use."""
     is_draining: bool = False
     is_stalled: bool = False
-    """A reader of its has stopped, so draining would hold up its other callers and free nothing."""
+    """A request of its waits for its reader or for other programs, so draining would only hold up the rest."""
 
 
 def has_room(newcomers: Sequence[ModelSize], residents: Sequence[Resident], memory: int, taken: int) -> bool:

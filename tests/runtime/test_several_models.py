@@ -30,6 +30,13 @@ async def opened(*folders):
         yield [Runtime(*each) for each in parts]
 
 
+@pytest.fixture
+def shared_machine(machine, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("maskloop.runtime.open.model_memory", device.model_memory)
+    monkeypatch.setattr(Pool, "worker_bytes", lambda _: 0)  # The stand-in for the machine knows nothing of workers.
+    return machine
+
+
 async def test_two_models_that_run_at_once_answer_as_each_does_alone(folder, tmp_path, path):
     def answers(runtime):
         shapes = [None, Regex("(ab|cd| yes){20}")]
@@ -46,36 +53,40 @@ async def test_two_models_that_run_at_once_answer_as_each_does_alone(folder, tmp
 
 
 async def test_an_idle_model_makes_way_for_a_request_that_other_programs_have_starved(
-    deep,
-    folder,
-    machine,  # noqa: F811
-    caplog,
-    monkeypatch,
+    deep, folder, shared_machine, caplog
 ):
-    monkeypatch.setattr("maskloop.runtime.open.model_memory", device.model_memory)
-    monkeypatch.setattr(Pool, "worker_bytes", lambda _: 0)  # The stand-in for the machine knows nothing of workers.
     async with opened(deep, folder) as (busy, idle):
         await asyncio.gather(busy._host.load(), idle._host.load())
-        machine.leave(4 * MIB)
+        shared_machine.leave(4 * MIB)
         await until(lambda: busy.stats().budget_bytes + idle.stats().budget_bytes < 10 * MIB)
         large = asyncio.ensure_future(busy.generate("x" * 4000, max_tokens=1, **ENDLESS))
         await until(lambda: not idle._host.is_loaded)
         assert (large.done(), "other programs have taken" in caplog.text) == (False, True)
-        machine.free = machine.total
+        shared_machine.free = shared_machine.total
         assert (await large).usage.completion_tokens == 1
 
 
-async def test_small_models_stay_side_by_side_when_other_programs_take_some_memory(
-    deep,
-    folder,
-    machine,  # noqa: F811
-    monkeypatch,
+async def test_a_request_that_other_programs_have_starved_does_not_hold_up_another_model(
+    deep, folder, shared_machine, caplog
 ):
-    monkeypatch.setattr("maskloop.runtime.open.model_memory", device.model_memory)
-    monkeypatch.setattr(Pool, "worker_bytes", lambda _: 0)
+    async with opened(deep, folder) as (starved, other):
+        await asyncio.gather(starved._host.load(), other._host.load())
+        async with other.stream("go", max_tokens=200, **ENDLESS):
+            await until(lambda: "paused" in next(iter(other._host.requests.values())).phases)
+            shared_machine.leave(4 * MIB)
+            await until(lambda: starved.stats().budget_bytes + other.stats().budget_bytes < 10 * MIB)
+            large = asyncio.ensure_future(starved.generate("x" * 8000, max_tokens=1, **ENDLESS))
+            await until(lambda: "other programs have taken" in caplog.text)
+            assert (starved.stats().waiting, starved.stats().steps) == (1, 0)
+            assert (await other.generate("small", max_tokens=3, **ENDLESS)).usage.completion_tokens == 3
+        assert not large.done()
+        large.cancel()
+
+
+async def test_small_models_stay_side_by_side_when_other_programs_take_some_memory(deep, folder, shared_machine):
     async with opened(deep, folder) as (first, second):
         await first.generate("go", max_tokens=1)
-        machine.leave(100 * MIB)
+        shared_machine.leave(100 * MIB)
         await until(lambda: first.stats().budget_bytes < 120 * MIB)
         await second.generate("go", max_tokens=1)
         assert first._host.is_loaded
