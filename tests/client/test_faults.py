@@ -9,6 +9,8 @@ import pytest
 
 import maskloop
 from maskloop import Regex, UnavailableError, limits
+from maskloop.client import replies
+from maskloop.client.address import Address
 from tests.support.daemons import ENDLESS, PROSE
 from tests.support.relay import Relay, forever, relaying, status, unserved_url
 
@@ -202,6 +204,12 @@ def test_the_model_is_the_servers_own_unless_it_has_several(relayed):
         pytest.raises(maskloop.ModelError, match="one, two"),
     ):
         llm.generate(PROSE)
+
+
+def test_a_short_name_is_left_to_the_daemon_if_an_alias_may_mean_another_model():
+    listing = {"data": [{"id": name} for name in ("org/base", "org/tuned", "base:latest")]}
+    asked = [replies.model_name(listing, Address.read("http://127.0.0.1", name, None)) for name in ("base", "tuned")]
+    assert asked == ["base", "org/tuned"]
 
 
 def test_the_key_comes_from_the_environment_and_is_never_shown(relayed, monkeypatch, caplog):
