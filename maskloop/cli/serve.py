@@ -1,10 +1,14 @@
-"""Serve one model or several over OpenAI's and Ollama's HTTP APIs."""
+"""Serve one model or several over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
 
 import argparse
 from typing import Any
 
 from maskloop import limits, server
 from maskloop.cli import flags
+
+_SEVERAL = """Repeat --model for several; the first answers a request that names none. --alias, --revision, --adapter,
+--context and --quantize belong only to the --model before them. To set --context or --quantize for every model, put it
+ahead of the first --model."""
 
 
 class _ForLastModel(argparse.Action):
@@ -18,10 +22,9 @@ class _ForLastModel(argparse.Action):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = f"{parser.description} {_SEVERAL}"
     parser.epilog = "Each flag can be a variable instead: MASKLOOP_PORT for --port, and so on. A list takes commas."
     parser.epilog += " MASKLOOP_API_KEY holds one key, and MASKLOOP_API_KEYS a list. Both keep keys out of `ps`."
-    parser.epilog += " --model may be repeated. --alias, --revision, --adapter, --context and --quantize then belong to"
-    parser.epilog += " the --model before them. Ahead of the first, --context and --quantize are for every model."
     parser.set_defaults(named=())
     flags.add_model(parser, action=_ForLastModel)
     add = parser.add_argument_group("the server").add_argument

@@ -146,13 +146,20 @@ def _with_first_model(flags: dict[str, Any]) -> dict[str, Any]:
     named = [{name: value for name, value in each.items() if value != ""} for each in flags.get("named") or ()]
     if not named:
         return flags | {"named": ()}
-    first, *rest = named
+    first, *rest = named if len(named) == 1 else [part for each in named for part in _parted(each)]
     if rest and not all(each.get("model", "").strip() for each in named):
         raise ArgumentError("one --model is empty; give a Hugging Face name or a folder")
     own = {name: first.pop(name) for name in ("model", "context", "quantize") if rest and name in first}
     aliases = [*(flags.get("alias") or ()), *first.pop("alias", ())] or None
     others = [each | {"aliases": each.get("alias", ())} for each in rest]
     return flags | first | {"alias": aliases, "named": [own, *others] if rest else ()}
+
+
+def _parted(own: dict[str, Any]) -> list[dict[str, Any]]:
+    """The flags of each model in one `--model`. They are shared as in `Settings.models`."""
+    first, *rest = _listed(own.get("model", ""))
+    shared = {name: own[name] for name in ("context", "quantize") if name in own}
+    return [own | {"model": first or ""}, *(shared | {"model": name} for name in rest)]
 
 
 def _listed(models: str | None) -> list[str | None]:

@@ -42,6 +42,12 @@ def test_the_variable_lists_models_unless_its_comma_is_in_a_folders_name(monkeyp
     assert len(models("")) == 1
 
 
+def test_a_model_flag_takes_commas_beside_another():
+    pair = [{"model": "m", "aliases": ("a",), "context": 9}, {"model": "n", "context": 9}]
+    assert models("--model m,n --alias a --context 9") == pair
+    assert models("--model m,n --alias a --context 9 --model o") == [*pair, {"model": "o"}]
+
+
 def test_a_bad_keep_alive_or_an_empty_model_is_named():
     with pytest.raises(ValueError, match=r"--keep-alive must be a number of seconds or a duration.*not 'soon'"):
         settings("--keep-alive", "soon")
