@@ -43,9 +43,9 @@ class ModelInfo:
 
     name: str
     digest: str
-    """A hash of the config, the weight files' names and sizes, and `quantize`, on which replicas of one model agree."""
+    """A hash of the config, the weights, the adapter and `quantize`, on which replicas of one model agree."""
     fingerprint: str
-    """Unlike `digest`, it samples the weights and the adapter, so it tells one model's fine-tunes apart."""
+    """It samples the weights and the adapter, so it tells one model's fine-tunes apart. `quantize` is not in it."""
     quantize: int | None
     modified: float
     architecture: str
@@ -77,7 +77,7 @@ def _describe(loader: ModelLoader, weight_bytes: int) -> ModelInfo:
         identity += b" quantize %d" % quantize
     return ModelInfo(
         name=source.name,
-        digest=hashlib.sha256(identity).hexdigest(),
+        digest=hashlib.sha256(identity + loader.fingerprint.encode()).hexdigest(),
         fingerprint=loader.fingerprint,
         quantize=quantize,
         modified=max(stat.st_mtime for stat in files.values()),

@@ -74,7 +74,7 @@ class RemoteModel:
 
     def difference(self, other: Origin) -> str:
         served = "other files of that name" if str(other) == str(self._origin) else self._origin
-        return f"but {self._address.url} serves {served}; serve the model that it was written with"
+        return f"but {self._address.url} serves {served}; serve the model that it was written with, or give --model"
 
     @asynccontextmanager
     async def open(

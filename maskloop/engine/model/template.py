@@ -32,9 +32,11 @@ class Template:
     def __init__(self, inner: Any, pieces: Collection[str], stops: Collection[str]) -> None:
         """`inner` is mlx-lm's tokenizer, `pieces` are its added tokens, and `stops` are those that end a reply."""
         # Some templates of models that also see images drop a string in silence.
-        ways = (Renderer(inner), Renderer(inner, takes_parts=True), Renderer(inner, needs_thinking=True))
+        ways = [Renderer(inner), Renderer(inner, takes_parts=True), Renderer(inner, needs_thinking=True)]
+        # One that wants a string prints a list of parts as Python would, which would pass for showing its text.
+        ways = [way for way in ways if "{'type': 'text'" not in way.probe([QUESTION])]
         able = (way for sample in ("user assistant user", "user") for way in ways if gaps.shows(way.probe, sample))
-        renderer = next(able, ways[0])
+        renderer = next(able, Renderer(inner))
         renderer, self.marks = learn_marks(renderer, pieces)
         self._header = answer_header(renderer, self.marks, pieces)
         renderer, calls = learn_calls(renderer, self.marks, pieces, stops)

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
 import anyio
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt
+from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
 from maskloop import limits
 from maskloop.grammar.compile.schema import documents
@@ -65,7 +65,7 @@ class OllamaRequest(bodies.Body, bodies.ExtensionFields):
     think: StrictBool | Literal["low", "medium", "high", "max"] | Annotated[StrictInt, Field(ge=0)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None = None
-    keep_alive: float | str | None = None
+    keep_alive: StrictFloat | str | None = None
 
     def keep(self, service: Service) -> None:
         """Says how long the model is to stay loaded. Some clients send an empty string for no choice."""

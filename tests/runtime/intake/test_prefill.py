@@ -70,22 +70,21 @@ async def test_a_last_space_of_json_is_left_to_the_value_too(scripted):
     assert (result.text, result.value) == ("true}", {"ok": True})
 
 
-async def test_any_start_of_a_valid_answer_is_finished_validly(rig):
+async def test_any_start_of_a_valid_answer_is_finished_validly(runtime):
     finished = 0
-    async with rig() as (runtime, _, _):
-        for seed in range(30):
-            rng = random.Random(seed)
-            schema = generated.schema(rng)
-            options = {"output": schema, "on_limit": "close", "temperature": 1, "describe": False, "max_tokens": 40}
-            try:
-                whole = (await runtime.generate("a", seed=seed, **options)).text
-            except (ConstraintError, AnswerError, BudgetError):
-                continue
-            start = whole[: rng.randint(1, len(whole))]
-            result = await answer(runtime, begun(start), seed=seed + 1, confidence=seed % 2 == 0, **options)
-            assert (result.finish_reason, result.value) == ("stop", json.loads(start + result.text)), seed
-            jsonschema.validate(result.value, schema)
-            finished += 1
+    for seed in range(30):
+        rng = random.Random(seed)
+        schema = generated.schema(rng)
+        options = {"output": schema, "on_limit": "close", "temperature": 1, "describe": False, "max_tokens": 40}
+        try:
+            whole = (await runtime.generate("a", seed=seed, **options)).text
+        except (ConstraintError, AnswerError, BudgetError):
+            continue
+        start = whole[: rng.randint(1, len(whole))]
+        result = await answer(runtime, begun(start), seed=seed + 1, confidence=seed % 2 == 0, **options)
+        assert (result.finish_reason, result.value) == ("stop", json.loads(start + result.text)), seed
+        jsonschema.validate(result.value, schema)
+        finished += 1
     assert finished > 15
 
 
