@@ -141,10 +141,11 @@ async def test_a_misspelt_argument_is_an_error(runtime):
         await runtime.generate("go", temprature=1)
 
 
-async def test_generate_many_yields_in_order_of_completion_and_outlives_a_failure(runtime):
-    """Free text, so that the order is the scheduler's alone, and no worker's speed."""
-    prompts = {"long": "long" * 100, "bad": "x" * 600, "short": "x"}
-    outcomes = {key: outcome async for key, outcome in runtime.generate_many(prompts, max_tokens=1)}
+async def test_generate_many_yields_in_order_of_completion_and_outlives_a_failure(rig):
+    """On one thread, so that the order is the scheduler's alone, and no other thread's speed."""
+    prompts = {"long": "long" * 40, "bad": "x" * 600, "short": "x"}
+    async with rig() as (runtime, _, _):
+        outcomes = {key: outcome async for key, outcome in runtime.generate_many(prompts, max_tokens=1)}
     assert list(outcomes) == ["bad", "short", "long"]
     assert isinstance(outcomes["bad"], ContextError)
 
