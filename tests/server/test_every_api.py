@@ -19,7 +19,7 @@ RECOMMENDED = {"temperature": 30, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repet
 
 @pytest.fixture(scope="module")
 def tuned(talker, tmp_path_factory):
-    """The session's model, with sampling that its makers recommend, and a variable in its template."""
+    """The shared tiny model, with sampling that its makers recommend, and a variable in its template."""
     folder = shutil.copytree(talker, tmp_path_factory.mktemp("tuned") / "model")
     (folder / "generation_config.json").write_text(json.dumps(RECOMMENDED))
     (folder / "chat_template.jinja").write_text("{{ greeting }}" + daemons.TEMPLATE)
