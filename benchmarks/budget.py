@@ -23,8 +23,8 @@ MIB = 2**20
 WORDS = ["river", "stone", "market", "winter", "garden", "letter", "window", "engine", "forest"]
 
 
-def status(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def status(field, process="self"):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[1]) * 1024
 
 
 def requests(tokens, fit):

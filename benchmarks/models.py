@@ -20,7 +20,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 import httpx
-from budget import MIB, WORDS
+from budget import MIB, WORDS, status
 from defaults import MODEL
 
 from maskloop import limits
@@ -34,10 +34,6 @@ SCHEMA = {"type": "object", "properties": {"word": {"enum": WORDS}}, "required":
 ENDLESS = {"prompt": "1 2 3", "guided_regex": r"\d{1000}", "temperature": 0, "max_tokens": None, "stream": True}
 CONTEXT = 1024
 WARM_TOKENS = 8
-
-
-def status(process, field):
-    return int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
 async def ask(client, model, chance):
@@ -113,13 +109,13 @@ async def main():
             process = daemon.process.pid
             # This starts the record of the peak again.
             Path(f"/proc/{process}/clear_refs").write_text("5")  # noqa: ASYNC240
-            empty = status(process, "VmRSS")
+            empty = status("VmRSS", process)
             endings = await mixed(client, arguments)
-            peak = status(process, "VmHWM") - empty
+            peak = status("VmHWM", process) - empty
             loads = sum(daemon.metrics()["maskloop_model_loads_total", model] for model in arguments.models)
             for model in arguments.models:
                 await unload(client, daemon, model)
-            left, pairs = status(process, "VmRSS") - empty, []
+            left, pairs = status("VmRSS", process) - empty, []
             for _ in range(arguments.pairs):
                 pairs.append(await pair(client, first, second))
                 await unload(client, daemon, second)

@@ -72,6 +72,11 @@ SHOWN = ("role", "content", "name", "tool_calls", "tool_call_id", *_THINKING)
 """The keys of a message that reach a prompt. Callers keep their own data in others."""
 
 
+def thinking_of(message: Message) -> object:
+    """What the message holds as thinking, under whichever key. It is empty if there is none."""
+    return next(filter(None, map(message.get, _THINKING)), "")
+
+
 @dataclass
 class _PastCall:
     id: str | None
@@ -259,7 +264,7 @@ def _assistant_turns(messages: Sequence[Message]) -> Iterator[_AssistantTurn]:
     for index, message in enumerate(messages):
         throttle.spend(4)
         turn = {key: value for key, value in message.items() if key not in (*_THINKING, "tool_calls")}
-        if thinking := next(filter(None, map(message.get, _THINKING)), None):
+        if thinking := thinking_of(message):
             turn |= dict.fromkeys(_THINKING, thinking)
         calls = _calls(index, message)
         if not calls and turn["role"] != "assistant":

@@ -10,6 +10,7 @@ from maskloop.client.address import Address
 from maskloop.errors import AnswerError, MaskloopError, ModelError, UnavailableError
 from maskloop.wire import FIELD, Json
 from maskloop.wire.codes import ERRORS
+from maskloop.wire.names import plain
 
 _DROPPING = (408, 429, 500, 502, 503, 504)
 """A router gives these when it has lost a replica, or has none to spare."""
@@ -86,8 +87,8 @@ def model_name(listing: Json, address: Address) -> str:
     if not (names := list(dict.fromkeys(str(each["id"]) for each in models))):
         raise DroppedError("it has no model yet", 503)
     if address.model is not None:
-        asked = _plain(address.model)
-        alike = [name for name in names if asked in (_plain(name), _plain(name).rpartition("/")[2])]
+        asked = plain(address.model)
+        alike = [name for name in names if asked in (plain(name), plain(name).rpartition("/")[2])]
         return alike[0] if len(alike) == 1 else address.model
     # A daemon lists one model under all its names.
     if len(names) > 1 and any(each.get("owned_by") != "maskloop" for each in models):
@@ -99,10 +100,6 @@ def foreign(address: Address, sign: str) -> WrongServerError:
     return WrongServerError(
         f"the server at {address.url} is not this version of maskloop, nor a router that passes its calls on: {sign}"
     )
-
-
-def _plain(name: str) -> str:
-    return name.lower().removesuffix(":latest")
 
 
 def _error_in(body: object, address: Address) -> tuple[str, str, str]:

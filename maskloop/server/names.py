@@ -6,6 +6,7 @@ from pathlib import Path
 
 from maskloop.errors import ArgumentError
 from maskloop.server.faults import HttpError
+from maskloop.wire.names import plain
 
 
 class Names:
@@ -17,23 +18,23 @@ class Names:
         self._exact: dict[str, int] = {}
         self._short = defaultdict[str, list[int]](list)
         for index, (name, aliases) in enumerate(models):
-            is_first = not any(_plain(name) == _plain(earlier) for earlier, _ in models[:index])
+            is_first = not any(plain(name) == plain(earlier) for earlier, _ in models[:index])
             if not (names := list(dict.fromkeys([*[name] * is_first, *aliases]))):
                 raise ArgumentError(f"--model {name!r} is given twice; name the second with an --alias after it")
             for each in names:
-                if self._exact.setdefault(_plain(each), index) != index:
+                if self._exact.setdefault(plain(each), index) != index:
                     raise ArgumentError(f"two models have the name {each!r}; change that --alias")
             if is_first:
-                self._short[_plain(Path(name).name)].append(index)
+                self._short[plain(Path(name).name)].append(index)
             self.listed.append(names)
 
     def find(self, asked: str | None) -> int:
         """The model's number. With no name it is the first. A full name or an alias wins over a name's last part."""
         if not asked:
             return 0
-        if (found := self._exact.get(_plain(asked))) is not None:
+        if (found := self._exact.get(plain(asked))) is not None:
             return found
-        if len(alike := self._short.get(_plain(asked), [])) == 1:
+        if len(alike := self._short.get(plain(asked), [])) == 1:
             return alike[0]
         if alike:
             full = " or ".join(repr(self.listed[index][0]) for index in alike)
@@ -41,8 +42,3 @@ class Names:
         known = ", ".join(repr(name) for names in self.listed for name in names)
         message = f"model {asked!r:.200} not found; this server has {known}, and takes more names with --alias"
         raise HttpError(404, "model_not_found", message, "model")
-
-
-def _plain(name: str) -> str:
-    """Ollama's names ignore case, and have a default tag."""
-    return name.lower().removesuffix(":latest")

@@ -95,6 +95,13 @@ class Translation(ABC):
         return chain([b"data: "], parts(event), [b"\n\n"])
 
 
+class NamedEvents(Translation):
+    """An API whose stream gives each event's type on a line of its own, before the data."""
+
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return chain([b"event: %s\n" % event["type"].encode()], super().frame(event))
+
+
 def finish_reason(result: Result[Any]) -> FinishReason:
     """An answer that was closed early reports "length", the only way that clients hear of a limit."""
     return "length" if result.closed_early else result.finish_reason

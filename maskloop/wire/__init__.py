@@ -8,6 +8,7 @@ constraints   a constraint as plain data, which the daemon checks as it would an
 answers       results, chunks, and the replica that gave them
 codes         each error's status and code
 hosts         the names that stand for this machine
+names         how two names of a model are compared
 """
 
 from typing import Any, Final

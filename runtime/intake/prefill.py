@@ -11,7 +11,9 @@ from typing import Self
 
 from maskloop.errors import ArgumentError
 from maskloop.grammar.protocol import Thought, Unconstrained
+from maskloop.grammar.spec.bounds import QUOTED_STRING
 from maskloop.grammar.spec.constraint import Constraint
+from maskloop.grammar.tools.history import thinking_of
 from maskloop.grammar.tools.offer import Offer
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.prompt import check_utf8
@@ -19,7 +21,7 @@ from maskloop.types import Prompt
 
 Encode = Callable[[str], list[int]]
 
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_JSON_STRING = re.compile(QUOTED_STRING, re.DOTALL)
 _OTHER_LAYOUT = re.compile(r"[\t\r\n]|(?<![,:]) |[,:][^ ]")
 """Outside its strings, JSON in the fixed layout has one space after each comma and colon, and no other whitespace."""
 
@@ -38,8 +40,7 @@ class Prefill:
         *before, turn = normalised(prompt)
         if turn["role"] != "assistant" or turn.get("tool_calls"):
             raise ArgumentError('the last message has "prefix", so it must be the assistant\'s, with no "tool_calls"')
-        thinking = next(filter(None, map(turn.get, ("thinking", "reasoning", "reasoning_content"))), "")
-        prefill = cls(turn["content"], str(thinking))
+        prefill = cls(turn["content"], str(thinking_of(turn)))
         check_utf8(prefill.text + prefill.thinking, "the prefill")
         return before or "", prefill
 

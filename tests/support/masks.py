@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from maskloop import AnswerError
 from tests.support import tiny
 
 _CLOSERS = [*b'"]}', tiny.EOS]
@@ -18,6 +19,15 @@ def allows(grammar, text):
         if not matcher.mask()[token // 8] >> token % 8 & 1:
             return False
         assert matcher.accept(token)
+    return True
+
+
+def passes(grammar, text):
+    """Whether the check of a finished answer takes it."""
+    try:
+        grammar.check(text)
+    except AnswerError:
+        return False
     return True
 
 

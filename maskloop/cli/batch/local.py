@@ -15,7 +15,6 @@ from maskloop.engine.model.files import default_model, find
 from maskloop.errors import ArgumentError
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.bulk import BulkRunner
-from maskloop.server.faults import HttpError
 from maskloop.server.names import Names
 from maskloop.server.settings import Settings
 from maskloop.server.state import ServerState
@@ -33,11 +32,7 @@ class LoadedModel:
     async def answer(self, line: ValidLine) -> Answers:
         if not isinstance(line, OpenAiLine):
             return await line.answer(self.runtime)
-        try:
-            service = self._state.service(line.request.model)
-        except HttpError as error:
-            raise ArgumentError(f'in "body": {error}') from None
-        return await line.answer(service)
+        return await line.answer(self._state.service(None))
 
     @cached_property
     def _state(self) -> ServerState:

@@ -1,9 +1,8 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from copy import copy
-from itertools import chain
 from typing import Any, Literal
 
 from maskloop.runtime.api import Runtime
@@ -15,7 +14,7 @@ from maskloop.server.bodies import Json
 from maskloop.server.counting import prompt_tokens
 from maskloop.server.faults import HttpError
 from maskloop.server.openai.requests import arguments_of
-from maskloop.server.replies import SampleCall, Translation, extra_fields, finish_reason
+from maskloop.server.replies import NamedEvents, SampleCall, extra_fields, finish_reason
 from maskloop.server.service import Service
 from maskloop.types import Chunk, Prompt, Result, ToolCall, Usage
 
@@ -33,7 +32,7 @@ def count_tokens(request: MessagesRequest, service: Service) -> Callable[[], Awa
     return count
 
 
-class Message(Translation):
+class Message(NamedEvents):
     """Answers a conversation of blocks.
 
     A stream has one open block at a time. Clients run a call as soon as its block ends, so calls are sent last, and
@@ -107,9 +106,6 @@ class Message(Translation):
 
     def failure(self, error: HttpError) -> Iterator[Json]:
         yield error.for_anthropic()
-
-    def frame(self, event: Json) -> Iterable[bytes]:
-        return chain([b"event: %s\n" % event["type"].encode()], super().frame(event))
 
     def _ending(self, result: Result[Any]) -> Json:
         reason = finish_reason(result)

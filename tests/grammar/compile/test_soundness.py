@@ -15,11 +15,11 @@ from jsonpointer import resolve_pointer
 from jsonschema import Draft202012Validator
 from jsonschema.validators import extend
 
-from maskloop import AnswerError, ConstraintError, JsonSchema
+from maskloop import ConstraintError, JsonSchema
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.spec.constraint import resolve
 from tests.support import generated
-from tests.support.masks import allows, wander
+from tests.support.masks import allows, passes, wander
 
 SCHEMAS = int(os.environ.get("SCHEMAS", "400"))
 IN_PLACE = {"allOf", "anyOf", "oneOf", "if", "$ref", "dependentSchemas"}
@@ -28,14 +28,6 @@ IN_PLACE = {"allOf", "anyOf", "oneOf", "if", "$ref", "dependentSchemas"}
 @pytest.fixture(scope="module")
 def compiler(vocabulary):
     return Compiler(vocabulary)
-
-
-def passes(grammar, text):
-    try:
-        grammar.check(text)
-    except AnswerError:
-        return False
-    return True
 
 
 def without(schema, rules):

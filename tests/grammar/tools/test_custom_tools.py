@@ -7,14 +7,14 @@ import re
 import pytest
 
 import maskloop
-from maskloop import AnswerError, ConstraintError, ToolCall
+from maskloop import ConstraintError, ToolCall
 from maskloop.errors import ArgumentError
 from maskloop.grammar.compile.compiler import Compiler
 from maskloop.grammar.tools.declarations import read_tools
 from maskloop.grammar.tools.formats import FORMATS
 from maskloop.grammar.tools.offer import Offer
 from tests.grammar.compile.test_lark import ARITHMETIC, mutants, oracle, texts
-from tests.support.masks import allows, wander
+from tests.support.masks import allows, passes, wander
 
 EDITS = r"""
 start: "== edits\n" edit+ "== done" "\n"?
@@ -39,14 +39,6 @@ def offered(vocabulary):
         return compiler.compile(offer.spec()), lambda text: offer.form.write([(tool["name"], {"input": text})])
 
     return offered
-
-
-def passes(grammar, text):
-    try:
-        grammar.check(text)
-    except AnswerError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("format_", FORMATS)

@@ -15,12 +15,12 @@ from maskloop.server.openai.responses.items import InputItem
 from maskloop.server.openai.responses.output import BuiltInCall, CustomCall, Event, FunctionCall, OutputItem, TextItem
 from maskloop.server.openai.responses.request import Conversation, ResponseRequest
 from maskloop.server.openai.responses.tools import is_hosted
-from maskloop.server.replies import Translation, extra_fields, finish_reason, one_line
+from maskloop.server.replies import NamedEvents, extra_fields, finish_reason, one_line
 from maskloop.server.service import Service
 from maskloop.types import CallPiece, Chunk, Logprob, Result
 
 
-class Response(Translation):
+class Response(NamedEvents):
     """Answers a conversation of items."""
 
     def __init__(self, request: ResponseRequest, service: Service) -> None:
@@ -103,9 +103,6 @@ class Response(Translation):
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
         self._response["store"] = False
         yield self._state("failed")
-
-    def frame(self, event: Json) -> Iterable[bytes]:
-        return itertools.chain([b"event: %s\n" % event["type"].encode()], super().frame(event))
 
     def _store(self, *, has_calls: bool) -> bool:
         """Logprobs can be larger than the whole store, so its copy has none. A call that was cut off was never made,
