@@ -140,15 +140,18 @@ print(1024 * (kib("VmHWM") - before))
 
 
 @needs_kernel
-@pytest.mark.parametrize(("architecture", "backend"), [("llama", "cpu"), ("gemma2", "cpu"), ("llama", "mlx")])
-def test_loading_needs_no_room_for_the_unquantised_model(tmp_path, architecture, backend):
+@pytest.mark.parametrize(
+    ("architecture", "backend", "share"), [("llama", "cpu", 0.42), ("gemma2", "cpu", 0.47), ("llama", "mlx", 0.7)]
+)
+def test_loading_needs_no_room_for_the_unquantised_model(tmp_path, architecture, backend, share):
+    """The kernel's 4 bits take 0.28 of the file, so its shares leave no room for a heap that grows with each layer."""
     settings = tiny.config(architecture, **WIDE | {"num_hidden_layers": 40, "intermediate_size": 4096})
     network = tiny.model(architecture, **WIDE | {"num_hidden_layers": 1, "intermediate_size": 4096})
     network.set_dtype(mx.bfloat16)
     network.model.layers *= 40
     folder = tiny.save(tmp_path, network, settings)
     peak = subprocess.run([sys.executable, "-c", PEAK, folder, backend], capture_output=True, check=True).stdout
-    assert int(peak) < 0.7 * (folder / "model.safetensors").stat().st_size
+    assert int(peak) < share * (folder / "model.safetensors").stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,9 @@ static bool decode(struct pool *pool, const struct model *m, const struct pass *
     struct state s = {.pool = pool, .model = m, .pass = pass, .rows = pass->count};
     const long bytes = lay_out(&s, NULL), splits = count_splits(&s);
     const long partials = splits > 1 ? splits * s.rows * m->heads * (PARTIAL_HEAD + m->head_size) : 0;
-    char *work = allocate(bytes + partials * sizeof(float));
-    if (!work) return false;
+    void *memory = allocate(bytes + partials * sizeof(float));
+    if (!memory) return false;
+    char *work = line_start(memory);
     lay_out(&s, work);
     s.partials = (float *)(work + bytes);
     for (long i = 0, row = 0; i < pass->segment_count; i++) {
@@ -75,6 +76,6 @@ static bool decode(struct pool *pool, const struct model *m, const struct pass *
     for (long row = 0; pass->hidden && row < s.rows; row++)
         memcpy(pass->hidden + row * width, s.hidden + row * s.widths.hidden, width * sizeof(float));
     if (!pass->hidden && s.rows) run_head(&s);
-    free(work);
+    free(memory);
     return true;
 }

@@ -77,10 +77,10 @@ static void multiply(const void *job, long task) {
 }
 
 static bool linear(struct pool *pool, const struct matrix *m, const struct linear *job) {
-    char *memory = allocate(job->rows * input_bytes(m));
+    void *memory = allocate(job->rows * input_bytes(m));
     if (!memory) return false;
     const struct product p = {
-        .matrix = m, .inputs = prepare(pool, m, job->x, m->inputs, job->order, job->rows, memory),
+        .matrix = m, .inputs = prepare(pool, m, job->x, m->inputs, job->order, job->rows, line_start(memory)),
         .routes = job->routes, .y = job->y, .y_stride = m->panels * PANEL, .needed = job->needed};
     pool_run(pool, multiply, &p, (job->routes ? job->route_count : 1) * m->panels);
     free(memory);

@@ -93,4 +93,8 @@ INLINE float magnitude(const float *x, long count) {
     return (union number){.bits = most}.value;
 }
 
-static void *allocate(long bytes) { return aligned_alloc(LINE_BYTES, WHOLE(bytes + 1, LINE_BYTES)); }
+/* Working memory, which is used from `line_start` on. `aligned_alloc` won't do: glibc's looks for more than it hands
+ * out, so it can't reuse the block that the last pass freed, and the heap grows by a block for each pass. */
+static void *allocate(long bytes) { return malloc(WHOLE(bytes + 1, LINE_BYTES) + LINE_BYTES); }
+
+static char *line_start(void *memory) { return (char *)memory + -(uintptr_t)memory % LINE_BYTES; }
