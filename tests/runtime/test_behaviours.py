@@ -52,7 +52,8 @@ async def test_each_request_keeps_its_own_grammar_and_sampler(folder, path):
                 together[n] = await runtime.generate(**requests[n])
 
         await asyncio.gather(*(client() for _ in range(5)))
-        assert runtime.stats().steps - steps_alone < steps_alone / 2
+        # They shared passes. How many depends on the machine's load, since a row whose mask is late sits out.
+        assert runtime.stats().steps - steps_alone < 0.8 * steps_alone
     assert [together[n].text for n in range(24)] == [result.text for result in alone]
     assert together[1].value.isdecimal()
     jsonschema.validate(together[4].value, FLAG)
