@@ -8,7 +8,7 @@ import random
 import jsonschema
 import pytest
 
-from maskloop import Choice, IncompleteError, JsonSchema, ModelError, Regex, Runtime
+from maskloop import Choice, IncompleteError, JsonSchema, ModelError, Regex, Runtime, limits
 from tests.support import tiny
 from tests.support.tiny import END, EOS, TURN, WIDTH, token
 
@@ -27,7 +27,9 @@ async def both_ways(runtime, **options):
     return chunks, stream.result
 
 
-async def test_each_request_keeps_its_own_grammar_and_sampler(folder, path):
+async def test_each_request_keeps_its_own_grammar_and_sampler(folder, path, monkeypatch):
+    for wait in ("MASK_LEAD_SECONDS", "MASK_GRACE_SECONDS", "SLOW_SECONDS"):  # No row sits out for a late mask.
+        monkeypatch.setattr(limits, wait, 60)
     kinds = [
         {},
         {"output": Regex(r"\d{9}")},
@@ -52,8 +54,7 @@ async def test_each_request_keeps_its_own_grammar_and_sampler(folder, path):
                 together[n] = await runtime.generate(**requests[n])
 
         await asyncio.gather(*(client() for _ in range(5)))
-        # They shared passes. How many depends on the machine's load, since a row whose mask is late sits out.
-        assert runtime.stats().steps - steps_alone < 0.8 * steps_alone
+        assert runtime.stats().steps - steps_alone < steps_alone / 2
     assert [together[n].text for n in range(24)] == [result.text for result in alone]
     assert together[1].value.isdecimal()
     jsonschema.validate(together[4].value, FLAG)
