@@ -23,6 +23,7 @@ from maskloop.errors import (
     timeout_fault,
 )
 from maskloop.grammar.protocol import Grammar, GrammarSpec, SequenceSpec, Unconstrained
+from maskloop.images.tiles import Tile
 from maskloop.types import CallPiece, Chunk, Confidence, Logprob, Result, Span, ToolCall, Usage, with_partial
 
 
@@ -47,6 +48,9 @@ class ValidRequest(Protocol):
     @property
     def prefill(self) -> str:
         """The start of the answer, if the caller wrote it."""
+
+    async def tiles(self) -> tuple[Tile, ...]:
+        """Decodes the prompt's images, or raises `ArgumentError`."""
 
     def call_reader(self) -> CallReader | None:
         """Returns None if no tool may be called."""
@@ -221,6 +225,7 @@ class RequestActor:
                 case messages.Admitted(max_tokens):
                     overrun = row.overrun if max_tokens == row.max_tokens else 0  # A limit set by memory is strict.
                     row = replace(row, max_tokens=max_tokens, overrun=overrun, streamed=self._order.streamed)
+                    row = replace(row, tiles=await request.tiles()) if row.image_bytes.held else row
                     self._others.batch.send(messages.Join(self.id, row, self._inbox))
                     self._enter(RowPhase.PREFILL, self.grammar_phase)
                 case GrammarPhase() as phase:

@@ -139,11 +139,12 @@ class Seats:
         spec, prompt = ask.spec, len(ask.spec.prompt)
         each = self.own.cost.logprob(spec.sampling.logprobs)
         try:
-            room = self.own.answer_room(prompt, spec.max_tokens, spec.asked_tokens, each * max(ask.party.kept, 1))
+            own = self.own.beside_images(sum(spec.image_bytes))
+            room = own.answer_room(prompt, spec.max_tokens, spec.asked_tokens, each * max(ask.party.kept, 1))
         except BudgetError as error:
             ask.reply.send(Fault(ask.request, error))
         else:
-            claim = SeatClaim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar)
+            claim = SeatClaim(ask.request, ask.party, prompt, room, each, ask.awaits_grammar, spec.image_bytes)
             claim.price(self.own.cost)
             self._waiting[ask.request], self._replies[ask.request] = claim, ask.reply
             self._line.add(claim.path, claim)

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
+from maskloop.images.tiles import ImageBytes, Tile
 from maskloop.types import Reason, Span, ToolCall, Whitespace
 
 
@@ -385,6 +386,16 @@ class SequenceSpec:
     """The text that quotes are pieces of, if the constraint has any."""
     scope: str = ""
     """Work is shared only within one scope, since the time that it saves shows what another caller has sent."""
+    image_bytes: ImageBytes = ImageBytes()  # noqa: RUF009
+    tiles: tuple[Tile, ...] = ()
+    """Those of the prompt's images, in order. They are decoded only once the request has been admitted."""
+
+    @property
+    def prompt_text(self) -> tuple[int, ...]:
+        """The prompt without the placeholders of its tiles."""
+        starts, ends = [0, *(tile.end for tile in self.tiles)], [*(tile.start for tile in self.tiles), None]
+        runs = [self.prompt[start:end] for start, end in zip(starts, ends, strict=True)]
+        return tuple(token for run in runs for token in run) if self.tiles else self.prompt
 
     @property
     def reach(self) -> int:

@@ -283,6 +283,31 @@ PREFILL_TOKENS_CPU = 128
 PREFILL_TOKENS_GPU = 1024
 """One step takes this many tokens of prompts. Running streams and cancellations wait for at most this much work."""
 
+IMAGES = 64
+IMAGE_BYTES = 64 * MIB
+IMAGES_BYTES = 256 * MIB
+"""A request's images, the file of one, and all their files together."""
+
+IMAGE_PIXELS = 64_000_000
+"""A picture as it is stored. It holds a phone's photo of 50 megapixels, and takes about a second to decode."""
+
+IMAGE_ASPECT = 200
+"""A picture's long side over its short one. Qwen's processors have this limit too."""
+
+IMAGE_PIXELS_LOW = 512 * 512
+IMAGE_PIXELS_CPU = 1024 * 1024
+IMAGE_PIXELS_GPU = 2048 * 2048
+"""What a picture is scaled to at most: with the detail "low", and by default on each device. A tower's time grows at
+least as fast as the pixels do. With the detail "high" the only limit is the model's own."""
+
+TOWER_PATCHES_CPU = 256
+TOWER_PATCHES_GPU = 1024
+"""The patches in one piece of a tower's work. A step takes at least one piece, so streams may wait for that long."""
+
+KEPT_FEATURE_TOKENS = 8192
+KEPT_FEATURE_BYTES = 128 * MIB
+"""The tower's latest results are kept, for so many tokens or in so many bytes. They count as part of the weights."""
+
 WATCHED_PREFILL_SHARE = 1 / 32
 WATCHED_PREFILL_STEPS = 16
 """A stream's reader sees every gap. So while streams decode, a step takes only this share of its prompt
@@ -358,7 +383,8 @@ SHARED_ROUNDS = 4
 takes about a millisecond."""
 
 VALUE_TOKENS = 32
-"""A longer value is searched and held back in pieces of this length, unless it is a member of a list."""
+"""A longer value is searched and held back in pieces of this length, unless it is a member of a list. A sentence
+that is read for its one value may be as long."""
 
 OWN_VALUE_TOKENS = 16
 """The tokens for which the model may write a value in its own form, with no mask, before an allowed one is sought."""
@@ -581,6 +607,11 @@ CALIBRATION_TOKENS = 32
 
 KERNEL_SLAB_BYTES = 256 * MIB
 """Address space that packed matrices share. Only what they fill takes memory, to the next huge page."""
+
+IMAGE_BODY_BYTES = 32 * MIB
+LARGE_BODIES = 32
+"""If a model sees images, the default limit on a body is this one, which holds a few photos. Only so many bodies that
+need it may be open at once."""
 
 BODY_BYTES = 4 * MIB
 BODY_VALUES = 250_000

@@ -21,6 +21,7 @@ from maskloop.engine.model import files
 from maskloop.engine.model.files import Source
 from maskloop.engine.model.fingerprint import fingerprint
 from maskloop.errors import ModelError, UnavailableError, fork_fault
+from maskloop.images.vision import Blind, Vision
 from maskloop.process.threads import Owner, SerialThread
 from maskloop.runtime.threads import ThreadedEngine, finish, run_apart, run_on
 from maskloop.sizing.cost import Budget
@@ -52,7 +53,7 @@ class ModelChoice:
 
 
 class ModelLoader:
-    """A `Loader`. It has its `tokenizer` after the first `load`, or after `survey`."""
+    """A `Loader`. It has its `tokenizer` and its `vision` after the first `load`, or after `survey`."""
 
     def __init__(self, choice: ModelChoice, source: Source, backend: BackendName | None) -> None:
         self.choice = choice
@@ -60,6 +61,7 @@ class ModelLoader:
         self.room: int | None = None
         """Its budget, where that is less than all that its weights leave."""
         self.loaded: RunnableModel | None = None
+        self.vision: Vision | Blind = Blind()
         self._backend = backend
         self._tokenizer: Tokenizer | None = None
         self._adapter: Path | None = None
@@ -111,9 +113,10 @@ class ModelLoader:
 
         surveying = _model_thread(partial(survey, self.source, self.choice.adapter), lambda _: give_all_back())
         async with surveying as (found, _):
-            self._tokenizer = found.tokenizer
+            self._tokenizer, self.vision = found.tokenizer, found.vision
+            images = found.vision.photo_bytes if isinstance(found.vision, Vision) else 0
             logits = len(found.tokenizer.vocabulary.tokens)
-            return Candidate(found.plan, found.weights, found.loading, logits, self.choice.context)
+            return Candidate(found.plan, found.weights, found.loading, logits, self.choice.context, images)
 
     async def check(self) -> None:
         await run_apart(self._check_files)
@@ -134,6 +137,7 @@ class ModelLoader:
         opening = _model_thread(check_and_load, lambda made: made.engine.close())
         loaded, thread = await self._open.enter_async_context(opening)
         self.source, self._tokenizer = replace(loaded.source, plan=loaded.plan), loaded.tokenizer
+        self.vision = loaded.vision
         engine, weights = ThreadedEngine(loaded.engine, thread), loaded.plan.weights.bytes if loaded.plan.weights else 0
         self.loaded = RunnableModel(engine, loaded.budget, loaded.prefill_tokens, loaded.seats, weights, keep_within)
         return self.loaded

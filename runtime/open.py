@@ -16,6 +16,7 @@ from maskloop.engine.model.generation import recommended_sampling
 from maskloop.errors import ArgumentError, ContextError, ModelError
 from maskloop.grammar.protocol import Vocabulary
 from maskloop.grammar.workers.pool import Pool
+from maskloop.images.vision import Vision
 from maskloop.log import logger
 from maskloop.runtime.compiler import IsolatedCompiler
 from maskloop.runtime.device import Device
@@ -56,6 +57,7 @@ class ModelInfo:
     weight_bytes: int
     on_gpu: bool
     thinks: bool
+    sees_images: bool
     sampling: dict[str, float]
     """The sampling options that the model's makers recommend."""
 
@@ -88,6 +90,7 @@ def _describe(loader: ModelLoader, weight_bytes: int) -> ModelInfo:
         weight_bytes=weight_bytes,
         on_gpu=uses_gpu(source.backend),
         thinks=loader.tokenizer.dialect.thinks,
+        sees_images=isinstance(loader.vision, Vision),
         sampling=recommended_sampling(folder),
     )
 
@@ -133,7 +136,7 @@ async def start(
             log = logger() if name is None else logger().bind(model=name)
             log.info("context chosen", context=tokens, source=context.source, budget_bytes=size.room)
             host = Host(device, loader, compiler, size=size, context=tokens, name=name, drafts=drafts)
-            intake = Intake(loader.tokenizer, tokens)
+            intake = Intake(loader.tokenizer, tokens, loader.vision)
             threads = stack.enter_context(closing(IntakeThreads(intake, lambda: device.is_busy)))
             parts.append(RuntimeParts(host, intake, threads.prepare, cache(partial(_describe, loader, size.weights))))
         await stack.enter_async_context(device.running())

@@ -137,6 +137,15 @@ class Budget:
             return nbytes <= self.shared
         return not self.taken.programs or nbytes <= self._less_slack(self.bytes - self.taken.programs)
 
+    def beside_images(self, nbytes: int) -> "Budget":
+        """What a request has for its tokens, if its images take so much. Raises `BudgetError` if that is nothing."""
+        if nbytes and nbytes + self.cost.peak(1) > self.whole:
+            raise BudgetError(
+                f"the images need {spell_bytes(nbytes)} to be decoded and encoded, but the budget for all requests is "
+                f'{spell_bytes(self.bytes)}; give fewer or smaller ones, set image_detail to "low", or add memory'
+            )
+        return replace(self, bytes=self.bytes - nbytes)
+
     def longest(self, limit: int) -> int:
         """The most tokens, up to `limit`, that a row can have alone."""
         return bisect.bisect(range(1, limit + 1), self.whole, key=self.cost.peak)

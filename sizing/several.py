@@ -36,10 +36,12 @@ class Candidate:
     logits: int
     context: int | None
     """The context that its operator asked for."""
+    image_bytes: int = 0
+    """What a request takes for a phone's photo, if the model sees images."""
 
     def context_in(self, room: int) -> Context:
         """Raises `ContextError`."""
-        cache, for_cache = self.plan.cache, max(int((room - self._logit_bytes) / limits.ROOM_FACTOR), 0)
+        cache, for_cache = self.plan.cache, max(int((room - self._beside_cache) / limits.ROOM_FACTOR), 0)
         fit = cache.fit(for_cache) if cache else None
         chosen = choose_context(window=self.plan.window, fit=fit, override=self.context, setting=setting())
         return chosen or Context(limits.DEFAULT_CONTEXT, "auto-fallback", "nothing is known of this model's size")
@@ -49,11 +51,11 @@ class Candidate:
         if self.plan.cache is None:
             return memory
         cache_bytes = self.plan.cache.bytes(self.context_in(0).tokens)
-        return max(int(cache_bytes * limits.ROOM_FACTOR) + self._logit_bytes, self.loading)
+        return max(int(cache_bytes * limits.ROOM_FACTOR) + self._beside_cache, self.loading)
 
     @property
-    def _logit_bytes(self) -> int:
-        return limits.ROOM_LOGITS * 4 * self.logits
+    def _beside_cache(self) -> int:
+        return limits.ROOM_LOGITS * 4 * self.logits + self.image_bytes
 
 
 def size_together(models: Sequence[Candidate], memory: int) -> list[tuple[ModelSize, Context]]:

@@ -14,6 +14,7 @@ from maskloop import limits
 from maskloop.actors.policy.fairness import FairQueue, Party, Path, Shares
 from maskloop.actors.policy.memory import claimed_tokens, fits, starting_bytes
 from maskloop.engine.protocol import RequestId
+from maskloop.images.tiles import ImageBytes
 from maskloop.sizing.cost import Budget, Cost
 
 
@@ -35,6 +36,7 @@ class SeatClaim:
     logprob_bytes: int = 0
     """What the logprobs of one token of its answer take."""
     awaits_grammar: bool = False
+    images: ImageBytes = ImageBytes()  # noqa: RUF009
     answered: int = 0
     bytes: int = 0
     least_bytes: int = 0
@@ -49,8 +51,9 @@ class SeatClaim:
         return *self.party.caller, self.request if self.party.call is None else self.party.call
 
     def price(self, cost: Cost) -> None:
-        self.bytes = starting_bytes(cost, self.prompt, self.answered, self.max_tokens)
-        self.least_bytes = cost.peak(self.prompt + self.answered + 1)
+        images = self.images.held + self.images.work * (not self.answered)
+        self.bytes = starting_bytes(cost, self.prompt, self.answered, self.max_tokens) + images
+        self.least_bytes = cost.peak(self.prompt + self.answered + 1) + images
 
 
 class LogprobBytes:

@@ -47,7 +47,7 @@ def grant(rows: Rows, budget: Budget) -> dict[RequestId, int]:
         if excess := _excess(row, cost):  # A sliding layer still holds the last chunk, and drops it as the rest comes.
             need = max(need, cost.peak(min(row.cached + 1, row.tokens)) + excess)
         to_start = starting_bytes(cost, row.prompt, row.tokens - row.prompt, row.max_tokens) if any_starts else 0
-        claim = max(need, to_start)
+        need, claim = need + row.image_bytes, max(need, to_start) + row.image_bytes
         nbytes, ahead = (need, held) if row.has_room else (claim, claimed)
         if (row.has_room or not somebody_waits) and fits(nbytes, ahead, budget, idle=row.idle):
             granted[id_], held, claimed = need, held + need, claimed + claim
@@ -64,7 +64,7 @@ def shrink(
     for feed in feeds:
         if feed.tokens > 1:
             row = rows[feed.row]
-            own = granted[feed.row] - _excess(row, cost)
+            own = granted[feed.row] - _excess(row, cost) - row.image_bytes
             feed = replace(feed, tokens=cost.chunk(row.cached, feed.tokens, own + max(free, 0)))
             free -= max(cost.peak(row.cached + feed.tokens + 1, feed.tokens) - own, 0)
         fitted.append(feed)
@@ -125,7 +125,7 @@ class Forecast:
                 later = _pass(Feed(feed.row, 1, feed.draft, feed.branches), last - 1)
                 tokens, new = max(tokens, later[0]), max(new, later[1])
             held[feed.row] = cost.held(tokens, new) + _excess(row, cost)
-            work += cost.work(tokens, new) + cost.logits(feed.draft)
+            work += cost.work(tokens, new) + cost.logits(feed.draft) + row.image_bytes
             work += feed.branches * _branch_bytes(last, cost) if feed.branches else 0
         return cls(held, work, run)
 

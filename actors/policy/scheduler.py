@@ -1,6 +1,7 @@
 """Which rows run in the next step, and with how many tokens. `memory` then cuts that to what fits."""
 
 import bisect
+import hashlib
 import math
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +11,11 @@ from typing import NamedTuple, Self
 from maskloop import limits
 from maskloop.engine.protocol import Feed, Progress, RequestId
 from maskloop.grammar.protocol import GrammarPending, SequenceSpec
+from maskloop.images.tiles import ImageBytes
 
-_WIDTH = array("I").itemsize
+_WIDTH = array("Q").itemsize
+_PICTURED = 1 << 63
+"""No token's id has this bit."""
 
 
 class History:
@@ -19,13 +23,22 @@ class History:
 
     def __init__(self, tokens: Iterable[int] = (), scope: str = "") -> None:
         self._scope = scope
-        self._packed = bytearray(array("I", tokens))
+        self._packed = bytearray(array("Q", tokens))
+
+    @classmethod
+    def of(cls, spec: SequenceSpec) -> Self:
+        """All tiles have the same placeholder, so here a tile's tokens are drawn from the hash of its pixels."""
+        history = cls(spec.prompt, spec.scope)
+        for tile in spec.tiles:
+            drawn = array("Q", hashlib.shake_128(tile.key).digest((tile.end - tile.start) * _WIDTH))
+            history._packed[tile.start * _WIDTH : tile.end * _WIDTH] = array("Q", (n | _PICTURED for n in drawn))
+        return history
 
     def __len__(self) -> int:
         return len(self._packed) // _WIDTH
 
     def extend(self, tokens: Iterable[int]) -> None:
-        self._packed += array("I", tokens)
+        self._packed += array("Q", tokens)
 
     def first(self, count: int) -> "History":
         start = History(scope=self._scope)
@@ -98,14 +111,23 @@ class BatchRow:
     last_report: Progress | None = None
     forks: set[int] = field(default_factory=set)
     """Where other prompts part from this one. A pass ends at each, since any kind of cache can be copied as it is."""
+    images: ImageBytes = ImageBytes()  # noqa: RUF009
+    images_end: int = 0
+    """The place after its last tile."""
 
     @classmethod
     def of(cls, spec: SequenceSpec) -> Self:
         """A row under a grammar starts with room for one branch, to keep a checkpoint of its cache in."""
         prompt, guided = len(spec.prompt), isinstance(spec.guide, GrammarPending)
         sizes = prompt, prompt, spec.max_tokens, prompt + spec.reach
-        history = History(spec.prompt, spec.scope)
-        return cls(history, *sizes, streamed=spec.streamed, awaits_grammar=guided, branches=int(guided))
+        row = cls(History.of(spec), *sizes, streamed=spec.streamed, awaits_grammar=guided, branches=int(guided))
+        row.images, row.images_end = spec.image_bytes, spec.tiles[-1].end if spec.tiles else 0
+        return row
+
+    @property
+    def image_bytes(self) -> int:
+        """What its images take now. It has the tower's room until its cache is past them."""
+        return self.images.held + self.images.work * (self.cached < self.images_end)
 
     @property
     def has_room(self) -> bool:

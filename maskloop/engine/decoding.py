@@ -79,7 +79,13 @@ def take_masks(sequence: Sequence) -> None:
 
 
 def segments(sequence: Sequence, feed: Feed, few: int) -> list[Segment[RowCache]]:
-    """Its part of the pass: a chunk of prompt, its last token and a draft, or an inquiry's branches."""
+    """Its part of the pass: a chunk of prompt, its last token and a draft, or an inquiry's branches. A sequence
+    whose next token is in an image that is yet to be encoded has no part, and works on that instead."""
+    found, images = _text_segments(sequence, feed, few), sequence.images
+    return [filled for each in found if (filled := images.fill(each, feed.tokens))] if images else found
+
+
+def _text_segments(sequence: Sequence, feed: Feed, few: int) -> list[Segment[RowCache]]:
     if sequence.logits or not feed.tokens:
         return []
     take_masks(sequence)

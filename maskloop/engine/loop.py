@@ -35,6 +35,7 @@ from maskloop.engine.masks import Masks
 from maskloop.engine.protocol import Fault, Feed, Prefix, Progress, RequestId, Run
 from maskloop.engine.sampler import Draw, sample
 from maskloop.engine.sequence import Failed, HeldLogits, Inquiring, Sequence
+from maskloop.engine.vision.inputs import ImageInputs, Sight
 from maskloop.grammar.protocol import SequenceSpec, Unconstrained, Vocabulary
 from maskloop.grammar.steering.in_engine.context import Shared, TokenClasses
 
@@ -45,8 +46,9 @@ Batch = dict[Sequence, Feed]
 class Engine:
     """Use it only on the thread that loaded the model: MLX streams belong to a thread."""
 
-    def __init__(self, backend: Backend[Any], vocabulary: Vocabulary) -> None:
+    def __init__(self, backend: Backend[Any], vocabulary: Vocabulary, sight: Sight | None = None) -> None:
         self.backend = backend
+        self._sight = sight
         self.rows: dict[RequestId, Sequence] = {}
         self.prefixes: dict[Prefix, RowCache] = {}
         self._vocabulary = vocabulary
@@ -82,7 +84,7 @@ class Engine:
         self.prefixes.clear()
         self._masks.close()
         self.backend.close()
-        del self.backend
+        del self.backend, self._sight
         give_all_back()
 
     def _run(self, batch: Batch, run: Run | None) -> None:
@@ -100,7 +102,9 @@ class Engine:
         """`deliver` sends the last step's text. Returns whether there was a pass."""
         began, asynchronous = time.perf_counter(), self.backend.asynchronous
         asked = self._await_drafts(batch)
+        encoded = self._encoding_seconds
         parts = self._segments(batch)
+        began += self._encoding_seconds - encoded  # A tower's time teaches nothing of what a pass costs.
         segments = list(chain.from_iterable(parts.values()))
         try:
             if not asynchronous:
@@ -128,6 +132,10 @@ class Engine:
         self.backend.tidy()
         self._passes += bool(segments)
         return bool(segments)
+
+    @property
+    def _encoding_seconds(self) -> float:
+        return self._sight.encoder.seconds if self._sight else 0
 
     def _await_drafts(self, batch: Batch) -> list[Sequence]:
         """Waiting holds up every sequence, so it is brief. Returns all whose masks are new to this step."""
@@ -260,6 +268,8 @@ class Engine:
         record = self._records[guided, spec.sampling.temperature > 0]
         drafter = Drafter(record, self._vocabulary, guided=guided, replays=not cache.trims)
         sequence = Sequence(id_, spec, self._vocabulary, cache, drafter)
+        if spec.tiles and self._sight:
+            sequence.images = ImageInputs(self._sight, spec)
         if not guided:
             sequence.attach(None, self._masks, *self._for_steering)
         return sequence

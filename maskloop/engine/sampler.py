@@ -82,8 +82,8 @@ class Sampler:
         self.is_penalised = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
-        self._answer, self._prompt = answer, spec.prompt
-        self._prompt_ids = np.unique(np.array(spec.prompt if sampling.repetition_penalty != 1 else (), np.intp))
+        self._answer, self._prompt = answer, spec.prompt_text
+        self._prompt_ids = np.unique(np.array(self._prompt if sampling.repetition_penalty != 1 else (), np.intp))
         self._bias = _sparse(sampling.logit_bias)
         self._discounts: dict[int, dict[int, float]] = {}
         """For each start of the answer, by its hash: the logarithm by which some next tokens are lowered."""

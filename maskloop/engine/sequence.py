@@ -25,6 +25,7 @@ from maskloop.types import FinishReason
 
 if TYPE_CHECKING:
     from maskloop.engine.branches import Branches
+    from maskloop.engine.vision.inputs import ImageInputs
 
 
 class AwaitingGrammar:
@@ -125,6 +126,7 @@ class Sequence:
         self.masks: MaskChannel | None = None
         """None for free text with no thinking, which needs no masks."""
         self.steering: Steering | None = None
+        self.images: ImageInputs | None = None
         self.guesses: deque[Guess] = deque()
         self.positions: deque[Position] = deque()
         self.logits: deque[HeldLogits] = deque()
@@ -246,6 +248,8 @@ class Sequence:
 
     def evict(self, empty: RowCache) -> None:
         self._replace_cache(empty)
+        if self.images:
+            self.images.release()
         self.drop_draft()
         if not self.answered:
             self._cached_tokens = 0
@@ -271,6 +275,7 @@ class Sequence:
         self._release()
         self.logits.clear()
         self.cache.close()
+        self.images = None
 
     def report(self, work_bytes: int, passes: int) -> Progress | Fault:
         """Decodes the text that is new and safe to send."""

@@ -24,6 +24,7 @@ from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.runtime.api import Runtime, Stream
 from maskloop.runtime.blocking import BlockingRuntime, Loop
 from maskloop.runtime.host import Host, Observer
+from maskloop.runtime.intake.attachments import Attachments
 from maskloop.runtime.intake.messages import snapshot
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.request import Intake, PreparedRequest
@@ -119,7 +120,9 @@ class Rig(Runtime):
     def _start(self, made: Call, options: Options, streamed: bool = False, call: object = None) -> RequestActor:
         async def prepare() -> PreparedRequest:
             await self._world.do("intake")
-            job = self._intake.prepare(made.prompt, made.output, options)
+            # A script has no use for pixels, so an image is only a few tokens of text, and is never opened.
+            prompt = Attachments(secret="image").take(made.prompt, options.get("images") or ())
+            job = self._intake.prepare(prompt, made.output, options | {"images": None})
             submission.row = _scripted_spec(job, answer.value if answer else None)
             return _ThreadlessRequest(**vars(replace(job, row=submission.row)))
 

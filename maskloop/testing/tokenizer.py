@@ -28,6 +28,6 @@ class ScriptedTokenizer:
         return self.encode_raw(text)
 
     def encode_chat(
-        self, messages: list[dict[str, Any]], tools: object, variables: object, most: int, *, think: bool
+        self, messages: list[dict[str, Any]], tools: object, variables: object, most: int, **_: object
     ) -> tuple[list[int], None]:
         return self.encode_raw("".join(f"{message['role']}: {message['content']}\n" for message in messages)), None

@@ -45,10 +45,10 @@ def normalised(prompt: object) -> list[Message]:
         content = message.get("content")
         if content is None and (message.get("tool_calls") or (role in ("assistant", "tool") and "content" in message)):
             content = ""
-        if isinstance(content, list | tuple) and all(_is_text_part(part) for part in content):
+        if isinstance(content, list | tuple) and all(is_text_part(part) for part in content):
             content = joined_parts(part["text"] for part in content)
         if not isinstance(content, str):
-            raise ArgumentError(f'the "content" of message {index} must be a string or a list of text parts')
+            raise ArgumentError(f'the "content" of message {index} must be a string or a list of text and image parts')
         turns.append({**message, "role": role, "content": content})
     return turns
 
@@ -86,7 +86,7 @@ def _is_role(role: object) -> bool:
     return isinstance(role, str) and len(role) <= _LONGEST_ROLE and role.isprintable()
 
 
-def _is_text_part(part: object) -> bool:
+def is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from maskloop import limits
 from maskloop.errors import ArgumentError
+from maskloop.runtime.intake.attachments import as_list
 
 
 def _stop_string(stop: str) -> str:
@@ -33,6 +34,8 @@ class Options(TypedDict, total=False):
 
     system: str | None
     source: str | None
+    images: Sequence[Any] | None
+    image_detail: Literal["low", "auto", "high"] | None
     raw: bool | None
     describe: bool | None
     max_tokens: Annotated[int, Field(ge=1)] | None
@@ -72,6 +75,8 @@ def validate(given: Mapping[str, Any], others: Iterable[str] = ()) -> Options:
     options = {name: value for name, value in given.items() if value is not None}
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
+    if "images" in options and (images := as_list(options.pop("images"))):
+        options["images"] = images
     if options.get("logprobs") is False:
         del options["logprobs"]
     try:

@@ -16,8 +16,10 @@ from maskloop.grammar.tools.declarations import Tool, chosen
 from maskloop.grammar.tools.formats import FORMATS, PLAIN, TAGGED, CallFormat
 from maskloop.grammar.tools.history import Dialect, Message
 from maskloop.grammar.tools.offer import Offer
+from maskloop.images.vision import ImageWriter
 from maskloop.process import throttle
 from maskloop.runtime.intake import messages
+from maskloop.runtime.intake.images import PromptImages
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.variables import template_variables
 from maskloop.types import Prompt
@@ -48,6 +50,7 @@ class PromptTokenizer(Protocol):
         most: int,
         *,
         think: bool,
+        images: ImageWriter | None,
     ) -> tuple[list[int], Thought | None]: ...
 
 
@@ -55,6 +58,7 @@ class PromptTokenizer(Protocol):
 class PromptEncoder:
     tokenizer: PromptTokenizer
     context: int
+    images: PromptImages | None = None
 
     def encode(
         self,
@@ -109,7 +113,7 @@ class PromptEncoder:
             raise ArgumentError("raw=True skips the chat template, so it takes no chat_template_kwargs; drop one")
         text = prompt if description is None else f"{description}\n\n{prompt}"
         self._check_text([text], 1)
-        return self.tokenizer.encode_raw(text, self.context)
+        return self.tokenizer.encode_raw(self.images.in_raw(text) if self.images else text, self.context)
 
     def _encode_chat(
         self, prompt: Prompt, description: str | None, tools: dict[str, Tool], offer: Offer | None, options: Options
@@ -128,7 +132,9 @@ class PromptEncoder:
 
         if is_effort := isinstance(think, str) and dialect.reads_effort:
             variables["reasoning_effort"] = think
-        tokens, thought = self.tokenizer.encode_chat(turns, listed, variables, self.context, think=bool(think))
+        tokens, thought = self.tokenizer.encode_chat(
+            turns, listed, variables, self.context, think=bool(think), images=self.images
+        )
         if thought and think and think is not True and not is_effort:
             budget = limits.THINKING_TOKENS[think] if isinstance(think, str) else think
             thought = replace(thought, budget=budget)

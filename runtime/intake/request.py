@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,9 +18,13 @@ from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools.declarations import Tool, read_tools
 from maskloop.grammar.tools.offer import Offer
 from maskloop.grammar.tools.reader import Reader
+from maskloop.images.tiles import ImageBytes, Tile
+from maskloop.images.vision import Blind, Vision
 from maskloop.process import throttle
 from maskloop.process.threads import SerialThread
 from maskloop.runtime.intake import messages
+from maskloop.runtime.intake.attachments import Attachments
+from maskloop.runtime.intake.images import PlacedImage, PromptImages
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.prefill import Prefill, with_markers
 from maskloop.runtime.intake.prompt import PromptEncoder, PromptTokenizer, check_utf8
@@ -41,6 +45,13 @@ class PreparedRequest(ValueReader):
     options: Mapping[str, str] = field(default_factory=dict)
     """The options of a choice, keyed by their text in an answer."""
     prefill: str = ""
+    images: Sequence[PlacedImage] = ()
+    decoding: SerialThread | None = None
+    """The thread that decodes images. Requests take turns there, an image at a time."""
+
+    async def tiles(self) -> tuple[Tile, ...]:
+        run = partial(run_on, self.decoding) if self.decoding else self._apart
+        return tuple([tile for image in self.images for tile in await run(image.tiles)])
 
     def call_reader(self) -> Reader | None:
         return Reader(self.offer) if self.offer else None
@@ -64,12 +75,21 @@ class Intake:
 
     tokenizer: PromptTokenizer
     context: int
+    vision: Vision | Blind = Blind()  # noqa: RUF009
 
     def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
         """Raises `ArgumentError`, `ConstraintError` or `ContextError`."""
+        prompt, images = self._open_images(prompt, options)
+        context = min(options.get("context") or self.context, self.context)
+        if images and images.tokens >= context:
+            raise ContextError(
+                f"the images take {images.tokens:,} tokens, and the context holds {context:,}; "
+                'give fewer, or set image_detail to "low"'
+            )
         prompt, prefill = Prefill.split(prompt)
         constraint, tools, offer = self._shapes(prompt, prefill, output, options)
-        tokens, begun, thought = self._encode(prompt, prefill, constraint, tools, offer, options)
+        tokens, begun, thought = self._encode(prompt, images, prefill, constraint, tools, offer, options)
+        placed = images.placed(tokens, self.tokenizer.special_ids) if images else ()
         tokens += begun
         if not tokens:
             raise ArgumentError("the prompt is empty")
@@ -85,7 +105,6 @@ class Intake:
         free, scope = isinstance(grammar, Unconstrained), _scope(options.get("cache_salt"))
         if not isinstance(grammar, Unconstrained):
             grammar = replace(grammar, scope=scope)
-        context = min(options.get("context") or self.context, self.context)
         room, confidence = context - len(tokens), bool(options.get("confidence"))
         max_tokens = answer_room(context, len(tokens), options.get("max_tokens"))
         labels = constraint.options() if isinstance(constraint, Constraint) and not (offer or begun) else {}
@@ -109,16 +128,18 @@ class Intake:
             closes=not free and options.get("on_limit") == "close",
             options=encoded,
             overrun=min(overrun, room - max_tokens),
-            source=_source(grammar, prompt, options),
+            source=_source(grammar, prompt, images, options),
             scope=scope,
+            image_bytes=images.nbytes if images else ImageBytes(),
         )
-        return PreparedRequest(row, grammar, constraint, offer, tools, labels, prefill.text)
+        return PreparedRequest(row, grammar, constraint, offer, tools, labels, prefill.text, placed)
 
     def tokens(self, prompt: Prompt, output: object, options: Options) -> list[int]:
         """The prompt's tokens, even if they don't fit the context."""
+        prompt, images = self._open_images(prompt, options)
         prompt, prefill = Prefill.split(prompt)
-        unbounded = replace(self, context=limits.COUNTED_TOKENS)
-        tokens, begun, _ = unbounded._encode(prompt, prefill, *self._shapes(prompt, prefill, output, options), options)
+        unbounded, shapes = replace(self, context=limits.COUNTED_TOKENS), self._shapes(prompt, prefill, output, options)
+        tokens, begun, _ = unbounded._encode(prompt, images, prefill, *shapes, options)
         return tokens + begun
 
     def count(self, prompt: Prompt, output: object, options: Options) -> int:
@@ -127,6 +148,11 @@ class Intake:
     @property
     def _encoder(self) -> PromptEncoder:
         return PromptEncoder(self.tokenizer, self.context)
+
+    def _open_images(self, prompt: Prompt, options: Options) -> tuple[Prompt, PromptImages | None]:
+        """The prompt with a mark in place of each image."""
+        prompt = (found := Attachments()).take(prompt, options.get("images") or ())
+        return prompt, PromptImages.open(found, self.vision, options.get("image_detail")) if found.images else None
 
     def _shapes(
         self, prompt: Prompt, prefill: Prefill, output: object, options: Options
@@ -141,6 +167,7 @@ class Intake:
     def _encode(
         self,
         prompt: Prompt,
+        images: PromptImages | None,
         prefill: Prefill,
         constraint: Constraint | Unconstrained,
         tools: dict[str, Tool],
@@ -152,7 +179,7 @@ class Intake:
             raise ArgumentError("raw=True takes one string and no messages; put the answer's start at its end")
         if prefill.text and not prefill.thinking:  # The answer has begun, so it is too late to think.
             options = options | {"think": False}
-        tokens, thought = self._encoder.encode(prompt, constraint, tools, offer, options)
+        tokens, thought = replace(self._encoder, images=images).encode(prompt, constraint, tools, offer, options)
         thinking, thought = prefill.after_thinking(thought, self._encode_prefill)
         if offer or isinstance(constraint, Constraint):
             markers = offer.markers if offer else {}
@@ -202,7 +229,9 @@ class Intake:
         return protocol.Sampling(**given)
 
 
-def _source(grammar: GrammarSpec | Unconstrained, prompt: Prompt, options: Options) -> str | None:
+def _source(
+    grammar: GrammarSpec | Unconstrained, prompt: Prompt, images: PromptImages | None, options: Options
+) -> str | None:
     """The text that the answer's quotes are pieces of, or None if it has no quotes."""
     if (
         isinstance(grammar, Unconstrained)
@@ -212,6 +241,7 @@ def _source(grammar: GrammarSpec | Unconstrained, prompt: Prompt, options: Optio
         return None
     if (source := options.get("source")) is None:
         source = "\n".join(turn["content"] for turn in messages.normalised(prompt) if turn["role"] == "user")
+        source = images.attachments.without_marks(source) if images else source
     if len(source) > limits.SOURCE_CHARACTERS:
         raise ArgumentError(
             f"the source has {len(source):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}; "
@@ -233,6 +263,7 @@ class IntakeThreads:
         self._intake = intake
         self._busy = model_is_busy
         self._slices = {SerialThread("intake"): slices for slices in limits.INTAKE_SLICES}
+        self._decoding = SerialThread("images") if isinstance(intake.vision, Vision) else None
         self._working: set[SerialThread] = set()
 
     async def prepare(self, prompt: Prompt, output: object, options: Options) -> PreparedRequest:
@@ -241,13 +272,13 @@ class IntakeThreads:
         try:
             for thread in self._slices:
                 if prepared := await run_on(thread, partial(self._attempt, thread, call, lambda: wanted)):
-                    return prepared
+                    return replace(prepared, decoding=self._decoding) if prepared.images else prepared
         finally:
             wanted = False
         raise AssertionError("the last thread has no limit")
 
     def close(self) -> None:
-        for thread in self._slices:
+        for thread in filter(None, (*self._slices, self._decoding)):
             thread.close()
 
     def _attempt(

@@ -20,7 +20,7 @@ class ExtractOptions(Options, total=False):
 
 
 _KINDS = {"instructions": (str, "a string"), "piece_tokens": (int, "1 or more"), "progress": (bool, "True or False")}
-_REFUSED = ("source", "raw", "stop", "logprobs", "tools", "tool_choice", "parallel_tool_calls")
+_REFUSED = ("source", "images", "raw", "stop", "logprobs", "tools", "tool_choice", "parallel_tool_calls")
 
 
 async def extract(means: Means, text: str, output: object, given: ExtractOptions) -> Result[Any]:

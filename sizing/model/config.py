@@ -33,6 +33,10 @@ _FAMILIES = {
     "gemma3n_text": "gemma3n",
     **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma4"),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_next"),
+    **dict.fromkeys(["qwen2_5_vl", "qwen2_5_vl_text"], "qwen2"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], "qwen3"),
+    **dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], "qwen3_moe"),
+    **dict.fromkeys(["idefics3", "smolvlm"], "llama"),
     "muse_glimmer_text": "muse_glimmer",
 }
 

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from maskloop import limits
+from maskloop.images.vision import why_blind
 from maskloop.sizing.model.cache import LayerKind, kinds, mixers
 from maskloop.sizing.model.config import Config
 from maskloop.sizing.model.quantising import bits_for
 
 FILES = "model*.safetensors"
 
-_NOT_LOADED = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mtp)\.")
+_NOT_LOADED = re.compile(
+    r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|connector|mtp)\."
+)
+_TOWER = re.compile(r"(^|\.)(vision_\w+|visual|connector)\.")
 _EXPERTS = re.compile(r"\.(experts|switch_\w+)\.|moe\.(input|output)_linear\.")
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -109,7 +113,10 @@ def weigh(folder: Path, config: Config, form: Form, quantize: int | None = None)
     """The weights' size once loaded, or None if neither the files nor the config give it."""
     scheme = _Scheme.of(config)
     try:
-        tensors = list(_stored(_headers(folder), scheme, quantize))
+        headers = _headers(folder)
+        tensors = list(_stored({n: e for n, e in headers.items() if not _NOT_LOADED.search(n)}, scheme, quantize))
+        if not why_blind(folder):  # `quantize` leaves a vision tower as it is.
+            tensors += _stored({name: entry for name, entry in headers.items() if _TOWER.search(name)}, scheme, None)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         tensors = []  # Files that can't be read are the loader's to report.
     floats = Counter[str]()
@@ -139,7 +146,7 @@ def _estimated(config: Config, scheme: _Scheme, quantize: int | None) -> Iterato
 def _stored(tensors: Mapping[str, Any], scheme: _Scheme, quantize: int | None) -> Iterator[_Tensor]:
     for name, entry in tensors.items():
         stem, _, leaf = name.rpartition(".")
-        if _NOT_LOADED.search(name) or (leaf in ("scales", "biases") and f"{stem}.weight" in tensors):
+        if leaf in ("scales", "biases") and f"{stem}.weight" in tensors:
             continue
         tensor = _tensor(name, entry, tensors.get(f"{stem}.scales") if leaf == "weight" else None, scheme)
         if tensor.kind != "other" and tensor.elements:

@@ -127,7 +127,7 @@ async def test_the_context_is_filled_exactly_and_never_passed(runtime):
         ("\ud800", {}, "not valid UTF-8"),
         (None, {}, "must be a string or a non-empty list"),
         (["hi"], {}, "message 0 must be a dict"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "list of text parts"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "list of text and image parts"),
     ],
 )
 async def test_a_bad_argument_is_a_value_error_that_names_it(runtime, prompt, options, reason):

@@ -80,7 +80,7 @@ class Shared:
             del self._claims[key]
 
     def _table(self, tables: LRUCache[bytes, SharedTable[T]], spec: SequenceSpec, *more: object) -> SharedTable[T]:
-        question = spec.scope, spec.prompt, spec.options, sorted(spec.stop_ids), more
+        question = spec.scope, spec.prompt, [tile.key for tile in spec.tiles], spec.options, sorted(spec.stop_ids), more
         return tables.setdefault(hashlib.blake2b(repr(question).encode()).digest(), SharedTable(self._claims))
 
 

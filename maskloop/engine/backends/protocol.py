@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,23 @@ class RowCache(Protocol):
 C = TypeVar("C", bound=RowCache)
 
 
+class Features(NamedTuple):
+    """What a vision tower gives for a run of a segment's tokens, from `start` on."""
+
+    start: int
+    array: Any
+    """An `mx.array` of `[depth, tokens, width]`: their embeddings, and what is added after each of the first layers."""
+
+
+class Positions(NamedTuple):
+    """Some models place a token in three dimensions, and then its place in its row is no longer its position."""
+
+    places: NDArray[np.intp]
+    """`[tokens, 3]`: each one's time, row and column."""
+    axes: NDArray[np.intp]
+    """`[pairs]`: which of the three each pair of a head's features turns by."""
+
+
 @dataclass(frozen=True)
 class Segment(Generic[C]):
     """A row's part of a pass. Its last `wanted` positions need logits."""
@@ -67,6 +85,29 @@ class Segment(Generic[C]):
     wanted: int
     only: Sequence[TokenIds | None] = ()
     """For each of those, if its mask is known and allows few tokens: their rising ids. No other logit is read."""
+    features: Sequence[Features] = ()
+    positions: Positions | None = None
+
+
+def packed_features(segments: Sequence[Segment[Any]]) -> tuple[NDArray[np.intp], list[Any]] | None:
+    """Which of all the segments' tokens have features, and the arrays that hold those."""
+    starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+    runs = [(start + at, array) for start, each in zip(starts, segments, strict=False) for at, array in each.features]
+    if not runs:
+        return None
+    return np.concatenate([np.arange(at, at + array.shape[1]) for at, array in runs]), [array for _, array in runs]
+
+
+def packed_positions(segments: Sequence[Segment[Any]]) -> Positions | None:
+    """Those of all the segments' tokens, if any segment has its own."""
+    if (first := next((segment.positions for segment in segments if segment.positions), None)) is None:
+        return None
+
+    def places(segment: Segment[Any]) -> NDArray[np.intp]:
+        indices = segment.cache.length + np.arange(len(segment.tokens))
+        return segment.positions.places if segment.positions else np.repeat(indices[:, None], 3, axis=1)
+
+    return Positions(np.concatenate(list(map(places, segments))), first.axes)
 
 
 class Backend(Protocol[C]):

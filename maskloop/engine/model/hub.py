@@ -17,7 +17,7 @@ from maskloop.sizing.model.weights import FILES as WEIGHTS
 CONFIG = ["config.json"]
 _TOKENS = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 TOKENIZER = [*CONFIG, "generation_config.json", "chat_template.*", *_TOKENS]
-MODEL = [*TOKENIZER, "hf_quant_config.json", WEIGHTS]
+MODEL = [*TOKENIZER, "hf_quant_config.json", "*processor_config.json", WEIGHTS]
 """The files that each use reads, if the repository has them. With fewer, a model could load and behave differently."""
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]

@@ -29,10 +29,12 @@ from maskloop.engine.backends.mlx.measure import estimate, estimate_decoder, lay
 from maskloop.engine.backends.mlx.quantising import quantise
 from maskloop.engine.backends.protocol import Backend
 from maskloop.engine.loop import Engine
-from maskloop.engine.model import files
+from maskloop.engine.model import files, text_half
 from maskloop.engine.model.reading import reading
 from maskloop.engine.model.tokenizer import Tokenizer
+from maskloop.engine.vision.loading import find_tower
 from maskloop.errors import ModelError
+from maskloop.images.vision import Blind, Vision
 from maskloop.log import logger
 from maskloop.process import open_files
 from maskloop.process.memory import trim
@@ -62,6 +64,7 @@ class Loaded:
     backend: BackendName
     seats: int
     """The most requests in a batch."""
+    vision: Vision | Blind
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Surveyed:
     """An estimate of their bytes once loaded, with the adapter's."""
     loading: int
     """An estimate of what the load takes beside them."""
+    vision: Vision | Blind
 
 
 def load(
@@ -116,7 +120,10 @@ def survey(source: files.Source, adapter: Adapter) -> Surveyed:
         largest = max(2 * largest - weights, 0)
     elif not source.quantize and source.backend == "mlx" and not device.on_linux_cpu():  # Nothing is converted.
         largest = 0
-    return Surveyed(tokenizer, plan, weights, largest + min(int(weights * limits.LOADING_SHARE), limits.LOADING_BYTES))
+    loading = largest + min(int(weights * limits.LOADING_SHARE), limits.LOADING_BYTES)
+    if isinstance(tower := find_tower(source.folder, source.backend), Blind):
+        return Surveyed(tokenizer, plan, weights, loading, tower)
+    return Surveyed(tokenizer, plan, weights + tower.kept_bytes, loading, tower.vision)
 
 
 def _choose_and_load(
@@ -137,7 +144,7 @@ def _build(source: files.Source, adapter: Adapter) -> tuple[Module, Any]:
     model = f"model {source.name!r}"
     # Adapters and a few architectures import the whole of mlx-lm, which would lower the limit on open files.
     with _blaming(model, source.folder, "config.json", WEIGHTS), open_files.only_raised():
-        network, settings = loaders().load_model(source.folder, lazy=True)
+        network, settings = loaders().load_model(source.folder, lazy=True, **text_half.loader_arguments(source.folder))
     if adapter is not None:
         folder = files.locate_adapter(adapter)
         with _blaming(f"adapter {os.fspath(adapter)!r} for {model}", folder, "adapter*"), open_files.only_raised():
@@ -159,7 +166,10 @@ def _load(
     network, eos_token_ids = _build(source, adapter)
     with nullcontext(lambda: None) if tokenizer else reading(source.folder, eos_token_ids) as read_tokenizer:
         with _blaming(f"model {source.name!r}", source.folder):
-            forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize)
+            tower = find_tower(source.folder, source.backend)
+            vision, sight = (tower, None) if isinstance(tower, Blind) else (tower.vision, tower.load(kernel))
+            forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize, sees_images=bool(sight))
+            weight_bytes += sight.encoder.nbytes if sight else 0
         tokenizer = tokenizer or _tokenizer(source, read_tokenizer, forward.width)
     if (width := len(tokenizer.vocabulary.tokens)) != forward.width:
         raise ModelError(f"model {source.name!r} gives {forward.width:,} logits, where it had {width:,} at the start")
@@ -171,12 +181,12 @@ def _load(
     plan.check_fit(source.name, least=cost.peak(2) + budget.slack)
     if isinstance(forward, MlxForward):
         forward.keep_within(budget)
-    engine = Engine(forward, tokenizer.vocabulary)
+    engine = Engine(forward, tokenizer.vocabulary, sight)
     trim()  # Reading a tokenizer frees more than it keeps.
     mx.reset_peak_memory()  # Or that of loading would hide those of the steps.
     prefill_tokens = limits.PREFILL_TOKENS_GPU if gpu else limits.PREFILL_TOKENS_CPU
     rows = seats(budget, on_gpu=gpu, batches=batches, cores=_cores())
-    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens, source.backend, rows)
+    return Loaded(source, engine, tokenizer, plan, budget, prefill_tokens, source.backend, rows, vision)
 
 
 def load_tokenizer(model: str) -> Tokenizer:
@@ -201,7 +211,7 @@ def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
 
 
 def _prepare(
-    network: Module, config: Config, kernel: Kernel | None, quantize: int | None
+    network: Module, config: Config, kernel: Kernel | None, quantize: int | None, *, sees_images: bool
 ) -> tuple[Backend[Any], int, Cost]:
     """Reads the weights into the backend's form. Returns the backend, the weights' bytes, and a row's cost."""
     bos = bos if type(bos := config.get("bos_token_id")) is int else None
@@ -218,7 +228,7 @@ def _prepare(
         network.set_dtype(mx.float32)
     mx.eval(network.parameters())
     mx.clear_cache()
-    forward = MlxForward(network, asynchronous=not kernel, on_kernel=bool(kernel))
+    forward = MlxForward(network, asynchronous=not kernel, on_kernel=bool(kernel), sees_images=sees_images)
     unpacked: Any = tree_flatten(network.parameters())
     cost = estimate(forward.layout, config, outputs=outputs, logits=forward.width, asynchronous=forward.asynchronous)
     return forward, packed + sum(int(weight.nbytes) for _, weight in unpacked), cost

@@ -28,6 +28,7 @@ from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from maskloop import limits
 from maskloop.engine.backends.mlx.internals import renders_with_jinja
+from maskloop.images import vision
 from maskloop.process import open_files
 
 _LOADER = "transformers.models.auto.tokenization_auto"
@@ -143,4 +144,13 @@ def _read(folder: Path, eos_token_ids: int | list[int] | None) -> Any:
         from mlx_lm.utils import load_tokenizer
 
     # Unless it is told, transformers asks on standard input whether to run a repository's code.
-    return load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids)
+    return load_tokenizer(folder, {"trust_remote_code": False, **_processors_template(folder)}, eos_token_ids)
+
+
+def _processors_template(folder: Path) -> dict[str, str]:
+    """Idefics3's tokenizer may still have the template of the text model that it was made from."""
+    template = vision.settings_in(folder, "chat_template.json").get("chat_template")
+    is_own = vision.family_of(folder) in ("idefics3", "smolvlm")
+    has_none = vision.family_of(folder) and "chat_template" not in vision.settings_in(folder, "tokenizer_config.json")
+    is_older = not (folder / "chat_template.jinja").exists()
+    return {"chat_template": template} if isinstance(template, str) and is_older and (is_own or has_none) else {}

@@ -71,7 +71,7 @@ class Renderer:
         if self.needs_thinking:
             messages = [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in messages]
         if self.takes_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"] or ""}]} for turn in messages]
+            messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         return str(
             self.inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_reply, **settings)
         )
@@ -106,6 +106,10 @@ class Renderer:
         if self.null_beside_calls:
             turns = [turn | {"content": turn["content"] or None} if "tool_calls" in turn else turn for turn in turns]
         return history.with_arguments_as_text(turns) if self.arguments_as_text else turns
+
+
+def _as_parts(content: object) -> object:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def calling(calls: Sequence[Call]) -> Message:

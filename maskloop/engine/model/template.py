@@ -64,6 +64,11 @@ class Template:
         others = (self.marks.closing if self.marks else "") + (calls.text if calls else "")
         return end if (self._header or (calls and calls.answer)) and end not in others else ""
 
+    def writes_images_as(self, placeholder: str) -> bool:
+        """Whether the template takes image parts in a user's message."""
+        parts = [{"type": "image"}, {"type": "text", "text": QUESTION["content"]}]
+        return placeholder + QUESTION["content"] in self._renderer.probe([QUESTION | {"content": parts}])
+
     def prompt(
         self, turns: list[Message], tools: Sequence[Message] | None, variables: Mapping[str, Any], *, think: bool
     ) -> ChatPrompt:

@@ -16,6 +16,7 @@ from maskloop.engine.model.template import Template
 from maskloop.errors import ContextError, ModelError
 from maskloop.grammar.protocol import Thought, Vocabulary
 from maskloop.grammar.tools.history import SHOWN, Message
+from maskloop.images.vision import ImageWriter
 from maskloop.process import throttle
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -99,6 +100,7 @@ class Tokenizer:
         most: int,
         *,
         think: bool,
+        images: ImageWriter | None = None,
     ) -> tuple[list[int], Thought | None]:
         """The prompt's tokens under the chat template. `tools` is None if the model may call none. A special token's
         name inside a message, a tool or a variable stays text, and ends no turn."""
@@ -116,7 +118,14 @@ class Tokenizer:
             return encoder.special_names.sub(stand_in, value) if isinstance(value, str) else value
 
         turns = [turn | {key: hide(turn[key]) for key in SHOWN if key in turn} for turn in messages]
+        if images and self._template.writes_images_as(images.placeholder):
+            turns = [
+                turn | {"content": images.as_parts(turn["content"])} if turn["role"] == "user" else turn
+                for turn in turns
+            ]
         prompt = self._template.prompt(turns, hide(tools), hide(variables), think=think)
+        if images:
+            prompt = prompt._replace(text=images.written(prompt.text))
         if hidden:
             names, aliased = list(hidden), encoder.alias(prompt.text)
             tokens = encoder.encode_plain(re.sub(rf"{marker}(\d+?){marker}", lambda m: names[int(m[1])], aliased), most)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maskloop.engine.backends.cpu.cache import BlockCache, Shape
 from maskloop.engine.backends.cpu.jobs import Bytes, CPass, CSegment, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
+from maskloop.engine.backends.cpu.layers import host
 from maskloop.engine.backends.cpu.model import PackedModel
-from maskloop.engine.backends.protocol import Segment
+from maskloop.engine.backends.protocol import Segment, packed_features, packed_positions
 from maskloop.sizing.model.cache import paged_cache
 
 
@@ -41,11 +43,14 @@ class Decoder:
         self._check(segments)
         head, wanted = self._model.head, sum(segment.wanted for segment in segments)
         tokens = self._model.embedding.checked([token for segment in segments for token in segment.tokens])
-        needed = self._needed(segments, wanted)
+        needed, images = self._needed(segments, wanted), self._images(segments, len(tokens))
         logits = np.empty((wanted, head.panels * head.panel), np.float32)
         rows = (CSegment * len(segments))(*(each.cache.make_room(len(each.tokens), each.wanted) for each in segments))
         arrays = map(address, (tokens, needed, logits))
         job = CPass(ctypes.addressof(rows), *arrays, segment_count=len(rows), count=len(tokens), wanted=wanted)
+        for name, array in images.items():
+            setattr(job, name, address(array))
+        job.feature_depth, job.feature_count, _ = images["features"].shape if "features" in images else (0, 0, 0)
         if len(tokens) and not self._kernel.calls.decode(self._kernel.pool, self._model.job, job):
             raise MemoryError
         for segment in segments:
@@ -67,6 +72,23 @@ class Decoder:
                 raise ValueError("the cache belongs to another model")
             if not 0 <= wanted <= count or only > wanted:
                 raise ValueError(f"a segment of {count} tokens can't want {wanted} logits, with ids for {only}")
+
+    def _images(self, segments: Sequence[Segment[BlockCache]], count: int) -> dict[str, NDArray[Any]]:
+        """The arrays of `CPass` that only a pass with images has, by name."""
+        arrays: dict[str, NDArray[Any]] = {}
+        if features := packed_features(segments):
+            tokens, runs = features
+            arrays["features"] = np.ascontiguousarray(np.concatenate(list(map(host, runs)), axis=1))
+            if arrays["features"].shape[1:] != (len(tokens), self._model.embedding.inputs):
+                raise ValueError(f"the model can't take an image's features of shape {runs[0].shape}")
+            arrays["feature_rows"] = np.full(count, -1, np.intp)
+            arrays["feature_rows"][tokens] = np.arange(len(tokens))
+        if positions := packed_positions(segments):
+            places, axes = (np.ascontiguousarray(array, np.intp) for array in positions)
+            if places.shape != (count, 3) or 2 * len(axes) != self._model.job.head_size or not set(axes) <= {0, 1, 2}:
+                raise ValueError(f"the model can't take positions of shape {places.shape} for {len(axes)} pairs")
+            arrays |= {"positions": places, "axes": axes}
+        return arrays
 
     def _needed(self, segments: Sequence[Segment[BlockCache]], wanted: int) -> Bytes | None:
         """`[wanted, panels]`: the parts of the head to compute, unless that is all of them."""

@@ -19,6 +19,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwiGLU, SwitchGLU
 
 from maskloop.engine.backends.cpu.jobs import Activation
 from maskloop.engine.backends.cpu.matrix import Stored
+from maskloop.images import vision
 
 Paths = Mapping[str, str]
 """From a part's name in the decoder to its module's path. A name with spaces is several matrices in one module."""
@@ -113,8 +114,8 @@ _OTHERS = (RMSNorm, LayerNorm, SwitchGLU, SwiGLU, RoPE, Llama3RoPE, YarnRoPE, Su
 
 
 def text_model(network: Any) -> Any:
-    """The larger Gemma 3 models see images too, and mlx-lm only wraps their text half."""
-    return network.language_model if type(network).__module__ == _PACKAGE + "gemma3" else network
+    """A model that sees images too is loaded as a wrapper around its text half."""
+    return network.language_model if getattr(network, "model_type", None) in ("gemma3", *vision.FAMILIES) else network
 
 
 def family_of(network: Any) -> Family | None:

@@ -83,9 +83,13 @@ class CSegment(Structure):
 
 class CPass(Structure):
     _fields_ = (
-        *_fields(c_void_p, "segments tokens needed logits hidden"),
-        *_fields(c_long, "segment_count count wanted"),
+        *_fields(c_void_p, "segments tokens needed logits hidden feature_rows features positions axes"),
+        *_fields(c_long, "segment_count count wanted feature_depth feature_count"),
     )
+
+
+class CActivating(Structure):
+    _fields_ = (*_fields(c_void_p, "x y"), *_fields(c_long, "count activation"))
 
 
 class CKernels(Structure):
@@ -96,6 +100,7 @@ class CKernels(Structure):
         ("look_up", CFUNCTYPE(None, POINTER(CMatrix), c_void_p, c_long, c_void_p)),
         ("linear", CFUNCTYPE(c_bool, c_void_p, POINTER(CMatrix), POINTER(CLinear))),
         ("attention", CFUNCTYPE(None, c_void_p, POINTER(CAttention))),
+        ("activate", CFUNCTYPE(None, c_void_p, POINTER(CActivating))),
         ("token_bytes", CFUNCTYPE(c_long, POINTER(CModel))),
         ("decode", CFUNCTYPE(c_bool, c_void_p, POINTER(CModel), POINTER(CPass))),
     )

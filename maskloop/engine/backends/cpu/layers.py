@@ -12,7 +12,10 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn
 import numpy as np
+from mlx.nn.layers.activations import gelu as exact_gelu
+from mlx.nn.layers.activations import gelu_approx
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
@@ -24,7 +27,7 @@ from numpy.typing import NDArray
 
 from maskloop.engine.backends.cpu.calibration import CALIBRATED_BITS, balance_for, needs_calibration, sample_tokens
 from maskloop.engine.backends.cpu.family import is_packable
-from maskloop.engine.backends.cpu.jobs import CAttention, Floats, address
+from maskloop.engine.backends.cpu.jobs import Activation, CActivating, CAttention, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
 from maskloop.engine.backends.mlx.internals import Module
@@ -141,8 +144,14 @@ def _with_fast_ops(kind: type, kernel: Kernel) -> type:
             swaps[name] = partial(attention, kernel)
         elif value is activations.swiglu:
             swaps[name] = swiglu
+        elif value is mlx.nn and "silu" in used:
+            swaps[name] = SimpleNamespace(**vars(mlx.nn) | {"silu": partial(activate, kernel, Activation.SILU)})
+        elif value is gelu_approx:
+            swaps[name] = partial(activate, kernel, Activation.GELU)
+        elif value is exact_gelu:
+            swaps[name] = gelu
         elif value is mx and "fast" in used:
-            fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": rms_norm})
+            fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": rms_norm, "layer_norm": layer_norm})
             swaps[name] = SimpleNamespace(**vars(mx) | {"fast": fast})
     if not swaps:
         return kind
@@ -162,6 +171,28 @@ def rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
     if weight is not None:
         normed *= host(weight)
     return mx.array(normed)
+
+
+def layer_norm(x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float) -> mx.array:
+    values = host(x)
+    normed = values - values.mean(axis=-1, keepdims=True)
+    normed /= np.sqrt(np.vecdot(normed, normed) / values.shape[-1] + eps)[..., None]
+    if weight is not None:
+        normed *= host(weight)
+    if bias is not None:
+        normed += host(bias)
+    return mx.array(normed)
+
+
+def activate(kernel: Kernel, activation: Activation, x: mx.array) -> mx.array:
+    values, result = np.ascontiguousarray(host(x)), np.empty(x.shape, np.float32)
+    kernel.calls.activate(kernel.pool, CActivating(address(values), address(result), values.size, activation))
+    return mx.array(result)
+
+
+def gelu(x: mx.array) -> mx.array:
+    """MLX's own is compiled, which on a CPU runs the C++ compiler in the middle of a step."""
+    return x * (1 + mx.erf(x * 0.5**0.5)) / 2
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:

@@ -20,6 +20,7 @@ from maskloop import limits
 from maskloop.engine.backends.cpu.layers import PackedLayer
 from maskloop.engine.backends.mlx.allocator import Allocator, placement, wired_limit
 from maskloop.engine.backends.mlx.cache import LayerCaches, ModelCaches, Parts, RecurrentState, layer_of, parts_of
+from maskloop.engine.backends.mlx.images import ImageHooks
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.mlx.ragged import CachePerCall, MixerCalls, Places, RaggedModel
 from maskloop.engine.backends.mlx.slots import GroupPart, GroupPass, SlotCache
@@ -57,12 +58,15 @@ class MlxForward:
     """A `Backend` that takes the model over, and probes it to learn what it allows. A model that is `on_kernel` (see
     cpu/layers.py) stays on the CPU, where padding would cost more than calls do."""
 
-    def __init__(self, model: Module, *, asynchronous: bool = False, on_kernel: bool = False) -> None:
+    def __init__(
+        self, model: Module, *, asynchronous: bool = False, on_kernel: bool = False, sees_images: bool = False
+    ) -> None:
         self.asynchronous = asynchronous
         self.allocator = Allocator(on_host=on_kernel)
         self.few = 0
         self.batching = Batching.NOTHING
         self._model = RaggedModel(model)
+        self._images = ImageHooks(self._model) if sees_images else None
         self._caches = ModelCaches(model, self.allocator)
         self._tolerance = _tolerance(model, on_gpu=device.on_gpu() and not on_kernel)
         alone, cache = self._probe()
@@ -127,7 +131,8 @@ class MlxForward:
         tokens = [token for segment in packed for token in segment.tokens]
         wanted = [index for s in segments for index in range(ends[s.cache] - s.wanted, ends[s.cache])]
         cache = self._cache_for(groups, alone, stacks, ends)
-        logits = self._logits(tokens, cache, wanted or [0], self._narrowed(segments))
+        with self._images.given(packed) if self._images else nullcontext():
+            logits = self._logits(tokens, cache, wanted or [0], self._narrowed(segments))
 
         for group in groups:
             group.group.arrays |= group.written

@@ -33,7 +33,7 @@ class MixerCalls:
     """How one kind of mixer divides the packed tokens among its calls. Each token is in exactly one."""
 
     def __init__(self, places: Sequence[Places]) -> None:
-        self.shapes = [each.shape for each in places]
+        self.places, self.shapes = places, [each.shape for each in places]
         self._sources = [_span(each.ravel()) or mx.array(np.maximum(each, 0), mx.int32) for each in places]
         flat = np.concatenate([each.ravel() for each in places])
         order = np.argsort(flat)[np.count_nonzero(flat < 0) :]
@@ -110,11 +110,11 @@ class RaggedModel:
         for mixer in (child for layer in layers for child in _mixers(layer)):
             for name, child in mixer.items():
                 if isinstance(child, Module) and "Linear" in type(child).__name__:
-                    self._wrap(child, self._project_out if name in _OUTPUT_PROJECTIONS else self._project_in)
-            self._wrap(mixer, self._mix)
+                    self.wrap(child, self._project_out if name in _OUTPUT_PROJECTIONS else self._project_in)
+            self.wrap(mixer, self._mix)
         lists = ((module, child) for module in model.modules() for child in module.values() if isinstance(child, list))
         holders = (module for module, child in lists if child and child[0] is layers[0])
-        self._wrap(next(holders, model), self._gather)
+        self.wrap(next(holders, model), self._gather)
 
     def __call__(self, tokens: list[int], cache: list[Any], wanted: list[int], before_head: Hook = None) -> mx.array:
         """Logits `[len(wanted), vocab]`, for the `wanted` indices into the packed tokens. `cache` has ordinary caches
@@ -127,7 +127,12 @@ class RaggedModel:
         finally:
             self._wanted, self._mixing, self._before_head = None, None, None
 
-    def _wrap(self, module: Module, around: Callable[..., Any]) -> None:
+    def current_places(self) -> Places | None:
+        """Those of the mixer's call that is in progress. None if that has all the tokens, as one row."""
+        return self._mixing.calls.places[self._mixing.index] if self._mixing else None
+
+    def wrap(self, module: Module, around: Callable[..., Any]) -> None:
+        """Calls of the module go to `around`, with the module's own `__call__` before their arguments."""
         kind: Any = type(module)
         if kind in self._subclasses.values():
             return

@@ -1,18 +1,28 @@
 /* A whole pass of a transformer. All that differs between families is in `struct model` and `struct layer`. */
 
+/* What an image gives the token at this depth, or NULL. */
+static const float *features_of(const struct state *s, long row, long depth) {
+    const struct pass *p = s->pass;
+    if (depth >= p->feature_depth || p->feature_rows[row] < 0) return NULL;
+    return p->features + (depth * p->feature_count + p->feature_rows[row]) * s->model->embedding.inputs;
+}
+
 static void embed(const void *job, long row) {
     const struct state *s = job;
     const struct model *m = s->model;
     float *hidden = s->hidden + row * s->widths.hidden;
     const long width = m->embedding.inputs;
-    if (s->pass->hidden) memcpy(hidden, s->pass->hidden + row * width, width * sizeof(float));
+    const float *given = s->pass->hidden ? s->pass->hidden + row * width : features_of(s, row, 0);
+    const long *positions = s->pass->positions;
+    if (given) memcpy(hidden, given, width * sizeof(float));
     else look_up(&m->embedding, s->pass->tokens + row, 1, hidden);
-    for (long i = 0; !s->pass->hidden && i < width; i++) hidden[i] *= (float)m->embedding_scale;
+    for (long i = 0; !given && i < width; i++) hidden[i] *= (float)m->embedding_scale;
     for (long index = 0; index < m->rotation_count; index++) {
         const struct rotation *rotation = &m->rotations[index];
         float *cosines = turns_of(s, row, index), *sines = cosines + rotation->pairs;
         for (long i = 0; i < rotation->pairs; i++) {
-            const double angle = s->places[row].position * rotation->rates[i];
+            const long position = positions ? positions[3 * row + s->pass->axes[i]] : s->places[row].position;
+            const double angle = position * rotation->rates[i];
             cosines[i] = rotation->amplitude * cos(angle), sines[i] = rotation->amplitude * sin(angle);
         }
     }
@@ -31,6 +41,15 @@ static void keep_wanted(struct state *s) {
     }
 }
 
+/* The last layer has no use for them, since no token of an image wants logits. */
+static void add_features(const struct state *s, long depth) {
+    for (long row = 0; !s->last && depth < s->pass->feature_depth && row < s->rows; row++) {
+        const float *features = features_of(s, row, depth);
+        float *hidden = s->hidden + row * s->widths.hidden;
+        for (long i = 0; features && i < s->model->embedding.inputs; i++) hidden[i] += features[i];
+    }
+}
+
 static void run_layers(struct state *s) {
     const struct model *m = s->model;
     join(s, NULL, &m->layers->attention_norm, false);
@@ -42,6 +61,7 @@ static void run_layers(struct state *s) {
         attend(s);
         join(s, &l->attention_out_norm, m->parallel ? &l->attention_norm : &l->mlp_norm, m->parallel);
         feed_forward(s);
+        add_features(s, l - m->layers + 1);
         join(s, &l->mlp_out_norm, s->last ? &m->norm : &l[1].attention_norm, false);
     }
 }

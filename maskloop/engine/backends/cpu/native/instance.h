@@ -36,6 +36,6 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 #define QUOTED(name) #name
 #define KERNELS(name, bfloat16_format) \
-    {QUOTED(name), PANEL, bfloat16_format, pack, look_up, linear, attention, token_bytes, decode}
+    {QUOTED(name), PANEL, bfloat16_format, pack, look_up, linear, attention, activate_all, token_bytes, decode}
 
 const struct kernels SET = KERNELS(SET, BFLOAT16);

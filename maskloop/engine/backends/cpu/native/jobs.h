@@ -105,7 +105,19 @@ struct pass {
     const uint8_t *needed; /* [wanted, head.panels]: whether to compute each. NULL for all. */
     float *logits;         /* [wanted, head.panels * PANEL] */
     float *hidden;         /* [count, width], or NULL: the layers' input and output, in place of tokens and logits. */
-    long segment_count, count, wanted;
+    /* The rest of the pointers are NULL in a pass without images. */
+    const long *feature_rows; /* [count]: each token's place in `features`, or -1 for text. */
+    const float *features;    /* [feature_depth, feature_count, width]: embeddings, then what follows each layer. */
+    const long *positions;    /* [count, 3], in place of the tokens' places in their rows. */
+    const long *axes;         /* [pairs]: which of the three each pair of the rotary embedding turns by. */
+    long segment_count, count, wanted, feature_depth, feature_count;
+};
+
+/* The activation of each of `count` floats. `y` may be `x`. */
+struct activating {
+    const float *x;
+    float *y;
+    long count, activation;
 };
 
 /* The kernels of one instruction set. Those that return a bool give false if there is no memory. */
@@ -117,6 +129,7 @@ struct kernels {
     void (*look_up)(const struct matrix *, const long *ids, long count, float *rows);
     bool (*linear)(struct pool *, const struct matrix *, const struct linear *);
     void (*attention)(struct pool *, const struct attention *);
+    void (*activate)(struct pool *, const struct activating *);
     long (*token_bytes)(const struct model *); /* The work space that `decode` takes for each token. */
     bool (*decode)(struct pool *, const struct model *, const struct pass *);
 };

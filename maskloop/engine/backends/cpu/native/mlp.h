@@ -7,6 +7,18 @@ INLINE floats activate(floats x, long activation) {
     return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
 }
 
+static void activate_some(const void *job, long task) {
+    const struct activating *a = job;
+    const long end = MIN(a->count, (task + 1) * TASK_FLOATS);
+    long i = task * TASK_FLOATS;
+    for (; i + LANES <= end; i += LANES) *(floats *)(a->y + i) = activate(*(const floats *)(a->x + i), a->activation);
+    for (; i < end; i++) a->y[i] = activate(splat(a->x[i]), a->activation)[0];
+}
+
+static void activate_all(struct pool *pool, const struct activating *a) {
+    pool_run(pool, activate_some, a, CEIL(a->count, TASK_FLOATS));
+}
+
 struct widening {
     const struct state *state;
     struct product products[2]; /* Up, and then the gate if there is one. */
