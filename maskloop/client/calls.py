@@ -15,6 +15,8 @@ from maskloop.grammar.protocol import Unconstrained
 from maskloop.grammar.spec.constraint import Constraint, resolve
 from maskloop.grammar.tools.declarations import Tool, chosen, read_tools
 from maskloop.grammar.tools.history import SHOWN, paired
+from maskloop.images import sources
+from maskloop.runtime.intake.attachments import Attachments
 from maskloop.runtime.intake.messages import normalised
 from maskloop.runtime.intake.options import Options
 from maskloop.runtime.intake.prefill import Prefill
@@ -52,15 +54,21 @@ def prepare(method: Method, prompt: Prompt, output: object, options: Options) ->
         mode = "required" if required else "auto" if offered else "none"
         sent["tools"] = list(map(_tool, tools.values()))
         sent["tool_choice"] = {"name": next(iter(offered))} if is_named else mode
-    turns = list(map(_turn, normalised(prompt)))
-    call = {"method": method, "prompt": prompt if isinstance(prompt, str) else turns, "options": sent}
+    marked = (found := Attachments()).take(prompt, sent.pop("images", ()))
+    urls = [sources.as_data_url(each.source, sources.name_of(each.source, i)) for i, each in enumerate(found.images)]
+    turns = list(map(_turn, normalised(marked)))
+    if isinstance(prompt, str):
+        call = {"method": method, "prompt": prompt, "options": sent | ({"images": urls} if urls else {})}
+    else:
+        call = {"method": method, "prompt": [found.with_parts(turn, urls) for turn in turns], "options": sent}
     try:
         written = _written(call | {"output": constraint and write_constraint(constraint)})
     except ArgumentError:
         paired(turns, lone_results=True)  # If a call's arguments are at fault, this raises an error with their place.
         raise
-    opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in (sent.get("system", ""), turns[0]["content"]))
-    return PreparedCall(Message(written, opening), constraint or Unconstrained(), tools, Prefill.split(prompt)[1].text)
+    texts = sent.get("system", ""), found.without_marks(turns[0]["content"])
+    opening = "".join(text[: limits.ROUTED_CHARACTERS] for text in texts)
+    return PreparedCall(Message(written, opening), constraint or Unconstrained(), tools, Prefill.split(marked)[1].text)
 
 
 def _tool(tool: Tool) -> Json:

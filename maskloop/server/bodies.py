@@ -74,12 +74,13 @@ class ExtensionFields(BodyPart):
     confidence: bool | None = None
     describe: bool | None = None
     cache_salt: str | None = None
+    image_detail: Literal["low", "auto", "high"] | None = None
     chat_template_kwargs: TemplateSettings | None = None
     source: Any = Field(default=None, description="The text that quotes are pieces of. Without quotes it is ignored.")
 
     def extensions(self) -> Json:
         source = self.source if isinstance(self.source, str) else None
-        same = self.pick("on_limit", "confidence", "describe", "cache_salt")
+        same = self.pick("on_limit", "confidence", "describe", "cache_salt", "image_detail")
         return same | given(source=source, chat_template_kwargs=self.template_variables() or None)
 
     def template_variables(self) -> Json:

@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from maskloop import limits
+from maskloop.runtime.intake.attachments import images_in
 from maskloop.runtime.intake.options import validate
+from maskloop.server import images
 from maskloop.server.bodies import Body, BodyPart, Divisor, Items, Json, Penalty, Unsupported
 from maskloop.server.counting import prompt_tokens
 from maskloop.server.faults import invalid
@@ -61,6 +63,8 @@ class Call(Body):
 
     def ask(self) -> SampledPrompt:
         options = self.options.checked()
+        for image in images_in(self.prompt, options.get("images", ())):
+            images.inline(image.source, "images")
         return SampledPrompt(self.prompt, self.output and self.output.output(), options, [options.get("seed")])
 
 

@@ -6,6 +6,7 @@ A disconnect goes unseen if the client has pipelined another request behind this
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -46,8 +47,8 @@ class Exchange:
         try:
             self._state.check_serving()
             # The request counts as open before its body is read, so that the bodies in memory are bounded too.
-            with self._state.holding(self._caller.account, 1):
-                service, reply = self._translated(kind.read(await self._body()), translate)
+            with self._state.holding(self._caller.account, 1), ExitStack() as held:
+                service, reply = self._translated(kind.read(await self._body(held)), translate)
                 if callable(reply):
                     (reply,) = await run_all(service.runtime, [reply], self._watch_client)
                 await (self._generate(service, reply) if isinstance(reply, Translation) else self._respond(reply))
@@ -60,8 +61,8 @@ class Exchange:
         service = self._state.service(body.model, self._caller)
         return service, translate(body, service)
 
-    async def _body(self) -> bytes:
-        most = self._state.settings.max_body
+    async def _body(self, held: ExitStack) -> bytes:
+        most, usual = self._state.settings.max_body, self._state.usual_body
         problem = f"the body is larger than the limit of {most:,} bytes (--max-body)"
         if int(self._request.headers.get("content-length", 0)) > most:
             raise HttpError(413, "request_too_large", problem)
@@ -71,6 +72,8 @@ class Exchange:
                 body += piece
                 if len(body) > most:
                     raise HttpError(413, "request_too_large", problem)
+                if len(body) - len(piece) <= usual < len(body):
+                    held.enter_context(self._state.holding_large_body())
             return bytes(body)
         raise HttpError(408, "request_timeout", f"the body did not arrive within {limits.BODY_SECONDS:g} s")
 

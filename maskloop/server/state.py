@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import anyio
 
+from maskloop import limits
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.open import ModelInfo
 from maskloop.server.faults import HttpError
@@ -35,6 +36,9 @@ class ServerState:
         self._responses = ResponseStore()
         self._short_counts, self._long_counts = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
         self._open = Counter[str]()
+        self.usual_body, self._large_bodies = settings.max_body, 0
+        if "max_body" not in settings.model_fields_set and any(model.sees_images for model in self._models):
+            self.settings = settings.model_copy(update={"max_body": limits.IMAGE_BODY_BYTES})
         hosts = {names[0]: runtime._host for names, runtime in zip(self._names.listed, runtimes, strict=True)}
         self.metrics = Metrics(hosts, lambda: self.open_requests)
 
@@ -42,7 +46,7 @@ class ServerState:
         """Raises `HttpError` unless the operator has given a model that name. It loads nothing."""
         index = self._names.find(asked)
         runtime, model, names = self._runtimes[index], self._models[index], self._names.listed[index]
-        served = ServedModel(names[0], model.fingerprint, model.quantize)
+        served = ServedModel(names[0], model.fingerprint, model.quantize, model.sees_images)
         return Service(
             runtime=runtime,
             model=model,
@@ -82,6 +86,18 @@ class ServerState:
             self._open -= Counter({account: count})
             if self.draining:
                 self.drain()
+
+    @contextmanager
+    def holding_large_body(self) -> Iterator[None]:
+        """Counts a request whose body has passed `usual_body`, which is allowed only for images' sake."""
+        if self._large_bodies == limits.LARGE_BODIES:
+            problem = f"the server holds its limit of {limits.LARGE_BODIES} large requests; try again later"
+            raise HttpError(429, "overloaded", problem)
+        self._large_bodies += 1
+        try:
+            yield
+        finally:
+            self._large_bodies -= 1
 
     def drain(self) -> None:
         """Refuse new requests, and set `drained` once none is open."""

@@ -32,6 +32,7 @@ class ServedModel:
     fingerprint: str
     """See `maskloop.engine.model.fingerprint`."""
     quantize: int | None
+    sees_images: bool = False
 
 
 @dataclass(frozen=True)

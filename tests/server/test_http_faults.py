@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 import httpx
@@ -32,15 +33,16 @@ MODEL = ModelInfo(
     weight_bytes=0,
     on_gpu=False,
     thinks=False,
+    sees_images=False,
     sampling={},
 )
 
 
 @asynccontextmanager
-async def client_of(*answers):
+async def client_of(*answers, model=MODEL, **settings):
     async with scripted(answers)._rig() as runtime:
-        runtime._model_info = lambda: MODEL
-        application = app.build(ServerState([runtime], Settings.model_construct()), on_loopback=True)
+        runtime._model_info = lambda: model
+        application = app.build(ServerState([runtime], Settings.model_construct(**settings)), on_loopback=True)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost") as client:
             yield client
 
@@ -80,6 +82,29 @@ async def test_a_body_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0)
     async with client_of() as client:
         assert "did not arrive" in message_of(await client.post(ROUTES[3], content=stalled()), 408)
+
+
+async def test_bodies_may_be_large_only_for_a_model_that_sees_and_only_a_few_at_once(monkeypatch):
+    large = json.dumps(body(ROUTES[0], "Hi")).encode() + b" " * limits.BODY_BYTES
+    seer, arrived, go_on = replace(MODEL, sees_images=True), anyio.Event(), anyio.Event()
+
+    async def held():
+        yield large
+        arrived.set()
+        await go_on.wait()
+
+    for settings in ({}, {"model": seer, "max_body": limits.BODY_BYTES}):
+        async with client_of(**settings) as client:
+            assert "--max-body" in message_of(await client.post(ROUTES[0], content=large), 413)
+    monkeypatch.setattr(limits, "LARGE_BODIES", 1)
+    async with client_of("Small", "First", "Later", model=seer) as client:
+        first = asyncio.create_task(client.post(ROUTES[0], content=held()))
+        await arrived.wait()
+        assert "large requests" in message_of(await client.post(ROUTES[0], content=large), 429)
+        assert "Small" in (await client.post(ROUTES[0], json=body(ROUTES[0], "Hi"))).text
+        go_on.set()
+        assert "First" in (await first).text
+        assert "Later" in (await client.post(ROUTES[0], content=large)).text
 
 
 @pytest.mark.parametrize("sent", [b"", b"GET / HTTP/1.1\r\nHo", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"])

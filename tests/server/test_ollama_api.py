@@ -125,7 +125,7 @@ def test_options_keep_ollamas_defaults_and_meanings(client):
     for unsupported in ({"mirostat": 2}, {"typical_p": 0.5}):
         with pytest.raises(ollama.ResponseError, match=r"not supported.*400"):
             text(**unsupported)
-    with pytest.raises(ollama.ResponseError, match=r"messages.0.images"):
+    with pytest.raises(ollama.ResponseError, match="can't see images"):
         chat(client, [{"role": "user", "content": "?", "images": [b"png"]}])
 
 

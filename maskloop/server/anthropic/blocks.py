@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, Literal, TypeVar
 
 from maskloop.runtime.intake.messages import joined_parts
+from maskloop.server import images
 from maskloop.server.anthropic.signatures import thinking_in
 from maskloop.server.bodies import BodyPart, Items, Json, given
 from maskloop.server.faults import invalid
@@ -13,7 +14,7 @@ from maskloop.server.openai.requests import Effort
 
 T = TypeVar("T")
 
-_READABLE = ("text", "document", "search_result")
+_READABLE = ("text", "image", "document", "search_result")
 _KINDS = {
     "system": ("text", "tool_addition", "tool_removal"),
     "user": (*_READABLE, "tool_result"),
@@ -59,8 +60,6 @@ def read_blocks(content: Any, place: str, kinds: Sequence[str]) -> list[Block]:
         raise invalid(place, "must be a string or a list of blocks")
     blocks = [Block(fields, f"{place}.{index}") for index, fields in enumerate(content)]
     for block in blocks:
-        if block.kind == "image":
-            raise invalid(block.place, "is an image, but only text is supported")
         if block.kind not in kinds:
             raise invalid(f"{block.place}.type", f"is {block.kind!r:.60}, but here it must be {' or '.join(kinds)}")
     return blocks
@@ -112,7 +111,7 @@ def _user_turns(blocks: list[Block]) -> Iterator[Json]:
         if are_results:
             yield from map(_result_turn, run)
         else:
-            yield {"role": "user", "content": joined_parts(map(_text, run))}
+            yield {"role": "user", "content": images.joined(map(_piece, run))}
 
 
 def _result_turn(result: Block) -> Json:
@@ -121,10 +120,10 @@ def _result_turn(result: Block) -> Json:
         raise invalid(
             f"{result.place}.status", 'must be "completed" or "failed"; send a result once its call has ended'
         )
-    text = joined_parts(map(_text, result.content(*_READABLE, "tool_reference")))
+    content = images.joined(map(_piece, result.content(*_READABLE, "tool_reference")))
     if result.optional("is_error", bool) or status == "failed":
-        text = f"Error: {text}"
-    return {"role": "tool", "tool_call_id": result.required("tool_use_id", str), "content": text}
+        content = f"Error: {content}" if isinstance(content, str) else images.joined(["Error:", content])
+    return {"role": "tool", "tool_call_id": result.required("tool_use_id", str), "content": content}
 
 
 def _assistant_turn(blocks: list[Block]) -> Json:
@@ -144,6 +143,14 @@ def _assistant_turn(blocks: list[Block]) -> Json:
 
 def _said(blocks: list[Block]) -> str:
     return joined_parts(_text(block) for block in blocks if block.kind == "text")
+
+
+def _piece(block: Block) -> str | Json:
+    if block.kind != "image":
+        return _text(block)
+    if (source := block.part("source")).kind != "base64":
+        raise invalid(source.place, 'must be of the type "base64"; the server fetches no URL and keeps no files')
+    return images.from_url(images.as_url(source.required("data", str)), source.place)
 
 
 def _text(block: Block) -> str:

@@ -17,6 +17,7 @@ from maskloop.server import bodies
 from maskloop.server.bodies import EVERYWHERE, OFF, Items, Json, Unsupported, given
 from maskloop.server.durations import parse_keep_alive
 from maskloop.server.faults import HttpError, invalid
+from maskloop.server.images import as_url
 from maskloop.server.openai.requests import AN_OBJECT
 from maskloop.server.replies import SampledPrompt, Translation, extra_fields, finish_reason, logprobs_array, parts
 from maskloop.server.service import Service
@@ -108,19 +109,17 @@ def repair(tool: Json) -> Json:
 
 
 class OllamaMessage(bodies.BodyPart):
-    unsupported: ClassVar[Unsupported] = {"images": OFF}
-
     role: str
     content: str | None = None
+    images: Items[str] | None = None
     thinking: str | None = None
     tool_calls: Items[Json] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def turn(self, index: int) -> Json:
-        self.refuse_unsupported(f"messages.{index}.")
+    def turn(self) -> Json:
         turn = given(role=self.role.lower(), content=self.content or "") | self.pick("thinking", "tool_calls")
-        return turn | given(name=self.tool_name, tool_call_id=self.tool_call_id)
+        return turn | given(name=self.tool_name, tool_call_id=self.tool_call_id, images=_urls(self.images))
 
 
 class OllamaChatRequest(OllamaRequest):
@@ -133,6 +132,7 @@ class OllamaGenerateRequest(OllamaRequest):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None
+    images: Items[str] | None = None
     context: Items[Annotated[int, Field(ge=0, lt=256**_PACKED)]] | None = None
 
 
@@ -141,7 +141,7 @@ def chat(request: OllamaChatRequest, service: Service) -> Translation | Callable
     request.keep(service)
     if not request.messages:
         return partial(_load_or_unload, request, service)
-    turns = [message.turn(index) for index, message in enumerate(request.messages)]
+    turns = [message.turn() for message in request.messages]
     if turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls"):  # Ollama continues such a message.
         turns[-1]["prefix"] = True
     tools = list(map(repair, request.tools or ()))
@@ -151,15 +151,20 @@ def chat(request: OllamaChatRequest, service: Service) -> Translation | Callable
 def generate(request: OllamaGenerateRequest, service: Service) -> Translation | Callable[[], Awaitable[Json]]:
     """Answers one prompt."""
     request.keep(service)
-    if not request.prompt:
+    if not (request.prompt or request.images):
         return partial(_load_or_unload, request, service)
+    prompt, more = request.prompt or "", given(system=request.system or None, images=_urls(request.images))
     if request.raw:
         if request.context:
             raise invalid("context", 'can\'t go with "raw"')
-        return _Lines(request, service, request.ask(request.prompt, service, raw=True, system=request.system or None))
-    said = [*_recall(request.context or []), request.prompt]
+        return _Lines(request, service, request.ask(prompt, service, raw=True, **more))
+    said = [*_recall(request.context or []), prompt]
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
-    return _Lines(request, service, request.ask(turns, service, system=request.system or None), said)
+    return _Lines(request, service, request.ask(turns, service, **more), said)
+
+
+def _urls(images: list[str] | None) -> list[str] | None:
+    return list(map(as_url, images)) if images else None
 
 
 def _context(said: list[str]) -> list[int]:

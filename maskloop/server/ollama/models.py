@@ -98,5 +98,5 @@ def _entry(service: Service, name: str) -> Json:
             "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
             "quantization_level": _PRECISIONS.get(model.precision, model.precision),
         },
-        "capabilities": ["completion", "tools", *["thinking"] * model.thinks],
+        "capabilities": ["completion", "tools", *["thinking"] * model.thinks, *["vision"] * model.sees_images],
     }

@@ -13,7 +13,7 @@ from maskloop import limits
 from maskloop.server import replies
 from maskloop.server.bodies import OFF, BodyPart, Items, Json, Unsupported, given
 from maskloop.server.faults import invalid
-from maskloop.server.openai.requests import ConversationRequest, Limit, OpenAiRequest, arguments_of, text_of
+from maskloop.server.openai.requests import ConversationRequest, Limit, OpenAiRequest, arguments_of, content_of
 from maskloop.server.service import Service
 from maskloop.types import CallPiece, Chunk, Logprob, Result, alternatives
 
@@ -92,7 +92,7 @@ class ChatMessage(BodyPart):
             raise invalid(f"messages.{index}.prefix", "can be true only in the last message, if it is the assistant's")
         if self.content is None and self.role in ("system", "developer", "user"):
             raise invalid(f"messages.{index}.content", "is required")
-        text = text_of(self.content, f"messages.{index}.content") or self.refusal or ""
+        text = content_of(self.content, f"messages.{index}.content") or self.refusal or ""
         calls = self.tool_calls or ([self.function_call] if self.function_call else None)
         turn = given(role=self.role, content=text, name=self.name, thinking=self.reasoning or self.reasoning_content)
         return turn | given(tool_calls=calls, tool_call_id=self.tool_call_id, prefix=self.prefix or None)

@@ -12,7 +12,7 @@ from maskloop import limits
 from maskloop.grammar.compile.schema.documents import RULES
 from maskloop.grammar.spec import bounds
 from maskloop.runtime.intake.messages import joined_parts
-from maskloop.server import bodies
+from maskloop.server import bodies, images
 from maskloop.server.bodies import OFF, BodyPart, Items, Json, Unsupported, given
 from maskloop.server.faults import HttpError, invalid
 from maskloop.server.replies import SampledPrompt
@@ -289,14 +289,30 @@ def _name(tool: object) -> str:
 def text_of(content: str | list[Json] | None, place: str, kinds: Sequence[str] = ("text",)) -> str:
     if not isinstance(content, list):
         return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        text = part.get("refusal" if part.get("type") == "refusal" else "text")
-        if part.get("type") not in (*kinds, "refusal") or not isinstance(text, str):
-            problem = f"is of the type {part.get('type')!r:.40}, but only text is supported"
-            raise invalid(f"{place}.{index}", f'{problem}: {{"type": "{kinds[0]}", "text": ...}}')
-        texts.append(text)
-    return joined_parts(texts)
+    return joined_parts(_text(part, f"{place}.{index}", kinds, "text is") for index, part in enumerate(content))
+
+
+def content_of(content: str | list[Json] | None, place: str, kinds: Sequence[str] = ("text",)) -> images.Content:
+    """As `text_of`, where images may stand too. Chat nests an image's URL and detail, and responses don't."""
+
+    def piece(part: Json, place: str) -> str | Json:
+        if part.get("type") not in ("image_url", "input_image"):
+            return _text(part, place, kinds, "text and images are")
+        url = part.get("image_url")
+        url, detail = (url.get("url"), url.get("detail")) if isinstance(url, dict) else (url, part.get("detail"))
+        return images.from_url(url, f"{place}.image_url", detail)
+
+    if not isinstance(content, list):
+        return content or ""
+    return images.joined(piece(part, f"{place}.{index}") for index, part in enumerate(content))
+
+
+def _text(part: Json, place: str, kinds: Sequence[str], supported: str) -> str:
+    text = part.get("refusal" if part.get("type") == "refusal" else "text")
+    if part.get("type") not in (*kinds, "refusal") or not isinstance(text, str):
+        problem = f"is of the type {part.get('type')!r:.40}, but only {supported} supported"
+        raise invalid(place, f'{problem}: {{"type": "{kinds[0]}", "text": ...}}')
+    return text
 
 
 def arguments_of(call: ToolCall) -> str:

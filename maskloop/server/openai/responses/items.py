@@ -7,9 +7,10 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from maskloop.grammar.tools.declarations import INPUT
+from maskloop.server import images
 from maskloop.server.bodies import BodyPart, Items, Json, given
 from maskloop.server.faults import invalid
-from maskloop.server.openai.requests import text_of
+from maskloop.server.openai.requests import content_of, text_of
 from maskloop.server.openai.responses.built_ins import BUILT_INS
 from maskloop.server.openai.responses.tools import Toolset, offered
 
@@ -94,7 +95,7 @@ def messages(items: Iterable[tuple[str, InputItem]], toolset: Toolset) -> list[J
         elif item.role == "assistant":
             assistant("content")["content"] = text_of(item.content, f"{place}.content", _TEXT)
         else:
-            turns.append({"role": item.role, "content": text_of(item.content, f"{place}.content", _TEXT)})
+            turns.append({"role": item.role, "content": content_of(item.content, f"{place}.content", _TEXT)})
     return turns
 
 
@@ -107,11 +108,11 @@ def _call(item: InputItem, place: str, toolset: Toolset) -> Json:
     return {"id": item.call_id, "name": toolset.full_name(item.namespace, item.name), "arguments": arguments}
 
 
-def _result(item: InputItem, place: str) -> str:
+def _result(item: InputItem, place: str) -> images.Content:
     if item.type == "tool_search_output":
         names = ", ".join(tool.full_name for tool in offered(item.added_tools, f"{place}.tools"))
         return f"These tools can now be called: {names}" if names else "No tools were found."
     if item.type == "shell_call_output" and isinstance(item.output, list):
         return json.dumps(item.output, ensure_ascii=False)
-    text = text_of(item.output, f"{place}.output", _TEXT)
-    return "\n".join(filter(None, (item.status, text))) if item.type == "apply_patch_call_output" else text
+    content = content_of(item.output, f"{place}.output", _TEXT)
+    return images.joined([item.status or "", content]) if item.type == "apply_patch_call_output" else content
