@@ -82,6 +82,8 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--json", action="store_true", help="any JSON value")
     request = add_options(parser)
     request.add_argument("--raw", action="store_true", default=None, help="skip the chat template")
+    detail = "low is quick, and high is all that the model can take; default: auto, which suits the device"
+    request.add_argument("--image-detail", choices=["low", "auto", "high"], help=detail)
     request.add_argument("--max-tokens", type=int, metavar="N", help="default: the room left in the context")
     request.add_argument("--on-limit", choices=["cut", "close"], help="close: finish the document within the limit")
     request.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")

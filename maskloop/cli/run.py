@@ -14,6 +14,7 @@ from maskloop.cli.text import say, shown
 from maskloop.errors import AnswerError, ArgumentError, IncompleteError
 from maskloop.grammar.match.answers.scanning import spans
 from maskloop.grammar.spec.bounds import pointer
+from maskloop.images import sources
 from maskloop.types import Confidence, Reason, Result
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", metavar="TEXT", help='what the schema\'s "x-quote" strings copy; default: the prompt'
     )
+    parser.add_argument(
+        "--image", dest="images", action="append", metavar="FILE", help="show the model this picture; may be repeated"
+    )
     flags.add_model(parser)
     flags.add_request(parser)
 
@@ -40,6 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     output = shape.output if shape else None
     prompt = _prompt(arguments.prompt)
+    if given := options.get("images"):  # A wrong path is reported before the model's download.
+        for index, image in enumerate(given):
+            sources.read(image, sources.name_of(image, index))
     model = flags.find_model(arguments)
     started = time.monotonic()
     with load(**model) as llm:

@@ -38,7 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--api-key", action="append", metavar="KEY", help="require a bearer token; repeat it for each caller")
     add("--allow-host", action="append", metavar="NAME", help="a Host to answer to, beside loopback's")
     add("--allow-origin", action="append", metavar="ORIGIN", help="a site whose pages may call the server")
-    add("--max-body", metavar="SIZE", help=f"default: {limits.BODY_BYTES // limits.MIB}MiB")
+    usual, with_images = limits.BODY_BYTES // limits.MIB, limits.IMAGE_BODY_BYTES // limits.MIB
+    add("--max-body", metavar="SIZE", help=f"default: {usual}MiB, or {with_images}MiB if a model sees images")
     add("--max-requests", metavar="N", help=f"open at once, waiting or running; default: {limits.OPEN_REQUESTS}")
     add("--timeout", metavar="SECONDS", help="for one answer, queueing and loading included; default: none")
     add("--grace", metavar="SECONDS", help=f"for open requests to end after SIGTERM; default: {limits.GRACE_SECONDS:g}")

@@ -24,6 +24,9 @@ answer gets a ' before it, also after a line break or a separator at which some 
 _TEMPLATE = """each row's prompt, with {column} for a cell, and {{ or }} for a brace. No column is then an option, and
 quotes are copied from the cells that it names. Default for a table: {prompt}. To label rows, --classify is more
 accurate than this with --choice"""
+_IMAGE = """the column that has each row's pictures: a path, or several on lines of their own or as a JSON array. A path
+is looked for beside IN, and then here. Default: the column images, if it names files and the model sees images, unless
+--template or --ignore names it"""
 _CLASSIFY = """label each row's cell of this column, with labels from --choice or --labels. Every label is scored, and
 the model's bias towards some is taken off. Of the request's flags it takes --system, --confidence and --timeout"""
 _LABELS = (
@@ -44,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("input", metavar="IN", help=_INPUT)
     add("target", metavar="OUT", help=_OUTPUT)
     add("--template", metavar="TEXT", help=_TEMPLATE)
+    add("--image", metavar="COLUMN", help=_IMAGE)
     add("--encoding", type=_encoding, metavar="NAME", help=_ENCODING)
     repeated = partial(add, action="append", default=[])
     repeated("--expected", metavar="COLUMN", help=_EXPECTED)

@@ -36,6 +36,7 @@ def has_file(name: str) -> bool:
 class InputFile:
     def __init__(self, name: str, encoding: str | None) -> None:
         self.name = "standard input" if name == "-" else name
+        self.folder = Path() if name == "-" else Path(name).expanduser().parent
         self._encoding = encoding
         try:
             self.file: BinaryIO = os.fdopen(os.dup(0), "rb") if name == "-" else Path(name).expanduser().open("rb")

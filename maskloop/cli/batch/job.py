@@ -2,11 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from maskloop.cli import flags
 from maskloop.cli.batch.expected import Expected, column_names
 from maskloop.cli.batch.files import InputFile, OutputFile
+from maskloop.cli.batch.images import ImageFiles, in_cell
 from maskloop.cli.batch.keys import LineKeys
 from maskloop.cli.batch.labels import labelling
 from maskloop.cli.batch.lines import Line, LineReader, invalid
@@ -26,7 +27,14 @@ class Job:
     """Without a template, a JSON object is a request, whose keys may be options. With one, every cell is only data."""
 
     def __init__(
-        self, arguments: argparse.Namespace, options: Options, source: InputFile, *, makes_table: bool, will_load: bool
+        self,
+        arguments: argparse.Namespace,
+        options: Options,
+        source: InputFile,
+        sees_images: Callable[[], bool],
+        *,
+        makes_table: bool,
+        will_load: bool,
     ) -> None:
         """Raises `ArgumentError` or `ConstraintError` for all that can be refused without a model."""
         self.labelling = labelling(arguments, options)
@@ -34,10 +42,12 @@ class Job:
         self._template = Cell(arguments.classify) if self.labelling else Template(template)
         self.shape = None if self.labelling else flags.shape(arguments, will_load=will_load)
         self.has_doubts = bool(options.get("confidence"))
-        has_template = arguments.template is not None or self.labelling is not None
+        if self.labelling and arguments.image is not None:
+            raise ArgumentError("--classify labels a text, so it can't go with --image; use --template and --choice")
+        has_template = arguments.template is not None or self.labelling is not None or arguments.image is not None
         if has_template or arguments.expected or makes_table:
             source.spool()
-        wanted = [*self._template.names, *column_names(arguments.expected)]
+        wanted = [*self._template.names, *filter(None, [arguments.image]), *column_names(arguments.expected)]
         writes_text = formats.suffix(arguments.target) in formats.DELIMITERS
         self.table = formats.open_table(source, wanted, has_template=has_template, as_text=writes_text)
         self.source = source
@@ -45,13 +55,18 @@ class Job:
         if not has_template and (makes_table or self.table.unit == "row"):
             self._check_prompts()
         self._columns = {} if self._requests else self._template_columns()
+        files, own = ImageFiles(source.folder), [*arguments.ignore, *self._columns.values()]
+        has_images = not (self._requests or self.labelling)
+        self._images = files.column(self.table, arguments.image, own, sees_images) if has_images else None
+        if not (self._template.names or self._images):
+            raise ArgumentError('--template names no column, so every row would get the same prompt; try "... {text}"')
         self._id = None if self._requests else next(iter(matching(self.table, "id")), None)
         read = self.labelling.expected if self.labelling else None
         self.expected = Expected(arguments.expected, self.table, self.fields, read) if arguments.expected else None
         labels = self.expected.columns if self.expected else []
         for key in set(labels) & ({"prompt", "messages"} if self._requests else set(self._columns.values())):
             raise ArgumentError(f'--expected names "{key}", which is in the prompt, so the model would see the answer')
-        self._reader = LineReader(options, self.shape, LineKeys([*arguments.ignore, *labels], arguments.model))
+        self._reader = LineReader(options, self.shape, LineKeys([*arguments.ignore, *labels], arguments.model), files)
 
     @property
     def fields(self) -> Fields | None:
@@ -99,13 +114,15 @@ class Job:
         cells = {name: row.cells.get(key) for name, key in self._columns.items()}
         if row.fault:
             return invalid(row.number, str(row.fault).encode(errors="replace"), None, row.fault)
-        if all(map(is_blank, cells.values())):
-            blank = ArgumentError(f"the row has nothing in {listed(cells, ' or ')}, so there is nothing to ask")
+        images = in_cell(row.cells.get(self._images)) if self._images else []
+        if not images and all(map(is_blank, cells.values())):
+            empty = listed([*cells, *filter(None, [self._images])], " or ")
+            blank = ArgumentError(f"the row has nothing in {empty}, so there is nothing to ask")
             return invalid(row.number, json.dumps([id_, *cells]).encode(), id_, blank)
         texts = {name: "" if cell == Number("NaN") else as_text(cell) for name, cell in cells.items()}
         if self.labelling:
             return self._reader.of_text(row.number, id_, self._template.fill(texts), self.labelling)
-        return self._reader.of_prompt(row.number, id_, self._template.fill(texts), "\n".join(texts.values()))
+        return self._reader.of_prompt(row.number, id_, self._template.fill(texts), "\n".join(texts.values()), images)
 
 
 def _id(cell: object) -> object:

@@ -19,8 +19,11 @@ _READ_IF: dict[str, Callable[[object], bool]] = {
 }
 """Keys that are options only with such a value. Otherwise they are the user's own columns, as are similar names."""
 
-_READ = ("id", "prompt", "messages", *CONSTRAINT_KINDS, *(Options.__annotations__.keys() - {*_READ_IF, "source"}))
-"""Many data sets have a column "source", so that is an option only in a request that has something to quote."""
+_AT_TIMES = ("source", "image_detail")
+"""Many data sets have a column "source", so that is an option only in a request that has something to quote. The other
+is one only beside "images"."""
+
+_READ = ("id", "prompt", "messages", *CONSTRAINT_KINDS, *(Options.__annotations__.keys() - {*_READ_IF, *_AT_TIMES}))
 
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 """The keys of a line for OpenAI's Batch API."""
@@ -41,7 +44,8 @@ _OTHER_SERVERS_KEYS = {
     'use "think"': "reasoning_effort enable_thinking thinking_budget",
     "repeat the line with other seeds": "n best_of num_return_sequences",
     "put what it holds at the top of the line": "body extra_body params sampling_params generation_config",
-    "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams images",
+    "it is not supported": "min_tokens ignore_eos typical_p mirostat bad_words num_beams",
+    'use "images"': "images",
 }
 _ADVICE = {key: advice for advice, keys in _OTHER_SERVERS_KEYS.items() for key in keys.split()}
 
@@ -72,11 +76,12 @@ class LineKeys:
     def read(self, row: Mapping[str, Any], *, has_quotes: bool) -> dict[str, Any]:
         """The members that make the request. Raises `ArgumentError` for a key that looks like a setting but isn't."""
         members = self.present(row)
-        source = {"source": members.pop("source")} if has_quotes and "source" in members else {}
+        apply = zip(_AT_TIMES, (has_quotes, "images" in members), strict=True)
+        at_times = {key: members.pop(key) for key, applies in apply if applies and key in members}
         for key, value in members.items():
             if not _is_read(key, value) and (key, value) != ("model", self._model):
                 self._pass_over(key, _advice(key, value, members))
-        return {key: value for key, value in members.items() if _is_read(key, value)} | source
+        return {key: value for key, value in members.items() if _is_read(key, value)} | at_times
 
     def read_envelope(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """As `read`. A file that was written for another service names that one's model, which is no fault."""
@@ -120,6 +125,6 @@ def _advice(key: str, value: object, row: Mapping[str, Any]) -> str | None:
 
 @lru_cache(1024)
 def _meant(spelling: str) -> str | None:
-    """The known key that this is one typo away from. Longer names, such as "schema_id" and "uid", are columns."""
-    near = [name for name in _READ if abs(len(name) - len(spelling)) <= (name != "id")]
+    """The known key that this is one typo away from. Names such as "schema_id", "uid" and "image" are columns."""
+    near = [name for name in _READ if name != "images" and abs(len(name) - len(spelling)) <= (name != "id")]
     return next(iter(difflib.get_close_matches(spelling, near, n=1, cutoff=0.8)), None)

@@ -15,6 +15,7 @@ from typing import Any
 
 from maskloop import limits
 from maskloop.cli.batch import records
+from maskloop.cli.batch.images import ImageFiles
 from maskloop.cli.batch.keys import LineKeys
 from maskloop.cli.batch.labels import Labelling
 from maskloop.cli.flags import CONSTRAINT_KINDS, GivenConstraint
@@ -126,7 +127,8 @@ Line = ValidLine | InvalidLine
 class LineReader:
     """`options` and `shape` come from the flags, and serve a line that has none of its own."""
 
-    def __init__(self, options: Options, shape: GivenConstraint | None, keys: LineKeys) -> None:
+    def __init__(self, options: Options, shape: GivenConstraint | None, keys: LineKeys, files: ImageFiles) -> None:
+        self._files = files
         self._shape = shape
         self._has_quotes = shape is not None and _holds_quote(shape.source)
         self._options = options
@@ -155,10 +157,14 @@ class LineReader:
             refused = ArgumentError(_TOO_DEEP)
         return replace(invalid(number, data, id_, refused), is_envelope=is_envelope, earlier_digests=earlier)
 
-    def of_prompt(self, number: int, id_: object, prompt: str, source: str) -> PromptLine:
-        """The line that a template made. Its digest is that of a line of JSON with the same id, prompt and source."""
-        members = {"prompt": prompt} | ({"source": source} if self._has_quotes else {})
-        return replace(self._request(number, id_, members), nbytes=sum(map(len, members.values())))
+    def of_prompt(self, number: int, id_: object, prompt: str, source: str, images: list[object]) -> Line:
+        """The line that a template made. Its digest is that of a line of JSON with the same members."""
+        texts = {"prompt": prompt} | ({"source": source} if self._has_quotes else {})
+        members = texts | ({"images": images} if images else {})
+        try:
+            return replace(self._request(number, id_, members), nbytes=sum(map(len, texts.values())))
+        except ArgumentError as error:
+            return invalid(number, json.dumps([id_, members]).encode(), id_, error)
 
     def of_text(self, number: int, id_: object, text: str, labelling: Labelling) -> LabelLine:
         """The line that `--classify` makes of a cell. The order of the labels counts, since the model sees it."""
@@ -227,11 +233,17 @@ class LineReader:
             options = validate(given)
         except ArgumentError as error:  # A column of data may have an option's name, as "context" often does.
             raise ArgumentError(f"{error}; if the key is your own, name it with --ignore") from None
-        asked = _without(given, *_ONLY_LIMITS, "confidence", "cache_salt")
+        asked = _without(given, *_ONLY_LIMITS, "confidence", "cache_salt", "images")
+        images = options.pop("images", None) or ()
+        if digests := self._files.digests(prompt, images):
+            asked["images"] = digests
         if self._options.get("confidence"):  # A line's own key may be a column, in records that must stay valid.
             asked["confidence"] = True
         asked |= {own.kind: own.source} if own else self._defaults
         digest = _digest_of(asked | {"id": id_, "prompt": prompt})
+        prompt, images = self._files.in_request(prompt, images)
+        if images:
+            options["images"] = images
         output = shape.output if (shape := own or self._shape) else None
         constrained = bool(output is not None or options.get("tools") or options.get("think"))
         return PromptLine(

@@ -11,8 +11,9 @@ from maskloop.cli import flags
 from maskloop.cli.batch.lines import Answers, Line, OpenAiLine, ValidLine
 from maskloop.cli.batch.records import Origin
 from maskloop.cli.batch.resuming import ChosenModel
-from maskloop.engine.model.files import default_model, find
+from maskloop.engine.model.files import default_model, find, locate_config
 from maskloop.errors import ArgumentError
+from maskloop.images.vision import family_of
 from maskloop.runtime.api import Runtime
 from maskloop.runtime.bulk import BulkRunner
 from maskloop.server.names import Names
@@ -53,6 +54,11 @@ class LocalModel:
 
     def check(self, line: Line) -> None:
         """It answers every kind of line."""
+
+    def sees_images(self) -> bool:
+        given = self._arguments
+        name = default_model(given.backend) if given.model is None else given.model
+        return family_of(locate_config(name, given.revision)) is not None
 
     def others(self, origins: Collection[Origin], *, to_prune: bool) -> set[Origin]:
         given, others = self._arguments, self._chosen.others(origins)

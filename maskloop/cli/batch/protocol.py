@@ -32,6 +32,9 @@ class Model(Protocol):
     def check(self, line: Line) -> None:
         """Raises `ArgumentError` if this model can't be asked such a line."""
 
+    def sees_images(self) -> bool:
+        """It loads no model."""
+
     def others(self, origins: Collection[Origin], *, to_prune: bool) -> set[Origin]:
         """The origins that are not this model. It makes sure of those whose answers will be deleted."""
 

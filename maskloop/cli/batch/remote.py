@@ -57,6 +57,13 @@ class RemoteModel:
                 'run the file without --url, or write each line as {"id", "messages", ...}'
             )
 
+    def sees_images(self) -> bool:
+        async def ask() -> bool:
+            async with connected(self._address) as (_, served):
+                return served.sees_images
+
+        return anyio.run(ask)
+
     def others(self, origins: Collection[Origin], *, to_prune: bool) -> set[Origin]:
         """A finished job can be scored with no server. One with lines left is compared again in `open`."""
 

@@ -49,7 +49,7 @@ def complete(arguments: argparse.Namespace) -> Tally:
         source.check_differs(records_name)
         # A job that has records may be finished, and then it needs no engine.
         will_load = address is None and not has_file(records_name)
-        job = Job(arguments, options, source, makes_table=table is not None, will_load=will_load)
+        job = Job(arguments, options, source, model.sees_images, makes_table=table is not None, will_load=will_load)
         with OutputFile(records_name) as target:
             if table:
                 table.check(has_records=not target.is_new)

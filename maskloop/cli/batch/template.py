@@ -34,8 +34,6 @@ class Template:
                 raise ArgumentError(f"--template has {place}, which names no column; write {{column}}, or {BRACES}")
         self.names = list(dict.fromkeys(piece[1] for piece in pieces if piece[1]))
         """The columns that it names, in order."""
-        if not self.names:
-            raise ArgumentError('--template names no column, so every row would get the same prompt; try "... {text}"')
 
     def fill(self, cells: Mapping[str, str]) -> str:
         return _PIECE.sub(lambda piece: cells[piece[1]] if piece[1] else piece[0][0], self._text)
