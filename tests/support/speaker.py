@@ -5,12 +5,14 @@ A tiny MLX model sees only the last token, and so can't be made to mean a date o
 
 import copy
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from maskloop import Runtime
 from maskloop.engine.loop import Engine
 from maskloop.grammar.compile.compiler import Compiler
+from maskloop.images.tiles import Tile
 from tests.support import gated, tiny
 
 FLOOR = 1e-7
@@ -95,7 +97,9 @@ async def speaking(texts, intake, vocabulary):
     host = gated.host_for(engine, compiler, 10_000, prefill_tokens=64)
 
     async def prepare(prompt, output, options):
-        return intake.prepare(f"{prompt}<turn>", output, options | {"raw": True})
+        request = intake.prepare(f"{prompt}<turn>", output, options | {"raw": True, "images": None})
+        blanks = tuple(Tile(0, 0, 0, (0, 0), b"", b"") for _ in options.get("images", ()))  # It only has to have some.
+        return replace(request, row=replace(request.row, tiles=blanks))
 
     async def ask(output, prompt="", **options):
         result = await runtime.generate(prompt, output=output, **{"max_tokens": 90} | options)

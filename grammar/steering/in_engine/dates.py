@@ -19,15 +19,30 @@ MONTHS = {name[:size]: number for number, name in enumerate(_NAMES.split(), 1) f
 _MONTH = rf"(?:{'|'.join(sorted(MONTHS, key=len, reverse=True))})"
 _DAY = r"(\d\d?)(?:st|nd|rd|th)?"
 _BEGUN = regex.compile(rf'\s*"(?:\d\d?(?:st|nd|rd|th| )|(?:\d\d?[-/]?)?{_MONTH})'.encode(), re.IGNORECASE)
-_DATE = re.compile(
-    rf'(\s*")(?:{_DAY}(?: of)?[-/ ]?({_MONTH})|({_MONTH})\.? {_DAY})[-/.,]{{0,2}} ?(\d{{4}})"'.encode(), re.IGNORECASE
-)
+_IN_WORDS = rf"(?:{_DAY}(?: of)?[-/ ]?({_MONTH})|({_MONTH})\.? {_DAY})[-/.,]{{0,2}} ?(\d{{4}})"
+_DATE = re.compile(rf'(\s*"){_IN_WORDS}"'.encode(), re.IGNORECASE)
+_IN_PROSE = re.compile(rf"\b(?:{_IN_WORDS}|(\d{{4}}|\d\d?)([-/.])(\d\d?)\7(\d{{4}}|\d\d?))\b", re.IGNORECASE | re.ASCII)
 _UNFINISHED = re.compile(rb'\s*"[^"\n]*+')
 
 
 def may_be_in_words(text: bytes) -> bool:
     """Whether the start of a JSON value is worth reading on, as a date with its month's name."""
     return _BEGUN.match(text, partial=text[-1:].isalpha()) is not None
+
+
+def readings(prose: str) -> list[tuple[str, bool]]:
+    """If the text has one date: its meanings in ISO form, the day-first one first, and whether each is beyond doubt."""
+    if len(found := set(_IN_PROSE.findall(prose))) != 1:
+        return []
+    day, month, month_first, day_after, year, first, _, middle, last = found.pop()
+    if year:
+        meanings = [(year, MONTHS[(month or month_first).lower()], day or day_after)]
+    elif len(first) == 4:
+        meanings = [(first, middle, last)]
+    else:
+        meanings = [(last, middle, first), (last, first, middle)] * (len(last) == 4)
+    valid = dict.fromkeys(f"{y}-{int(m):02}-{int(d):02}" for y, m, d in meanings if int(m) <= 12)
+    return [(date, len(valid) == 1) for date in valid]
 
 
 def respell_date(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[respelling.Picks, bool] | None]:

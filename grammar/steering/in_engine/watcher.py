@@ -7,6 +7,7 @@ ignored. Any other wish is granted in a legal spelling if it has one, and is oth
 import re
 
 from maskloop.grammar.protocol import Mark, Place, Slot
+from maskloop.grammar.steering.in_engine import sentences
 from maskloop.grammar.steering.in_engine.context import AnswerContext
 from maskloop.grammar.steering.in_engine.free_strings import FreeStrings, closing_quote
 from maskloop.grammar.steering.in_engine.inquiry import CLEAR, Reconsidering, Revision, Seen, WrittenText, first_of
@@ -25,11 +26,13 @@ class Watcher:
         self._after_bracket = False
         self._may_end_list = False
         """The answer is in a list, and may quote. An item with nothing to quote takes back the comma before it."""
+        self._reads_sentence = False
 
     @property
     def settled(self) -> int:
         """How many of the answer's first tokens no inquiry will take back."""
-        held = (self._strings.held_from, self.values.held_from, len(self.written) - self._after_bracket)
+        is_last_held = self._after_bracket or self._reads_sentence
+        held = (self._strings.held_from, self.values.held_from, len(self.written) - is_last_held)
         settled = min(start for start in held if start is not None)
         return settled - (self._may_end_list and settled > self.written.floor)
 
@@ -37,7 +40,7 @@ class Watcher:
         self.written.rewind(keep)
         self._strings.forget()
         self.values.forget()
-        self._after_bracket = False
+        self._after_bracket = self._reads_sentence = False
         self.values.among_options &= not self.written.text
 
     def restart(self, keep: int, cause: Mark | None) -> None:
@@ -61,13 +64,18 @@ class Watcher:
         # The caller has banned every option's next token, so the options can't guide the answer any more.
         if (options := self.values.option_tokens()) and seen.token not in options:
             self.restart(len(self.written), None)
+        self._reads_sentence = not self.written.last_start and sentences.is_wished_for(self._context, slot, seen)
         return first_of(
+            lambda: self._read_sentence(slot, seen) if self._reads_sentence else None,
             lambda: self._strings.if_it_went_on(seen),
             lambda: self.values.if_it_went_on(seen),
             lambda: self._watch_length(slot, seen),
             lambda: self._watch_value(slot, seen),
             lambda: self._join_to_bracket() if follows_bracket and piece in (b'"', b"{", b'{"') else None,
         )
+
+    def _read_sentence(self, slot: Slot, seen: Seen) -> Reconsidering:
+        return sentences.take_value(self._context, len(self.written) - 1, slot, seen.own)
 
     def _watch_value(self, slot: Slot, seen: Seen) -> Reconsidering | None:
         if slot.is_key or slot.place is Place.AFTER_VALUE:
