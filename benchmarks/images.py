@@ -4,7 +4,7 @@ answers   Greedy answers to ten pictures, beside transformers' in float32.
 receipts  A typed total and date from twenty receipts, beside the model's free text for the same questions. Free text
           counts as right if the value can be read anywhere in it. "record" asks for both in one JSON object.
 first     Seconds to the first token, for a new picture and for a second question about it. transformers runs in
-          float32 and in bfloat16, and the faster counts.
+          --dtype. On a CPU without bfloat16 instructions, float32 is by far the faster.
 gaps      A running stream's longest gap while a phone's photo is decoded and encoded, and the time that a cancel takes.
 
 transformers is given the same tiles as maskloop, which at the detail "high" are its own default.
@@ -21,6 +21,7 @@ from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 
+from PIL import Image
 from pydantic import BaseModel
 
 import maskloop
@@ -100,24 +101,23 @@ async def receipts(runtime, arguments):
 
 
 async def first(runtime, arguments):
-    peers = {dtype: Peer(arguments.model, dtype, arguments.detail) for dtype in ("float32", "bfloat16")}
-    seconds = {name: [] for name in ("new", "second", "second, under another system prompt", *peers)}
+    peer = Peer(arguments.model, arguments.dtype, arguments.detail)
+    seconds = {name: [] for name in ("new", "second", "second, under another system prompt", "transformers")}
     for seed in range(arguments.rounds + 1):
-        image = drawings.receipt(200 + seed).image.effect_spread(2)  # No tile is blank, so none has been seen before.
-        image = image.point(lambda value, seed=seed: max(value - seed, 0))
+        # With noise in it, no tile is like another, so each has to be encoded.
+        image = Image.blend(drawings.receipt(200 + seed).image, drawings.noise(seed, (480, 640)), 0.05)
         options = {"images": [image], "image_detail": arguments.detail, "max_tokens": 1}
         for name, question, system in zip(seconds, (TOTAL, DATE, DATE), (None, None, "Be brief."), strict=False):
             began = time.perf_counter()
             await runtime.generate(question, system=system, **options)
             seconds[name].append(time.perf_counter() - began)
-        for name, peer in peers.items():
-            began = time.perf_counter()
-            peer.answer(image, TOTAL, 1)
-            seconds[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(each[1:]) for name, each in seconds.items()}
-    best = min(medians[name] for name in peers)
-    for name, median in medians.items():
-        print(f"first token, {name}: {median:.2f} s, {best / median:.1f} times as soon as transformers at its best")
+        began = time.perf_counter()
+        peer.answer(image, TOTAL, 1)
+        seconds["transformers"].append(time.perf_counter() - began)
+    for name, each in seconds.items():
+        ratios = sorted(theirs / ours for ours, theirs in zip(each[1:], seconds["transformers"][1:], strict=True))
+        sooner = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) times as soon as transformers"
+        print(f"first token, {name}: {statistics.median(each[1:]):.2f} s, {sooner}")
 
 
 async def gaps(runtime, arguments):
@@ -163,6 +163,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--detail", choices=["low", "auto", "high"], default="auto")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of the first receipt")
     asyncio.run(measure(parser.parse_args()))

@@ -168,7 +168,7 @@ def _load(
         with _blaming(f"model {source.name!r}", source.folder):
             tower = find_tower(source.folder, source.backend)
             vision, sight = (tower, None) if isinstance(tower, Blind) else (tower.vision, tower.load(kernel))
-            forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize, sees_images=bool(sight))
+            forward, weight_bytes, cost = _prepare(network, config, kernel, source.quantize, bool(sight))
             weight_bytes += sight.encoder.nbytes if sight else 0
         tokenizer = tokenizer or _tokenizer(source, read_tokenizer, forward.width)
     if (width := len(tokenizer.vocabulary.tokens)) != forward.width:
@@ -211,7 +211,7 @@ def _blaming(part: str, folder: Path, *patterns: str) -> Iterator[None]:
 
 
 def _prepare(
-    network: Module, config: Config, kernel: Kernel | None, quantize: int | None, *, sees_images: bool
+    network: Module, config: Config, kernel: Kernel | None, quantize: int | None, sees_images: bool
 ) -> tuple[Backend[Any], int, Cost]:
     """Reads the weights into the backend's form. Returns the backend, the weights' bytes, and a row's cost."""
     bos = bos if type(bos := config.get("bos_token_id")) is int else None

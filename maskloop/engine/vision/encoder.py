@@ -80,7 +80,7 @@ class Encoder:
         self._attend: Callable[..., mx.array] = mx.fast.scaled_dot_product_attention
         packed = 0
         if kernel:
-            packed, self._attend = layers.tune(tower, kernel), partial(layers.attention, kernel)
+            packed, self._attend = layers.tune(tower, kernel, many_rows=True), partial(layers.attention, kernel)
         network: Module = tower
         mx.eval(network.parameters())
         mx.clear_cache()

@@ -12,6 +12,7 @@ rows are sorted by expert. To add a family to the decoder, say in `family` where
     floats              stay in float32; on AMD with AVX-512, those of bfloat16 weights are rounded to bfloat16, which
                         doubles the speed
     quantised           become 8-bit integers, with a scale for each position and each 32 or 64
+    a vision tower's    on x86, become 16-bit integers, as those weights do
     keys and values     are 16-bit integers, as the cache's own are
 
 `quantize` rotates each 64 weights, and their inputs, by a Hadamard transform, which spreads outliers. At 4 bits it

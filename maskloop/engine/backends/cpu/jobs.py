@@ -29,7 +29,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class CMatrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "weights bias balance squares"),
+        *_fields(c_void_p, "weights bias balance squares scales"),
         *_fields(c_long, "inputs outputs experts panels panel_bytes format group run scale_format affine"),
     )
 

@@ -29,7 +29,7 @@ from maskloop.engine.backends.cpu.calibration import CALIBRATED_BITS, balance_fo
 from maskloop.engine.backends.cpu.family import is_packable
 from maskloop.engine.backends.cpu.jobs import Activation, CActivating, CAttention, Floats, address
 from maskloop.engine.backends.cpu.kernel import Kernel
-from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
+from maskloop.engine.backends.cpu.matrix import IntegerMatrix, PackedMatrix, Stored
 from maskloop.engine.backends.mlx.internals import Module
 from maskloop.engine.backends.protocol import TokenIds
 
@@ -40,9 +40,12 @@ class PackedLayer(Module):
     only: TokenIds | None
     """While it is set, `as_linear` gives just these outputs."""
 
-    def __init__(self, kernel: Kernel, layer: Any, bits: int | None = None) -> None:
+    def __init__(self, kernel: Kernel, layer: Any, bits: int | None = None, *, many_rows: bool = False) -> None:
         Module.__init__(self)
-        self._matrix: PackedMatrix | partial[PackedMatrix] = partial(PackedMatrix, kernel, Stored.of(layer), bits)
+        stored = Stored.of(layer)
+        self._matrix: PackedMatrix | partial[PackedMatrix] = partial(PackedMatrix, kernel, stored, bits)
+        if many_rows and not bits and IntegerMatrix.suits(stored):
+            self._matrix = IntegerMatrix(kernel, stored)
         self._calibrates = bits == CALIBRATED_BITS
         self.only = None
         if "bias" in layer:
@@ -104,18 +107,27 @@ _PACKED: dict[type, type[PackedLayer]] = {
 
 
 def tune(
-    model: Module, kernel: Kernel, quantize: int | None = None, bos: int | None = None, vocabulary: int = 0
+    model: Module,
+    kernel: Kernel,
+    quantize: int | None = None,
+    bos: int | None = None,
+    vocabulary: int = 0,
+    *,
+    many_rows: bool = False,
 ) -> int:
     """Changes `model` to run on the kernel, in float32, and returns the bytes of the weights that it packed. Given lazy
     weights, it holds only one unpacked matrix at a time. `bos` and `vocabulary` are from its config, for calibration.
-    Where that gives no vocabulary, the largest embedding is taken to be the tokens'."""
+    Where that gives no vocabulary, the largest embedding is taken to be the tokens'. `many_rows` says that every pass
+    will have those, as a vision tower's does."""
     layers: list[PackedLayer] = []
     calibrates = needs_calibration(model, quantize)
 
     def replace(path: str, layer: Module) -> Module:
         if not is_packable(layer) or layer.weight.size < _LEAST_PACKED:
             return copy.copy(layer)  # Some leaves are default arguments, which every model shares.
-        layers.append(_PACKED[type(layer)](kernel, layer, Stored.of(layer).narrowed(path, quantize)))
+        layers.append(
+            _PACKED[type(layer)](kernel, layer, Stored.of(layer).narrowed(path, quantize), many_rows=many_rows)
+        )
         layer.clear()
         return layers[-1]
 

@@ -1,6 +1,7 @@
 """A layer's weights, packed for the kernel as native/packing.h says."""
 
 import math
+import platform
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from maskloop.sizing.model.quantising import bits_for
 
 _FLOATS = {mx.float32: Format.FLOAT32, mx.bfloat16: Format.BFLOAT16, mx.float16: Format.FLOAT16}
 _QUANTISED = {8: Format.BITS8, 4: Format.BITS4}
+_CHUNK_LENGTH = 65_000
+"""Of 16-bit weights. Times the length of a chunk of inputs, it just fits a sum of 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,28 @@ class PackedMatrix:
             raise ValueError(f"a layer of {self.outputs} outputs has a bias of shape {bias.shape}")
         floats = np.asarray(bias.astype(mx.float32)).reshape(self.experts, self.outputs)
         return np.ascontiguousarray(np.pad(floats, ((0, 0), (0, -self.outputs % self.panel))))
+
+
+class IntegerMatrix(PackedMatrix):
+    """A matrix of floats as 16-bit integers, with a scale for each output. x86 multiplies those faster, which pays
+    where every pass has many rows. With their inputs' rounding, a product is right to about 1 part in 10,000."""
+
+    def __init__(self, kernel: Kernel, stored: Stored) -> None:
+        weight = np.array(stored.weight.astype(mx.float32))
+        squares = np.add.reduceat(np.square(weight), np.arange(0, stored.inputs, CHUNK), axis=1)
+        scales = np.maximum(np.sqrt(squares.max(axis=1)) / _CHUNK_LENGTH, np.abs(weight).max(axis=1) / 32_767) + 1e-20
+        weight /= scales[:, None]
+        integers = mx.array(weight.round(out=weight).astype(np.int16))
+        bias = None if stored.bias is None else stored.bias / mx.array(scales)
+        super().__init__(kernel, Stored(integers.view(mx.bfloat16), bias))  # The two formats are laid out alike.
+        self._scales = self._padded(mx.array(scales), (self.outputs,))
+        self.job.format, self.job.scales = Format.INT16, address(self._scales)
+        self.nbytes += self._scales.nbytes
+
+    @staticmethod
+    def suits(stored: Stored) -> bool:
+        is_plain = stored.scales is None and stored.weight.ndim == 2 and stored.inputs % 2 == 0
+        return is_plain and platform.machine() == "x86_64"
 
 
 def _bits(array: mx.array) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from mlx import nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU
 
 from maskloop.engine.backends.cpu import layers
+from maskloop.engine.backends.cpu.jobs import Activation
 from maskloop.engine.backends.cpu.kernel import Kernel
 from maskloop.engine.backends.cpu.layers import PackedExperts, PackedLinear, tune
 from tests.conftest import needs_kernel
@@ -61,7 +62,7 @@ def test_experts_that_would_have_to_be_widened_stay_with_mlx():
 
 @pytest.mark.parametrize("sinks", [None, normal(6)])
 @pytest.mark.parametrize("mask", [None, "causal", "window", "additive"])
-@pytest.mark.parametrize(("positions", "seen"), [(1, 1), (1, 70), (5, 5), (11, 300)])
+@pytest.mark.parametrize(("positions", "seen"), [(1, 1), (1, 70), (5, 5), (11, 300), (290, 300)])
 def test_attention_agrees_with_mlx(kernel, positions, seen, mask, sinks):
     q, k, v = normal(1, 6, positions, 20), normal(1, 2, seen + 3, 20)[:, :, :seen], normal(1, 2, seen, 12)
     distance = mx.arange(seen - positions, seen)[:, None] - mx.arange(seen)
@@ -118,6 +119,15 @@ def test_norm_and_activation_agree_with_mlx():
     x = normal(3, 40) * 60
     assert_close(layers.rms_norm(x, normal(40), 1e-5), mx.fast.rms_norm(x, normal(40), 1e-5))
     assert_close(layers.swiglu(x, x[::-1]), nn.silu(x) * x[::-1])
+    assert_close(layers.layer_norm(x + 9, normal(40), x[0], 1e-5), mx.fast.layer_norm(x + 9, normal(40), x[0], 1e-5))
+    assert_close(layers.gelu(x / 30), nn.gelu(x / 30))
+
+
+@pytest.mark.parametrize(("activation", "oracle"), [(Activation.SILU, nn.silu), (Activation.GELU, nn.gelu_approx)])
+@pytest.mark.parametrize("shape", [(1,), (3, 2731)])
+def test_the_kernels_activations_agree_with_mlx(kernel, activation, oracle, shape):
+    for x in (normal(*shape), normal(*shape).T * 200):
+        assert_close(layers.activate(kernel, activation, x), oracle(x))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlx import nn
 
 from maskloop.engine.backends.cpu.kernel import Kernel
-from maskloop.engine.backends.cpu.matrix import PackedMatrix, Stored
+from maskloop.engine.backends.cpu.matrix import IntegerMatrix, PackedMatrix, Stored
 from tests.conftest import needs_kernel
 from tests.support.tiny import errors
 
@@ -165,3 +165,25 @@ def test_input_of_the_wrong_width_never_reaches_the_c_code():
         PackedMatrix(Kernel(), Stored(mx.ones((8, 8)))).apply(np.zeros((2, 4), np.float32))
     with pytest.raises(ValueError, match="8 inputs can't be quantised"):
         PackedMatrix(Kernel(), Stored(mx.ones((8, 8))), 4)
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "rows"), [(70, 192, 200), (1, 2, 1), (33, 1176, 13)])
+def test_16_bit_integers_keep_a_product_to_a_few_parts_in_10_000(kernel, outputs, inputs, rows):
+    weight, bias, x = (
+        normal(outputs, inputs) * np.logspace(-4, 2, outputs)[:, None],
+        normal(outputs),
+        normal(rows, inputs),
+    )
+    weight[:, 1] *= 30
+    x[:, 0] *= 100
+    matrix = IntegerMatrix(kernel, Stored(mx.array(weight, mx.float32), mx.array(bias)))
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
+    assert (np.abs(matrix.apply(x) - x.astype(float) @ weight.T - bias) < 1e-4 * lengths + 1e-5).all()
+    assert errors(matrix.rows(np.arange(outputs)), weight).max() < 3e-4
+
+
+def test_16_bit_integers_neither_overflow_nor_hide_a_nan(kernel):
+    weight = np.array([[1] * 128, [-1] * 128, [1] + [0] * 127, [0] * 128], np.float32)
+    x = np.concatenate([weight, np.full((1, 128), np.nan, np.float32)])
+    y = IntegerMatrix(kernel, Stored(mx.array(weight), mx.ones(4))).apply(x)
+    np.testing.assert_allclose(y, x @ weight.T + 1, rtol=2e-4, atol=2e-4)

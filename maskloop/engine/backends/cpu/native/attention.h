@@ -10,8 +10,6 @@
 
 /* The most queries that pass over a page together. */
 #define QUERIES (4 * TILE_ROWS)
-/* Just under INT16_MAX, which leaves room for the rounding of a scale. */
-#define FULL_SCALE 32760.f
 /* A page's weights are dealt into this many shares, and the largest share sums to FULL_SCALE. So all the weights sum to
  * at most 2^18, and values have 13 bits beside their sign. That leaves both about as precise. */
 #define SHARES 8
@@ -163,39 +161,77 @@ static void absorb(struct softmax *s, struct page page, long start, const void *
 /* The tasks for the queries that share a key head. More than a tile make at least two, for the threads to share. */
 static long count_parts(long queries) { return queries <= TILE_ROWS ? queries > 0 : MAX(2, CEIL(queries, QUERIES)); }
 
-/* Attention over MLX's arrays. Each chunk is first made into a page, such as the decoder's cache has already. */
-static void attend_arrays(const void *job, long task) {
-    const struct attention *a = job;
-    const long sharing = a->heads / a->groups, queries = sharing * a->positions, parts = count_parts(queries);
-    const long group = task / parts, part = task % parts, first = queries * part / parts;
+/* Attention over MLX's arrays. Each chunk is first made into a page, such as the decoder's cache has already. That
+ * costs more than one part's use of the page, so a task is a bundle of parts, which share it. */
+struct bundling {
+    const struct attention *attention;
+    long parts, bundles; /* For each key head. */
+};
 
-    SOFTMAX(s, queries * (part + 1) / parts - first, a->key_size, a->value_size);
-    start_softmax(&s);
-    float *targets[QUERIES];
-    for (long row = 0; row < s.rows; row++) {
-        const long head = group * sharing + (first + row) % sharing, position = (first + row) / sharing;
-        const long index = head * a->positions + position;
+/* The most that a bundle's sums take of the stack. */
+#define BUNDLE_BYTES (128 * 1024)
+
+/* Where a key head's query of this number lies among all the heads' positions. */
+INLINE long query_index(const struct attention *a, long group, long query) {
+    const long sharing = a->heads / a->groups;
+    return (group * sharing + query % sharing) * a->positions + query / sharing;
+}
+
+static void start_part(struct softmax *s, const struct attention *a, long group, long first) {
+    start_softmax(s);
+    for (long row = 0; row < s->rows; row++) {
+        const long index = query_index(a, group, first + row);
+        const long head = index / a->positions, position = index % a->positions;
         const long end = a->causal ? a->seen - a->positions + position + 1 : a->seen;
-        put_query(&s, row, a->queries + index * a->key_size, a->scale, 0, end);
-        if (a->bias) s.bias[row] = a->bias + head * a->bias_stride + position * a->seen;
-        if (a->sinks) s.peak[row] = a->sinks[head], s.total[row][0] = 1;
-        targets[row] = a->out + index * a->value_size;
+        put_query(s, row, a->queries + index * a->key_size, a->scale, 0, end);
+        if (a->bias) s->bias[row] = a->bias + head * a->bias_stride + position * a->seen;
+        if (a->sinks) s->peak[row] = a->sinks[head], s->total[row][0] = 1;
+    }
+}
+
+static void attend_arrays(const void *job, long task) {
+    const struct bundling *b = job;
+    const struct attention *a = b->attention;
+    const long queries = a->heads / a->groups * a->positions, group = task / b->bundles, bundle = task % b->bundles;
+    const long first_part = b->parts * bundle / b->bundles, count = b->parts * (bundle + 1) / b->bundles - first_part;
+    const long first = queries * first_part / b->parts, rows = queries * (first_part + count) / b->parts - first;
+    const long chunks = CEIL(a->key_size, CHUNK), width = WHOLE(a->value_size, PANEL);
+
+    struct softmax parts[count];
+    struct half_piece pieces[chunks * rows];
+    float out[rows * width] ALIGNED;
+    for (long i = 0, row = 0; i < count; row += parts[i++].rows) {
+        struct softmax *s = parts + i;
+        s->rows = queries * (first_part + i + 1) / b->parts - first - row;
+        s->key_size = a->key_size, s->value_size = a->value_size, s->width = width;
+        s->queries = pieces + chunks * row, s->out = out + row * width;
+        start_part(s, a, group, first + row);
     }
 
     uint16_t memory[(page_bytes(a->key_size, a->value_size) + sizeof(word[PANEL])) / 2] ALIGNED;
     const struct page page = page_at(memset(memory, 0, sizeof memory), a->key_size);
-    for (long token = 0, end = s.end[s.rows - 1]; token < end; token++) {
-        put_key(page, token % CHUNK, a->keys + group * a->key_stride + token * a->key_size, a->key_size);
-        put_value(page, token % CHUNK, a->values + group * a->value_stride + token * a->value_size, a->value_size);
-        if (token % CHUNK == CHUNK - 1 || token == end - 1) absorb(&s, page, token - token % CHUNK, NULL);
+    for (long start = 0, end = parts[count - 1].end[parts[count - 1].rows - 1]; start < end; start += CHUNK) {
+        for (long token = start; token < MIN(start + CHUNK, end); token++) {
+            put_key(page, token - start, a->keys + group * a->key_stride + token * a->key_size, a->key_size);
+            put_value(page, token - start, a->values + group * a->value_stride + token * a->value_size, a->value_size);
+        }
+        for (struct softmax *s = parts; s < parts + count; s++)
+            if (start < s->end[s->rows - 1]) absorb(s, page, start, NULL);
     }
 
-    for (long row = 0; row < s.rows; row++) {
-        const float share = 1 / summed(s.total[row])[0];
-        for (long d = 0; d < a->value_size; d++) targets[row][d] = s.out[row * s.width + d] * share;
+    for (long i = 0, query = first; i < count; i++) {
+        for (long row = 0; row < parts[i].rows; row++) {
+            const float share = 1 / summed(parts[i].total[row])[0];
+            float *target = a->out + query_index(a, group, query++) * a->value_size;
+            for (long d = 0; d < a->value_size; d++) target[d] = parts[i].out[row * width + d] * share;
+        }
     }
 }
 
 static void attention(struct pool *pool, const struct attention *a) {
-    pool_run(pool, attend_arrays, a, a->groups * count_parts(a->heads / a->groups * a->positions));
+    const long parts = count_parts(a->heads / a->groups * a->positions);
+    const long most = MAX(1, BUNDLE_BYTES / (QUERIES * (long)sizeof(float) * (a->key_size + a->value_size)));
+    const long for_threads = CEIL(4 * pool_threads(pool), a->groups);
+    const struct bundling b = {a, parts, MIN(parts, MAX(CEIL(parts, most), for_threads))};
+    pool_run(pool, attend_arrays, &b, a->groups * b.bundles);
 }

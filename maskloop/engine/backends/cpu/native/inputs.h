@@ -112,6 +112,16 @@ INLINE void round_chunk(const float *restrict source, struct half_piece *restric
     }
 }
 
+/* Just under INT16_MAX, which leaves room for the rounding of a scale. */
+#define FULL_SCALE 32760.f
+
+/* Scaled by their length and not by their largest, the integers can't overflow a sum of 32 bits. */
+INLINE void scale_chunk(const float *restrict source, struct half_piece *restrict piece) {
+    const float length = sqrtf(sum_of_squares(source, CHUNK, 0)) + TINY, factor = FULL_SCALE / length;
+    for (int i = 0; i < CHUNK; i++) piece->values[i] = nearest_half(source[i] * factor);
+    piece->scale = length / FULL_SCALE;
+}
+
 struct preparation {
     const struct matrix *matrix;
     const float *x;    /* [any, stride] */
@@ -136,6 +146,7 @@ static void prepare_rows(const void *job, long task) {
                 source = memcpy(memset(padded, 0, sizeof padded), source, (m->inputs - start) * sizeof(float));
             if (m->format >= BITS8) quantise_chunk(m, source, start, piece);
             else if (m->format == BFLOAT16_DOT) round_chunk(source, piece);
+            else if (m->format == INT16) scale_chunk(source, piece);
             else memcpy(piece, source, sizeof(struct float_piece));
         }
     }

@@ -9,7 +9,8 @@
 /* The inputs that a tile sums in registers, and the tokens in a page of the cache. */
 #define CHUNK 64
 
-/* BFLOAT16_DOT is stored as BFLOAT16 is, but its inputs are rounded to bfloat16 too. INT16 is the cache's. */
+/* BFLOAT16_DOT is stored as BFLOAT16 is, but its inputs are rounded to bfloat16 too. INT16 is the cache's, and a
+ * vision tower's: each chunk of a column has a length of at most 65,000, and meets inputs whose length is FULL_SCALE. */
 enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_DOT, INT16, BITS8, BITS4 };
 
 /* packing.h describes the layout. A mixture's `experts` lie one after another, and any other matrix counts as one. */
@@ -18,6 +19,7 @@ struct matrix {
     const float *bias;    /* [experts, panels * PANEL], or NULL */
     const float *balance; /* [inputs], or NULL: it multiplies each input, and has divided that input's weights. */
     float *squares;       /* [inputs], or NULL: each product adds the squares of its inputs here. */
+    const float *scales;  /* As `bias`, for INT16 alone: it multiplies each output, and has divided its bias. */
     long inputs, outputs, experts, panels, panel_bytes, format;
     /* The rest is for quantised weights. A `group` of weights shares a scale, and so does a `run` of inputs. */
     long group, run, scale_format;

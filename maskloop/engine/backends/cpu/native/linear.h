@@ -33,7 +33,7 @@ static void multiply_panel(const struct matrix *m, long panel, struct inputs inp
     struct tile t = {
         .matrix = m, .weights = weights, .format = m->format, .ahead = weights + PREFETCH_BYTES,
         .jump = m->panel_bytes * CHUNK / (m->inputs * CEIL(rows, TILE_ROWS)),
-        .x_stride = inputs.rows * piece_bytes(m->format), .y_stride = PANEL};
+        .x_stride = inputs.rows * piece_bytes(m->format), .y_stride = PANEL, .stride = sizeof(word[PANEL])};
     if (rows > TILE_ROWS && (m->format == BFLOAT16 || m->format == FLOAT16))
         return share_widening(t, m->inputs, x, sums, rows);
     const long step = rows <= TILE_ROWS ? m->inputs : WHOLE(BLOCK_BYTES * 8 / (PANEL * BITS(m->format)), CHUNK);
@@ -41,6 +41,8 @@ static void multiply_panel(const struct matrix *m, long panel, struct inputs inp
         t.last = MIN(t.first + step, m->inputs);
         run_tiles(&t, x, (float *)sums, rows);
     }
+    for (long i = 0; m->scales && i < rows; i++)
+        for (int j = 0; j < 2; j++) sums[i][j] *= ((const floats *)m->scales)[2 * panel + j];
 }
 
 struct product {

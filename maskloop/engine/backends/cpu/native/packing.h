@@ -199,6 +199,7 @@ static void unpack_quantised(const struct matrix *m, const char *panel, long col
 static void unpack_floats(const struct matrix *m, const char *panel, long column, float *row) {
     for (long i = 0; i < m->inputs; i++) {
         if (m->format == FLOAT32 || m->format == FLOAT16) row[i] = column_of(panel, i, column, m->format);
+        else if (m->format == INT16) row[i] = ((const int16_t *)panel)[(i / 2 * PANEL + column) * 2 + i % 2];
         else row[i] = from_bfloat16(((const uint16_t *)panel)[(i / 2 * PANEL + column) * 2 + i % 2]);
     }
 }
@@ -210,5 +211,6 @@ static void look_up(const struct matrix *m, const long *ids, long count, float *
         const char *panel = m->weights + (*id / m->outputs * m->panels + output / PANEL) * m->panel_bytes;
         if (m->format >= BITS8) unpack_quantised(m, panel, column, row);
         else unpack_floats(m, panel, column, row);
+        for (long i = 0; m->scales && i < m->inputs; i++) row[i] *= m->scales[*id];
     }
 }
