@@ -55,8 +55,10 @@ if HAS_KERNEL:
     mx.disable_compile()  # On a CPU, MLX would run the C++ compiler for a second for each fused function.
 
 
-def pytest_collection_finish():
-    """Closing a runtime collects garbage, which would walk every object of torch and transformers each time."""
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Closing a runtime collects garbage, which would walk every object of torch and transformers each time. Tests
+    import more of them as they go, and fill caches."""
     gc.collect()
     gc.freeze()
 

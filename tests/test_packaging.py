@@ -48,7 +48,11 @@ def answer_from(target, model):
     return done.stderr
 
 
-def test_a_wheel_built_from_the_sdist_runs_on_the_kernel(source, tmp_path, folder):
+def test_a_wheel_built_from_the_sdist_runs_on_the_kernel(source, tmp_path, folder, monkeypatch):
+    """Optimising the kernel would take most of a minute, and every other test runs that build."""
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
     built = build(source)
     assert built.returncode == 0, built.stderr
     assert install(next(source.glob("dist/*.whl")), tmp_path / "site").returncode == 0

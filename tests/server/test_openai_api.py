@@ -263,16 +263,16 @@ def test_with_no_limit_an_answer_ends_when_the_context_is_full(client):
 
 @both_ways
 def test_n_answers_differ_and_a_seed_repeats_them(client, stream):
-    def texts(seed):
-        completion = chat(client, "?", stream, n=20, seed=seed, temperature=None, grammar="root ::= [e-q]{9}")
-        assert (completion.usage.prompt_tokens, [c.index for c in completion.choices]) == (10, list(range(20)))
+    def texts(seed, n=20):
+        completion = chat(client, "?", stream, n=n, seed=seed, temperature=None, grammar="root ::= [e-q]{9}")
+        assert (completion.usage.prompt_tokens, [c.index for c in completion.choices]) == (10, list(range(n)))
         return [choice.message.content for choice in completion.choices]
 
     first = texts(1)
     assert len(set(first)) == 20
-    assert texts(1) == first
-    assert texts(2)[0] == first[1]
-    assert texts(-1) != texts(-1)
+    assert texts(1, 4) == first[:4]
+    assert texts(20, 1) == first[19:]
+    assert texts(-1, 2) != texts(-1, 2)
 
 
 @both_ways

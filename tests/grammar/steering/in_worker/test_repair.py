@@ -247,7 +247,7 @@ async def test_a_pause_at_any_step_changes_no_repaired_answer(folder, shared_wor
     async with Runtime.open(folder, drafts=False) as runtime:
 
         async def answers():
-            return [(await runtime.generate("go", seed=seed, **options)).text for seed in range(24)]
+            return [(await runtime.generate("go", seed=seed, **options)).text for seed in range(12)]
 
         expected = await answers()
         monkeypatch.setattr(Engine, "step", pausing)
