@@ -1,7 +1,8 @@
 r"""maskloop against stock mlx-lm with xgrammar and against llama-server, in turns on the same requests.
 
-Tables go to standard output and progress to standard error. These commands, in llama.cpp's source, give the figures in
-docs/benchmarks.md. Flash attention slows the peer's classification, hence the second server.
+The extraction file has a `prompt`, a `schema` and an `expected` value on each line. Tables go to standard output and
+progress to standard error. These commands, in llama.cpp's source, give the figures in docs/benchmarks.md.
+Flash attention slows the peer's classification, hence the second server.
 
     cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
       -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
@@ -14,6 +15,9 @@ docs/benchmarks.md. Flash attention slows the peer's classification, hence the s
     .venv/bin/python benchmarks/speed.py extraction.jsonl --scale 0.66 --contenders maskloop llama-server \
       --workloads extraction classification invention text \
       --llama http://127.0.0.1:8080 --llama-for classification http://127.0.0.1:8081
+
+The quantised runs have `--scale 0.33` and every second extraction prompt. Their servers have `-fa on -np 4 -c 4096`, or
+`-np 1 -c 4352` for the long prompt.
 
 To keep it fair:
 

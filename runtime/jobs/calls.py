@@ -58,10 +58,18 @@ class Jobs(ABC):
     async def extract(self, text: str, *, output: object, **options: Unpack[ExtractOptions]) -> Result[Any]:
         """Fill `output`, a type or a JSON Schema, from a document of any length, as the `instructions` say.
 
-        The document is read in overlapping pieces of `piece_tokens`, all in one batch. Lists are joined in the
-        document's order, and each other value comes from the piece that has it most surely. `result.spans` are offsets
-        in `text`. A piece that fails is cut smaller, and if that fails too, so does the call. `timeout` is for the
-        whole call, and `max_tokens` for each piece. A long call shows a bar on a terminal, unless `progress` is False.
+        The document is read in overlapping pieces of `piece_tokens`, all in one batch, whose answers are merged:
+
+        - A list has the document's order, without the overlap's duplicates or items whose quote stands in for an
+          invention. An item's own lists are joined too. Past `maxItems`, the surest items stay.
+        - Where a list's items stand alike, as under headings, similar lines that gave no item are read again. Doubted
+          records that stand otherwise, with no other values of their own, are dropped.
+        - Any other value, or a union, comes from the surest piece, but first from one that really has it.
+        - A doubted date that its piece lacks is null, if that is allowed.
+
+        `result.spans` are offsets in `text`. A piece that fails is cut smaller, and if that fails too, so does the
+        call. `timeout` is for the whole call, and `max_tokens` for each piece. A long call shows a bar on a terminal,
+        unless `progress` is False.
         """
         return await extract(Means(self._one_call(), self._measure, self._apart), text, output, options)
 
