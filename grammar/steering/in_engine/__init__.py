@@ -7,7 +7,7 @@ so a model that meant `25-03-2018` would be made to invent two more digits. Read
     context         what the values of one answer, and the samples of one prompt, share
     watcher         sees each token, and hands it to one of the next two
     whole_values    numbers, dates, enums and the like, which `respelling` rewrites or `value` and `search` choose again
-    dates           a date in words, where the masks want ISO form
+    dates           a date in another form, where the masks want ISO form
     sentences       a lone value, which the model would rather say in a sentence
     quotes          a quote that would leave the source, which `alignment` finds the nearest piece for
     free_strings    free text, where only escapes are corrected

@@ -1,6 +1,8 @@
-"""Dates in words: `28th November, 2024` has one meaning, so it is respelt and not searched for.
+"""Dates in the model's own form: `28th November, 2024` or `28/11/2024` has one meaning, so it is respelt.
 
-The model finds the form `2024-11-28` so unlikely there that a search would give `null`, where that is allowed.
+The model finds the form `2024-11-28` so unlikely there that a search would give `null`, or another day. A date with two
+meanings, such as `03/04/21`, is left to the search if the prompt is text, where the model can look at it again. In a
+picture it can't, so there the day is taken to come first.
 """
 
 import re
@@ -18,21 +20,23 @@ MONTHS = {name[:size]: number for number, name in enumerate(_NAMES.split(), 1) f
 
 _MONTH = rf"(?:{'|'.join(sorted(MONTHS, key=len, reverse=True))})"
 _DAY = r"(\d\d?)(?:st|nd|rd|th)?"
-_BEGUN = regex.compile(rf'\s*"(?:\d\d?(?:st|nd|rd|th| )|(?:\d\d?[-/]?)?{_MONTH})'.encode(), re.IGNORECASE)
+_BEGUN = regex.compile(rf'\s*"(?:\d\d?(?:st|nd|rd|th|[-/. ])|\d{{4}}[/.]|(?:\d\d?)?{_MONTH})'.encode(), re.IGNORECASE)
 _IN_WORDS = rf"(?:{_DAY}(?: of)?[-/ ]?({_MONTH})|({_MONTH})\.? {_DAY})[-/.,]{{0,2}} ?(\d{{4}})"
-_DATE = re.compile(rf'(\s*"){_IN_WORDS}"'.encode(), re.IGNORECASE)
-_IN_PROSE = re.compile(rf"\b(?:{_IN_WORDS}|(\d{{4}}|\d\d?)([-/.])(\d\d?)\7(\d{{4}}|\d\d?))\b", re.IGNORECASE | re.ASCII)
+_IN_DIGITS = r"(\d{4}|\d\d?)([-/.])(\d\d?)\7(\d{4}|\d\d?)"
+_DATE = re.compile(rf"\b(?:{_IN_WORDS}|{_IN_DIGITS})\b", re.IGNORECASE | re.ASCII)
 _UNFINISHED = re.compile(rb'\s*"[^"\n]*+')
+_PIVOT = 69
+"""A year of two digits is in the 1900s from here on, as POSIX has it."""
 
 
-def may_be_in_words(text: bytes) -> bool:
-    """Whether the start of a JSON value is worth reading on, as a date with its month's name."""
+def may_be_begun(text: bytes) -> bool:
+    """Whether the start of a JSON value is worth reading on, as a date in another form."""
     return _BEGUN.match(text, partial=text[-1:].isalpha()) is not None
 
 
 def readings(prose: str) -> list[tuple[str, bool]]:
     """If the text has one date: its meanings in ISO form, the day-first one first, and whether each is beyond doubt."""
-    if len(found := set(_IN_PROSE.findall(prose))) != 1:
+    if len(found := set(_DATE.findall(prose))) != 1:
         return []
     day, month, month_first, day_after, year, first, _, middle, last = found.pop()
     if year:
@@ -40,18 +44,19 @@ def readings(prose: str) -> list[tuple[str, bool]]:
     elif len(first) == 4:
         meanings = [(first, middle, last)]
     else:
-        meanings = [(last, middle, first), (last, first, middle)] * (len(last) == 4)
+        whole = {4: last, 2: ("20" if int(last) < _PIVOT else "19") + last}.get(len(last))
+        meanings = [(whole, middle, first), (whole, first, middle)] if whole else []
     valid = dict.fromkeys(f"{y}-{int(m):02}-{int(d):02}" for y, m, d in meanings if int(m) <= 12)
-    return [(date, len(valid) == 1) for date in valid]
+    return [(date, len(valid) == 1 and date[:4] in prose) for date in valid]
 
 
 def respell_date(context: AnswerContext, value: Value, path: Path) -> Inquiry[tuple[respelling.Picks, bool] | None]:
-    """The picks for the date that the path begins, in ISO form, if it is one and the masks allow it."""
+    """The picks for the date that the path begins, in ISO form, if it is one and the masks allow it. Only a date in
+    words counts as exact."""
     own = yield from respelling.own_text(context, value, path, limits.VALUE_TOKENS, _UNFINISHED)
-    if not (found := _DATE.match(own)):
-        return None
-    month, day = MONTHS[(found[3] or found[4]).decode().lower()], int(found[2] or found[5])
-    text, written = b"%s%s-%02d-%02d" % (found[1], found[6], month, day), value.tree.root.text
-    texts = [(text[len(written) :], context.classes.quotes)] * text.startswith(written)
-    chosen = yield from respelling.spell(context, value.start, texts)
-    return chosen and (chosen[1], True)
+    lead, _, rest = own.partition(b'"')
+    said, written = rest.partition(b'"')[0].decode(errors="replace"), value.tree.root.text
+    dates = (b'%s"%s' % (lead, date.encode()) for date, is_sure in readings(said) if is_sure or context.spec.tiles)
+    texts = [(text[len(written) :], context.classes.quotes) for text in dates if text.startswith(written)]
+    chosen = (yield from respelling.spell(context, value.start, texts)) if texts else None
+    return chosen and (chosen[1], re.fullmatch(_IN_WORDS, said, re.IGNORECASE) is not None)

@@ -36,17 +36,25 @@ def is_wished_for(context: AnswerContext, slot: Slot, seen: Seen) -> bool:
     return is_lone and _WORD.match(context.piece(seen.own)) is not None
 
 
-def take_value(context: AnswerContext, start: int, slot: Slot, first: int) -> Reconsidering:
-    """Reads the reply that begins with the token `first`. It must be one short line that denies nothing."""
+def take_value(context: AnswerContext, start: int, slot: Slot, seen: Seen) -> Reconsidering:
+    """Reads the model's own reply. It must deny nothing, and be one short line, unless its first has no words."""
+    first, is_string = seen.own, slot.place is Place.BEFORE_VALUE and b'"' in context.piece(seen.token)
+    inside = (yield lambda masks: masks(start, (seen.token,)).slot) if is_string else None
+    if inside and inside.free:  # A string can hold the whole sentence, and needs only to begin as that does.
+        begun = b'"' + context.piece(first).lstrip()
+        found = yield from respelling.spell(context, start, [(begun, None)] * (begun != b'"'))
+        return found and Revision(start, found[1])
     room = min(limits.VALUE_TOKENS, context.spec.reach - start)
 
     def goes_on(path: Path) -> bool:
         return len(path) < room and bool(context.piece(path[-1])) and b"\n" not in context.text(path).strip()
 
     path = yield from context.read_ahead(start, (first,), b"", goes_on, copies=False)
-    reply, is_json = context.text(path).decode(errors="replace"), slot.place is Place.BEFORE_VALUE
-    if path[-1] not in context.stops or _DENIAL.search(reply):
+    reply, more, _ = context.text(path).decode(errors="replace").strip().partition("\n")
+    is_whole = not any(map(str.isalpha, reply)) if more else path[-1] in context.stops
+    if not is_whole or _DENIAL.search(reply):
         return None
+    is_json = slot.place is Place.BEFORE_VALUE
 
     def quoted(text: str) -> bytes:
         return (json.dumps(text, ensure_ascii=False) if is_json else text).encode()
@@ -70,9 +78,8 @@ def _number(context: AnswerContext, reply: str, steps: Sequence[float]) -> Itera
     if the question is about a picture, be repeated from the question."""
     reply = _COUNT.sub(lambda word: _COUNTS[word[0].lower()], reply.rpartition("=")[2])
     found = {each[0]: each.start() for each in _NUMBER.finditer(reply)}
-    asked = (
-        set(_NUMBER.findall(context.prompt.decode(errors="replace"))) if len(found) > 1 and context.spec.tiles else ()
-    )
+    question = context.prompt.decode(errors="replace") if len(found) > 1 and context.spec.tiles else ""
+    asked = set(_NUMBER.findall(question))
     if len(starts := [start for number, start in found.items() if number not in asked]) == 1:
         spellings = respelling.spellings(reply[starts[0] :].encode(), steps, is_json=True)
         yield from (each for each in spellings if each[0] != b"null")

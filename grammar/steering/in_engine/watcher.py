@@ -75,7 +75,7 @@ class Watcher:
         )
 
     def _read_sentence(self, slot: Slot, seen: Seen) -> Reconsidering:
-        return sentences.take_value(self._context, len(self.written) - 1, slot, seen.own)
+        return sentences.take_value(self._context, len(self.written) - 1, slot, seen)
 
     def _watch_value(self, slot: Slot, seen: Seen) -> Reconsidering | None:
         if slot.is_key or slot.place is Place.AFTER_VALUE:

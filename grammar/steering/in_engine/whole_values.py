@@ -163,7 +163,7 @@ class WholeValues:
         is_string = slot.place in (Place.IN_STRING, Place.IN_ESCAPE) and not value.is_listed
         return first_of(
             lambda: self._strings.respell(slot, seen) if is_string else None,
-            lambda: self._respell_date(held, wished) if is_string and dates.may_be_in_words(before + wish) else None,
+            lambda: self._respell_date(held, wished) if is_string and dates.may_be_begun(before + wish) else None,
             lambda: self._respell_number(held, from_first or wished) if is_number else None,
             lambda: self._mark(held),
             lambda: respelling.keep_own_digits(self._context, value, wished) if is_shaped else None,

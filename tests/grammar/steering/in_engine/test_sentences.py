@@ -23,6 +23,7 @@ PICTURE = {"images": ["any"]}
         ("For table 5 it is 43.", int, 43, False),
         ("The total is 43.63.", int, 43, True),
         ("I see two.", int, 2, False),
+        (" 2\nThe answer is 2, not 3.", int, 2, False),
         ("About 5 million.", int, 5, True),
         (" The date is 27 Feb 2021.", datetime.date, DAY, False),
         ("On February 27, 2021.", datetime.date | None, DAY, False),
@@ -69,3 +70,27 @@ async def test_a_reply_without_one_allowed_value_changes_nothing(saying, said, o
         monkeypatch.setattr(sentences, "is_wished_for", lambda *_: False)
         unread = await ask(output, "What of table 5?", on_limit="close", **options)
     assert (read.text, read.overruled) == (unread.text, unread.overruled)
+
+
+async def test_a_string_about_a_picture_begins_as_the_reply_does(saying):
+    async with saying({"Red dot": 0.9, '"Red dot"': 0.01, '"junk"': 0.09}) as ask:
+        assert (await ask(str, **PICTURE)).value == "Red dot"
+
+
+@pytest.mark.parametrize(
+    ("said", "date", "options", "is_overruled"),
+    [
+        ("13-Jun-2024", "2024-06-13", {}, False),
+        ("10/25/2021", "2021-10-25", {}, True),
+        ("2021/10/25", "2021-10-25", {}, True),
+        ("25.10.2021 14:30", "2021-10-25", {}, True),
+        ("28/11/25", "2025-11-28", PICTURE, True),
+        ("11/28/98", "1998-11-28", PICTURE, True),
+        ("03/04/2021", "2021-04-03", PICTURE, True),
+    ],
+)
+async def test_a_fields_date_keeps_its_day_in_any_form(saying, said, date, options, is_overruled):
+    schema = record(v={"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]})
+    async with saying({f'{{"v": "{said}"}}': 0.99, '{"v": null}': 0.01}) as ask:
+        result = await ask(schema, **options)
+    assert (result.value, bool(result.overruled)) == ({"v": date}, is_overruled)
