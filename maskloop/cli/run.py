@@ -44,9 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     output = shape.output if shape else None
     prompt = _prompt(arguments.prompt)
-    if given := options.get("images"):  # A wrong path is reported before the model's download.
-        for index, image in enumerate(given):
-            sources.read(image, sources.name_of(image, index))
+    for index, image in enumerate(options.get("images") or ()):  # A wrong path is reported before any download.
+        sources.read(image, sources.name_of(image, index))
     model = flags.find_model(arguments)
     started = time.monotonic()
     with load(**model) as llm:

@@ -38,6 +38,14 @@ class Layout:
     text: str
     """What stands for it in the prompt."""
 
+    @property
+    def tile_tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def tokens(self) -> int:
+        return self.count * self.tile_tokens
+
     def cut(self, image: "Image", starts: Sequence[int]) -> Iterator[Tile]:
         """`starts` are the tiles' places in the prompt."""
         for size in self.resizes:

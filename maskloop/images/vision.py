@@ -41,7 +41,7 @@ class TowerCost(NamedTuple):
     piece_bytes: int = 0
 
     def bytes_for(self, layout: Layout) -> int:
-        return self.piece_bytes + self.token_bytes * layout.rows * layout.columns
+        return self.piece_bytes + self.token_bytes * layout.tile_tokens
 
 
 @dataclass(frozen=True)

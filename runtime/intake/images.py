@@ -78,7 +78,7 @@ class PromptImages:
 
     @property
     def tokens(self) -> int:
-        return sum(layout.count * layout.rows * layout.columns for _, layout in self._images)
+        return sum(layout.tokens for _, layout in self._images)
 
     def as_parts(self, text: str) -> str | list[dict[str, str]]:
         """Each mark stays, as text straight after its part, to say which image that is."""
@@ -116,11 +116,10 @@ class PromptImages:
         """Finds the tiles among the tokens of the text that was `written`. Raises `ArgumentError`."""
         token, images = self.vision.processor.token, [self._images[index] for index in self._written]
         places = [place for place, each in enumerate(tokens) if each == special_ids[token]]
-        if len(places) != sum(layout.count * layout.rows * layout.columns for _, layout in images):
+        if len(places) != sum(layout.tokens for _, layout in images):
             raise ArgumentError(f"the prompt has a {token} that stands for no image; take it out")
         placed = []
         for picture, layout in images:
-            each = layout.rows * layout.columns
-            placed.append(PlacedImage(picture, layout, places[: layout.count * each : each]))
-            del places[: layout.count * each]
+            placed.append(PlacedImage(picture, layout, places[: layout.tokens : layout.tile_tokens]))
+            del places[: layout.tokens]
         return placed

@@ -28,9 +28,9 @@ class ImageFiles:
 
     def in_request(self, prompt: Prompt, images: Sequence[object]) -> tuple[Prompt, list[object]]:
         """The same request, with each path where its file is. Raises `ArgumentError`."""
-        if isinstance(prompt, str) or not images_in(prompt, images):
-            return prompt, list(map(self.located, images))
         turns: Any = (found := Attachments()).take(prompt, images)
+        if isinstance(prompt, str) or not found.images:
+            return prompt, list(map(self.located, images))
         located = [self.located(image.source) for image in found.images]
         return [found.with_parts(turn, located) for turn in turns], []
 

@@ -149,8 +149,9 @@ def _read(folder: Path, eos_token_ids: int | list[int] | None) -> Any:
 
 def _processors_template(folder: Path) -> dict[str, str]:
     """Idefics3's tokenizer may still have the template of the text model that it was made from."""
+    if (family := vision.family_of(folder)) is None or (folder / "chat_template.jinja").exists():
+        return {}
+    if family not in ("idefics3", "smolvlm") and "chat_template" in vision.settings_in(folder, "tokenizer_config.json"):
+        return {}
     template = vision.settings_in(folder, "chat_template.json").get("chat_template")
-    is_own = vision.family_of(folder) in ("idefics3", "smolvlm")
-    has_none = vision.family_of(folder) and "chat_template" not in vision.settings_in(folder, "tokenizer_config.json")
-    is_older = not (folder / "chat_template.jinja").exists()
-    return {"chat_template": template} if isinstance(template, str) and is_older and (is_own or has_none) else {}
+    return {"chat_template": template} if isinstance(template, str) else {}

@@ -44,7 +44,7 @@ class Encoding:
     pieces: Pieces | None = None
     features: mx.array | None = None
     """`[depth, tokens, width]`: the embeddings, and then what is added after each of the text model's first layers."""
-    error: Exception | None = None
+    has_failed: bool = False
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Encoder:
     def encoding(self, tile: Tile, scope: str) -> Encoding:
         """It does no work. Hold the result for as long as its features are needed."""
         key = scope, tile.key
-        if (found := self._open.get(key)) is None or found.error:
+        if (found := self._open.get(key)) is None or found.has_failed:
             features = self._kept.get(key)
             found = self._open[key] = Encoding(key, self._pieces(tile) if features is None else None, features)
         return found
@@ -113,8 +113,8 @@ class Encoder:
             encoding.pieces, encoding.features = None, end.value
             if end.value.nbytes <= self._kept.maxsize:
                 self._kept[encoding.key] = end.value
-        except Exception as error:
-            encoding.error = error
+        except Exception:
+            encoding.has_failed = True
             raise
         self._allocator.give_back()
         self.seconds += time.perf_counter() - began

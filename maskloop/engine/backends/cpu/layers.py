@@ -178,22 +178,22 @@ def host(array: mx.array) -> Floats:
 
 
 def rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
-    values = host(x)
-    normed = values / np.sqrt(np.vecdot(values, values) / values.shape[-1] + eps)[..., None]
-    if weight is not None:
-        normed *= host(weight)
-    return mx.array(normed)
+    return mx.array(_normed(host(x), weight, eps))
 
 
 def layer_norm(x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float) -> mx.array:
     values = host(x)
-    normed = values - values.mean(axis=-1, keepdims=True)
-    normed /= np.sqrt(np.vecdot(normed, normed) / values.shape[-1] + eps)[..., None]
-    if weight is not None:
-        normed *= host(weight)
+    normed = _normed(values - values.mean(axis=-1, keepdims=True), weight, eps)
     if bias is not None:
         normed += host(bias)
     return mx.array(normed)
+
+
+def _normed(values: Floats, weight: mx.array | None, eps: float) -> Floats:
+    normed: Floats = values / np.sqrt(np.vecdot(values, values) / values.shape[-1] + eps)[..., None]
+    if weight is not None:
+        normed *= host(weight)
+    return normed
 
 
 def activate(kernel: Kernel, activation: Activation, x: mx.array) -> mx.array:
